@@ -1,0 +1,42 @@
+cmake_minimum_required(VERSION 3.25)
+project(pinwatch VERSION 0.1.0 LANGUAGES C CXX
+        DESCRIPTION "A memory registration cache that is never stale")
+
+option(PINWATCH_BUILD_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(PINWATCH_WERROR "Treat compiler warnings as errors" OFF)
+set(PINWATCH_SANITIZE "" CACHE STRING "The value for -fsanitize=, if any")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
+  set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "The build type" FORCE)
+endif()
+
+set(CMAKE_INSTALL_LIBDIR lib CACHE STRING "Where the libraries go, under the prefix")
+include(GNUInstallDirs)
+include(cmake/Compiler.cmake)
+
+# The build tree has the layout of an installed one, so the tool finds its libraries in both.
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_LIBDIR})
+
+add_subdirectory(base)
+add_subdirectory(notifier)
+add_subdirectory(hooks)
+add_subdirectory(cache)
+
+add_library(pinwatch SHARED)
+add_library(pinwatch::pinwatch ALIAS pinwatch)
+target_link_libraries(pinwatch PRIVATE pinwatch_base pinwatch_notifier pinwatch_hooks pinwatch_cache)
+target_include_directories(pinwatch PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+set_target_properties(pinwatch PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
+pinwatch_interposing_library(pinwatch ${PROJECT_SOURCE_DIR}/cmake/libpinwatch.map)
+
+install(TARGETS pinwatch)
+install(DIRECTORY include/pinwatch TYPE INCLUDE)
+
+add_subdirectory(adapters/preload)
+add_subdirectory(tools)
+add_subdirectory(examples)
+
+if(PINWATCH_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,75 @@
+#include "adapters/preload/guard.h"
+
+#include <algorithm>
+#include <cerrno>
+
+#include "notifier/ladder.h"
+#include "notifier/notifier.h"
+#include "notifier/trace.h"
+
+namespace pinwatch::preload {
+
+bool Remainder::remove(Range gone) {
+  bool overlapped = false;
+  for (Range& piece : pieces_) {
+    if (!piece.overlaps(gone)) continue;
+    overlapped = true;
+    const Range low = piece.before(gone);
+    const Range high = piece.after(gone);
+    if (low.empty() || high.empty()) {
+      piece = low.hull(high);
+    } else if (auto* spare = std::find_if(pieces_.begin(), pieces_.end(),
+                                          [](Range other) { return other.empty(); });
+               spare != pieces_.end()) {
+      piece = low;
+      *spare = high;
+    }
+  }
+  return overlapped;
+}
+
+bool Remainder::empty() const {
+  return std::all_of(pieces_.begin(), pieces_.end(), [](Range piece) { return piece.empty(); });
+}
+
+bool notifier_runs() {
+  static constinit std::atomic<bool> failed{false};
+  if (!failed.load(std::memory_order_relaxed) && notifier::start() == 0) return true;
+  failed.store(true, std::memory_order_relaxed);
+  return false;
+}
+
+void Guard::start(const trace::Registration& registration, bool revocable) {
+  if (registration.range.empty() || !notifier_runs()) return;
+  if (trace::active()) trace::count_registration();
+  notifier::want_confirmations();
+  registration_ = registration;
+  registration_.in_use = true;
+  revocable_ = revocable;
+  unreported_ = present_ = Remainder(registration.range);
+  // It must not go live beside a release of the address's previous owner, or it would be revoked.
+  // Memory that cannot be watched in full is still worth watching in part.
+  for (int attempt = 0; attempt < 8; ++attempt) {
+    const notifier::Armed armed = notifier::arm(*this, registration.range, registration.range);
+    shared_ = armed.memory.has_inode;
+    if ((armed.error == 0 || armed.error == -EOPNOTSUPP) && publish()) return;
+    stop();
+  }
+}
+
+void Guard::stop() { notifier::disarm(*this); }
+
+bool Guard::changed(const notifier::Change& change, bool /*first*/) {
+  using Stage = notifier::Change::Stage;
+  if (change.stage == Stage::kBefore || change.stage == Stage::kEcho) return false;
+  // A discard leaves the pages of shared memory in their file, and the registration right.
+  const bool gone = change.certain && (change.ends_mapping() || !shared_);
+  const bool revoke = gone && revocable_ && present_.remove(change.range) && present_.empty();
+  if (revoke) {
+    registration_.revoked = true;
+    all_gone();
+  }
+  return unreported_.remove(change.range) || revoke;
+}
+
+}  // namespace pinwatch::preload

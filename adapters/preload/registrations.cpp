@@ -1,0 +1,329 @@
+#include "adapters/preload/registrations.h"
+
+#include <pinwatch/pinwatch.h>
+
+#include <mutex>
+
+#include "adapters/preload/guard.h"
+#include "base/arena.h"
+#include "base/interval_tree.h"
+#include "base/lock.h"
+#include "base/threads.h"
+#include "cache/janitor.h"
+#include "cache/libibverbs.h"
+#include "notifier/notifier.h"
+#include "notifier/trace.h"
+
+namespace pinwatch::preload {
+namespace {
+
+namespace janitor = cache::janitor;
+
+constexpr unsigned kRemote =
+    IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
+constexpr unsigned kCacheable = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING;
+
+bool is_cacheable(const MemoryRequest& request) {
+  return (request.access & ~kCacheable) == 0 && request.iova == address_of(request.address);
+}
+
+// A window is bound through the provider's own struct, so the program must hold that.
+bool is_revocable(const MemoryRequest& request) {
+  return (request.access & kRemote) != 0 &&
+         (request.access & (IBV_ACCESS_MW_BIND | IBV_ACCESS_ON_DEMAND)) == 0;
+}
+
+Range key_of(const void* pointer) { return Range::clamped(address_of(pointer), 1); }
+
+// What backs a region: a lease, or a registration of its own. With neither it has been revoked.
+struct Backing {
+  pinwatch_lease lease{};
+  ibv_mr* own = nullptr;
+
+  int end() {
+    pinwatch_release(&lease);
+    const int error = own != nullptr ? -libibverbs::dereg_mr.get()(own) : 0;
+    if (error == 0) own = nullptr;
+    return error;
+  }
+};
+
+struct Registration final : Guard, IntervalNode<Registration> {
+  // What the program holds where the real struct is shared, or may be freed by a revocation.
+  // Providers keep more behind an ibv_mr, and find zeroes here.
+  ibv_mr proxy{};
+  std::array<uint64_t, 8> padding{};
+
+  ibv_context* device = nullptr;
+  MemoryRequest request;
+  Backing backing;
+  Registration* next_doomed = nullptr;
+  Registration* next_spare = nullptr;
+
+  void all_gone() override;
+};
+
+struct Domain : IntervalNode<Domain> {
+  ibv_context* device = nullptr;
+  pinwatch_cache* cache = nullptr;
+  Domain* next_spare = nullptr;
+};
+
+struct State {
+  // No hook takes it. It is held around a revocation, so whoever gets it knows that none is half
+  // done.
+  Lock lock;
+  IntervalTree<Registration> registrations;  // by the pointer that the program holds
+  IntervalTree<Domain> domains;
+  Pool<Registration> spare_registrations;
+  Pool<Domain> spare_domains;
+  std::atomic<Registration*> doomed{nullptr};
+  std::atomic<bool> has_revoker{false};
+};
+constinit ForkWiped<State> state;
+
+// Under the lock. A child can still read the proxies of its parent, and know them for proxies.
+constinit Arena arena(Arena::InChild::kInherited);
+
+[[gnu::constructor]] void load() { state.arm_wipe(); }
+
+void Registration::all_gone() {
+  next_doomed = state.doomed.load(std::memory_order_relaxed);
+  while (!state.doomed.compare_exchange_weak(next_doomed, this)) {  // pairs with revoke_doomed()
+  }
+  janitor::wake();
+}
+
+// Under the lock. One that cannot be deregistered stays the program's to deregister.
+void revoke_doomed() {
+  for (Registration* doomed = state.doomed.exchange(nullptr); doomed != nullptr;
+       doomed = doomed->next_doomed) {
+    doomed->backing.end();
+  }
+}
+
+struct Revoker final : janitor::Chore {
+  sys::Nanos tend() override {
+    if (state.doomed.load() == nullptr) return sys::kNever;
+    const std::lock_guard guard(state.lock);
+    revoke_doomed();
+    return sys::kNever;
+  }
+};
+
+bool start_revoker() {
+  static constinit Revoker revoker;
+  if (state.has_revoker.load()) return true;
+  if (!notifier_runs()) return false;
+  const std::lock_guard guard(state.lock);
+  if (!state.has_revoker.load()) state.has_revoker.store(janitor::add(revoker));
+  return state.has_revoker.load();
+}
+
+pinwatch_cache* cache_of(ibv_pd* pd) {
+  // These two take the loader's lock, which a caller of ours may hold.
+  if (libibverbs::reg_mr.get() == nullptr || !notifier_runs()) return nullptr;
+  const std::lock_guard guard(state.lock);
+  if (const Domain* known = state.domains.first(key_of(pd))) return known->cache;
+  Domain* domain = state.spare_domains.take(arena);
+  if (domain == nullptr) return nullptr;
+  pinwatch_cache_options options{};
+  options.size = sizeof(options);
+  options.odp = PINWATCH_ODP_OFF;  // we cannot know which transports the program uses
+  if (pinwatch_cache_open_verbs(pd, &options, &domain->cache) != 0) {
+    state.spare_domains.give_back(domain);
+    return nullptr;
+  }
+  domain->key = key_of(pd);
+  domain->device = pd->context;
+  state.domains.insert(*domain);
+  return domain->cache;
+}
+
+// Under the lock.
+int close(Domain& domain) {
+  if (const int error = pinwatch_cache_close(domain.cache)) return error;
+  state.domains.remove(domain);
+  state.spare_domains.give_back(&domain);
+  return 0;
+}
+
+int register_own(const MemoryRequest& request, ibv_mr*& region) {
+  return janitor::retry_with_eviction(request.length, [&] {
+    return libibverbs::register_memory(request.domain, request.address, request.length,
+                                       request.iova, request.access, region);
+  });
+}
+
+// Whatever the cache refuses goes to the library, so that the program gets the library's answer.
+int back(const MemoryRequest& request, Backing& backing) {
+  pinwatch_cache* cache = is_cacheable(request) ? cache_of(request.domain) : nullptr;
+  if (cache != nullptr && pinwatch_acquire(cache, request.address, request.length, request.access,
+                                           &backing.lease) == 0) {
+    return 0;
+  }
+  return register_own(request, backing.own);
+}
+
+void activate(Registration& registration, const MemoryRequest& request, const Backing& backing,
+              bool has_proxy) {
+  registration.request = request;
+  registration.backing = backing;
+  ibv_mr& proxy = registration.proxy;
+  if (backing.own == nullptr) {
+    proxy = *static_cast<ibv_mr*>(backing.lease.region->handle);
+    proxy.addr = request.address;
+    proxy.length = request.length;
+    return;
+  }
+  proxy = *backing.own;
+  const bool revocable = has_proxy && is_revocable(request) && start_revoker();
+  if ((request.access & IBV_ACCESS_ON_DEMAND) != 0 || (!revocable && !trace::active())) return;
+  registration.start({.range = Range::clamped(address_of(request.address), request.length),
+                      .lkey = proxy.lkey,
+                      .rkey = proxy.rkey,
+                      .kind = trace::Kind::kVerbs},
+                     revocable);
+}
+
+// Afterwards no revocation of it is under way or still to come.
+void deactivate(Registration& registration) {
+  registration.stop();
+  const std::lock_guard guard(state.lock);
+  revoke_doomed();
+}
+
+struct Found {
+  Registration* registration;
+  bool inherited;  // a proxy of the parent's, whose registration is not ours to touch
+};
+
+Found find(const ibv_mr* region) {
+  const std::lock_guard guard(state.lock);
+  Registration* registration = state.registrations.first(key_of(region));
+  return {registration, registration == nullptr && arena.contains(region)};
+}
+
+MemoryRequest with_changes(MemoryRequest request, int flags, const MemoryRequest& changes) {
+  if ((flags & IBV_REREG_MR_CHANGE_TRANSLATION) != 0) {
+    request = {request.domain, changes.address, changes.length, changes.iova, request.access};
+  }
+  if ((flags & IBV_REREG_MR_CHANGE_PD) != 0) request.domain = changes.domain;
+  if ((flags & IBV_REREG_MR_CHANGE_ACCESS) != 0) request.access = changes.access;
+  return request;
+}
+
+int refuse_input(int error) {
+  errno = error;
+  return IBV_REREG_MR_ERR_INPUT;
+}
+
+}  // namespace
+
+int register_memory(const MemoryRequest& request, ibv_mr*& region) {
+  const NoCancellation no_cancellation;
+  Backing backing;
+  if (const int error = back(request, backing)) return error;
+  const bool has_proxy = backing.own == nullptr || is_revocable(request);
+  region = backing.own;
+  if (!has_proxy && !trace::active()) return 0;
+
+  std::unique_lock guard(state.lock);
+  Registration* registration = state.spare_registrations.take(arena);
+  if (registration == nullptr) {
+    guard.unlock();
+    pinwatch_release(&backing.lease);
+    return region != nullptr ? 0 : register_own(request, region);
+  }
+  registration->device = request.domain->context;
+  if (has_proxy) region = &registration->proxy;
+  registration->IntervalNode<Registration>::key = key_of(region);
+  state.registrations.insert(*registration);
+  guard.unlock();
+  activate(*registration, request, backing, has_proxy);
+  return 0;
+}
+
+int deregister_memory(ibv_mr* region) {
+  const NoCancellation no_cancellation;
+  const auto [registration, inherited] = find(region);
+  if (inherited) return 0;
+  if (registration == nullptr) return Backing{.own = region}.end();
+  deactivate(*registration);
+  {
+    // First, since the library may give the address of its struct to another thread at once.
+    const std::lock_guard guard(state.lock);
+    state.registrations.remove(*registration);
+  }
+  const int error = registration->backing.end();
+  if (error != 0)
+    activate(*registration, registration->request, registration->backing,
+             region == &registration->proxy);
+  const std::lock_guard guard(state.lock);
+  if (error != 0) {
+    state.registrations.insert(*registration);
+  } else {
+    state.spare_registrations.give_back(registration);
+  }
+  return error;
+}
+
+int reregister_memory(ibv_mr* region, int flags, const MemoryRequest& changes) {
+  const NoCancellation no_cancellation;
+  const auto pass_on = [&](ibv_mr* own) {
+    return libibverbs::rereg_mr.get()(own, flags, changes.domain, changes.address, changes.length,
+                                      static_cast<int>(changes.access));
+  };
+  const auto [registration, inherited] = find(region);
+  if (inherited) return refuse_input(EACCES);
+  if (registration == nullptr) return pass_on(region);
+  deactivate(*registration);
+  const MemoryRequest request = with_changes(registration->request, flags, changes);
+  Backing backing = registration->backing;
+  int result = 0;
+  if (backing.own != nullptr) {
+    result = pass_on(backing.own);
+  } else if ((flags & ~IBV_REREG_MR_FLAGS_SUPPORTED) != 0) {
+    return refuse_input(EINVAL);
+  } else {
+    // There is no registration of its own to change, so it gets a new one.
+    backing = {};
+    if (const int error = back(request, backing)) return refuse_input(-error);
+    registration->backing.end();
+  }
+  const int error = errno;
+  activate(*registration, result == 0 ? request : registration->request, backing,
+           region == &registration->proxy);
+  errno = error;
+  return result;
+}
+
+int close_domain(ibv_pd* domain) {
+  const NoCancellation no_cancellation;
+  notifier::settle();
+  const std::lock_guard guard(state.lock);
+  revoke_doomed();
+  Domain* known = state.domains.first(key_of(domain));
+  return known != nullptr ? close(*known) : 0;
+}
+
+// A program may close a device with its regions still registered. Nothing may use them after that.
+void close_device(ibv_context* device) {
+  const NoCancellation no_cancellation;
+  const std::lock_guard guard(state.lock);
+  while (
+      Registration* registration = state.registrations.find(
+          Range::everything(), [&](const Registration& other) { return other.device == device; })) {
+    registration->stop();
+    revoke_doomed();
+    pinwatch_release(&registration->backing.lease);
+    state.registrations.remove(*registration);
+    state.spare_registrations.give_back(registration);
+  }
+  while (Domain* domain = state.domains.find(
+             Range::everything(), [&](const Domain& other) { return other.device == device; })) {
+    if (close(*domain) != 0) state.domains.remove(*domain);
+  }
+}
+
+}  // namespace pinwatch::preload

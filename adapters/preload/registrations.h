@@ -1,0 +1,28 @@
+// The memory regions of an unmodified libibverbs program. Errors are negative errno values.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstdint>
+
+namespace pinwatch::preload {
+
+struct MemoryRequest {
+  ibv_pd* domain = nullptr;
+  void* address = nullptr;
+  size_t length = 0;
+  uint64_t iova = 0;
+  unsigned access = 0;
+};
+
+int register_memory(const MemoryRequest& request, ibv_mr*& region);
+int deregister_memory(ibv_mr* region);
+
+// Returns and sets errno as ibv_rereg_mr does.
+int reregister_memory(ibv_mr* region, int flags, const MemoryRequest& changes);
+
+// Before the domain or the device goes, deregisters what is only cached.
+int close_domain(ibv_pd* domain);
+void close_device(ibv_context* device);
+
+}  // namespace pinwatch::preload

@@ -1,0 +1,94 @@
+#include "base/arena.h"
+
+#include <sys/mman.h>
+
+#include <atomic>
+#include <bit>
+#include <cstring>
+
+#include "base/sys.h"
+
+namespace pinwatch {
+namespace {
+
+constexpr size_t kCacheLine = 64;
+constexpr size_t kSmallestChunk = size_t{64} << 10;
+constexpr size_t kLargestChunk = size_t{4} << 20;
+
+// Asks for addresses well below those that the kernel hands out next. Otherwise our pages would
+// land in a hole that the program has just made, and may be about to fill with MAP_FIXED.
+uintptr_t next_hint(size_t bytes) {
+  constexpr size_t kDistance = size_t{64} << 30;
+  constexpr size_t kWindow = size_t{16} << 30;
+  static constinit std::atomic<size_t> used{0};
+  const uintptr_t here = round_down(address_of(&used), kLargestPageSize);
+  if (here < 2 * kDistance) return 0;
+  return here - kDistance + used.fetch_add(bytes, std::memory_order_relaxed) % kWindow;
+}
+
+size_t size_class(size_t bytes) { return std::bit_width(std::max(bytes, kCacheLine) - 1); }
+
+}  // namespace
+
+bool wipe_on_fork(void* pages, size_t bytes) {
+  return sys::call(SYS_madvise, pages, bytes, MADV_WIPEONFORK) == 0;
+}
+
+void* map_private(size_t bytes, size_t inherited) {
+  const long result = sys::call(SYS_mmap, next_hint(round_up(bytes, page_size())), bytes,
+                                PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (result < 0) return nullptr;
+  void* pages = pointer_to(static_cast<uintptr_t>(result));
+  if (wipe_on_fork(pages, bytes - inherited)) return pages;
+  unmap_private(pages, bytes);
+  return nullptr;
+}
+
+void unmap_private(void* pages, size_t bytes) { sys::call(SYS_munmap, pages, bytes); }
+
+void* Arena::allocate(size_t bytes) {
+  bytes = round_up(bytes, kCacheLine);
+  if (unused_.size() < bytes) {
+    const size_t grown =
+        chunks_ == nullptr ? kSmallestChunk : std::min(2 * chunks_->bytes, kLargestChunk);
+    const size_t size = std::max(grown, round_up(bytes + kCacheLine, page_size()));
+    void* pages = map_private(size, in_child_ == InChild::kInherited ? size : 0);
+    if (pages == nullptr) return nullptr;
+    chunks_ = new (pages) Chunk{chunks_, size};
+    unused_ = Range::clamped(address_of(pages) + kCacheLine, size - kCacheLine);
+  }
+  void* block = unused_.pointer();
+  unused_.start += bytes;
+  return block;
+}
+
+void* Arena::borrow(size_t bytes) {
+  Spare*& spares = spares_[size_class(bytes)];
+  if (spares == nullptr) return allocate(size_t{1} << size_class(bytes));
+  void* block = spares;
+  spares = spares->next;
+  return std::memset(block, 0, bytes);
+}
+
+void Arena::give_back(void* block, size_t bytes) {
+  Spare*& spares = spares_[size_class(bytes)];
+  spares = new (block) Spare{spares};
+}
+
+bool Arena::contains(const void* pointer) const {
+  for (const Chunk* chunk = chunks_; chunk != nullptr; chunk = chunk->next) {
+    if (address_of(pointer) - address_of(chunk) < chunk->bytes) return true;
+  }
+  return false;
+}
+
+void Arena::release() {
+  while (chunks_ != nullptr) {
+    Chunk* chunk = chunks_;
+    chunks_ = chunk->next;
+    unmap_private(chunk, chunk->bytes);
+  }
+  *this = Arena(in_child_);
+}
+
+}  // namespace pinwatch

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+#include "base/descriptor.h"
+#include "base/range.h"
+
+namespace pinwatch {
+
+enum class Backing : uint8_t {
+  kAnonymous,
+  kSharedAnonymous,  // has an inode, but no name by which anyone could truncate it
+  kFile,
+  kSystemV,
+  kDevice,
+};
+
+struct Mapping {
+  Range range;
+  uint64_t inode = 0;
+  uint64_t offset = 0;  // of range.start in the file
+  Backing backing = Backing::kAnonymous;
+  bool readable = false;
+  bool writable = false;
+  bool shared = false;
+};
+
+// Walks the mappings of this process upwards. It does not allocate, so a hook may use it.
+class MappingReader {
+ public:
+  enum class Method : uint8_t {
+    kBest,  // the PROCMAP_QUERY ioctl (Linux 6.11), else text
+    kText,  // reads /proc/self/maps from its start
+  };
+
+  // Keeps a descriptor open from now on, which saves each reader an open and a close.
+  static void keep_descriptor();
+  static void drop_descriptor();
+
+  explicit MappingReader(Method method = Method::kBest) : method_(method) {}
+
+  // Finds the first mapping that ends above `address`, which must not go down from call to call.
+  // Returns 0, -ENOENT if there is none, or another error if the mappings cannot be read.
+  int find(uintptr_t address, Mapping& mapping);
+
+ private:
+  int open_own();
+  int query(uintptr_t address, Mapping& mapping);
+  int parse(uintptr_t address, Mapping& mapping);
+  int read_line(std::string_view& line);
+
+  Method method_;
+  Descriptor own_;
+  std::string_view unread_;
+  std::array<char, 160> line_;  // the rest of a longer line does not matter
+  std::array<char, 2048> buffer_;
+};
+
+}  // namespace pinwatch

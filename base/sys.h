@@ -1,0 +1,124 @@
+// System calls that go through no libc symbol. So they reach no hook, leave errno alone, are no
+// cancellation points, and are safe in a signal handler. They fail with a negative errno value.
+#pragma once
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+
+#include <atomic>
+#include <climits>
+#include <cstdint>
+#include <ctime>
+#include <type_traits>
+
+namespace pinwatch::sys {
+
+inline long call6(long number, long a = 0, long b = 0, long c = 0, long d = 0, long e = 0,
+                  long f = 0) {
+#if defined(__x86_64__)
+  register long r10 asm("r10") = d;
+  register long r8 asm("r8") = e;
+  register long r9 asm("r9") = f;
+  asm volatile("syscall"
+               : "+a"(number)
+               : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
+               : "rcx", "r11", "memory");
+  return number;
+#elif defined(__aarch64__)
+  register long x8 asm("x8") = number;
+  register long x0 asm("x0") = a;
+  register long x1 asm("x1") = b;
+  register long x2 asm("x2") = c;
+  register long x3 asm("x3") = d;
+  register long x4 asm("x4") = e;
+  register long x5 asm("x5") = f;
+  asm volatile("svc 0"
+               : "+r"(x0)
+               : "r"(x8), "r"(x1), "r"(x2), "r"(x3), "r"(x4), "r"(x5)
+               : "memory");
+  return x0;
+#else
+#error "pinwatch runs on x86-64 and AArch64"
+#endif
+}
+
+template <class T>
+long word(T value) {
+  if constexpr (std::is_pointer_v<T> || std::is_null_pointer_v<T>) {
+    return reinterpret_cast<long>(value);
+  } else {
+    return static_cast<long>(value);
+  }
+}
+
+template <class... Arguments>
+long call(long number, Arguments... arguments) {
+  return call6(number, word(arguments)...);
+}
+
+// For the calls that return an int.
+template <class... Arguments>
+int status(long number, Arguments... arguments) {
+  return static_cast<int>(call(number, arguments...));
+}
+
+inline int process_id() { return status(SYS_getpid); }
+inline int thread_id() { return status(SYS_gettid); }
+
+// Times and durations, in nanoseconds of the monotonic clock.
+using Nanos = int64_t;
+inline constexpr Nanos kMicrosecond = 1000;
+inline constexpr Nanos kMillisecond = 1000 * kMicrosecond;
+inline constexpr Nanos kSecond = 1000 * kMillisecond;
+inline constexpr Nanos kNever = INT64_MAX;
+
+inline Nanos now(clockid_t clock = CLOCK_MONOTONIC) {
+  timespec time{};
+  clock_gettime(clock, &time);
+  return time.tv_sec * kSecond + time.tv_nsec;
+}
+
+inline timespec to_timespec(Nanos time) { return {time / kSecond, time % kSecond}; }
+
+inline void sleep_for(Nanos duration) {
+  const timespec time = to_timespec(duration);
+  call(SYS_nanosleep, &time, nullptr);
+}
+
+// May return early. The caller checks its condition and its deadline again.
+inline void futex_wait(const std::atomic<uint32_t>& value, uint32_t expected,
+                       Nanos deadline = kNever) {
+  const timespec time = to_timespec(deadline);
+  call(SYS_futex, &value, FUTEX_WAIT_BITSET_PRIVATE, expected, deadline == kNever ? nullptr : &time,
+       nullptr, FUTEX_BITSET_MATCH_ANY);
+}
+
+inline void futex_wake(const std::atomic<uint32_t>& value, int threads = INT_MAX) {
+  call(SYS_futex, &value, FUTEX_WAKE_PRIVATE, threads);
+}
+
+inline void relax() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#else
+  asm volatile("yield");
+#endif
+}
+
+// Waits up to `patience` for a condition that another thread brings about without telling anyone.
+template <class Condition>
+bool poll_until(Nanos patience, Condition holds) {
+  if (holds()) return true;
+  const Nanos start = now();
+  for (Nanos waited = 0; waited < patience; waited = now() - start) {
+    if (waited < 50 * kMicrosecond) {
+      call(SYS_sched_yield);
+    } else {
+      sleep_for(20 * kMicrosecond);
+    }
+    if (holds()) return true;
+  }
+  return false;
+}
+
+}  // namespace pinwatch::sys

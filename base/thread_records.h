@@ -1,0 +1,64 @@
+#pragma once
+
+#include <pthread.h>
+
+#include <atomic>
+#include <new>
+
+#include "base/arena.h"
+
+namespace pinwatch {
+
+// Records that each belong to one thread at a time and that any thread reads without a lock. They
+// are never freed: the record of a thread that has ended goes to the next thread that needs one.
+// T has a member function `void thread_ends()`, which runs on the thread.
+template <class T>
+class ThreadRecords {
+ public:
+  struct Record : T {
+    std::atomic<bool> claimed{true};  // false in a record that was inherited through fork
+    Record* next_record = nullptr;
+  };
+
+  // Null if there is no memory.
+  Record* claim() {
+    for (Record* record = first(); record != nullptr; record = record->next_record) {
+      // Pairs with the store in give_up().
+      if (!record->claimed.load(std::memory_order_relaxed) &&
+          !record->claimed.exchange(true, std::memory_order_acquire)) {
+        return record;
+      }
+    }
+    void* memory = map_private(sizeof(Record));
+    if (memory == nullptr) return nullptr;
+    auto* record = new (memory) Record;
+    record->next_record = first();
+    while (!first_.compare_exchange_weak(record->next_record, record)) {  // pairs with first()
+    }
+    return record;
+  }
+
+  static void give_up(Record& record) { record.claimed.store(false, std::memory_order_release); }
+
+  // Gives the record up when the calling thread ends. It may allocate, so no hook calls it.
+  static void bind_to_this_thread(Record& record) {
+    static constinit pthread_once_t once = PTHREAD_ONCE_INIT;
+    static constinit pthread_key_t key = 0;
+    static constinit bool has_key = false;
+    pthread_once(&once, [] { has_key = pthread_key_create(&key, &end) == 0; });
+    if (has_key) pthread_setspecific(key, &record);
+  }
+
+  [[nodiscard]] Record* first() const { return first_.load(); }
+
+ private:
+  static void end(void* value) {
+    auto* record = static_cast<Record*>(value);
+    record->thread_ends();
+    give_up(*record);
+  }
+
+  std::atomic<Record*> first_{nullptr};
+};
+
+}  // namespace pinwatch

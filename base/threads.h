@@ -1,0 +1,22 @@
+#pragma once
+
+#include <pthread.h>
+
+namespace pinwatch {
+
+// Starts a detached thread that takes none of the program's signals.
+bool start_background_thread(const char* name, void (*run)());
+
+// Keeps the calling thread from being cancelled halfway through our bookkeeping.
+class NoCancellation {
+ public:
+  NoCancellation() { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &previous_); }
+  ~NoCancellation() { pthread_setcancelstate(previous_, nullptr); }
+  NoCancellation(const NoCancellation&) = delete;
+  NoCancellation& operator=(const NoCancellation&) = delete;
+
+ private:
+  int previous_ = 0;
+};
+
+}  // namespace pinwatch

@@ -1,0 +1,192 @@
+// The cache's C interface.
+#include <pinwatch/pinwatch.h>
+
+#include <cerrno>
+#include <new>
+
+#include "base/sized_struct.h"
+#include "cache/cache.h"
+#include "notifier/kernel_source.h"
+#include "notifier/ladder.h"
+
+using namespace pinwatch;         // NOLINT(google-build-using-namespace)
+using namespace pinwatch::cache;  // NOLINT(google-build-using-namespace)
+
+// In the child of a fork, all but the last part is zero. A hit then finds empty tables.
+struct pinwatch_cache {
+  alignas(Cache) std::array<std::byte, sizeof(Cache)> storage;
+  std::atomic<bool> running;  // pairs with the store in run()
+  Lock starting;
+
+  struct alignas(kLargestPageSize) Inherited {
+    Setup setup;
+  } inherited;
+
+  Cache& get() { return *std::launder(reinterpret_cast<Cache*>(storage.data())); }
+
+  int run() {
+    if (const int error = notifier::start()) return error;
+    const std::lock_guard guard(starting);
+    if (running.load()) return 0;
+    prepare_barrier();
+    new (storage.data()) Cache(inherited.setup);
+    if (!janitor::add(get())) {
+      get().abandon();
+      return -EAGAIN;
+    }
+    running.store(true);
+    return 0;
+  }
+};
+
+namespace {
+
+// A child may go on with the caller's own backend. It starts empty.
+int check(pinwatch_cache* cache) {
+  if (cache == nullptr) return -EINVAL;
+  if (cache->running.load()) return 0;
+  return cache->inherited.setup.close_backend != nullptr ? -ESTALE : cache->run();
+}
+
+template <class UseBackend>
+int open(const pinwatch_cache_options* options, pinwatch_cache** cache, UseBackend use_backend) {
+  if (cache == nullptr) return -EINVAL;
+  *cache = nullptr;
+  Setup setup;
+  if (const int error = setup.read_options(options)) return error;
+  if (const int error = use_backend(setup)) return error;
+  // Zeroed pages are a handle that is not running.
+  auto* opened = static_cast<pinwatch_cache*>(
+      map_private(sizeof(pinwatch_cache), sizeof(pinwatch_cache::Inherited)));
+  int error = -ENOMEM;
+  if (opened != nullptr) {
+    opened->inherited.setup = setup;
+    error = opened->run();
+  }
+  if (error == 0) {
+    *cache = opened;
+    return 0;
+  }
+  if (setup.close_backend != nullptr) setup.close_backend(setup.backend.context);
+  if (opened != nullptr) unmap_private(opened, sizeof(pinwatch_cache));
+  return error;
+}
+
+[[gnu::noinline]] int acquire_slowly(pinwatch_cache* cache, const void* address, size_t length,
+                                     uint32_t access, pinwatch_lease* lease,
+                                     const pinwatch_acquire_options* theirs) {
+  constexpr uint64_t kBothFlags = PINWATCH_LOOKUP_ONLY | PINWATCH_BYPASS_CACHE;
+  if (lease == nullptr) return -EINVAL;
+  *lease = {};
+  pinwatch_acquire_options options;
+  if (const int error = copy_in(theirs, sizeof(options), options)) return error;
+  const std::optional<Range> bytes = Range::checked(address, length);
+  if (!bytes || (access & ~rights::kKnown) != 0 || options.flags >= kBothFlags) return -EINVAL;
+  if (const int error = check(cache)) return error;
+  return cache->get().acquire(
+      {*bytes, rights::with_implied(access), options.flags, options.argument}, *lease);
+}
+
+[[gnu::noinline]] void release_counted(const Region& region) {
+  // A region that was inherited through fork is all zero.
+  if (region.cache != nullptr) region.cache->release_counted(const_cast<Region&>(region));
+}
+
+}  // namespace
+
+extern "C" {
+
+PINWATCH_EXPORT int pinwatch_features() {
+  if (const int error = notifier::start()) return error;
+  prepare_barrier();
+  const bool kernel = notifier::kernel::alive();
+  const bool probes = kernel && notifier::process.gate.has(notifier::Gate::kAlwaysProbe);
+  return (notifier::process.has_hooks ? PINWATCH_HAS_HOOKS : 0) |
+         (kernel ? PINWATCH_HAS_KERNEL : 0) | (probes ? PINWATCH_ALWAYS_PROBES : 0) |
+         (has_membarrier() ? PINWATCH_HAS_MEMBARRIER : 0);
+}
+
+PINWATCH_EXPORT int pinwatch_cache_open(const pinwatch_backend* backend,
+                                        const pinwatch_cache_options* options,
+                                        pinwatch_cache** cache) {
+  return open(options, cache, [&](Setup& setup) { return setup.read_backend(backend); });
+}
+
+PINWATCH_EXPORT int pinwatch_cache_open_verbs(ibv_pd* pd, const pinwatch_cache_options* options,
+                                              pinwatch_cache** cache) {
+  return open(options, cache, [&](Setup& setup) { return use_verbs(pd, setup); });
+}
+
+PINWATCH_EXPORT int pinwatch_cache_open_io_uring(int ring_fd, const pinwatch_cache_options* options,
+                                                 pinwatch_cache** cache) {
+  return open(options, cache, [&](Setup& setup) { return use_io_uring(ring_fd, setup); });
+}
+
+PINWATCH_EXPORT int pinwatch_cache_close(pinwatch_cache* cache) {
+  if (cache == nullptr) return -EINVAL;
+  if (cache->running.load()) {
+    if (const int error = cache->get().close()) return error;
+    const Setup& setup = cache->inherited.setup;
+    if (setup.close_backend != nullptr) setup.close_backend(setup.backend.context);
+  }
+  unmap_private(cache, sizeof(pinwatch_cache));
+  return 0;
+}
+
+PINWATCH_EXPORT int pinwatch_acquire(pinwatch_cache* cache, const void* address, size_t length,
+                                     uint32_t access, pinwatch_lease* lease) {
+  if (cache != nullptr && lease != nullptr &&
+      cache->get().try_hit(address_of(address), length, access, *lease)) [[likely]] {
+    return 0;
+  }
+  return acquire_slowly(cache, address, length, access, lease, nullptr);
+}
+
+PINWATCH_EXPORT int pinwatch_acquire_ex(pinwatch_cache* cache, const void* address, size_t length,
+                                        uint32_t access, const pinwatch_acquire_options* options,
+                                        pinwatch_lease* lease) {
+  const bool may_hit = options == nullptr || (options->size == sizeof(*options) &&
+                                              options->flags <= PINWATCH_LOOKUP_ONLY);
+  if (may_hit && cache != nullptr && lease != nullptr &&
+      cache->get().try_hit(address_of(address), length, access, *lease)) [[likely]] {
+    return 0;
+  }
+  return acquire_slowly(cache, address, length, access, lease, options);
+}
+
+PINWATCH_EXPORT void pinwatch_release(pinwatch_lease* lease) {
+  if (lease == nullptr || lease->region == nullptr) return;
+  const auto* region = static_cast<const Region*>(lease->region);
+  auto* slot = pointer_to<Slot>(lease->opaque[0]);
+  *lease = {};
+  if (slot == nullptr) [[unlikely]] {
+    release_counted(*region);
+  } else if (slot->holds(region)) {  // not in a child, whose slots are wiped
+    slot->release();
+  }
+}
+
+PINWATCH_EXPORT int pinwatch_invalidate(pinwatch_cache* cache, const void* address, size_t length) {
+  const std::optional<Range> bytes = Range::checked(address, length);
+  if (!bytes) return -EINVAL;
+  if (const int error = check(cache)) return error;
+  notifier::request_invalidation(*bytes);
+  return 0;
+}
+
+PINWATCH_EXPORT int pinwatch_fence(pinwatch_cache* cache) {
+  const int error = check(cache);
+  return error != 0 ? error : cache->get().fence();
+}
+
+PINWATCH_EXPORT int pinwatch_flush(pinwatch_cache* cache) {
+  const int error = check(cache);
+  return error != 0 ? error : cache->get().flush();
+}
+
+PINWATCH_EXPORT int pinwatch_cache_stats(pinwatch_cache* cache, pinwatch_stats* stats) {
+  const int error = check(cache);
+  return error != 0 ? error : copy_out(cache->get().stats(), sizeof(*stats), stats);
+}
+
+}  // extern "C"

@@ -1,0 +1,93 @@
+#include <array>
+#include <new>
+
+#include "base/range.h"
+#include "cache/libibverbs.h"
+#include "cache/setup.h"
+
+namespace pinwatch::cache {
+namespace {
+
+struct Verbs {
+  ibv_pd* domain;
+  uint64_t transports;
+  ibv_device_attr_ex device{};
+};
+
+// The operations that can touch memory with these rights, as ODP capability bits. Without a remote
+// right a region can still be the source of a send or a write, and with local write the sink of a
+// receive or a read.
+uint32_t operations(uint32_t access) {
+  uint32_t needed = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_WRITE;
+  if ((access & PINWATCH_LOCAL_WRITE) != 0) needed |= IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_READ;
+  if ((access & PINWATCH_REMOTE_READ) != 0) needed |= IBV_ODP_SUPPORT_READ;
+  if ((access & PINWATCH_REMOTE_ATOMIC) != 0) needed |= IBV_ODP_SUPPORT_ATOMIC;
+  return needed;
+}
+
+int supports_odp(void* context, uint32_t access) {
+  const Verbs& verbs = *static_cast<Verbs*>(context);
+  const ibv_odp_caps& odp = verbs.device.odp_caps;
+  if ((odp.general_caps & IBV_ODP_SUPPORT) == 0) return 0;
+  struct Transport {
+    uint64_t flag;
+    uint32_t paged;
+    uint32_t possible;
+  };
+  constexpr uint32_t kMessages = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV;
+  const std::array<Transport, 4> transports{{
+      {PINWATCH_TRANSPORT_RC, odp.per_transport_caps.rc_odp_caps, UINT32_MAX},
+      {PINWATCH_TRANSPORT_UC, odp.per_transport_caps.uc_odp_caps,
+       kMessages | IBV_ODP_SUPPORT_WRITE},
+      {PINWATCH_TRANSPORT_UD, odp.per_transport_caps.ud_odp_caps, kMessages},
+      // XRC receives only through a shared queue.
+      {PINWATCH_TRANSPORT_XRC, verbs.device.xrc_odp_caps, ~uint32_t{IBV_ODP_SUPPORT_RECV}},
+  }};
+  return std::all_of(transports.begin(), transports.end(),
+                     [&](const Transport& transport) {
+                       return (verbs.transports & transport.flag) == 0 ||
+                              (operations(access) & transport.possible & ~transport.paged) == 0;
+                     })
+             ? 1
+             : 0;
+}
+
+int register_range(void* context, pinwatch_region* region) {
+  const unsigned paging = region->kind == PINWATCH_KIND_ODP ? IBV_ACCESS_ON_DEMAND : 0;
+  ibv_mr* registered = nullptr;
+  const int error = libibverbs::register_memory(
+      static_cast<Verbs*>(context)->domain, region->address, region->length,
+      address_of(region->address), region->access | paging, registered);
+  if (error != 0) return error;
+  region->lkey = registered->lkey;
+  region->rkey = registered->rkey;
+  region->handle = registered;
+  return 0;
+}
+
+int deregister(void* /*context*/, const pinwatch_region* region) {
+  return -libibverbs::dereg_mr.get()(static_cast<ibv_mr*>(region->handle));
+}
+
+}  // namespace
+
+int use_verbs(ibv_pd* domain, Setup& setup) {
+  if (domain == nullptr || domain->context == nullptr) return -EINVAL;
+  if (libibverbs::reg_mr.get() == nullptr) return -ELIBACC;
+  auto* verbs = new (std::nothrow) Verbs{domain, setup.odp_transports};
+  if (verbs == nullptr) return -ENOMEM;
+  // ibv_query_device_ex is inline, and would link us to the library for its fallback.
+  const verbs_context* extended = verbs_get_ctx_op(domain->context, query_device_ex);
+  if (extended == nullptr || extended->query_device_ex(domain->context, nullptr, &verbs->device,
+                                                       sizeof(verbs->device)) != 0) {
+    verbs->device = {};
+  }
+  if (const uint64_t largest = verbs->device.orig_attr.max_mr_size) {
+    setup.max_region_bytes = std::min<size_t>(setup.max_region_bytes, largest);
+  }
+  setup.backend = {sizeof(pinwatch_backend), verbs, register_range, deregister, supports_odp};
+  setup.close_backend = [](void* context) { delete static_cast<Verbs*>(context); };
+  return 0;
+}
+
+}  // namespace pinwatch::cache

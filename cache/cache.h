@@ -1,0 +1,205 @@
+#pragma once
+
+#include <pinwatch/pinwatch.h>
+
+#include <array>
+#include <atomic>
+#include <mutex>
+
+#include "base/arena.h"
+#include "base/lock.h"
+#include "base/radix_table.h"
+#include "cache/janitor.h"
+#include "cache/lease_slots.h"
+#include "cache/region.h"
+#include "cache/setup.h"
+#include "notifier/notifier.h"
+#include "notifier/process.h"
+
+namespace pinwatch::cache {
+
+struct Request {
+  Range bytes;
+  uint32_t access = 0;  // with the implied rights
+  uint64_t flags = 0;
+  void* argument = nullptr;
+};
+
+// The work is split by stage: this file has the hit, then lookup.cpp, miss.cpp and reclaim.cpp.
+//
+// Rules for its lock:
+// 1. No hook and no reader takes it. They hand regions over through invalidated().
+// 2. It is never held around a backend's callback or an allocation.
+// 3. The registry's lock may be taken under it, never the other way round.
+class Cache final : public janitor::Chore {
+ public:
+  explicit Cache(const Setup& setup);
+
+  // The whole of a usual hit. If it says no, acquire() decides.
+  [[gnu::always_inline]] bool try_hit(uintptr_t start, size_t length, uint32_t access,
+                                      pinwatch_lease& lease) {
+    ThreadSlots* thread = own_slots;
+    Region* region = tables_[rights::class_of(access)].find(start);
+    if (region == nullptr || thread == nullptr || !notifier::process.gate.open()) return false;
+    Slot* slot = thread->next;
+    if (!slot->is_free()) return false;
+    slot->reserve(region);
+    if (!region->beyond_doubt() || !region->serves(start, length, access)) [[unlikely]] {
+      slot->release();
+      return false;
+    }
+    finish_hit(*thread, *slot, *region, lease);
+    return true;
+  }
+
+  int acquire(const Request& request, pinwatch_lease& lease);
+  void release_counted(Region& region);
+
+  // The region has just become invalid. Safe under the registry's lock.
+  void invalidated(Region& region);
+
+  int fence();
+  int flush();
+  // On success nothing refers to the cache any more, and its memory can go.
+  int close();
+  // The same for a cache that was never used.
+  void abandon();
+  pinwatch_stats stats();
+
+  sys::Nanos tend() override;
+  void shed(size_t bytes) override;
+
+ private:
+  struct Amount {
+    size_t regions = 0;
+    size_t bytes = 0;
+
+    [[nodiscard]] bool empty() const { return regions == 0 && bytes == 0; }
+    void add(const Region& region) { *this = {regions + 1, bytes + region.pinned_bytes()}; }
+    void remove(const Region& region) { *this = {regions - 1, bytes - region.pinned_bytes()}; }
+  };
+
+  using Regions = List<Region, &Region::link>;
+
+  // Regions that one thread is deregistering, with the lock let go.
+  struct Batch {
+    Regions regions;
+    uint64_t number = 0;
+    pthread_t thread = pthread_self();
+    ListLink<Batch> link;
+  };
+
+  enum class Scan : uint8_t {
+    kPlain,
+    kExact,   // waits for hits that are only checking a retired region
+    kAskAll,  // has the end of every lease wake the janitor
+  };
+
+  struct Sweep {
+    const Region* incoming = nullptr;  // make room for it
+    size_t shed_bytes = 0;
+    size_t retries = 0;  // how many failed deregistrations to try again
+    Scan scan = Scan::kPlain;
+  };
+
+  // The clock steps at each miss, and a hit stamps its region once in a step, so that threads that
+  // share a region do not share writes. A thread that is alone stamps every time.
+  static constexpr uint64_t kClockStep = 1 << 24;
+
+  [[gnu::always_inline]] void finish_hit(ThreadSlots& thread, Slot& slot, Region& region,
+                                         pinwatch_lease& lease) {
+    constexpr auto kRelaxed = std::memory_order_relaxed;
+    slot.confirm(&region);
+    lease.region = &region;
+    lease.opaque[0] = address_of(&slot);
+    std::atomic<uint64_t>& counter = thread.hits[hits_.index()];
+    const uint64_t hits = counter.load(kRelaxed) + 1;
+    counter.store(hits, kRelaxed);
+    const uint64_t clock = clock_.load(kRelaxed);
+    if (region.last_used.load(kRelaxed) < (clock | thread.alone.load(kRelaxed))) {
+      region.last_used.store(clock + hits % kClockStep, kRelaxed);
+    }
+  }
+
+  // lookup.cpp
+  bool hit_with_checks(const Request& request, pinwatch_lease& lease);
+  bool hit_with_lock(const Request& request, pinwatch_lease& lease);
+  void index(Region& region);
+  void unindex(Region& region);
+  void file_by_age(Region& region);
+  void unfile(Region& region);
+  uint64_t step_clock();
+  RadixTable<Region>& table_of(const Region& region) {
+    return tables_[rights::class_of(region.access)];
+  }
+
+  // miss.cpp
+  struct Plan {
+    Range pages;
+    uint32_t access;
+    bool operator==(const Plan&) const = default;
+  };
+  int miss(const Request& request, pinwatch_lease& lease);
+  Plan plan(const Request& request, size_t alignment);
+  int build_widened(Region& region, const Request& request, Plan plan);
+  int build_exact(Region& region, const Request& request);
+  int build_uncached(Region& region, const Request& request);
+  [[nodiscard]] bool can_page(const notifier::Survey& memory, uint32_t access) const;
+  [[nodiscard]] bool prefers_paging(const notifier::Armed& armed) const;
+  int register_as(pinwatch_kind kind, Region& region, const Request& request, Plan plan,
+                  bool insist);
+  void publish(std::unique_lock<Lock>& guard, Region& region);
+
+  // reclaim.cpp. All but the first and the last need the lock held.
+  void hand_over(Region& region);
+  bool retire(Region& region);
+  bool retire_covered_by(const Region& cover);
+  void retire_idle(sys::Nanos now);
+  void collect();
+  size_t scan_slots(Scan scan = Scan::kPlain);
+  [[nodiscard]] bool in_slot(const Region& region) const { return region.seen_in_slot == scans_; }
+  [[nodiscard]] Amount excess(Amount gone, const Region* incoming) const;
+  bool evict(Amount amount, Scan scan = Scan::kPlain);
+  void add_to(Batch& batch, Region& region);
+  void take_unleased(Batch& batch, Scan scan);
+  int sweep(std::unique_lock<Lock>& guard, const Sweep& how);
+  int deregister(std::unique_lock<Lock>& guard, Batch& batch);
+  void wait_for_batches(sys::Nanos patience);
+  void make_room(const Region& incoming);
+
+  // What a hit reads.
+  std::array<RadixTable<Region>, rights::kClasses> tables_;
+  alignas(64) std::atomic<uint64_t> clock_{kClockStep};
+  HitCounter hits_;
+
+  // What hooks write.
+  alignas(64) std::atomic<Region*> invalid_{nullptr};
+  std::atomic<uint64_t> invalidations_{0};
+
+  alignas(64) const Setup setup_;
+  Lock lock_;
+  Arena arena_;
+  Pool<Region> pool_;
+  IntervalTree<Region, ByAddress> by_address_;  // every indexed region
+  IntervalTree<Region, ByAge> by_age_;          // those of them with no counted lease
+  Regions retired_;                             // with no counted lease, but maybe in a slot
+  Regions failed_;                              // the backend would not deregister them
+  List<Batch, &Batch::link> batches_;
+  Condition batch_done_;
+  Amount registered_;  // includes what is about to be, and what is leaving
+  Amount leaving_;     // in batches
+  size_t bytes_by_age_ = 0;
+  size_t counted_leases_ = 0;
+  size_t remote_regions_ = 0;
+  size_t unwatched_remote_regions_ = 0;
+  uint64_t batches_begun_ = 0;
+  uint64_t scans_ = 0;
+  bool needs_barrier_ = false;
+  int last_failure_ = 0;
+  sys::Nanos retry_delay_ = 0;
+  sys::Nanos next_retry_ = sys::kNever;
+  sys::Nanos next_idle_check_ = sys::kNever;
+  pinwatch_stats counts_{};
+};
+
+}  // namespace pinwatch::cache

@@ -1,0 +1,93 @@
+#include "cache/janitor.h"
+
+#include <atomic>
+#include <cstdlib>
+#include <mutex>
+
+#include "base/arena.h"
+#include "base/lock.h"
+#include "base/threads.h"
+
+namespace pinwatch::cache::janitor {
+namespace {
+
+// While it rests, wake() needs no system call. So a stream of releases pays for one wake-up.
+constexpr sys::Nanos kRest = sys::kMillisecond;
+
+struct State {
+  Doorbell doorbell;
+  Lock lock;  // never held around a chore
+  Condition left;
+  List<Chore, &Chore::link> chores;
+  bool started = false;
+  std::atomic<bool> exiting{false};
+  std::atomic<bool> tending{false};
+};
+constinit ForkWiped<State> state;
+
+[[gnu::constructor]] void load() { state.arm_wipe(); }
+
+template <class Visit>
+void for_each_chore(Visit visit) {
+  std::unique_lock guard(state.lock);
+  for (Chore* chore = state.chores.first(); chore != nullptr; chore = chore->link.next) {
+    if (chore->leaving) continue;
+    ++chore->visitors;
+    guard.unlock();
+    visit(*chore);
+    guard.lock();
+    --chore->visitors;
+    state.left.notify_all();
+  }
+}
+
+void work() {
+  sys::Nanos due = sys::kNever;
+  while (true) {
+    state.doorbell.wait(due);
+    due = sys::kNever;
+    // These two pair with stop(): it sees us tending, or we see it exiting.
+    state.tending.store(true);
+    if (!state.exiting.load())
+      for_each_chore([&](Chore& chore) { due = std::min(due, chore.tend()); });
+    state.tending.store(false);
+    sys::sleep_for(kRest);
+  }
+}
+
+// The destructors that run next may take a backend's state with them. The kernel unpins the rest.
+void stop() {
+  state.exiting.store(true);
+  sys::poll_until(100 * sys::kMillisecond, [] { return !state.tending.load(); });
+}
+
+}  // namespace
+
+constinit std::atomic<uint64_t> deregistrations{0};
+
+bool add(Chore& chore) {
+  const std::lock_guard guard(state.lock);
+  if (!state.started) {
+    state.started = start_background_thread("pinwatch-tidy", work);
+    if (!state.started) return false;
+    std::atexit(stop);
+  }
+  chore.visitors = 0;  // a static one may have had some in the parent
+  state.chores.append(chore);
+  return true;
+}
+
+void remove(Chore& chore) {
+  const std::lock_guard guard(state.lock);
+  chore.leaving = true;
+  state.left.wait(state.lock, [&] { return chore.visitors == 0; });
+  state.chores.remove(chore);
+}
+
+void wake() { state.doorbell.ring(); }
+
+void shed_everywhere(size_t bytes) {
+  for_each_chore([&](Chore& chore) { chore.shed(bytes); });
+}
+
+}  // namespace pinwatch::cache::janitor

@@ -1,0 +1,109 @@
+#include "cache/lease_slots.h"
+
+#include <linux/membarrier.h>
+
+#include "base/sys.h"
+#include "cache/janitor.h"
+#include "notifier/process.h"
+
+namespace pinwatch::cache {
+namespace {
+
+using notifier::Gate;
+
+constexpr uint32_t kUnreadCounter = ThreadSlots::kCounters - 1;
+
+struct State {
+  SlotRecords threads;
+  std::array<std::atomic<bool>, kUnreadCounter> counter_taken{};
+  std::atomic<bool> prepared{false};
+};
+constinit ForkWiped<State> state;
+
+[[gnu::constructor]] void load() { state.arm_wipe(); }
+
+bool claim_own_slots() {
+  own_slots = state.threads.claim();
+  if (own_slots == nullptr) return false;
+  SlotRecords::bind_to_this_thread(*own_slots);
+  // Set first, so that of two threads that arrive together the later one clears both.
+  own_slots->alone.store(UINT64_MAX);
+  if (first_thread()->next_record == nullptr) return true;
+  for (auto* thread = first_thread(); thread != nullptr; thread = thread->next_record) {
+    thread->alone.store(0);
+  }
+  return true;
+}
+
+}  // namespace
+
+PINWATCH_THREAD_LOCAL SlotRecords::Record* own_slots = nullptr;
+
+void Slot::answer() {
+  wanted_.store(false, std::memory_order_relaxed);
+  janitor::wake();
+}
+
+void ThreadSlots::thread_ends() { own_slots = nullptr; }
+
+SlotRecords::Record* first_thread() { return state.threads.first(); }
+
+Slot* find_free_slot() {
+  if ((own_slots == nullptr || !own_slots->claimed.load()) && !claim_own_slots()) return nullptr;
+  auto& slots = own_slots->slots;
+  const uint32_t used = own_slots->used.load(std::memory_order_relaxed);
+  // Onwards from the last one: leases tend to end in the order in which they began.
+  auto index = static_cast<uint32_t>(own_slots->next - slots.data());
+  for (uint32_t tried = 0; tried < used; ++tried, index = index + 1 < used ? index + 1 : 0) {
+    if (slots[index].is_free()) return own_slots->next = &slots[index];
+  }
+  if (used == slots.size()) return nullptr;
+  own_slots->used.store(used + 1);  // pairs with the load in for_each_slot()
+  return own_slots->next = &slots[used];
+}
+
+void prepare_barrier() {
+  if (state.prepared.load()) return;
+  if (sys::call(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) != 0) {
+    notifier::process.gate.raise(Gate::kNoMembarrier);
+  }
+  state.prepared.store(true);
+}
+
+bool has_membarrier() { return !notifier::process.gate.has(Gate::kNoMembarrier); }
+
+void barrier() {
+  // A thread publishes its record with a full barrier before it first takes a slot.
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  const SlotRecords::Record* first = first_thread();
+  if (first == nullptr || (first == own_slots && first->next_record == nullptr)) return;
+  if (!has_membarrier() || sys::call(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) == 0) {
+    return;
+  }
+  // A seccomp filter came later. Hits take a fence from now on, and the stores of those that are
+  // already past the gate leave their processors' buffers in far less time than this.
+  notifier::process.gate.raise(Gate::kNoMembarrier);
+  sys::poll_until(20 * sys::kMillisecond, [] { return false; });
+}
+
+void HitCounter::open() {
+  index_ = 0;
+  while (index_ < kUnreadCounter && state.counter_taken[index_].exchange(true)) ++index_;
+  at_open_ = sum();
+}
+
+void HitCounter::close() const {
+  if (index_ < kUnreadCounter) state.counter_taken[index_].store(false);
+}
+
+uint64_t HitCounter::sum() const {
+  uint64_t hits = 0;
+  for (const auto* thread = first_thread(); thread != nullptr; thread = thread->next_record) {
+    hits += thread->hits[index_].load(std::memory_order_relaxed);
+  }
+  return hits;
+}
+
+uint64_t HitCounter::total() const { return index_ < kUnreadCounter ? sum() - at_open_ : 0; }
+
+}  // namespace pinwatch::cache

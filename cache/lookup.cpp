@@ -1,0 +1,121 @@
+// Hits that need more than Cache::try_hit(), and the indexes that they search.
+#include <cerrno>
+
+#include "cache/cache.h"
+
+namespace pinwatch::cache {
+namespace {
+
+// A region that is paged on demand follows its address, so it cannot be stale.
+bool usable(Region& region, Range bytes) {
+  if (!region.on_demand) return notifier::may_use(region, bytes, true);
+  notifier::settle();
+  return region.valid();
+}
+
+bool matches(const Region& region, const Request& request) {
+  return region.valid() && region.serves(request.bytes.start, request.bytes.size(), request.access);
+}
+
+}  // namespace
+
+Cache::Cache(const Setup& setup) : setup_(setup) { hits_.open(); }
+
+int Cache::acquire(const Request& request, pinwatch_lease& lease) {
+  if ((request.flags & PINWATCH_BYPASS_CACHE) == 0 &&
+      (hit_with_checks(request, lease) || hit_with_lock(request, lease))) {
+    return 0;
+  }
+  return (request.flags & PINWATCH_LOOKUP_ONLY) != 0 ? -ENOENT : miss(request, lease);
+}
+
+bool Cache::hit_with_checks(const Request& request, pinwatch_lease& lease) {
+  Region* region = tables_[rights::class_of(request.access)].find(request.bytes.start);
+  Slot* slot = region != nullptr ? find_free_slot() : nullptr;
+  if (slot == nullptr) return false;
+  slot->reserve(region);
+  std::atomic_thread_fence(std::memory_order_seq_cst);  // pairs with the one in barrier()
+  if (!matches(*region, request) || !usable(*region, request.bytes)) {
+    slot->release();
+    return false;
+  }
+  finish_hit(*own_slots, *slot, *region, lease);
+  return true;
+}
+
+// For a thread that is out of slots, and for a region that another one hides in the table.
+bool Cache::hit_with_lock(const Request& request, pinwatch_lease& lease) {
+  const std::lock_guard guard(lock_);
+  Region* region =
+      by_address_.find(request.bytes, [&](const Region& other) { return matches(other, request); });
+  if (region == nullptr || !usable(*region, request.bytes)) return false;
+  if (table_of(*region).find(request.bytes.start) != region) {
+    table_of(*region).insert(region->extent(), region, arena_);
+  }
+  if (region->counted_leases.fetch_add(1, std::memory_order_relaxed) == 0) unfile(*region);
+  ++counted_leases_;
+  ++counts_.hits;
+  lease.region = region;
+  return true;
+}
+
+// It comes with the counted lease of the thread that built it.
+void Cache::index(Region& region) {
+  region.stage = Region::Stage::kIndexed;
+  region.IntervalNode<ByAddress>::key = region.extent();
+  by_address_.insert(region);
+  table_of(region).insert(region.extent(), &region, arena_);
+  if (!region.is_remote()) return;
+  if (region.unwatched) ++unwatched_remote_regions_;
+  if (remote_regions_++ == 0 && setup_.idle_time != sys::kNever &&
+      next_idle_check_ == sys::kNever) {
+    janitor::wake();
+  }
+}
+
+void Cache::unindex(Region& region) {
+  region.stage = Region::Stage::kRetired;
+  by_address_.remove(region);
+  table_of(region).remove(region.extent(), &region);
+  if (region.counted_leases.load(std::memory_order_relaxed) == 0) unfile(region);
+  if (!region.is_remote()) return;
+  if (region.unwatched) --unwatched_remote_regions_;
+  --remote_regions_;
+}
+
+// Hits change a region's stamp but not its place here. evict() puts that right when it matters.
+void Cache::file_by_age(Region& region) {
+  region.IntervalNode<ByAge>::key =
+      Range::clamped(region.last_used.load(std::memory_order_relaxed), 1);
+  by_age_.insert(region);
+  bytes_by_age_ += region.pinned_bytes();
+}
+
+void Cache::unfile(Region& region) {
+  by_age_.remove(region);
+  bytes_by_age_ -= region.pinned_bytes();
+}
+
+// Returns a stamp that is later than every earlier hit's, and earlier than every later one's.
+uint64_t Cache::step_clock() {
+  const uint64_t clock = clock_.load(std::memory_order_relaxed) + kClockStep;
+  clock_.store(clock, std::memory_order_relaxed);
+  return clock - 1;
+}
+
+pinwatch_stats Cache::stats() {
+  notifier::settle();
+  const std::lock_guard guard(lock_);
+  collect();
+  pinwatch_stats stats = counts_;
+  stats.hits += hits_.total();
+  stats.invalidations = invalidations_.load(std::memory_order_relaxed);
+  stats.regions = registered_.regions;
+  stats.pinned_bytes = registered_.bytes;
+  stats.idle_pinned_bytes = bytes_by_age_ - scan_slots();
+  stats.max_regions = setup_.max_regions;
+  stats.max_pinned_bytes = setup_.max_pinned_bytes;
+  return stats;
+}
+
+}  // namespace pinwatch::cache

@@ -1,0 +1,169 @@
+// Builds a region: watch first, pin second, publish last.
+#include <cerrno>
+
+#include "base/saved_errno.h"
+#include "base/threads.h"
+#include "cache/cache.h"
+#include "notifier/trace.h"
+
+namespace pinwatch::cache {
+
+int Cache::miss(const Request& request, pinwatch_lease& lease) {
+  const NoCancellation no_cancellation;
+  const SavedErrno saved;
+  const Plan exact{request.bytes.pages(), request.access};
+  const bool cacheable =
+      (request.flags & PINWATCH_BYPASS_CACHE) == 0 && exact.pages.size() <= setup_.max_region_bytes;
+
+  std::unique_lock guard(lock_);
+  ++counts_.misses;
+  Region* region = pool_.take(arena_);
+  if (region == nullptr) return -ENOMEM;
+  region->cache = this;
+  region->stage = Region::Stage::kPrivate;
+  region->unwatched = false;
+  const Plan aligned = cacheable ? plan(request, setup_.alignment) : exact;
+  const Plan merged =
+      cacheable && setup_.alignment > page_size() ? plan(request, page_size()) : aligned;
+  guard.unlock();
+
+  int error = aligned != exact ? build_widened(*region, request, aligned) : -EAGAIN;
+  if (error != 0 && merged != aligned && merged != exact)
+    error = build_widened(*region, request, merged);
+  if (error != 0)
+    error = cacheable ? build_exact(*region, request) : build_uncached(*region, request);
+
+  guard.lock();
+  if (error != 0) {
+    pool_.give_back(region);
+    return error;
+  }
+  publish(guard, *region);
+  lease.region = region;
+  return 0;
+}
+
+// The request, widened to the alignment and to the regions of its class that it overlaps.
+Cache::Plan Cache::plan(const Request& request, size_t alignment) {
+  const size_t largest = std::min(setup_.max_region_bytes, setup_.max_pinned_bytes);
+  Plan plan{request.bytes.aligned(alignment), request.access};
+  if (plan.pages.size() > largest) plan.pages = request.bytes.pages();
+  by_address_.for_each(plan.pages, [&](const Region& other) {
+    const Range both = plan.pages.hull(other.extent());
+    if (other.valid() && !other.unwatched && both.size() <= largest &&
+        rights::class_of(other.access) == rights::class_of(plan.access)) {
+      plan = {both, plan.access | other.access};
+    }
+  });
+  return plan;
+}
+
+// Gives up at the first difficulty, since the exact request may still succeed.
+int Cache::build_widened(Region& region, const Request& request, Plan plan) {
+  const notifier::Armed armed = notifier::arm(region, plan.pages, request.bytes);
+  int error = armed.error;
+  if (error == 0) {
+    const bool paged = prefers_paging(armed) && can_page(armed.memory, plan.access);
+    error =
+        register_as(paged ? PINWATCH_KIND_ODP : PINWATCH_KIND_PINNED, region, request, plan, false);
+  }
+  if (error != 0) notifier::disarm(region);
+  return error;
+}
+
+int Cache::build_exact(Region& region, const Request& request) {
+  const Plan plan{request.bytes.pages(), request.access};
+  const notifier::Armed armed = notifier::arm(region, plan.pages, plan.pages);
+  region.unwatched = armed.error != 0;
+  const auto page = [&] {
+    return can_page(armed.memory, plan.access) &&
+           register_as(PINWATCH_KIND_ODP, region, request, plan, true) == 0;
+  };
+  int error = -EFAULT;
+  if (armed.error != -EFAULT) {
+    if (prefers_paging(armed) && page()) return 0;
+    error = register_as(region.unwatched ? PINWATCH_KIND_UNCACHED : PINWATCH_KIND_PINNED, region,
+                        request, plan, true);
+    if (error != 0 && !prefers_paging(armed) && page()) return 0;
+  }
+  if (error != 0 || region.unwatched) notifier::disarm(region);
+  return error;
+}
+
+// With the cache bypassed, the address need not mean anything to this process's page tables.
+int Cache::build_uncached(Region& region, const Request& request) {
+  const Plan plan{request.bytes.pages(), request.access};
+  if ((request.flags & PINWATCH_BYPASS_CACHE) == 0 &&
+      !notifier::Survey::of(plan.pages).all_mapped) {
+    return -EFAULT;
+  }
+  return register_as(PINWATCH_KIND_UNCACHED, region, request, plan, true);
+}
+
+// Writing to read-only memory would register, and fail only at the transfer.
+bool Cache::can_page(const notifier::Survey& memory, uint32_t access) const {
+  const pinwatch_backend& backend = setup_.backend;
+  return setup_.odp != PINWATCH_ODP_OFF && backend.supports_odp != nullptr && !memory.foreign &&
+         !memory.unknown && !(memory.read_only && (access & PINWATCH_LOCAL_WRITE) != 0) &&
+         backend.supports_odp(backend.context, access) != 0;
+}
+
+// Another process can truncate a shared file, and no source here would see it.
+bool Cache::prefers_paging(const notifier::Armed& armed) const {
+  return setup_.odp == PINWATCH_ODP_PREFER || armed.error == -EOPNOTSUPP ||
+         (armed.memory.shared && armed.memory.named);
+}
+
+int Cache::register_as(pinwatch_kind kind, Region& region, const Request& request, Plan plan,
+                       bool insist) {
+  const Range extent = kind == PINWATCH_KIND_UNCACHED ? request.bytes : plan.pages;
+  const pinwatch_region wanted{.address = extent.pointer(),
+                               .length = extent.size(),
+                               .access = plan.access,
+                               .lkey = 0,
+                               .rkey = 0,
+                               .handle = nullptr,
+                               .argument = request.argument,
+                               .kind = kind};
+  pinwatch_region& shown = region;
+  shown = wanted;
+  region.on_demand = kind == PINWATCH_KIND_ODP;
+  make_room(region);
+
+  const auto attempt = [&] {
+    const int result = setup_.backend.register_range(setup_.backend.context, &shown);
+    // Only these three are the backend's to fill in.
+    const pinwatch_region given = std::exchange(shown, wanted);
+    if (result != 0) return result < 0 ? result : -result;
+    shown.lkey = given.lkey;
+    shown.rkey = given.rkey;
+    shown.handle = given.handle;
+    return 0;
+  };
+  const int error = insist ? janitor::retry_with_eviction(plan.pages.size(), attempt) : attempt();
+  if (error != 0) {
+    const std::lock_guard guard(lock_);
+    registered_.remove(region);
+    ++counts_.failed_registrations;
+  }
+  return error;
+}
+
+// A region whose pages changed while it was built still has the caller's. It is used once.
+void Cache::publish(std::unique_lock<Lock>& guard, Region& region) {
+  region.counted_leases.store(1, std::memory_order_relaxed);
+  ++counted_leases_;
+  ++counts_.registrations;
+  if (trace::active()) trace::count_registration();
+  if (region.kind == PINWATCH_KIND_UNCACHED || !region.publish()) {
+    region.kind = PINWATCH_KIND_UNCACHED;
+    ++counts_.uncached_registrations;
+    return;
+  }
+  if (region.on_demand) ++counts_.odp_registrations;
+  const bool merged = retire_covered_by(region);
+  index(region);
+  if (merged) sweep(guard, {});
+}
+
+}  // namespace pinwatch::cache

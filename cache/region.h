@@ -1,0 +1,66 @@
+#pragma once
+
+#include <pinwatch/pinwatch.h>
+
+#include <atomic>
+
+#include "base/interval_tree.h"
+#include "base/list.h"
+#include "base/sys.h"
+#include "cache/rights.h"
+#include "notifier/watch.h"
+
+namespace pinwatch::cache {
+
+class Cache;
+struct ByAddress;
+struct ByAge;
+
+// One registration. Its memory stays a Region of the same cache until that is closed, so a hit may
+// look at one that has been recycled. Its state says so, and comes before any other member.
+class Region final : public notifier::Watch,
+                     public pinwatch_region,
+                     public IntervalNode<ByAddress>,
+                     public IntervalNode<ByAge> {
+ public:
+  enum class Stage : uint8_t {
+    kPrivate,  // one thread's: being built, or uncached
+    kIndexed,  // can be found, though it may be invalid by now
+    kRetired,  // cannot be found, and waits for its leases to end
+  };
+
+  Region() : pinwatch_region{} {}
+
+  // False for an empty or a wrapping range, and for unknown rights.
+  [[nodiscard]] bool serves(uintptr_t start, size_t bytes, uint32_t asked) const {
+    const uintptr_t offset = start - address_of(address);
+    return offset < length && bytes - 1 < length - offset && rights::serve(access, asked);
+  }
+
+  [[nodiscard]] Range extent() const { return Range::clamped(address_of(address), length); }
+  [[nodiscard]] size_t pinned_bytes() const { return on_demand ? 0 : extent().pages().size(); }
+  [[nodiscard]] bool is_remote() const { return (access & rights::kRemote) != 0; }
+
+  Cache* cache = nullptr;
+  std::atomic<uint64_t> last_used{0};  // on the cache's clock
+  // Leases that have no slot. It changes under the cache's lock, and only the trace reads it
+  // without.
+  std::atomic<size_t> counted_leases{0};
+  Region* next_invalid = nullptr;
+
+  // The rest is under the cache's lock.
+  Stage stage = Stage::kPrivate;
+  bool on_demand = false;
+  bool unwatched = false;     // on demand, and no source would see it go
+  uint64_t seen_in_slot = 0;  // the number of the last scan that found it in one
+  uint64_t last_used_when_checked = 0;
+  sys::Nanos idle_since = 0;
+  ListLink<Region> link;
+  Region* next_spare = nullptr;
+
+ private:
+  bool changed(const notifier::Change& change, bool first) override;
+  [[nodiscard]] trace::Registration describe() const override;
+};
+
+}  // namespace pinwatch::cache

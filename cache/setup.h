@@ -1,0 +1,34 @@
+#pragma once
+
+#include <pinwatch/pinwatch.h>
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/sys.h"
+
+namespace pinwatch::cache {
+
+// What a cache was opened with, checked and with the defaults filled in.
+struct Setup {
+  pinwatch_backend backend{};
+  // Set by the built-in backends, whose devices and rings belong to the process that opened them.
+  void (*close_backend)(void* context) = nullptr;
+
+  size_t max_regions = 0;
+  size_t max_pinned_bytes = 0;
+  size_t max_region_bytes = 0;
+  size_t alignment = 0;
+  sys::Nanos idle_time = 0;
+  pinwatch_odp odp = PINWATCH_ODP_FALLBACK;
+  uint64_t odp_transports = 0;
+
+  int read_options(const pinwatch_cache_options* theirs);
+  int read_backend(const pinwatch_backend* theirs);
+};
+
+// Each fills in the backend, and narrows the limits to its own.
+int use_verbs(ibv_pd* domain, Setup& setup);
+int use_io_uring(int ring, Setup& setup);
+
+}  // namespace pinwatch::cache

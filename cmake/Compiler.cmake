@@ -1,0 +1,25 @@
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion
+                    $<$<BOOL:${PINWATCH_WERROR}>:-Werror>)
+include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+
+if(PINWATCH_SANITIZE)
+  add_compile_options(-fsanitize=${PINWATCH_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  add_link_options(-fsanitize=${PINWATCH_SANITIZE})
+endif()
+
+# A library with hooks is never unloaded, since its threads and other objects' calls outlive any
+# handle. It binds at load, since lazy binding would run the loader inside a hook.
+function(pinwatch_interposing_library target symbol_map)
+  target_link_options(${target} PRIVATE
+    LINKER:--version-script=${symbol_map} LINKER:-z,nodelete LINKER:-z,now LINKER:--no-undefined)
+  set_property(TARGET ${target} APPEND PROPERTY LINK_DEPENDS ${symbol_map})
+endfunction()

@@ -1,0 +1,10 @@
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(libibverbs REQUIRED IMPORTED_TARGET libibverbs)
+pkg_check_modules(liburing REQUIRED IMPORTED_TARGET liburing)
+
+# Does not link pinwatch, so that the tests can also make unmodified programs of it.
+add_library(loopback STATIC loopback/io_uring.cpp loopback/verbs.cpp)
+target_link_libraries(loopback PUBLIC PkgConfig::libibverbs PkgConfig::liburing)
+
+add_executable(stale-demo stale_demo.cpp)
+target_link_libraries(stale-demo PRIVATE pinwatch loopback)

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <liburing.h>
+
+#include "examples/loopback/loopback.h"
+
+namespace loopback {
+
+// Writes fixed buffers to a file in memory, and reads them back.
+class IoUring final : public Device {
+ public:
+  IoUring();
+  ~IoUring() override;
+
+  [[nodiscard]] int descriptor() const { return ring_.ring_fd; }
+
+  [[nodiscard]] std::string name() const override { return "io_uring fixed buffers"; }
+  uint32_t pin(void* address, size_t length) override;
+  std::string send(const void* address, size_t length, uint32_t key) override;
+
+ private:
+  io_uring ring_{};
+  int file_ = -1;
+  uint32_t pinned_ = 0;
+};
+
+}  // namespace loopback

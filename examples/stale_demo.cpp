@@ -1,0 +1,96 @@
+// Sends three messages, each from a new mapping at the same address, and says what arrived.
+//
+//   stale-demo plain      through a cache that knows only addresses
+//   stale-demo pinwatch   through pinwatch
+//
+// Exits with 0 if all arrived right, 1 if any arrived wrong, and 2 if it could not run.
+#include <pinwatch/pinwatch.h>
+#include <sys/mman.h>
+
+#include <cstdio>
+#include <map>
+#include <system_error>
+
+#include "examples/loopback/io_uring.h"
+#include "examples/loopback/verbs.h"
+
+namespace {
+
+constexpr size_t kBufferBytes = size_t{256} << 10;
+
+void check(int result, const char* what) {
+  if (result < 0) throw std::system_error(-result, std::generic_category(), what);
+}
+
+template <class Send>
+int send_messages(Send send) {
+  int wrong = 0;
+  void* address = nullptr;
+  for (const std::string message : {"first message ", "second message", "third message "}) {
+    // The address is only a hint. The kernel reuses one that has just become free anyway.
+    address =
+        mmap(address, kBufferBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (address == MAP_FAILED) check(-errno, "mmap");
+    auto* buffer = static_cast<char*>(address);
+    message.copy(buffer, message.size());
+    const std::string arrived = send(buffer, message.size());
+    std::printf("  %p  sent \"%s\"  arrived \"%s\"  %s\n", address, message.c_str(),
+                arrived.c_str(), arrived == message ? "right" : "WRONG");
+    std::fflush(stdout);
+    if (arrived != message) ++wrong;
+    munmap(address, kBufferBytes);
+  }
+  return wrong;
+}
+
+int with_plain_cache(loopback::Device& device) {
+  std::map<char*, uint32_t> keys;
+  return send_messages([&](char* buffer, size_t length) {
+    if (!keys.contains(buffer)) keys[buffer] = device.pin(buffer, kBufferBytes);
+    return device.send(buffer, length, keys[buffer]);
+  });
+}
+
+int with_pinwatch(loopback::Device& device, pinwatch_cache* cache) {
+  const int wrong = send_messages([&](char* buffer, size_t length) {
+    pinwatch_lease lease;
+    check(pinwatch_acquire(cache, buffer, kBufferBytes, 0, &lease), "pinwatch_acquire");
+    std::string arrived = device.send(buffer, length, lease.region->lkey);
+    pinwatch_release(&lease);
+    return arrived;
+  });
+  check(pinwatch_cache_close(cache), "pinwatch_cache_close");
+  return wrong;
+}
+
+int run(bool plain) {
+  const std::unique_ptr<loopback::Verbs> verbs = loopback::Verbs::open();
+  const auto ring = verbs == nullptr ? std::make_unique<loopback::IoUring>() : nullptr;
+  loopback::Device& device = verbs != nullptr ? static_cast<loopback::Device&>(*verbs) : *ring;
+  std::printf("%s, on %s:\n", plain ? "A plain address-keyed cache" : "pinwatch",
+              device.name().c_str());
+  if (plain) return with_plain_cache(device);
+  pinwatch_cache* cache = nullptr;
+  check(verbs != nullptr ? pinwatch_cache_open_verbs(verbs->domain(), nullptr, &cache)
+                         : pinwatch_cache_open_io_uring(ring->descriptor(), nullptr, &cache),
+        "opening the cache");
+  return with_pinwatch(device, cache);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  const std::string_view mode = argc == 2 ? argv[1] : "";
+  if (mode != "plain" && mode != "pinwatch") {
+    std::fputs("usage: stale-demo plain|pinwatch\n", stderr);
+    return 2;
+  }
+  try {
+    const int wrong = run(mode == "plain");
+    std::printf("  %d of 3 messages arrived wrong\n", wrong);
+    return wrong == 0 ? 0 : 1;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "stale-demo: %s\n", error.what());
+    return 2;
+  }
+}

@@ -1,0 +1,124 @@
+// free and realloc. They matter only in front of glibc's allocator, whose own munmap, brk and
+// madvise reach no hook. In front of any other they just forward.
+#include <unistd.h>
+
+#include <cerrno>
+#include <cstdlib>
+
+#include "base/export.h"
+#include "base/range.h"
+#include "hooks/symbols.h"
+#include "notifier/release.h"
+#include "notifier/trace.h"
+
+extern "C" void* __curbrk;  // NOLINT(bugprone-reserved-identifier): glibc's copy of the break
+
+namespace pinwatch::hooks {
+namespace {
+
+using Free = void(void*);
+using Realloc = void*(void*, size_t);
+
+// The two words that glibc keeps in front of a block. The second is the size and three flags. In a
+// block with a mapping of its own, the first is the distance from the start of that mapping.
+class Chunk {
+ public:
+  explicit Chunk(void* block) : block_(address_of(block)), head_(word(1)) {}
+
+  [[nodiscard]] bool has_own_mapping() const { return (head_ & 2) != 0; }
+  [[nodiscard]] Range bytes() const { return {block_, block_ + size() - sizeof(size_t)}; }
+  [[nodiscard]] Range mapping() const {
+    const uintptr_t header = block_ - 2 * sizeof(size_t);
+    return {header - word(2), header + size()};
+  }
+
+ private:
+  // Another thread may set a flag in the size meanwhile.
+  [[nodiscard]] size_t word(size_t back) const {
+    return __atomic_load_n(pointer_to<size_t>(block_) - back, __ATOMIC_RELAXED);
+  }
+  [[nodiscard]] size_t size() const { return head_ & ~size_t{7}; }
+
+  uintptr_t block_;
+  size_t head_;
+};
+
+// For a block inside a heap. The call may lower the break, which a full trace shows.
+template <class Call>
+void give_to_heap(Chunk chunk, Call call) {
+  if (notifier::watched_pages.overlaps(chunk.bytes())) notifier::note_free(chunk.bytes());
+  if (!trace::wants_all_releases()) return call();
+  const auto end_of_heap = [] {
+    return round_up(address_of(__atomic_load_n(&__curbrk, __ATOMIC_RELAXED)), page_size());
+  };
+  const uintptr_t before = end_of_heap();
+  call();
+  notifier::note_unhooked_release({end_of_heap(), before});
+}
+
+[[gnu::noinline]] void free_mapping(Free* next_free, void* block, Range pages) {
+  notifier::Release release(pages);
+  release.expect(pages, PINWATCH_UNMAPPED);
+  next_free(block);
+  release.confirm(pages, PINWATCH_UNMAPPED);
+}
+
+[[gnu::noinline]] void* resize_mapping(Realloc* next_realloc, void* block, size_t size,
+                                       Range pages) {
+  const uint32_t cause = size == 0 ? PINWATCH_UNMAPPED : PINWATCH_MOVED;
+  notifier::Release release(pages);
+  release.expect(pages, cause);
+  void* result = next_realloc(block, size);
+  if (result == block) {
+    release.confirm(pages.after(Chunk(result).mapping()), PINWATCH_UNMAPPED);
+  } else if (result != nullptr || size == 0) {
+    release.confirm(pages, cause);
+  }
+  return result;
+}
+
+[[gnu::always_inline]] inline void free_block(Symbol symbol, void* block) {
+  // With no successor, the loader is freeing while it finds us one. That block is lost.
+  Free* next_free = next<Free>(symbol);
+  if (next_free == nullptr) return;
+  if (block == nullptr || !next_is_glibc(symbol)) return next_free(block);
+  const Chunk chunk(block);
+  if (chunk.has_own_mapping()) return free_mapping(next_free, block, chunk.mapping());
+  give_to_heap(chunk, [&] { next_free(block); });
+}
+
+void* resize_block(Symbol symbol, void* block, size_t size) {
+  Realloc* next_realloc = next<Realloc>(symbol);
+  if (next_realloc == nullptr) {
+    errno = ENOMEM;
+    return nullptr;
+  }
+  if (block == nullptr || !next_is_glibc(symbol)) return next_realloc(block, size);
+  const Chunk chunk(block);
+  if (chunk.has_own_mapping()) return resize_mapping(next_realloc, block, size, chunk.mapping());
+  void* result = nullptr;
+  give_to_heap(chunk, [&] { result = next_realloc(block, size); });
+  return result;
+}
+
+}  // namespace
+
+// NOLINTBEGIN(bugprone-reserved-identifier): the names are glibc's
+extern "C" {
+
+PINWATCH_EXPORT void free(void* block) noexcept { free_block("free", block); }
+
+PINWATCH_EXPORT void __libc_free(void* block) noexcept { free_block("__libc_free", block); }
+
+PINWATCH_EXPORT void* realloc(void* block, size_t size) noexcept {
+  return resize_block("realloc", block, size);
+}
+
+PINWATCH_EXPORT void* __libc_realloc(void* block, size_t size) noexcept {
+  return resize_block("__libc_realloc", block, size);
+}
+
+}  // extern "C"
+// NOLINTEND(bugprone-reserved-identifier)
+
+}  // namespace pinwatch::hooks

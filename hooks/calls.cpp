@@ -1,0 +1,249 @@
+#include "hooks/calls.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/shm.h>
+#include <sys/stat.h>
+
+#include <cerrno>
+#include <optional>
+
+#include "base/descriptor.h"
+#include "notifier/release.h"
+#include "notifier/survey.h"
+
+namespace pinwatch::hooks {
+namespace {
+
+using notifier::FileId;
+using notifier::Release;
+
+constexpr long kFailed = -1;
+
+// Empty if the kernel will refuse the range.
+Range whole_pages(uintptr_t address, size_t length) {
+  const Range pages = Range::clamped(address, length).pages();
+  return address % page_size() == 0 && pages.end <= UINTPTR_MAX / 2 ? pages : Range{};
+}
+
+long releasing(Range pages, uint32_t cause, Call call, bool certain = true) {
+  Release release(pages);
+  release.expect(pages, cause);
+  const long result = call();
+  if (result != kFailed) release.confirm(pages, cause, certain);
+  return result;
+}
+
+bool keeps_pages(int advice) {
+  constexpr int kCollapse = 25;
+  constexpr int kGuardRemove = 103;
+  switch (advice) {
+    case MADV_NORMAL:
+    case MADV_RANDOM:
+    case MADV_SEQUENTIAL:
+    case MADV_WILLNEED:
+    case MADV_DONTFORK:
+    case MADV_DOFORK:
+    case MADV_DONTDUMP:
+    case MADV_DODUMP:
+    case MADV_WIPEONFORK:
+    case MADV_KEEPONFORK:
+    case MADV_POPULATE_READ:
+    case MADV_POPULATE_WRITE:
+    case kGuardRemove:
+    // These let the kernel move or reclaim pages, which it does not do to pinned ones.
+    case MADV_MERGEABLE:
+    case MADV_UNMERGEABLE:
+    case MADV_HUGEPAGE:
+    case MADV_NOHUGEPAGE:
+    case MADV_COLD:
+    case MADV_PAGEOUT:
+    case kCollapse:
+      return true;
+    default:
+      return false;
+  }
+}
+
+bool drops_pages_at_once(int advice) {
+  return advice == MADV_DONTNEED || advice == MADV_DONTNEED_LOCKED || advice == MADV_REMOVE;
+}
+
+// MADV_REMOVE punches the file, so other mappings of it lose their pages too.
+void expect_punch(Release& files, Range pages) {
+  if (pages.empty() || !Release::files_are_watched()) return;
+  const notifier::Survey memory = notifier::Survey::of(pages);
+  const bool known = memory.all_mapped && !memory.unknown;
+  files.expect_in_file(known ? memory.file : notifier::kAnyFile,
+                       pages.rebased(pages.start, memory.file_offset));
+}
+
+// Nothing if the kernel will not be able to read it either.
+std::optional<Range> read_range(const iovec* theirs) {
+  iovec range{};
+  const iovec to{&range, sizeof(range)};
+  const iovec from{const_cast<iovec*>(theirs), sizeof(range)};
+  const long result = sys::call(SYS_process_vm_readv, sys::thread_id(), &to, 1, &from, 1, 0);
+  if (result == -EFAULT) return std::nullopt;
+  if (result < 0) range = *theirs;
+  return whole_pages(address_of(range.iov_base), range.iov_len);
+}
+
+Range cut_off_by(off_t length) {
+  return length < 0 ? Range{}
+                    : Range{round_up(static_cast<uintptr_t>(length), page_size()), UINTPTR_MAX};
+}
+
+template <class Identify>
+long changing_file(Range offsets, Identify identify, Call call) {
+  Release release(offsets.empty() ? Range{} : Release::kFiles);
+  if (!offsets.empty() && Release::files_are_watched()) {
+    if (const uint64_t inode = identify())
+      release.expect_in_file(static_cast<FileId>(inode), offsets);
+  }
+  return call();
+}
+
+uintptr_t current_break() { return static_cast<uintptr_t>(sys::call(SYS_brk, 0)); }
+
+long lowering_break(uintptr_t from, uintptr_t to, Call call) {
+  const Range pages =
+      to == 0 ? Range{} : Range{round_up(to, page_size()), round_up(from, page_size())};
+  Release release(pages);
+  release.expect(pages, PINWATCH_UNMAPPED);
+  const long result = call();
+  if (!pages.empty() && current_break() == to) release.confirm(pages, PINWATCH_UNMAPPED);
+  return result;
+}
+
+}  // namespace
+
+long on_mmap(uintptr_t address, size_t length, int flags, Call call) {
+  if ((flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) != MAP_FIXED) return call();
+  if ((flags & MAP_HUGETLB) != 0) {
+    const int shift = (flags >> MAP_HUGE_SHIFT) & MAP_HUGE_MASK;
+    length = round_up(length, size_t{1} << (shift != 0 ? shift : 21));
+  }
+  return releasing(whole_pages(address, length), PINWATCH_REPLACED, call);
+}
+
+long on_munmap(uintptr_t address, size_t length, Call call) {
+  return releasing(whole_pages(address, length), PINWATCH_UNMAPPED, call);
+}
+
+long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flags, uintptr_t target,
+               Call call) {
+  const Range old_pages = whole_pages(address, old_length);
+  const Range new_pages = whole_pages(address, new_length);
+  if ((flags & (MREMAP_FIXED | MREMAP_DONTUNMAP)) == 0 && new_pages.size() <= old_pages.size()) {
+    return releasing(new_pages.empty() ? Range{} : old_pages.after(new_pages), PINWATCH_UNMAPPED,
+                     call);
+  }
+  const auto move = [&] {
+    Release release(old_pages);
+    release.expect(old_pages, PINWATCH_MOVED);
+    const int previous_error = errno;
+    long result = call();
+    if (result == kFailed && errno == EFAULT && release.unsplit()) {
+      errno = previous_error;
+      result = call();
+    }
+    if (result != kFailed && result != sys::word(address))
+      release.confirm(old_pages, PINWATCH_MOVED);
+    return result;
+  };
+  if ((flags & MREMAP_FIXED) == 0) return move();
+  return releasing(whole_pages(target, new_length), PINWATCH_REPLACED, move);
+}
+
+long on_madvise(uintptr_t address, size_t length, int advice, Call call) {
+  if (keeps_pages(advice)) return call();
+  const Range pages = whole_pages(address, length);
+  const auto discard = [&] {
+    if (advice != MADV_REMOVE) return call();
+    Release files(Release::kFiles);
+    expect_punch(files, pages);
+    return call();
+  };
+  return releasing(pages, PINWATCH_DISCARDED, discard, drops_pages_at_once(advice));
+}
+
+// Advice that drops pages is allowed only for the caller's own process.
+long on_process_madvise(const iovec* ranges, size_t count, int advice, Call call) {
+  if (keeps_pages(advice) || count > UIO_MAXIOV) return call();
+  const auto for_each_range = [&](auto visit) {
+    for (size_t index = 0; index < count; ++index) {
+      const std::optional<Range> pages = read_range(ranges + index);
+      if (!pages) return;
+      visit(*pages);
+    }
+  };
+  Range scope;
+  for_each_range([&](Range pages) { scope = scope.hull(pages); });
+  Release release(scope);
+  Release files(advice == MADV_REMOVE ? Release::kFiles : Range{});
+  for_each_range([&](Range pages) {
+    release.expect(pages, PINWATCH_DISCARDED);
+    if (advice == MADV_REMOVE) expect_punch(files, pages);
+  });
+  const long result = call();
+  if (result == kFailed) return result;
+  // The call may have stopped early, and the array itself may be among what it dropped.
+  for_each_range([&](Range pages) { release.confirm(pages, PINWATCH_DISCARDED, false); });
+  return result;
+}
+
+long on_brk(uintptr_t new_break, Call call) {
+  return lowering_break(current_break(), new_break, call);
+}
+
+long on_sbrk(intptr_t increment, Call call) {
+  const uintptr_t from = increment < 0 ? current_break() : 0;
+  const uintptr_t to = from + static_cast<uintptr_t>(increment);
+  return lowering_break(from, to < from ? to : 0, call);
+}
+
+long on_shmat(int segment, uintptr_t address, int flags, Call call) {
+  if ((flags & SHM_REMAP) == 0 || address == 0) return call();
+  shmid_ds status{};
+  // Attaching needs the same permission, so it will fail too.
+  if (sys::call(SYS_shmctl, segment, IPC_STAT, &status) != 0) status.shm_segsz = 0;
+  if ((flags & SHM_RND) != 0) address = round_down(address, page_size());
+  return releasing(whole_pages(address, status.shm_segsz), PINWATCH_REPLACED, call);
+}
+
+long on_shmdt(uintptr_t address, Call call) {
+  const auto attached = notifier::Attachment::at(address);
+  return releasing(attached.range, PINWATCH_UNMAPPED, call, attached.exact);
+}
+
+long on_remap_file_pages(uintptr_t address, size_t length, Call call) {
+  return releasing(whole_pages(round_down(address, page_size()), round_down(length, page_size())),
+                   PINWATCH_REPLACED, call);
+}
+
+long on_truncate(const char* path, off_t length, Call call) {
+  const auto identify = [&] {
+    struct stat status {};
+    return sys::call(SYS_newfstatat, AT_FDCWD, path, &status, 0) == 0 ? status.st_ino : 0;
+  };
+  return changing_file(cut_off_by(length), identify, call);
+}
+
+long on_ftruncate(int descriptor, off_t length, Call call) {
+  return changing_file(
+      cut_off_by(length), [&] { return inode_of(descriptor); }, call);
+}
+
+long on_fallocate(int descriptor, int mode, off_t offset, off_t length, Call call) {
+  const int effects = mode & ~(FALLOC_FL_KEEP_SIZE | FALLOC_FL_UNSHARE_RANGE);
+  // The other modes shift everything that follows.
+  const bool bounded = (effects & ~(FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE)) == 0;
+  const Range offsets = Range::clamped(static_cast<uintptr_t>(offset),
+                                       bounded ? static_cast<size_t>(length) : SIZE_MAX);
+  return changing_file(
+      effects == 0 || offset < 0 || length <= 0 ? Range{} : offsets.pages(),
+      [&] { return inode_of(descriptor); }, call);
+}
+
+}  // namespace pinwatch::hooks

@@ -1,0 +1,99 @@
+// Tests whether the program's calls reach the hooks. Being loaded is not enough: libc comes first
+// when we are opened late, and another library may define a symbol ahead of us.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/shm.h>
+#include <sys/syscall.h>
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "base/loader.h"
+#include "hooks/symbols.h"
+#include "notifier/ladder.h"
+#include "notifier/release.h"
+
+namespace pinwatch::hooks {
+namespace {
+
+template <class Function>
+Function* in_effect(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
+}
+
+// Calls that the kernel refuses, or that change nothing, but that a hook announces all the same.
+struct Trial {
+  Symbol symbol;
+  long first, second, third, fourth;
+};
+constexpr auto kTrials = std::to_array<Trial>({
+    {"mmap", 1, 0, PROT_NONE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS},
+    {"mmap64", 1, 0, PROT_NONE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS},
+    {"munmap", 1, 0, 0, 0},
+    {"mremap", 1, 0, 0, 0},
+    {"madvise", 1, 0, MADV_DONTNEED, 0},
+    {"posix_madvise", 1, 0, MADV_FREE, 0},
+    {"process_madvise", -1, 0, 0, MADV_DONTNEED},
+    {"brk", 0, 0, 0, 0},
+    {"sbrk", 0, 0, 0, 0},
+    {"shmat", -1, 1, SHM_REMAP, 0},
+    {"shmdt", 1, 0, 0, 0},
+    {"remap_file_pages", 1, 0, 1, 0},
+    {"truncate", 1, -1, 0, 0},
+    {"truncate64", 1, -1, 0, 0},
+    {"ftruncate", -1, -1, 0, 0},
+    {"ftruncate64", -1, -1, 0, 0},
+    {"fallocate", -1, 0, 0, 0},
+    {"fallocate64", -1, 0, 0, 0},
+    {"syscall", SYS_munmap, 1, 0, 0},
+});
+
+// What stands in front of us may still pass the call on, as tcmalloc does through syscall().
+bool reaches_a_hook(const Trial& trial) {
+  void* function = dlsym(RTLD_DEFAULT, kSymbols[trial.symbol.index()].data());
+  if (in_pinwatch(function)) return true;
+  if (function == nullptr || in_glibc(function)) return false;
+  const uint32_t before = notifier::Release::count();
+  reinterpret_cast<long (*)(long, ...)>(function)(trial.first, trial.second, trial.third,
+                                                  trial.fourth, 0L, 0L);
+  return notifier::Release::count() != before;
+}
+
+bool raises_doubt(void (*give_back)(void*)) {
+  constexpr size_t kBytes = 16;
+  void* block = in_effect<void*(size_t)>("malloc")(kBytes);
+  return block != nullptr &&
+         notifier::reaches_note_free(Range::clamped(address_of(block), kBytes), give_back);
+}
+
+bool hooks_glibc_allocator() {
+  return raises_doubt(in_effect<void(void*)>("free")) && raises_doubt([](void* block) {
+           // glibc frees a block that is resized to nothing.
+           std::free(in_effect<void*(void*, size_t)>("realloc")(block, 0));
+         });
+}
+
+// jemalloc, mimalloc and tcmalloc release pages through libc's symbols. Others, such as those of
+// the sanitizers, make raw system calls.
+bool allocator_calls_symbols() {
+  // Unlike malloc, this name is too rarely used to be a stub in the program.
+  const link_map* allocator = object_at(dlsym(RTLD_DEFAULT, "posix_memalign"));
+  constexpr std::array kMarks{"mallctl", "mi_malloc", "tc_malloc"};
+  return allocator != nullptr && std::any_of(kMarks.begin(), kMarks.end(), [&](const char* name) {
+           return object_at(dlsym(RTLD_DEFAULT, name)) == allocator;
+         });
+}
+
+notifier::HookEffect test_hooks() {
+  notifier::HookEffect effect;
+  effect.symbols = std::all_of(kTrials.begin(), kTrials.end(), reaches_a_hook);
+  effect.glibc_free = effect.symbols && hooks_glibc_allocator();
+  effect.allocator = effect.glibc_free || allocator_calls_symbols();
+  dlerror();
+  return effect;
+}
+
+[[gnu::constructor]] void load() { notifier::set_hook_test(test_hooks); }
+
+}  // namespace
+}  // namespace pinwatch::hooks

@@ -1,0 +1,55 @@
+// The hooked symbols, and the definition that each forwards to.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <string_view>
+
+namespace pinwatch::hooks {
+
+inline constexpr auto kSymbols = std::to_array<std::string_view>({
+    "free",          "__libc_free",      "realloc",  "__libc_realloc", "mmap",      "mmap64",
+    "__mmap",        "munmap",           "__munmap", "mremap",         "madvise",   "__madvise",
+    "posix_madvise", "process_madvise",  "brk",      "sbrk",           "__sbrk",    "shmat",
+    "shmdt",         "remap_file_pages", "truncate", "truncate64",     "ftruncate", "ftruncate64",
+    "fallocate",     "fallocate64",      "syscall",  "pthread_create",
+});
+
+// A name from the list above. Any other does not compile.
+class Symbol {
+ public:
+  consteval Symbol(const char* name) {  // NOLINT(google-explicit-constructor)
+    while (kSymbols.at(index_) != name) ++index_;
+  }
+  [[nodiscard]] constexpr size_t index() const { return index_; }
+
+ private:
+  size_t index_ = 0;
+};
+
+struct Successor {
+  // Pairs with the store in resolve(), after which `is_glibc` is set.
+  std::atomic<void*> function{nullptr};
+  std::atomic<bool> is_glibc{false};
+};
+
+extern std::array<Successor, kSymbols.size()> successors;
+
+// Null if there is none, or if the loader itself has called a hook while it looks for one.
+void* resolve(size_t index);
+
+template <class Function>
+Function* next(Symbol symbol) {
+  void* function = successors[symbol.index()].function.load(std::memory_order_acquire);
+  return reinterpret_cast<Function*>(function != nullptr ? function : resolve(symbol.index()));
+}
+
+// False until next() has been called for it.
+inline bool next_is_glibc(Symbol symbol) {
+  return successors[symbol.index()].is_glibc.load(std::memory_order_relaxed);
+}
+
+bool in_glibc(const void* function);
+bool in_pinwatch(const void* function);
+
+}  // namespace pinwatch::hooks

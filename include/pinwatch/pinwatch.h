@@ -1,0 +1,218 @@
+/* pinwatch: a memory registration cache that is never stale, and the notifier under it.
+ *
+ * Installed as <pinwatch/pinwatch.h>, linked as -lpinwatch. Ranges are half-open. A function that
+ * can fail returns a negative errno value. Every function may be called from any thread. A struct
+ * that starts with `size` takes its own sizeof there; a zero field means the default; a larger
+ * struct than the library knows, with a non-zero tail, gives -E2BIG. */
+#ifndef PINWATCH_PINWATCH_H
+#define PINWATCH_PINWATCH_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Ladder: how this process watches memory. */
+
+enum pinwatch_feature {
+  PINWATCH_HAS_HOOKS = 1,     /* every hook is in effect and the allocator goes through them */
+  PINWATCH_HAS_KERNEL = 2,    /* userfaultfd reports releases */
+  PINWATCH_ALWAYS_PROBES = 4, /* every hit asks the kernel first */
+  PINWATCH_HAS_MEMBARRIER = 8 /* a hit needs no memory fence */
+};
+
+/* A mask of enum pinwatch_feature. It starts the sources, as opening a notifier or a cache does.
+ * All of those give -EINVAL, and say why on stderr, if a PINWATCH_ variable has a bad value. */
+int pinwatch_features(void);
+
+/* Notifier: tells when a watched range stops being backed by the pages that it had. */
+
+typedef struct pinwatch_notifier pinwatch_notifier;
+
+enum pinwatch_cause {
+  PINWATCH_UNMAPPED = 1,
+  PINWATCH_REPLACED = 2,  /* something else was mapped over it */
+  PINWATCH_DISCARDED = 4, /* still mapped, but its pages were dropped */
+  PINWATCH_MOVED = 8,
+  PINWATCH_FREED = 16, /* given to an allocator that may drop its pages unseen */
+  PINWATCH_REQUESTED = 32
+};
+
+enum pinwatch_source { PINWATCH_FROM_HOOK = 1, PINWATCH_FROM_KERNEL = 2, PINWATCH_FROM_CALLER = 4 };
+
+struct pinwatch_event {
+  uint64_t cookie;
+  uint64_t start, end;      /* covers every changed byte, within the watched range */
+  uint32_t causes, sources; /* bit masks: one event can stand for several changes */
+  uint64_t reserved[2];
+};
+
+int pinwatch_notifier_open(pinwatch_notifier** notifier);
+void pinwatch_notifier_close(pinwatch_notifier* notifier);
+
+/* Watches may overlap. -EEXIST: the cookie is in use. -EFAULT: part of the range is not mapped.
+ * -EOPNOTSUPP: no source can watch this memory. A watch has at most one unread event, which later
+ * changes widen, so none is ever dropped. What is later mapped in place of lost bytes may go
+ * unwatched: unwatch, and watch again. */
+int pinwatch_watch(pinwatch_notifier* notifier, const void* address, size_t length,
+                   uint64_t cookie);
+/* Drops the watch's unread event too. -ENOENT: no such cookie. */
+int pinwatch_unwatch(pinwatch_notifier* notifier, uint64_t cookie);
+
+/* 1 if the watched range has the pages that it had at pinwatch_watch, 0 if it may not. Unlike the
+ * generation, it also holds while another thread is still inside the call that changes them. */
+int pinwatch_valid(pinwatch_notifier* notifier, uint64_t cookie);
+/* Differs from every earlier value once the call that changed a watched range has returned. */
+uint64_t pinwatch_generation(pinwatch_notifier* notifier);
+/* Returns the number of events written, 0 if there is none. Never waits for a new one. */
+int pinwatch_read(pinwatch_notifier* notifier, struct pinwatch_event* events, size_t capacity);
+/* Readable, for poll or epoll, while an event is unread. */
+int pinwatch_notifier_fd(const pinwatch_notifier* notifier);
+
+/* Cache: hands out registrations that are backed by the pages now mapped at an address. */
+
+typedef struct pinwatch_cache pinwatch_cache;
+struct ibv_pd;
+
+enum pinwatch_access { /* the values of enum ibv_access_flags; 0 is local read */
+                       PINWATCH_LOCAL_WRITE = 1,
+                       PINWATCH_REMOTE_WRITE = 2, /* implies local write */
+                       PINWATCH_REMOTE_READ = 4,
+                       PINWATCH_REMOTE_ATOMIC = 8, /* implies local write */
+                       PINWATCH_RELAXED_ORDERING =
+                           1 << 20 /* a region has it only if it was asked for */
+};
+
+enum pinwatch_kind {
+  PINWATCH_KIND_PINNED = 0, /* pinned, watched and cached */
+  PINWATCH_KIND_ODP,        /* paged on demand, and cached */
+  PINWATCH_KIND_UNCACHED    /* pinned for one lease, and deregistered by its release */
+};
+
+/* The library allocates it, so it can grow. */
+struct pinwatch_region {
+  void* address;
+  size_t length;
+  uint32_t access;
+  uint32_t lkey, rkey;
+  void* handle;   /* the backend's own, and the place for wider keys; a struct ibv_mr * for verbs */
+  void* argument; /* from the pinwatch_acquire_ex that registered it */
+  uint32_t kind;  /* enum pinwatch_kind */
+};
+
+/* The callbacks run on any thread, possibly at once, never inside a hook and never under a lock
+ * that a hook needs: they may allocate, free, map and unmap. */
+struct pinwatch_backend {
+  size_t size;
+  void* context;
+  /* Gets address, length and access; fills in the rest. -ENOMEM makes the cache evict and retry. */
+  int (*register_range)(void* context, struct pinwatch_region* region);
+  /* On failure the region stays counted and is tried again; fence and close report the error. */
+  int (*deregister)(void* context, const struct pinwatch_region* region);
+  /* Optional. Non-zero if the device can page on demand with these rights. register_range is then
+   * also given regions of PINWATCH_KIND_ODP, and must not pin them. */
+  int (*supports_odp)(void* context, uint32_t access);
+};
+
+enum pinwatch_odp { PINWATCH_ODP_FALLBACK = 0, PINWATCH_ODP_OFF, PINWATCH_ODP_PREFER };
+
+enum pinwatch_transport {
+  PINWATCH_TRANSPORT_RC = 1,
+  PINWATCH_TRANSPORT_UC = 2,
+  PINWATCH_TRANSPORT_UD = 4,
+  PINWATCH_TRANSPORT_XRC = 8
+};
+
+struct pinwatch_cache_options {
+  size_t size;
+  size_t max_regions; /* idle regions are evicted to stay within these two; no lease is refused */
+  size_t max_pinned_bytes;
+  uint32_t idle_ms; /* retires an idle region with remote rights; default 10 s; UINT32_MAX: never */
+  uint32_t odp;     /* enum pinwatch_odp */
+  /* A power of two. Cached regions are widened to it where the extra pages can be watched and
+   * registered. Default: the page size. */
+  size_t alignment;
+  /* No region is merged or aligned beyond it, and a larger request is not cached. Default: none. */
+  size_t max_region_bytes;
+  /* Verbs: a mask of enum pinwatch_transport. ODP is used only if all of them have it. Default: RC.
+   */
+  uint64_t odp_transports;
+};
+
+struct pinwatch_lease {
+  const struct pinwatch_region* region;
+  uintptr_t opaque[2];
+};
+
+/* `options` may be NULL. */
+int pinwatch_cache_open(const struct pinwatch_backend* backend,
+                        const struct pinwatch_cache_options* options, pinwatch_cache** cache);
+int pinwatch_cache_open_verbs(struct ibv_pd* pd, const struct pinwatch_cache_options* options,
+                              pinwatch_cache** cache);
+/* Registers fixed buffers with a ring that has none, and owns its buffer table until it is closed.
+ * A region's lkey is its buffer index. The ring must outlive the cache. */
+int pinwatch_cache_open_io_uring(int ring_fd, const struct pinwatch_cache_options* options,
+                                 pinwatch_cache** cache);
+/* Deregisters everything. -EBUSY, with the cache left open, while a lease is held. It also stays
+ * open if the backend fails to deregister. */
+int pinwatch_cache_close(pinwatch_cache* cache);
+
+/* The region covers the range, has every right asked for and no remote right that was not.
+ * It may be larger than the range, so its rkey reaches neighbouring bytes. It stays registered
+ * until pinwatch_release. -EINVAL: an empty or wrapping range, or unknown rights. -EFAULT: part
+ * of the range is not mapped. Failure zeroes the lease. */
+int pinwatch_acquire(pinwatch_cache* cache, const void* address, size_t length, uint32_t access,
+                     struct pinwatch_lease* lease);
+
+enum pinwatch_acquire_flag {
+  PINWATCH_LOOKUP_ONLY = 1, /* -ENOENT in place of a registration */
+  PINWATCH_BYPASS_CACHE = 2 /* registers exactly these bytes, for this lease alone */
+};
+
+struct pinwatch_acquire_options {
+  size_t size;
+  uint64_t flags; /* a mask of enum pinwatch_acquire_flag */
+  void* argument; /* for the backend, if this call registers; it is no part of the lookup */
+};
+
+/* `options` may be NULL. */
+int pinwatch_acquire_ex(pinwatch_cache* cache, const void* address, size_t length, uint32_t access,
+                        const struct pinwatch_acquire_options* options,
+                        struct pinwatch_lease* lease);
+/* A lease may be copied, also to another thread; release exactly one copy. Releasing zeroes it,
+ * and releasing a zeroed lease does nothing. */
+void pinwatch_release(struct pinwatch_lease* lease);
+
+/* For a release that no source can see, such as a device allocator's. It reaches every cache and
+ * every watch of the process. */
+int pinwatch_invalidate(pinwatch_cache* cache, const void* address, size_t length);
+/* Returns once every invalidated region that no lease holds has been deregistered. */
+int pinwatch_fence(pinwatch_cache* cache);
+/* Retires every region, then fences. A leased one is deregistered after its last release. */
+int pinwatch_flush(pinwatch_cache* cache);
+
+struct pinwatch_stats {
+  size_t size;
+  /* Since the cache was opened. */
+  uint64_t hits, misses;
+  uint64_t registrations, deregistrations;
+  uint64_t odp_registrations, uncached_registrations; /* among the registrations */
+  uint64_t failed_registrations, failed_deregistrations;
+  uint64_t invalidations; /* regions retired because their pages changed */
+  uint64_t evictions;     /* regions retired for a limit, for -ENOMEM or for being idle */
+  uint64_t merges;        /* regions retired because another one covers them */
+  /* Now. Retired regions count until they are deregistered. */
+  uint64_t regions, pinned_bytes;
+  uint64_t idle_pinned_bytes; /* in cached regions that no lease holds */
+  uint64_t max_regions, max_pinned_bytes;
+};
+
+/* Set stats->size first. */
+int pinwatch_cache_stats(pinwatch_cache* cache, struct pinwatch_stats* stats);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

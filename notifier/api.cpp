@@ -1,0 +1,246 @@
+// The notifier's C interface: watches by cookie, a queue of events and a descriptor to poll.
+#include <pinwatch/pinwatch.h>
+#include <sys/eventfd.h>
+
+#include <cerrno>
+#include <memory>
+#include <mutex>
+#include <new>
+#include <unordered_map>
+
+#include "base/descriptor.h"
+#include "base/threads.h"
+#include "notifier/kernel_source.h"
+#include "notifier/ladder.h"
+#include "notifier/notifier.h"
+#include "notifier/process.h"
+
+namespace pinwatch::notifier {
+namespace {
+
+class CookieWatch final : public Watch {
+ public:
+  CookieWatch(pinwatch_notifier& owner, uint64_t cookie) : owner_(owner), cookie_(cookie) {}
+
+  // These three are under the registry's lock.
+  [[nodiscard]] bool has_event() const { return causes_ != 0; }
+  pinwatch_event take_event() {
+    const Range bytes = std::exchange(changed_, {});
+    return {cookie_, bytes.start, bytes.end, std::exchange(causes_, 0), std::exchange(sources_, 0),
+            {}};
+  }
+  ListLink<CookieWatch> unread_link;
+
+ private:
+  bool changed(const Change& change, bool first) override;
+  [[nodiscard]] trace::Registration describe() const override {
+    return {.range = range(), .kind = trace::Kind::kWatch};
+  }
+
+  pinwatch_notifier& owner_;
+  uint64_t cookie_;
+  Range changed_;
+  uint32_t causes_ = 0;
+  uint32_t sources_ = 0;
+};
+
+}  // namespace
+}  // namespace pinwatch::notifier
+
+using namespace pinwatch;            // NOLINT(google-build-using-namespace)
+using namespace pinwatch::notifier;  // NOLINT(google-build-using-namespace)
+
+struct pinwatch_notifier {
+  const uint32_t incarnation = notifier::incarnation();
+  Descriptor bell{sys::status(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK)};
+  std::atomic<uint64_t> generation{1};
+
+  // Held around allocations, so no hook takes it. It comes before the registry's lock.
+  Lock lock;
+  std::unordered_map<uint64_t, CookieWatch> watches;
+
+  // Under the registry's lock.
+  List<CookieWatch, &CookieWatch::unread_link> unread;
+  bool bell_is_readable = false;
+  ListLink<pinwatch_notifier> link;
+
+  [[nodiscard]] bool inherited() const { return incarnation != notifier::incarnation(); }
+
+  void update_bell() {
+    if (bell_is_readable != unread.empty()) return;
+    bell_is_readable = !bell_is_readable;
+    uint64_t count = 1;
+    sys::call(bell_is_readable ? SYS_write : SYS_read, bell.get(), &count, sizeof(count));
+  }
+};
+
+namespace pinwatch::notifier {
+namespace {
+
+// The reader cannot reach the notifiers' descriptors, so this thread rings them for it.
+struct Courier {
+  Doorbell doorbell;
+  Lock starting;
+  bool started = false;
+  List<pinwatch_notifier, &pinwatch_notifier::link> notifiers;  // under the registry's lock
+};
+constinit ForkWiped<Courier> courier;
+
+[[gnu::constructor]] void load() { courier.arm_wipe(); }
+
+[[noreturn]] void ring_bells() {
+  while (true) {
+    courier.doorbell.wait();
+    const std::lock_guard guard(process.registry);
+    courier.notifiers.for_each([](pinwatch_notifier& notifier) { notifier.update_bell(); });
+  }
+}
+
+bool start_courier() {
+  const std::lock_guard guard(courier.starting);
+  if (!courier.started && kernel::alive()) {
+    courier.started = start_background_thread("pinwatch-bell", ring_bells);
+    return courier.started;
+  }
+  return true;
+}
+
+bool CookieWatch::changed(const Change& change, bool first) {
+  if (change.stage == Change::Stage::kAfter) return false;
+  if (!has_event()) owner_.unread.append(*this);
+  changed_ = changed_.hull(change.range.intersection(range()));
+  causes_ |= change.cause;
+  sources_ |= change.source;
+  owner_.generation.fetch_add(1);  // pairs with the load in pinwatch_generation()
+  if (kernel::on_reader_thread()) {
+    courier.doorbell.ring();
+  } else {
+    owner_.update_bell();
+  }
+  return first;
+}
+
+void forget(pinwatch_notifier& notifier, CookieWatch& watch) {
+  disarm(watch);
+  const std::lock_guard guard(process.registry);
+  if (watch.has_event()) notifier.unread.remove(watch);
+  notifier.update_bell();
+}
+
+int check(const pinwatch_notifier* notifier) {
+  if (notifier == nullptr) return -EINVAL;
+  return notifier->inherited() ? -ESTALE : 0;
+}
+
+// Unlike the cache, a watch has nothing to fall back on, so it tries for longer.
+int arm_patiently(Watch& watch, Range range) {
+  int error = -EAGAIN;
+  for (int attempt = 0; attempt < 100 && error == -EAGAIN; ++attempt) {
+    error = arm(watch, range, range).error;
+    if (error == 0 && !watch.publish()) error = -EAGAIN;
+    if (error != 0) disarm(watch);
+  }
+  return error;
+}
+
+}  // namespace
+}  // namespace pinwatch::notifier
+
+extern "C" {
+
+PINWATCH_EXPORT int pinwatch_notifier_open(pinwatch_notifier** notifier) {
+  if (notifier == nullptr) return -EINVAL;
+  *notifier = nullptr;
+  if (const int error = start()) return error;
+  if (!start_courier()) return -EAGAIN;
+  std::unique_ptr<pinwatch_notifier> opened(new (std::nothrow) pinwatch_notifier);
+  if (opened == nullptr) return -ENOMEM;
+  if (!opened->bell.valid()) return opened->bell.get();
+  const std::lock_guard guard(process.registry);
+  courier.notifiers.append(*opened);
+  *notifier = opened.release();
+  return 0;
+}
+
+PINWATCH_EXPORT void pinwatch_notifier_close(pinwatch_notifier* notifier) {
+  if (notifier == nullptr) return;
+  if (notifier->inherited()) {
+    // A thread that no longer exists may have been changing the rest.
+    notifier->bell = Descriptor();
+    return;
+  }
+  for (auto& entry : notifier->watches) forget(*notifier, entry.second);
+  {
+    const std::lock_guard guard(process.registry);
+    courier.notifiers.remove(*notifier);
+  }
+  delete notifier;
+}
+
+PINWATCH_EXPORT int pinwatch_watch(pinwatch_notifier* notifier, const void* address, size_t length,
+                                   uint64_t cookie) {
+  if (const int error = check(notifier)) return error;
+  const std::optional<Range> range = Range::checked(address, length);
+  if (!range) return -EINVAL;
+  const std::lock_guard guard(notifier->lock);
+  try {
+    const auto [entry, is_new] = notifier->watches.try_emplace(cookie, *notifier, cookie);
+    if (!is_new) return -EEXIST;
+    const int error = arm_patiently(entry->second, *range);
+    if (error != 0) notifier->watches.erase(entry);
+    return error;
+  } catch (const std::bad_alloc&) {
+    return -ENOMEM;
+  }
+}
+
+PINWATCH_EXPORT int pinwatch_unwatch(pinwatch_notifier* notifier, uint64_t cookie) {
+  if (const int error = check(notifier)) return error;
+  const std::lock_guard guard(notifier->lock);
+  const auto entry = notifier->watches.find(cookie);
+  if (entry == notifier->watches.end()) return -ENOENT;
+  forget(*notifier, entry->second);
+  notifier->watches.erase(entry);
+  return 0;
+}
+
+PINWATCH_EXPORT int pinwatch_valid(pinwatch_notifier* notifier, uint64_t cookie) {
+  if (notifier == nullptr) return -EINVAL;
+  if (notifier->inherited()) return 0;
+  const std::lock_guard guard(notifier->lock);
+  const auto entry = notifier->watches.find(cookie);
+  if (entry == notifier->watches.end()) return -ENOENT;
+  return may_use(entry->second, entry->second.range(), false) ? 1 : 0;
+}
+
+PINWATCH_EXPORT uint64_t pinwatch_generation(pinwatch_notifier* notifier) {
+  if (check(notifier) != 0) return 0;
+  settle();
+  return notifier->generation.load();
+}
+
+PINWATCH_EXPORT int pinwatch_read(pinwatch_notifier* notifier, pinwatch_event* events,
+                                  size_t capacity) {
+  if (const int error = check(notifier)) return error;
+  if (events == nullptr && capacity != 0) return -EINVAL;
+  settle();
+  size_t count = 0;
+  for (; count < std::min<size_t>(capacity, INT_MAX); ++count) {
+    std::unique_lock guard(process.registry);
+    CookieWatch* watch = notifier->unread.first();
+    if (watch == nullptr) break;
+    notifier->unread.remove(*watch);
+    const pinwatch_event event = watch->take_event();
+    notifier->update_bell();
+    guard.unlock();  // the caller's memory may fault, and its handler may do anything
+    events[count] = event;
+  }
+  return static_cast<int>(count);
+}
+
+PINWATCH_EXPORT int pinwatch_notifier_fd(const pinwatch_notifier* notifier) {
+  if (const int error = check(notifier)) return error;
+  return notifier->bell.get();
+}
+
+}  // extern "C"

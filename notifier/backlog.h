@@ -1,0 +1,71 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+
+#include "notifier/change.h"
+#include "notifier/gate.h"
+
+namespace pinwatch::notifier {
+
+// Changes left for the holder of the registry's lock by threads that may not wait for it. The gate
+// counts them, and so keeps every hit off its fast path until they are applied.
+class Backlog {
+ public:
+  // Never waits and never fails: a change that does not fit stands for every page.
+  void push(const Change& change, Gate& gate) {
+    gate.add_to_backlog();
+    if (!store(change)) overflowed_.fetch_add(1);
+    pending_.store(true);
+  }
+
+  // Pairs with the last store in push().
+  [[nodiscard]] bool pending() const { return pending_.load(); }
+
+  template <class Apply>
+  void drain(Gate& gate, Apply apply) {
+    if (!pending() || !pending_.exchange(false)) return;
+    uint32_t applied = overflowed_.exchange(0);
+    if (applied != 0) apply(Change::everything());
+    // Hooks first: a kernel event that overtook its hook would look like a raw release.
+    for (const bool with_kernel : {false, true}) {
+      for (Entry& entry : entries_) {
+        if (entry.state.load() != kFull) continue;
+        if (entry.change.source == PINWATCH_FROM_KERNEL && !with_kernel) continue;
+        apply(entry.change);
+        entry.state.store(kFree);
+        ++applied;
+      }
+    }
+    gate.take_from_backlog(applied);
+  }
+
+ private:
+  enum State : uint32_t { kFree, kFilling, kFull };
+
+  struct Entry {
+    std::atomic<uint32_t> state;  // hands `change` from one side to the other
+    Change change;
+  };
+
+  bool store(const Change& change) {
+    for (Entry& entry : entries_) {
+      uint32_t expected = kFree;
+      if (entry.state.load(std::memory_order_relaxed) != kFree ||
+          !entry.state.compare_exchange_strong(expected, kFilling)) {
+        continue;
+      }
+      entry.change = change;
+      entry.change.origin = nullptr;  // it is on the poster's stack
+      entry.state.store(kFull);
+      return true;
+    }
+    return false;
+  }
+
+  std::array<Entry, 256> entries_{};
+  std::atomic<uint32_t> overflowed_{0};
+  std::atomic<bool> pending_{false};
+};
+
+}  // namespace pinwatch::notifier

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <pinwatch/pinwatch.h>
+
+#include <cstdint>
+
+#include "base/range.h"
+#include "notifier/trace_format.h"
+
+namespace pinwatch::notifier {
+
+// Inodes are compared by their low half: stacked file systems rewrite the high one.
+using FileId = uint32_t;
+inline constexpr FileId kAnyFile = 0;
+
+// One item of the event stream.
+struct Change {
+  enum class Stage : uint8_t {
+    kOnly,    // nothing else will tell of it
+    kBefore,  // a hook is about to make the call, which may fail
+    kAfter,   // that call has succeeded
+    kEcho,    // the kernel's report of a call that a hook announced
+  };
+
+  Range range;  // addresses, or offsets if in_file
+  uint32_t cause = 0;
+  uint32_t source = 0;
+  Stage stage = Stage::kOnly;
+  bool certain = false;  // the pages are gone, not just at risk
+  bool in_file = false;
+  FileId file = kAnyFile;
+  const trace::Origin* origin = nullptr;
+
+  [[nodiscard]] bool ends_mapping() const {
+    return (cause & (PINWATCH_UNMAPPED | PINWATCH_REPLACED | PINWATCH_MOVED)) != 0;
+  }
+
+  // For when we have lost track, and must take every page for changed.
+  static Change everything() {
+    return {
+        .range = Range::everything(), .cause = PINWATCH_REQUESTED, .source = PINWATCH_FROM_KERNEL};
+  }
+};
+
+}  // namespace pinwatch::notifier

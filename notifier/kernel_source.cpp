@@ -1,0 +1,109 @@
+#include "notifier/kernel_source.h"
+
+#include <linux/close_range.h>
+#include <poll.h>
+
+#include <array>
+#include <cerrno>
+
+#include "base/export.h"
+#include "base/sys.h"
+#include "base/threads.h"
+#include "notifier/process.h"
+#include "notifier/userfaultfd.h"
+
+namespace pinwatch::notifier::kernel {
+namespace {
+
+enum Startup : uint32_t { kPending, kReading, kFailed };
+
+constinit KeptDescriptor descriptor;
+constinit std::atomic<uint32_t> startup{kPending};
+PINWATCH_THREAD_LOCAL bool is_reader = false;
+
+// Closing the last copy would drop every registration in silence, and programs do close all their
+// descriptors. The reader must not hold any of theirs open in turn.
+bool keep_only(int number) {
+  return sys::call(SYS_close_range, number + 1, UINT_MAX, CLOSE_RANGE_UNSHARE) == 0 &&
+         (number == 0 || sys::call(SYS_close_range, 0, number - 1, 0) == 0);
+}
+
+void drain(int number) {
+  std::array<Change, 16> changes;
+  // Raised first, because read() lets the releasing threads go on.
+  process.gate.begin_draining();
+  for (Change& change : userfaultfd::read(number, changes)) {
+    if (process.announcements.overlaps(change.range)) change.stage = Change::Stage::kEcho;
+    process.registry.post(change, Registry::kNoPatience);
+  }
+  process.gate.end_draining();
+}
+
+void read_events() {
+  is_reader = true;
+  const int number = descriptor.get();
+  const bool isolated = keep_only(number);
+  startup.store(isolated ? kReading : kFailed);  // pairs with the loads in start()
+  sys::futex_wake(startup);
+  if (!isolated) return;
+  while (true) {
+    pollfd waiting{.fd = number, .events = POLLIN, .revents = 0};
+    // A poll can fail for good, as when RLIMIT_NOFILE is 0. Releasing threads still need us.
+    if (sys::call(SYS_ppoll, &waiting, 1, nullptr, nullptr, 0) < 0)
+      sys::sleep_for(sys::kMillisecond);
+    drain(number);
+  }
+}
+
+// Without the probe no doubt can be cleared, so nothing that counted on it stays valid.
+void lose() {
+  if (process.has_kernel.exchange(false)) process.registry.post(Change::everything());
+}
+
+}  // namespace
+
+void start() {
+  Descriptor opened = userfaultfd::open();
+  if (!opened.valid()) return;
+  descriptor.keep(std::move(opened));
+  startup.store(kPending);
+  if (!start_background_thread("pinwatch-reader", read_events)) startup.store(kFailed);
+  while (startup.load() == kPending) sys::futex_wait(startup, kPending);
+  if (startup.load() == kReading) {
+    process.has_kernel.store(true);
+  } else {
+    drop_descriptor();
+  }
+}
+
+bool alive() { return process.has_kernel.load(); }
+
+void drop_descriptor() { descriptor.close_if_ours(); }
+
+bool on_reader_thread() { return is_reader; }
+
+bool probe() {
+  using userfaultfd::Probe;
+  if (!alive()) return false;
+  Probe result = Probe::kBusy;
+  sys::poll_until(kBriefWait, [&] {
+    result = userfaultfd::probe(descriptor.get());
+    return result != Probe::kBusy;
+  });
+  if (result == Probe::kLost) lose();
+  return result == Probe::kQuiet;
+}
+
+int add(Range pages) { return alive() ? userfaultfd::add(descriptor.get(), pages) : -EBADF; }
+
+void remove(Range pages) {
+  if (alive() && !pages.empty()) userfaultfd::remove(descriptor.get(), pages);
+}
+
+bool remove_if_ours(Range pages) {
+  if (add(pages) != 0) return false;
+  remove(pages);
+  return true;
+}
+
+}  // namespace pinwatch::notifier::kernel

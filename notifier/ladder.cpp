@@ -1,0 +1,98 @@
+#include "notifier/ladder.h"
+
+#include <pthread.h>
+#include <sys/uio.h>
+
+#include <array>
+#include <cerrno>
+#include <charconv>
+#include <cstring>
+#include <mutex>
+
+#include "base/mappings.h"
+#include "base/saved_errno.h"
+#include "notifier/kernel_source.h"
+#include "notifier/process.h"
+#include "notifier/settings.h"
+#include "notifier/trace.h"
+
+namespace pinwatch::notifier {
+
+constinit ForkWiped<Process> process;
+
+namespace {
+
+// These are inherited by a child.
+constinit HookTest* hook_test = nullptr;
+constinit std::atomic<bool> hooks_turned_off{false};
+constinit uint32_t starts = 0;
+constinit bool wiped_by_fork = false;
+
+void drop_descriptors() {
+  kernel::drop_descriptor();
+  MappingReader::drop_descriptor();
+}
+
+// Before the constructors of the hooks and the cache.
+[[gnu::constructor(101)]] void load() {
+  wiped_by_fork = process.arm_wipe();
+  pthread_atfork(nullptr, nullptr, drop_descriptors);
+  hooks_turned_off.store(!Settings::from_environment().hooks, std::memory_order_relaxed);
+  trace::attach();
+}
+
+// Each watch can split a mapping in three, so ours take an eighth of the limit at most.
+size_t split_budget() {
+  size_t limit = 65530;
+  std::array<char, 32> text{};
+  const Descriptor file = Descriptor::open("/proc/sys/vm/max_map_count", O_RDONLY);
+  sys::call(SYS_read, file.get(), text.data(), text.size());
+  std::from_chars(text.begin(), text.end(), limit);
+  return limit / 16;
+}
+
+}  // namespace
+
+void set_hook_test(HookTest* test) { hook_test = test; }
+
+bool hooks_wanted() { return !hooks_turned_off.load(std::memory_order_relaxed); }
+
+uint32_t incarnation() { return process.incarnation.load(); }  // pairs with the end of start()
+
+void complain(const char* text) {
+  const auto part = [](const char* piece) {
+    return iovec{const_cast<char*>(piece), std::strlen(piece)};
+  };
+  const std::array parts{part("pinwatch: "), part(text), part("\n")};
+  sys::call(SYS_writev, 2, parts.data(), parts.size());
+}
+
+int start() {
+  if (incarnation() != 0) return 0;
+  const SavedErrno saved;
+  const Settings settings = Settings::from_environment();
+  if (settings.error != nullptr) {
+    complain(settings.error);
+    return -EINVAL;
+  }
+  // A child would go on with its parent's watches, and so with stale registrations.
+  if (!wiped_by_fork) return -ENOSYS;
+  hooks_turned_off.store(!settings.hooks, std::memory_order_relaxed);
+  // Outside the lock: it takes the loader's, which another caller may hold.
+  const HookEffect hooks = settings.hooks && hook_test != nullptr ? hook_test() : HookEffect{};
+
+  const std::lock_guard guard(process.starting);
+  if (incarnation() != 0) return 0;
+  drop_descriptors();  // a child of _Fork or clone has run no atfork handler
+  MappingReader::keep_descriptor();
+  process.symbols_hooked = hooks.symbols;
+  process.has_hooks = hooks.symbols && hooks.allocator;
+  process.frees_raise_doubt = process.has_hooks && hooks.glibc_free;
+  process.split_budget = split_budget();
+  if (settings.kernel) kernel::start();
+  if (settings.strict || !process.has_hooks) process.gate.raise(Gate::kAlwaysProbe);
+  process.incarnation.store(++starts);
+  return 0;
+}
+
+}  // namespace pinwatch::notifier

@@ -1,0 +1,37 @@
+// The notifier as the owners of watches use it. start() in ladder.h comes first.
+#pragma once
+
+#include "base/export.h"
+#include "notifier/survey.h"
+#include "notifier/watch.h"
+
+namespace pinwatch::notifier {
+
+struct Armed {
+  // -EFAULT: part is not mapped. -EOPNOTSUPP: no source can watch it. -EAGAIN: it is changing, or
+  // pages that were not handed over cannot be trusted. -ENOMEM.
+  int error = 0;
+  Survey memory;
+};
+
+// Starts to watch `range`, of which the caller owns `handed`. Pages pinned after a success are
+// the mapped ones for as long as may_use() says so. disarm() must follow, whatever the result.
+PINWATCH_EXPORT Armed arm(Watch& watch, Range range, Range handed);
+
+// Once it has returned, the watch is told nothing more. Does nothing to one that is not armed.
+PINWATCH_EXPORT void disarm(Watch& watch);
+
+// From now on watches are also told, in Stage::kAfter, what a hooked call really did.
+PINWATCH_EXPORT void want_confirmations();
+
+// Returns once every release whose call has returned is applied to the watches.
+PINWATCH_EXPORT void settle();
+
+// Whether `part` of a watch still has its pages. With `handed` the caller owns that part, so that
+// it is beyond doubt from here on.
+bool may_use(Watch& watch, Range part, bool handed);
+
+// A release that the caller knows of.
+void request_invalidation(Range range);
+
+}  // namespace pinwatch::notifier

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/export.h"
+#include "base/range.h"
+#include "notifier/change.h"
+
+namespace pinwatch::notifier {
+
+// What kind of memory some pages are. A flag is set if it holds for any of them, unless it says
+// all.
+struct Survey {
+  bool all_mapped = false;
+  bool unknown = false;  // /proc cannot be read
+  bool foreign = false;  // PROT_NONE or a device's. A GPU pointer looks so.
+  bool read_only = false;
+  bool shared = false;
+  bool has_inode = false;
+  bool named = false;         // a file or System V segment: it can change with no kernel event
+  bool loaded_image = false;  // of a library, which dlclose unmaps without calling any hook
+  Range mappings;             // the whole mappings that the pages lie in
+  Range first_mapping;
+  FileId file = kAnyFile;  // set if the pages are one stretch of one file
+  uint64_t file_offset = 0;
+
+  // Does not allocate, so a hook may call it.
+  PINWATCH_EXPORT static Survey of(Range pages);
+};
+
+// Covers what shmdt(address) would detach. If the mappings cannot be read, all above the address.
+struct Attachment {
+  Range range;
+  bool exact = true;
+  PINWATCH_EXPORT static Attachment at(uintptr_t address);
+};
+
+}  // namespace pinwatch::notifier

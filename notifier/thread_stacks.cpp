@@ -1,0 +1,86 @@
+#include "notifier/thread_stacks.h"
+
+#include "notifier/process.h"
+
+namespace pinwatch::notifier {
+namespace {
+
+using Records = ThreadRecords<ThreadStack>;
+
+// Null until this thread has looked. The record is wiped in the child of a fork.
+PINWATCH_THREAD_LOCAL Records::Record* own_record = nullptr;
+PINWATCH_THREAD_LOCAL bool is_first_thread = false;
+
+void adopt(Records::Record& record, Range stack) {
+  record.start.store(stack.start, std::memory_order_relaxed);
+  record.end.store(stack.end, std::memory_order_relaxed);
+  own_record = &record;
+  Records::bind_to_this_thread(record);
+}
+
+// pthread_getattr_np would be exact, but it allocates, and this may be the allocator's own thread.
+// The block that glibc maps ends with the thread's descriptor and its static TLS.
+void* enter(void* argument) {
+  auto& record = *static_cast<Records::Record*>(argument);
+  const uintptr_t descriptor = pthread_self();
+  const uintptr_t top = std::max(descriptor, address_of(&own_record));
+  adopt(record, {descriptor - std::min(descriptor, record.size), round_up(top + 1, page_size())});
+  return record.routine(record.argument);
+}
+
+void note_own_stack() {
+  if (is_first_thread || (own_record != nullptr && own_record->claimed.load())) return;
+  is_first_thread = sys::thread_id() == sys::process_id();
+  pthread_attr_t attributes;
+  if (is_first_thread || pthread_getattr_np(pthread_self(), &attributes) != 0) return;
+  void* low = nullptr;
+  size_t size = 0;
+  pthread_attr_getstack(&attributes, &low, &size);
+  pthread_attr_destroy(&attributes);
+  if (Records::Record* record = process.stacks.claim()) {
+    adopt(*record, Range::clamped(address_of(low), size));
+  }
+}
+
+size_t stack_size(const pthread_attr_t* attributes) {
+  pthread_attr_t defaults;
+  pthread_attr_init(&defaults);
+  size_t size = 0;
+  pthread_attr_getstacksize(attributes != nullptr ? attributes : &defaults, &size);
+  pthread_attr_destroy(&defaults);
+  return size;
+}
+
+}  // namespace
+
+void ThreadStack::thread_ends() {
+  end.store(0, std::memory_order_relaxed);
+  own_record = nullptr;
+}
+
+int create_thread(CreateThread* create, pthread_t* thread, const pthread_attr_t* attributes,
+                  void* (*routine)(void*), void* argument) {
+  // Both of our libraries can be in the chain of hooks.
+  Records::Record* record = routine == enter ? nullptr : process.stacks.claim();
+  if (record == nullptr) return create(thread, attributes, routine, argument);
+  record->routine = routine;
+  record->argument = argument;
+  record->size = stack_size(attributes);
+  const int error = create(thread, attributes, enter, record);
+  if (error != 0) Records::give_up(*record);
+  return error;
+}
+
+bool overlaps_thread_stack(Range range) {
+  note_own_stack();
+  for (const auto* record = process.stacks.first(); record != nullptr;
+       record = record->next_record) {
+    if (range.overlaps({record->start.load(std::memory_order_relaxed),
+                        record->end.load(std::memory_order_relaxed)})) {
+      return true;
+    }
+  }
+  return false;
+}
+
+}  // namespace pinwatch::notifier

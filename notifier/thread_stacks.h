@@ -1,0 +1,38 @@
+// glibc discards and unmaps the stacks of threads without calling any hook, and nothing tells such
+// a mapping from any other. So each thread notes where its stack is.
+#pragma once
+
+#include <pthread.h>
+
+#include <atomic>
+
+#include "base/export.h"
+#include "base/range.h"
+
+namespace pinwatch::notifier {
+
+struct ThreadStack {
+  // Relaxed: memory of this stack reaches another thread only through the program's own ordering.
+  std::atomic<uintptr_t> start{0};
+  std::atomic<uintptr_t> end{0};
+
+  // For the thread that is about to start.
+  void* (*routine)(void*) = nullptr;
+  void* argument = nullptr;
+  size_t size = 0;
+
+  void thread_ends();
+};
+
+using CreateThread = int(pthread_t*, const pthread_attr_t*, void* (*)(void*), void*);
+
+// Calls `create` for a thread that first notes its stack.
+PINWATCH_EXPORT int create_thread(CreateThread* create, pthread_t* thread,
+                                  const pthread_attr_t* attributes, void* (*routine)(void*),
+                                  void* argument);
+
+// Knows the threads of create_thread() and those that have called it themselves. It may allocate.
+// The main thread's stack does not count, because it is never released.
+bool overlaps_thread_stack(Range range);
+
+}  // namespace pinwatch::notifier

@@ -1,0 +1,127 @@
+#include "notifier/trace.h"
+
+#include <sys/mman.h>
+
+#include <cstdlib>
+#include <string_view>
+
+#include "base/descriptor.h"
+#include "base/loader.h"
+#include "base/sys.h"
+#include "notifier/unwind.h"
+
+namespace pinwatch::trace {
+
+constinit Ring* ring = nullptr;
+
+namespace {
+
+constinit decltype(Ring::Module::path) program_path{};
+
+// The number for Frame::module, or 0 if the table has no room.
+uint16_t intern(std::string_view path) {
+  if (path.size() >= program_path.size()) return 0;
+  uint64_t hash = 0xcbf29ce484222325;  // FNV-1a
+  for (const char byte : path) hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001b3;
+  for (size_t step = 0; step < ring->modules.size(); ++step) {
+    const size_t index = (hash + step) % ring->modules.size();
+    Ring::Module& module = ring->modules[index];
+    uint64_t found = module.hash.load(std::memory_order_relaxed);
+    if (found == 0 && module.hash.compare_exchange_strong(found, hash)) {
+      std::copy(path.begin(), path.end(), module.path.begin());
+      module.written.store(true, std::memory_order_release);  // pairs with the tool's load
+      found = hash;
+    }
+    if (found == hash) return static_cast<uint16_t>(index + 1);
+  }
+  return 0;
+}
+
+Frame to_frame(uintptr_t address) {
+  constexpr uint64_t kOffsetMask = (uint64_t{1} << 48) - 1;
+  const link_map* object = object_at(pointer_to(address));
+  const uint16_t module =
+      object == nullptr ? 0
+                        : intern(is_main_program(*object) ? program_path.data() : object->l_name);
+  return {module, (address - (module != 0 ? object->l_addr : 0)) & kOffsetMask};
+}
+
+bool is_ours(uintptr_t address) {
+  const link_map* object = object_at(pointer_to(address));
+  if (object == nullptr) return false;
+  std::string_view name = object->l_name;
+  name.remove_prefix(name.rfind('/') + 1);
+  return name.starts_with("libpinwatch");
+}
+
+template <class Fill>
+void write(const notifier::Change& change, Fill fill) {
+  uint64_t position = ring->head.load(std::memory_order_relaxed);
+  do {
+    // Pairs with the tool's store, after which it no longer reads the slot.
+    if (position >= ring->tail.load(std::memory_order_acquire) + Ring::kSlots) {
+      ring->lost.fetch_add(1, std::memory_order_relaxed);
+      return;
+    }
+  } while (!ring->head.compare_exchange_weak(position, position + 1, std::memory_order_relaxed));
+  Ring::Slot& slot = ring->slots[position % Ring::kSlots];
+  slot.event = {};
+  slot.event.time = sys::now(CLOCK_REALTIME);
+  slot.event.process = sys::process_id();
+  slot.event.cause = change.cause;
+  slot.event.source = change.source;
+  slot.event.range = change.range;
+  if (change.origin != nullptr) slot.event.origin = *change.origin;
+  fill(slot.event);
+  slot.written.store(position + 1, std::memory_order_release);  // pairs with the tool's load
+}
+
+}  // namespace
+
+void attach() {
+  const char* path = secure_getenv(kRingVariable);
+  if (path == nullptr) return;
+  const Descriptor file = Descriptor::open(path, O_RDWR | O_NOCTTY | O_NONBLOCK);
+  // The name can outlive the tool, and then mean another file.
+  uint64_t magic = 0;
+  sys::call(SYS_pread64, file.get(), &magic, sizeof(magic), 0);
+  if (magic != Ring::kMagic || sys::call(SYS_lseek, file.get(), 0, SEEK_END) != sizeof(Ring))
+    return;
+  const long address =
+      sys::call(SYS_mmap, nullptr, sizeof(Ring), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  if (address < 0) return;
+  sys::call(SYS_readlinkat, AT_FDCWD, "/proc/self/exe", program_path.data(),
+            program_path.size() - 1);
+  load_unwinder();
+  ring = pointer_to<Ring>(static_cast<uintptr_t>(address));
+  ring->processes.fetch_add(1, std::memory_order_relaxed);
+}
+
+void capture(Origin& origin) {
+  std::array<uintptr_t, 44> addresses{};
+  const size_t depth = unwind(addresses);
+  size_t first = 0;
+  while (first < depth && is_ours(addresses[first])) ++first;
+  origin.thread = sys::thread_id();
+  origin.stack.depth = static_cast<uint32_t>(std::min(depth - first, origin.stack.frames.size()));
+  for (size_t index = 0; index < origin.stack.depth; ++index) {
+    origin.stack.frames[index] = to_frame(addresses[first + index]);
+  }
+}
+
+void count_registration() { ring->registrations.fetch_add(1, std::memory_order_relaxed); }
+
+void release(const notifier::Change& change) {
+  write(change, [](Event&) {});
+}
+
+void invalidation(const notifier::Change& change, const Registration& registration,
+                  const Stack* registered_at) {
+  write(change, [&](Event& event) {
+    event.is_invalidation = true;
+    event.registration = registration;
+    if (registered_at != nullptr) event.registered_at = *registered_at;
+  });
+}
+
+}  // namespace pinwatch::trace

@@ -1,0 +1,82 @@
+// The shared memory through which traced processes send events to the tool. Both ends come from
+// one build, so this is no stable format.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+#include "base/range.h"
+
+namespace pinwatch::trace {
+
+// Names a file that holds a Ring.
+inline constexpr const char* kRingVariable = "PINWATCH_TRACE_RING";
+
+struct Frame {
+  uint64_t module : 16;  // an index into Ring::modules plus one; 0: `offset` is an address
+  uint64_t offset : 48;  // of a return address, from the module's load bias
+};
+
+struct Stack {
+  uint32_t depth;
+  std::array<Frame, 32> frames;
+};
+
+// Who did something. A thread of 0 means that it is not known.
+struct Origin {
+  int32_t thread;
+  Stack stack;
+};
+
+enum class Kind : uint8_t { kWatch, kPinned, kOdp, kVerbs, kIoUring };
+
+struct Registration {
+  Range range;
+  uint32_t lkey = 0;
+  uint32_t rkey = 0;
+  Kind kind = Kind::kWatch;
+  bool in_use = false;
+  bool revoked = false;
+};
+
+struct Event {
+  int64_t time;  // nanoseconds since 1970
+  int32_t process;
+  uint32_t cause;
+  uint32_t source;
+  bool is_invalidation;  // else it hit nothing, and the last two members are unset
+  Range range;
+  Origin origin;
+  Registration registration;
+  Stack registered_at;
+};
+
+// Many processes write and the tool reads. A writer never waits: it counts what does not fit.
+struct Ring {
+  static constexpr uint64_t kMagic = 0x70696e7761746301;
+  static constexpr size_t kSlots = 32768;
+
+  struct Slot {
+    std::atomic<uint64_t> written;  // the position plus one, stored last
+    Event event;
+  };
+
+  struct Module {
+    std::atomic<uint64_t> hash;  // of the path; claims the entry
+    std::atomic<bool> written;
+    std::array<char, 1015> path;
+  };
+
+  uint64_t magic;
+  bool all_releases;
+  std::atomic<uint64_t> processes;
+  std::atomic<uint64_t> registrations;
+  std::atomic<uint64_t> lost;
+  alignas(64) std::atomic<uint64_t> head;  // the next position to claim
+  alignas(64) std::atomic<uint64_t> tail;  // the next position to read
+  std::array<Module, 2048> modules;
+  std::array<Slot, kSlots> slots;
+};
+
+}  // namespace pinwatch::trace

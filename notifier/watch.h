@@ -1,0 +1,89 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "base/bits.h"
+#include "base/export.h"
+#include "base/interval_tree.h"
+#include "base/list.h"
+#include "notifier/change.h"
+
+namespace pinwatch::notifier {
+
+// A range whose owner is told when its pages change. It goes through arm(), publish() and
+// disarm() in notifier.h, and can then be used again.
+class PINWATCH_EXPORT Watch : public IntervalNode<Watch> {
+ public:
+  enum State : uint32_t {
+    kUnpublished = 1,
+    kInvalid = 2,
+    kDoubtful = 4,        // some pages were given to glibc's free since they were last handed over
+    kAlwaysDoubtful = 8,  // glibc may release it without calling any hook
+  };
+
+  Watch() = default;
+  Watch(const Watch&) = delete;
+  Watch& operator=(const Watch&) = delete;
+
+  [[nodiscard]] Range range() const { return IntervalNode<Watch>::key; }
+
+  // The loads pair with publish() and with every other change of the state.
+  [[nodiscard]] bool beyond_doubt() const { return state_.load(std::memory_order_acquire) == 0; }
+  [[nodiscard]] bool valid() const { return (state_.load() & (kUnpublished | kInvalid)) == 0; }
+
+  // False if the pages changed since arm(). The watch then stays silent.
+  bool publish() {
+    uint32_t state = state_.load();
+    while ((state & kInvalid) == 0) {
+      if (state_.compare_exchange_weak(state, state & ~uint32_t{kUnpublished})) return true;
+    }
+    return false;
+  }
+
+  // True for the one call that ends the validity of a published watch.
+  bool invalidate() { return (state_.fetch_or(kInvalid) & (kUnpublished | kInvalid)) == 0; }
+
+ protected:
+  ~Watch() = default;
+
+  // A change overlaps the published watch. `first` if that made it invalid. Returns whether the
+  // trace should show it. It runs under the registry's lock, maybe inside a hook or a signal
+  // handler: it must not allocate, block or release memory.
+  virtual bool changed(const Change& change, bool first) = 0;
+
+  // Under the same rules.
+  [[nodiscard]] virtual trace::Registration describe() const = 0;
+
+ private:
+  friend class Registry;
+
+  // Kept only while a tool listens.
+  struct Notes {
+    trace::Stack registered_at;
+    trace::Origin last_free;
+  };
+
+  [[nodiscard]] Range pages() const { return range().pages(); }
+
+  // The numbers of the doubt bits for the part of `part` that is watched.
+  [[nodiscard]] Range doubt_bits(Range part) const {
+    return part.pages().intersection(pages()).units().rebased(pages().units().start, 0);
+  }
+
+  std::atomic<uint32_t> state_{kUnpublished};
+  FileId file_ = kAnyFile;
+  // The rest changes only under the registry's lock.
+  bool listed_ = false;
+  bool in_file_list_ = false;
+  bool registered_ = false;  // with userfaultfd
+  bool trusted_ = false;     // the sources see every release of it that they can see at all
+  std::atomic<Bits::Word*> doubt_{nullptr};  // a bit for each unit; set before kDoubtful is
+  Bits::Word small_doubt_{0};
+  Range lost_;  // covers what has been unmapped, and may belong to someone else by now
+  uint64_t file_offset_ = 0;
+  ListLink<Watch> file_link_;
+  Notes* notes_ = nullptr;
+};
+
+}  // namespace pinwatch::notifier

@@ -1,0 +1,42 @@
+# shellcheck shell=bash
+# Shared by the scripts here. Sourcing it moves to the top of the checkout.
+
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+
+# Installs those of the named Debian packages that are missing.
+install_packages() {
+  local package missing=()
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  echo "Installing ${missing[*]}" >&2
+  apt_get update
+  apt_get install --no-install-recommends "${missing[@]}"
+}
+
+apt_get() {
+  local become_root=()
+  ((EUID == 0)) || become_root=(sudo)
+  "${become_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get -qq -y -o Acquire::Retries=3 -o DPkg::Lock::Timeout=300 "$@" >/dev/null
+}
+
+need_build_packages() {
+  install_packages g++ cmake ninja-build pkg-config libibverbs-dev ibverbs-providers liburing-dev \
+    libunwind-dev libdw-dev libcli11-dev nlohmann-json3-dev libfmt-dev "$@"
+}
+
+need_test_packages() {
+  need_build_packages libgtest-dev libgmock-dev librapidcheck-dev libbenchmark-dev libucx-dev \
+    libjemalloc2 libmimalloc2.0 libtcmalloc-minimal4 python3 binutils ibverbs-utils \
+    qemu-system-x86 busybox-static kmod cpio xz-utils iproute2 debian-archive-keyring "$@"
+}
+
+# Configures a preset of CMakePresets.json with the tests, and builds the named targets or all.
+build_with_tests() {
+  local preset=$1
+  shift
+  cmake --preset "$preset" -D PINWATCH_BUILD_TESTS=ON >/dev/null
+  cmake --build --preset "$preset" ${1:+--target} "$@"
+}

@@ -1,0 +1,137 @@
+// Each structure against a plain model, on random operations.
+#include <gtest/gtest.h>
+#include <rapidcheck/gtest.h>
+
+#include <deque>
+#include <map>
+#include <set>
+
+#include "base/interval_tree.h"
+#include "base/page_set.h"
+#include "base/radix_table.h"
+
+namespace pinwatch {
+namespace {
+
+constexpr uintptr_t kUnit = 4096;
+
+size_t below(size_t limit) { return *rc::gen::resize(100, rc::gen::inRange<size_t>(0, limit)); }
+
+// Short and long ranges around a boundary between nodes at every level.
+Range some_pages(uintptr_t boundary) {
+  const uintptr_t start = boundary - 1100 * kUnit + below(2200) * kUnit;
+  return Range::clamped(start, (1 + below(below(2) == 0 ? 8 : 1500)) * kUnit);
+}
+
+struct ScopedArena : Arena {
+  ~ScopedArena() { release(); }
+};
+
+struct Item : IntervalNode<Item> {};
+
+RC_GTEST_PROP(IntervalTree, FindsWhatAListFinds, ()) {
+  std::deque<Item> items;
+  std::set<Item*> model;
+  IntervalTree<Item> tree;
+  const auto some_range = [] { return Range::clamped(below(200), 1 + below(30)); };
+  for (size_t step = below(150); step > 0; --step) {
+    if (!model.empty() && below(3) == 0) {
+      Item* victim = *std::next(model.begin(), static_cast<long>(below(model.size())));
+      tree.remove(*victim);
+      model.erase(victim);
+    } else {
+      items.emplace_back().key = some_range();
+      tree.insert(items.back());
+      model.insert(&items.back());
+    }
+    const Range query = some_range();
+    std::set<Item*> expected;
+    std::set<uintptr_t> expected_gaps;
+    for (uintptr_t point = query.start; point < query.end; ++point) expected_gaps.insert(point);
+    for (Item* item : model) {
+      if (item->key.overlaps(query)) expected.insert(item);
+      for (uintptr_t point = item->key.start; point < item->key.end; ++point)
+        expected_gaps.erase(point);
+    }
+    std::set<Item*> found;
+    uintptr_t previous = 0;
+    tree.for_each(query, [&](Item& item) {
+      RC_ASSERT(std::exchange(previous, item.key.start) <= item.key.start);
+      RC_ASSERT(found.insert(&item).second);
+    });
+    RC_ASSERT((found == expected));
+    std::set<uintptr_t> gaps;
+    tree.for_each_gap(
+        query, [](const Item& item) { return item.key; },
+        [&](Range gap) {
+          for (uintptr_t point = gap.start; point < gap.end; ++point) gaps.insert(point);
+        });
+    RC_ASSERT(gaps == expected_gaps);
+  }
+}
+
+RC_GTEST_PROP(PageSet, HoldsWhatASetHolds, ()) {
+  constexpr uintptr_t kBoundary = uintptr_t{1} << 37;
+  ScopedArena arena;
+  const auto set = std::make_unique<PageSet>();
+  std::set<uintptr_t> model;
+  for (size_t step = below(30); step > 0; --step) {
+    const Range range = some_pages(kBoundary);
+    if (below(2) == 0) {
+      RC_ASSERT(set->add(range, arena));
+      for (uintptr_t page = range.start; page < range.end; page += kUnit) model.insert(page);
+    } else {
+      set->remove(range);
+      model.erase(model.lower_bound(range.start), model.lower_bound(range.end));
+    }
+    for (int query = 0; query < 10; ++query) {
+      const Range pages = some_pages(kBoundary);
+      const bool expected = model.lower_bound(pages.start) != model.lower_bound(pages.end);
+      RC_ASSERT(set->overlaps({pages.start + 5, pages.end - 5}) == expected);
+    }
+    RC_ASSERT(set->overlaps(Range::everything()) == !model.empty());
+  }
+}
+
+RC_GTEST_PROP(RadixTable, MapsEachPageToItsLastItem, ()) {
+  constexpr uintptr_t kBoundary = uintptr_t{1} << 40;
+  ScopedArena arena;
+  const auto table = std::make_unique<RadixTable<Range>>();
+  std::deque<Range> items;
+  std::map<uintptr_t, Range*> model;
+  for (size_t step = below(20); step > 0; --step) {
+    if (!items.empty() && below(3) == 0) {
+      Range* victim = &items[below(items.size())];
+      table->remove(*victim, victim);
+      std::erase_if(model, [&](const auto& entry) { return entry.second == victim; });
+    } else {
+      Range& item = items.emplace_back(some_pages(kBoundary));
+      table->insert(item, &item, arena);
+      for (uintptr_t page = item.start; page < item.end; page += kUnit) model[page] = &item;
+    }
+    size_t wrong = 0;
+    for (uintptr_t page = kBoundary - 1200 * kUnit; page < kBoundary + 2700 * kUnit;
+         page += kUnit) {
+      const auto expected = model.find(page);
+      if (table->find(page + 7) != (expected != model.end() ? expected->second : nullptr)) ++wrong;
+    }
+    RC_ASSERT(wrong == 0U);
+  }
+}
+
+TEST(PageSet, RefusesAddressesBeyondItsLimit) {
+  ScopedArena arena;
+  const auto set = std::make_unique<PageSet>();
+  EXPECT_FALSE(set->add({PageSet::kLimit - kUnit, PageSet::kLimit + kUnit}, arena));
+  EXPECT_FALSE(set->overlaps({PageSet::kLimit, PageSet::kLimit + 1}));
+}
+
+TEST(Range, RefusesWhatIsEmptyOrWraps) {
+  EXPECT_FALSE(Range::checked(pointer_to(kUnit), 0));
+  EXPECT_FALSE(Range::checked(pointer_to(kUnit), SIZE_MAX));
+  EXPECT_FALSE(Range::checked(pointer_to(UINTPTR_MAX - 10), 5));
+  EXPECT_EQ(Range::checked(pointer_to(kUnit), 5), (Range{kUnit, kUnit + 5}));
+}
+
+}  // namespace
+}  // namespace pinwatch

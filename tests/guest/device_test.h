@@ -1,0 +1,18 @@
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include "examples/loopback/verbs.h"
+
+namespace pinwatch::test {
+
+class DeviceTest : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (device == nullptr) GTEST_SKIP() << "no RDMA device; the guest tests run this on Soft-RoCE";
+  }
+
+  std::unique_ptr<loopback::Verbs> device = loopback::Verbs::open();
+};
+
+}  // namespace pinwatch::test

@@ -1,0 +1,161 @@
+// A plain libibverbs program. It does not link pinwatch, and runs with the preload.
+#include "tests/guest/device_test.h"
+#include "tests/support/pinned_cache.h"
+#include "tests/support/process.h"
+
+namespace pinwatch::test {
+namespace {
+
+constexpr unsigned kLocal = IBV_ACCESS_LOCAL_WRITE;
+constexpr unsigned kRemote = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
+
+class Preload : public DeviceTest {
+ protected:
+  using Region = loopback::Owned<ibv_mr>;
+
+  Region reg(void* address, size_t bytes, unsigned access, ibv_pd* domain = nullptr) {
+    Region region(ibv_reg_mr(domain != nullptr ? domain : device->domain(), address, bytes, access),
+                  ibv_dereg_mr);
+    must(region != nullptr, "ibv_reg_mr");
+    return region;
+  }
+
+  ibv_wc_status write(size_t page, const Region& region) {
+    return device->write_as_peer(pages.at(page), region->rkey, "x");
+  }
+
+  // Freeing a protection domain waits for every revocation that is due.
+  void wait_for_revocations() { ibv_dealloc_pd(ibv_alloc_pd(device->domain()->context)); }
+
+  Pages pages{8};
+};
+
+TEST_F(Preload, ALocalRegistrationIsCachedAndKeepsItsOwnBounds) {
+  const uint32_t key = reg(pages.at(), pages.bytes(), kLocal)->lkey;
+  const Region part = reg(pages.at() + 5, 100, 0);
+  EXPECT_EQ(part->lkey, key);
+  EXPECT_EQ(part->addr, pages.at() + 5);
+  EXPECT_EQ(part->length, 100U);
+  EXPECT_EQ(part->pd, device->domain());
+  // Each of the three entry points.
+  const Region second((ibv_reg_mr)(device->domain(), pages.at(), 1, 0), ibv_dereg_mr);
+  const Region third((ibv_reg_mr_iova)(device->domain(), pages.at(), 1, pages.range().start, 0),
+                     ibv_dereg_mr);
+  EXPECT_EQ(second->lkey, key);
+  EXPECT_EQ(third->lkey, key);
+}
+
+TEST_F(Preload, ACachedRegistrationFollowsARemap) {
+  for (int round = 0; round < 2; ++round) {
+    EXPECT_TRUE(
+        arrives(*device, pages.at(), pages.bytes(), reg(pages.at(), pages.bytes(), kLocal)->lkey));
+    munmap(pages.at(), pages.bytes());
+    map_again(pages.at(), pages.bytes());
+  }
+}
+
+TEST_F(Preload, AnotherIovaIsNotCached) {
+  const uint32_t key = reg(pages.at(), kPage, kLocal)->lkey;
+  const Region moved(ibv_reg_mr_iova2(device->domain(), pages.at(), kPage, kPage, kLocal),
+                     ibv_dereg_mr);
+  EXPECT_NE(moved->lkey, key);
+  *pages.at() = 'x';
+  EXPECT_EQ(device->send(pointer_to(kPage), 1, moved->lkey), "x");
+}
+
+TEST_F(Preload, DeregisteringRevokesARemoteKeyAtOnce) {
+  const uint32_t rkey = reg(pages.at(), kPage, kRemote)->rkey;
+  EXPECT_EQ(device->write_as_peer(pages.at(), rkey, "x"), IBV_WC_REM_ACCESS_ERR);
+}
+
+TEST_F(Preload, ARemoteKeyIsRevokedOnlyWhenAllOfItsMemoryIsGone) {
+  Region region = reg(pages.at(), 3 * kPage, kRemote);
+  munmap(pages.at(1), kPage);
+  raw_munmap(pages.at(0), kPage);
+  wait_for_revocations();
+  EXPECT_EQ(write(2, region), IBV_WC_SUCCESS);
+  EXPECT_EQ(*pages.at(2), 'x');
+  munmap(pages.at(2), kPage);
+  EXPECT_TRUE(eventually([&] { return write(2, region) == IBV_WC_REM_ACCESS_ERR; }));
+  EXPECT_EQ(ibv_dereg_mr(region.release()), 0);
+}
+
+TEST_F(Preload, DoubtAndCallsThatKeepThePagesNeverRevoke) {
+  void* block = std::malloc(1000);
+  const Region on_heap = reg(block, 1000, kRemote);
+  void* same = std::realloc(block, 900);
+  const Region mapped = reg(pages.at(), kPage, kRemote);
+  EXPECT_EQ(mremap(pages.at(), kPage, 2 * kPage, 0), MAP_FAILED);
+  EXPECT_EQ(mmap(pages.at(), kPage, PROT_READ, MAP_PRIVATE | MAP_FIXED, -1, 0), MAP_FAILED);
+  const Pages shared(1, MAP_SHARED | MAP_ANONYMOUS);
+  const Region in_shared = reg(shared.at(), kPage, kRemote);
+  madvise(shared.at(), kPage, MADV_DONTNEED);
+  wait_for_revocations();
+  EXPECT_EQ(device->write_as_peer(same, on_heap->rkey, "x"), IBV_WC_SUCCESS);
+  EXPECT_EQ(write(0, mapped), IBV_WC_SUCCESS);
+  EXPECT_EQ(device->write_as_peer(shared.at(), in_shared->rkey, "x"), IBV_WC_SUCCESS);
+  EXPECT_EQ(*shared.at(), 'x');
+  std::free(same);
+}
+
+TEST_F(Preload, ARegionForWindowsIsNeitherCachedNorRevoked) {
+  const Region local = reg(pages.at(), kPage, kLocal | IBV_ACCESS_MW_BIND);
+  EXPECT_NE(reg(pages.at(), kPage, kLocal | IBV_ACCESS_MW_BIND)->lkey, local->lkey);
+  const Region remote = reg(pages.at(), kPage, kRemote | IBV_ACCESS_MW_BIND);
+  munmap(pages.at(), kPage);
+  wait_for_revocations();
+  EXPECT_EQ(write(0, remote), IBV_WC_SUCCESS);
+}
+
+TEST_F(Preload, ADomainIsFreedWithCachedRegionsButNotWithLiveOnes) {
+  ibv_pd* domain = ibv_alloc_pd(device->domain()->context);
+  const uint32_t in_first = reg(pages.at(), kPage, kLocal)->lkey;
+  Region region = reg(pages.at(), kPage, kLocal, domain);
+  EXPECT_NE(region->lkey, in_first);
+  EXPECT_EQ(ibv_dealloc_pd(domain), EBUSY);
+  region.reset();
+  EXPECT_EQ(ibv_dealloc_pd(domain), 0);
+}
+
+TEST_F(Preload, ADeviceMayBeClosedWithEverythingStillRegistered) {
+  const size_t pinned = status_bytes("VmPin:");
+  ibv_context* context = ibv_open_device(device->domain()->context->device);
+  ibv_pd* domain = ibv_alloc_pd(context);
+  ASSERT_NE(ibv_reg_mr(domain, pages.at(0), kPage, kLocal), nullptr);
+  ASSERT_NE(ibv_reg_mr(domain, pages.at(1), kPage, kRemote), nullptr);
+  EXPECT_EQ(ibv_close_device(context), 0);
+  munmap(pages.at(), pages.bytes());
+  wait_for_revocations();
+  EXPECT_EQ(status_bytes("VmPin:"), pinned);
+}
+
+TEST_F(Preload, ACachedOrRevokedRegionCanBeRegisteredAgain) {
+  const Region region = reg(pages.at(0), kPage, kLocal);
+  ASSERT_EQ(ibv_rereg_mr(region.get(), IBV_REREG_MR_CHANGE_ACCESS, nullptr, nullptr, 0, kRemote),
+            0);
+  EXPECT_EQ(write(0, region), IBV_WC_SUCCESS);
+  munmap(pages.at(0), kPage);
+  ASSERT_EQ(
+      ibv_rereg_mr(region.get(), IBV_REREG_MR_CHANGE_TRANSLATION, nullptr, pages.at(1), kPage, 0),
+      0);
+  EXPECT_EQ(region->addr, pages.at(1));
+  EXPECT_EQ(write(1, region), IBV_WC_SUCCESS);
+  EXPECT_EQ(*pages.at(1), 'x');
+}
+
+TEST_F(Preload, ErrorsAreTheLibrarysOwn) {
+  munmap(pages.at(), kPage);
+  EXPECT_EQ(ibv_reg_mr(device->domain(), pages.at(), kPage, kLocal), nullptr);
+  EXPECT_EQ(errno, EFAULT);
+  EXPECT_EQ(ibv_reg_mr(device->domain(), pages.at(1), kPage, IBV_ACCESS_REMOTE_WRITE), nullptr);
+  EXPECT_EQ(errno, EINVAL);
+}
+
+TEST_F(Preload, AChildDoesNotDeregisterForItsParent) {
+  const Region region = reg(pages.at(), kPage, kRemote);
+  in_child([&] { EXPECT_EQ(ibv_dereg_mr(region.get()), 0); });
+  EXPECT_EQ(write(0, region), IBV_WC_SUCCESS);
+}
+
+}  // namespace
+}  // namespace pinwatch::test

@@ -1,0 +1,162 @@
+// The cache on a real verbs device, between two queue pairs.
+#include <malloc.h>
+
+#include "tests/guest/device_test.h"
+#include "tests/support/pinned_cache.h"
+#include "tests/support/process.h"
+
+namespace pinwatch::test {
+namespace {
+
+class VerbsCache : public DeviceTest {
+ protected:
+  void open(pinwatch_odp policy = PINWATCH_ODP_FALLBACK, uint64_t transports = 0) {
+    auto options = default_options();
+    options.odp = policy;
+    options.odp_transports = transports;
+    errno = -pinwatch_cache_open_verbs(device->domain(), &options, &cache);
+    must(errno == 0, "pinwatch_cache_open_verbs");
+  }
+  void TearDown() override { EXPECT_EQ(cache != nullptr ? pinwatch_cache_close(cache) : 0, 0); }
+
+  // In both directions, before and after a remap. Returns the kind of region that did it.
+  uint32_t transfer_across_a_remap() {
+    uint32_t kind = 0;
+    for (const std::string_view message : {"before", "after!"}) {
+      const Lease sink(cache, pages.at(), pages.bytes(), PINWATCH_REMOTE_WRITE);
+      EXPECT_EQ(device->write_as_peer(pages.at(), sink->rkey, message), IBV_WC_SUCCESS);
+      EXPECT_EQ(std::string_view(pages.at(), message.size()), message);
+      const Lease source(cache, pages.at(), pages.bytes());
+      EXPECT_TRUE(arrives(*device, pages.at(), pages.bytes(), source->lkey));
+      kind = sink->kind;
+      munmap(pages.at(), pages.bytes());
+      map_again(pages.at(), pages.bytes());
+    }
+    return kind;
+  }
+
+  // Returns the address and the key that a peer was given for a block that is now freed.
+  std::pair<uintptr_t, uint32_t> expose_and_free(size_t bytes) {
+    mallopt(M_MMAP_THRESHOLD, 128 * kKiB);
+    void* block = std::malloc(bytes);
+    const std::pair exposed(address_of(block),
+                            Lease(cache, block, bytes, PINWATCH_REMOTE_WRITE)->rkey);
+    EXPECT_EQ(device->write_as_peer(block, exposed.second, "live"), IBV_WC_SUCCESS);
+    std::free(block);
+    EXPECT_FALSE(is_mapped(pointer_to(exposed.first + bytes / 2)));
+    return exposed;
+  }
+
+  Pages pages{8};
+  pinwatch_cache* cache = nullptr;
+};
+
+TEST_F(VerbsCache, WithoutPinwatchAWriteAfterARemapSucceedsAndNeverArrives) {
+  const loopback::Owned<ibv_mr> region(ibv_reg_mr(device->domain(), pages.at(), kPage,
+                                                  IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE),
+                                       ibv_dereg_mr);
+  munmap(pages.at(), kPage);
+  map_again(pages.at(), kPage);
+  EXPECT_EQ(device->write_as_peer(pages.at(), region->rkey, "x"), IBV_WC_SUCCESS);
+  EXPECT_EQ(*pages.at(), 0);
+}
+
+TEST_F(VerbsCache, TheSecondTransferArrivesInTheNewPages) {
+  open();
+  EXPECT_EQ(transfer_across_a_remap(), PINWATCH_KIND_PINNED);
+}
+
+TEST_F(VerbsCache, AnOldKeyFailsAfterFreeAndFence) {
+  open();
+  const auto [address, rkey] = expose_and_free(4 * kMiB);
+  ASSERT_EQ(pinwatch_fence(cache), 0);
+  EXPECT_EQ(device->write_as_peer(pointer_to(address), rkey, "late"), IBV_WC_REM_ACCESS_ERR);
+}
+
+TEST_F(VerbsCache, AnOldKeyFailsAfterAHalfSizeBlockTookTheAddress) {
+  open();
+  const auto [address, rkey] = expose_and_free(4 * kMiB);
+  const std::unique_ptr<char, void (*)(void*)> half(static_cast<char*>(std::calloc(1, 2 * kMiB)),
+                                                    std::free);
+  ASSERT_TRUE(
+      Range::clamped(address, 4 * kMiB).contains(Range::clamped(address_of(half.get()), 4)));
+  ASSERT_EQ(pinwatch_fence(cache), 0);
+  EXPECT_EQ(device->write_as_peer(half.get(), rkey, "late"), IBV_WC_REM_ACCESS_ERR);
+  EXPECT_EQ(*half, 0);
+}
+
+TEST_F(VerbsCache, WithNoSourceItPagesOnDemandOrDoesNotCache) {
+  with_sources("none", [&] {
+    device.release();  // NOLINT(bugprone-unused-return-value): the parent's
+    device = loopback::Verbs::open();
+    open();
+    const bool paged = device->has_odp();
+    EXPECT_EQ(transfer_across_a_remap(), paged ? PINWATCH_KIND_ODP : PINWATCH_KIND_UNCACHED);
+    EXPECT_EQ(stats_of(cache).hits, paged ? 2U : 0U);
+    EXPECT_EQ(stats_of(cache).regions, paged ? 2U : 0U);
+  });
+}
+
+TEST_F(VerbsCache, ReadOnlyMemoryIsSentButNotWritten) {
+  open(PINWATCH_ODP_OFF);
+  std::strcpy(pages.at(), "text");  // NOLINT(clang-analyzer-security.insecureAPI.strcpy)
+  ASSERT_EQ(mprotect(pages.at(), kPage, PROT_READ), 0);
+  EXPECT_EQ(device->send(pages.at(), 4, Lease(cache, pages.at(), 4)->lkey), "text");
+  pinwatch_lease lease;
+  EXPECT_EQ(pinwatch_acquire(cache, pages.at(), 4, PINWATCH_LOCAL_WRITE, &lease), -EFAULT);
+}
+
+// The lease stays held throughout, so it is the paging that refuses, and no deregistration.
+class VerbsOdp : public VerbsCache {
+ protected:
+  void SetUp() override {
+    VerbsCache::SetUp();
+    if (IsSkipped()) return;
+    if (!device->has_odp()) GTEST_SKIP() << "this device has no on-demand paging";
+    open(PINWATCH_ODP_PREFER);
+    lease.emplace(cache, pages.at(), pages.bytes(), PINWATCH_REMOTE_WRITE);
+    ASSERT_EQ((*lease)->kind, PINWATCH_KIND_ODP);
+    ASSERT_EQ(write(0), IBV_WC_SUCCESS);
+    ASSERT_EQ(write(4), IBV_WC_SUCCESS);
+    ASSERT_EQ(*pages.at(4), 'x');
+  }
+  void TearDown() override {
+    lease.reset();
+    VerbsCache::TearDown();
+  }
+
+  ibv_wc_status write(size_t page) {
+    return device->write_as_peer(pages.at(page), (*lease)->rkey, "x");
+  }
+
+  std::optional<Lease> lease;
+};
+
+TEST_F(VerbsOdp, AWriteToUnmappedPagesFails) {
+  munmap(pages.at(), pages.bytes());
+  EXPECT_EQ(write(0), IBV_WC_REM_ACCESS_ERR);
+}
+
+TEST_F(VerbsOdp, AWriteToTheMissingHalfFails) {
+  munmap(pages.at(), pages.bytes());
+  map_again(pages.at(), pages.bytes() / 2);
+  EXPECT_EQ(write(0), IBV_WC_SUCCESS);
+  EXPECT_EQ(write(4), IBV_WC_REM_ACCESS_ERR);
+}
+
+TEST_F(VerbsOdp, AWriteToReadOnlyPagesFails) {
+  *pages.at() = 0;
+  ASSERT_EQ(mprotect(pages.at(), pages.bytes(), PROT_READ), 0);
+  EXPECT_EQ(write(0), IBV_WC_REM_ACCESS_ERR);
+  EXPECT_EQ(*pages.at(), 0);
+}
+
+TEST_F(VerbsOdp, ATransportWithoutItGetsPinnedPages) {
+  lease.reset();
+  ASSERT_EQ(pinwatch_cache_close(cache), 0);
+  open(PINWATCH_ODP_PREFER, PINWATCH_TRANSPORT_RC | PINWATCH_TRANSPORT_UC);
+  EXPECT_EQ(Lease(cache, pages.at(), 1)->kind, PINWATCH_KIND_PINNED);
+}
+
+}  // namespace
+}  // namespace pinwatch::test

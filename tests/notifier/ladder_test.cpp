@@ -1,0 +1,142 @@
+#include <malloc.h>
+
+#include "tests/support/fake_device.h"
+#include "tests/support/notifier.h"
+#include "tests/support/process.h"
+#include "tests/support/syscall_counter.h"
+
+namespace pinwatch::test {
+namespace {
+
+class Ladder : public testing::Test {
+ protected:
+  void SetUp() override { SKIP_WITHOUT(kBothSources | PINWATCH_HAS_MEMBARRIER); }
+
+  static int rung() { return pinwatch_features() & ~PINWATCH_HAS_MEMBARRIER; }
+
+  // System calls made by a hundred hits, after `prepare` and with `between` before each.
+  template <class Prepare, class Between>
+  static long cost_of_hits(Prepare prepare, Between between) {
+    return count_system_calls([&](auto mark) {
+      void* buffer = prepare();
+      FakeCache cache;
+      const uint32_t key = cache.key(buffer, 100);
+      cache.key(buffer, 100);
+      mark();
+      for (int hit = 0; hit < 100; ++hit) {
+        buffer = between(buffer);
+        if (cache.key(buffer, 100) != key) _exit(1);
+      }
+      mark();
+    });
+  }
+
+  static void* new_page() { return map(nullptr, kPage); }
+  static void* same(void* buffer) { return buffer; }
+};
+
+TEST_F(Ladder, TheEnvironmentTurnsSourcesOff) {
+  with_sources("both", [] { EXPECT_EQ(rung(), kBothSources); });
+  with_sources("hooks", [] { EXPECT_EQ(rung(), PINWATCH_HAS_HOOKS); });
+  with_sources("kernel", [] { EXPECT_EQ(rung(), PINWATCH_HAS_KERNEL | PINWATCH_ALWAYS_PROBES); });
+  with_sources("none", [] {
+    EXPECT_EQ(rung(), 0);
+    EXPECT_EQ(pinwatch_watch(Notifier(), Pages(1).at(), 1, 1), -EOPNOTSUPP);
+  });
+}
+
+TEST_F(Ladder, ABadVariableIsNamedAndNothingOpens) {
+  for (const char* name : {"PINWATCH_SOURCES", "PINWATCH_STRICT"}) {
+    in_child([&] {
+      setenv(name, "maybe", 1);
+      pinwatch_notifier* notifier = nullptr;
+      testing::internal::CaptureStderr();
+      EXPECT_EQ(pinwatch_notifier_open(&notifier), -EINVAL);
+      EXPECT_NE(testing::internal::GetCapturedStderr().find(name), std::string::npos);
+      EXPECT_THROW(FakeCache(), std::system_error);
+    });
+  }
+}
+
+TEST_F(Ladder, AHitMakesNoSystemCall) { EXPECT_EQ(cost_of_hits(new_page, same), 0); }
+
+TEST_F(Ladder, AHitOnStaticDataOrTheMainStackMakesNoneEither) {
+  static std::array<char, 100000> data;
+  EXPECT_EQ(cost_of_hits([] { return &data[50000]; }, same), 0);
+  std::array<char, 100> local{};
+  EXPECT_EQ(cost_of_hits([&] { return local.data(); }, same), 0);
+}
+
+TEST_F(Ladder, AHitAfterGlibcsFreeProbesOnce) {
+  const auto block = [] { return std::malloc(100); };
+  const auto recycle = [](void* old) {
+    std::free(old);
+    return std::malloc(100);
+  };
+  EXPECT_EQ(cost_of_hits(block, recycle), 100);
+  int round = 0;
+  EXPECT_EQ(cost_of_hits(block, [&](void* old) { return round++ == 0 ? recycle(old) : old; }), 1);
+}
+
+TEST_F(Ladder, StrictAlwaysProbes) {
+  const auto strictly = [] {
+    setenv("PINWATCH_STRICT", "1", 1);
+    return new_page();
+  };
+  EXPECT_EQ(cost_of_hits(strictly, same), 100);
+}
+
+TEST_F(Ladder, ARawReleaseTurnsProbingOnAndGlibcsOwnDoNot) {
+  in_child([] {
+    FakeCache cache;
+    for (const size_t bytes : {100 * kKiB, 2 * kMiB, 64 * kMiB}) {
+      void* block = std::malloc(bytes);
+      cache.key(block, std::min(bytes, kMiB));
+      std::free(block);
+      malloc_trim(0);
+    }
+    const Pages pages(2000);
+    cache.key(pages.at(), 2 * kPage);
+    munmap(pages.at(1), 1999 * kPage);
+    EXPECT_EQ(cache.stats().invalidations, 4U);
+    EXPECT_EQ(rung(), kBothSources);
+    cache.key(pages.at());
+    raw_munmap(pages.at(), kPage);
+    EXPECT_EQ(cache.stats().invalidations, 5U);
+    EXPECT_EQ(rung(), kBothSources | PINWATCH_ALWAYS_PROBES);
+  });
+}
+
+TEST_F(Ladder, AThreadsStackIsCachedOnlyWithTheKernelSource) {
+  const auto kind_of_other_threads_stack = [] {
+    FakeCache cache;
+    std::atomic<char*> buffer{nullptr};
+    std::thread owner([&] {
+      std::array<char, 100> local{};
+      buffer = local.data();
+      eventually([&] { return buffer == nullptr; });
+    });
+    eventually([&] { return buffer != nullptr; });
+    const uint32_t kind = Lease(cache, buffer, 100)->kind;
+    buffer = nullptr;
+    owner.join();
+    return kind;
+  };
+  EXPECT_EQ(kind_of_other_threads_stack(), PINWATCH_KIND_PINNED);
+  with_sources("hooks", [&] { EXPECT_EQ(kind_of_other_threads_stack(), PINWATCH_KIND_UNCACHED); });
+}
+
+TEST_F(Ladder, AFileIsCachedOnlyWithHooks) {
+  const auto kind_of_file = [] {
+    const int file = memfd_create("test", 0);
+    must(ftruncate(file, static_cast<off_t>(kPage)) == 0, "ftruncate");
+    const Pages pages(1, MAP_SHARED, file);
+    close(file);
+    return Lease(FakeCache(), pages.at(), 1)->kind;
+  };
+  EXPECT_EQ(kind_of_file(), PINWATCH_KIND_PINNED);
+  with_sources("kernel", [&] { EXPECT_EQ(kind_of_file(), PINWATCH_KIND_UNCACHED); });
+}
+
+}  // namespace
+}  // namespace pinwatch::test

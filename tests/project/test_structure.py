@@ -1,0 +1,60 @@
+"""The layers, and what the libraries need and export."""
+import os
+import re
+import subprocess
+import unittest
+from pathlib import Path
+
+TOP = Path(__file__).resolve().parents[2]
+LIB = Path(os.environ["PINWATCH_BUILD"]) / "lib"
+
+MAY_INCLUDE = {
+    "base": set(),
+    "notifier": {"base"},
+    "hooks": {"base", "notifier"},
+    "cache": {"base", "notifier"},
+    "adapters": {"base", "notifier", "hooks", "cache"},
+    "tools": {"base", "notifier"},
+    "examples": set(),
+}
+
+
+def output(*command):
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def exported(library):
+    return {line.split()[-1] for line in output("nm", "-D", "--defined-only", LIB / library).splitlines()}
+
+
+class Structure(unittest.TestCase):
+    def test_includes_follow_the_layers(self):
+        for layer, below in MAY_INCLUDE.items():
+            files = [path for path in (TOP / layer).rglob("*") if path.suffix in (".h", ".cpp", ".c")]
+            self.assertTrue(files, layer)
+            for path in files:
+                for name in re.findall(r'#\s*include\s*["<]([^">]+)', path.read_text()):
+                    first = name.split("/")[0]
+                    if first in (*MAY_INCLUDE, "tests", ".."):
+                        self.assertIn(first, below | {layer}, f"{path} includes {name}")
+
+    def test_the_libraries_load_with_libc_and_the_cxx_runtime_alone(self):
+        for library in ("libpinwatch.so", "libpinwatch-preload.so"):
+            needed = set(re.findall(r"NEEDED\s+(\S+?)\.so", output("objdump", "-p", LIB / library)))
+            self.assertIn("libc", needed)
+            others = {name for name in needed if not name.startswith("ld-linux")}
+            self.assertLessEqual(others, {"libc", "libm", "libstdc++", "libgcc_s", "libpinwatch"})
+
+    def test_exports_are_the_header_and_the_hooks(self):
+        header = re.sub(r"/\*.*?\*/", "", (TOP / "include/pinwatch/pinwatch.h").read_text(), flags=re.S)
+        declared = set(re.findall(r"\b(pinwatch_\w+)\(", header))
+        table = re.search(r"kSymbols = .*?\}\);", (TOP / "hooks/symbols.h").read_text(), re.S).group()
+        hooks = set(re.findall(r'"(\w+)"', table))
+        symbols = exported("libpinwatch.so")
+        self.assertEqual({name.split("@@")[0] for name in symbols if re.search(r"@@PINWATCH_\d", name)}, declared)
+        self.assertEqual({name for name in symbols if "PINWATCH_" not in name}, hooks)
+        self.assertLessEqual(hooks, exported("libpinwatch-preload.so"))
+
+
+if __name__ == "__main__":
+    unittest.main()

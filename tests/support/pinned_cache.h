@@ -1,0 +1,57 @@
+// The oracle for "never stale": real pinned pages, read by the kernel through a fixed buffer.
+#pragma once
+
+#include <array>
+
+#include "examples/loopback/io_uring.h"
+#include "tests/support/fake_device.h"
+
+namespace pinwatch::test {
+
+inline bool has_io_uring() {
+  io_uring ring{};
+  if (io_uring_queue_init(1, &ring, 0) != 0) return false;
+  io_uring_queue_exit(&ring);
+  return true;
+}
+
+#define SKIP_WITHOUT_IO_URING() \
+  if (!pinwatch::test::has_io_uring()) GTEST_SKIP() << "the kernel refuses io_uring"
+
+// Writes a number that was never used before into every page, and returns whether `device` reads
+// the same through `key`.
+inline bool arrives(loopback::Device& device, char* buffer, size_t bytes, uint32_t key) {
+  static std::atomic<uint64_t> stamps{0};
+  const uint64_t stamp = ++stamps;
+  for (size_t offset = 0; offset + sizeof(stamp) <= bytes; offset += kPage) {
+    std::memcpy(buffer + offset, &stamp, sizeof(stamp));
+  }
+  std::memcpy(buffer + bytes - sizeof(stamp), &stamp, sizeof(stamp));
+  return device.send(buffer, bytes, key) == std::string_view(buffer, bytes);
+}
+
+class PinnedCache {
+ public:
+  explicit PinnedCache(const pinwatch_cache_options& options = default_options()) {
+    errno = -pinwatch_cache_open_io_uring(ring_.descriptor(), &options, &cache_);
+    must(errno == 0, "pinwatch_cache_open_io_uring");
+  }
+  ~PinnedCache() { EXPECT_EQ(pinwatch_cache_close(cache_), 0); }
+  PinnedCache(const PinnedCache&) = delete;
+  PinnedCache& operator=(const PinnedCache&) = delete;
+
+  operator pinwatch_cache*() const { return cache_; }  // NOLINT(google-explicit-constructor)
+  loopback::IoUring& ring() { return ring_; }
+  [[nodiscard]] pinwatch_stats stats() const { return stats_of(cache_); }
+
+  bool delivers(char* buffer, size_t bytes) {
+    const Lease lease(cache_, buffer, bytes, PINWATCH_LOCAL_WRITE);
+    return arrives(ring_, buffer, bytes, lease->lkey);
+  }
+
+ private:
+  loopback::IoUring ring_;
+  pinwatch_cache* cache_ = nullptr;
+};
+
+}  // namespace pinwatch::test

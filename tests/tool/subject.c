@@ -1,0 +1,62 @@
+/* An unmodified program for the tool to watch. It does not link pinwatch. */
+#define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier) */
+#include <liburing.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <malloc.h>
+
+enum { kBytes = 65536 };
+
+static struct io_uring ring;
+
+static void check(int failed) {
+  if (failed) abort();
+}
+
+static void* new_buffer(void) {
+  void* buffer = mmap(NULL, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  check(buffer == MAP_FAILED);
+  return buffer;
+}
+
+__attribute__((noinline)) static void pin(const char* how, void* buffer) {
+  const struct iovec range = {buffer, kBytes};
+  check(io_uring_queue_init(1, &ring, 0));
+  if (strcmp(how, "syscall") == 0) {
+    check(syscall(SYS_io_uring_register, ring.ring_fd, IORING_REGISTER_BUFFERS, &range, 1) != 0);
+  } else if (strcmp(how, "update") == 0) {
+    check(io_uring_register_buffers_sparse(&ring, 8));
+    check(io_uring_register_buffers_update_tag(&ring, 5, &range, NULL, 1) != 1);
+  } else {
+    check(io_uring_register_buffers(&ring, &range, 1));
+  }
+  printf("%p %d\n", buffer, getpid());
+}
+
+__attribute__((noinline)) static void guilty_function(void* buffer) {
+  check(munmap(buffer, kBytes)); /* the guilty line */
+}
+
+int main(int argc, char** argv) {
+  const char* how = argc > 1 ? argv[1] : "";
+  if (strcmp(how, "flood") == 0) {
+    for (long round = strtol(argv[2], NULL, 10); round > 0; --round) guilty_function(new_buffer());
+  } else if (strcmp(how, "trim") == 0) {
+    void* block = malloc(kBytes);
+    pin(how, block);
+    free(block); /* the freeing line */
+    malloc_trim(0);
+  } else {
+    void* buffer = new_buffer();
+    pin(how, buffer);
+    if (strcmp(how, "unregister") == 0) check(io_uring_unregister_buffers(&ring));
+    if (strcmp(how, "exit") == 0) io_uring_queue_exit(&ring);
+    guilty_function(buffer);
+  }
+  return 0;
+}

@@ -1,0 +1,177 @@
+"""`pinwatch run`, from a copy that was installed and then moved to a path with a space."""
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import unittest
+from pathlib import Path
+
+BUILD = Path(os.environ["PINWATCH_BUILD"])
+SUBJECT = BUILD / "tests/subject"
+SOURCE = Path(__file__).with_name("subject.c")
+
+
+def setUpModule():
+    global scratch, prefix, tool
+    scratch = Path(tempfile.mkdtemp())
+    unittest.addModuleCleanup(shutil.rmtree, scratch)
+    subprocess.run(["cmake", "--install", BUILD, "--prefix", scratch / "first"], check=True, capture_output=True)
+    prefix = (scratch / "first").rename(scratch / "moved here")
+    tool = prefix / "bin/pinwatch"
+
+
+def run(*words, env=None, **more):
+    return subprocess.run([tool, *words], env={**os.environ, **(env or {})}, capture_output=True,
+                          text=True, errors="replace", timeout=120, **more)
+
+
+def trace(*command, flags=(), env=None):
+    path = scratch / "trace.jsonl"
+    result = run("run", *flags, "--json", path, "--", *command, env=env)
+    assert result.returncode == 0, result.stderr
+    return result, [json.loads(line) for line in path.read_text().splitlines()]
+
+
+def size(event):
+    return int(event["end"], 16) - int(event["start"], 16)
+
+
+def line_of(mark):
+    return next(n for n, line in enumerate(SOURCE.read_text().splitlines(), 1) if mark in line)
+
+
+class Installation(unittest.TestCase):
+    def test_a_c_program_builds_and_runs_against_it(self):
+        self.assertTrue((prefix / "lib/libpinwatch-preload.so").exists())
+        program = "#include <pinwatch/pinwatch.h>\nint main(void) { return !(pinwatch_features() & PINWATCH_HAS_HOOKS); }\n"
+        subprocess.run(["cc", "-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror", "-xc", "-", "-o", scratch / "user",
+                        "-I", prefix / "include", "-L", prefix / "lib", "-lpinwatch"], input=program, text=True, check=True)
+        subprocess.run([scratch / "user"], env={"LD_LIBRARY_PATH": prefix / "lib"}, check=True)
+
+    def test_the_installed_libraries_are_the_ones_loaded(self):
+        mapped = [line for line in run("run", "--", "cat", "/proc/self/maps").stdout.splitlines() if "libpinwatch" in line]
+        self.assertTrue(mapped)
+        self.assertTrue(all(str(prefix) in line for line in mapped), mapped)
+
+
+class Events(unittest.TestCase):
+    def test_an_unmap_under_a_fixed_buffer_names_the_guilty_line(self):
+        for how, index in (("liburing", 0), ("syscall", 0), ("update", 5)):
+            with self.subTest(how):
+                result, (event,) = trace(SUBJECT, how)
+                address, pid = result.stdout.split()
+                self.assertEqual((event["type"], event["cause"], event["source"]), ("invalidation", "unmapped", "hook"))
+                self.assertEqual((event["start"], size(event)), (address, 65536))
+                self.assertEqual((event["pid"], event["tid"]), (int(pid), int(pid)))
+                top = event["stack"][0]
+                self.assertEqual((top["function"], top["line"]), ("guilty_function", line_of("the guilty line")))
+                hit = event["registration"]
+                self.assertEqual((hit["kind"], hit["lkey"]), ("io_uring", index))
+                self.assertIn("pin", [frame.get("function") for frame in hit["stack"]])
+                self.assertIn(f"invalidation: unmapped {address}-", result.stderr)
+                self.assertIn("guilty_function at ", result.stderr)
+                self.assertIn("summary: 1 registration, 1 invalidation", result.stderr)
+
+    def test_a_buffer_that_was_unregistered_is_no_invalidation(self):
+        for how in ("unregister", "exit"):
+            self.assertEqual(trace(SUBJECT, how)[1], [])
+
+    def test_a_kernel_event_gets_the_stack_of_the_free_before_it(self):
+        event = trace(SUBJECT, "trim")[1][0]
+        self.assertEqual(event["source"], "kernel")
+        self.assertEqual(event["stack"][0]["line"], line_of("the freeing line"))
+
+    def test_the_kernel_source_alone_reports_too(self):
+        (event,) = trace(SUBJECT, "liburing", env={"PINWATCH_SOURCES": "kernel"})[1]
+        self.assertEqual((event["source"], event["tid"], event["stack"]), ("kernel", 0, []))
+
+    def test_a_linked_programs_cache_is_reported_once(self):
+        _, events = trace(BUILD / "examples/stale-demo", "pinwatch", flags=["--all"])
+        self.assertEqual([event["type"] for event in events if size(event) == 256 << 10], ["invalidation"] * 3)
+
+    def test_all_shows_pythons_64_mib_going_away(self):
+        for preload in ("", "libjemalloc.so.2"):
+            with self.subTest(preload):
+                def large(code):
+                    result, events = trace(sys.executable, "-c", code + "; import os; os._exit(0)",
+                                           flags=["--all"], env={"LD_PRELOAD": preload})
+                    return result, [event for event in events if size(event) >= 64 << 20 and event["cause"] != "replaced"]
+                self.assertEqual(large("b = bytearray(1 << 26)")[1], [])
+                result, (event,) = large("b = bytearray(1 << 26); del b")
+                self.assertEqual(event["type"], "release")
+                self.assertIn(preload or "python", event["stack"][0]["module"])
+                self.assertIn(f"release: {event['cause']} {event['start']}-", result.stderr)
+
+    def test_written_plus_lost_is_what_happened(self):
+        def total(rounds):
+            return sum(event.get("count", 1) for event in trace(SUBJECT, "flood", str(rounds), flags=["--all"])[1])
+        self.assertEqual(total(60000) - total(0), 60000)
+
+    def test_a_programs_name_stays_text(self):
+        odd = os.fsencode(scratch) + b"/a\x1b[31m\n\xff\"b"
+        shutil.copy(SUBJECT, odd)
+        result, (event,) = trace(odd, "liburing")
+        self.assertNotIn("\x1b", result.stderr)
+        self.assertIn("a\\x1b[31m\\x0a", result.stderr)
+        self.assertTrue(event["stack"][0]["module"].endswith('a\x1b[31m\n\ufffd"b'))
+
+
+class TheProgramKeeps(unittest.TestCase):
+    def test_its_streams_arguments_and_status(self):
+        result = run("run", "--", "sh", "-c", 'cat; printf "[%s]" "$@"; echo err >&2; exit 7', "sh", "--all", "--", "", "[a,b]", input="in")
+        self.assertEqual((result.returncode, result.stdout), (7, "in[--all][--][][a,b]"))
+        self.assertTrue(result.stderr.startswith("err\npinwatch: summary: "), result.stderr)
+
+    def test_its_death_by_a_signal(self):
+        self.assertEqual(run("run", "--", "sh", "-c", "kill -TERM $$").returncode, -signal.SIGTERM)
+
+    def test_its_signal_mask_and_its_first_free_descriptor(self):
+        command = [sys.executable, "-c", "import os, signal; print(os.dup(0), signal.pthread_sigmask(0, []))"]
+        self.assertEqual(run("run", "--all", "--", *command, input="").stdout, "3 set()\n")
+
+    def test_signals_sent_to_the_tool(self):
+        script = 'trap "exit 42" TERM; echo ready; while :; do sleep 0.05; done'
+        with subprocess.Popen([tool, "run", "--", "sh", "-c", script], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+            process.stdout.readline()
+            process.terminate()
+            self.assertEqual(process.wait(60), 42)
+
+
+class BadInput(unittest.TestCase):
+    def refused(self, status, message, *words, env=None):
+        result = run(*words, env=env)
+        self.assertEqual((result.returncode, result.stdout), (status, ""))
+        self.assertRegex(result.stderr, rf"\Apinwatch: .*{message}.*\n\Z")
+
+    def test_usage(self):
+        self.refused(2, "usage")
+        self.refused(2, "usage", "run")
+        self.refused(2, "usage", "run", "--")
+        self.refused(2, "walk", "walk")
+        self.refused(2, "--bogus", "run", "--bogus", "--", "echo", "ran")
+        self.refused(2, "--json", "run", "--json", "--", "echo", "ran")
+
+    def test_environment(self):
+        self.refused(2, "PINWATCH_SOURCES", "run", "--", "echo", "ran", env={"PINWATCH_SOURCES": "all"})
+        self.refused(2, "PINWATCH_STRICT", "run", "--", "echo", "ran", env={"PINWATCH_STRICT": "yes"})
+
+    def test_a_program_that_cannot_run_leaves_an_old_trace_whole(self):
+        old = scratch / "old.jsonl"
+        old.write_text("kept\n")
+        self.refused(127, "no-such-program: No such file", "run", "--json", old, "--", "no-such-program")
+        self.refused(126, "Permission denied", "run", "--", SOURCE)
+        self.assertEqual(old.read_text(), "kept\n")
+
+    def test_a_trace_that_cannot_be_written(self):
+        self.refused(125, "cannot write", "run", "--json", scratch / "no/such", "--", "echo", "ran")
+        self.assertIn("incomplete", run("run", "--json", "/dev/full", "--", SUBJECT, "liburing").stderr)
+
+    def test_a_static_program_is_called_out(self):
+        self.assertIn("nothing was traced", run("run", "--", "/sbin/ldconfig", "--version").stderr)
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace pinwatch::tool {
+
+struct RunOptions {
+  bool all_releases = false;
+  std::optional<std::string> json_path;
+  std::vector<std::string> command;
+};
+
+// `pinwatch run`. Returns the program's exit status.
+int run(const RunOptions& options);
+
+}  // namespace pinwatch::tool

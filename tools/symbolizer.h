@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "tools/event.h"
+
+struct Dwfl;
+struct Dwfl_Module;
+
+namespace pinwatch::tool {
+
+// Names code from the files on disk, so it works after the process has gone.
+class Symbolizer {
+ public:
+  // Several frames, innermost first, where the call was inlined.
+  const std::vector<Frame>& describe(const std::string& path, uint64_t return_offset);
+
+ private:
+  struct Module {
+    std::shared_ptr<Dwfl> session;
+    Dwfl_Module* contents = nullptr;
+    std::map<uint64_t, std::vector<Frame>> frames;
+  };
+
+  static Module open(const std::string& path);
+
+  std::map<std::string, Module> modules_;
+};
+
+}  // namespace pinwatch::tool
