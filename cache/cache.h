@@ -41,7 +41,7 @@ class Cache final : public janitor::Chore {
     ThreadSlots* thread = own_slots;
     Region* region = tables_[rights::class_of(access)].find(start);
     if (region == nullptr || thread == nullptr || !notifier::process.gate.open()) return false;
-    Slot* slot = thread->next;
+    Slot* slot = &thread->slots[thread->next];
     if (!slot->is_free()) return false;
     slot->reserve(region);
     if (!region->beyond_doubt() || !region->serves(start, length, access)) [[unlikely]] {

@@ -22,16 +22,22 @@ constinit ForkWiped<State> state;
 
 [[gnu::constructor]] void load() { state.arm_wipe(); }
 
+// If two threads race here, either result only changes how exactly recency is kept.
+void update_alone(const ThreadSlots* ending) {
+  size_t threads = 0;
+  for (const auto* thread = first_thread(); thread != nullptr; thread = thread->next_record) {
+    if (thread != ending && thread->claimed.load()) ++threads;
+  }
+  for (auto* thread = first_thread(); thread != nullptr; thread = thread->next_record) {
+    thread->alone.store(threads == 1 ? UINT64_MAX : 0, std::memory_order_relaxed);
+  }
+}
+
 bool claim_own_slots() {
   own_slots = state.threads.claim();
   if (own_slots == nullptr) return false;
   SlotRecords::bind_to_this_thread(*own_slots);
-  // Set first, so that of two threads that arrive together the later one clears both.
-  own_slots->alone.store(UINT64_MAX);
-  if (first_thread()->next_record == nullptr) return true;
-  for (auto* thread = first_thread(); thread != nullptr; thread = thread->next_record) {
-    thread->alone.store(0);
-  }
+  update_alone(nullptr);
   return true;
 }
 
@@ -44,7 +50,10 @@ void Slot::answer() {
   janitor::wake();
 }
 
-void ThreadSlots::thread_ends() { own_slots = nullptr; }
+void ThreadSlots::thread_ends() const {
+  own_slots = nullptr;
+  update_alone(this);
+}
 
 SlotRecords::Record* first_thread() { return state.threads.first(); }
 
@@ -53,13 +62,14 @@ Slot* find_free_slot() {
   auto& slots = own_slots->slots;
   const uint32_t used = own_slots->used.load(std::memory_order_relaxed);
   // Onwards from the last one: leases tend to end in the order in which they began.
-  auto index = static_cast<uint32_t>(own_slots->next - slots.data());
-  for (uint32_t tried = 0; tried < used; ++tried, index = index + 1 < used ? index + 1 : 0) {
-    if (slots[index].is_free()) return own_slots->next = &slots[index];
+  size_t& next = own_slots->next;
+  for (uint32_t tried = 0; tried < used; ++tried, next = next + 1 < used ? next + 1 : 0) {
+    if (slots[next].is_free()) return &slots[next];
   }
   if (used == slots.size()) return nullptr;
   own_slots->used.store(used + 1);  // pairs with the load in for_each_slot()
-  return own_slots->next = &slots[used];
+  next = used;
+  return &slots[next];
 }
 
 void prepare_barrier() {

@@ -71,19 +71,19 @@ struct ThreadSlots {
   // Each open cache has a counter. Those beyond that number share the last, which nobody reads.
   static constexpr uint32_t kCounters = 256;
 
-  Slot* next = slots.data();  // the one to try first
+  size_t next = 0;  // the slot to try first
   // All ones while this is the only thread that takes leases. See Cache::kClockStep.
   std::atomic<uint64_t> alone{0};
   std::atomic<uint32_t> used{1};  // the slots beyond were never taken
   std::array<Slot, 120> slots;
   std::array<std::atomic<uint64_t>, kCounters> hits{};
 
-  void thread_ends();
+  void thread_ends() const;
 };
 
 using SlotRecords = ThreadRecords<ThreadSlots>;
 
-// Null until the thread's first hit. After fork it is wiped, like the tables that lead to it.
+// Null until the thread's first hit. After fork it is wiped, and so has no free slot.
 extern PINWATCH_THREAD_LOCAL SlotRecords::Record* own_slots;
 
 // Also makes it own_slots->next. Null if all are taken or there is no memory.

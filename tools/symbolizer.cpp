@@ -24,6 +24,8 @@ std::string demangle(const std::string& name) {
   return readable != nullptr ? readable.get() : name;
 }
 
+std::string text(const char* maybe) { return maybe != nullptr ? maybe : ""; }
+
 Dwarf_Word number_of(Dwarf_Die& entry, unsigned name) {
   Dwarf_Attribute attribute{};
   Dwarf_Word value = 0;
@@ -44,22 +46,25 @@ std::vector<Dwarf_Die> scopes_at(Dwarf_Die* unit, Dwarf_Addr address) {
   return lexical.empty() ? lexical : take(array, dwarf_getscopes_die(lexical.data(), &array));
 }
 
-// `frame` has the outermost function and the innermost line.
-std::vector<Frame> with_inlined_calls(Dwfl_Module* module, Dwarf_Addr call, Frame frame) {
+// Adds the file and line to `frame`, and puts the calls that were inlined there in front of it.
+std::vector<Frame> with_source(Dwfl_Module* module, Dwarf_Addr call, Frame frame) {
   std::vector<Frame> frames;
   Dwarf_Addr bias = 0;
+  // For code that has no debug information, this gives a unit nearby.
   Dwarf_Die* unit = dwfl_module_addrdie(module, call, &bias);
   Dwarf_Files* files = nullptr;
-  if (unit == nullptr || dwarf_getsrcfiles(unit, &files, nullptr) != 0) return {frame};
+  if (unit == nullptr || dwarf_haspc(unit, call - bias) != 1 || dwarf_getsrcfiles(unit, &files, nullptr) != 0) {
+    return {frame};
+  }
+  Dwarf_Line* line = dwarf_getsrc_die(unit, call - bias);
+  if (line != nullptr && dwarf_lineno(line, &frame.line) == 0) frame.file = text(dwarf_linesrc(line, nullptr, nullptr));
   for (Dwarf_Die& scope : scopes_at(unit, call - bias)) {
     const int tag = dwarf_tag(&scope);
-    const char* name = dwarf_diename(&scope);
     if (tag == DW_TAG_subprogram) break;
     if (tag != DW_TAG_inlined_subroutine) continue;
     frames.push_back(frame);
-    frames.back().function = name != nullptr ? name : "";
-    const char* file = dwarf_filesrc(files, number_of(scope, DW_AT_call_file), nullptr, nullptr);
-    frame.file = file != nullptr ? file : "";
+    frames.back().function = text(dwarf_diename(&scope));
+    frame.file = text(dwarf_filesrc(files, number_of(scope, DW_AT_call_file), nullptr, nullptr));
     frame.line = static_cast<int>(number_of(scope, DW_AT_call_line));
   }
   frames.push_back(frame);
@@ -97,11 +102,7 @@ const std::vector<Frame>& Symbolizer::describe(const std::string& path, uint64_t
   // In a stripped file the nearest symbol is often another function's.
   if (name != nullptr && within < symbol.st_size)
     frame.function = demangle({name, std::strcspn(name, "@")});
-  if (Dwfl_Line* line = dwfl_module_getsrc(module.contents, call)) {
-    if (const char* file = dwfl_lineinfo(line, nullptr, &frame.line, nullptr, nullptr, nullptr))
-      frame.file = file;
-  }
-  return entry->second = with_inlined_calls(module.contents, call, frame);
+  return entry->second = with_source(module.contents, call, frame);
 }
 
 }  // namespace pinwatch::tool

@@ -23,12 +23,17 @@ TEST_F(IoUring, DeliversTheNewPagesAfterARemap) {
 
 TEST_F(IoUring, AFenceUnpinsAndKillsTheIndex) {
   PinnedCache cache;
-  const size_t before = status_bytes("VmPin:");
+  const auto kernel_lists_it = [&] {
+    std::ifstream info("/proc/self/fdinfo/" + std::to_string(cache.ring().descriptor()));
+    std::ostringstream entry;
+    entry << static_cast<void*>(pages.at()) << '/' << pages.bytes();
+    return std::string(std::istreambuf_iterator<char>(info), {}).find(entry.str()) != std::string::npos;
+  };
   const uint32_t index = Lease(cache, pages.at(), pages.bytes())->lkey;
-  EXPECT_EQ(status_bytes("VmPin:"), before + pages.bytes());
+  EXPECT_TRUE(kernel_lists_it());
   munmap(pages.at(), pages.bytes());
   ASSERT_EQ(pinwatch_fence(cache), 0);
-  EXPECT_EQ(status_bytes("VmPin:"), before);
+  EXPECT_FALSE(kernel_lists_it());
   EXPECT_THROW(cache.ring().send(pages.at(), 1, index), std::system_error);
 }
 

@@ -110,6 +110,19 @@ TEST_F(Reclaim, ALeaseOutlivesItsThread) {
   EXPECT_TRUE(eventually([&] { return cache.live() == 1; }));
 }
 
+TEST_F(Reclaim, AChildStartsEmptyWithTheCallersOwnBackend) {
+  const uint32_t key = cache.key(pages.at());
+  Lease inherited(cache, pages.at(), 1);
+  in_child([&] {
+    inherited.release();
+    const uint32_t own = cache.key(pages.at());
+    EXPECT_NE(own, key);
+    EXPECT_EQ(cache.key(pages.at()), own);
+    EXPECT_EQ(cache.close(), 0);
+    EXPECT_TRUE(cache.is_live(key));
+  });
+}
+
 TEST_F(Reclaim, TheLeastRecentlyUsedGoesFirst) {
   FakeCache small(limits(3));
   std::array<uint32_t, 3> keys{};

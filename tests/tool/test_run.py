@@ -122,7 +122,7 @@ class Events(unittest.TestCase):
 class TheProgramKeeps(unittest.TestCase):
     def test_its_streams_arguments_and_status(self):
         result = run("run", "--", "sh", "-c", 'cat; printf "[%s]" "$@"; echo err >&2; exit 7', "sh", "--all", "--", "", "[a,b]", input="in")
-        self.assertEqual((result.returncode, result.stdout), (7, "in[--all][--][][a,b]"))
+        self.assertEqual((result.returncode, result.stdout), (7, "in[--all][--][][[a,b]]"))
         self.assertTrue(result.stderr.startswith("err\npinwatch: summary: "), result.stderr)
 
     def test_its_death_by_a_signal(self):

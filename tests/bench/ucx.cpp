@@ -1,0 +1,53 @@
+#include <ucm/api/ucm.h>
+
+extern "C" {
+#include <ucs/memory/rcache.h>
+}
+
+#include "tests/bench/workloads.h"
+
+namespace pinwatch::bench {
+namespace {
+
+class Ucx {
+ public:
+  using Lease = ucs_rcache_region_t*;
+  static inline uint64_t registrations = 0;
+
+  Ucx() {
+    static ucs_rcache_ops_t operations{};
+    operations.mem_reg = [](auto...) {
+      ++registrations;
+      return UCS_OK;
+    };
+    operations.mem_dereg = [](auto...) {};
+    operations.dump_region = [](auto...) {};
+    ucs_rcache_params_t parameters{};
+    parameters.region_struct_size = sizeof(ucs_rcache_region_t);
+    parameters.alignment = parameters.max_alignment = kPage;
+    parameters.ucm_events = UCM_EVENT_VM_UNMAPPED;
+    parameters.ucm_event_priority = 1000;
+    parameters.ops = &operations;
+    parameters.flags = UCS_RCACHE_FLAG_NO_PFN_CHECK;
+    parameters.max_regions = parameters.max_size = parameters.max_unreleased = SIZE_MAX;
+    if (ucs_rcache_create(&parameters, "bench", nullptr, &cache_) != UCS_OK) std::abort();
+  }
+  ~Ucx() { ucs_rcache_destroy(cache_); }
+  Ucx(const Ucx&) = delete;
+  Ucx& operator=(const Ucx&) = delete;
+
+  void acquire(void* address, size_t bytes, Lease& lease) {
+    if (ucs_rcache_get(cache_, address, bytes, test::kReadWrite, nullptr, &lease) != UCS_OK) std::abort();
+  }
+  void release(Lease& lease) { ucs_rcache_region_put(cache_, lease); }
+
+ private:
+  ucs_rcache_t* cache_ = nullptr;
+};
+
+}  // namespace
+}  // namespace pinwatch::bench
+
+extern "C" int run_workloads(int argc, char** argv) {
+  return pinwatch::bench::Workloads<pinwatch::bench::Ucx>::main(argc, argv);
+}
