@@ -39,6 +39,8 @@ void* map_private(size_t bytes, size_t inherited) {
                                 PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (result < 0) return nullptr;
   void* pages = pointer_to(static_cast<uintptr_t>(result));
+  // Large ones are sparse.
+  if (bytes > kLargestChunk) sys::call(SYS_madvise, pages, bytes, MADV_NOHUGEPAGE);
   if (wipe_on_fork(pages, bytes - inherited)) return pages;
   unmap_private(pages, bytes);
   return nullptr;

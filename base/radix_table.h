@@ -5,133 +5,139 @@
 #include <cstdint>
 
 #include "base/arena.h"
+#include "base/hot_atomics.h"
 #include "base/range.h"
 
 namespace pinwatch {
 
-// Maps an address to a T in three loads. One thread at a time changes it, and any thread reads it
-// without a lock. A range that covers a whole 2 MiB block takes one entry there, not 512.
+// Maps a key, such as a page number, to a T in two loads and no branch. One thread at a time changes
+// it, and any thread reads it without a lock. A range takes one root entry for each 256 keys that it
+// covers whole, and all of those share one leaf.
 //
-// What find() returns is a candidate, which the caller must check: the table holds one T for each
-// page, addresses 1 TiB apart share an entry, and a reader can be inside a leaf that is being
-// recycled. Every T ever inserted must therefore stay readable.
+// What it finds is a candidate, which the caller must check: it holds one T for each key, keys that
+// are kKeys apart share an entry, and a reader can be inside a leaf that is being recycled. Every T
+// ever inserted must therefore stay readable.
+//
+// Entries are offsets from the table. So a table of zeroes is empty, and its 8 MiB are only address
+// space. It has no constructor, which would touch them: put it in zeroed memory.
 template <class T>
 class RadixTable {
  public:
-  // The loads pair with the release stores in put() and create_branch().
-  [[nodiscard]] T* find(uintptr_t address) const {
-    const Branch* branch =
-        root_[(address >> kBranchShift) % kRoots].load(std::memory_order_acquire);
-    if (branch == nullptr) return nullptr;
-    const uintptr_t entry =
-        (*branch)[(address >> kBlockShift) % kFanOut].load(std::memory_order_acquire);
-    if (!is_leaf(entry)) return pointer_to<T>(entry);
-    return pointer_to<T>(
-        to_leaf(entry)->entries[(address >> kUnitShift) % kFanOut].load(std::memory_order_acquire));
+  static constexpr size_t kKeys = size_t{1} << 28;
+  static constexpr size_t kMargin = 256;
+
+  // Where there is no entry, the result points at zeroes that belong to no T, and that reach
+  // kMargin bytes to either side. The loads pair with the stores in put().
+  [[gnu::always_inline]] T* find_or_blank(uint32_t key) const {
+    const uint64_t index = hot::plus(key % kFanOut, root(key));
+    const auto& entry = *pointer_to<Entry>(base() + index * sizeof(Entry));
+    return pointer_to<T>(hot::plus(base(), entry));
   }
 
-  // Takes over the pages of `range`. Those for which the arena has no node stay as they were.
-  void insert(Range range, T* item, Arena& arena) {
-    for_each_block(range, [&](Range block, Range part) {
-      Branch* branch = create_branch(block.start, arena);
-      if (branch == nullptr) return;
-      Entry& entry = (*branch)[(block.start >> kBlockShift) % kFanOut];
-      if (part == block) {
-        replace(entry, address_of(item));
-      } else if (Leaf* leaf = create_leaf(entry, arena)) {
-        for_each_entry(*leaf, part, [&](Entry& page) { leaf->set(page, address_of(item)); });
+  [[nodiscard]] T* find(uint32_t key) const {
+    T* item = find_or_blank(key);
+    return address_of(item) != base() ? item : nullptr;
+  }
+
+  // Takes over the keys. Those for which the arena has no leaf stay as they were.
+  void insert(Range keys, T* item, Arena& arena) {
+    const uint64_t value = address_of(item) - base();
+    Leaf* uniform = nullptr;
+    for_each_block(keys, [&](Entry& link, Range part) {
+      if (part.size() == kFanOut) {
+        if (uniform == nullptr) uniform = new_leaf(value, arena);
+        if (uniform != nullptr) attach(link, uniform);
+      } else if (Leaf* leaf = leaf_of_its_own(link, arena)) {
+        for (size_t index = part.start; index < part.end; ++index) leaf->set(index, value);
       }
     });
   }
 
-  // Clears the pages of `range` that still map to `item`.
-  void remove(Range range, const T* item) {
-    for_each_block(range, [&](Range block, Range part) {
-      Branch* branch =
-          root_[(block.start >> kBranchShift) % kRoots].load(std::memory_order_relaxed);
-      if (branch == nullptr) return;
-      Entry& entry = (*branch)[(block.start >> kBlockShift) % kFanOut];
-      if (get(entry) == address_of(item)) put(entry, 0);
-      if (!is_leaf(get(entry))) return;
-      Leaf* leaf = to_leaf(get(entry));
-      for_each_entry(*leaf, part, [&](Entry& page) {
-        if (get(page) == address_of(item)) leaf->set(page, 0);
-      });
-      if (leaf->used == 0) replace(entry, 0);
+  // Clears those of the keys that still map to `item`, which were inserted with the same range.
+  void remove(Range keys, const T* item) {
+    const uint64_t value = address_of(item) - base();
+    for_each_block(keys, [&](Entry& link, Range part) {
+      Leaf* leaf = leaf_at(link);
+      if (leaf == nullptr) return;
+      if (leaf->links > 1) {
+        if (get(leaf->entries[0]) == value) attach(link, nullptr);
+        return;
+      }
+      for (size_t index = part.start; index < part.end; ++index) {
+        if (get(leaf->entries[index]) == value) leaf->set(index, 0);
+      }
+      if (leaf->used == 0) attach(link, nullptr);
     });
   }
 
  private:
-  static constexpr size_t kRoots = 1024;
-  static constexpr size_t kFanOut = 512;
-  static constexpr unsigned kBlockShift = kUnitShift + 9;
-  static constexpr unsigned kBranchShift = kBlockShift + 9;
+  static constexpr size_t kFanOut = 256;
+  static constexpr size_t kRoots = kKeys / kFanOut;
+  using Entry = hot::Word;
 
-  using Entry = std::atomic<uintptr_t>;  // null, a T*, or in a branch a Leaf* plus one
-  using Branch = std::array<Entry, kFanOut>;
-
+  // A leaf with more than one link has the same item in every entry.
   struct Leaf {
     std::array<Entry, kFanOut> entries{};
     size_t used = 0;
+    size_t links = 0;
     Leaf* next_spare = nullptr;
 
-    void set(Entry& entry, uintptr_t value) {
-      used += static_cast<size_t>(value != 0) - static_cast<size_t>(get(entry) != 0);
-      put(entry, value);
-    }
-    void fill(uintptr_t value) {
-      if (value == 0 && used == 0) return;
-      for (Entry& entry : entries) set(entry, value);
+    void set(size_t index, uint64_t value) {
+      used += static_cast<size_t>(value != 0) - static_cast<size_t>(get(entries[index]) != 0);
+      put(entries[index], value);
     }
   };
 
-  static bool is_leaf(uintptr_t entry) { return (entry & 1) != 0; }
-  static Leaf* to_leaf(uintptr_t entry) { return pointer_to<Leaf>(entry - 1); }
-  static uintptr_t get(const Entry& entry) { return entry.load(std::memory_order_relaxed); }
-  static void put(Entry& entry, uintptr_t value) { entry.store(value, std::memory_order_release); }
+  static uint64_t get(const Entry& entry) { return entry.load(std::memory_order_relaxed); }
+  static void put(Entry& entry, uint64_t value) { entry.store(value, std::memory_order_release); }
 
+  [[nodiscard]] uintptr_t base() const { return address_of(blank_.data()); }
+  [[nodiscard]] Entry& root(uint32_t key) const {
+    return *reinterpret_cast<Entry*>(const_cast<uint64_t*>(&root_[key / kFanOut % kRoots]));
+  }
+
+  // `visit` gets a root entry, and the indexes in its leaf.
   template <class Visit>
-  static void for_each_block(Range range, Visit visit) {
-    constexpr size_t kBlock = size_t{1} << kBlockShift;
-    const Range blocks = range.aligned(kBlock);
-    for (uintptr_t start = blocks.start; start < blocks.end; start += kBlock) {
-      const Range block{start, start + kBlock};
-      visit(block, block.intersection(range));
+  void for_each_block(Range keys, Visit visit) {
+    for (Range rest = Range::clamped(keys.start, std::min(keys.size(), kKeys)); !rest.empty();) {
+      const Range block = Range{rest.start, rest.start + 1}.aligned(kFanOut);
+      visit(root(static_cast<uint32_t>(rest.start)), rest.intersection(block).rebased(block.start, 0));
+      rest = rest.after(block);
     }
   }
 
-  template <class Visit>
-  static void for_each_entry(Leaf& leaf, Range part, Visit visit) {
-    const Range units = part.units();
-    for (uintptr_t unit = units.start; unit < units.end; ++unit)
-      visit(leaf.entries[unit % kFanOut]);
+  Leaf* leaf_at(const Entry& link) const {
+    return get(link) != 0 ? pointer_to<Leaf>(base() + get(link) * sizeof(Entry)) : nullptr;
   }
 
-  Branch* create_branch(uintptr_t address, Arena& arena) {
-    std::atomic<Branch*>& link = root_[(address >> kBranchShift) % kRoots];
-    if (link.load(std::memory_order_relaxed) == nullptr) {
-      link.store(arena.create<Branch>(), std::memory_order_release);
-    }
-    return link.load(std::memory_order_relaxed);
-  }
-
-  Leaf* create_leaf(Entry& entry, Arena& arena) {
-    if (is_leaf(get(entry))) return to_leaf(get(entry));
-    Leaf* leaf = leaves_.take(arena);
-    if (leaf == nullptr) return nullptr;
-    leaf->fill(get(entry));
-    put(entry, address_of(leaf) + 1);
+  Leaf* new_leaf(uint64_t value, Arena& arena) {
+    auto* leaf = spares_ != nullptr ? std::exchange(spares_, spares_->next_spare) : arena.create<Leaf>();
+    if (leaf == nullptr || (value == 0 && leaf->used == 0)) return leaf;
+    for (Entry& entry : leaf->entries) put(entry, value);
+    leaf->used = value != 0 ? kFanOut : 0;
     return leaf;
   }
 
-  void replace(Entry& entry, uintptr_t value) {
-    const uintptr_t old = get(entry);
-    put(entry, value);
-    if (is_leaf(old)) leaves_.give_back(to_leaf(old));
+  Leaf* leaf_of_its_own(Entry& link, Arena& arena) {
+    Leaf* old = leaf_at(link);
+    if (old != nullptr && old->links == 1) return old;
+    Leaf* leaf = new_leaf(old != nullptr ? get(old->entries[0]) : 0, arena);
+    if (leaf != nullptr) attach(link, leaf);
+    return leaf;
   }
 
-  std::array<std::atomic<Branch*>, kRoots> root_{};
-  Pool<Leaf> leaves_;
+  void attach(Entry& link, Leaf* leaf) {
+    Leaf* old = leaf_at(link);
+    if (leaf != nullptr) ++leaf->links;
+    put(link, leaf != nullptr ? (address_of(leaf) - base()) / sizeof(Entry) : 0);
+    if (old != nullptr && --old->links == 0) old->next_spare = std::exchange(spares_, old);
+  }
+
+  // Plain words, because std::atomic has a constructor.
+  alignas(64) std::array<std::byte, kMargin> margin_;
+  std::array<uint64_t, kFanOut> blank_;
+  std::array<uint64_t, kRoots> root_;
+  Leaf* spares_;
 };
 
 }  // namespace pinwatch

@@ -84,12 +84,34 @@ int open(const pinwatch_cache_options* options, pinwatch_cache** cache, UseBacke
   if (!bytes || (access & ~rights::kKnown) != 0 || options.flags >= kBothFlags) return -EINVAL;
   if (const int error = check(cache)) return error;
   return cache->get().acquire(
-      {*bytes, rights::with_implied(access), options.flags, options.argument}, *lease);
+      {*bytes, access, rights::with_implied(access), options.flags, options.argument}, *lease);
 }
 
-[[gnu::noinline]] void release_counted(const Region& region) {
+[[gnu::noinline]] int acquire_in_any_slot(pinwatch_cache* cache, const void* address, size_t length,
+                                          uint32_t access, pinwatch_lease* lease,
+                                          const pinwatch_acquire_options* options) {
+  if (cache != nullptr && lease != nullptr &&
+      cache->get().try_any_slot(address_of(address), length, access, *lease)) {
+    return 0;
+  }
+  return acquire_slowly(cache, address, length, access, lease, options);
+}
+
+[[gnu::always_inline]] inline int acquire(pinwatch_cache* cache, const void* address, size_t length,
+                                          uint32_t access, pinwatch_lease* lease,
+                                          const pinwatch_acquire_options* options) {
+  // Neither is null if they have a bit in common, as nearly all pairs of pointers do.
+  if ((address_of(cache) & address_of(lease)) != 0 &&
+      cache->get().try_first_slot(address_of(address), length, access, *lease)) [[likely]] {
+    return 0;
+  }
+  return acquire_in_any_slot(cache, address, length, access, lease, options);
+}
+
+[[gnu::noinline]] void release_counted(pinwatch_lease& lease) {
+  auto* region = static_cast<Region*>(const_cast<pinwatch_region*>(std::exchange(lease, {}).region));
   // A region that was inherited through fork is all zero.
-  if (region.cache != nullptr) region.cache->release_counted(const_cast<Region&>(region));
+  if (region != nullptr && region->cache() != nullptr) region->cache()->release_counted(*region);
 }
 
 }  // namespace
@@ -135,35 +157,26 @@ PINWATCH_EXPORT int pinwatch_cache_close(pinwatch_cache* cache) {
 
 PINWATCH_EXPORT int pinwatch_acquire(pinwatch_cache* cache, const void* address, size_t length,
                                      uint32_t access, pinwatch_lease* lease) {
-  if (cache != nullptr && lease != nullptr &&
-      cache->get().try_hit(address_of(address), length, access, *lease)) [[likely]] {
-    return 0;
-  }
-  return acquire_slowly(cache, address, length, access, lease, nullptr);
+  return acquire(cache, address, length, access, lease, nullptr);
 }
 
 PINWATCH_EXPORT int pinwatch_acquire_ex(pinwatch_cache* cache, const void* address, size_t length,
                                         uint32_t access, const pinwatch_acquire_options* options,
                                         pinwatch_lease* lease) {
-  const bool may_hit = options == nullptr || (options->size == sizeof(*options) &&
-                                              options->flags <= PINWATCH_LOOKUP_ONLY);
-  if (may_hit && cache != nullptr && lease != nullptr &&
-      cache->get().try_hit(address_of(address), length, access, *lease)) [[likely]] {
-    return 0;
-  }
-  return acquire_slowly(cache, address, length, access, lease, options);
+  const bool may_hit =
+      options == nullptr || (options->size == sizeof(*options) && options->flags <= PINWATCH_LOOKUP_ONLY);
+  return may_hit ? acquire(cache, address, length, access, lease, options)
+                 : acquire_slowly(cache, address, length, access, lease, options);
 }
 
 PINWATCH_EXPORT void pinwatch_release(pinwatch_lease* lease) {
-  if (lease == nullptr || lease->region == nullptr) return;
-  const auto* region = static_cast<const Region*>(lease->region);
+  if (lease == nullptr) return;
   auto* slot = pointer_to<Slot>(lease->opaque[0]);
-  *lease = {};
   if (slot == nullptr) [[unlikely]] {
-    release_counted(*region);
-  } else if (slot->holds(region)) {  // not in a child, whose slots are wiped
-    slot->release();
+    return release_counted(*lease);
   }
+  *lease = {};
+  slot->release();
 }
 
 PINWATCH_EXPORT int pinwatch_invalidate(pinwatch_cache* cache, const void* address, size_t length) {

@@ -20,6 +20,7 @@ namespace pinwatch::cache {
 
 struct Request {
   Range bytes;
+  uint32_t asked = 0;
   uint32_t access = 0;  // with the implied rights
   uint64_t flags = 0;
   void* argument = nullptr;
@@ -33,24 +34,28 @@ struct Request {
 // 3. The registry's lock may be taken under it, never the other way round.
 class Cache final : public janitor::Chore {
  public:
+  // In zeroed memory only.
   explicit Cache(const Setup& setup);
 
-  // The whole of a usual hit. If it says no, acquire() decides.
-  [[gnu::always_inline]] bool try_hit(uintptr_t start, size_t length, uint32_t access,
-                                      pinwatch_lease& lease) {
-    ThreadSlots* thread = own_slots;
-    Region* region = tables_[rights::class_of(access)].find(start);
-    if (region == nullptr || thread == nullptr || !notifier::process.gate.open()) return false;
-    Slot* slot = &thread->slots[thread->next];
-    if (!slot->is_free()) return false;
-    slot->reserve(region);
-    if (!region->beyond_doubt() || !region->serves(start, length, access)) [[unlikely]] {
-      slot->release();
+  // The whole of the commonest hit, in which the thread's first slot is free. If it says no, that
+  // slot may be left reserved, for try_any_slot() to clear: a call here would cost a stack frame.
+  [[gnu::always_inline]] bool try_first_slot(uintptr_t start, size_t length, uint32_t access,
+                                             pinwatch_lease& lease) {
+    ThreadSlots& thread = *own_slots;
+    Slot& slot = thread.slots[0];
+    if (!slot.is_free()) return false;
+    auto& region = static_cast<Region&>(*table_.find_or_blank(key_of(start, access)));
+    slot.reserve(&region);
+    if (!hot::equals(region.gate_seen, notifier::process.gate.word()) ||
+        !region.ready_for(start, length, access)) {
       return false;
     }
-    finish_hit(*thread, *slot, *region, lease);
+    finish_hit(thread, slot, region, lease);
     return true;
   }
+
+  // Any other hit that needs no probe, no fence and no lock. If it says no, acquire() decides.
+  bool try_any_slot(uintptr_t start, size_t length, uint32_t access, pinwatch_lease& lease);
 
   int acquire(const Request& request, pinwatch_lease& lease);
   void release_counted(Region& region);
@@ -103,35 +108,34 @@ class Cache final : public janitor::Chore {
   };
 
   // The clock steps at each miss, and a hit stamps its region once in a step, so that threads that
-  // share a region do not share writes. A thread that is alone stamps every time.
+  // share a region do not share writes. Near a limit, a thread that is alone stamps every time.
   static constexpr uint64_t kClockStep = 1 << 24;
 
-  [[gnu::always_inline]] void finish_hit(ThreadSlots& thread, Slot& slot, Region& region,
-                                         pinwatch_lease& lease) {
-    constexpr auto kRelaxed = std::memory_order_relaxed;
-    slot.confirm(&region);
+  // Each set of rights sees the pages at an offset of its own, 32 GiB or more from any other's.
+  static uint32_t key_of(uintptr_t address, uint32_t access) {
+    return static_cast<uint32_t>(address >> kUnitShift) + access * ((1U << 24) + 8);
+  }
+  static Range keys_of(const Region& region, uint32_t access) {
+    return Range::clamped(key_of(region.extent().start, access), region.extent().units().size());
+  }
+
+  [[gnu::always_inline]] void finish_hit(ThreadSlots& thread, Slot& slot, const Region& region,
+                                         pinwatch_lease& lease) const {
+    slot.confirm();
     lease.region = &region;
     lease.opaque[0] = address_of(&slot);
-    std::atomic<uint64_t>& counter = thread.hits[hits_.index()];
-    const uint64_t hits = counter.load(kRelaxed) + 1;
-    counter.store(hits, kRelaxed);
-    const uint64_t clock = clock_.load(kRelaxed);
-    if (region.last_used.load(kRelaxed) < (clock | thread.alone.load(kRelaxed))) {
-      region.last_used.store(clock + hits % kClockStep, kRelaxed);
-    }
+    hot::increment(thread.hits[hits_.index()]);
   }
 
   // lookup.cpp
   bool hit_with_checks(const Request& request, pinwatch_lease& lease);
   bool hit_with_lock(const Request& request, pinwatch_lease& lease);
-  void index(Region& region);
+  void index(Region& region, uint32_t asked);
   void unindex(Region& region);
   void file_by_age(Region& region);
   void unfile(Region& region);
   uint64_t step_clock();
-  RadixTable<Region>& table_of(const Region& region) {
-    return tables_[rights::class_of(region.access)];
-  }
+  void stamp(Region& region, uint64_t gate);
 
   // miss.cpp
   struct Plan {
@@ -148,7 +152,7 @@ class Cache final : public janitor::Chore {
   [[nodiscard]] bool prefers_paging(const notifier::Armed& armed) const;
   int register_as(pinwatch_kind kind, Region& region, const Request& request, Plan plan,
                   bool insist);
-  void publish(std::unique_lock<Lock>& guard, Region& region);
+  void publish(std::unique_lock<Lock>& guard, Region& region, uint32_t asked);
 
   // reclaim.cpp. All but the first and the last need the lock held.
   void hand_over(Region& region);
@@ -168,8 +172,9 @@ class Cache final : public janitor::Chore {
   void make_room(const Region& incoming);
 
   // What a hit reads.
-  std::array<RadixTable<Region>, rights::kClasses> tables_;
+  RadixTable<pinwatch_region> table_;
   alignas(64) std::atomic<uint64_t> clock_{kClockStep};
+  std::atomic<bool> near_limit_{false};
   HitCounter hits_;
 
   // What hooks write.

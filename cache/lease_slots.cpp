@@ -11,7 +11,7 @@ namespace {
 
 using notifier::Gate;
 
-constexpr uint32_t kUnreadCounter = ThreadSlots::kCounters - 1;
+constexpr size_t kUnreadCounter = ThreadSlots::kCounters - 1;
 
 struct State {
   SlotRecords threads;
@@ -19,6 +19,7 @@ struct State {
   std::atomic<bool> prepared{false};
 };
 constinit ForkWiped<State> state;
+constinit ThreadSlots no_slots;
 
 [[gnu::constructor]] void load() { state.arm_wipe(); }
 
@@ -29,44 +30,50 @@ void update_alone(const ThreadSlots* ending) {
     if (thread != ending && thread->claimed.load()) ++threads;
   }
   for (auto* thread = first_thread(); thread != nullptr; thread = thread->next_record) {
-    thread->alone.store(threads == 1 ? UINT64_MAX : 0, std::memory_order_relaxed);
+    thread->alone.store(threads == 1, std::memory_order_relaxed);
   }
 }
 
 bool claim_own_slots() {
-  own_slots = state.threads.claim();
-  if (own_slots == nullptr) return false;
-  SlotRecords::bind_to_this_thread(*own_slots);
+  SlotRecords::Record* record = state.threads.claim();
+  if (record == nullptr) return false;
+  SlotRecords::bind_to_this_thread(*record);
+  own_slots = record;
   update_alone(nullptr);
   return true;
 }
 
 }  // namespace
 
-PINWATCH_THREAD_LOCAL SlotRecords::Record* own_slots = nullptr;
+PINWATCH_THREAD_LOCAL ThreadSlots* own_slots = &no_slots;
 
 void Slot::answer() {
-  wanted_.store(false, std::memory_order_relaxed);
+  if (mood_.load(std::memory_order_relaxed) == 0) {
+    value_.store(0, std::memory_order_relaxed);  // the lease was inherited through fork
+    return;
+  }
+  mood_.store(kQuiet, std::memory_order_relaxed);
   janitor::wake();
 }
 
 void ThreadSlots::thread_ends() const {
-  own_slots = nullptr;
+  own_slots = &no_slots;
   update_alone(this);
 }
 
 SlotRecords::Record* first_thread() { return state.threads.first(); }
 
 Slot* find_free_slot() {
-  if ((own_slots == nullptr || !own_slots->claimed.load()) && !claim_own_slots()) return nullptr;
+  if (own_slots->used.load(std::memory_order_relaxed) == 0 && !claim_own_slots()) return nullptr;
   auto& slots = own_slots->slots;
-  const uint32_t used = own_slots->used.load(std::memory_order_relaxed);
+  const size_t used = own_slots->used.load(std::memory_order_relaxed);
   // Onwards from the last one: leases tend to end in the order in which they began.
   size_t& next = own_slots->next;
-  for (uint32_t tried = 0; tried < used; ++tried, next = next + 1 < used ? next + 1 : 0) {
+  for (size_t tried = 0; tried < used; ++tried, next = next + 1 < used ? next + 1 : 0) {
     if (slots[next].is_free()) return &slots[next];
   }
   if (used == slots.size()) return nullptr;
+  slots[used].prepare();
   own_slots->used.store(used + 1);  // pairs with the load in for_each_slot()
   next = used;
   return &slots[next];

@@ -5,88 +5,88 @@
 // reclaimer pays for it.
 #pragma once
 
+#include <pinwatch/pinwatch.h>
+
 #include <array>
 #include <atomic>
 #include <cstdint>
 #include <span>
 
 #include "base/export.h"
+#include "base/hot_atomics.h"
 #include "base/thread_records.h"
 
 namespace pinwatch::cache {
 
-class Region;
-
 class Slot {
  public:
   // Pairs with the store in release(), which may be another thread's.
-  [[nodiscard]] bool is_free() const { return value_.load(std::memory_order_acquire) == kFree; }
+  [[nodiscard]] bool is_free() const { return hot::equals(value_, kFree); }
 
   // Keeps the region from being reclaimed while the thread checks it.
-  void reserve(const Region* region) {
-    value_.store(address_of(region) + kReserved, std::memory_order_relaxed);
+  void reserve(const pinwatch_region* region) {
+    value_.store(address_of(region), std::memory_order_relaxed);
     std::atomic_signal_fence(std::memory_order_seq_cst);  // pairs with barrier()
   }
 
-  void confirm(const Region* region) {
-    value_.store(address_of(region), std::memory_order_relaxed);
-  }
-
-  [[nodiscard]] bool holds(const Region* region) const {
-    return value_.load(std::memory_order_relaxed) == address_of(region);
-  }
+  void confirm() { hot::set_top_bit(value_); }
 
   void release() {
     value_.store(kFree, std::memory_order_release);       // pairs with the load in look()
     std::atomic_signal_fence(std::memory_order_seq_cst);  // pairs with barrier() after ask()
-    if (wanted_.load(std::memory_order_relaxed)) [[unlikely]] {
+    if (!hot::equals(mood_, kQuiet)) [[unlikely]] {
       answer();
     }
   }
 
   struct Contents {
-    Region* region;  // null if free; may belong to any cache, or to one that has since been closed
-    bool reserved;
+    pinwatch_region* region;  // null if free; may be any cache's, a closed one's or a blank
+    bool reserved;            // and not confirmed
   };
   [[nodiscard]] Contents look() const {
     const uintptr_t value = value_.load(std::memory_order_acquire);
-    return {pointer_to<Region>(value & ~(kFree | kReserved)), (value & kReserved) != 0};
+    return {pointer_to<pinwatch_region>(value & ~(kFree | hot::kTopBit)), value < hot::kTopBit};
   }
 
   // Makes the next release wake the janitor. False if that was so already.
-  bool ask() { return !wanted_.exchange(true); }
+  bool ask() { return mood_.exchange(kAsked) != kAsked; }
+
+  void prepare() {
+    mood_.store(kQuiet, std::memory_order_relaxed);
+    value_.store(kFree, std::memory_order_relaxed);
+  }
 
  private:
-  // Not zero, so that the wiped slots of a child are never taken.
-  static constexpr uintptr_t kFree = 1;
-  static constexpr uintptr_t kReserved = 2;
+  // Zero is a slot that is not prepared, or that fork has wiped. It is never taken.
+  static constexpr uint64_t kFree = 1;
+  static constexpr uint64_t kQuiet = 1;
+  static constexpr uint64_t kAsked = 2;
 
   [[gnu::cold]] void answer();
 
-  std::atomic<uintptr_t> value_{kFree};
-  std::atomic<bool> wanted_{false};
+  hot::Word value_{0};
+  hot::Word mood_{0};
 };
 
 struct ThreadSlots {
   // Each open cache has a counter. Those beyond that number share the last, which nobody reads.
-  static constexpr uint32_t kCounters = 256;
+  static constexpr size_t kCounters = 256;
 
-  size_t next = 0;  // the slot to try first
-  // All ones while this is the only thread that takes leases. See Cache::kClockStep.
-  std::atomic<uint64_t> alone{0};
-  std::atomic<uint32_t> used{1};  // the slots beyond were never taken
   std::array<Slot, 120> slots;
-  std::array<std::atomic<uint64_t>, kCounters> hits{};
+  std::array<hot::Word, kCounters> hits{};
+  size_t next = 0;                 // the slot to try when the first is taken
+  std::atomic<size_t> used{0};     // the slots beyond are not prepared
+  std::atomic<bool> alone{false};  // no other thread takes leases
 
   void thread_ends() const;
 };
 
 using SlotRecords = ThreadRecords<ThreadSlots>;
 
-// Null until the thread's first hit. After fork it is wiped, and so has no free slot.
-extern PINWATCH_THREAD_LOCAL SlotRecords::Record* own_slots;
+// It has no slot before the thread's first hit, and none in the child of a fork.
+[[gnu::visibility("hidden")]] extern PINWATCH_THREAD_LOCAL ThreadSlots* own_slots;
 
-// Also makes it own_slots->next. Null if all are taken or there is no memory.
+// Null if all are taken or there is no memory.
 Slot* find_free_slot();
 
 SlotRecords::Record* first_thread();
@@ -109,13 +109,13 @@ class HitCounter {
  public:
   void open();
   void close() const;
-  [[nodiscard]] uint32_t index() const { return index_; }
+  [[nodiscard]] size_t index() const { return index_; }
   [[nodiscard]] uint64_t total() const;
 
  private:
   [[nodiscard]] uint64_t sum() const;
 
-  uint32_t index_ = 0;
+  size_t index_ = 0;
   uint64_t at_open_ = 0;
 };
 

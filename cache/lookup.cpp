@@ -1,4 +1,4 @@
-// Hits that need more than Cache::try_hit(), and the indexes that they search.
+// Hits that need more than Cache::try_first_slot(), and the indexes that they search.
 #include <cerrno>
 
 #include "cache/cache.h"
@@ -14,12 +14,40 @@ bool usable(Region& region, Range bytes) {
 }
 
 bool matches(const Region& region, const Request& request) {
-  return region.valid() && region.serves(request.bytes.start, request.bytes.size(), request.access);
+  return region.valid() && region.serves(request.bytes, request.access);
 }
 
 }  // namespace
 
 Cache::Cache(const Setup& setup) : setup_(setup) { hits_.open(); }
+
+bool Cache::try_any_slot(uintptr_t start, size_t length, uint32_t access, pinwatch_lease& lease) {
+  Slot& first = own_slots->slots[0];
+  if (const Slot::Contents left = first.look(); left.region != nullptr && left.reserved) first.release();
+  auto* region = static_cast<Region*>(table_.find(key_of(start, access)));
+  Slot* slot = region != nullptr ? find_free_slot() : nullptr;
+  if (slot == nullptr) return false;
+  slot->reserve(region);
+  const uint64_t gate = notifier::process.gate.word();
+  if (!notifier::Gate::is_open(gate) || !region->ready_for(start, length, access)) {
+    slot->release();
+    return false;
+  }
+  if (region->gate_seen.load(std::memory_order_relaxed) != gate) stamp(*region, gate);
+  finish_hit(*own_slots, *slot, *region, lease);
+  return true;
+}
+
+// `gate` is the gate's word from before the clock is read.
+void Cache::stamp(Region& region, uint64_t gate) {
+  constexpr auto kRelaxed = std::memory_order_relaxed;
+  const uint64_t clock = clock_.load(kRelaxed);
+  const bool every_time = near_limit_.load(kRelaxed) && own_slots->alone.load(kRelaxed);
+  if (every_time || region.last_used.load(kRelaxed) < clock) {
+    region.last_used.store(clock + own_slots->hits[hits_.index()].load(kRelaxed) % kClockStep, kRelaxed);
+  }
+  if (!every_time && notifier::Gate::is_open(gate)) region.gate_seen.store(gate, kRelaxed);
+}
 
 int Cache::acquire(const Request& request, pinwatch_lease& lease) {
   if ((request.flags & PINWATCH_BYPASS_CACHE) == 0 &&
@@ -30,7 +58,7 @@ int Cache::acquire(const Request& request, pinwatch_lease& lease) {
 }
 
 bool Cache::hit_with_checks(const Request& request, pinwatch_lease& lease) {
-  Region* region = tables_[rights::class_of(request.access)].find(request.bytes.start);
+  auto* region = static_cast<Region*>(table_.find(key_of(request.bytes.start, request.asked)));
   Slot* slot = region != nullptr ? find_free_slot() : nullptr;
   if (slot == nullptr) return false;
   slot->reserve(region);
@@ -39,18 +67,19 @@ bool Cache::hit_with_checks(const Request& request, pinwatch_lease& lease) {
     slot->release();
     return false;
   }
+  stamp(*region, notifier::Gate::kNeverSeen);
   finish_hit(*own_slots, *slot, *region, lease);
   return true;
 }
 
-// For a thread that is out of slots, and for a region that another one hides in the table.
+// For a thread that is out of slots, and for a region that the table lacks under these rights.
 bool Cache::hit_with_lock(const Request& request, pinwatch_lease& lease) {
   const std::lock_guard guard(lock_);
   Region* region =
       by_address_.find(request.bytes, [&](const Region& other) { return matches(other, request); });
   if (region == nullptr || !usable(*region, request.bytes)) return false;
-  if (table_of(*region).find(request.bytes.start) != region) {
-    table_of(*region).insert(region->extent(), region, arena_);
+  if (table_.find(key_of(request.bytes.start, request.asked)) != region) {
+    table_.insert(keys_of(*region, request.asked), region, arena_);
   }
   if (region->counted_leases.fetch_add(1, std::memory_order_relaxed) == 0) unfile(*region);
   ++counted_leases_;
@@ -60,11 +89,13 @@ bool Cache::hit_with_lock(const Request& request, pinwatch_lease& lease) {
 }
 
 // It comes with the counted lease of the thread that built it.
-void Cache::index(Region& region) {
+void Cache::index(Region& region, uint32_t asked) {
   region.stage = Region::Stage::kIndexed;
   region.IntervalNode<ByAddress>::key = region.extent();
   by_address_.insert(region);
-  table_of(region).insert(region.extent(), &region, arena_);
+  table_.insert(keys_of(region, asked), &region, arena_);
+  near_limit_.store(registered_.regions >= setup_.max_regions / 2 || registered_.bytes >= setup_.max_pinned_bytes / 2,
+                    std::memory_order_relaxed);
   if (!region.is_remote()) return;
   if (region.unwatched) ++unwatched_remote_regions_;
   if (remote_regions_++ == 0 && setup_.idle_time != sys::kNever &&
@@ -76,7 +107,10 @@ void Cache::index(Region& region) {
 void Cache::unindex(Region& region) {
   region.stage = Region::Stage::kRetired;
   by_address_.remove(region);
-  table_of(region).remove(region.extent(), &region);
+  table_.remove(keys_of(region, region.access), &region);
+  if ((region.access & PINWATCH_LOCAL_WRITE) != 0) {
+    table_.remove(keys_of(region, region.access & ~uint32_t{PINWATCH_LOCAL_WRITE}), &region);
+  }
   if (region.counted_leases.load(std::memory_order_relaxed) == 0) unfile(region);
   if (!region.is_remote()) return;
   if (region.unwatched) --unwatched_remote_regions_;
@@ -100,6 +134,7 @@ void Cache::unfile(Region& region) {
 uint64_t Cache::step_clock() {
   const uint64_t clock = clock_.load(std::memory_order_relaxed) + kClockStep;
   clock_.store(clock, std::memory_order_relaxed);
+  notifier::process.gate.next_epoch();
   return clock - 1;
 }
 

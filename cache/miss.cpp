@@ -19,7 +19,7 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
   ++counts_.misses;
   Region* region = pool_.take(arena_);
   if (region == nullptr) return -ENOMEM;
-  region->cache = this;
+  region->set_cache(*this);
   region->stage = Region::Stage::kPrivate;
   region->unwatched = false;
   const Plan aligned = cacheable ? plan(request, setup_.alignment) : exact;
@@ -38,12 +38,12 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
     pool_.give_back(region);
     return error;
   }
-  publish(guard, *region);
+  publish(guard, *region, request.asked);
   lease.region = region;
   return 0;
 }
 
-// The request, widened to the alignment and to the regions of its class that it overlaps.
+// The request, widened to the alignment and to the regions that it overlaps and can merge with.
 Cache::Plan Cache::plan(const Request& request, size_t alignment) {
   const size_t largest = std::min(setup_.max_region_bytes, setup_.max_pinned_bytes);
   Plan plan{request.bytes.aligned(alignment), request.access};
@@ -51,7 +51,7 @@ Cache::Plan Cache::plan(const Request& request, size_t alignment) {
   by_address_.for_each(plan.pages, [&](const Region& other) {
     const Range both = plan.pages.hull(other.extent());
     if (other.valid() && !other.unwatched && both.size() <= largest &&
-        rights::class_of(other.access) == rights::class_of(plan.access)) {
+        rights::can_merge(other.access, plan.access)) {
       plan = {both, plan.access | other.access};
     }
   });
@@ -150,19 +150,19 @@ int Cache::register_as(pinwatch_kind kind, Region& region, const Request& reques
 }
 
 // A region whose pages changed while it was built still has the caller's. It is used once.
-void Cache::publish(std::unique_lock<Lock>& guard, Region& region) {
+void Cache::publish(std::unique_lock<Lock>& guard, Region& region, uint32_t asked) {
   region.counted_leases.store(1, std::memory_order_relaxed);
   ++counted_leases_;
   ++counts_.registrations;
   if (trace::active()) trace::count_registration();
-  if (region.kind == PINWATCH_KIND_UNCACHED || !region.publish()) {
+  if (region.kind == PINWATCH_KIND_UNCACHED || !region.publish_for_hits()) {
     region.kind = PINWATCH_KIND_UNCACHED;
     ++counts_.uncached_registrations;
     return;
   }
   if (region.on_demand) ++counts_.odp_registrations;
   const bool merged = retire_covered_by(region);
-  index(region);
+  index(region, asked);
   if (merged) sweep(guard, {});
 }
 

@@ -42,7 +42,7 @@ bool Cache::retire(Region& region) {
 bool Cache::retire_covered_by(const Region& cover) {
   const uint64_t before = counts_.merges;
   by_address_.for_each(cover.extent(), [&](Region& other) {
-    if (cover.serves(other.extent().start, other.length, other.access) && retire(other))
+    if (cover.serves(other.extent(), other.access) && retire(other))
       ++counts_.merges;
   });
   return counts_.merges != before;
@@ -65,12 +65,12 @@ size_t Cache::scan_slots(Scan scan) {
   size_t bytes = 0;
   for_each_slot([&](Slot& slot) {
     Slot::Contents contents{};
+    Region* region = nullptr;
     sys::poll_until(scan == Scan::kExact ? sys::kNever : 0, [&] {
       contents = slot.look();
-      if (!arena_.contains(contents.region)) contents = {};
-      return !contents.reserved || contents.region->stage != Stage::kRetired;
+      region = arena_.contains(contents.region) ? static_cast<Region*>(contents.region) : nullptr;
+      return region == nullptr || !contents.reserved || region->stage != Stage::kRetired;
     });
-    Region* region = contents.region;
     if (region == nullptr) return;
     if (scan == Scan::kAskAll || region->stage == Stage::kRetired) needs_barrier_ |= slot.ask();
     if (in_slot(*region)) return;

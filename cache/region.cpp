@@ -6,13 +6,13 @@
 namespace pinwatch::cache {
 
 bool Region::changed(const notifier::Change& /*change*/, bool first) {
-  if (first) cache->invalidated(*this);
+  if (first) cache()->invalidated(*this);
   return first;
 }
 
 trace::Registration Region::describe() const {
   bool in_use = counted_leases.load(std::memory_order_relaxed) != 0;
-  for_each_slot([&](const Slot& slot) { in_use |= slot.holds(this); });
+  for_each_slot([&](const Slot& slot) { in_use |= slot.look().region == this; });
   return {.range = extent(),
           .lkey = lkey,
           .rkey = rkey,

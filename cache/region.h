@@ -8,6 +8,7 @@
 #include "base/list.h"
 #include "base/sys.h"
 #include "cache/rights.h"
+#include "notifier/gate.h"
 #include "notifier/watch.h"
 
 namespace pinwatch::cache {
@@ -16,10 +17,18 @@ class Cache;
 struct ByAddress;
 struct ByAge;
 
+// With the watch's state before it and the keys after it, this is the one cache line that a hit reads.
+struct HitFields {
+  // The gate's word, while that is open and the region needs no new stamp.
+  hot::Word gate_seen{notifier::Gate::kNeverSeen};
+  uintptr_t end = 0;
+  std::atomic<uint32_t> optional_rights{0};
+};
+
 // One registration. Its memory stays a Region of the same cache until that is closed, so a hit may
 // look at one that has been recycled. Its state says so, and comes before any other member.
 class Region final : public notifier::Watch,
-                     public pinwatch_region,
+                     public HitFields, public pinwatch_region,
                      public IntervalNode<ByAddress>,
                      public IntervalNode<ByAge> {
  public:
@@ -31,17 +40,30 @@ class Region final : public notifier::Watch,
 
   Region() : pinwatch_region{} {}
 
-  // False for an empty or a wrapping range, and for unknown rights.
-  [[nodiscard]] bool serves(uintptr_t start, size_t bytes, uint32_t asked) const {
-    const uintptr_t offset = start - address_of(address);
-    return offset < length && bytes - 1 < length - offset && rights::serve(access, asked);
+  void set_cache(Cache& cache) { set_owner(&cache); }
+  [[nodiscard]] Cache* cache() const { return static_cast<Cache*>(owner()); }
+
+  bool publish_for_hits() {
+    gate_seen.store(notifier::Gate::kNeverSeen, std::memory_order_relaxed);
+    end = extent().end;
+    optional_rights.store(access & PINWATCH_LOCAL_WRITE, std::memory_order_relaxed);
+    return publish(access);
+  }
+
+  // Valid, beyond doubt and good for the request, which may be empty, wrap or have unknown rights.
+  [[nodiscard, gnu::always_inline]] bool ready_for(uintptr_t start, size_t bytes, uint32_t asked) const {
+    return beyond_doubt_with(asked | optional_rights.load(std::memory_order_relaxed)) &&
+           start >= address_of(address) && start + bytes > start && start + bytes <= end;
+  }
+
+  [[nodiscard]] bool serves(Range bytes, uint32_t asked) const {
+    return extent().contains(bytes) && rights::serve(access, asked);
   }
 
   [[nodiscard]] Range extent() const { return Range::clamped(address_of(address), length); }
   [[nodiscard]] size_t pinned_bytes() const { return on_demand ? 0 : extent().pages().size(); }
   [[nodiscard]] bool is_remote() const { return (access & rights::kRemote) != 0; }
 
-  Cache* cache = nullptr;
   std::atomic<uint64_t> last_used{0};  // on the cache's clock
   // Leases that have no slot. It changes under the cache's lock, and only the trace reads it
   // without.

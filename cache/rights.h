@@ -2,7 +2,6 @@
 
 #include <pinwatch/pinwatch.h>
 
-#include <cstddef>
 #include <cstdint>
 
 namespace pinwatch::cache::rights {
@@ -21,13 +20,9 @@ constexpr bool serve(uint32_t held, uint32_t asked) {
   return held == asked || held == (asked | PINWATCH_LOCAL_WRITE);
 }
 
-// So regions fall into classes by their other rights, and those of two classes never meet.
-inline constexpr size_t kClasses = 16;
-
-// One multiplication gathers bits 1, 2, 3 and 20. Unknown rights give some class too.
-constexpr size_t class_of(uint32_t access) { return (access * ((1U << 27) | (1U << 11))) >> 28; }
-
-static_assert(class_of(PINWATCH_LOCAL_WRITE) == 0 && class_of(kRemote) == 7 &&
-              class_of(PINWATCH_RELAXED_ORDERING) == 8 && class_of(kKnown) == 15);
+// So two regions can merge only if they agree in all the others.
+constexpr bool can_merge(uint32_t one, uint32_t other) {
+  return (one | PINWATCH_LOCAL_WRITE) == (other | PINWATCH_LOCAL_WRITE);
+}
 
 }  // namespace pinwatch::cache::rights

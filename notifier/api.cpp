@@ -20,7 +20,7 @@ namespace {
 
 class CookieWatch final : public Watch {
  public:
-  CookieWatch(pinwatch_notifier& owner, uint64_t cookie) : owner_(owner), cookie_(cookie) {}
+  CookieWatch(pinwatch_notifier& notifier, uint64_t cookie) : cookie_(cookie) { set_owner(&notifier); }
 
   // These three are under the registry's lock.
   [[nodiscard]] bool has_event() const { return causes_ != 0; }
@@ -37,7 +37,6 @@ class CookieWatch final : public Watch {
     return {.range = range(), .kind = trace::Kind::kWatch};
   }
 
-  pinwatch_notifier& owner_;
   uint64_t cookie_;
   Range changed_;
   uint32_t causes_ = 0;
@@ -107,15 +106,16 @@ bool start_courier() {
 
 bool CookieWatch::changed(const Change& change, bool first) {
   if (change.stage == Change::Stage::kAfter) return false;
-  if (!has_event()) owner_.unread.append(*this);
+  auto& notifier = *static_cast<pinwatch_notifier*>(owner());
+  if (!has_event()) notifier.unread.append(*this);
   changed_ = changed_.hull(change.range.intersection(range()));
   causes_ |= change.cause;
   sources_ |= change.source;
-  owner_.generation.fetch_add(1);  // pairs with the load in pinwatch_generation()
+  notifier.generation.fetch_add(1);  // pairs with the load in pinwatch_generation()
   if (kernel::on_reader_thread()) {
     courier.doorbell.ring();
   } else {
-    owner_.update_bell();
+    notifier.update_bell();
   }
   return first;
 }

@@ -7,7 +7,9 @@
 
 namespace pinwatch::notifier {
 
-// One word that every hit reads. While it is zero, a watch's own state is the whole truth.
+// One word that every hit reads. While its low half is zero the gate is open, and a watch's own
+// state is the whole truth. The high half is an epoch, so that one comparison with the word as it
+// was also tells whether anyone has moved that on.
 class Gate {
  public:
   enum Flag : uint32_t {
@@ -18,10 +20,14 @@ class Gate {
 
   // The loads pair with the read-modify-writes below: whoever finds a flag lowered, or the backlog
   // empty, also sees the changes that were applied meanwhile.
-  [[nodiscard]] bool open() const { return word_.load(std::memory_order_acquire) == 0; }
+  [[nodiscard]] uint64_t word() const { return word_.load(std::memory_order_acquire); }
   [[nodiscard]] bool has(Flag flag) const { return (word_.load() & flag) != 0; }
-  [[nodiscard]] bool has_backlog() const { return word_.load() >= kBacklogUnit; }
+  [[nodiscard]] bool has_backlog() const { return static_cast<uint32_t>(word_.load()) >= kBacklogUnit; }
 
+  static bool is_open(uint64_t word) { return static_cast<uint32_t>(word) == 0; }
+  static constexpr uint64_t kNeverSeen = UINT64_MAX;
+
+  void next_epoch() { word_.fetch_add(uint64_t{1} << 32); }
   void raise(Flag flag) { word_.fetch_or(flag); }
   void add_to_backlog() { word_.fetch_add(kBacklogUnit); }
   void take_from_backlog(uint32_t changes) { word_.fetch_sub(changes * kBacklogUnit); }
@@ -31,7 +37,7 @@ class Gate {
     raise(kDraining);
   }
   void end_draining() {
-    word_.fetch_and(~uint32_t{kDraining});
+    word_.fetch_and(~uint64_t{kDraining});
     round_.fetch_add(1);
   }
 
@@ -43,9 +49,9 @@ class Gate {
   }
 
  private:
-  static constexpr uint32_t kBacklogUnit = 8;
+  static constexpr uint64_t kBacklogUnit = 8;
 
-  std::atomic<uint32_t> word_{0};
+  std::atomic<uint64_t> word_{0};
   std::atomic<uint32_t> round_{0};  // odd while draining
 };
 

@@ -37,6 +37,6 @@ struct Process {
   alignas(64) Registry registry;
 };
 
-extern ForkWiped<Process> process;
+[[gnu::visibility("hidden")]] extern ForkWiped<Process> process;
 
 }  // namespace pinwatch::notifier

@@ -98,7 +98,7 @@ bool Registry::apply(Watch& watch, Change change) {
   }
   if (change.ends_mapping())
     watch.lost_ = watch.lost_.hull(change.range.intersection(watch.pages()));
-  const uint32_t before = watch.state_.fetch_or(Watch::kInvalid);
+  const uint64_t before = watch.state_.fetch_or(Watch::kInvalid);
   if ((before & Watch::kUnpublished) != 0) return false;
   if (!watch.changed(change, (before & Watch::kInvalid) == 0) || !trace::active()) return false;
   trace::invalidation(change, watch.describe(),
@@ -108,8 +108,8 @@ bool Registry::apply(Watch& watch, Change change) {
 
 // Whether a hit could have used these pages without a probe. If so, someone makes raw calls.
 bool Registry::unexplained(const Watch& watch, Range part) {
-  const uint32_t state = watch.state_.load();
-  if (!watch.registered_ || (state & ~uint32_t{Watch::kDoubtful}) != 0) return false;
+  const uint64_t state = watch.flags();
+  if (!watch.registered_ || (state & ~Watch::kDoubtful) != 0) return false;
   return state == 0 || !Bits(watch.doubt_.load()).all(watch.doubt_bits(part));
 }
 
@@ -126,7 +126,7 @@ bool Registry::doubt(Watch& watch, Range part) {
 }
 
 bool Registry::doubts(const Watch& watch, Range part) {
-  const uint32_t state = watch.state_.load();
+  const uint64_t state = watch.flags();
   if ((state & Watch::kAlwaysDoubtful) != 0) return true;
   return (state & Watch::kDoubtful) != 0 && Bits(watch.doubt_.load()).any(watch.doubt_bits(part));
 }
@@ -139,7 +139,7 @@ void Registry::clear_doubt(Watch& watch, Range handed) {
   std::atomic_thread_fence(std::memory_order_release);
   bits.assign(watch.doubt_bits(handed), false);
   if (!bits.any(watch.doubt_bits(watch.range())))
-    watch.state_.fetch_and(~uint32_t{Watch::kDoubtful});
+    watch.state_.fetch_and(~Watch::kDoubtful);
 }
 
 // Runs of pages that our watches have registered and not lost. Others may be the program's own.
@@ -227,7 +227,7 @@ Registry::Extra Registry::trust(Watch& watch, Range handed, bool always_doubtful
     return other.trusted_ && other.valid() ? other.pages() : Range{};
   };
   const auto undoubted = [&](const Watch& other) {
-    return other.beyond_doubt() ? vouched(other) : Range{};
+    return other.flags() == 0 ? vouched(other) : Range{};
   };
   for (const Range extra : {watch.pages().before(handed), watch.pages().after(handed)}) {
     watches_.for_each_gap(extra, vouched, [&](Range gap) {

@@ -5,6 +5,7 @@
 
 #include "base/bits.h"
 #include "base/export.h"
+#include "base/hot_atomics.h"
 #include "base/interval_tree.h"
 #include "base/list.h"
 #include "notifier/change.h"
@@ -15,12 +16,13 @@ namespace pinwatch::notifier {
 // disarm() in notifier.h, and can then be used again.
 class PINWATCH_EXPORT Watch : public IntervalNode<Watch> {
  public:
-  enum State : uint32_t {
-    kUnpublished = 1,
-    kInvalid = 2,
-    kDoubtful = 4,        // some pages were given to glibc's free since they were last handed over
-    kAlwaysDoubtful = 8,  // glibc may release it without calling any hook
-  };
+  // The flags of its state. The low half is a label of the owner's, so that one comparison checks both.
+  static constexpr uint64_t kUnpublished = uint64_t{1} << 32;
+  static constexpr uint64_t kInvalid = kUnpublished << 1;
+  // Some pages were given to glibc's free since they were last handed over.
+  static constexpr uint64_t kDoubtful = kUnpublished << 2;
+  // glibc may release it without calling any hook.
+  static constexpr uint64_t kAlwaysDoubtful = kUnpublished << 3;
 
   Watch() = default;
   Watch(const Watch&) = delete;
@@ -29,14 +31,14 @@ class PINWATCH_EXPORT Watch : public IntervalNode<Watch> {
   [[nodiscard]] Range range() const { return IntervalNode<Watch>::key; }
 
   // The loads pair with publish() and with every other change of the state.
-  [[nodiscard]] bool beyond_doubt() const { return state_.load(std::memory_order_acquire) == 0; }
+  [[nodiscard]] bool beyond_doubt_with(uint32_t label) const { return hot::equals(state_, label); }
   [[nodiscard]] bool valid() const { return (state_.load() & (kUnpublished | kInvalid)) == 0; }
 
   // False if the pages changed since arm(). The watch then stays silent.
-  bool publish() {
-    uint32_t state = state_.load();
+  bool publish(uint32_t label = 0) {
+    uint64_t state = state_.load();
     while ((state & kInvalid) == 0) {
-      if (state_.compare_exchange_weak(state, state & ~uint32_t{kUnpublished})) return true;
+      if (state_.compare_exchange_weak(state, (state & ~kUnpublished) | label)) return true;
     }
     return false;
   }
@@ -46,6 +48,9 @@ class PINWATCH_EXPORT Watch : public IntervalNode<Watch> {
 
  protected:
   ~Watch() = default;
+
+  void set_owner(void* owner) { owner_ = owner; }
+  [[nodiscard]] void* owner() const { return owner_; }
 
   // A change overlaps the published watch. `first` if that made it invalid. Returns whether the
   // trace should show it. It runs under the registry's lock, maybe inside a hook or a signal
@@ -64,6 +69,7 @@ class PINWATCH_EXPORT Watch : public IntervalNode<Watch> {
     trace::Origin last_free;
   };
 
+  [[nodiscard]] uint64_t flags() const { return state_.load() & ~uint64_t{UINT32_MAX}; }
   [[nodiscard]] Range pages() const { return range().pages(); }
 
   // The numbers of the doubt bits for the part of `part` that is watched.
@@ -71,9 +77,8 @@ class PINWATCH_EXPORT Watch : public IntervalNode<Watch> {
     return part.pages().intersection(pages()).units().rebased(pages().units().start, 0);
   }
 
-  std::atomic<uint32_t> state_{kUnpublished};
   FileId file_ = kAnyFile;
-  // The rest changes only under the registry's lock.
+  // These change only under the registry's lock.
   bool listed_ = false;
   bool in_file_list_ = false;
   bool registered_ = false;  // with userfaultfd
@@ -84,6 +89,10 @@ class PINWATCH_EXPORT Watch : public IntervalNode<Watch> {
   uint64_t file_offset_ = 0;
   ListLink<Watch> file_link_;
   Notes* notes_ = nullptr;
+  void* owner_ = nullptr;
+
+  // Last, and at the start of a cache line if the watch is, to lie beside what its owner's hit reads.
+  hot::Word state_{kUnpublished};
 };
 
 }  // namespace pinwatch::notifier

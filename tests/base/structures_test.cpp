@@ -93,10 +93,11 @@ RC_GTEST_PROP(PageSet, HoldsWhatASetHolds, ()) {
   }
 }
 
-RC_GTEST_PROP(RadixTable, MapsEachPageToItsLastItem, ()) {
-  constexpr uintptr_t kBoundary = uintptr_t{1} << 40;
+RC_GTEST_PROP(RadixTable, MapsEachKeyToItsLastItem, ()) {
+  using Table = RadixTable<Range>;
+  constexpr uintptr_t kBoundary = Table::kKeys;  // where keys wrap round
   ScopedArena arena;
-  const auto table = std::make_unique<RadixTable<Range>>();
+  auto* table = arena.create<Table>();
   std::deque<Range> items;
   std::map<uintptr_t, Range*> model;
   for (size_t step = below(20); step > 0; --step) {
@@ -105,15 +106,14 @@ RC_GTEST_PROP(RadixTable, MapsEachPageToItsLastItem, ()) {
       table->remove(*victim, victim);
       std::erase_if(model, [&](const auto& entry) { return entry.second == victim; });
     } else {
-      Range& item = items.emplace_back(some_pages(kBoundary));
+      Range& item = items.emplace_back(some_pages(kBoundary * kUnit).units());
       table->insert(item, &item, arena);
-      for (uintptr_t page = item.start; page < item.end; page += kUnit) model[page] = &item;
+      for (uintptr_t key = item.start; key < item.end; ++key) model[key] = &item;
     }
     size_t wrong = 0;
-    for (uintptr_t page = kBoundary - 1200 * kUnit; page < kBoundary + 2700 * kUnit;
-         page += kUnit) {
-      const auto expected = model.find(page);
-      if (table->find(page + 7) != (expected != model.end() ? expected->second : nullptr)) ++wrong;
+    for (uint32_t key = kBoundary - 1200; key < kBoundary + 2700; ++key) {
+      const auto expected = model.find(key);
+      if (table->find(key) != (expected != model.end() ? expected->second : nullptr)) ++wrong;
     }
     RC_ASSERT(wrong == 0U);
   }
