@@ -10,9 +10,9 @@
 
 namespace pinwatch {
 
-// Maps a key, such as a page number, to a T in two loads and no branch. One thread at a time changes
-// it, and any thread reads it without a lock. A range takes one root entry for each 256 keys that it
-// covers whole, and all of those share one leaf.
+// Maps a key, such as a page number, to a T in two loads and no branch. One thread at a time
+// changes it, and any thread reads it without a lock. A range takes one root entry for each 256
+// keys that it covers whole, and all of those share one leaf.
 //
 // What it finds is a candidate, which the caller must check: it holds one T for each key, keys that
 // are kKeys apart share an entry, and a reader can be inside a leaf that is being recycled. Every T
@@ -101,7 +101,8 @@ class RadixTable {
   void for_each_block(Range keys, Visit visit) {
     for (Range rest = Range::clamped(keys.start, std::min(keys.size(), kKeys)); !rest.empty();) {
       const Range block = Range{rest.start, rest.start + 1}.aligned(kFanOut);
-      visit(root(static_cast<uint32_t>(rest.start)), rest.intersection(block).rebased(block.start, 0));
+      visit(root(static_cast<uint32_t>(rest.start)),
+            rest.intersection(block).rebased(block.start, 0));
       rest = rest.after(block);
     }
   }
@@ -111,7 +112,8 @@ class RadixTable {
   }
 
   Leaf* new_leaf(uint64_t value, Arena& arena) {
-    auto* leaf = spares_ != nullptr ? std::exchange(spares_, spares_->next_spare) : arena.create<Leaf>();
+    auto* leaf =
+        spares_ != nullptr ? std::exchange(spares_, spares_->next_spare) : arena.create<Leaf>();
     if (leaf == nullptr || (value == 0 && leaf->used == 0)) return leaf;
     for (Entry& entry : leaf->entries) put(entry, value);
     leaf->used = value != 0 ? kFanOut : 0;

@@ -109,7 +109,8 @@ int open(const pinwatch_cache_options* options, pinwatch_cache** cache, UseBacke
 }
 
 [[gnu::noinline]] void release_counted(pinwatch_lease& lease) {
-  auto* region = static_cast<Region*>(const_cast<pinwatch_region*>(std::exchange(lease, {}).region));
+  auto* region =
+      static_cast<Region*>(const_cast<pinwatch_region*>(std::exchange(lease, {}).region));
   // A region that was inherited through fork is all zero.
   if (region != nullptr && region->cache() != nullptr) region->cache()->release_counted(*region);
 }
@@ -163,8 +164,8 @@ PINWATCH_EXPORT int pinwatch_acquire(pinwatch_cache* cache, const void* address,
 PINWATCH_EXPORT int pinwatch_acquire_ex(pinwatch_cache* cache, const void* address, size_t length,
                                         uint32_t access, const pinwatch_acquire_options* options,
                                         pinwatch_lease* lease) {
-  const bool may_hit =
-      options == nullptr || (options->size == sizeof(*options) && options->flags <= PINWATCH_LOOKUP_ONLY);
+  const bool may_hit = options == nullptr || (options->size == sizeof(*options) &&
+                                              options->flags <= PINWATCH_LOOKUP_ONLY);
   return may_hit ? acquire(cache, address, length, access, lease, options)
                  : acquire_slowly(cache, address, length, access, lease, options);
 }

@@ -23,7 +23,8 @@ Cache::Cache(const Setup& setup) : setup_(setup) { hits_.open(); }
 
 bool Cache::try_any_slot(uintptr_t start, size_t length, uint32_t access, pinwatch_lease& lease) {
   Slot& first = own_slots->slots[0];
-  if (const Slot::Contents left = first.look(); left.region != nullptr && left.reserved) first.release();
+  if (const Slot::Contents left = first.look(); left.region != nullptr && left.reserved)
+    first.release();
   auto* region = static_cast<Region*>(table_.find(key_of(start, access)));
   Slot* slot = region != nullptr ? find_free_slot() : nullptr;
   if (slot == nullptr) return false;
@@ -44,7 +45,8 @@ void Cache::stamp(Region& region, uint64_t gate) {
   const uint64_t clock = clock_.load(kRelaxed);
   const bool every_time = near_limit_.load(kRelaxed) && own_slots->alone.load(kRelaxed);
   if (every_time || region.last_used.load(kRelaxed) < clock) {
-    region.last_used.store(clock + own_slots->hits[hits_.index()].load(kRelaxed) % kClockStep, kRelaxed);
+    region.last_used.store(clock + own_slots->hits[hits_.index()].load(kRelaxed) % kClockStep,
+                           kRelaxed);
   }
   if (!every_time && notifier::Gate::is_open(gate)) region.gate_seen.store(gate, kRelaxed);
 }
@@ -94,7 +96,8 @@ void Cache::index(Region& region, uint32_t asked) {
   region.IntervalNode<ByAddress>::key = region.extent();
   by_address_.insert(region);
   table_.insert(keys_of(region, asked), &region, arena_);
-  near_limit_.store(registered_.regions >= setup_.max_regions / 2 || registered_.bytes >= setup_.max_pinned_bytes / 2,
+  near_limit_.store(registered_.regions >= setup_.max_regions / 2 ||
+                        registered_.bytes >= setup_.max_pinned_bytes / 2,
                     std::memory_order_relaxed);
   if (!region.is_remote()) return;
   if (region.unwatched) ++unwatched_remote_regions_;

@@ -42,8 +42,7 @@ bool Cache::retire(Region& region) {
 bool Cache::retire_covered_by(const Region& cover) {
   const uint64_t before = counts_.merges;
   by_address_.for_each(cover.extent(), [&](Region& other) {
-    if (cover.serves(other.extent(), other.access) && retire(other))
-      ++counts_.merges;
+    if (cover.serves(other.extent(), other.access) && retire(other)) ++counts_.merges;
   });
   return counts_.merges != before;
 }

@@ -17,7 +17,8 @@ class Cache;
 struct ByAddress;
 struct ByAge;
 
-// With the watch's state before it and the keys after it, this is the one cache line that a hit reads.
+// With the watch's state before it and the keys after it, this is the one cache line that a hit
+// reads.
 struct HitFields {
   // The gate's word, while that is open and the region needs no new stamp.
   hot::Word gate_seen{notifier::Gate::kNeverSeen};
@@ -28,7 +29,8 @@ struct HitFields {
 // One registration. Its memory stays a Region of the same cache until that is closed, so a hit may
 // look at one that has been recycled. Its state says so, and comes before any other member.
 class Region final : public notifier::Watch,
-                     public HitFields, public pinwatch_region,
+                     public HitFields,
+                     public pinwatch_region,
                      public IntervalNode<ByAddress>,
                      public IntervalNode<ByAge> {
  public:
@@ -51,7 +53,8 @@ class Region final : public notifier::Watch,
   }
 
   // Valid, beyond doubt and good for the request, which may be empty, wrap or have unknown rights.
-  [[nodiscard, gnu::always_inline]] bool ready_for(uintptr_t start, size_t bytes, uint32_t asked) const {
+  [[nodiscard, gnu::always_inline]] bool ready_for(uintptr_t start, size_t bytes,
+                                                   uint32_t asked) const {
     return beyond_doubt_with(asked | optional_rights.load(std::memory_order_relaxed)) &&
            start >= address_of(address) && start + bytes > start && start + bytes <= end;
   }

@@ -20,7 +20,9 @@ namespace {
 
 class CookieWatch final : public Watch {
  public:
-  CookieWatch(pinwatch_notifier& notifier, uint64_t cookie) : cookie_(cookie) { set_owner(&notifier); }
+  CookieWatch(pinwatch_notifier& notifier, uint64_t cookie) : cookie_(cookie) {
+    set_owner(&notifier);
+  }
 
   // These three are under the registry's lock.
   [[nodiscard]] bool has_event() const { return causes_ != 0; }

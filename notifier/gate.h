@@ -22,7 +22,9 @@ class Gate {
   // empty, also sees the changes that were applied meanwhile.
   [[nodiscard]] uint64_t word() const { return word_.load(std::memory_order_acquire); }
   [[nodiscard]] bool has(Flag flag) const { return (word_.load() & flag) != 0; }
-  [[nodiscard]] bool has_backlog() const { return static_cast<uint32_t>(word_.load()) >= kBacklogUnit; }
+  [[nodiscard]] bool has_backlog() const {
+    return static_cast<uint32_t>(word_.load()) >= kBacklogUnit;
+  }
 
   static bool is_open(uint64_t word) { return static_cast<uint32_t>(word) == 0; }
   static constexpr uint64_t kNeverSeen = UINT64_MAX;

@@ -138,8 +138,7 @@ void Registry::clear_doubt(Watch& watch, Range handed) {
   // Pairs with the fence in may_use(): whoever finds a bit cleared sees what our probe let in.
   std::atomic_thread_fence(std::memory_order_release);
   bits.assign(watch.doubt_bits(handed), false);
-  if (!bits.any(watch.doubt_bits(watch.range())))
-    watch.state_.fetch_and(~Watch::kDoubtful);
+  if (!bits.any(watch.doubt_bits(watch.range()))) watch.state_.fetch_and(~Watch::kDoubtful);
 }
 
 // Runs of pages that our watches have registered and not lost. Others may be the program's own.

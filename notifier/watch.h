@@ -16,7 +16,8 @@ namespace pinwatch::notifier {
 // disarm() in notifier.h, and can then be used again.
 class PINWATCH_EXPORT Watch : public IntervalNode<Watch> {
  public:
-  // The flags of its state. The low half is a label of the owner's, so that one comparison checks both.
+  // The flags of its state. The low half is a label of the owner's, so that one comparison checks
+  // both.
   static constexpr uint64_t kUnpublished = uint64_t{1} << 32;
   static constexpr uint64_t kInvalid = kUnpublished << 1;
   // Some pages were given to glibc's free since they were last handed over.
@@ -91,7 +92,8 @@ class PINWATCH_EXPORT Watch : public IntervalNode<Watch> {
   Notes* notes_ = nullptr;
   void* owner_ = nullptr;
 
-  // Last, and at the start of a cache line if the watch is, to lie beside what its owner's hit reads.
+  // Last, and at the start of a cache line if the watch is, to lie beside what its owner's hit
+  // reads.
   hot::Word state_{kUnpublished};
 };
 

@@ -30,7 +30,7 @@ need_build_packages() {
 need_test_packages() {
   need_build_packages libgtest-dev libgmock-dev librapidcheck-dev libbenchmark-dev libucx-dev \
     libjemalloc2 libmimalloc2.0 libtcmalloc-minimal4 python3 binutils ibverbs-utils \
-    qemu-system-x86 busybox-static kmod cpio xz-utils iproute2 debian-archive-keyring "$@"
+    qemu-system-x86 busybox-static kmod cpio xz-utils iproute2 debian-archive-keyring
 }
 
 # Configures a preset of CMakePresets.json with the tests, and builds the named targets or all.

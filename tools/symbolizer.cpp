@@ -53,11 +53,13 @@ std::vector<Frame> with_source(Dwfl_Module* module, Dwarf_Addr call, Frame frame
   // For code that has no debug information, this gives a unit nearby.
   Dwarf_Die* unit = dwfl_module_addrdie(module, call, &bias);
   Dwarf_Files* files = nullptr;
-  if (unit == nullptr || dwarf_haspc(unit, call - bias) != 1 || dwarf_getsrcfiles(unit, &files, nullptr) != 0) {
+  if (unit == nullptr || dwarf_haspc(unit, call - bias) != 1 ||
+      dwarf_getsrcfiles(unit, &files, nullptr) != 0) {
     return {frame};
   }
   Dwarf_Line* line = dwarf_getsrc_die(unit, call - bias);
-  if (line != nullptr && dwarf_lineno(line, &frame.line) == 0) frame.file = text(dwarf_linesrc(line, nullptr, nullptr));
+  if (line != nullptr && dwarf_lineno(line, &frame.line) == 0)
+    frame.file = text(dwarf_linesrc(line, nullptr, nullptr));
   for (Dwarf_Die& scope : scopes_at(unit, call - bias)) {
     const int tag = dwarf_tag(&scope);
     if (tag == DW_TAG_subprogram) break;

@@ -27,7 +27,8 @@ TEST_F(IoUring, AFenceUnpinsAndKillsTheIndex) {
     std::ifstream info("/proc/self/fdinfo/" + std::to_string(cache.ring().descriptor()));
     std::ostringstream entry;
     entry << static_cast<void*>(pages.at()) << '/' << pages.bytes();
-    return std::string(std::istreambuf_iterator<char>(info), {}).find(entry.str()) != std::string::npos;
+    return std::string(std::istreambuf_iterator<char>(info), {}).find(entry.str()) !=
+           std::string::npos;
   };
   const uint32_t index = Lease(cache, pages.at(), pages.bytes())->lkey;
   EXPECT_TRUE(kernel_lists_it());
