@@ -2,10 +2,15 @@
 
 #include <pthread.h>
 
+#include <atomic>
+
 namespace pinwatch {
 
 // Starts a detached thread that takes none of the program's signals.
 bool start_background_thread(const char* name, void (*run)());
+
+// How many of those are running. It is never too high.
+extern std::atomic<int> background_threads;
 
 // Keeps the calling thread from being cancelled halfway through our bookkeeping.
 class NoCancellation {

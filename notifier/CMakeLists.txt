@@ -1,3 +1,3 @@
 add_library(pinwatch_notifier OBJECT
-  announcements.cpp api.cpp kernel_source.cpp ladder.cpp notifier.cpp registry.cpp release.cpp
-  settings.cpp survey.cpp thread_stacks.cpp trace.cpp unwind.cpp userfaultfd.cpp)
+  announcements.cpp api.cpp kernel_source.cpp ladder.cpp last_thread.cpp notifier.cpp registry.cpp
+  release.cpp settings.cpp survey.cpp thread_stacks.cpp trace.cpp unwind.cpp userfaultfd.cpp)

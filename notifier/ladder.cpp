@@ -12,6 +12,7 @@
 #include "base/mappings.h"
 #include "base/saved_errno.h"
 #include "notifier/kernel_source.h"
+#include "notifier/last_thread.h"
 #include "notifier/process.h"
 #include "notifier/settings.h"
 #include "notifier/trace.h"
@@ -37,6 +38,8 @@ void drop_descriptors() {
 [[gnu::constructor(101)]] void load() {
   wiped_by_fork = process.arm_wipe();
   pthread_atfork(nullptr, nullptr, drop_descriptors);
+  pthread_atfork(nullptr, nullptr, last_thread::note_main_thread);
+  last_thread::note_main_thread();
   hooks_turned_off.store(!Settings::from_environment().hooks, std::memory_order_relaxed);
   trace::attach();
 }
@@ -89,6 +92,7 @@ int start() {
   process.has_hooks = hooks.symbols && hooks.allocator;
   process.frees_raise_doubt = process.has_hooks && hooks.glibc_free;
   process.split_budget = split_budget();
+  last_thread::keep_watch();
   if (settings.kernel) kernel::start();
   if (settings.strict || !process.has_hooks) process.gate.raise(Gate::kAlwaysProbe);
   process.incarnation.store(++starts);

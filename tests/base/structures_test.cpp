@@ -9,13 +9,12 @@
 #include "base/interval_tree.h"
 #include "base/page_set.h"
 #include "base/radix_table.h"
+#include "tests/support/random.h"
 
-namespace pinwatch {
+namespace pinwatch::test {
 namespace {
 
 constexpr uintptr_t kUnit = 4096;
-
-size_t below(size_t limit) { return *rc::gen::resize(100, rc::gen::inRange<size_t>(0, limit)); }
 
 // Short and long ranges around a boundary between nodes at every level.
 Range some_pages(uintptr_t boundary) {
@@ -134,4 +133,4 @@ TEST(Range, RefusesWhatIsEmptyOrWraps) {
 }
 
 }  // namespace
-}  // namespace pinwatch
+}  // namespace pinwatch::test

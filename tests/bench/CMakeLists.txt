@@ -1,5 +1,4 @@
 find_package(benchmark REQUIRED)
-pkg_check_modules(ucs REQUIRED IMPORTED_TARGET ucx-ucs)
 
 # One program for each contestant, so that one's hooks do not tax another.
 function(contestant name source)

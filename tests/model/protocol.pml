@@ -1,0 +1,349 @@
+/* The order of steps in docs/internals.md, for spin. It checks that no acquire is stale, and that
+ * nothing deadlocks. Each BREAK_ macro takes out one rule, and must make it fail.
+ *
+ * There are two pages, and sets of them are bit masks. The user acquires either or both, and may be
+ * given a region that covers the page that it did not ask for. Page HIGH is given up, by one of:
+ *
+ *   UNMAP     munmap through the hook
+ *   DISCARD   madvise through the hook
+ *   FREE      free, after which glibc may unmap or discard it unseen
+ *   RAW       a raw munmap, whose address is reused only after the call has returned
+ *   STRICT    a raw munmap that races the reuse, with every hit probing
+ *
+ * leases.pml has the slots. Left out: files, mremap, fork, the backlog and weak memory. */
+
+#define LOW 1
+#define HIGH 2
+#define BOTH 3
+
+mtype = { UNUSED, UNPUBLISHED, VALID, INVALID };
+
+/* The kernel. */
+byte mapped = BOTH;
+byte registered;     /* with userfaultfd */
+bool changing;       /* what the probe sees */
+bool event_waiting;  /* for the reader */
+bool event_discards;
+
+/* The program. A page that nobody has taken may be acquired, or given up. */
+byte taken;
+bool in_heap; /* HIGH is free memory of glibc's */
+
+/* pinwatch. */
+#define REGIONS 2
+mtype state[REGIONS] = UNUSED;
+byte pages[REGIONS];
+byte doubt[REGIONS];
+bool held[REGIONS];
+byte announced;
+byte discarding; /* an unannounced discard was reported, and the page not handed over since */
+bool draining;
+bool always_probe;
+
+/* For the check only: the pages of a region that are the mapped ones. */
+byte fresh[REGIONS];
+
+#define WATCHED (pages[0] | pages[1])
+#define VOUCHED(r) (state[r] == VALID -> pages[r] : 0)
+#define UNDOUBTED(r) (state[r] == VALID && doubt[r] == 0 -> pages[r] : 0)
+#define SERVES(r) (state[r] == VALID && (pages[r] & wanted) == wanted)
+
+inline drop_page() {
+  fresh[0] = fresh[0] & ~HIGH;
+  fresh[1] = fresh[1] & ~HIGH
+}
+
+inline invalidate_one(r) {
+  if
+#ifdef BREAK_INVALIDATE_UNPUBLISHED
+  :: state[r] == VALID && (pages[r] & HIGH) -> state[r] = INVALID
+#else
+  :: pages[r] & HIGH -> state[r] = INVALID
+#endif
+  :: else
+  fi
+}
+
+/* One step, because it is under the registry's lock, and a hit looks at one region only. */
+inline invalidate() {
+  d_step { invalidate_one(0); invalidate_one(1) }
+}
+
+inline wait_for_the_reader_to_take_it() {
+  event_waiting = true;
+  atomic { !event_waiting -> changing = false }
+}
+
+/* The address is free again before the event is queued. */
+inline kernel_unmap(frees_address) {
+  atomic {
+    changing = (registered & HIGH) != 0;
+    event_discards = false;
+    mapped = mapped & ~HIGH;
+    registered = registered & ~HIGH;
+    drop_page();
+    if :: frees_address -> taken = taken & ~HIGH :: else fi
+  }
+  if :: changing -> wait_for_the_reader_to_take_it() :: else fi
+}
+
+/* The event comes first, and the page goes at any time after it. */
+inline kernel_discard() {
+  atomic {
+    changing = (registered & HIGH) != 0;
+    event_discards = true;
+    if :: !changing -> drop_page() :: else fi
+  }
+  if :: changing -> wait_for_the_reader_to_take_it(); d_step { drop_page() } :: else fi
+}
+
+inline announce() {
+#ifdef BREAK_ANNOUNCE_ALWAYS
+  announced = WATCHED & HIGH;
+#else
+  announced = HIGH;
+#endif
+#ifndef BREAK_INVALIDATE_BEFORE_THE_CALL
+  invalidate()
+#endif
+}
+
+inline close_announcement() {
+#ifdef BREAK_INVALIDATE_BEFORE_THE_CALL
+  invalidate();
+#endif
+  announced = 0
+}
+
+inline raise_doubt() {
+  d_step {
+    doubt[0] = doubt[0] | (pages[0] & HIGH);
+    doubt[1] = doubt[1] | (pages[1] & HIGH)
+  }
+}
+
+#define TAKE_HIGH (mapped & ~taken & HIGH) -> taken = taken | HIGH
+
+active proctype releaser() {
+#ifdef STRICT
+#ifndef BREAK_STRICT_PROBES
+  always_probe = true;
+#endif
+#endif
+end:
+  do
+#ifdef UNMAP
+  :: atomic { TAKE_HIGH };
+     announce();
+     if :: registered = registered & ~HIGH :: skip fi; /* a small one saves the event */
+     kernel_unmap(true);
+     close_announcement()
+#endif
+#ifdef DISCARD
+  :: atomic { TAKE_HIGH };
+     announce();
+     kernel_discard();
+     close_announcement();
+     taken = taken & ~HIGH
+#endif
+#ifdef FREE
+  :: atomic { !in_heap && TAKE_HIGH };
+#ifndef BREAK_DOUBT_BEFORE_THE_FREE
+     raise_doubt();
+#endif
+     atomic { in_heap = true; taken = taken & ~HIGH };
+#ifdef BREAK_DOUBT_BEFORE_THE_FREE
+     raise_doubt();
+#endif
+#endif
+#ifdef RAW
+  :: atomic { TAKE_HIGH };
+     kernel_unmap(false);
+     taken = taken & ~HIGH
+#endif
+#ifdef STRICT
+  :: atomic { TAKE_HIGH };
+     kernel_unmap(true)
+#endif
+  od
+}
+
+#ifdef FREE
+/* On any thread that is inside the allocator. */
+active proctype glibc() {
+end:
+  do
+  :: atomic { in_heap && TAKE_HIGH; in_heap = false };
+     kernel_unmap(true)
+  :: atomic { in_heap && TAKE_HIGH };
+     kernel_discard();
+     taken = taken & ~HIGH
+  od
+}
+#endif
+
+active proctype reader() {
+  bool discards;
+end:
+  do
+  :: event_waiting;
+#ifndef BREAK_DRAINING_BEFORE_THE_READ
+     draining = true;
+#endif
+     atomic { discards = event_discards; event_waiting = false };
+     draining = true;
+     atomic {
+       if :: discards && !announced -> discarding = HIGH :: else fi;
+       discards = false;
+       invalidate()
+     };
+     draining = false
+  od
+}
+
+inline hit() {
+#ifndef BREAK_WAIT_FOR_THE_READER
+  !draining;
+#endif
+  atomic {
+    if :: SERVES(0) -> r = 0 :: SERVES(1) -> r = 1 :: else -> goto done fi;
+    held[r] = true
+  };
+  if
+#ifndef BREAK_PROBE_ON_DOUBT
+  :: always_probe || (doubt[r] & wanted) ->
+     !changing;
+#ifndef BREAK_WAIT_AFTER_THE_PROBE
+     !draining;
+#endif
+#ifdef BREAK_CLEAR_ONLY_WHAT_WAS_HANDED_OVER
+     doubt[r] = 0
+#else
+     doubt[r] = doubt[r] & ~wanted
+#endif
+#endif
+  :: else
+  fi;
+#ifdef BREAK_LOAD_THE_STATE_LAST
+  assert((fresh[r] & wanted) == wanted)
+#else
+  atomic { if :: state[r] == VALID -> assert((fresh[r] & wanted) == wanted) :: else fi }
+#endif
+}
+
+inline pin() {
+  if :: covered & ~mapped -> state[r] = INVALID; goto done :: else -> fresh[r] = covered fi
+}
+
+/* Registry::trust(), and the second survey that follows it. */
+inline trust_the_extra_page() {
+  discarding = discarding & ~wanted;
+  extra = covered & ~wanted;
+  if
+#ifndef BREAK_DISTRUST_DISCARDED_PAGES
+  :: extra & ~VOUCHED(1 - r) & discarding -> state[r] = INVALID; goto done
+#endif
+#ifndef BREAK_CHECK_UNSEEN_PAGES_ARE_REGISTERED
+  :: extra & ~VOUCHED(1 - r) & ~registered -> state[r] = INVALID; goto done
+#endif
+  :: else
+  fi;
+#ifndef BREAK_DOUBT_EXTRA_PAGES
+  doubt[r] = doubt[r] | (extra & ~UNDOUBTED(1 - r));
+#endif
+  extra = 0
+}
+
+inline miss() {
+  atomic {
+    if :: state[0] == UNUSED -> r = 0 :: state[0] != UNUSED && state[1] == UNUSED -> r = 1 :: else -> goto done fi;
+    if :: covered = wanted :: covered = BOTH fi; /* merged or aligned */
+    held[r] = true;
+    state[r] = UNPUBLISHED;
+#ifdef BREAK_WATCH_BEFORE_THE_PIN
+    pin()
+  };
+  atomic {
+#endif
+    pages[r] = covered
+  };
+  do
+  ::
+#ifndef BREAK_WAIT_FOR_ANNOUNCEMENTS
+     (announced & covered) == 0;
+#endif
+     !changing;
+     !draining;
+     atomic {
+       if
+#ifndef BREAK_WATCH_BEFORE_THE_PIN
+       :: state[r] == INVALID -> state[r] = UNPUBLISHED; doubt[r] = 0 /* the previous owner's event */
+#endif
+       :: else -> break
+       fi
+     }
+  od;
+#ifndef BREAK_REGISTER_ON_EVERY_MISS
+  registered = registered | (covered & mapped);
+#else
+  registered = registered | (covered & mapped & ~pages[1 - r]);
+#endif
+  atomic { trust_the_extra_page() };
+#ifndef BREAK_WATCH_BEFORE_THE_PIN
+  atomic { pin() };
+#endif
+  atomic {
+#ifdef BREAK_PUBLISH_BY_COMPARE_AND_SWAP
+    state[r] = VALID;
+#else
+    if :: state[r] == UNPUBLISHED -> state[r] = VALID :: else fi; /* else it is used once */
+#endif
+    assert((fresh[r] & wanted) == wanted)
+  }
+}
+
+active proctype user() {
+  byte wanted, covered, extra, r;
+end:
+  do
+  :: atomic {
+       /* It gets the pages from mmap or malloc, or has had them all along. */
+       if :: wanted = LOW :: !(taken & HIGH) -> wanted = HIGH :: !(taken & HIGH) -> wanted = BOTH fi;
+       taken = taken | wanted;
+       mapped = mapped | wanted;
+       in_heap = in_heap && !(wanted & HIGH)
+     };
+     if :: hit() :: miss() fi;
+done:
+     d_step { held[r] = false; taken = taken & ~wanted; wanted = 0; covered = 0; extra = 0; r = 0 }
+  od
+}
+
+/* Anyone else may map the free address. */
+active proctype neighbour() {
+end:
+  do
+  :: atomic { !((mapped | taken) & HIGH) -> mapped = BOTH }
+  od
+}
+
+inline reclaim(r) {
+  atomic {
+    state[r] != UNUSED && !held[r] ->
+    unneeded = pages[r] & ~pages[1 - r];
+    state[r] = UNUSED; pages[r] = 0; doubt[r] = 0; fresh[r] = 0;
+#ifdef BREAK_UNREGISTER_UNDER_THE_LOCK
+  };
+  atomic {
+#endif
+    registered = registered & ~unneeded;
+    unneeded = 0
+  }
+}
+
+/* It also stands for eviction, so it takes valid regions too. */
+active proctype janitor() {
+  byte unneeded;
+end:
+  do :: reclaim(0) :: reclaim(1) od
+}

@@ -1,0 +1,66 @@
+"""spin accepts each model, and rejects it with any one rule taken out."""
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import unittest
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+
+# The scenario in which each rule of protocol.pml matters.
+RULES = {
+    "UNMAP": ["INVALIDATE_BEFORE_THE_CALL", "INVALIDATE_UNPUBLISHED", "PUBLISH_BY_COMPARE_AND_SWAP"],
+    "DISCARD": ["ANNOUNCE_ALWAYS", "WAIT_FOR_ANNOUNCEMENTS", "WATCH_BEFORE_THE_PIN"],
+    "FREE": ["DOUBT_BEFORE_THE_FREE", "PROBE_ON_DOUBT", "WAIT_AFTER_THE_PROBE", "LOAD_THE_STATE_LAST",
+             "CLEAR_ONLY_WHAT_WAS_HANDED_OVER", "DOUBT_EXTRA_PAGES", "DISTRUST_DISCARDED_PAGES",
+             "CHECK_UNSEEN_PAGES_ARE_REGISTERED"],
+    "RAW": ["WAIT_FOR_THE_READER", "DRAINING_BEFORE_THE_READ", "REGISTER_ON_EVERY_MISS", "UNREGISTER_UNDER_THE_LOCK"],
+    "STRICT": ["STRICT_PROBES"],
+}
+
+
+def rules_in(model):
+    return sorted(set(re.findall(r"BREAK_(\w+)", (HERE / model).read_text())))
+
+
+def verdict(model, *macros):
+    with tempfile.TemporaryDirectory() as folder:
+        def run(*command):
+            return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True, timeout=500).stdout
+        shutil.copy(HERE / model, folder)
+        run("spin", *(f"-D{macro}" for macro in macros), "-a", model)
+        run("cc", "-w", "-DSAFETY", "-DMEMLIM=4000", "-o", "pan", "pan.c")
+        output = run("./pan", "-m5000000")
+    if found := re.search(r"pan:1: (assertion violated|invalid end state)", output):
+        return found.group(1)
+    complete = "errors: 0" in output and not re.search("too small|not completed", output)
+    return "holds" if complete else output
+
+
+class Models(unittest.TestCase):
+    def check(self, expected, runs):
+        with ThreadPoolExecutor(2) as pool:
+            for run, result in zip(runs, pool.map(lambda run: verdict(*run), runs)):
+                with self.subTest(run):
+                    self.assertIn(result, expected)
+
+    def test_they_hold(self):
+        self.check(["holds"], [("leases.pml",), *(("protocol.pml", scenario) for scenario in RULES)])
+
+    def test_each_rule_of_the_protocol_is_needed(self):
+        self.assertEqual(sorted(sum(RULES.values(), [])), rules_in("protocol.pml"))
+        self.check(["assertion violated"],
+                   [("protocol.pml", scenario, f"BREAK_{rule}") for scenario, rules in RULES.items() for rule in rules])
+
+    def test_each_rule_of_leases_is_needed(self):
+        self.check(["assertion violated", "invalid end state"], [("leases.pml", f"BREAK_{rule}") for rule in rules_in("leases.pml")])
+
+
+if __name__ == "__main__":
+    if not shutil.which("spin"):
+        print("skipped: spin is not installed")
+        sys.exit(77)
+    unittest.main()

@@ -1,0 +1,191 @@
+// Threads that allocate, acquire, check, release and free at once, on real pinned memory.
+//
+//   soak SECONDS [SEED]
+//
+// Every acquire is checked. Either bytes are sent through it and compared, or it gave the very
+// registration that has already passed that check while the buffer has been held.
+#include <malloc.h>
+
+#include <cstdio>
+#include <deque>
+#include <random>
+
+#include "tests/support/pinned_cache.h"
+#include "tests/support/process.h"
+
+namespace pinwatch::test {
+namespace {
+
+[[noreturn]] void fail(const char* what) {
+  std::printf("FAILED: %s\n", what);
+  std::fflush(nullptr);
+  std::abort();
+}
+
+struct Shared {
+  explicit Shared(const pinwatch_cache_options& options) : cache(options) {}
+
+  PinnedCache cache;
+  std::mutex ring;
+  std::mutex mailbox_lock;
+  std::deque<pinwatch_lease> mailbox;  // leases for another thread to release
+  std::atomic<bool> stop{false};
+  std::atomic<uint64_t> acquires{0};
+  std::atomic<uint64_t> transfers{0};
+  // Raw releases race only where every hit probes. Elsewhere that is a listed limit.
+  const bool raw_is_safe = (pinwatch_features() & PINWATCH_ALWAYS_PROBES) != 0;
+};
+
+class Worker {
+ public:
+  Worker(Shared& shared, uint64_t seed) : shared_(shared), random_(seed) {}
+
+  void round() {
+    const size_t bytes = size_t{64} << below(13);
+    const size_t way = below(8);
+    if (way < 4) {
+      auto* block = static_cast<char*>(std::malloc(bytes));
+      exercise(block, bytes);
+      if (way == 0) block = static_cast<char*>(std::realloc(block, 2 * bytes));
+      if (way == 0) exercise(block, 2 * bytes);
+      std::free(block);
+      if (below(64) == 0) malloc_trim(0);
+    } else {
+      char* buffer = map(nullptr, bytes);
+      exercise(buffer, bytes);
+      if (way == 4) madvise(buffer, bytes, MADV_DONTNEED);
+      if (way == 5) map(buffer, bytes, kAnonymous | MAP_FIXED);
+      if (way < 6) exercise(buffer, bytes);
+      if (way == 7 && shared_.raw_is_safe) return raw_munmap(buffer, bytes);
+      munmap(buffer, bytes);
+    }
+    if (below(256) == 0 && pinwatch_fence(shared_.cache) != 0) fail("pinwatch_fence");
+  }
+
+  void on_own_stack() {
+    std::array<char, 64 * kKiB> local{};
+    exercise(local.data(), local.size() / 2);
+  }
+
+ private:
+  size_t below(size_t limit) { return random_() % limit; }
+
+  pinwatch_lease acquire(char* buffer, size_t bytes) {
+    pinwatch_lease lease;
+    if (pinwatch_acquire(shared_.cache, buffer, bytes, below(2) != 0 ? PINWATCH_LOCAL_WRITE : 0, &lease) != 0) {
+      fail("pinwatch_acquire");
+    }
+    return lease;
+  }
+
+  void check(char* buffer, size_t bytes, const pinwatch_lease& lease) {
+    const std::lock_guard guard(shared_.ring);
+    if (!arrives(shared_.cache.ring(), buffer, bytes, lease.region->lkey)) fail("a stale hit");
+    ++shared_.transfers;
+  }
+
+  void exercise(char* buffer, size_t bytes) {
+    // A part first, so that the whole merges with it.
+    const size_t skipped = below(bytes - 8);
+    pinwatch_lease part = acquire(buffer + skipped, bytes - skipped);
+    check(buffer + skipped, bytes - skipped, part);
+    pinwatch_release(&part);
+
+    pinwatch_lease checked = acquire(buffer, bytes);
+    check(buffer, bytes, checked);
+    const size_t hits = checked.region->kind == PINWATCH_KIND_PINNED ? below(400) : 0;
+    std::vector<pinwatch_lease> held;
+    const bool hoards = below(32) == 0;  // more than it has slots
+    size_t done = 0;
+    for (size_t strangers = 0; done < hits && strangers < 4; ++done) {
+      pinwatch_lease lease = acquire(buffer, bytes);
+      if (lease.region != checked.region) {
+        check(buffer, bytes, lease);
+        ++strangers;
+      }
+      if (hoards) held.push_back(std::exchange(lease, {}));
+      pinwatch_release(&lease);
+    }
+    for (pinwatch_lease& lease : held) pinwatch_release(&lease);
+    shared_.acquires += done + 2;
+    if (below(8) == 0) exchange_by_mail(checked);
+    pinwatch_release(&checked);
+  }
+
+  // So the lease outlives its memory, and often its thread.
+  void exchange_by_mail(pinwatch_lease& lease) {
+    const std::lock_guard guard(shared_.mailbox_lock);
+    shared_.mailbox.push_back(std::exchange(lease, {}));
+    if (shared_.mailbox.size() < 4) return;
+    lease = shared_.mailbox.front();
+    shared_.mailbox.pop_front();
+  }
+
+  Shared& shared_;
+  std::mt19937_64 random_;
+};
+
+void short_lived_threads(Shared& shared, uint64_t seed) {
+  while (!shared.stop) {
+    std::thread([&] {
+      Worker worker(shared, seed++);
+      worker.on_own_stack();
+      for (int round = 0; round < 4; ++round) worker.round();
+    }).join();
+  }
+}
+
+int soak(long seconds, uint64_t seed) {
+  // So that glibc gives pages back often, and in each of its ways.
+  mallopt(M_MMAP_THRESHOLD, 200 * kKiB);
+  mallopt(M_TRIM_THRESHOLD, 16 * kKiB);
+  mallopt(M_TOP_PAD, 0);
+  auto options = default_options();
+  options.max_regions = 48;
+  options.max_pinned_bytes = 2 * kMiB;
+  options.alignment = seed % 2 == 0 ? 4 * kPage : 0;
+  Shared shared(options);
+  std::vector<std::thread> threads;
+  for (uint64_t index = 0; index < 3; ++index) {
+    threads.emplace_back([&shared, own_seed = seed * 100 + index] {
+      for (Worker worker(shared, own_seed); !shared.stop;) worker.round();
+    });
+  }
+  threads.emplace_back(short_lived_threads, std::ref(shared), seed << 32);
+  for (long second = 0; second < seconds; ++second) {
+    alarm(60);
+    const uint64_t before = shared.acquires;
+    std::this_thread::sleep_for(std::chrono::seconds(1));
+    if (!eventually([&] { return shared.acquires != before; })) fail("no progress");
+  }
+  shared.stop = true;
+  for (std::thread& thread : threads) thread.join();
+  for (pinwatch_lease& lease : shared.mailbox) pinwatch_release(&lease);
+  if (pinwatch_flush(shared.cache) != 0) fail("pinwatch_flush");
+
+  const pinwatch_stats stats = shared.cache.stats();
+  std::printf("seed %lu: %lu acquires, %lu transfers, %lu hits, %lu invalidations, %lu merges, %lu evictions, "
+              "%lu uncached, features %d, peak %zu MiB\n",
+              seed, shared.acquires.load(), shared.transfers.load(), stats.hits, stats.invalidations, stats.merges,
+              stats.evictions, stats.uncached_registrations, pinwatch_features(), status_bytes("VmHWM:") / kMiB);
+  if (stats.hits + stats.misses != shared.acquires) fail("the counters do not add up");
+  if (stats.regions != 0 || stats.registrations != stats.deregistrations) fail("a registration leaked");
+  if (stats.hits == 0 || stats.invalidations == 0) fail("nothing was tested");
+  if (!shared.raw_is_safe && (pinwatch_features() & PINWATCH_ALWAYS_PROBES) != 0) fail("probing came on without cause");
+  return 0;
+}
+
+}  // namespace
+}  // namespace pinwatch::test
+
+int main(int argc, char** argv) try {
+  const long seconds = argc > 1 ? std::strtol(argv[1], nullptr, 10) : 0;
+  if (seconds <= 0) pinwatch::test::fail("usage: soak SECONDS [SEED]");
+  if (!pinwatch::test::has_io_uring() || (pinwatch_features() & pinwatch::test::kBothSources) == 0) {
+    std::puts("skipped: the kernel refuses io_uring, or this process has no source");
+    return 77;
+  }
+  return pinwatch::test::soak(seconds, argc > 2 ? std::strtoull(argv[2], nullptr, 10) : 1);
+} catch (const std::exception& error) {
+  pinwatch::test::fail(error.what());
+}

@@ -1,0 +1,29 @@
+add_library(plugin MODULE staleness/plugin.c)
+
+add_library(matrix SHARED staleness/matrix.cpp staleness/runtimes.cpp staleness/system_calls.cpp)
+target_link_libraries(matrix PRIVATE pinwatch loopback GTest::gtest)
+target_compile_definitions(matrix PRIVATE PLUGIN_PATH="$<TARGET_FILE:plugin>")
+add_dependencies(matrix plugin)
+
+host_program(host-indirect matrix)
+
+set(glibc "" __libc_malloc)
+set(jemalloc libjemalloc.so.2 mallctl)
+set(mimalloc libmimalloc.so.2 mi_malloc)
+set(tcmalloc libtcmalloc_minimal.so.4 tc_malloc)
+set(linked host-linked "")
+set(preloaded host $<TARGET_FILE:pinwatch-preload>)
+set(dlopened host "")
+set(indirect host-indirect "")
+
+foreach(allocator glibc jemalloc mimalloc tcmalloc)
+  foreach(loading linked preloaded dlopened indirect)
+    list(GET ${allocator} 0 allocator_library)
+    list(GET ${allocator} 1 allocator_symbol)
+    list(GET ${loading} 0 program)
+    list(GET ${loading} 1 preload)
+    add_test(NAME matrix.${allocator}.${loading} COMMAND ${program} $<TARGET_FILE:matrix> ${allocator_symbol})
+    set_tests_properties(matrix.${allocator}.${loading} PROPERTIES
+      ENVIRONMENT LD_PRELOAD=${preload}:${allocator_library} SKIP_RETURN_CODE 77 TIMEOUT 900 LABELS unsanitized)
+  endforeach()
+endforeach()

@@ -1,0 +1,125 @@
+// Plays every cell with every choice of sources. How pinwatch is loaded, and which allocator is in
+// use, is up to whoever starts the process.
+//
+// Beside pinwatch, a plain address-keyed cache registers the same buffer. It must deliver wrong
+// bytes in every cell that loses pages, which shows that the cell could catch pinwatch too.
+#include <dlfcn.h>
+#include <sys/utsname.h>
+
+#include <cstdio>
+
+#include "tests/staleness/scene.h"
+#include "tests/support/pinned_cache.h"
+#include "tests/support/process.h"
+
+namespace pinwatch::test {
+namespace {
+
+enum Outcome : int { kRight, kUndetectable, kNotPlayed, kWrong };
+
+bool kernel_watches_any_file() {
+  utsname system{};
+  uname(&system);
+  char* rest = nullptr;
+  const long major = std::strtol(system.release, &rest, 10);
+  return std::pair(major, std::strtol(rest + 1, nullptr, 10)) >= std::pair(6L, 7L);
+}
+
+// The table of limits in docs/guarantees.md.
+bool is_a_listed_limit(const Cell& cell, int features) {
+  const bool hook_sees_it = !cell.raw && (features & PINWATCH_HAS_HOOKS) != 0;
+  const bool kernel_sees_it = !cell.kernel_silent && (features & PINWATCH_HAS_KERNEL) != 0 &&
+                              (!cell.has_file || kernel_watches_any_file());
+  return !hook_sees_it && !kernel_sees_it;
+}
+
+Outcome play(const Cell& cell, std::string& why) {
+  PinnedCache cache;
+  loopback::IoUring plain;
+  uint32_t plain_key = 0;
+  char* first = nullptr;
+  bool cached = false;
+  Outcome outcome = kRight;
+  const auto fail = [&](const char* reason) {
+    why += reason;
+    outcome = kWrong;
+  };
+  const auto use = [&](char* buffer) {
+    first = buffer;
+    try {
+      plain_key = plain.pin(buffer, kBufferBytes);
+    } catch (const std::system_error&) {
+      throw CannotPlay{"the kernel does not pin this memory"};
+    }
+    if (!cache.delivers(buffer, kBufferBytes) || !cache.delivers(buffer, kBufferBytes)) fail("wrong at first; ");
+    cached = cache.stats().hits != 0;
+    if (!cached && (pinwatch_features() & kBothSources) == kBothSources) fail("not cached; ");
+  };
+  const auto use_again = [&](char* buffer) {
+    if (buffer != first) throw CannotPlay{"the address did not come back"};
+    if (cell.loses_pages && arrives(plain, buffer, kBufferBytes, plain_key)) throw CannotPlay{"no page was lost"};
+    if (cache.delivers(buffer, kBufferBytes)) return;
+    if (cached && is_a_listed_limit(cell, pinwatch_features())) {
+      outcome = std::max(outcome, kUndetectable);
+    } else {
+      fail("STALE");
+    }
+  };
+  cell.play({use, use_again});
+  return outcome;
+}
+
+Outcome play_in_child(const Cell& cell, const char* sources) {
+  std::fflush(nullptr);
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    setenv("PINWATCH_SOURCES", sources, 1);
+    std::string why;
+    Outcome outcome = kWrong;
+    try {
+      outcome = play(cell, why);
+    } catch (const CannotPlay& reason) {
+      outcome = why.empty() ? kNotPlayed : kWrong;
+      why += reason.why;
+    } catch (const std::exception& error) {
+      why += error.what();
+    }
+    if (testing::Test::HasFailure()) outcome = kWrong;
+    if (outcome == kWrong || (outcome == kNotPlayed && sources == std::string_view("both"))) {
+      std::printf("%s %s: %s\n", outcome == kWrong ? "FAILED" : "skipped", cell.name.c_str(), why.c_str());
+    }
+    std::fflush(nullptr);
+    _exit(outcome);
+  }
+  int status = 0;
+  must(waitpid(child, &status, 0) == child, "waitpid");
+  if (WIFEXITED(status)) return static_cast<Outcome>(std::min<int>(WEXITSTATUS(status), kWrong));
+  std::printf("FAILED %s: %s\n", cell.name.c_str(), strsignal(WTERMSIG(status)));
+  return kWrong;
+}
+
+}  // namespace
+}  // namespace pinwatch::test
+
+// The one argument, if any, is a symbol that the intended allocator defines.
+extern "C" [[gnu::visibility("default")]] int run(int argc, char** argv) {
+  using namespace pinwatch::test;  // NOLINT(google-build-using-namespace)
+  if (!has_io_uring() || (argc > 1 && dlsym(RTLD_DEFAULT, argv[1]) == nullptr)) {
+    std::puts("skipped: the kernel refuses io_uring, or the allocator is not installed");
+    return 77;
+  }
+  std::vector<Cell> cells;
+  add_system_call_cells(cells);
+  add_runtime_cells(cells);
+  bool passed = true;
+  for (const char* sources : {"both", "hooks", "kernel", "none"}) {
+    std::array<size_t, kWrong + 1> counts{};
+    for (const Cell& cell : cells) ++counts.at(play_in_child(cell, sources));
+    std::printf("sources %-6s: %zu right, %zu stale within the listed limits, %zu skipped, %zu failed\n", sources,
+                counts[kRight], counts[kUndetectable], counts[kNotPlayed], counts[kWrong]);
+    // Old kernels lack some calls. Many more skips would mean that the cells no longer work.
+    passed &= counts[kWrong] == 0 && counts[kNotPlayed] < cells.size() / 3;
+  }
+  return passed ? 0 : 1;
+}

@@ -1,0 +1,38 @@
+// One cell of the staleness matrix: some memory, and a way for it to lose its pages.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "tests/support/memory.h"
+
+namespace pinwatch::test {
+
+inline constexpr size_t kBufferBytes = 64 * kKiB;
+
+struct Scene {
+  // Registers the buffer, with pinwatch and with a plain cache.
+  std::function<void(char* buffer)> use;
+  // The same address again, now that it should have other pages.
+  std::function<void(char* buffer)> use_again;
+};
+
+struct Cell {
+  std::string name;
+  std::function<void(const Scene&)> play;
+  bool raw = false;           // it makes the system call itself
+  bool kernel_silent = false;  // userfaultfd has no event for it
+  bool has_file = false;
+  bool loses_pages = true;  // else it is here to show that it does no harm
+};
+
+// Thrown by a cell that this kernel or allocator cannot play.
+struct CannotPlay {
+  std::string why;
+};
+
+void add_system_call_cells(std::vector<Cell>& cells);
+void add_runtime_cells(std::vector<Cell>& cells);
+
+}  // namespace pinwatch::test
