@@ -1,2 +1,5 @@
 add_library(pinwatch_hooks OBJECT
-  allocator_hooks.cpp calls.cpp effect.cpp mapping_hooks.cpp symbols.cpp syscall_hook.cpp)
+  allocator_hooks.cpp calls.cpp dlsym_hook.cpp effect.cpp mapping_hooks.cpp symbols.cpp syscall_hook.cpp)
+
+set_source_files_properties(dlsym_hook.cpp PROPERTIES
+  COMPILE_OPTIONS "-O2;-foptimize-sibling-calls;-fno-sanitize=all")

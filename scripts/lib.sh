@@ -34,10 +34,8 @@ need_test_packages() {
     qemu-system-x86 busybox-static kmod cpio xz-utils iproute2 debian-archive-keyring
 }
 
-# Configures a preset of CMakePresets.json with the tests, and builds the named targets or all.
+# Configures a preset of CMakePresets.json with the tests, and builds it.
 build_with_tests() {
-  local preset=$1
-  shift
-  cmake --preset "$preset" -D PINWATCH_BUILD_TESTS=ON >/dev/null
-  cmake --build --preset "$preset" ${1:+--target} "$@"
+  cmake --preset "$1" -D PINWATCH_BUILD_TESTS=ON >/dev/null
+  cmake --build --preset "$1"
 }

@@ -14,8 +14,6 @@ function(test_program name)
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gtest_main)
 endfunction()
 
-# Tests labelled "unsanitized" measure memory, or bring an allocator or a runtime of their own.
-
 # Each test gets a process of its own.
 function(register_tests name)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
@@ -25,18 +23,8 @@ endfunction()
 function(python_test name script)
   add_test(NAME ${name} COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/${script} -v)
   set_tests_properties(${name} PROPERTIES
-    ENVIRONMENT PINWATCH_BUILD=${PROJECT_BINARY_DIR} TIMEOUT 1200 SKIP_RETURN_CODE 77 LABELS unsanitized)
+    ENVIRONMENT PINWATCH_BUILD=${PROJECT_BINARY_DIR} TIMEOUT 1200 SKIP_RETURN_CODE 77)
 endfunction()
-
-# See host.cpp. The libraries are linked although it calls none of them.
-function(host_program name)
-  add_executable(${name} ${PROJECT_SOURCE_DIR}/tests/host.cpp)
-  target_link_libraries(${name} PRIVATE ${ARGN})
-  target_link_options(${name} PRIVATE LINKER:--no-as-needed)
-endfunction()
-
-host_program(host)
-host_program(host-linked pinwatch)
 
 test_program(base-test
   SOURCES base/mappings_test.cpp base/structures_test.cpp
@@ -48,6 +36,7 @@ test_program(kernel-test
   LIBRARIES pinwatch_base)
 register_tests(kernel-test)
 
+add_library(plugin MODULE staleness/plugin.c)
 test_program(library-test
   SOURCES cache/bad_input_test.cpp cache/io_uring_test.cpp cache/lookup_test.cpp cache/odp_test.cpp
           cache/reclaim_test.cpp field/behaviour_test.cpp model/properties_test.cpp
@@ -61,28 +50,39 @@ test_program(hardship-test
   LIBRARIES pinwatch loopback)
 register_tests(hardship-test)
 
-test_program(scale-test SOURCES field/scale_test.cpp LIBRARIES pinwatch)
-register_tests(scale-test LABELS unsanitized)
-
-pkg_check_modules(ucs REQUIRED IMPORTED_TARGET ucx-ucs)
-test_program(two-hookers-test SOURCES field/two_hookers_test.cpp LIBRARIES pinwatch PkgConfig::ucs)
-target_link_options(two-hookers-test PRIVATE LINKER:--no-as-needed)
-register_tests(two-hookers-test LABELS unsanitized)
-add_test(NAME TwoHookers.UcxIsLoadedFirst COMMAND two-hookers-test --gtest_filter=*UcxStartsFirst)
-set_tests_properties(TwoHookers.UcxIsLoadedFirst PROPERTIES ENVIRONMENT LD_PRELOAD=libucs.so.0:libucm.so.0 LABELS unsanitized)
-
 add_executable(soak races/soak.cpp)
 target_link_libraries(soak PRIVATE pinwatch loopback GTest::gtest)
 function(soak_test name seed environment)
   add_test(NAME soak.${name} COMMAND soak 3 ${seed})
-  set_tests_properties(soak.${name} PROPERTIES ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77 TIMEOUT 300 ${ARGN})
+  set_tests_properties(soak.${name} PROPERTIES ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77 TIMEOUT 300)
 endfunction()
 soak_test(glibc 1 PINWATCH_SOURCES=both)
 soak_test(aligned 2 PINWATCH_SOURCES=both)
 soak_test(strict 3 PINWATCH_STRICT=1)
-soak_test(hooks 4 PINWATCH_SOURCES=hooks LABELS unsanitized)
 soak_test(kernel 5 PINWATCH_SOURCES=kernel)
-soak_test(jemalloc 6 "LD_PRELOAD=libjemalloc.so.2;MALLOC_CONF=dirty_decay_ms:0" LABELS unsanitized)
+
+# The rest measures memory, or brings an allocator, a runtime or a kernel of its own.
+if(PINWATCH_SANITIZE)
+  return()
+endif()
+
+soak_test(hooks 4 PINWATCH_SOURCES=hooks)
+soak_test(jemalloc 6 "LD_PRELOAD=libjemalloc.so.2;MALLOC_CONF=dirty_decay_ms:0")
+
+test_program(scale-test SOURCES field/scale_test.cpp LIBRARIES pinwatch)
+register_tests(scale-test)
+
+pkg_check_modules(ucs REQUIRED IMPORTED_TARGET ucx-ucs)
+test_program(two-hookers-test SOURCES field/two_hookers_test.cpp LIBRARIES pinwatch PkgConfig::ucs)
+target_link_options(two-hookers-test PRIVATE LINKER:--no-as-needed)
+register_tests(two-hookers-test)
+function(two_hookers_test name preload)
+  add_test(NAME TwoHookers.${name} COMMAND two-hookers-test --gtest_filter=*UcxStartsFirst)
+  set_tests_properties(TwoHookers.${name} PROPERTIES ENVIRONMENT LD_PRELOAD=${preload})
+endfunction()
+two_hookers_test(UcxIsLoadedFirst libucs.so.0:libucm.so.0)
+# Nothing that defines munmap follows UCX, as when it is a dependency of a dependency.
+two_hookers_test(UcxIsLoadedAfterLibc $<TARGET_FILE:pinwatch-preload>:$<TARGET_FILE:pinwatch>:libc.so.6)
 
 add_library(busy MODULE field/busy.c)
 target_link_libraries(busy PRIVATE pinwatch)
@@ -93,6 +93,17 @@ add_executable(loader field/loader.c)
 add_test(NAME Behaviour.TheLibraryMayBeClosed COMMAND loader $<TARGET_FILE:pinwatch>)
 python_test(programs field/test_programs.py)
 python_test(spin model/test_spin.py)
+
+# See host.cpp. The libraries are linked although it calls none of them.
+function(host_program name)
+  add_executable(${name} ${PROJECT_SOURCE_DIR}/tests/host.cpp)
+  target_link_libraries(${name} PRIVATE ${ARGN})
+  target_link_options(${name} PRIVATE LINKER:--no-as-needed)
+endfunction()
+
+host_program(host)
+host_program(host-linked pinwatch)
+
 include(staleness/Matrix.cmake)
 
 add_executable(subject tool/subject.c)

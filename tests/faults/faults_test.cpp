@@ -100,8 +100,8 @@ TEST_F(Faults, WithoutMembarrierHitsTakeAFence) {
       const Pages pages(1);
       FakeCache cache;
       cache.key(pages.at());
-      std::thread([&] { cache.key(pages.at()); }).join();
       Lease lease(cache, pages.at(), 1);
+      std::thread([&] { cache.key(pages.at()); }).join();  // with one thread no barrier is needed
       refuse(SYS_membarrier);
       munmap(pages.at(), kPage);
       EXPECT_EQ(pinwatch_fence(cache), 0);
@@ -197,6 +197,7 @@ TEST_F(Faults, AtTheMemlockLimitIdleRegionsMakeRoom) {
     options.max_pinned_bytes = SIZE_MAX;
     std::array<PinnedCache, 2> caches{PinnedCache(options), PinnedCache(options)};
     const Pages pages(8 * kMiB / kPage);
+    madvise(pages.at(), pages.bytes(), MADV_NOHUGEPAGE);  // a slice of one counts as all of it
     for (size_t index = 0; index < 16; ++index) {
       EXPECT_TRUE(caches.at(index / 4 % 2).delivers(pages.at() + index * 512 * kKiB, 256 * kKiB));
     }

@@ -84,6 +84,13 @@ TEST_F(Behaviour, DlopenSearchesTheCallersRunpathAndKeepsItsError) {
   EXPECT_NE(dlerror(), nullptr);
 }
 
+TEST_F(Behaviour, DlsymSearchesOnFromItsCaller) {
+  void* ours = dlsym(RTLD_NEXT, "pinwatch_fence");
+  EXPECT_EQ(ours, reinterpret_cast<void*>(pinwatch_fence));
+  EXPECT_EQ(dlsym(RTLD_NEXT, "no such symbol"), nullptr);
+  EXPECT_NE(dlerror(), nullptr);
+}
+
 TEST_F(Behaviour, NoFaultOnAWatchedPageOrStackIsOurs) {
   const auto touch_discard_touch = [&](char* buffer) {
     const Lease lease(cache, buffer, 2 * kPage);

@@ -202,7 +202,9 @@ end:
 }
 
 inline hit() {
-#ifndef BREAK_WAIT_FOR_THE_READER
+#ifdef BREAK_WAIT_FOR_THE_READER
+  skip;
+#else
   !draining;
 #endif
   atomic {
@@ -315,7 +317,7 @@ end:
      };
      if :: hit() :: miss() fi;
 done:
-     d_step { held[r] = false; taken = taken & ~wanted; wanted = 0; covered = 0; extra = 0; r = 0 }
+     atomic { held[r] = false; taken = taken & ~wanted; wanted = 0; covered = 0; extra = 0; r = 0 }
   od
 }
 

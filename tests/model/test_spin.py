@@ -12,8 +12,8 @@ HERE = Path(__file__).resolve().parent
 
 # The scenario in which each rule of protocol.pml matters.
 RULES = {
-    "UNMAP": ["INVALIDATE_BEFORE_THE_CALL", "INVALIDATE_UNPUBLISHED", "PUBLISH_BY_COMPARE_AND_SWAP"],
-    "DISCARD": ["ANNOUNCE_ALWAYS", "WAIT_FOR_ANNOUNCEMENTS", "WATCH_BEFORE_THE_PIN"],
+    "UNMAP": ["ANNOUNCE_ALWAYS", "INVALIDATE_BEFORE_THE_CALL", "INVALIDATE_UNPUBLISHED", "PUBLISH_BY_COMPARE_AND_SWAP"],
+    "DISCARD": ["WAIT_FOR_ANNOUNCEMENTS", "WATCH_BEFORE_THE_PIN"],
     "FREE": ["DOUBT_BEFORE_THE_FREE", "PROBE_ON_DOUBT", "WAIT_AFTER_THE_PROBE", "LOAD_THE_STATE_LAST",
              "CLEAR_ONLY_WHAT_WAS_HANDED_OVER", "DOUBT_EXTRA_PAGES", "DISTRUST_DISCARDED_PAGES",
              "CHECK_UNSEEN_PAGES_ARE_REGISTERED"],
@@ -28,12 +28,12 @@ def rules_in(model):
 
 def verdict(model, *macros):
     with tempfile.TemporaryDirectory() as folder:
-        def run(*command):
-            return subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True, timeout=500).stdout
+        def run(*command, check=True):
+            return subprocess.run(command, cwd=folder, check=check, capture_output=True, text=True, timeout=500).stdout
         shutil.copy(HERE / model, folder)
         run("spin", *(f"-D{macro}" for macro in macros), "-a", model)
         run("cc", "-w", "-DSAFETY", "-DMEMLIM=4000", "-o", "pan", "pan.c")
-        output = run("./pan", "-m5000000")
+        output = run("./pan", "-m5000000", check=False)
     if found := re.search(r"pan:1: (assertion violated|invalid end state)", output):
         return found.group(1)
     complete = "errors: 0" in output and not re.search("too small|not completed", output)

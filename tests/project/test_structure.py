@@ -49,7 +49,7 @@ class Structure(unittest.TestCase):
         header = re.sub(r"/\*.*?\*/", "", (TOP / "include/pinwatch/pinwatch.h").read_text(), flags=re.S)
         declared = set(re.findall(r"\b(pinwatch_\w+)\(", header))
         table = re.search(r"kSymbols = .*?\}\);", (TOP / "hooks/symbols.h").read_text(), re.S).group()
-        hooks = set(re.findall(r'"(\w+)"', table))
+        hooks = set(re.findall(r'"(\w+)"', table)) | {"dlsym"}
         symbols = exported("libpinwatch.so")
         self.assertEqual({name.split("@@")[0] for name in symbols if re.search(r"@@PINWATCH_\d", name)}, declared)
         self.assertEqual({name for name in symbols if "PINWATCH_" not in name}, hooks)

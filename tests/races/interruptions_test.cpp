@@ -149,17 +149,25 @@ TEST(Exit, WhileOtherThreadsUnmap) {
   }
 }
 
+// The thread that forks is the child's main thread, and ends by returning.
 TEST(Exit, OfTheProgramsLastThreadEndsTheProcess) {
-  in_child([] {
+  std::fflush(nullptr);
+  pid_t child = -1;
+  std::thread([&] {
+    if ((child = fork()) != 0) return;
     static auto* cache = new FakeCache;
     [[maybe_unused]] static auto* notifier = new Notifier;
     std::thread([] {
-      sys::sleep_for(20 * sys::kMillisecond);
+      sys::sleep_for(50 * sys::kMillisecond);
       const Pages pages(1);
-      if (cache->key(pages.at()) != cache->key(pages.at())) _exit(1);
+      const uint32_t key = cache->key(pages.at());
+      if (cache->key(pages.at()) != key) _exit(1);
+      std::atexit([] { _exit(7); });
     }).detach();
-    [&]() noexcept(false) { pthread_exit(nullptr); }();
-  });
+  }).join();
+  int status = 0;
+  if (!eventually([&] { return waitpid(child, &status, WNOHANG) == child; })) kill(child, SIGKILL);
+  EXPECT_EQ(status, 7 << 8);
 }
 
 TEST(Threads, HundredsOfShortLivedOnesNeedNoMoreMemory) {

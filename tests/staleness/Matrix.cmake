@@ -1,5 +1,3 @@
-add_library(plugin MODULE staleness/plugin.c)
-
 add_library(matrix SHARED staleness/matrix.cpp staleness/runtimes.cpp staleness/system_calls.cpp)
 target_link_libraries(matrix PRIVATE pinwatch loopback GTest::gtest)
 target_compile_definitions(matrix PRIVATE PLUGIN_PATH="$<TARGET_FILE:plugin>")
@@ -24,6 +22,6 @@ foreach(allocator glibc jemalloc mimalloc tcmalloc)
     list(GET ${loading} 1 preload)
     add_test(NAME matrix.${allocator}.${loading} COMMAND ${program} $<TARGET_FILE:matrix> ${allocator_symbol})
     set_tests_properties(matrix.${allocator}.${loading} PROPERTIES
-      ENVIRONMENT LD_PRELOAD=${preload}:${allocator_library} SKIP_RETURN_CODE 77 TIMEOUT 900 LABELS unsanitized)
+      ENVIRONMENT LD_PRELOAD=${preload}:${allocator_library} SKIP_RETURN_CODE 77 TIMEOUT 900)
   endforeach()
 endforeach()

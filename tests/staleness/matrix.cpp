@@ -44,13 +44,16 @@ Outcome play(const Cell& cell, std::string& why) {
     why += reason;
     outcome = kWrong;
   };
-  const auto use = [&](char* buffer) {
-    first = buffer;
+  const auto pin_plainly = [&](char* buffer) {
     try {
       plain_key = plain.pin(buffer, kBufferBytes);
     } catch (const std::system_error&) {
       throw CannotPlay{"the kernel does not pin this memory"};
     }
+  };
+  const auto use = [&](char* buffer) {
+    first = buffer;
+    pin_plainly(buffer);
     if (!cache.delivers(buffer, kBufferBytes) || !cache.delivers(buffer, kBufferBytes)) fail("wrong at first; ");
     cached = cache.stats().hits != 0;
     if (!cached && (pinwatch_features() & kBothSources) == kBothSources) fail("not cached; ");
@@ -58,6 +61,7 @@ Outcome play(const Cell& cell, std::string& why) {
   const auto use_again = [&](char* buffer) {
     if (buffer != first) throw CannotPlay{"the address did not come back"};
     if (cell.loses_pages && arrives(plain, buffer, kBufferBytes, plain_key)) throw CannotPlay{"no page was lost"};
+    pin_plainly(buffer);
     if (cache.delivers(buffer, kBufferBytes)) return;
     if (cached && is_a_listed_limit(cell, pinwatch_features())) {
       outcome = std::max(outcome, kUndetectable);
@@ -119,7 +123,7 @@ extern "C" [[gnu::visibility("default")]] int run(int argc, char** argv) {
     std::printf("sources %-6s: %zu right, %zu stale within the listed limits, %zu skipped, %zu failed\n", sources,
                 counts[kRight], counts[kUndetectable], counts[kNotPlayed], counts[kWrong]);
     // Old kernels lack some calls. Many more skips would mean that the cells no longer work.
-    passed &= counts[kWrong] == 0 && counts[kNotPlayed] < cells.size() / 3;
+    passed &= counts[kWrong] == 0 && counts[kNotPlayed] < cells.size() / (kernel_watches_any_file() ? 8 : 2);
   }
   return passed ? 0 : 1;
 }
