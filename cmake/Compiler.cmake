@@ -13,6 +13,10 @@ include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 
 if(PINWATCH_SANITIZE)
   add_compile_options(-fsanitize=${PINWATCH_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer)
+  # A hit may read the zeroes that stand in for a region, or for a cache in the child of a fork.
+  add_compile_options(-fno-sanitize=vptr)
+  # ThreadSanitizer ignores fences. Ours order atomics only, so that hides nothing.
+  add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
   add_link_options(-fsanitize=${PINWATCH_SANITIZE})
 endif()
 

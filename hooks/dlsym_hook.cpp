@@ -16,7 +16,8 @@ namespace {
 
 using Lookup = void*(void*, const char*) noexcept;
 
-constexpr std::array kPatched{"mmap", "munmap", "mremap", "madvise", "brk", "sbrk", "shmat", "shmdt"};
+constexpr std::array kPatched{"mmap", "munmap", "mremap", "madvise",
+                              "brk",  "sbrk",   "shmat",  "shmdt"};
 constexpr std::array kPatchers{"libucm", "libfabric", "libopen-pal", "mca_patcher", "libmpi"};
 
 // A sanitizer calls dlsym to set itself up, so this may use no function that one intercepts.
@@ -52,7 +53,8 @@ Lookup* next_dlsym() {
   static Lookup* known = nullptr;  // every thread would store the same
   Lookup* function = __atomic_load_n(&known, __ATOMIC_RELAXED);
   for (void* scope : {RTLD_NEXT, RTLD_DEFAULT}) {
-    if (function == nullptr) function = reinterpret_cast<Lookup*>(dlvsym(scope, "dlsym", "GLIBC_2.34"));
+    if (function == nullptr)
+      function = reinterpret_cast<Lookup*>(dlvsym(scope, "dlsym", "GLIBC_2.34"));
   }
   __atomic_store_n(&known, function, __ATOMIC_RELAXED);
   return function;

@@ -15,7 +15,7 @@
 namespace pinwatch::notifier::kernel {
 namespace {
 
-enum Startup : uint32_t { kPending, kReading, kFailed };
+enum Startup : uint32_t { kPending, kReading, kStopping, kEnded };
 
 constinit KeptDescriptor descriptor;
 constinit std::atomic<uint32_t> startup{kPending};
@@ -43,16 +43,18 @@ void read_events() {
   is_reader = true;
   const int number = descriptor.get();
   const bool isolated = keep_only(number);
-  startup.store(isolated ? kReading : kFailed);  // pairs with the loads in start()
+  startup.store(isolated ? kReading : kEnded);  // pairs with the loads in start()
   sys::futex_wake(startup);
   if (!isolated) return;
-  while (true) {
+  while (startup.load() == kReading) {
     pollfd waiting{.fd = number, .events = POLLIN, .revents = 0};
     // A poll can fail for good, as when RLIMIT_NOFILE is 0. Releasing threads still need us.
     if (sys::call(SYS_ppoll, &waiting, 1, nullptr, nullptr, 0) < 0)
       sys::sleep_for(sys::kMillisecond);
     drain(number);
   }
+  sys::call(SYS_close, number);
+  startup.store(kEnded);  // pairs with the load in stop()
 }
 
 // Without the probe no doubt can be cleared, so nothing that counted on it stays valid.
@@ -67,13 +69,28 @@ void start() {
   if (!opened.valid()) return;
   descriptor.keep(std::move(opened));
   startup.store(kPending);
-  if (!start_background_thread("pinwatch-reader", read_events)) startup.store(kFailed);
+  if (!start_background_thread("pinwatch-reader", read_events)) startup.store(kEnded);
   while (startup.load() == kPending) sys::futex_wait(startup, kPending);
   if (startup.load() == kReading) {
     process.has_kernel.store(true);
   } else {
     drop_descriptor();
   }
+}
+
+void stop() {
+  void* page = map_private(page_size());
+  if (page == nullptr) return;
+  const bool registered = add(Range::clamped(address_of(page), page_size())) == 0;
+  if (registered) {
+    // Every hit now needs a probe, and every probe fails.
+    process.gate.raise(Gate::kAlwaysProbe);
+    process.has_kernel.store(false);
+    startup.store(kStopping);
+    drop_descriptor();
+  }
+  unmap_private(page, page_size());  // its event wakes the reader
+  if (registered) sys::poll_until(sys::kSecond, [] { return startup.load() == kEnded; });
 }
 
 bool alive() { return process.has_kernel.load(); }

@@ -9,6 +9,9 @@ namespace pinwatch::notifier::kernel {
 void start();
 bool alive();
 
+// Ends every registration, so that no release waits for the reader any more.
+void stop();
+
 // In a child, which must not hold its parent's descriptor open.
 void drop_descriptor();
 

@@ -1,11 +1,13 @@
 #include "notifier/ladder.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 #include <sys/uio.h>
 
 #include <array>
 #include <cerrno>
 #include <charconv>
+#include <cstdlib>
 #include <cstring>
 #include <mutex>
 
@@ -83,6 +85,9 @@ int start() {
   hooks_turned_off.store(!settings.hooks, std::memory_order_relaxed);
   // Outside the lock: it takes the loader's, which another caller may hold.
   const HookEffect hooks = settings.hooks && hook_test != nullptr ? hook_test() : HookEffect{};
+  // At exit LeakSanitizer suspends every thread, the reader too, and then unmaps memory.
+  if (dlsym(RTLD_DEFAULT, "__lsan_do_leak_check") != nullptr) std::atexit(kernel::stop);
+  dlerror();
 
   const std::lock_guard guard(process.starting);
   if (incarnation() != 0) return 0;

@@ -17,7 +17,8 @@ constinit std::atomic<unsigned> facts{0};
 // Field 20 of /proc/self/stat. The second is a name that ends with the last bracket.
 int count_threads() {
   std::array<char, 512> text{};
-  sys::call(SYS_read, Descriptor::open("/proc/self/stat", O_RDONLY).get(), text.data(), text.size() - 1);
+  sys::call(SYS_read, Descriptor::open("/proc/self/stat", O_RDONLY).get(), text.data(),
+            text.size() - 1);
   std::string_view rest(text.data());
   rest.remove_prefix(rest.rfind(')') + 1);
   for (int field = 3; field <= 20; ++field) rest.remove_prefix(rest.find(' ') + 1);
@@ -33,7 +34,8 @@ void exit_after_the_last() {
 }
 
 void learn(Fact fact) {
-  if (facts.fetch_or(fact) == (kBoth & ~fact)) start_background_thread("pinwatch-exit", exit_after_the_last);
+  if (facts.fetch_or(fact) == (kBoth & ~fact))
+    start_background_thread("pinwatch-exit", exit_after_the_last);
 }
 
 }  // namespace

@@ -1,9 +1,9 @@
-// Each thing that pinwatch depends on fails in turn. The result must be a safe rung or a clear error.
+// Each thing that pinwatch depends on fails in turn. The result must be a safe rung or a clear
+// error.
 #include <grp.h>
 #include <linux/userfaultfd.h>
 #include <sys/ioctl.h>
 #include <sys/resource.h>
-
 
 #include "base/descriptor.h"
 #include "tests/support/notifier.h"
@@ -56,7 +56,8 @@ class Faults : public testing::Test {
   // A user of its own, because locked memory is counted for each user.
   static void drop_privileges() {
     const auto id = static_cast<uid_t>(60000 + getpid() % 5000);
-    must(geteuid() != 0 || (setgroups(0, nullptr) == 0 && setgid(id) == 0 && setuid(id) == 0), "setuid");
+    must(geteuid() != 0 || (setgroups(0, nullptr) == 0 && setgid(id) == 0 && setuid(id) == 0),
+         "setuid");
   }
 };
 

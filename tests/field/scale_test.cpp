@@ -43,7 +43,8 @@ TEST(Scale, TenMillionUnmapsWithNoCallIntoTheCacheKeepMemoryFlat) {
   };
   const size_t early = unmap(100000);
   const size_t late = unmap(10000000);
-  std::printf("anonymous memory: %zu KiB after 100,000 unmaps, %zu KiB after 10 million more\n", early / kKiB, late / kKiB);
+  std::printf("anonymous memory: %zu KiB after 100,000 unmaps, %zu KiB after 10 million more\n",
+              early / kKiB, late / kKiB);
   EXPECT_LE(late, early + 64 * kKiB);
   EXPECT_TRUE(eventually([&] { return cache.live() == 0; }));
   EXPECT_EQ(notifier.read().size(), 1U);

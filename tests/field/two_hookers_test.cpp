@@ -12,7 +12,8 @@ std::atomic<bool> ucx_saw_it{false};
 
 void start_ucx() {
   const auto on_unmap = [](ucm_event_type_t, ucm_event_t* event, void*) {
-    const Range gone = Range::clamped(address_of(event->vm_unmapped.address), event->vm_unmapped.size);
+    const Range gone =
+        Range::clamped(address_of(event->vm_unmapped.address), event->vm_unmapped.size);
     if (gone.overlaps(Range::clamped(wanted, 1))) ucx_saw_it = true;
   };
   ASSERT_EQ(ucm_set_event_handler(UCM_EVENT_VM_UNMAPPED, 0, on_unmap, nullptr), UCS_OK);
@@ -47,8 +48,9 @@ TEST_P(TwoHookers, BothSeeEveryReleaseAndTheBreakStaysRight) {
   EXPECT_EQ(sys::call(SYS_brk, 0), sys::word(old_break));
 }
 
-INSTANTIATE_TEST_SUITE_P(, TwoHookers, testing::Bool(),
-                         [](const auto& test) { return test.param ? "UcxStartsFirst" : "PinwatchStartsFirst"; });
+INSTANTIATE_TEST_SUITE_P(, TwoHookers, testing::Bool(), [](const auto& test) {
+  return test.param ? "UcxStartsFirst" : "PinwatchStartsFirst";
+});
 
 }  // namespace
 }  // namespace pinwatch::test

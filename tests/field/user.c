@@ -1,5 +1,5 @@
-/* A linked program, for runtimes that cannot be given io_uring. Its oracle is a number that it writes
- * into each new buffer, and that the backend records at registration. */
+/* A linked program, for runtimes that cannot be given io_uring. Its oracle is a number that it
+ * writes into each new buffer, and that the backend records at registration. */
 #define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier) */
 #include <pinwatch/pinwatch.h>
 #include <stdio.h>
@@ -26,7 +26,8 @@ static void check(pinwatch_cache* cache, char* buffer) {
   struct pinwatch_lease lease;
   uint32_t* mark = (uint32_t*)(buffer + kBytes / 2);
   if (*mark == 0) *mark = ++newest;
-  if (pinwatch_acquire(cache, mark, sizeof(*mark), 0, &lease) != 0 || lease.region->lkey != *mark) abort();
+  if (pinwatch_acquire(cache, mark, sizeof(*mark), 0, &lease) != 0 || lease.region->lkey != *mark)
+    abort();
   pinwatch_release(&lease);
 }
 

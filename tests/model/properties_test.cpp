@@ -1,5 +1,5 @@
-// The watches and the cache against a plain model, on random operations. The model gives each page a
-// version, which goes up whenever the page is lost.
+// The watches and the cache against a plain model, on random operations. The model gives each page
+// a version, which goes up whenever the page is lost.
 #include <gtest/gtest.h>
 #include <rapidcheck/gtest.h>
 
@@ -18,7 +18,8 @@ class Memory {
   static constexpr size_t kPages = 24;
 
   [[nodiscard]] Range some_bytes() const {
-    const Range bytes = Range::clamped(pages_.range().start + below(pages_.bytes()), 1 + below(5 * kPage));
+    const Range bytes =
+        Range::clamped(pages_.range().start + below(pages_.bytes()), 1 + below(5 * kPage));
     return bytes.intersection(pages_.range());
   }
 
@@ -57,7 +58,8 @@ class WatchModel {
       case 0:
         return watch(cookie);
       case 1:
-        RC_ASSERT(pinwatch_unwatch(notifier_, cookie) == (watches_.erase(cookie) != 0 ? 0 : -ENOENT));
+        RC_ASSERT(pinwatch_unwatch(notifier_, cookie) ==
+                  (watches_.erase(cookie) != 0 ? 0 : -ENOENT));
         return;
       case 2:
         return lose();
@@ -76,7 +78,8 @@ class WatchModel {
   void watch(uint64_t cookie) {
     const Range bytes = memory_.some_bytes();
     const bool is_new = watches_.try_emplace(cookie, Watched{bytes, memory_.now(), {}}).second;
-    RC_ASSERT(pinwatch_watch(notifier_, bytes.pointer(), bytes.size(), cookie) == (is_new ? 0 : -EEXIST));
+    RC_ASSERT(pinwatch_watch(notifier_, bytes.pointer(), bytes.size(), cookie) ==
+              (is_new ? 0 : -EEXIST));
   }
 
   // Only discards: what is mapped in place of unmapped bytes may go unwatched.
@@ -85,16 +88,19 @@ class WatchModel {
     const Range lost = memory_.lose_some(false);
     bool hit = false;
     for (auto& [cookie, watched] : watches_) {
-      if (lost.overlaps(watched.bytes)) watched.unread = watched.unread.hull(lost.intersection(watched.bytes));
+      if (lost.overlaps(watched.bytes))
+        watched.unread = watched.unread.hull(lost.intersection(watched.bytes));
       hit |= lost.overlaps(watched.bytes);
-      RC_ASSERT((pinwatch_valid(notifier_, cookie) == 1) == memory_.kept_since(watched.bytes, watched.since));
+      RC_ASSERT((pinwatch_valid(notifier_, cookie) == 1) ==
+                memory_.kept_since(watched.bytes, watched.since));
     }
     RC_ASSERT((pinwatch_generation(notifier_) != generation) == hit);
   }
 
   void read() {
     for (const pinwatch_event& event : notifier_.read()) {
-      RC_ASSERT((std::exchange(watches_.at(event.cookie).unread, {}) == Range{event.start, event.end}));
+      RC_ASSERT(
+          (std::exchange(watches_.at(event.cookie).unread, {}) == Range{event.start, event.end}));
     }
     for (const auto& entry : watches_) RC_ASSERT(entry.second.unread.empty());
   }
@@ -137,7 +143,8 @@ class CacheModel {
 
   void acquire() {
     const Range bytes = memory_.some_bytes();
-    const auto access = static_cast<uint32_t>(below(2) * PINWATCH_LOCAL_WRITE + below(2) * PINWATCH_REMOTE_READ);
+    const auto access =
+        static_cast<uint32_t>(below(2) * PINWATCH_LOCAL_WRITE + below(2) * PINWATCH_REMOTE_READ);
     const Lease& lease = leases_.emplace_back(cache_, bytes.pointer(), bytes.size(), access);
     RC_ASSERT(lease.extent().contains(bytes));
     RC_ASSERT(lease->access == access || lease->access == (access | PINWATCH_LOCAL_WRITE));
@@ -155,11 +162,14 @@ class CacheModel {
     for (uint32_t key = 1; key <= registered_.size(); ++key) {
       if (!cache_.is_live(key)) continue;
       bytes += registered_[key - 1].extent.size();
-      if (std::any_of(leases_.begin(), leases_.end(), [&](const Lease& lease) { return lease->lkey == key; })) continue;
+      if (std::any_of(leases_.begin(), leases_.end(),
+                      [&](const Lease& lease) { return lease->lkey == key; }))
+        continue;
       RC_ASSERT(is_fresh(key));
       idle += registered_[key - 1].extent.size();
     }
-    RC_ASSERT(idle == 0U || (cache_.live() <= options_.max_regions && bytes <= options_.max_pinned_bytes));
+    RC_ASSERT(idle == 0U ||
+              (cache_.live() <= options_.max_regions && bytes <= options_.max_pinned_bytes));
     const pinwatch_stats stats = cache_.stats();
     RC_ASSERT(stats.regions == cache_.live());
     RC_ASSERT(stats.pinned_bytes == bytes);

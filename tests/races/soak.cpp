@@ -72,7 +72,8 @@ class Worker {
 
   pinwatch_lease acquire(char* buffer, size_t bytes) {
     pinwatch_lease lease;
-    if (pinwatch_acquire(shared_.cache, buffer, bytes, below(2) != 0 ? PINWATCH_LOCAL_WRITE : 0, &lease) != 0) {
+    if (pinwatch_acquire(shared_.cache, buffer, bytes, below(2) != 0 ? PINWATCH_LOCAL_WRITE : 0,
+                         &lease) != 0) {
       fail("pinwatch_acquire");
     }
     return lease;
@@ -164,14 +165,19 @@ int soak(long seconds, uint64_t seed) {
   if (pinwatch_flush(shared.cache) != 0) fail("pinwatch_flush");
 
   const pinwatch_stats stats = shared.cache.stats();
-  std::printf("seed %lu: %lu acquires, %lu transfers, %lu hits, %lu invalidations, %lu merges, %lu evictions, "
-              "%lu uncached, features %d, peak %zu MiB\n",
-              seed, shared.acquires.load(), shared.transfers.load(), stats.hits, stats.invalidations, stats.merges,
-              stats.evictions, stats.uncached_registrations, pinwatch_features(), status_bytes("VmHWM:") / kMiB);
+  std::printf(
+      "seed %lu: %lu acquires, %lu transfers, %lu hits, %lu invalidations, %lu merges, %lu "
+      "evictions, "
+      "%lu uncached, features %d, peak %zu MiB\n",
+      seed, shared.acquires.load(), shared.transfers.load(), stats.hits, stats.invalidations,
+      stats.merges, stats.evictions, stats.uncached_registrations, pinwatch_features(),
+      status_bytes("VmHWM:") / kMiB);
   if (stats.hits + stats.misses != shared.acquires) fail("the counters do not add up");
-  if (stats.regions != 0 || stats.registrations != stats.deregistrations) fail("a registration leaked");
+  if (stats.regions != 0 || stats.registrations != stats.deregistrations)
+    fail("a registration leaked");
   if (stats.hits == 0 || stats.invalidations == 0) fail("nothing was tested");
-  if (!shared.raw_is_safe && (pinwatch_features() & PINWATCH_ALWAYS_PROBES) != 0) fail("probing came on without cause");
+  if (!shared.raw_is_safe && (pinwatch_features() & PINWATCH_ALWAYS_PROBES) != 0)
+    fail("probing came on without cause");
   return 0;
 }
 
@@ -181,7 +187,8 @@ int soak(long seconds, uint64_t seed) {
 int main(int argc, char** argv) try {
   const long seconds = argc > 1 ? std::strtol(argv[1], nullptr, 10) : 0;
   if (seconds <= 0) pinwatch::test::fail("usage: soak SECONDS [SEED]");
-  if (!pinwatch::test::has_io_uring() || (pinwatch_features() & pinwatch::test::kBothSources) == 0) {
+  if (!pinwatch::test::has_io_uring() ||
+      (pinwatch_features() & pinwatch::test::kBothSources) == 0) {
     std::puts("skipped: the kernel refuses io_uring, or this process has no source");
     return 77;
   }

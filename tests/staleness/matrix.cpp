@@ -54,13 +54,15 @@ Outcome play(const Cell& cell, std::string& why) {
   const auto use = [&](char* buffer) {
     first = buffer;
     pin_plainly(buffer);
-    if (!cache.delivers(buffer, kBufferBytes) || !cache.delivers(buffer, kBufferBytes)) fail("wrong at first; ");
+    if (!cache.delivers(buffer, kBufferBytes) || !cache.delivers(buffer, kBufferBytes))
+      fail("wrong at first; ");
     cached = cache.stats().hits != 0;
     if (!cached && (pinwatch_features() & kBothSources) == kBothSources) fail("not cached; ");
   };
   const auto use_again = [&](char* buffer) {
     if (buffer != first) throw CannotPlay{"the address did not come back"};
-    if (cell.loses_pages && arrives(plain, buffer, kBufferBytes, plain_key)) throw CannotPlay{"no page was lost"};
+    if (cell.loses_pages && arrives(plain, buffer, kBufferBytes, plain_key))
+      throw CannotPlay{"no page was lost"};
     pin_plainly(buffer);
     if (cache.delivers(buffer, kBufferBytes)) return;
     if (cached && is_a_listed_limit(cell, pinwatch_features())) {
@@ -91,7 +93,8 @@ Outcome play_in_child(const Cell& cell, const char* sources) {
     }
     if (testing::Test::HasFailure()) outcome = kWrong;
     if (outcome == kWrong || (outcome == kNotPlayed && sources == std::string_view("both"))) {
-      std::printf("%s %s: %s\n", outcome == kWrong ? "FAILED" : "skipped", cell.name.c_str(), why.c_str());
+      std::printf("%s %s: %s\n", outcome == kWrong ? "FAILED" : "skipped", cell.name.c_str(),
+                  why.c_str());
     }
     std::fflush(nullptr);
     _exit(outcome);
@@ -120,10 +123,12 @@ extern "C" [[gnu::visibility("default")]] int run(int argc, char** argv) {
   for (const char* sources : {"both", "hooks", "kernel", "none"}) {
     std::array<size_t, kWrong + 1> counts{};
     for (const Cell& cell : cells) ++counts.at(play_in_child(cell, sources));
-    std::printf("sources %-6s: %zu right, %zu stale within the listed limits, %zu skipped, %zu failed\n", sources,
-                counts[kRight], counts[kUndetectable], counts[kNotPlayed], counts[kWrong]);
+    std::printf(
+        "sources %-6s: %zu right, %zu stale within the listed limits, %zu skipped, %zu failed\n",
+        sources, counts[kRight], counts[kUndetectable], counts[kNotPlayed], counts[kWrong]);
     // Old kernels lack some calls. Many more skips would mean that the cells no longer work.
-    passed &= counts[kWrong] == 0 && counts[kNotPlayed] < cells.size() / (kernel_watches_any_file() ? 8 : 2);
+    passed &= counts[kWrong] == 0 &&
+              counts[kNotPlayed] < cells.size() / (kernel_watches_any_file() ? 8 : 2);
   }
   return passed ? 0 : 1;
 }

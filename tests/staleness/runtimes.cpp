@@ -31,7 +31,9 @@ bool purge() {
 // NOLINTBEGIN(clang-analyzer-unix.Malloc)
 void allocate_over(uintptr_t buffer, size_t bytes) {
   for (int attempt = 0; attempt < 1000; ++attempt) {
-    if (Range::clamped(address_of(std::malloc(bytes)), bytes).contains(Range::clamped(buffer, kBufferBytes))) return;
+    if (Range::clamped(address_of(std::malloc(bytes)), bytes)
+            .contains(Range::clamped(buffer, kBufferBytes)))
+      return;
   }
   throw CannotPlay{"the allocator did not give the address back"};
 }
@@ -69,13 +71,15 @@ void grow_by_realloc(const Scene& scene) {
   reuse_block(scene, 40 * kMiB, [](void* block) {
     const uintptr_t old = address_of(block);
     must(std::malloc(40 * kMiB) != nullptr, "malloc");  // keeps it from growing in place
-    if (address_of(std::realloc(block, 400 * kMiB)) == old) throw CannotPlay{"realloc did not move"};
+    if (address_of(std::realloc(block, 400 * kMiB)) == old)
+      throw CannotPlay{"realloc did not move"};
   });
 }
 
 void shrink_by_realloc(const Scene& scene) {
   keep_in_heap();
-  reuse_block(scene, 4 * kMiB, [](void* block) { must(std::realloc(block, 16) != nullptr, "realloc"); });
+  reuse_block(scene, 4 * kMiB,
+              [](void* block) { must(std::realloc(block, 16) != nullptr, "realloc"); });
 }
 // NOLINTEND(clang-analyzer-unix.Malloc)
 
@@ -114,15 +118,17 @@ void close_library(const Scene& scene) {
 }  // namespace
 
 void add_runtime_cells(std::vector<Cell>& cells) {
-  cells.insert(cells.end(),
-               {{"free_of_a_large_block", [](const Scene& scene) { reuse_block(scene, 40 * kMiB, std::free); }},
-                {"realloc_that_moves", grow_by_realloc},
-                {"realloc_that_shrinks", shrink_by_realloc},
-                {"malloc_trim", trim_inside_heap},
-                {"heap_shrinks", shrink_heap},
-                {"arena_shrinks", [](const Scene& scene) { on_new_thread([&] { shrink_heap(scene); }); }},
-                {"thread_ends", end_thread},
-                {"dlclose", close_library}});
+  cells.insert(
+      cells.end(),
+      {{"free_of_a_large_block",
+        [](const Scene& scene) { reuse_block(scene, 40 * kMiB, std::free); }},
+       {"realloc_that_moves", grow_by_realloc},
+       {"realloc_that_shrinks", shrink_by_realloc},
+       {"malloc_trim", trim_inside_heap},
+       {"heap_shrinks", shrink_heap},
+       {"arena_shrinks", [](const Scene& scene) { on_new_thread([&] { shrink_heap(scene); }); }},
+       {"thread_ends", end_thread},
+       {"dlclose", close_library}});
 }
 
 }  // namespace pinwatch::test

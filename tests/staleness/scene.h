@@ -21,7 +21,7 @@ struct Scene {
 struct Cell {
   std::string name;
   std::function<void(const Scene&)> play;
-  bool raw = false;           // it makes the system call itself
+  bool raw = false;            // it makes the system call itself
   bool kernel_silent = false;  // userfaultfd has no event for it
   bool has_file = false;
   bool loses_pages = true;  // else it is here to show that it does no harm

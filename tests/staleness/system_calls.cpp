@@ -19,7 +19,8 @@ long call(Route route, Function* function, long number, Arguments... arguments) 
   long result = 0;
   if (route == Route::kFunction) result = sys::word(function(arguments...));
   if (route == Route::kSyscall) result = syscall(number, sys::word(arguments)...);
-  if (route == Route::kRaw && (result = sys::call(number, arguments...)) < 0) errno = static_cast<int>(-result);
+  if (route == Route::kRaw && (result = sys::call(number, arguments...)) < 0)
+    errno = static_cast<int>(-result);
   must(result >= 0, "the releasing call");
   return result;
 }
@@ -30,7 +31,14 @@ struct Memory {
   int file = -1;
 };
 
-enum Trait : unsigned { kPrivate = 1, kShared = 2, kFile = 4, kSegment = 8, kHeap = 16, kAny = ~kHeap };
+enum Trait : unsigned {
+  kPrivate = 1,
+  kShared = 2,
+  kFile = 4,
+  kSegment = 8,
+  kHeap = 16,
+  kAny = ~kHeap
+};
 
 struct Kind {
   const char* name;
@@ -61,7 +69,8 @@ void with_new_segment(Attach attach) {
 
 Memory system_v() {
   char* buffer = (new Pages(kBufferBytes / kPage))->at();
-  with_new_segment([&](int segment) { must(shmat(segment, buffer, SHM_REMAP) == buffer, "shmat"); });
+  with_new_segment(
+      [&](int segment) { must(shmat(segment, buffer, SHM_REMAP) == buffer, "shmat"); });
   return {buffer};
 }
 
@@ -138,16 +147,19 @@ const std::vector<Loss> kLosses{
      }},
     {"mmap_fixed", kAny, 0, false,
      [](Route route, Memory memory) {
-       call(route, mmap, SYS_mmap, memory.buffer, kBufferBytes, kReadWrite, kAnonymous | MAP_FIXED, -1, 0);
+       call(route, mmap, SYS_mmap, memory.buffer, kBufferBytes, kReadWrite, kAnonymous | MAP_FIXED,
+            -1, 0);
      }},
     {"mremap_away", kAny, 0, false,
      [](Route route, Memory memory) {
-       call(route, mremap, SYS_mremap, memory.buffer, kBufferBytes, kBufferBytes, MREMAP_MAYMOVE | MREMAP_FIXED, elsewhere());
+       call(route, mremap, SYS_mremap, memory.buffer, kBufferBytes, kBufferBytes,
+            MREMAP_MAYMOVE | MREMAP_FIXED, elsewhere());
        map_again(memory.buffer, kBufferBytes);
      }},
     {"mremap_onto", kAny, 0, false,
      [](Route route, Memory memory) {
-       call(route, mremap, SYS_mremap, elsewhere(), kBufferBytes, kBufferBytes, MREMAP_MAYMOVE | MREMAP_FIXED, memory.buffer);
+       call(route, mremap, SYS_mremap, elsewhere(), kBufferBytes, kBufferBytes,
+            MREMAP_MAYMOVE | MREMAP_FIXED, memory.buffer);
      }},
     {"mremap_shrink", kAny, 0, false,
      [](Route route, Memory memory) {
@@ -156,9 +168,11 @@ const std::vector<Loss> kLosses{
      }},
     {"mremap_dontunmap", kPrivate, 0, false,
      [](Route route, Memory memory) {
-       call(route, mremap, SYS_mremap, memory.buffer, kBufferBytes, kBufferBytes, MREMAP_MAYMOVE | MREMAP_DONTUNMAP, nullptr);
+       call(route, mremap, SYS_mremap, memory.buffer, kBufferBytes, kBufferBytes,
+            MREMAP_MAYMOVE | MREMAP_DONTUNMAP, nullptr);
      }},
-    {"madv_dontneed", kAny, 0, false, [](Route route, Memory memory) { advise(route, memory, MADV_DONTNEED); }, kShared},
+    {"madv_dontneed", kAny, 0, false,
+     [](Route route, Memory memory) { advise(route, memory, MADV_DONTNEED); }, kShared},
     {"madv_dontneed_locked", kPrivate, 0, false,
      [](Route route, Memory memory) { advise(route, memory, MADV_DONTNEED_LOCKED); }},
     {"madv_free", kPrivate, 0, false,
@@ -168,10 +182,12 @@ const std::vector<Loss> kLosses{
        advise(route, memory, MADV_PAGEOUT);
      },
      kAny},
-    {"madv_remove", kShared, 0, false, [](Route route, Memory memory) { advise(route, memory, MADV_REMOVE); }},
+    {"madv_remove", kShared, 0, false,
+     [](Route route, Memory memory) { advise(route, memory, MADV_REMOVE); }},
     {"madv_remove_by_an_alias", kShared, 0, true,
      [](Route route, Memory memory) {
-       advise(route, {static_cast<char*>(mremap(memory.buffer, 0, kBufferBytes, MREMAP_MAYMOVE))}, MADV_REMOVE);
+       advise(route, {static_cast<char*>(mremap(memory.buffer, 0, kBufferBytes, MREMAP_MAYMOVE))},
+              MADV_REMOVE);
      }},
     {"madv_guard", kPrivate, 0, true,
      [](Route route, Memory memory) {
@@ -182,13 +198,16 @@ const std::vector<Loss> kLosses{
      [](Route route, Memory memory) {
        const int self = sys::status(SYS_pidfd_open, getpid(), 0);
        const iovec trial{elsewhere(), kPage};
-       if (sys::call(SYS_process_madvise, self, &trial, 1, MADV_DONTNEED, 0) < 0) throw CannotPlay{"needs Linux 6.13"};
+       if (sys::call(SYS_process_madvise, self, &trial, 1, MADV_DONTNEED, 0) < 0)
+         throw CannotPlay{"needs Linux 6.13"};
        const std::array ranges{trial, iovec{memory.buffer, kBufferBytes}};
-       call(route, process_madvise, SYS_process_madvise, self, ranges.data(), ranges.size(), MADV_DONTNEED, 0U);
+       call(route, process_madvise, SYS_process_madvise, self, ranges.data(), ranges.size(),
+            MADV_DONTNEED, 0U);
      }},
     {"shmat_remap", kAny, 0, true,
      [](Route route, Memory memory) {
-       with_new_segment([&](int segment) { call(route, shmat, SYS_shmat, segment, memory.buffer, SHM_REMAP); });
+       with_new_segment(
+           [&](int segment) { call(route, shmat, SYS_shmat, segment, memory.buffer, SHM_REMAP); });
      }},
     {"shmdt", kSegment, 0, true,
      [](Route route, Memory memory) {
@@ -201,23 +220,27 @@ const std::vector<Loss> kLosses{
      }},
     {"ftruncate", kFile, 0, true,
      [](Route route, Memory memory) {
-       call(route, ftruncate, SYS_ftruncate, memory.file, static_cast<off_t>(2 * kBufferBytes - kPage));
+       call(route, ftruncate, SYS_ftruncate, memory.file,
+            static_cast<off_t>(2 * kBufferBytes - kPage));
        grow_file(memory);
      }},
     {"truncate", kFile, 0, true,
      [](Route route, Memory memory) {
-       call(route, truncate, SYS_truncate, ("/proc/self/fd/" + std::to_string(memory.file)).c_str(), 0);
+       call(route, truncate, SYS_truncate, ("/proc/self/fd/" + std::to_string(memory.file)).c_str(),
+            0);
        grow_file(memory);
      }},
     {"punch_hole", kFile, kShared, true,
      [](Route route, Memory memory) {
-       call(route, fallocate, SYS_fallocate, memory.file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
-            static_cast<off_t>(kBufferBytes + kPage), static_cast<off_t>(kPage));
+       call(route, fallocate, SYS_fallocate, memory.file,
+            FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(kBufferBytes + kPage),
+            static_cast<off_t>(kPage));
      }},
     {"brk", kHeap, 0, false,
      [](Route route, Memory memory) {
        must(sbrk(0) == memory.buffer + kBufferBytes, "keeping the break");
-       for (char* end : {memory.buffer, memory.buffer + kBufferBytes}) call(route, brk, SYS_brk, end);
+       for (char* end : {memory.buffer, memory.buffer + kBufferBytes})
+         call(route, brk, SYS_brk, end);
      }},
     {"sbrk", kHeap, 0, false,
      [](Route route, Memory memory) {
@@ -232,9 +255,11 @@ const std::vector<Loss> kLosses{
 void add_system_call_cells(std::vector<Cell>& cells) {
   for (const Kind& kind : kKinds) {
     for (const Loss& loss : kLosses) {
-      if ((kind.traits & loss.needs_any) == 0 || (kind.traits & loss.needs_all) != loss.needs_all) continue;
-      for (const auto& [route, route_name] : {std::pair(Route::kFunction, "function"),
-                                              std::pair(Route::kSyscall, "syscall"), std::pair(Route::kRaw, "raw")}) {
+      if ((kind.traits & loss.needs_any) == 0 || (kind.traits & loss.needs_all) != loss.needs_all)
+        continue;
+      for (const auto& [route, route_name] :
+           {std::pair(Route::kFunction, "function"), std::pair(Route::kSyscall, "syscall"),
+            std::pair(Route::kRaw, "raw")}) {
         cells.push_back({.name = std::string(loss.name) + '/' + route_name + '/' + kind.name,
                          .play =
                              [&kind, &loss, by = route](const Scene& scene) {
