@@ -22,6 +22,7 @@ class ThreadRecords {
 
   // Null if there is no memory.
   Record* claim() {
+    pthread_once(&once, [] { has_key = pthread_key_create(&key, &end) == 0; });
     for (Record* record = first(); record != nullptr; record = record->next_record) {
       // Pairs with the store in give_up().
       if (!record->claimed.load(std::memory_order_relaxed) &&
@@ -41,11 +42,8 @@ class ThreadRecords {
   static void give_up(Record& record) { record.claimed.store(false, std::memory_order_release); }
 
   // Gives the record up when the calling thread ends. It may allocate, so no hook calls it.
+  // It calls nothing that a sanitizer intercepts, so it may run before one knows of the thread.
   static void bind_to_this_thread(Record& record) {
-    static constinit pthread_once_t once = PTHREAD_ONCE_INIT;
-    static constinit pthread_key_t key = 0;
-    static constinit bool has_key = false;
-    pthread_once(&once, [] { has_key = pthread_key_create(&key, &end) == 0; });
     if (has_key) pthread_setspecific(key, &record);
   }
 
@@ -57,6 +55,10 @@ class ThreadRecords {
     record->thread_ends();
     give_up(*record);
   }
+
+  static inline constinit pthread_once_t once = PTHREAD_ONCE_INIT;
+  static inline constinit pthread_key_t key = 0;
+  static inline constinit bool has_key = false;
 
   std::atomic<Record*> first_{nullptr};
 };

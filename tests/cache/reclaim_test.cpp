@@ -234,7 +234,8 @@ TEST_F(Reclaim, OpeningAndClosingLeaksNothing) {
   };
   const auto usage = [] {
     return std::tuple(count_entries("/proc/self/fd"), count_entries("/proc/self/task"),
-                      count_mappings(), status_bytes("VmSize:"));
+                      kSanitized ? 0 : count_mappings(),  // a sanitizer keeps growing
+                      kSanitized ? 0 : status_bytes("VmSize:"));
   };
   cycle();
   usage();

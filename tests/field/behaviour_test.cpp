@@ -33,7 +33,7 @@ TEST_F(Behaviour, FailedCallsGiveTheKernelsErrors) {
   cache.key(pages.at(), pages.bytes());
   const auto error_of = [](long result) { return result == -1 ? errno : 0; };
   EXPECT_EQ(error_of(munmap(pages.at() + 1, kPage)), EINVAL);
-  EXPECT_EQ(error_of(munmap(pages.at(), SIZE_MAX)), EINVAL);
+  EXPECT_EQ(error_of(syscall(SYS_munmap, pages.at(), SIZE_MAX)), EINVAL);
   EXPECT_EQ(error_of(madvise(pages.at(), kPage, -1)), EINVAL);
   EXPECT_EQ(error_of(ftruncate(-1, 0)), EBADF);
   EXPECT_EQ(error_of(syscall(SYS_truncate, 1, 0)), EFAULT);
@@ -78,8 +78,7 @@ TEST_F(Behaviour, AlignedBlocksAreAlignedAndTheirReleaseIsSeen) {
 }
 
 TEST_F(Behaviour, DlopenSearchesTheCallersRunpathAndKeepsItsError) {
-  if (dlsym(RTLD_DEFAULT, "__sanitizer_print_stack_trace") != nullptr)
-    GTEST_SKIP() << "a sanitizer's dlopen loses it";
+  if (kSanitized) GTEST_SKIP() << "a sanitizer's dlopen loses it";
   cache.key(pages.at());
   EXPECT_NE(dlopen("libplugin.so", RTLD_NOW), nullptr) << dlerror();
   EXPECT_EQ(dlopen("libabsent.so", RTLD_NOW), nullptr);

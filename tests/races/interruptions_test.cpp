@@ -115,6 +115,7 @@ TEST(Cancellation, LeavesNoLockHeldAndNoRegionBehind) {
 }
 
 TEST(Fork, UnderLoadHarmsNeitherSide) {
+  if (kSanitized) GTEST_SKIP() << "the sanitizers do not survive a fork beside busy threads";
   SKIP_WITHOUT_IO_URING();
   const Pages pages(4);
   PinnedCache pinned;

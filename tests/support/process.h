@@ -22,6 +22,12 @@
 
 namespace pinwatch::test {
 
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+inline constexpr bool kSanitized = true;
+#else
+inline constexpr bool kSanitized = false;
+#endif
+
 inline constexpr int kBothSources = PINWATCH_HAS_HOOKS | PINWATCH_HAS_KERNEL;
 
 // The child starts with an empty notifier, and reads the environment afresh.
