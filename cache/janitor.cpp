@@ -48,8 +48,9 @@ void work() {
     due = sys::kNever;
     // These two pair with stop(): it sees us tending, or we see it exiting.
     state.tending.store(true);
-    if (!state.exiting.load())
+    if (!state.exiting.load()) {
       for_each_chore([&](Chore& chore) { due = std::min(due, chore.tend()); });
+    }
     state.tending.store(false);
     sys::sleep_for(kRest);
   }

@@ -23,8 +23,9 @@ Cache::Cache(const Setup& setup) : setup_(setup) { hits_.open(); }
 
 bool Cache::try_any_slot(uintptr_t start, size_t length, uint32_t access, pinwatch_lease& lease) {
   Slot& first = own_slots->slots[0];
-  if (const Slot::Contents left = first.look(); left.region != nullptr && left.reserved)
+  if (const Slot::Contents left = first.look(); left.region != nullptr && left.reserved) {
     first.release();
+  }
   auto* region = static_cast<Region*>(table_.find(key_of(start, access)));
   Slot* slot = region != nullptr ? find_free_slot() : nullptr;
   if (slot == nullptr) return false;

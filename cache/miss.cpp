@@ -28,10 +28,12 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
   guard.unlock();
 
   int error = aligned != exact ? build_widened(*region, request, aligned) : -EAGAIN;
-  if (error != 0 && merged != aligned && merged != exact)
+  if (error != 0 && merged != aligned && merged != exact) {
     error = build_widened(*region, request, merged);
-  if (error != 0)
+  }
+  if (error != 0) {
     error = cacheable ? build_exact(*region, request) : build_uncached(*region, request);
+  }
 
   guard.lock();
   if (error != 0) {

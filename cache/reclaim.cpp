@@ -74,8 +74,9 @@ size_t Cache::scan_slots(Scan scan) {
     if (scan == Scan::kAskAll || region->stage == Stage::kRetired) needs_barrier_ |= slot.ask();
     if (in_slot(*region)) return;
     region->seen_in_slot = scans_;
-    if (region->stage == Stage::kIndexed && !has_counted_lease(*region))
+    if (region->stage == Stage::kIndexed && !has_counted_lease(*region)) {
       bytes += region->pinned_bytes();
+    }
   });
   return bytes;
 }
@@ -241,8 +242,9 @@ int Cache::fence() {
   if (unwatched_remote_regions_ != 0) {
     scan_slots();
     by_age_.for_each(Range::everything(), [&](Region& region) {
-      if (region.unwatched && region.is_remote() && !in_slot(region) && retire(region))
+      if (region.unwatched && region.is_remote() && !in_slot(region) && retire(region)) {
         ++counts_.evictions;
+      }
     });
   }
   {

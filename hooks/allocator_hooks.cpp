@@ -79,7 +79,7 @@ void give_to_heap(Chunk chunk, Call call) {
 
 [[gnu::always_inline]] inline void free_block(Symbol symbol, void* block) {
   // With no successor, the loader is freeing while it finds us one. That block is lost.
-  Free* next_free = next<Free>(symbol);
+  auto* next_free = next<Free>(symbol);
   if (next_free == nullptr) return;
   if (block == nullptr || !next_is_glibc(symbol)) return next_free(block);
   const Chunk chunk(block);
@@ -88,7 +88,7 @@ void give_to_heap(Chunk chunk, Call call) {
 }
 
 void* resize_block(Symbol symbol, void* block, size_t size) {
-  Realloc* next_realloc = next<Realloc>(symbol);
+  auto* next_realloc = next<Realloc>(symbol);
   if (next_realloc == nullptr) {
     errno = ENOMEM;
     return nullptr;

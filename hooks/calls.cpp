@@ -98,8 +98,9 @@ template <class Identify>
 long changing_file(Range offsets, Identify identify, Call call) {
   Release release(offsets.empty() ? Range{} : Release::kFiles);
   if (!offsets.empty() && Release::files_are_watched()) {
-    if (const uint64_t inode = identify())
+    if (const uint64_t inode = identify()) {
       release.expect_in_file(static_cast<FileId>(inode), offsets);
+    }
   }
   return call();
 }
@@ -148,8 +149,9 @@ long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flag
       errno = previous_error;
       result = call();
     }
-    if (result != kFailed && result != sys::word(address))
+    if (result != kFailed && result != sys::word(address)) {
       release.confirm(old_pages, PINWATCH_MOVED);
+    }
     return result;
   };
   if ((flags & MREMAP_FIXED) == 0) return move();

@@ -53,8 +53,9 @@ Lookup* next_dlsym() {
   static Lookup* known = nullptr;  // every thread would store the same
   Lookup* function = __atomic_load_n(&known, __ATOMIC_RELAXED);
   for (void* scope : {RTLD_NEXT, RTLD_DEFAULT}) {
-    if (function == nullptr)
+    if (function == nullptr) {
       function = reinterpret_cast<Lookup*>(dlvsym(scope, "dlsym", "GLIBC_2.34"));
+    }
   }
   __atomic_store_n(&known, function, __ATOMIC_RELAXED);
   return function;

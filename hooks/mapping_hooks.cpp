@@ -19,7 +19,7 @@ namespace {
 // With no next definition it makes the system call itself.
 template <class Function, class... Arguments>
 long forward(Symbol symbol, long number, Arguments... arguments) {
-  if (Function* function = next<Function>(symbol)) return sys::word(function(arguments...));
+  if (auto* function = next<Function>(symbol)) return sys::word(function(arguments...));
   return like_libc(sys::call(number, arguments...));
 }
 

@@ -62,7 +62,7 @@ long dispatch(long number, const Arguments& arguments) {
 }  // namespace
 
 // Like glibc's, it takes six arguments however many were passed. So no sanitizer may check them.
-extern "C" [[gnu::no_sanitize("address")]] PINWATCH_EXPORT long syscall(long number, ...) noexcept {
+extern "C" [[gnu::no_sanitize_address]] PINWATCH_EXPORT long syscall(long number, ...) noexcept {
   Arguments arguments;
   va_list rest;
   va_start(rest, number);

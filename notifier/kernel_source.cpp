@@ -49,8 +49,9 @@ void read_events() {
   while (startup.load() == kReading) {
     pollfd waiting{.fd = number, .events = POLLIN, .revents = 0};
     // A poll can fail for good, as when RLIMIT_NOFILE is 0. Releasing threads still need us.
-    if (sys::call(SYS_ppoll, &waiting, 1, nullptr, nullptr, 0) < 0)
+    if (sys::call(SYS_ppoll, &waiting, 1, nullptr, nullptr, 0) < 0) {
       sys::sleep_for(sys::kMillisecond);
+    }
     drain(number);
   }
   sys::call(SYS_close, number);

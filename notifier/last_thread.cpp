@@ -34,8 +34,9 @@ void exit_after_the_last() {
 }
 
 void learn(Fact fact) {
-  if (facts.fetch_or(fact) == (kBoth & ~fact))
+  if (facts.fetch_or(fact) == (kBoth & ~fact)) {
     start_background_thread("pinwatch-exit", exit_after_the_last);
+  }
 }
 
 }  // namespace

@@ -75,18 +75,21 @@ bool Registry::apply(const Change& change) {
   }
   watches_.for_each(change.range, [&](Watch& watch) { shown |= apply(watch, change); });
   if (change.source == PINWATCH_FROM_KERNEL && change.stage == Stage::kOnly) {
-    if (change.cause == PINWATCH_DISCARDED)
+    if (change.cause == PINWATCH_DISCARDED) {
       discards_unknown_ |= !discarding_.add(change.range, arena_);
-    if (!shown && change.cause != PINWATCH_REQUESTED && trace::wants_all_releases())
+    }
+    if (!shown && change.cause != PINWATCH_REQUESTED && trace::wants_all_releases()) {
       trace::release(change);
+    }
   }
   return shown;
 }
 
 bool Registry::apply(Watch& watch, Change change) {
   if (change.cause == PINWATCH_FREED && watch.registered_ && doubt(watch, change.range)) {
-    if (watch.notes_ != nullptr && change.origin != nullptr)
+    if (watch.notes_ != nullptr && change.origin != nullptr) {
       watch.notes_->last_free = *change.origin;
+    }
     return false;
   }
   if (change.source == PINWATCH_FROM_KERNEL && change.cause != PINWATCH_REQUESTED) {
@@ -96,8 +99,9 @@ bool Registry::apply(Watch& watch, Change change) {
       change.origin = &watch.notes_->last_free;  // the kernel does not say who did it
     }
   }
-  if (change.ends_mapping())
+  if (change.ends_mapping()) {
     watch.lost_ = watch.lost_.hull(change.range.intersection(watch.pages()));
+  }
   const uint64_t before = watch.state_.fetch_or(Watch::kInvalid);
   if ((before & Watch::kUnpublished) != 0) return false;
   if (!watch.changed(change, (before & Watch::kInvalid) == 0) || !trace::active()) return false;
@@ -258,8 +262,9 @@ bool Registry::unlist(Watch& watch) {
   Bits::Word* words = watch.doubt_.exchange(nullptr, std::memory_order_relaxed);
   if (words != nullptr && words != &watch.small_doubt_) arena_.give_back(words, doubt_bytes(pages));
   watch.small_doubt_.store(0, std::memory_order_relaxed);
-  if (watch.notes_ != nullptr)
+  if (watch.notes_ != nullptr) {
     arena_.give_back(std::exchange(watch.notes_, nullptr), sizeof(Watch::Notes));
+  }
 
   if (!std::exchange(watch.registered_, false)) return false;
   registered_watches_.fetch_sub(1);

@@ -65,8 +65,9 @@ Attachment Attachment::at(uintptr_t address) {
   int error = 0;
   for (uintptr_t next = address; (error = reader.find(next, mapping)) == 0;
        next = mapping.range.end) {
-    if (mapping.backing != Backing::kSystemV || mapping.range.start != address + mapping.offset)
+    if (mapping.backing != Backing::kSystemV || mapping.range.start != address + mapping.offset) {
       continue;
+    }
     found.exact &= found.range.empty() || found.range.end == mapping.range.start;
     found.range = found.range.hull(mapping.range);
   }

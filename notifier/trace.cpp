@@ -85,8 +85,9 @@ void attach() {
   // The name can outlive the tool, and then mean another file.
   uint64_t magic = 0;
   sys::call(SYS_pread64, file.get(), &magic, sizeof(magic), 0);
-  if (magic != Ring::kMagic || sys::call(SYS_lseek, file.get(), 0, SEEK_END) != sizeof(Ring))
+  if (magic != Ring::kMagic || sys::call(SYS_lseek, file.get(), 0, SEEK_END) != sizeof(Ring)) {
     return;
+  }
   const long address =
       sys::call(SYS_mmap, nullptr, sizeof(Ring), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
   if (address < 0) return;

@@ -7,6 +7,7 @@
 #include <array>
 #include <cerrno>
 #include <cstdlib>
+#include <cstring>
 
 #include "base/sys.h"
 
@@ -25,6 +26,12 @@ bool probe_can_be_trusted() {
   char* rest = nullptr;
   const long major = std::strtol(name.release, &rest, 10);
   return major > 5 || (major == 5 && std::strtol(rest + 1, nullptr, 10) >= 15);
+}
+
+// Valgrind runs one thread at a time, and lets none run while another is inside munmap.
+bool under_valgrind() {
+  const char* preload = std::getenv("LD_PRELOAD");
+  return preload != nullptr && std::strstr(preload, "vgpreload_core") != nullptr;
 }
 
 Descriptor create() {
@@ -53,7 +60,7 @@ Change to_change(const uffd_msg& message) {
 }  // namespace
 
 Descriptor open() {
-  if (!probe_can_be_trusted()) return Descriptor(-ENOSYS);
+  if (!probe_can_be_trusted() || under_valgrind()) return Descriptor(-ENOSYS);
   for (const uint64_t features : {kNeeded | kAnyMapping, kNeeded}) {
     Descriptor descriptor = create();
     if (!descriptor.valid()) return descriptor;

@@ -32,8 +32,9 @@ void replace(int ring, uint32_t first, uint32_t end, const iovec* now) {
   if (now != nullptr && !notifier_runs()) return;
   const std::lock_guard guard(state.lock);
   try {
-    if (state.buffers == nullptr)
+    if (state.buffers == nullptr) {
       state.buffers = new std::remove_pointer_t<decltype(state.buffers)>;
+    }
     auto& buffers = *state.buffers;
     buffers.erase(buffers.lower_bound({ring, first}), buffers.lower_bound({ring, end}));
     for (uint32_t index = first; now != nullptr && index < end; ++index, ++now) {

@@ -256,9 +256,10 @@ int deregister_memory(ibv_mr* region) {
     state.registrations.remove(*registration);
   }
   const int error = registration->backing.end();
-  if (error != 0)
+  if (error != 0) {
     activate(*registration, registration->request, registration->backing,
              region == &registration->proxy);
+  }
   const std::lock_guard guard(state.lock);
   if (error != 0) {
     state.registrations.insert(*registration);

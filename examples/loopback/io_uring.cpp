@@ -28,8 +28,9 @@ IoUring::~IoUring() {
 }
 
 uint32_t IoUring::pin(void* address, size_t length) {
-  if (pinned_ == 0)
+  if (pinned_ == 0) {
     check(io_uring_register_buffers_sparse(&ring_, 1024), "making the buffer table");
+  }
   const iovec buffer{address, length};
   check(io_uring_register_buffers_update_tag(&ring_, pinned_, &buffer, nullptr, 1),
         "registering a buffer");

@@ -72,7 +72,7 @@ bool Verbs::has_odp() const {
   return (device.odp_caps.general_caps & IBV_ODP_SUPPORT) != 0;
 }
 
-Owned<ibv_mr> Verbs::register_buffer(void* address, size_t length, unsigned access) {
+Owned<ibv_mr> Verbs::register_buffer(void* address, size_t length, unsigned access) const {
   return own(ibv_reg_mr(domain(), address, length, access), ibv_dereg_mr, "ibv_reg_mr");
 }
 

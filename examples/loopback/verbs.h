@@ -32,7 +32,7 @@ class Verbs final : public Device {
   ibv_wc_status write_as_peer(const void* target, uint32_t rkey, std::string_view bytes);
 
  private:
-  Owned<ibv_mr> register_buffer(void* address, size_t length, unsigned access);
+  Owned<ibv_mr> register_buffer(void* address, size_t length, unsigned access) const;
   ibv_wc_status write(ibv_sge source, const void* target, uint32_t rkey);
   void connect(ibv_qp* pair, uint32_t peer) const;
 

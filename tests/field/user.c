@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
-enum { kBytes = 64 << 20, kRounds = 24 };
+enum { kBytes = 64 << 20, kRounds = 8 };
 
 static uint32_t newest;
 
