@@ -67,6 +67,8 @@ if(PINWATCH_SANITIZE)
 endif()
 
 soak_test(hooks 4 PINWATCH_SOURCES=hooks)
+soak_test(mimalloc 7 "LD_PRELOAD=libmimalloc.so.2;MIMALLOC_DECOMMIT_DELAY=0")
+soak_test(tcmalloc 8 "LD_PRELOAD=libtcmalloc_minimal.so.4;TCMALLOC_RELEASE_RATE=1000")
 soak_test(jemalloc 6 "LD_PRELOAD=libjemalloc.so.2;MALLOC_CONF=dirty_decay_ms:0")
 
 test_program(scale-test SOURCES field/scale_test.cpp LIBRARIES pinwatch)

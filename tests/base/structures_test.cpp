@@ -49,8 +49,9 @@ RC_GTEST_PROP(IntervalTree, FindsWhatAListFinds, ()) {
     for (uintptr_t point = query.start; point < query.end; ++point) expected_gaps.insert(point);
     for (Item* item : model) {
       if (item->key.overlaps(query)) expected.insert(item);
-      for (uintptr_t point = item->key.start; point < item->key.end; ++point)
+      for (uintptr_t point = item->key.start; point < item->key.end; ++point) {
         expected_gaps.erase(point);
+      }
     }
     std::set<Item*> found;
     uintptr_t previous = 0;

@@ -8,14 +8,26 @@ from pathlib import Path
 
 CONTESTANTS = ("pinwatch", "ucx")
 
+WORK = {
+    "hit": "Hit, one region",
+    "hit_in_1gib": "Hit, a 1 GiB region",
+    "hit_among_1000": "Hit, random over 1,000 regions",
+    "hit_among_100000": "Hit, random over 100,000 regions",
+    "two_threads_one_region": "Hit, two threads on one region",
+    "two_threads_own_regions": "Hit, two threads that share nothing",
+    "malloc_round": "malloc, acquire, release, free of 64 KiB",
+    "map_round": "Map, touch, acquire, release, unmap",
+}
 
-def time_hit(build: Path, contestant: str, seconds: float) -> float:
-    command = [str(build / f"tests/bench/bench-{contestant}"), "--benchmark_filter=^hit/",
+
+def measure(build: Path, contestant: str, work: str, seconds: float) -> float:
+    """Nanoseconds of wall time for each round. With two threads, for each round of either."""
+    command = [str(build / f"tests/bench/bench-{contestant}"), f"--benchmark_filter=^{work}/",
                "--benchmark_format=json", f"--benchmark_min_time={seconds}"]
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     (result,) = json.loads(output)["benchmarks"]
     if result.get("error_occurred"):
-        raise SystemExit(f"{contestant}: {result['error_message']}")
+        raise SystemExit(f"{contestant}, {work}: {result['error_message']}")
     return float(result["real_time"])
 
 
@@ -24,15 +36,14 @@ def main() -> None:
     parser.add_argument("--build", type=Path, required=True)
     parser.add_argument("--smoke", action="store_true", help="one short turn; the figures mean nothing")
     arguments = parser.parse_args()
-    turns, seconds = (1, 0.001) if arguments.smoke else (15, 0.1)
-    times: dict[str, list[float]] = {name: [] for name in CONTESTANTS}
-    for _ in range(turns):
-        for name in CONTESTANTS:
-            times[name].append(time_hit(arguments.build, name, seconds))
-    medians = {name: statistics.median(values) for name, values in times.items()}
-    for name, values in times.items():
-        print(f"{name:10} {medians[name]:6.1f} ns a hit ({min(values):.1f} to {max(values):.1f})")
-    print(f"pinwatch takes {medians['pinwatch'] / medians['ucx']:.2f} of UCX's time")
+    turns, seconds = (1, 0.001) if arguments.smoke else (9, 0.05)
+    print("| Work | pinwatch, ns | UCX, ns | pinwatch / UCX |\n|---|---|---|---|")
+    for work, title in WORK.items():
+        rounds = [[measure(arguments.build, name, work, seconds) for name in CONTESTANTS] for _ in range(turns)]
+        ours, theirs = zip(*rounds)
+        cells = [f"{statistics.median(times):,.1f} ({min(times):,.1f} to {max(times):,.1f})" for times in (ours, theirs)]
+        ratio = statistics.median(ours) / statistics.median(theirs)
+        print(f"| {title} | {cells[0]} | {cells[1]} | {ratio:.2f} |", flush=True)
 
 
 if __name__ == "__main__":

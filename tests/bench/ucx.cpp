@@ -37,8 +37,9 @@ class Ucx {
   Ucx& operator=(const Ucx&) = delete;
 
   void acquire(void* address, size_t bytes, Lease& lease) {
-    if (ucs_rcache_get(cache_, address, bytes, test::kReadWrite, nullptr, &lease) != UCS_OK)
+    if (ucs_rcache_get(cache_, address, bytes, test::kReadWrite, nullptr, &lease) != UCS_OK) {
       std::abort();
+    }
   }
   void release(Lease& lease) { ucs_rcache_region_put(cache_, lease); }
 

@@ -30,7 +30,6 @@ class Workloads {
  public:
   static int main(int argc, char** argv) {
     const auto add = [](const char* name, auto... work) {
-      // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks): the library owns it
       return benchmark::RegisterBenchmark(name, work...)->UseRealTime();
     };
     add("hit", hit_within, kPage);

@@ -6,7 +6,9 @@
 
 __attribute__((constructor, destructor)) static void release_some(void) {
   void* pages = mmap(NULL, 8192, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (madvise(pages, 8192, MADV_DONTNEED) != 0 || munmap(pages, 8192) != 0 || sbrk(0) == MAP_FAILED)
+  if (madvise(pages, 8192, MADV_DONTNEED) != 0 || munmap(pages, 8192) != 0 ||
+      sbrk(0) == MAP_FAILED) {
     abort();
+  }
   free(realloc(malloc(100), 200));
 }

@@ -21,7 +21,7 @@ TEST(Scale, AMillionWatchesAreSmallAndLeaveMappingsForTheProgram) {
   }
   EXPECT_LT(count_mappings(), mappings + 10000);
   for (int count = 0; count < 1000; ++count) map(nullptr, kPage, MAP_SHARED | MAP_ANONYMOUS);
-  munmap(pages.at(2 * 777776), kPage);
+  munmap(pages.at(size_t{2} * 777776), kPage);
   EXPECT_EQ(notifier.only_event().cookie, 777777U);
 }
 

@@ -26,8 +26,9 @@ static void check(pinwatch_cache* cache, char* buffer) {
   struct pinwatch_lease lease;
   uint32_t* mark = (uint32_t*)(buffer + kBytes / 2);
   if (*mark == 0) *mark = ++newest;
-  if (pinwatch_acquire(cache, mark, sizeof(*mark), 0, &lease) != 0 || lease.region->lkey != *mark)
+  if (pinwatch_acquire(cache, mark, sizeof(*mark), 0, &lease) != 0 || lease.region->lkey != *mark) {
     abort();
+  }
   pinwatch_release(&lease);
 }
 

@@ -147,7 +147,7 @@ TEST_F(Preload, ErrorsAreTheLibrarysOwn) {
   munmap(pages.at(), kPage);
   EXPECT_EQ(ibv_reg_mr(device->domain(), pages.at(), kPage, kLocal), nullptr);
   EXPECT_EQ(errno, EFAULT);
-  EXPECT_EQ(ibv_reg_mr(device->domain(), pages.at(1), kPage, IBV_ACCESS_REMOTE_WRITE), nullptr);
+  EXPECT_EQ(ibv_reg_mr(device->domain(), pages.at(1), kPage, kRemote & ~kLocal), nullptr);
   EXPECT_EQ(errno, EINVAL);
 }
 

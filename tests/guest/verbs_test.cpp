@@ -99,11 +99,27 @@ TEST_F(VerbsCache, WithNoSourceItPagesOnDemandOrDoesNotCache) {
 
 TEST_F(VerbsCache, ReadOnlyMemoryIsSentButNotWritten) {
   open(PINWATCH_ODP_OFF);
-  std::strcpy(pages.at(), "text");  // NOLINT(clang-analyzer-security.insecureAPI.strcpy)
+  std::strcpy(pages.at(), "text");
   ASSERT_EQ(mprotect(pages.at(), kPage, PROT_READ), 0);
   EXPECT_EQ(device->send(pages.at(), 4, Lease(cache, pages.at(), 4)->lkey), "text");
   pinwatch_lease lease;
   EXPECT_EQ(pinwatch_acquire(cache, pages.at(), 4, PINWATCH_LOCAL_WRITE, &lease), -EFAULT);
+}
+
+// With ibv_fork_init, deregistering undoes MADV_DONTFORK on whatever has the address by then.
+TEST_F(VerbsCache, ALateDeregistrationLeavesTheNewOwnerUnharmedByFork) {
+  open();
+  Lease old(cache, pages.at(), pages.bytes(), PINWATCH_REMOTE_WRITE);
+  munmap(pages.at(), pages.bytes());
+  map_again(pages.at(), pages.bytes());
+  const Lease current(cache, pages.at(), pages.bytes(), PINWATCH_REMOTE_WRITE);
+  old.release();
+  ASSERT_EQ(pinwatch_fence(cache), 0);
+  const pid_t child = fork();
+  if (child == 0) _exit(pause());
+  EXPECT_TRUE(arrives(*device, pages.at(), pages.bytes(), current->lkey));
+  kill(child, SIGKILL);
+  waitpid(child, nullptr, 0);
 }
 
 // The lease stays held throughout, so it is the paging that refuses, and no deregistration.
@@ -149,6 +165,17 @@ TEST_F(VerbsOdp, AWriteToReadOnlyPagesFails) {
   ASSERT_EQ(mprotect(pages.at(), pages.bytes(), PROT_READ), 0);
   EXPECT_EQ(write(0), IBV_WC_REM_ACCESS_ERR);
   EXPECT_EQ(*pages.at(), 0);
+}
+
+TEST_F(VerbsOdp, ReadOnlyMemoryIsPagedForReadingAndRefusedForWriting) {
+  const Pages other(1);
+  *other.at() = 'x';
+  ASSERT_EQ(mprotect(other.at(), kPage, PROT_READ), 0);
+  const Lease source(cache, other.at(), 1);
+  EXPECT_EQ(source->kind, PINWATCH_KIND_ODP);
+  EXPECT_EQ(device->send(other.at(), 1, source->lkey), "x");
+  pinwatch_lease refused;
+  EXPECT_EQ(pinwatch_acquire(cache, other.at(), 1, PINWATCH_REMOTE_WRITE, &refused), -EFAULT);
 }
 
 TEST_F(VerbsOdp, ATransportWithoutItGetsPinnedPages) {

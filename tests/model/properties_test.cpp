@@ -88,8 +88,9 @@ class WatchModel {
     const Range lost = memory_.lose_some(false);
     bool hit = false;
     for (auto& [cookie, watched] : watches_) {
-      if (lost.overlaps(watched.bytes))
+      if (lost.overlaps(watched.bytes)) {
         watched.unread = watched.unread.hull(lost.intersection(watched.bytes));
+      }
       hit |= lost.overlaps(watched.bytes);
       RC_ASSERT((pinwatch_valid(notifier_, cookie) == 1) ==
                 memory_.kept_since(watched.bytes, watched.since));
@@ -163,8 +164,9 @@ class CacheModel {
       if (!cache_.is_live(key)) continue;
       bytes += registered_[key - 1].extent.size();
       if (std::any_of(leases_.begin(), leases_.end(),
-                      [&](const Lease& lease) { return lease->lkey == key; }))
+                      [&](const Lease& lease) { return lease->lkey == key; })) {
         continue;
+      }
       RC_ASSERT(is_fresh(key));
       idle += registered_[key - 1].extent.size();
     }

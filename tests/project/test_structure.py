@@ -45,6 +45,10 @@ class Structure(unittest.TestCase):
             others = {name for name in needed if not name.startswith("ld-linux")}
             self.assertLessEqual(others, {"libc", "libm", "libstdc++", "libgcc_s", "libpinwatch"})
 
+    def test_thread_local_storage_never_goes_through_the_loader_which_allocates(self):
+        for library in ("libpinwatch.so", "libpinwatch-preload.so"):
+            self.assertNotRegex(output("readelf", "--relocs", "--wide", LIB / library), "DTPMOD|TLSDESC")
+
     def test_exports_are_the_header_and_the_hooks(self):
         header = re.sub(r"/\*.*?\*/", "", (TOP / "include/pinwatch/pinwatch.h").read_text(), flags=re.S)
         declared = set(re.findall(r"\b(pinwatch_\w+)\(", header))

@@ -144,7 +144,7 @@ TEST(Exit, WhileOtherThreadsUnmap) {
       std::thread([] {
         while (true) churn_once(*cache);
       }).detach();
-      sys::sleep_for(round * 100 * sys::kMicrosecond);
+      sys::sleep_for(sys::kMicrosecond * 100 * round);
       std::exit(0);
     });
   }
@@ -176,8 +176,9 @@ TEST(Threads, HundredsOfShortLivedOnesNeedNoMoreMemory) {
   FakeCache cache;
   const uint32_t key = cache.key(pages.at());
   const auto wave = [&] {
-    for (int count = 0; count < 300; ++count)
+    for (int count = 0; count < 300; ++count) {
       std::thread([&] { EXPECT_EQ(cache.key(pages.at()), key); }).join();
+    }
     return count_mappings();
   };
   const size_t mappings = wave();
@@ -192,8 +193,9 @@ TEST(Fence, IsExactWhileOthersLookAtTheRetiredRegion) {
   const std::jthread looker([&](const std::stop_token& stop) {
     const pinwatch_acquire_options only_look{sizeof(only_look), PINWATCH_LOOKUP_ONLY, nullptr};
     pinwatch_lease lease;
-    while (!stop.stop_requested())
+    while (!stop.stop_requested()) {
       pinwatch_acquire_ex(cache, pages.at(), kPage + 1, 0, &only_look, &lease);
+    }
   });
   for (int round = 0; round < 3000; ++round) {
     cache.key(pages.at());

@@ -173,11 +173,13 @@ int soak(long seconds, uint64_t seed) {
       stats.merges, stats.evictions, stats.uncached_registrations, pinwatch_features(),
       status_bytes("VmHWM:") / kMiB);
   if (stats.hits + stats.misses != shared.acquires) fail("the counters do not add up");
-  if (stats.regions != 0 || stats.registrations != stats.deregistrations)
+  if (stats.regions != 0 || stats.registrations != stats.deregistrations) {
     fail("a registration leaked");
+  }
   if (stats.hits == 0 || stats.invalidations == 0) fail("nothing was tested");
-  if (!shared.raw_is_safe && (pinwatch_features() & PINWATCH_ALWAYS_PROBES) != 0)
+  if (!shared.raw_is_safe && (pinwatch_features() & PINWATCH_ALWAYS_PROBES) != 0) {
     fail("probing came on without cause");
+  }
   return 0;
 }
 

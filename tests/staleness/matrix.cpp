@@ -15,7 +15,7 @@
 namespace pinwatch::test {
 namespace {
 
-enum Outcome : int { kRight, kUndetectable, kNotPlayed, kWrong };
+enum Outcome : uint8_t { kRight, kUndetectable, kNotPlayed, kWrong };
 
 bool kernel_watches_any_file() {
   utsname system{};
@@ -54,15 +54,17 @@ Outcome play(const Cell& cell, std::string& why) {
   const auto use = [&](char* buffer) {
     first = buffer;
     pin_plainly(buffer);
-    if (!cache.delivers(buffer, kBufferBytes) || !cache.delivers(buffer, kBufferBytes))
+    if (!cache.delivers(buffer, kBufferBytes) || !cache.delivers(buffer, kBufferBytes)) {
       fail("wrong at first; ");
+    }
     cached = cache.stats().hits != 0;
     if (!cached && (pinwatch_features() & kBothSources) == kBothSources) fail("not cached; ");
   };
   const auto use_again = [&](char* buffer) {
     if (buffer != first) throw CannotPlay{"the address did not come back"};
-    if (cell.loses_pages && arrives(plain, buffer, kBufferBytes, plain_key))
+    if (cell.loses_pages && arrives(plain, buffer, kBufferBytes, plain_key)) {
       throw CannotPlay{"no page was lost"};
+    }
     pin_plainly(buffer);
     if (cache.delivers(buffer, kBufferBytes)) return;
     if (cached && is_a_listed_limit(cell, pinwatch_features())) {

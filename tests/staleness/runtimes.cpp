@@ -28,12 +28,12 @@ bool purge() {
 }
 
 // A cell has a process to itself, so the blocks may leak.
-// NOLINTBEGIN(clang-analyzer-unix.Malloc)
 void allocate_over(uintptr_t buffer, size_t bytes) {
   for (int attempt = 0; attempt < 1000; ++attempt) {
     if (Range::clamped(address_of(std::malloc(bytes)), bytes)
-            .contains(Range::clamped(buffer, kBufferBytes)))
+            .contains(Range::clamped(buffer, kBufferBytes))) {
       return;
+    }
   }
   throw CannotPlay{"the allocator did not give the address back"};
 }
@@ -71,8 +71,9 @@ void grow_by_realloc(const Scene& scene) {
   reuse_block(scene, 40 * kMiB, [](void* block) {
     const uintptr_t old = address_of(block);
     must(std::malloc(40 * kMiB) != nullptr, "malloc");  // keeps it from growing in place
-    if (address_of(std::realloc(block, 400 * kMiB)) == old)
+    if (address_of(std::realloc(block, 400 * kMiB)) == old) {
       throw CannotPlay{"realloc did not move"};
+    }
   });
 }
 
@@ -81,7 +82,6 @@ void shrink_by_realloc(const Scene& scene) {
   reuse_block(scene, 4 * kMiB,
               [](void* block) { must(std::realloc(block, 16) != nullptr, "realloc"); });
 }
-// NOLINTEND(clang-analyzer-unix.Malloc)
 
 // An exception must not leave the thread.
 void on_new_thread(const std::function<void()>& work) {

@@ -19,8 +19,9 @@ long call(Route route, Function* function, long number, Arguments... arguments) 
   long result = 0;
   if (route == Route::kFunction) result = sys::word(function(arguments...));
   if (route == Route::kSyscall) result = syscall(number, sys::word(arguments)...);
-  if (route == Route::kRaw && (result = sys::call(number, arguments...)) < 0)
+  if (route == Route::kRaw && (result = sys::call(number, arguments...)) < 0) {
     errno = static_cast<int>(-result);
+  }
   must(result >= 0, "the releasing call");
   return result;
 }
@@ -198,8 +199,9 @@ const std::vector<Loss> kLosses{
      [](Route route, Memory memory) {
        const int self = sys::status(SYS_pidfd_open, getpid(), 0);
        const iovec trial{elsewhere(), kPage};
-       if (sys::call(SYS_process_madvise, self, &trial, 1, MADV_DONTNEED, 0) < 0)
+       if (sys::call(SYS_process_madvise, self, &trial, 1, MADV_DONTNEED, 0) < 0) {
          throw CannotPlay{"needs Linux 6.13"};
+       }
        const std::array ranges{trial, iovec{memory.buffer, kBufferBytes}};
        call(route, process_madvise, SYS_process_madvise, self, ranges.data(), ranges.size(),
             MADV_DONTNEED, 0U);
@@ -239,8 +241,9 @@ const std::vector<Loss> kLosses{
     {"brk", kHeap, 0, false,
      [](Route route, Memory memory) {
        must(sbrk(0) == memory.buffer + kBufferBytes, "keeping the break");
-       for (char* end : {memory.buffer, memory.buffer + kBufferBytes})
+       for (char* end : {memory.buffer, memory.buffer + kBufferBytes}) {
          call(route, brk, SYS_brk, end);
+       }
      }},
     {"sbrk", kHeap, 0, false,
      [](Route route, Memory memory) {
@@ -255,8 +258,9 @@ const std::vector<Loss> kLosses{
 void add_system_call_cells(std::vector<Cell>& cells) {
   for (const Kind& kind : kKinds) {
     for (const Loss& loss : kLosses) {
-      if ((kind.traits & loss.needs_any) == 0 || (kind.traits & loss.needs_all) != loss.needs_all)
+      if ((kind.traits & loss.needs_any) == 0 || (kind.traits & loss.needs_all) != loss.needs_all) {
         continue;
+      }
       for (const auto& [route, route_name] :
            {std::pair(Route::kFunction, "function"), std::pair(Route::kSyscall, "syscall"),
             std::pair(Route::kRaw, "raw")}) {
