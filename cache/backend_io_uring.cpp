@@ -10,6 +10,7 @@
 #include <new>
 #include <numeric>
 
+#include "base/kernel_version.h"
 #include "base/lock.h"
 #include "base/range.h"
 #include "cache/setup.h"
@@ -20,6 +21,10 @@ namespace {
 // The kernel's limits.
 constexpr size_t kBuffers = 16384;
 constexpr size_t kLargestBuffer = size_t{1} << 30;
+
+// Older kernels unpin a removed buffer about a second later, and count it as locked until then.
+constexpr sys::Nanos kUnpinDelay = 2 * sys::kSecond;
+constinit std::atomic<sys::Nanos> all_unpinned_by{0};
 
 class BufferTable {
  public:
@@ -46,15 +51,22 @@ class BufferTable {
       if (taken_ - returned_ == kBuffers) return -ENOMEM;
       region.lkey = free_[taken_++ % kBuffers];
     }
-    const int error = set(region.lkey, {region.address, region.length});
+    const sys::Nanos deadline = all_unpinned_by.load(std::memory_order_relaxed);
+    int error = set(region.lkey, {region.address, region.length});
+    while (error == -ENOMEM && sys::now() < deadline) {
+      sys::sleep_for(20 * sys::kMillisecond);
+      error = set(region.lkey, {region.address, region.length});
+    }
     if (error != 0) give_back(region.lkey);
     return error;
   }
 
   int remove(const pinwatch_region& region) {
     const int error = set(region.lkey, {});
-    if (error == 0) give_back(region.lkey);
-    return error;
+    if (error != 0) return error;
+    if (unpins_late_) all_unpinned_by.store(sys::now() + kUnpinDelay, std::memory_order_relaxed);
+    give_back(region.lkey);
+    return 0;
   }
 
  private:
@@ -73,6 +85,7 @@ class BufferTable {
   }
 
   int ring_;
+  bool unpins_late_ = !kernel_is_at_least(6, 4);
   Lock lock_;
   // A queue, so that an index that is used too late fails for as long as possible.
   std::array<uint16_t, kBuffers> free_{};

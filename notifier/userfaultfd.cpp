@@ -2,13 +2,13 @@
 
 #include <linux/ioctl.h>
 #include <linux/userfaultfd.h>
-#include <sys/utsname.h>
 
 #include <array>
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
 
+#include "base/kernel_version.h"
 #include "base/sys.h"
 
 namespace pinwatch::notifier::userfaultfd {
@@ -20,13 +20,7 @@ constexpr uint64_t kNeeded = UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOV
 constexpr uint64_t kAnyMapping = 1 << 15;
 
 // Before Linux 5.15 the first of two concurrent releases to finish makes the probe look quiet.
-bool probe_can_be_trusted() {
-  utsname name{};
-  if (sys::call(SYS_uname, &name) != 0) return false;
-  char* rest = nullptr;
-  const long major = std::strtol(name.release, &rest, 10);
-  return major > 5 || (major == 5 && std::strtol(rest + 1, nullptr, 10) >= 15);
-}
+bool probe_can_be_trusted() { return kernel_is_at_least(5, 15); }
 
 // Valgrind runs one thread at a time, and lets none run while another is inside munmap.
 bool under_valgrind() {

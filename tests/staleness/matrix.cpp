@@ -4,10 +4,10 @@
 // Beside pinwatch, a plain address-keyed cache registers the same buffer. It must deliver wrong
 // bytes in every cell that loses pages, which shows that the cell could catch pinwatch too.
 #include <dlfcn.h>
-#include <sys/utsname.h>
 
 #include <cstdio>
 
+#include "base/kernel_version.h"
 #include "tests/staleness/scene.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
@@ -17,13 +17,7 @@ namespace {
 
 enum Outcome : uint8_t { kRight, kUndetectable, kNotPlayed, kWrong };
 
-bool kernel_watches_any_file() {
-  utsname system{};
-  uname(&system);
-  char* rest = nullptr;
-  const long major = std::strtol(system.release, &rest, 10);
-  return std::pair(major, std::strtol(rest + 1, nullptr, 10)) >= std::pair(6L, 7L);
-}
+bool kernel_watches_any_file() { return kernel_is_at_least(6, 7); }
 
 // The table of limits in docs/guarantees.md.
 bool is_a_listed_limit(const Cell& cell, int features) {
