@@ -21,8 +21,9 @@ constexpr const char* kPreload = "libpinwatch-preload.so";
 fs::path library_folder() {
   const fs::path bin = fs::read_symlink("/proc/self/exe").parent_path();
   fs::path folder = (bin / PINWATCH_BIN_TO_LIB).lexically_normal();
-  if (!fs::exists(folder / kPreload))
+  if (!fs::exists(folder / kPreload)) {
     throw Failure(kToolFailed, "cannot find " + (folder / kPreload).string());
+  }
   return folder;
 }
 
@@ -34,8 +35,9 @@ std::string in_front_of(const char* variable, const std::string& ours) {
 }  // namespace
 
 int run(const RunOptions& options) {
-  if (const char* error = notifier::Settings::from_environment().error)
+  if (const char* error = notifier::Settings::from_environment().error) {
     throw Failure(kBadUsage, error);
+  }
 
   // The loader splits LD_PRELOAD at spaces and colons and expands $, with no way to quote them.
   fs::path folder = library_folder();

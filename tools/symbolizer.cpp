@@ -58,8 +58,9 @@ std::vector<Frame> with_source(Dwfl_Module* module, Dwarf_Addr call, Frame frame
     return {frame};
   }
   Dwarf_Line* line = dwarf_getsrc_die(unit, call - bias);
-  if (line != nullptr && dwarf_lineno(line, &frame.line) == 0)
+  if (line != nullptr && dwarf_lineno(line, &frame.line) == 0) {
     frame.file = text(dwarf_linesrc(line, nullptr, nullptr));
+  }
   for (Dwarf_Die& scope : scopes_at(unit, call - bias)) {
     const int tag = dwarf_tag(&scope);
     if (tag == DW_TAG_subprogram) break;
@@ -102,8 +103,9 @@ const std::vector<Frame>& Symbolizer::describe(const std::string& path, uint64_t
   const char* name =
       dwfl_module_addrinfo(module.contents, call, &within, &symbol, nullptr, nullptr, nullptr);
   // In a stripped file the nearest symbol is often another function's.
-  if (name != nullptr && within < symbol.st_size)
+  if (name != nullptr && within < symbol.st_size) {
     frame.function = demangle({name, std::strcspn(name, "@")});
+  }
   return entry->second = with_source(module.contents, call, frame);
 }
 

@@ -27,8 +27,9 @@ TraceReader::TraceReader(bool all_releases)
       fcntl(file_.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) == 0) {
     memory = mmap(nullptr, sizeof(Ring), PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), 0);
   }
-  if (memory == MAP_FAILED)
+  if (memory == MAP_FAILED) {
     throw Failure(kToolFailed, "cannot make shared memory for the trace", errno);
+  }
   ring_ = static_cast<Ring*>(memory);
   ring_->magic = Ring::kMagic;
   ring_->all_releases = all_releases;
