@@ -8,6 +8,9 @@
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
 
+// NOLINTNEXTLINE(bugprone-reserved-identifier): null unless AddressSanitizer is there
+extern "C" [[gnu::weak]] void __asan_unpoison_memory_region(const volatile void*, size_t);
+
 namespace pinwatch::test {
 namespace {
 
@@ -82,7 +85,18 @@ TEST(Signals, ReleasesGoOnWhileAnotherThreadIsSuspendedAnywhere) {
   }
 }
 
+// AddressSanitizer does not follow the unwinding of a cancelled thread. The guard zones of its
+// frames stay poisoned, and whatever runs there at the thread's exit trips over them. This is the
+// destructor of a key whose value lies in the thread's outermost frame.
+[[gnu::no_sanitize_address]] void unpoison_stack_below(void* frame) {
+  constexpr size_t kDepth = 64 * kKiB;
+  if (__asan_unpoison_memory_region == nullptr) return;
+  __asan_unpoison_memory_region(static_cast<char*>(frame) - kDepth, kDepth);
+}
+
 TEST(Cancellation, LeavesNoLockHeldAndNoRegionBehind) {
+  static pthread_key_t key;  // before the library's keys, so that its destructor runs first
+  ASSERT_EQ(pthread_key_create(&key, unpoison_stack_below), 0);
   FakeCache cache;
   cache.before_register = cache.before_deregister = [](const pinwatch_region&) {
     pthread_testcancel();
@@ -93,6 +107,7 @@ TEST(Cancellation, LeavesNoLockHeldAndNoRegionBehind) {
   pages = &own;
   // No object here has a destructor, since the sanitizers do not follow this kind of unwinding.
   const auto work = [](void* target) -> void* {
+    pthread_setspecific(key, __builtin_frame_address(0));
     while (true) {
       pinwatch_lease lease;
       pinwatch_acquire(static_cast<pinwatch_cache*>(target), pages->at(), 1, 0, &lease);
