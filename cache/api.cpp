@@ -126,6 +126,7 @@ PINWATCH_EXPORT int pinwatch_features() {
   const bool probes = kernel && notifier::process.gate.has(notifier::Gate::kAlwaysProbe);
   return (notifier::process.has_hooks ? PINWATCH_HAS_HOOKS : 0) |
          (kernel ? PINWATCH_HAS_KERNEL : 0) | (probes ? PINWATCH_ALWAYS_PROBES : 0) |
+         (notifier::process.rebind_new_objects != nullptr ? PINWATCH_REBOUND : 0) |
          (has_membarrier() ? PINWATCH_HAS_MEMBARRIER : 0);
 }
 
@@ -170,7 +171,7 @@ PINWATCH_EXPORT int pinwatch_acquire_ex(pinwatch_cache* cache, const void* addre
                  : acquire_slowly(cache, address, length, access, lease, options);
 }
 
-PINWATCH_EXPORT void pinwatch_release(pinwatch_lease* lease) {
+PINWATCH_EXPORT void(pinwatch_release)(pinwatch_lease* lease) {
   if (lease == nullptr) return;
   auto* slot = pointer_to<Slot>(lease->opaque[0]);
   if (slot == nullptr) [[unlikely]] {
@@ -179,6 +180,8 @@ PINWATCH_EXPORT void pinwatch_release(pinwatch_lease* lease) {
   *lease = {};
   slot->release();
 }
+
+PINWATCH_EXPORT void pinwatch_released_slot(uintptr_t slot) { pointer_to<Slot>(slot)->answer(); }
 
 PINWATCH_EXPORT int pinwatch_invalidate(pinwatch_cache* cache, const void* address, size_t length) {
   const std::optional<Range> bytes = Range::checked(address, length);

@@ -31,6 +31,7 @@ class Slot {
 
   void confirm() { hot::set_top_bit(value_); }
 
+  // pinwatch.h has these steps inline, so they and the two words are part of the ABI.
   void release() {
     value_.store(kFree, std::memory_order_release);       // pairs with the load in look()
     std::atomic_signal_fence(std::memory_order_seq_cst);  // pairs with barrier() after ask()
@@ -38,6 +39,9 @@ class Slot {
       answer();
     }
   }
+
+  // The rest of a release that was asked for.
+  [[gnu::cold]] void answer();
 
   struct Contents {
     pinwatch_region* region;  // null if free; may be any cache's, a closed one's or a blank
@@ -61,8 +65,6 @@ class Slot {
   static constexpr uint64_t kFree = 1;
   static constexpr uint64_t kQuiet = 1;
   static constexpr uint64_t kAsked = 2;
-
-  [[gnu::cold]] void answer();
 
   hot::Word value_{0};
   hot::Word mood_{0};

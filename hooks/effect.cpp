@@ -9,6 +9,7 @@
 #include <cstdlib>
 
 #include "base/loader.h"
+#include "hooks/rebinding.h"
 #include "hooks/symbols.h"
 #include "notifier/ladder.h"
 #include "notifier/release.h"
@@ -16,9 +17,10 @@
 namespace pinwatch::hooks {
 namespace {
 
-template <class Function>
+// What the program gets. RTLD_DEFAULT would find our own if we were opened with RTLD_DEEPBIND.
+template <class Function = void>
 Function* in_effect(const char* name) {
-  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
+  return reinterpret_cast<Function*>(dlsym(dlopen(nullptr, RTLD_LAZY), name));
 }
 
 // Calls that the kernel refuses, or that change nothing, but that a hook announces all the same.
@@ -50,7 +52,7 @@ constexpr auto kTrials = std::to_array<Trial>({
 
 // What stands in front of us may still pass the call on, as tcmalloc does through syscall().
 bool reaches_a_hook(const Trial& trial) {
-  void* function = dlsym(RTLD_DEFAULT, kSymbols[trial.symbol.index()].data());
+  void* function = in_effect(kSymbols[trial.symbol.index()].data());
   if (in_pinwatch(function)) return true;
   if (function == nullptr || in_glibc(function)) return false;
   const uint32_t before = notifier::Release::count();
@@ -77,10 +79,10 @@ bool hooks_glibc_allocator() {
 // the sanitizers, make raw system calls.
 bool allocator_calls_symbols() {
   // Unlike malloc, this name is too rarely used to be a stub in the program.
-  const link_map* allocator = object_at(dlsym(RTLD_DEFAULT, "posix_memalign"));
+  const link_map* allocator = object_at(in_effect("posix_memalign"));
   constexpr std::array kMarks{"mallctl", "mi_malloc", "tc_malloc"};
   return allocator != nullptr && std::any_of(kMarks.begin(), kMarks.end(), [&](const char* name) {
-           return object_at(dlsym(RTLD_DEFAULT, name)) == allocator;
+           return object_at(in_effect(name)) == allocator;
          });
 }
 
@@ -89,6 +91,12 @@ notifier::HookEffect test_hooks() {
   effect.symbols = std::all_of(kTrials.begin(), kTrials.end(), reaches_a_hook);
   effect.glibc_free = effect.symbols && hooks_glibc_allocator();
   effect.allocator = effect.glibc_free || allocator_calls_symbols();
+  if (!effect.symbols) {
+    effect.glibc_free = in_glibc(in_effect("posix_memalign"));
+    effect.allocator |= effect.glibc_free;
+    effect.start_rebinding = start_rebinding;
+    effect.rebind_new_objects = rebind_new_objects;
+  }
   dlerror();
   return effect;
 }

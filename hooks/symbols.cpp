@@ -22,9 +22,10 @@ PINWATCH_THREAD_LOCAL bool resolving = false;
 
 constinit std::array<Successor, kSymbols.size()> successors;
 
-// The string is in glibc for certain. A function's address can be a stub in the program.
+const void* in_glibc_for_certain() { return gnu_get_libc_version(); }
+
 bool in_glibc(const void* function) {
-  return object_at(function) == object_at(gnu_get_libc_version());
+  return object_at(function) == object_at(in_glibc_for_certain());
 }
 
 bool in_pinwatch(const void* function) {
@@ -44,9 +45,13 @@ void* resolve(size_t index) {
     if (in_pinwatch(function)) function = nullptr;
   }
   resolving = false;
+  set_successor(index, function);
+  return function;
+}
+
+void set_successor(size_t index, void* function) {
   successors[index].is_glibc.store(in_glibc(function), std::memory_order_relaxed);
   successors[index].function.store(function, std::memory_order_release);
-  return function;
 }
 
 }  // namespace pinwatch::hooks

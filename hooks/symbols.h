@@ -28,7 +28,7 @@ class Symbol {
 };
 
 struct Successor {
-  // Pairs with the store in resolve(), after which `is_glibc` is set.
+  // Pairs with the store in set_successor(), after which `is_glibc` is set.
   std::atomic<void*> function{nullptr};
   std::atomic<bool> is_glibc{false};
 };
@@ -48,6 +48,11 @@ Function* next(Symbol symbol) {
 inline bool next_is_glibc(Symbol symbol) {
   return successors[symbol.index()].is_glibc.load(std::memory_order_relaxed);
 }
+
+void set_successor(size_t index, void* function);
+
+// Data of glibc's. The address of one of its functions can be a stub in the program.
+const void* in_glibc_for_certain();
 
 bool in_glibc(const void* function);
 bool in_pinwatch(const void* function);

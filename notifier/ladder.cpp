@@ -86,19 +86,24 @@ int start() {
   // Outside the lock: it takes the loader's, which another caller may hold.
   const HookEffect hooks = settings.hooks && hook_test != nullptr ? hook_test() : HookEffect{};
   // At exit LeakSanitizer suspends every thread, the reader too, and then unmaps memory.
-  if (dlsym(RTLD_DEFAULT, "__lsan_do_leak_check") != nullptr) std::atexit(kernel::stop);
+  const bool checks_leaks = dlsym(RTLD_DEFAULT, "__lsan_do_leak_check") != nullptr;
   dlerror();
 
   const std::lock_guard guard(process.starting);
   if (incarnation() != 0) return 0;
+  if (checks_leaks && starts == 0) std::atexit(kernel::stop);
   drop_descriptors();  // a child of _Fork or clone has run no atfork handler
   MappingReader::keep_descriptor();
-  process.symbols_hooked = hooks.symbols;
-  process.has_hooks = hooks.symbols && hooks.allocator;
-  process.frees_raise_doubt = process.has_hooks && hooks.glibc_free;
   process.split_budget = split_budget();
   last_thread::keep_watch();
   if (settings.kernel) kernel::start();
+  if (!hooks.symbols && hooks.allocator && kernel::alive() && hooks.start_rebinding(hooks.glibc_free)) {
+    process.rebind_new_objects = hooks.rebind_new_objects;
+    process.whole_mappings.store(true);  // such an object's mremap would fail on a split one
+  }
+  process.symbols_hooked = hooks.symbols;
+  process.has_hooks = hooks.allocator && (hooks.symbols || process.rebind_new_objects != nullptr);
+  process.frees_raise_doubt = process.has_hooks && hooks.glibc_free;
   if (settings.strict || !process.has_hooks) process.gate.raise(Gate::kAlwaysProbe);
   process.incarnation.store(++starts);
   return 0;

@@ -11,6 +11,9 @@ struct HookEffect {
   bool symbols = false;    // calls of every hooked symbol reach us
   bool allocator = false;  // and so do the allocator's releases, or its frees
   bool glibc_free = false;
+  // Set if `symbols` is false. The two flags above then say how it would be after rebinding.
+  bool (*start_rebinding)(bool glibc_free) = nullptr;
+  bool (*rebind_new_objects)() = nullptr;
 };
 
 // Hooks are a layer above this one, so they hand their test in.

@@ -72,7 +72,8 @@ int connect_sources(Watch& watch, Range handed, const Survey& memory) {
   const bool registered = register_with_kernel(pages, handed, memory);
   if (registered) {
     process.registry.note_registered(watch);
-  } else if (always_doubtful || process.gate.has(Gate::kAlwaysProbe)) {
+  } else if (always_doubtful || process.gate.has(Gate::kAlwaysProbe) ||
+             process.rebind_new_objects != nullptr) {
     return -EOPNOTSUPP;
   }
   const Registry::Extra extra = process.registry.trust(watch, handed, always_doubtful);
@@ -87,6 +88,9 @@ int connect_sources(Watch& watch, Range handed, const Survey& memory) {
 }  // namespace
 
 Armed arm(Watch& watch, Range range, Range handed) {
+  if (process.rebind_new_objects != nullptr && !process.rebind_new_objects()) {
+    process.gate.raise(Gate::kAlwaysProbe);
+  }
   trace::Origin origin;
   if (trace::active()) trace::capture(origin);
   const bool listed =

@@ -25,7 +25,10 @@ struct Process {
   alignas(64) std::atomic<uint32_t> incarnation{0};
   Lock starting;
   bool symbols_hooked = false;
-  bool has_hooks = false;  // that, and the allocator's releases do not get past them
+  bool has_hooks = false;  // that or rebinding, and the allocator's releases do not get past them
+  // Set if the hooks are in effect by rebinding. An object that is loaded later gets past them
+  // until this is called, so they count only beside the kernel source.
+  bool (*rebind_new_objects)() = nullptr;
   bool frees_raise_doubt = false;
   size_t split_budget = 0;
   std::atomic<bool> has_kernel{false};

@@ -57,8 +57,9 @@ void Release::expect(Range pages, uint32_t cause) {
                       .source = PINWATCH_FROM_HOOK,
                       .stage = Stage::kBefore,
                       .origin = origin()};
-  if (change.ends_mapping() && pages == scope_ && !process.whole_mappings.load() &&
-      (cause == PINWATCH_MOVED || pages.size() <= kLargestStop)) {
+  // Stopping part of a mapping splits it, which matters only if it is to be moved.
+  if (change.ends_mapping() && pages == scope_ &&
+      (cause == PINWATCH_MOVED ? !process.whole_mappings.load() : pages.size() <= kLargestStop)) {
     stopped_ |= process.registry.stop_kernel_events(pages);
   }
   shown_ |= process.registry.post(change);

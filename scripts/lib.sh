@@ -29,6 +29,7 @@ need_build_packages() {
 
 need_test_packages() {
   need_build_packages libgtest-dev libgmock-dev librapidcheck-dev libbenchmark-dev libucx-dev \
+    libfabric-dev librdmacm-dev gnuplot-nox strace \
     libjemalloc2 libmimalloc2.0 libtcmalloc-minimal4 python3 binutils ibverbs-utils \
     spin valgrind git perl nodejs default-jdk-headless \
     qemu-system-x86 busybox-static kmod cpio xz-utils iproute2 debian-archive-keyring

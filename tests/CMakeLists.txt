@@ -107,6 +107,7 @@ host_program(host)
 host_program(host-linked pinwatch)
 
 include(staleness/Matrix.cmake)
+include(hooks/Rebinding.cmake)
 
 add_executable(subject tool/subject.c)
 target_compile_options(subject PRIVATE -g)

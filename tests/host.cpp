@@ -3,9 +3,11 @@
 #include <dlfcn.h>
 
 #include <cstdio>
+#include <cstdlib>
 
 int main(int argc, char** argv) {
-  void* library = argc > 1 ? dlopen(argv[1], RTLD_LAZY) : nullptr;
+  const int binding = std::getenv("HOST_DEEPBIND") != nullptr ? RTLD_DEEPBIND : 0;
+  void* library = argc > 1 ? dlopen(argv[1], RTLD_LAZY | binding) : nullptr;
   void* run = library != nullptr ? dlsym(library, "run") : nullptr;
   if (run == nullptr) {
     std::fprintf(stderr, "host: %s\n", argc > 1 ? dlerror() : "usage: host LIBRARY [ARGS...]");

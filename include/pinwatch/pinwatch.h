@@ -10,6 +10,13 @@
 #include <stddef.h>
 #include <stdint.h>
 
+/* The call of a hit skips the jump through the procedure linkage table. */
+#if defined(__GNUC__) && __GNUC__ >= 6 && !defined(__clang__)
+#define PINWATCH_DIRECT __attribute__((noplt))
+#else
+#define PINWATCH_DIRECT
+#endif
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -20,7 +27,8 @@ enum pinwatch_feature {
   PINWATCH_HAS_HOOKS = 1,     /* every hook is in effect and the allocator goes through them */
   PINWATCH_HAS_KERNEL = 2,    /* userfaultfd reports releases */
   PINWATCH_ALWAYS_PROBES = 4, /* every hit asks the kernel first */
-  PINWATCH_HAS_MEMBARRIER = 8 /* a hit needs no memory fence */
+  PINWATCH_HAS_MEMBARRIER = 8, /* a hit needs no memory fence */
+  PINWATCH_REBOUND = 16 /* it was loaded after libc, and put the hooks in effect itself */
 };
 
 /* A mask of enum pinwatch_feature. It starts the sources, as opening a notifier or a cache does.
@@ -163,7 +171,7 @@ int pinwatch_cache_close(pinwatch_cache* cache);
  * It may be larger than the range, so its rkey reaches neighbouring bytes. It stays registered
  * until pinwatch_release. -EINVAL: an empty or wrapping range, or unknown rights. -EFAULT: part
  * of the range is not mapped. Failure zeroes the lease. */
-int pinwatch_acquire(pinwatch_cache* cache, const void* address, size_t length, uint32_t access,
+PINWATCH_DIRECT int pinwatch_acquire(pinwatch_cache* cache, const void* address, size_t length, uint32_t access,
                      struct pinwatch_lease* lease);
 
 enum pinwatch_acquire_flag {
@@ -178,12 +186,35 @@ struct pinwatch_acquire_options {
 };
 
 /* `options` may be NULL. */
-int pinwatch_acquire_ex(pinwatch_cache* cache, const void* address, size_t length, uint32_t access,
+PINWATCH_DIRECT int pinwatch_acquire_ex(pinwatch_cache* cache, const void* address, size_t length, uint32_t access,
                         const struct pinwatch_acquire_options* options,
                         struct pinwatch_lease* lease);
 /* A lease may be copied, also to another thread; release exactly one copy. Releasing zeroes it,
  * and releasing a zeroed lease does nothing. */
 void pinwatch_release(struct pinwatch_lease* lease);
+
+/* The release of a hit is one store, and a call would cost more than that, so it is inline.
+ * opaque[0] is zero, or points at two words: the first is set to 1, and if the second is then not
+ * 1, the library is told. Call neither of these two functions yourself. */
+void pinwatch_released_slot(uintptr_t slot);
+#if defined(__GNUC__)
+static __inline__ void pinwatch_release_inline(struct pinwatch_lease* lease) {
+  const uintptr_t slot = lease ? lease->opaque[0] : 0;
+  uint64_t* words;
+  if (__builtin_expect(slot == 0, 0)) {
+    pinwatch_release(lease);
+    return;
+  }
+  __builtin_memcpy(&words, &slot, sizeof(slot));
+  __builtin_memset(lease, 0, sizeof(*lease));
+  __atomic_store_n(&words[0], 1, __ATOMIC_RELEASE);
+  __atomic_signal_fence(__ATOMIC_SEQ_CST);
+  if (__builtin_expect(__atomic_load_n(&words[1], __ATOMIC_ACQUIRE) != 1, 0)) {
+    pinwatch_released_slot(slot);
+  }
+}
+#define pinwatch_release(lease) pinwatch_release_inline(lease)
+#endif
 
 /* For a release that no source can see, such as a device allocator's. It reaches every cache and
  * every watch of the process. */

@@ -1,50 +1,127 @@
-"""Runs the contestants in turns, each in a process of its own, and prints how they compare."""
+"""Runs pinwatch and its peers in turns, each in a process of its own, and prints how they compare."""
 
 import argparse
-import json
-import statistics
-import subprocess
+import os
+import platform
+import sys
+import tempfile
+from collections.abc import Mapping
 from pathlib import Path
 
-CONTESTANTS = ("pinwatch", "ucx")
+import instruments
+import report
+from contestants import Contestant, Field
+from instruments import CannotRun
+from rows import NONE, OURS, ROWS, Results, Row, Samples
 
-WORK = {
-    "hit": "Hit, one region",
-    "hit_in_1gib": "Hit, a 1 GiB region",
-    "hit_among_1000": "Hit, random over 1,000 regions",
-    "hit_among_100000": "Hit, random over 100,000 regions",
-    "two_threads_one_region": "Hit, two threads on one region",
-    "two_threads_own_regions": "Hit, two threads that share nothing",
-    "malloc_round": "malloc, acquire, release, free of 64 KiB",
-    "map_round": "Map, touch, acquire, release, unmap",
-}
+MESSAGE_KIB = (4, 16, 64, 256, 1024, 4096)
 
 
-def measure(build: Path, contestant: str, work: str, seconds: float) -> float:
-    """Nanoseconds of wall time for each round. With two threads, for each round of either."""
-    command = [str(build / f"tests/bench/bench-{contestant}"), f"--benchmark_filter=^{work}/",
-               "--benchmark_format=json", f"--benchmark_min_time={seconds}"]
-    output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
-    (result,) = json.loads(output)["benchmarks"]
-    if result.get("error_occurred"):
-        raise SystemExit(f"{contestant}, {work}: {result['error_message']}")
-    return float(result["real_time"])
+def machine() -> str:
+    models = [line.split(":")[1].strip() for line in Path("/proc/cpuinfo").read_text().splitlines()
+              if line.startswith("model name")]
+    return (f"{os.cpu_count()} cores of {models[0] if models else platform.machine()}, "
+            f"Linux {platform.release().split('-')[0]}, {' '.join(platform.libc_ver())}.")
+
+
+class Run:
+    def __init__(self, field: Field, turns: int, seconds: float) -> None:
+        self.field, self.turns, self.seconds = field, turns, seconds
+        self.results = Results(machine())
+
+    def entrants(self, row: Row) -> list[Contestant]:
+        field = self.field
+        everyone = [field.pinwatch[row.loading], field.none, *(field.peers if row.with_peers else [])]
+        return [who.having(row.environment) for who in everyone]
+
+    def take_turn(self, samples: Samples, title: str, entries: Mapping[str, tuple[Contestant, str]]) -> None:
+        order = list(entries)
+        if len(samples.turns.get(OURS, [])) % 2 == 1:
+            order.reverse()
+        for name in order:
+            what = f"{title}, {name}"
+            try:
+                if what not in self.results.left_out:
+                    samples.add(name, instruments.nanoseconds(*entries[name], self.seconds))
+            except CannotRun as why:
+                if name in (OURS, NONE):
+                    raise
+                self.results.left_out[what] = str(why)
+                samples.turns.pop(name, None)
+
+    def time_rows(self, rows: Mapping[str, Row]) -> None:
+        for turn in range(self.turns):
+            print(f"Turn {turn + 1} of {self.turns}", file=sys.stderr)
+            for key, row in rows.items():
+                for _ in range(1 if row.with_peers else 4):
+                    self.take_turn(self.results.times.setdefault(key, Samples()), row.title,
+                                   {who.name: (who, row.work) for who in self.entrants(row)})
+
+    def time_messages(self) -> None:
+        program = self.field.messages
+        for size in MESSAGE_KIB:
+            samples = Samples()
+            try:
+                for _ in range(self.turns):
+                    self.take_turn(samples, "", {OURS: (program, f"cached_{size}"), NONE: (program, f"plain_{size}")})
+                self.results.messages[size] = samples
+            except CannotRun as why:
+                self.results.left_out[f"messages of {size} KiB"] = str(why)
+
+    def count(self, smoke: bool) -> None:
+        for key in ("hit",) if smoke else ("hit", "hit_1000", "jemalloc", "small", "munmap"):
+            # Valgrind has no userfaultfd.
+            self.results.instructions[key] = {
+                who.name: instruments.instructions(who, ROWS[key].work) for who in self.entrants(ROWS[key])
+                if who.name in self.results.times[key].turns and not who.name.endswith("userfaultfd")}
+        for key in ("hit", "hit_dlopen", "hit_indirect", "jemalloc", "glibc", "map_hooks", "map"):
+            self.results.system_calls[key] = instruments.system_calls(self.entrants(ROWS[key])[0], ROWS[key].work)
+
+    def start_and_idle(self) -> None:
+        for _ in range(40 * self.turns):
+            self.results.start.add(OURS, instruments.start_nanoseconds(self.field.preload))
+            self.results.start.add(NONE, instruments.start_nanoseconds(None))
+        self.results.threads_started = instruments.threads_started(self.field.preload)
+        self.results.idle_wakeups = instruments.idle_wakeups(self.field.pinwatch["linked"])
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError(text)
+    return int(text)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build", type=Path, required=True)
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("--build", type=Path, required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--conda", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--json", action="store_true", help="print JSON, with every sample")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the times, as SVG")
+    parser.add_argument("--turns", type=positive, default=11, help="default: %(default)s")
+    parser.add_argument("--only", nargs="+", choices=ROWS, metavar="ROW", help="time only these of: %(choices)s")
     parser.add_argument("--smoke", action="store_true", help="one short turn; the figures mean nothing")
     arguments = parser.parse_args()
-    turns, seconds = (1, 0.001) if arguments.smoke else (9, 0.05)
-    print("| Work | pinwatch, ns | UCX, ns | pinwatch / UCX |\n|---|---|---|---|")
-    for work, title in WORK.items():
-        rounds = [[measure(arguments.build, name, work, seconds) for name in CONTESTANTS] for _ in range(turns)]
-        ours, theirs = zip(*rounds)
-        cells = [f"{statistics.median(times):,.1f} ({min(times):,.1f} to {max(times):,.1f})" for times in (ours, theirs)]
-        ratio = statistics.median(ours) / statistics.median(theirs)
-        print(f"| {title} | {cells[0]} | {cells[1]} | {ratio:.2f} |", flush=True)
+    if arguments.only and (arguments.json or arguments.plot):
+        parser.error("--json and --plot need every row")
+    if arguments.plot and not arguments.plot.parent.is_dir():
+        parser.error(f"{arguments.plot.parent} is not a folder")
+    with tempfile.TemporaryDirectory() as prefix:
+        field = Field(arguments.build.resolve(), Path(prefix), arguments.conda and arguments.conda.resolve())
+        run = Run(field, 1, 0.001) if arguments.smoke else Run(field, arguments.turns, 0.03)
+        run.time_rows({key: ROWS[key] for key in arguments.only or ROWS})
+        if arguments.only:
+            print(report.times_table(run.results))
+            return
+        run.time_messages()
+        run.count(arguments.smoke)
+        run.start_and_idle()
+    print(report.as_json(run.results) if arguments.json else report.as_markdown(run.results))
+    if arguments.plot:
+        report.plot(run.results, arguments.plot)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except CannotRun as reason:
+        sys.exit(f"scripts/bench: {reason}")

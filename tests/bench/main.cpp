@@ -1,3 +1,3 @@
-extern "C" int run_workloads(int argc, char** argv);
+extern "C" int run(int argc, char** argv);
 
-int main(int argc, char** argv) { return run_workloads(argc, argv); }
+int main(int argc, char** argv) { return run(argc, argv); }

@@ -38,6 +38,6 @@ class Pinwatch {
 }  // namespace
 }  // namespace pinwatch::bench
 
-extern "C" [[gnu::visibility("default")]] int run_workloads(int argc, char** argv) {
+extern "C" [[gnu::visibility("default")]] int run(int argc, char** argv) {
   return pinwatch::bench::Workloads<pinwatch::bench::Pinwatch>::main(argc, argv);
 }

@@ -24,11 +24,17 @@ class Ucx {
     operations.dump_region = [](auto...) {};
     ucs_rcache_params_t parameters{};
     parameters.region_struct_size = sizeof(ucs_rcache_region_t);
-    parameters.alignment = parameters.max_alignment = kPage;
     parameters.ucm_events = UCM_EVENT_VM_UNMAPPED;
     parameters.ucm_event_priority = 1000;
     parameters.ops = &operations;
     parameters.flags = UCS_RCACHE_FLAG_NO_PFN_CHECK;
+#ifdef NEWER_UCX
+    parameters.flags |= UCS_RCACHE_FLAG_NEED_LRU_LOCK;
+    operations.merge = [](auto...) {};
+#else
+    parameters.alignment = parameters.max_alignment = kPage;
+#endif
+    // Without limits the newer one keeps no list by age, which nearly halves its hit.
     parameters.max_regions = parameters.max_size = parameters.max_unreleased = SIZE_MAX;
     if (ucs_rcache_create(&parameters, "bench", nullptr, &cache_) != UCS_OK) std::abort();
   }
@@ -37,9 +43,14 @@ class Ucx {
   Ucx& operator=(const Ucx&) = delete;
 
   void acquire(void* address, size_t bytes, Lease& lease) {
-    if (ucs_rcache_get(cache_, address, bytes, test::kReadWrite, nullptr, &lease) != UCS_OK) {
-      std::abort();
-    }
+#ifdef NEWER_UCX
+    const ucs_status_t status =
+        ucs_rcache_get(cache_, address, bytes, kPage, test::kReadWrite, nullptr, &lease);
+#else
+    const ucs_status_t status =
+        ucs_rcache_get(cache_, address, bytes, test::kReadWrite, nullptr, &lease);
+#endif
+    if (status != UCS_OK) std::abort();
   }
   void release(Lease& lease) { ucs_rcache_region_put(cache_, lease); }
 
@@ -50,6 +61,6 @@ class Ucx {
 }  // namespace
 }  // namespace pinwatch::bench
 
-extern "C" int run_workloads(int argc, char** argv) {
+extern "C" int run(int argc, char** argv) {
   return pinwatch::bench::Workloads<pinwatch::bench::Ucx>::main(argc, argv);
 }

@@ -6,8 +6,10 @@
 #pragma once
 
 #include <benchmark/benchmark.h>
+#include <sys/resource.h>
 
 #include <array>
+#include <cstdio>
 #include <cstdlib>
 #include <memory>
 #include <random>
@@ -25,32 +27,45 @@ using test::Pages;
 
 inline constexpr size_t kGiB = kKiB * kMiB;
 
+[[noreturn, gnu::cold]] inline void cannot_run(const char* why) {
+  std::fprintf(stderr, "%s\n", why);
+  std::_Exit(77);
+}
+
+// With BENCH_ROUNDS set, each workload runs that often, so that a tool can count what a round does.
+template <class... Work>
+benchmark::internal::Benchmark* add(const char* name, Work... work) {
+  auto* added = benchmark::RegisterBenchmark(name, work...)->UseRealTime();
+  const char* rounds = std::getenv("BENCH_ROUNDS");
+  return rounds != nullptr ? added->Iterations(std::atol(rounds)) : added;
+}
+
+inline int run_added(int argc, char** argv) {
+  benchmark::Initialize(&argc, argv);
+  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
+  benchmark::RunSpecifiedBenchmarks();
+  return 0;
+}
+
 template <class Cache>
 class Workloads {
  public:
   static int main(int argc, char** argv) {
-    const auto add = [](const char* name, auto... work) {
-      return benchmark::RegisterBenchmark(name, work...)->UseRealTime();
-    };
     add("hit", hit_within, kPage);
     add("hit_in_1gib", hit_within, kGiB);
     add("hit_among_1000", hit_among, size_t{1000});
     add("hit_among_100000", hit_among, size_t{100000});
     add("two_threads_one_region", two_threads, true)->Threads(2);
     add("two_threads_own_regions", two_threads, false)->Threads(2);
-    add("hit_disturbed", disturbed, hit_one_page);
-    add("control", control);
-    add("control_disturbed", disturbed, control);
+    add("hit_disturbed", hit_disturbed);
     add("malloc_round", malloc_round);
     add("map_round", map_round, 64 * kKiB);
     add("map_round_1mib", map_round, kMiB);
     add("map_round_1gib", map_round, kGiB);
     add("small_blocks", small_blocks);
     add("unwatched_munmap", unwatched_munmap);
-    benchmark::Initialize(&argc, argv);
-    if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
-    benchmark::RunSpecifiedBenchmarks();
-    return 0;
+    add("idle", idle)->Iterations(1);
+    return run_added(argc, argv);
   }
 
  private:
@@ -85,8 +100,6 @@ class Workloads {
     time_hits(state, [&] { use(cache, buffer, bytes); });
   }
 
-  static void hit_one_page(State& state) { hit_within(state, kPage); }
-
   static void hit_among(State& state, size_t count) {
     // Built once: the library calls a benchmark several times to size its run.
     static std::unique_ptr<Cache> cache;
@@ -117,25 +130,22 @@ class Workloads {
     time_hits(state, [&] { use(own.cache, buffer, bytes); });
   }
 
-  // Independent loads and stores, like a hit's, on memory that no other thread touches.
-  static void control(State& state) {
-    std::array<volatile uint64_t, 16> words{};
-    for ([[maybe_unused]] auto step : state) {
-      for (size_t index = 0; index < 8; ++index) words[index] = words[index + 8] + 1;
-    }
-  }
-
   static void map_touch_unmap(size_t bytes) {
     char* buffer = test::map(nullptr, bytes);
     *buffer = 1;
     munmap(buffer, bytes);
   }
 
-  static void disturbed(State& state, void (*work)(State&)) {
+  // The other thread starts last: a peer that patches code crashes one that runs it meanwhile.
+  static void hit_disturbed(State& state) {
+    Cache cache;
+    const Regions regions(cache, 1);
+    char* const buffer = regions.at(0);
+    const size_t bytes = kPage;
     const std::jthread other([](const std::stop_token& stop) {
       while (!stop.stop_requested()) map_touch_unmap(64 * kKiB);
     });
-    work(state);
+    time_hits(state, [&] { use(cache, buffer, bytes); });
   }
 
   static void malloc_round(State& state) {
@@ -149,12 +159,15 @@ class Workloads {
 
   static void map_round(State& state, size_t bytes) {
     Cache cache;
+    const uint64_t before = Cache::registrations;
     for ([[maybe_unused]] auto step : state) {
       char* buffer = test::map(nullptr, bytes, test::kAnonymous | MAP_NORESERVE);
       *buffer = 1;
       use(cache, buffer, bytes);
       munmap(buffer, bytes);
     }
+    const auto registered = static_cast<int64_t>(Cache::registrations - before);
+    if (registered != 0 && registered != state.iterations()) state.SkipWithError("a stale hit");
   }
 
   static void small_blocks(State& state) {
@@ -175,6 +188,24 @@ class Workloads {
       state.ResumeTiming();
       for (char* buffer : buffers) munmap(buffer, 64 * kKiB);
     }
+  }
+
+  // Counts how often the cache's threads are woken while it holds a region and nothing happens.
+  static void idle(State& state) {
+    const auto others_woken = [] {
+      rusage all{};
+      rusage own{};
+      getrusage(RUSAGE_SELF, &all);
+      getrusage(RUSAGE_THREAD, &own);
+      return all.ru_nvcsw - own.ru_nvcsw;
+    };
+    Cache cache;
+    const Regions regions(cache, 2);
+    munmap(regions.at(1), kPage);
+    sys::sleep_for(200 * sys::kMillisecond);
+    const long before = others_woken();
+    for ([[maybe_unused]] auto step : state) sys::sleep_for(2 * sys::kSecond);
+    state.counters["wakeups"] = static_cast<double>(others_woken() - before);
   }
 };
 

@@ -27,6 +27,12 @@ bool is_a_listed_limit(const Cell& cell, int features) {
   return !hook_sees_it && !kernel_sees_it;
 }
 
+// The ladder in docs/guarantees.md.
+bool must_be_cached(const Cell& cell, int features) {
+  return (features & kBothSources) == kBothSources &&
+         !(cell.has_file && (features & PINWATCH_REBOUND) != 0);
+}
+
 Outcome play(const Cell& cell, std::string& why) {
   PinnedCache cache;
   loopback::IoUring plain;
@@ -52,7 +58,7 @@ Outcome play(const Cell& cell, std::string& why) {
       fail("wrong at first; ");
     }
     cached = cache.stats().hits != 0;
-    if (!cached && (pinwatch_features() & kBothSources) == kBothSources) fail("not cached; ");
+    if (!cached && must_be_cached(cell, pinwatch_features())) fail("not cached; ");
   };
   const auto use_again = [&](char* buffer) {
     if (buffer != first) throw CannotPlay{"the address did not come back"};

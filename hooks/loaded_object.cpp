@@ -1,0 +1,95 @@
+#include "hooks/loaded_object.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/loader.h"
+
+namespace pinwatch::hooks {
+namespace {
+
+// In the order of Slot::Kind.
+#if defined(__x86_64__)
+constexpr std::array<uint32_t, 3> kTypes{R_X86_64_JUMP_SLOT, R_X86_64_GLOB_DAT, R_X86_64_64};
+#else
+constexpr std::array<uint32_t, 3> kTypes{R_AARCH64_JUMP_SLOT, R_AARCH64_GLOB_DAT, R_AARCH64_ABS64};
+#endif
+
+}  // namespace
+
+LoadedObject::LoadedObject(const dl_phdr_info& info)
+    : base_(info.dlpi_addr), segments_(info.dlpi_phdr, info.dlpi_phnum) {
+  for (const Elf64_Phdr& segment : segments_) {
+    if (segment.p_type == PT_DYNAMIC) dynamic_ = pointer_to<Elf64_Dyn>(base_ + segment.p_vaddr);
+  }
+  const auto value = [&](Elf64_Sxword tag) -> uintptr_t {
+    for (const Elf64_Dyn* entry = dynamic_; entry != nullptr && entry->d_tag != DT_NULL; ++entry) {
+      if (entry->d_tag == tag) return entry->d_un.d_val;
+    }
+    return 0;
+  };
+  // The loader has added the base, unless the section is read-only.
+  const auto address = [&](Elf64_Sxword tag) {
+    const uintptr_t found = value(tag);
+    return found == 0 || contains(found) ? found : base_ + found;
+  };
+  symbols_ = pointer_to<Elf64_Sym>(address(DT_SYMTAB));
+  names_ = pointer_to<char>(address(DT_STRTAB));
+  gnu_hash_ = pointer_to<uint32_t>(address(DT_GNU_HASH));
+  old_hash_ = pointer_to<uint32_t>(address(DT_HASH));
+  relocations_ = {pointer_to<Elf64_Rela>(address(DT_RELA)), value(DT_RELASZ) / sizeof(Elf64_Rela)};
+  relocations_ = relocations_.subspan(std::min(value(DT_RELACOUNT), relocations_.size()));
+  call_relocations_ = {pointer_to<Elf64_Rela>(address(DT_JMPREL)),
+                       value(DT_PLTRELSZ) / sizeof(Elf64_Rela)};
+}
+
+bool LoadedObject::ready() const { return dynamic_ == nullptr || object_at(dynamic_) != nullptr; }
+
+bool LoadedObject::is_main_program() const {
+  return address_of(segments_.data()) == getauxval(AT_PHDR);
+}
+
+bool LoadedObject::contains(uintptr_t address, uint32_t segment_flags) const {
+  return std::any_of(segments_.begin(), segments_.end(), [&](const Elf64_Phdr& segment) {
+    return segment.p_type == PT_LOAD && (segment.p_flags & segment_flags) == segment_flags &&
+           address - (base_ + segment.p_vaddr) < segment.p_memsz;
+  });
+}
+
+// The numbers of the symbols that can have this name.
+Range LoadedObject::candidates(std::string_view name) const {
+  if (gnu_hash_ == nullptr) return {0, old_hash_ != nullptr ? old_hash_[1] : 0};
+  uint32_t hash = 5381;
+  for (const char letter : name) hash = hash * 33 + static_cast<unsigned char>(letter);
+  const uint32_t bucket_count = gnu_hash_[0];
+  const uint32_t first_hashed = gnu_hash_[1];
+  const uint32_t* buckets = gnu_hash_ + 4 + size_t{2} * gnu_hash_[2];
+  const uint32_t first = bucket_count != 0 ? buckets[hash % bucket_count] : 0;
+  if (first == 0) return {};
+  uint32_t last = first;
+  while ((buckets[bucket_count + last - first_hashed] & 1) == 0) ++last;
+  return {first, last + 1};
+}
+
+void* LoadedObject::definition(std::string_view name) const {
+  const Range numbers = candidates(name);
+  for (size_t number = numbers.start; number < numbers.end; ++number) {
+    const Elf64_Sym& symbol = symbols_[number];
+    if (symbol.st_shndx != SHN_UNDEF && ELF64_ST_TYPE(symbol.st_info) == STT_FUNC &&
+        name == names_ + symbol.st_name) {
+      return pointer_to(base_ + symbol.st_value);
+    }
+  }
+  return nullptr;
+}
+
+bool LoadedObject::to_slot(const Elf64_Rela& relocation, Slot& slot) const {
+  const auto* type = std::find(kTypes.begin(), kTypes.end(), ELF64_R_TYPE(relocation.r_info));
+  if (type == kTypes.end() || relocation.r_addend != 0) return false;
+  slot = {.name = names_ + symbols_[ELF64_R_SYM(relocation.r_info)].st_name,
+          .address = base_ + relocation.r_offset,
+          .kind = static_cast<Slot::Kind>(type - kTypes.begin())};
+  return slot.address % sizeof(void*) == 0;
+}
+
+}  // namespace pinwatch::hooks

@@ -1,0 +1,73 @@
+// Reads the dynamic tables of the objects that the loader has mapped. It does not allocate.
+#pragma once
+
+#include <link.h>
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include "base/range.h"
+
+namespace pinwatch::hooks {
+
+class LoadedObject {
+ public:
+  // A word that the loader fills with a symbol's address.
+  struct Slot {
+    enum class Kind : uint8_t {
+      kCall,     // until the first call it may point at the loader's stub
+      kAddress,  // in the global offset table
+      kData,     // a variable, which the program may change
+    };
+    std::string_view name;
+    uintptr_t address;
+    Kind kind;
+  };
+
+  explicit LoadedObject(const dl_phdr_info& info);
+
+  // False while another thread's dlopen has not relocated it yet.
+  [[nodiscard]] bool ready() const;
+  [[nodiscard]] bool is_main_program() const;
+  [[nodiscard]] bool contains(uintptr_t address, uint32_t segment_flags = 0) const;
+
+  // The function of this name that the object defines, or null. Unlike dlsym it never gives the
+  // stub that stands for another object's function in a program that is not position-independent.
+  [[nodiscard]] void* definition(std::string_view name) const;
+
+  template <class Visit>
+  void for_each_slot(Visit visit) const {
+    for (const std::span<const Elf64_Rela> table : {relocations_, call_relocations_}) {
+      for (const Elf64_Rela& relocation : table) {
+        if (Slot slot{}; to_slot(relocation, slot)) visit(slot);
+      }
+    }
+  }
+
+ private:
+  bool to_slot(const Elf64_Rela& relocation, Slot& slot) const;
+  [[nodiscard]] Range candidates(std::string_view name) const;
+
+  uintptr_t base_;
+  std::span<const Elf64_Phdr> segments_;
+  const Elf64_Dyn* dynamic_ = nullptr;
+  const Elf64_Sym* symbols_ = nullptr;
+  const char* names_ = nullptr;
+  const uint32_t* gnu_hash_ = nullptr;
+  const uint32_t* old_hash_ = nullptr;
+  std::span<const Elf64_Rela> relocations_;
+  std::span<const Elf64_Rela> call_relocations_;
+};
+
+// In the order of loading, until `visit` returns false. Meanwhile none is added or unmapped.
+template <class Visit>
+void while_objects(Visit visit) {
+  dl_iterate_phdr(
+      [](dl_phdr_info* info, size_t, void* context) {
+        return (*static_cast<Visit*>(context))(*info) ? 0 : 1;
+      },
+      &visit);
+}
+
+}  // namespace pinwatch::hooks

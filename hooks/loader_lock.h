@@ -1,0 +1,25 @@
+// glibc does not reset the lock of its list of objects in the child of a fork. If another thread
+// held it, the child hangs at its next dlopen, or at our next look at the list.
+#pragma once
+
+namespace pinwatch::hooks {
+
+// Once in each process, before any LoaderVisit. False if the list cannot be looked at.
+bool prepare_loader_visits();
+
+// Keeps fork waiting while the list is looked at.
+class LoaderVisit {
+ public:
+  LoaderVisit();
+  ~LoaderVisit();
+  LoaderVisit(const LoaderVisit&) = delete;
+  LoaderVisit& operator=(const LoaderVisit&) = delete;
+
+  // False while another thread forks.
+  [[nodiscard]] bool allowed() const { return allowed_; }
+
+ private:
+  bool allowed_;
+};
+
+}  // namespace pinwatch::hooks

@@ -1,0 +1,158 @@
+#include "hooks/rebinding.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+
+#include "base/loader.h"
+#include "base/mappings.h"
+#include "base/sys.h"
+#include "hooks/loaded_object.h"
+#include "hooks/loader_lock.h"
+#include "hooks/symbols.h"
+
+namespace pinwatch::hooks {
+namespace {
+
+using Slot = LoadedObject::Slot;
+
+struct Target {
+  void* original = nullptr;  // what the loader gives every caller
+  void* hook = nullptr;      // null if the symbol is left alone
+};
+
+// The loader's lock guards these two. A child inherits them, as it does the rebound words.
+constinit std::array<Target, kSymbols.size()> targets;
+constinit unsigned long long loads_seen = 0;
+
+constinit std::atomic<bool> missed_a_caller{false};
+
+bool is_allocators(std::string_view name) {
+  return name.ends_with("free") || name.ends_with("realloc");
+}
+
+// The objects up to libc were loaded with the program, and are searched in this order.
+bool find_targets(bool with_allocator) {
+  std::array<Target, kSymbols.size()> found;
+  bool past_libc = false;
+  bool late = false;
+  bool in_main_namespace = false;
+  while_objects([&](const dl_phdr_info& info) {
+    const LoadedObject object(info);
+    in_main_namespace |= object.is_main_program();
+    const bool ours = object.contains(address_of(&targets));
+    late |= ours && past_libc;
+    for (size_t index = 0; index < found.size() && (ours || !past_libc); ++index) {
+      void*& function = ours ? found[index].hook : found[index].original;
+      if (function == nullptr) function = object.definition(kSymbols[index]);
+    }
+    past_libc |= object.contains(address_of(in_glibc_for_certain()));
+    return !ours;
+  });
+  if (!late || !in_main_namespace) return false;
+  for (size_t index = 0; index < found.size(); ++index) {
+    const bool allocators = is_allocators(kSymbols[index]);
+    if (found[index].original == nullptr || (allocators && !with_allocator)) continue;
+    if (allocators && !in_glibc(found[index].original)) return false;
+    set_successor(index, found[index].original);
+    targets[index] = found[index];
+  }
+  return true;
+}
+
+// An object that was opened with RTLD_DEEPBIND would bind to it, and ours must not free its blocks.
+bool has_second_allocator() {
+  bool found = false;
+  while_objects([&](const dl_phdr_info& info) {
+    const LoadedObject object(info);
+    const void* function = object.definition("free");
+    found = function != nullptr && !in_glibc(function) && !in_pinwatch(function);
+    return !found;
+  });
+  return found;
+}
+
+// Leaves a word that no longer holds `expected`. `mapping` remembers the last one that was asked
+// for. The loader makes most of these words read-only once it has filled them.
+bool exchange(uintptr_t address, void* expected, void* hook, Mapping& mapping) {
+  if (!mapping.range.contains(Range::clamped(address, 1)) &&
+      MappingReader().find(address, mapping) != 0) {
+    return false;
+  }
+  const auto protect = [&](int protection) {
+    return mapping.writable ||
+           sys::call(SYS_mprotect, round_down(address, page_size()), page_size(), protection) == 0;
+  };
+  if (!protect(PROT_READ | PROT_WRITE)) return false;
+  std::atomic_ref(*pointer_to<void*>(address)).compare_exchange_strong(expected, hook);
+  protect(PROT_READ);
+  return true;
+}
+
+// Returns whether calls through the slot now reach a hook, as far as we answer for them.
+bool rebind(const LoadedObject& object, const Slot& slot, bool second_allocator, Mapping& mapping) {
+  const auto* symbol = std::find(kSymbols.begin(), kSymbols.end(), slot.name);
+  if (symbol == kSymbols.end()) return true;
+  const Target target = targets[static_cast<size_t>(symbol - kSymbols.begin())];
+  if (target.hook == nullptr) return true;
+  void* current = std::atomic_ref(*pointer_to<void*>(slot.address)).load();
+  const bool unbound = slot.kind == Slot::Kind::kCall && object.contains(address_of(current)) &&
+                       current != object.definition(slot.name);
+  if (current == target.original || (unbound && !(second_allocator && is_allocators(slot.name)))) {
+    return object.contains(slot.address, PF_W) &&
+           exchange(slot.address, current, target.hook, mapping);
+  }
+  // A stub in the program calls through a slot of the program's.
+  const link_map* owner = object_at(current);
+  return slot.kind == Slot::Kind::kData || current == nullptr || in_pinwatch(current) ||
+         (!unbound && owner != nullptr && is_main_program(*owner));
+}
+
+// False if an object was not ready for it.
+bool rebind_all() {
+  const bool second_allocator = has_second_allocator();
+  bool complete = true;
+  while_objects([&](const dl_phdr_info& info) {
+    const LoadedObject object(info);
+    if (!object.ready()) {
+      complete = false;
+      return true;
+    }
+    Mapping mapping;
+    object.for_each_slot([&](const Slot& slot) {
+      if (!rebind(object, slot, second_allocator, mapping)) missed_a_caller.store(true);
+    });
+    return true;
+  });
+  return complete;
+}
+
+}  // namespace
+
+bool start_rebinding(bool with_allocator) {
+  if (!prepare_loader_visits()) return false;
+  bool late = false;
+  const bool visited = sys::poll_until(sys::kSecond, [&] {
+    const LoaderVisit visit;
+    if (!visit.allowed()) return false;
+    while_objects([&](const dl_phdr_info& info) {
+      late = find_targets(with_allocator);
+      if (late && rebind_all()) loads_seen = info.dlpi_adds;
+      return false;
+    });
+    return true;
+  });
+  return visited && late && !missed_a_caller.load();
+}
+
+bool rebind_new_objects() {
+  if (const LoaderVisit visit; visit.allowed()) {
+    while_objects([](const dl_phdr_info& info) {
+      if (info.dlpi_adds != loads_seen && rebind_all()) loads_seen = info.dlpi_adds;
+      return false;
+    });
+  }
+  return !missed_a_caller.load();
+}
+
+}  // namespace pinwatch::hooks

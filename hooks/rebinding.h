@@ -1,0 +1,14 @@
+// When libc is searched before us, no call reaches a hook. Then we write the hooks' addresses into
+// the words through which the loaded objects call. That changes data, and never code.
+#pragma once
+
+namespace pinwatch::hooks {
+
+// Once in each process. False if libc does not come first, or if a caller could not be rebound.
+// `with_allocator` takes in free and realloc, which must then be glibc's.
+bool start_rebinding(bool with_allocator);
+
+// Rebinds the objects that were loaded since. False from the first caller that cannot be rebound.
+bool rebind_new_objects();
+
+}  // namespace pinwatch::hooks

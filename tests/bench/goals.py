@@ -1,0 +1,57 @@
+"""The speed goals, judged by one run. Missing one is reported, and fails nothing."""
+
+from dataclasses import dataclass
+
+from rows import NONE, OURS, Results
+
+
+@dataclass(frozen=True)
+class Verdict:
+    work: str
+    goal: str
+    measured: str
+    met: bool
+
+
+def judge(results: Results) -> list[Verdict]:
+    times, calls = results.times, results.system_calls
+
+    def faster(work: str, row: str, factor: int) -> Verdict:
+        measured = 1 / times[row].against_peers()
+        return Verdict(work, f"{factor}× the fastest peer", f"{measured:.1f}×", measured >= factor)
+
+    def at_most(work: str, goal: str, form: str, measured: float, limit: float) -> Verdict:
+        return Verdict(work, goal, form.format(measured), measured <= limit)
+
+    def slowdown(row: str, other: str, name: str = OURS) -> float:
+        return times[row].median(name) / times[other].median(name)
+
+    small, counts = times["small"], results.instructions["hit"]
+    late_calls = max(calls["hit_dlopen"], calls["hit_indirect"])
+    return [
+        faster("Hit", "hit", 5),
+        at_most("Hit", "50 instructions beside the caller's loop", "{:.0f}", round(counts[OURS] - counts[NONE]), 50),
+        faster("Hit, opened by dlopen", "hit_dlopen", 5),
+        faster("Hit, a dependency of a dependency", "hit_indirect", 5),
+        at_most("Both of those", "no system call", "{:.2f}", round(abs(late_calls), 2), 0),
+        faster("Hit over 1,000 regions", "hit_1000", 3),
+        faster("Hit over 100,000 regions", "hit_100000", 3),
+        at_most("Hit on 1 GiB", "as on one page, within 10 %", "{:.2f}×", slowdown("hit_1gib", "hit"), 1.1),
+        faster("Two threads on one region", "shared", 10),
+        at_most("Two threads on one region", "as if they shared nothing, within 10 %", "{:.2f}×",
+                slowdown("shared", "unshared"), 1.1),
+        at_most("Hit beside unmaps", "slowed at most 1.2× as much as the control", "{:.2f}×",
+                slowdown("disturbed", "hit") / slowdown("disturbed", "hit", NONE), 1.2),
+        faster("malloc round, jemalloc", "jemalloc", 1),
+        at_most("malloc round, glibc", "one system call", "{:.2f}", round(calls["glibc"], 2), 1),
+        at_most("Map round, hooks only", "1.25× the fastest peer's time", "{:.2f}×",
+                times["map_hooks"].against_peers(), 1.25),
+        at_most("Map round of 1 GiB", "4× the own cost of 1 MiB", "{:.1f}×",
+                times["map_1gib"].own_cost() / times["map_1mib"].own_cost(), 4),
+        Verdict("Small blocks", "3 ns or 15 % more", f"{small.own_cost():+.1f} ns, {small.ratio(OURS, NONE) - 1:+.0%}",
+                small.own_cost() <= 3 or small.ratio(OURS, NONE) <= 1.15),
+        at_most("Unwatched munmap", "2 % more", "{:+.1%}", times["munmap"].ratio(OURS, NONE) - 1, 0.02),
+        at_most("Start under the preload", "1 ms more", "{:+.2f} ms", results.start.own_cost() / 1e6, 1),
+        at_most("Start under the preload", "no thread", "{}", results.threads_started, 0),
+        at_most("Idle for 2 s", "no wake-up", "{}", results.idle_wakeups, 0),
+    ]

@@ -1,0 +1,23 @@
+// No cache at all: what the work costs by itself, with an empty call in place of a hit.
+#include "tests/bench/empty_library.h"
+#include "tests/bench/workloads.h"
+
+namespace pinwatch::bench {
+namespace {
+
+struct NoCache {
+  using Lease = void*;
+  static constexpr uint64_t registrations = 0;
+
+  void acquire(void* address, size_t bytes, Lease& lease) {
+    if (empty_acquire(this, address, bytes, 1, &lease) != 0) std::abort();
+  }
+  static void release(Lease& lease) { benchmark::DoNotOptimize(lease); }
+};
+
+}  // namespace
+}  // namespace pinwatch::bench
+
+extern "C" int run(int argc, char** argv) {
+  return pinwatch::bench::Workloads<pinwatch::bench::NoCache>::main(argc, argv);
+}

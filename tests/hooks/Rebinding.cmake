@@ -1,0 +1,32 @@
+add_library(rebinding-test SHARED hooks/rebinding_test.cpp)
+target_link_libraries(rebinding-test PRIVATE pinwatch pinwatch_base GTest::gtest)
+target_compile_definitions(rebinding-test PRIVATE LIBRARY_FOLDER="$<TARGET_FILE_DIR:pinwatch>")
+
+# The same caller, linked in each way that changes how it reaches libc.
+function(caller name)
+  add_library(caller-${name} MODULE hooks/caller.c)
+  target_link_options(caller-${name} PRIVATE ${ARGN})
+  add_dependencies(rebinding-test caller-${name})
+endfunction()
+caller(lazy LINKER:-z,lazy)
+caller(sealed LINKER:-z,now,-z,relro)
+caller(old-hash LINKER:--hash-style=sysv)
+caller(own-allocator LINKER:-z,lazy)
+target_compile_definitions(caller-own-allocator PRIVATE OWN_ALLOCATOR)
+
+host_program(host-of-rebinding rebinding-test)
+# Such a program has stubs that stand for libc's functions everywhere.
+host_program(host-fixed)
+target_sources(host-fixed PRIVATE hooks/stubs.c)
+set_target_properties(host-fixed PROPERTIES POSITION_INDEPENDENT_CODE OFF)
+target_compile_options(host-fixed PRIVATE -fno-pie)
+target_link_options(host-fixed PRIVATE -no-pie)
+
+function(rebinding_test name host)
+  add_test(NAME rebinding.${name} COMMAND ${host} $<TARGET_FILE:rebinding-test>)
+  set_tests_properties(rebinding.${name} PROPERTIES ENVIRONMENT "${ARGN}" SKIP_RETURN_CODE 77 TIMEOUT 300)
+endfunction()
+rebinding_test(dlopened host)
+rebinding_test(indirect host-of-rebinding)
+rebinding_test(fixed_address host-fixed)
+rebinding_test(deep_binding host HOST_DEEPBIND=1)
