@@ -22,6 +22,10 @@ add_subdirectory(notifier)
 add_subdirectory(hooks)
 add_subdirectory(cache)
 
+foreach(layer base notifier hooks cache)
+  target_compile_options(pinwatch_${layer} PRIVATE -fno-plt)
+endforeach()
+
 add_library(pinwatch SHARED)
 add_library(pinwatch::pinwatch ALIAS pinwatch)
 target_link_libraries(pinwatch PRIVATE pinwatch_base pinwatch_notifier pinwatch_hooks pinwatch_cache)

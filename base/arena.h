@@ -62,7 +62,8 @@ class Arena {
 };
 
 // Recycles objects without destroying them, so that a reader with an outdated pointer still finds
-// a T there. T has a member `T* next_spare`.
+// a T there. T has a member `T* next_spare`. It has no constructor: initialise it with {}, or put
+// it in zeroed memory.
 template <class T>
 class Pool {
  public:
@@ -79,7 +80,7 @@ class Pool {
   }
 
  private:
-  T* spares_ = nullptr;
+  T* spares_;
 };
 
 }  // namespace pinwatch

@@ -27,10 +27,21 @@ class Bits {
   }
 
   void assign(Range bits, bool value) const {
-    find(bits, [value](Word& word, uint64_t mask) {
-      word.store(value ? read(word) | mask : read(word) & ~mask, std::memory_order_relaxed);
-      return false;
-    });
+    const auto assign_some = [&](Range some) {
+      find(some, [value](Word& word, uint64_t mask) {
+        word.store(value ? read(word) | mask : read(word) & ~mask, std::memory_order_relaxed);
+        return false;
+      });
+    };
+    const Range whole{round_up(bits.start, kPerWord), round_down(bits.end, kPerWord)};
+    if (whole.empty()) return assign_some(bits);
+    assign_some(bits.before(whole));
+    Word* const end = words_ + whole.end / kPerWord;
+#pragma GCC unroll 8
+    for (Word* word = words_ + whole.start / kPerWord; word != end; ++word) {
+      word->store(value ? UINT64_MAX : 0, std::memory_order_relaxed);
+    }
+    assign_some(bits.after(whole));
   }
 
  private:

@@ -19,12 +19,22 @@ class PageSet {
   bool add(Range range, Arena& arena);
   void remove(Range range);
 
+  // With no call and no loop. False is no answer, and comes for any range beyond one word of bits.
+  [[nodiscard, gnu::always_inline]] bool surely_lacks(Range range) const {
+    const uintptr_t first = range.start >> kUnitShift;
+    const uintptr_t last = (range.end - 1) >> kUnitShift;
+    if ((first ^ last) >= Bits::kPerWord || range.start >= kLimit) return false;
+    const Leaf* leaf = leaf_of(first);
+    if (leaf == nullptr) return true;
+    const uint64_t word =
+        (*leaf)[first % kPerLeaf / Bits::kPerWord].load(std::memory_order_relaxed);
+    return word << (~last % Bits::kPerWord) >> (~last % Bits::kPerWord) >>
+               (first % Bits::kPerWord) ==
+           0;
+  }
+
   [[nodiscard]] bool overlaps(Range range) const {
-    const uintptr_t unit = range.start >> kUnitShift;
-    if (range.start >= kLimit || (range.end - 1) >> kUnitShift != unit) return overlaps_many(range);
-    Leaf* leaf = leaf_of(unit);
-    return leaf != nullptr && !range.empty() &&
-           Bits(leaf->data()).any({unit % kPerLeaf, unit % kPerLeaf + 1});
+    return !surely_lacks(range) && overlaps_many(range);
   }
 
  private:

@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <span>
 
 #include "base/arena.h"
 #include "base/hot_atomics.h"
@@ -42,13 +43,18 @@ class RadixTable {
   // Takes over the keys. Those for which the arena has no leaf stay as they were.
   void insert(Range keys, T* item, Arena& arena) {
     const uint64_t value = address_of(item) - base();
-    Leaf* uniform = nullptr;
-    for_each_block(keys, [&](Entry& link, Range part) {
-      if (part.size() == kFanOut) {
-        if (uniform == nullptr) uniform = new_leaf(value, arena);
-        if (uniform != nullptr) attach(link, uniform);
-      } else if (Leaf* leaf = leaf_of_its_own(link, arena)) {
-        for (size_t index = part.start; index < part.end; ++index) leaf->set(index, value);
+    const auto in_part = [&](Entry& link, Range part) {
+      if (Leaf* leaf = leaf_of_its_own(link, arena)) leaf->fill(part, value);
+    };
+    for_each_part(keys, in_part, [&](std::span<Entry> links) {
+      Leaf* uniform = new_leaf(value, arena);
+      if (uniform == nullptr) return;
+      uniform->links = links.size();
+      const uint64_t offset = offset_of(uniform);
+      for (Entry& link : links) {
+        Leaf* old = leaf_at(link);
+        put(link, offset);
+        if (old != nullptr) unlink(*old, 1);
       }
     });
   }
@@ -56,17 +62,27 @@ class RadixTable {
   // Clears those of the keys that still map to `item`, which were inserted with the same range.
   void remove(Range keys, const T* item) {
     const uint64_t value = address_of(item) - base();
-    for_each_block(keys, [&](Entry& link, Range part) {
+    const auto in_part = [&](Entry& link, Range part) {
       Leaf* leaf = leaf_at(link);
-      if (leaf == nullptr) return;
-      if (leaf->links > 1) {
-        if (get(leaf->entries[0]) == value) attach(link, nullptr);
-        return;
+      if (leaf == nullptr || leaf->links > 1) return;
+      leaf->clear(part, value);
+      if (leaf->used != 0) return;
+      put(link, 0);
+      unlink(*leaf, 1);
+    };
+    for_each_part(keys, in_part, [&](std::span<Entry> links) {
+      while (!links.empty()) {
+        Leaf* leaf = leaf_at(links[0]);
+        size_t run = 0;
+        if (leaf != nullptr && leaf->links > 1 && get(leaf->entries[0]) == value) {
+          const uint64_t offset = offset_of(leaf);
+          while (run < links.size() && get(links[run]) == offset) put(links[run++], 0);
+          unlink(*leaf, run);
+        } else {
+          in_part(links[run++], {0, kFanOut});
+        }
+        links = links.subspan(run);
       }
-      for (size_t index = part.start; index < part.end; ++index) {
-        if (get(leaf->entries[index]) == value) leaf->set(index, 0);
-      }
-      if (leaf->used == 0) attach(link, nullptr);
     });
   }
 
@@ -82,9 +98,23 @@ class RadixTable {
     size_t links = 0;
     Leaf* next_spare = nullptr;
 
-    void set(size_t index, uint64_t value) {
-      used += static_cast<size_t>(value != 0) - static_cast<size_t>(get(entries[index]) != 0);
-      put(entries[index], value);
+    void fill(Range indexes, uint64_t value) {
+      size_t added = 0;
+      for (Entry& entry : std::span(entries).subspan(indexes.start, indexes.size())) {
+        added += static_cast<size_t>(get(entry) == 0);
+        put(entry, value);
+      }
+      used += added;
+    }
+
+    void clear(Range indexes, uint64_t value) {
+      size_t removed = 0;
+      for (Entry& entry : std::span(entries).subspan(indexes.start, indexes.size())) {
+        if (get(entry) != value) continue;
+        put(entry, 0);
+        ++removed;
+      }
+      used -= removed;
     }
   };
 
@@ -96,24 +126,32 @@ class RadixTable {
     return *reinterpret_cast<Entry*>(const_cast<uint64_t*>(&root_[key / kFanOut % kRoots]));
   }
 
-  // `visit` gets a root entry, and the indexes in its leaf.
-  template <class Visit>
-  void for_each_block(Range keys, Visit visit) {
+  // `in_part` gets a root entry and some indexes in its leaf. `in_whole` gets adjacent root
+  // entries.
+  template <class InPart, class InWhole>
+  void for_each_part(Range keys, InPart in_part, InWhole in_whole) {
     for (Range rest = Range::clamped(keys.start, std::min(keys.size(), kKeys)); !rest.empty();) {
-      const Range block = Range{rest.start, rest.start + 1}.aligned(kFanOut);
-      visit(root(static_cast<uint32_t>(rest.start)),
-            rest.intersection(block).rebased(block.start, 0));
-      rest = rest.after(block);
+      Entry& link = root(static_cast<uint32_t>(rest.start));
+      const size_t first = rest.start % kFanOut;
+      const size_t blocks = std::min(rest.size() / kFanOut, kRoots - rest.start / kFanOut % kRoots);
+      if (first == 0 && blocks != 0) {
+        in_whole(std::span(&link, blocks));
+        rest.start += blocks * kFanOut;
+      } else {
+        in_part(link, Range{first, std::min(kFanOut, first + rest.size())});
+        rest.start += kFanOut - first;
+      }
     }
   }
+
+  uint64_t offset_of(const Leaf* leaf) const { return (address_of(leaf) - base()) / sizeof(Entry); }
 
   Leaf* leaf_at(const Entry& link) const {
     return get(link) != 0 ? pointer_to<Leaf>(base() + get(link) * sizeof(Entry)) : nullptr;
   }
 
   Leaf* new_leaf(uint64_t value, Arena& arena) {
-    auto* leaf =
-        spares_ != nullptr ? std::exchange(spares_, spares_->next_spare) : arena.create<Leaf>();
+    Leaf* leaf = spares_.take(arena);
     if (leaf == nullptr || (value == 0 && leaf->used == 0)) return leaf;
     for (Entry& entry : leaf->entries) put(entry, value);
     leaf->used = value != 0 ? kFanOut : 0;
@@ -124,22 +162,23 @@ class RadixTable {
     Leaf* old = leaf_at(link);
     if (old != nullptr && old->links == 1) return old;
     Leaf* leaf = new_leaf(old != nullptr ? get(old->entries[0]) : 0, arena);
-    if (leaf != nullptr) attach(link, leaf);
+    if (leaf == nullptr) return nullptr;
+    leaf->links = 1;
+    put(link, offset_of(leaf));
+    if (old != nullptr) unlink(*old, 1);
     return leaf;
   }
 
-  void attach(Entry& link, Leaf* leaf) {
-    Leaf* old = leaf_at(link);
-    if (leaf != nullptr) ++leaf->links;
-    put(link, leaf != nullptr ? (address_of(leaf) - base()) / sizeof(Entry) : 0);
-    if (old != nullptr && --old->links == 0) old->next_spare = std::exchange(spares_, old);
+  void unlink(Leaf& leaf, size_t links) {
+    leaf.links -= links;
+    if (leaf.links == 0) spares_.give_back(&leaf);
   }
 
   // Plain words, because std::atomic has a constructor.
   alignas(64) std::array<std::byte, kMargin> margin_;
   std::array<uint64_t, kFanOut> blank_;
   std::array<uint64_t, kRoots> root_;
-  Leaf* spares_;
+  Pool<Leaf> spares_;
 };
 
 }  // namespace pinwatch

@@ -184,7 +184,7 @@ class Cache final : public janitor::Chore {
   alignas(64) const Setup setup_;
   Lock lock_;
   Arena arena_;
-  Pool<Region> pool_;
+  Pool<Region> pool_{};
   IntervalTree<Region, ByAddress> by_address_;  // every indexed region
   IntervalTree<Region, ByAge> by_age_;          // those of them with no counted lease
   Regions retired_;                             // with no counted lease, but maybe in a slot

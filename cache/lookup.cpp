@@ -17,6 +17,9 @@ bool matches(const Region& region, const Request& request) {
   return region.valid() && region.serves(request.bytes, request.access);
 }
 
+// A hit reads the zeroes around a blank entry as if they were a region.
+static_assert(sizeof(notifier::Watch) + sizeof(HitFields) <= RadixTable<pinwatch_region>::kMargin);
+
 }  // namespace
 
 Cache::Cache(const Setup& setup) : setup_(setup) { hits_.open(); }

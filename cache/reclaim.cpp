@@ -142,9 +142,10 @@ int Cache::sweep(std::unique_lock<Lock>& guard, const Sweep& how) {
   // A lease may end just before it is asked, so asking calls for a barrier and another pass.
   for (int pass = 0; pass == 0 || (needs_barrier_ && pass < 3); ++pass) {
     take_unleased(batch, how.scan);
+    if (excess(leaving_, how.incoming).empty()) continue;
     // What the new region covers is about to go anyway.
     if (how.incoming != nullptr && how.incoming->kind != PINWATCH_KIND_UNCACHED &&
-        !excess(leaving_, how.incoming).empty() && retire_covered_by(*how.incoming)) {
+        retire_covered_by(*how.incoming)) {
       take_unleased(batch, how.scan);
     }
     if (evict(excess(leaving_, how.incoming))) take_unleased(batch, how.scan);

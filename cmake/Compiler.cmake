@@ -25,5 +25,11 @@ endif()
 function(pinwatch_interposing_library target symbol_map)
   target_link_options(${target} PRIVATE
     LINKER:--version-script=${symbol_map} LINKER:-z,nodelete LINKER:-z,now LINKER:--no-undefined)
+  # Loading the C++ runtime would double what the preload adds to a program's start, and would put
+  # the system's in place of a newer one that the program brings along.
+  if(NOT PINWATCH_SANITIZE)
+    target_link_options(${target} PRIVATE
+      -static-libstdc++ LINKER:--exclude-libs,ALL LINKER:--gc-sections LINKER:--as-needed)
+  endif()
   set_property(TARGET ${target} APPEND PROPERTY LINK_DEPENDS ${symbol_map})
 endfunction()

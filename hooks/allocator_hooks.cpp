@@ -16,7 +16,7 @@ extern "C" void* __curbrk;  // NOLINT(bugprone-reserved-identifier): glibc's cop
 namespace pinwatch::hooks {
 namespace {
 
-using Free = void(void*);
+using Free = void(void*) noexcept;
 using Realloc = void*(void*, size_t);
 
 // The two words that glibc keeps in front of a block. The second is the size and three flags. In a
@@ -77,7 +77,7 @@ void give_to_heap(Chunk chunk, Call call) {
   return result;
 }
 
-[[gnu::always_inline]] inline void free_block(Symbol symbol, void* block) {
+[[gnu::noinline]] void free_with_care(Symbol symbol, void* block) noexcept {
   // With no successor, the loader is freeing while it finds us one. That block is lost.
   auto* next_free = next<Free>(symbol);
   if (next_free == nullptr) return;
@@ -85,6 +85,20 @@ void give_to_heap(Chunk chunk, Call call) {
   const Chunk chunk(block);
   if (chunk.has_own_mapping()) return free_mapping(next_free, block, chunk.mapping());
   give_to_heap(chunk, [&] { next_free(block); });
+}
+
+// Nearly every block is of no concern to us, and goes on by a jump.
+[[gnu::always_inline]] inline void free_block(Symbol symbol, void* block) {
+  auto* next_free = next_if_known<Free>(symbol);
+  const auto matters = [](Chunk chunk) {
+    return chunk.has_own_mapping() || !notifier::watched_pages.surely_lacks(chunk.bytes()) ||
+           trace::active();
+  };
+  if (next_free == nullptr || (block != nullptr && next_is_glibc(symbol) && matters(Chunk(block))))
+      [[unlikely]] {
+    return free_with_care(symbol, block);
+  }
+  next_free(block);
 }
 
 void* resize_block(Symbol symbol, void* block, size_t size) {

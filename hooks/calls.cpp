@@ -18,22 +18,6 @@ namespace {
 using notifier::FileId;
 using notifier::Release;
 
-constexpr long kFailed = -1;
-
-// Empty if the kernel will refuse the range.
-Range whole_pages(uintptr_t address, size_t length) {
-  const Range pages = Range::clamped(address, length).pages();
-  return address % page_size() == 0 && pages.end <= UINTPTR_MAX / 2 ? pages : Range{};
-}
-
-long releasing(Range pages, uint32_t cause, Call call, bool certain = true) {
-  Release release(pages);
-  release.expect(pages, cause);
-  const long result = call();
-  if (result != kFailed) release.confirm(pages, cause, certain);
-  return result;
-}
-
 bool keeps_pages(int advice) {
   constexpr int kCollapse = 25;
   constexpr int kGuardRemove = 103;
@@ -120,16 +104,12 @@ long lowering_break(uintptr_t from, uintptr_t to, Call call) {
 }  // namespace
 
 long on_mmap(uintptr_t address, size_t length, int flags, Call call) {
-  if ((flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) != MAP_FIXED) return call();
+  if (!may_replace(flags)) return call();
   if ((flags & MAP_HUGETLB) != 0) {
     const int shift = (flags >> MAP_HUGE_SHIFT) & MAP_HUGE_MASK;
     length = round_up(length, size_t{1} << (shift != 0 ? shift : 21));
   }
   return releasing(whole_pages(address, length), PINWATCH_REPLACED, call);
-}
-
-long on_munmap(uintptr_t address, size_t length, Call call) {
-  return releasing(whole_pages(address, length), PINWATCH_UNMAPPED, call);
 }
 
 long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flags, uintptr_t target,

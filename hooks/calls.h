@@ -2,6 +2,7 @@
 // come here, with a Call that goes on to the next definition.
 #pragma once
 
+#include <sys/mman.h>
 #include <sys/types.h>
 #include <sys/uio.h>
 
@@ -10,6 +11,7 @@
 #include <cstdint>
 
 #include "base/sys.h"
+#include "notifier/release.h"
 
 namespace pinwatch::hooks {
 
@@ -36,8 +38,36 @@ inline long like_libc(long result) {
   return -1;
 }
 
+inline constexpr long kFailed = -1;
+
+// Empty if the kernel will refuse the range.
+inline Range whole_pages(uintptr_t address, size_t length) {
+  const Range pages = Range::clamped(address, length).pages();
+  return address % page_size() == 0 && pages.end <= UINTPTR_MAX / 2 ? pages : Range{};
+}
+
+// The processor mispredicts each return that was pending across a system call. So the commonest
+// hooks have these inline, and go through no Call.
+template <class Forward>
+[[gnu::always_inline]] inline long releasing(Range pages, uint32_t cause, Forward call,
+                                             bool certain = true) {
+  notifier::Release release(pages);
+  release.expect(pages, cause);
+  const long result = call();
+  if (result != kFailed) release.confirm(pages, cause, certain);
+  return result;
+}
+
+template <class Forward>
+[[gnu::always_inline]] inline long on_munmap(uintptr_t address, size_t length, Forward call) {
+  return releasing(whole_pages(address, length), PINWATCH_UNMAPPED, call);
+}
+
+inline bool may_replace(int map_flags) {
+  return (map_flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == MAP_FIXED;
+}
+
 long on_mmap(uintptr_t address, size_t length, int flags, Call call);
-long on_munmap(uintptr_t address, size_t length, Call call);
 long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flags, uintptr_t target,
                Call call);
 long on_madvise(uintptr_t address, size_t length, int advice, Call call);

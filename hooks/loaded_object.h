@@ -63,11 +63,9 @@ class LoadedObject {
 // In the order of loading, until `visit` returns false. Meanwhile none is added or unmapped.
 template <class Visit>
 void while_objects(Visit visit) {
-  dl_iterate_phdr(
-      [](dl_phdr_info* info, size_t, void* context) {
-        return (*static_cast<Visit*>(context))(*info) ? 0 : 1;
-      },
-      &visit);
+  dl_iterate_phdr([](dl_phdr_info* info, size_t,
+                     void* context) { return (*static_cast<Visit*>(context))(*info) ? 0 : 1; },
+                  &visit);
 }
 
 }  // namespace pinwatch::hooks

@@ -26,15 +26,23 @@ long forward(Symbol symbol, long number, Arguments... arguments) {
 void* as_pointer(long result) { return pointer_to(static_cast<uintptr_t>(result)); }
 int as_int(long result) { return static_cast<int>(result); }
 
-void* map(Symbol symbol, void* address, size_t length, int protection, int flags, int descriptor,
-          off_t offset) {
+[[gnu::noinline]] void* map_with_care(void* address, size_t length, int protection, int flags,
+                                      int descriptor, off_t offset, Symbol symbol) noexcept {
   return as_pointer(on_mmap(address_of(address), length, flags, [&] {
     return forward<decltype(mmap)>(symbol, SYS_mmap, address, length, protection, flags, descriptor,
                                    offset);
   }));
 }
 
-int unmap(Symbol symbol, void* address, size_t length) {
+[[gnu::always_inline]] inline void* map(Symbol symbol, void* address, size_t length, int protection,
+                                        int flags, int descriptor, off_t offset) {
+  auto* function = next_if_known<decltype(mmap)>(symbol);
+  return function != nullptr && !may_replace(flags)
+             ? function(address, length, protection, flags, descriptor, offset)
+             : map_with_care(address, length, protection, flags, descriptor, offset, symbol);
+}
+
+[[gnu::flatten]] int unmap(Symbol symbol, void* address, size_t length) noexcept {
   return as_int(on_munmap(address_of(address), length, [&] {
     return forward<decltype(munmap)>(symbol, SYS_munmap, address, length);
   }));

@@ -33,15 +33,21 @@ struct Successor {
   std::atomic<bool> is_glibc{false};
 };
 
-extern std::array<Successor, kSymbols.size()> successors;
+[[gnu::visibility("hidden")]] extern std::array<Successor, kSymbols.size()> successors;
 
 // Null if there is none, or if the loader itself has called a hook while it looks for one.
 void* resolve(size_t index);
 
 template <class Function>
+Function* next_if_known(Symbol symbol) {
+  return reinterpret_cast<Function*>(
+      successors[symbol.index()].function.load(std::memory_order_acquire));
+}
+
+template <class Function>
 Function* next(Symbol symbol) {
-  void* function = successors[symbol.index()].function.load(std::memory_order_acquire);
-  return reinterpret_cast<Function*>(function != nullptr ? function : resolve(symbol.index()));
+  auto* function = next_if_known<Function>(symbol);
+  return function != nullptr ? function : reinterpret_cast<Function*>(resolve(symbol.index()));
 }
 
 // False until next() has been called for it.

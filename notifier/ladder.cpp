@@ -97,7 +97,8 @@ int start() {
   process.split_budget = split_budget();
   last_thread::keep_watch();
   if (settings.kernel) kernel::start();
-  if (!hooks.symbols && hooks.allocator && kernel::alive() && hooks.start_rebinding(hooks.glibc_free)) {
+  if (!hooks.symbols && hooks.allocator && kernel::alive() &&
+      hooks.start_rebinding(hooks.glibc_free)) {
     process.rebind_new_objects = hooks.rebind_new_objects;
     process.whole_mappings.store(true);  // such an object's mremap would fail on a split one
   }

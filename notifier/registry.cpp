@@ -224,6 +224,7 @@ Registry::Extra Registry::trust(Watch& watch, Range handed, bool always_doubtful
   discarding_.remove(handed);
   if (always_doubtful) watch.state_.fetch_or(Watch::kAlwaysDoubtful);
   watch.trusted_ = true;
+  if (handed.contains(watch.pages())) return Extra::kNone;
   bool unseen = false;
   bool refused = false;
   const auto vouched = [](const Watch& other) {

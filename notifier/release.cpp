@@ -10,8 +10,14 @@ namespace {
 
 using Stage = Change::Stage;
 
-// Unregistering walks every page. Above this size the trip through the reader is cheaper.
-constexpr size_t kLargestStop = size_t{4} << 20;
+// Unregistering walks every resident page. For many, the trip through the reader is cheaper.
+bool cheaper_to_stop(Range pages) {
+  constexpr size_t kFew = size_t{4} << 20;
+  if (pages.size() <= kFew) return true;
+  unsigned char resident = 1;
+  sys::call(SYS_mincore, round_down(pages.start + pages.size() / 2, page_size()), 1, &resident);
+  return (resident & 1) == 0;
+}
 
 PINWATCH_THREAD_LOCAL Range current_scope;
 PINWATCH_THREAD_LOCAL uint32_t begun = 0;
@@ -24,6 +30,7 @@ class Bait final : public Watch {
 }  // namespace
 
 constinit const PageSet& watched_pages = process.registry.watched_pages();
+constinit const std::atomic<bool>& confirmations_wanted = process.wants_confirmations;
 
 Release::Release(Range scope)
     : scope_(hooks_wanted() ? scope : Range{}),
@@ -50,16 +57,15 @@ const trace::Origin* Release::origin() {
   return &origin_;
 }
 
-void Release::expect(Range pages, uint32_t cause) {
-  if (scope_.empty() || !watched_pages.overlaps(pages)) return;
+void Release::post_expected(Range pages, uint32_t cause) {
   const Change change{.range = pages,
                       .cause = cause,
                       .source = PINWATCH_FROM_HOOK,
                       .stage = Stage::kBefore,
                       .origin = origin()};
   // Stopping part of a mapping splits it, which matters only if it is to be moved.
-  if (change.ends_mapping() && pages == scope_ &&
-      (cause == PINWATCH_MOVED ? !process.whole_mappings.load() : pages.size() <= kLargestStop)) {
+  if (change.ends_mapping() && pages == scope_ && kernel::alive() &&
+      (cause == PINWATCH_MOVED ? !process.whole_mappings.load() : cheaper_to_stop(pages))) {
     stopped_ |= process.registry.stop_kernel_events(pages);
   }
   shown_ |= process.registry.post(change);
@@ -75,7 +81,7 @@ void Release::expect_in_file(FileId file, Range offsets) {
                                    .origin = origin()});
 }
 
-void Release::confirm(Range pages, uint32_t cause, bool certain) {
+void Release::post_confirmed(Range pages, uint32_t cause, bool certain) {
   if (scope_.empty() || pages.empty()) return;
   Change change{.range = pages,
                 .cause = cause,

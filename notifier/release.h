@@ -8,8 +8,14 @@
 #include "base/page_set.h"
 #include "notifier/announcements.h"
 #include "notifier/change.h"
+#include "notifier/trace.h"
 
 namespace pinwatch::notifier {
+
+// Holds every watched page. It is exported so that a hook needs no call to look.
+PINWATCH_EXPORT extern const PageSet& watched_pages;
+
+PINWATCH_EXPORT extern const std::atomic<bool>& confirmations_wanted;
 
 // Lives from before a call that may release pages until after it. Meanwhile no watch of its scope
 // is armed.
@@ -23,11 +29,16 @@ class PINWATCH_EXPORT Release {
   Release& operator=(const Release&) = delete;
 
   // Before the call: what it may change, within the scope.
-  void expect(Range pages, uint32_t cause);
+  void expect(Range pages, uint32_t cause) {
+    if (!scope_.empty() && watched_pages.overlaps(pages)) post_expected(pages, cause);
+  }
   void expect_in_file(FileId file, Range offsets);
 
   // After the call: what it did change.
-  void confirm(Range pages, uint32_t cause, bool certain = true);
+  void confirm(Range pages, uint32_t cause, bool certain = true) {
+    if (stopped_ || trace::active() || confirmations_wanted.load(std::memory_order_relaxed))
+      post_confirmed(pages, cause, certain);
+  }
 
   // Joins the pieces into which our registrations may have split the scope. False if it did
   // nothing.
@@ -40,6 +51,8 @@ class PINWATCH_EXPORT Release {
   static uint32_t count();
 
  private:
+  void post_expected(Range pages, uint32_t cause);
+  void post_confirmed(Range pages, uint32_t cause, bool certain);
   const trace::Origin* origin();
 
   Range scope_;
@@ -52,9 +65,6 @@ class PINWATCH_EXPORT Release {
   bool has_origin_ = false;
   trace::Origin origin_;
 };
-
-// Holds every watched page. It is exported so that the hook for free needs no call to look.
-PINWATCH_EXPORT extern const PageSet& watched_pages;
 
 // These bytes are about to go to glibc's allocator, which may later release their pages unseen.
 PINWATCH_EXPORT void note_free(Range bytes);

@@ -75,8 +75,8 @@ struct State {
   Lock lock;
   IntervalTree<Registration> registrations;  // by the pointer that the program holds
   IntervalTree<Domain> domains;
-  Pool<Registration> spare_registrations;
-  Pool<Domain> spare_domains;
+  Pool<Registration> spare_registrations{};
+  Pool<Domain> spare_domains{};
   std::atomic<Registration*> doomed{nullptr};
   std::atomic<bool> has_revoker{false};
 };

@@ -24,11 +24,11 @@ extern "C" {
 /* Ladder: how this process watches memory. */
 
 enum pinwatch_feature {
-  PINWATCH_HAS_HOOKS = 1,     /* every hook is in effect and the allocator goes through them */
-  PINWATCH_HAS_KERNEL = 2,    /* userfaultfd reports releases */
-  PINWATCH_ALWAYS_PROBES = 4, /* every hit asks the kernel first */
+  PINWATCH_HAS_HOOKS = 1,      /* every hook is in effect and the allocator goes through them */
+  PINWATCH_HAS_KERNEL = 2,     /* userfaultfd reports releases */
+  PINWATCH_ALWAYS_PROBES = 4,  /* every hit asks the kernel first */
   PINWATCH_HAS_MEMBARRIER = 8, /* a hit needs no memory fence */
-  PINWATCH_REBOUND = 16 /* it was loaded after libc, and put the hooks in effect itself */
+  PINWATCH_REBOUND = 16        /* it was loaded after libc, and put the hooks in effect itself */
 };
 
 /* A mask of enum pinwatch_feature. It starts the sources, as opening a notifier or a cache does.
@@ -171,8 +171,8 @@ int pinwatch_cache_close(pinwatch_cache* cache);
  * It may be larger than the range, so its rkey reaches neighbouring bytes. It stays registered
  * until pinwatch_release. -EINVAL: an empty or wrapping range, or unknown rights. -EFAULT: part
  * of the range is not mapped. Failure zeroes the lease. */
-PINWATCH_DIRECT int pinwatch_acquire(pinwatch_cache* cache, const void* address, size_t length, uint32_t access,
-                     struct pinwatch_lease* lease);
+PINWATCH_DIRECT int pinwatch_acquire(pinwatch_cache* cache, const void* address, size_t length,
+                                     uint32_t access, struct pinwatch_lease* lease);
 
 enum pinwatch_acquire_flag {
   PINWATCH_LOOKUP_ONLY = 1, /* -ENOENT in place of a registration */
@@ -186,9 +186,10 @@ struct pinwatch_acquire_options {
 };
 
 /* `options` may be NULL. */
-PINWATCH_DIRECT int pinwatch_acquire_ex(pinwatch_cache* cache, const void* address, size_t length, uint32_t access,
-                        const struct pinwatch_acquire_options* options,
-                        struct pinwatch_lease* lease);
+PINWATCH_DIRECT int pinwatch_acquire_ex(pinwatch_cache* cache, const void* address, size_t length,
+                                        uint32_t access,
+                                        const struct pinwatch_acquire_options* options,
+                                        struct pinwatch_lease* lease);
 /* A lease may be copied, also to another thread; release exactly one copy. Releasing zeroes it,
  * and releasing a zeroed lease does nothing. */
 void pinwatch_release(struct pinwatch_lease* lease);

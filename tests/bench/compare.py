@@ -6,12 +6,13 @@ import platform
 import sys
 import tempfile
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 
 import instruments
 import report
 from contestants import Contestant, Field
-from instruments import CannotRun
+from instruments import CannotRun, Process
 from rows import NONE, OURS, ROWS, Results, Row, Samples
 
 MESSAGE_KIB = (4, 16, 64, 256, 1024, 4096)
@@ -25,8 +26,8 @@ def machine() -> str:
 
 
 class Run:
-    def __init__(self, field: Field, turns: int, seconds: float) -> None:
-        self.field, self.turns, self.seconds = field, turns, seconds
+    def __init__(self, field: Field, heats: int, turns: int, seconds: float) -> None:
+        self.field, self.heats, self.turns, self.seconds = field, heats, turns, seconds
         self.results = Results(machine())
 
     def entrants(self, row: Row) -> list[Contestant]:
@@ -34,36 +35,41 @@ class Run:
         everyone = [field.pinwatch[row.loading], field.none, *(field.peers if row.with_peers else [])]
         return [who.having(row.environment) for who in everyone]
 
-    def take_turn(self, samples: Samples, title: str, entries: Mapping[str, tuple[Contestant, str]]) -> None:
-        order = list(entries)
-        if len(samples.turns.get(OURS, [])) % 2 == 1:
-            order.reverse()
-        for name in order:
-            what = f"{title}, {name}"
-            try:
-                if what not in self.results.left_out:
-                    samples.add(name, instruments.nanoseconds(*entries[name], self.seconds))
-            except CannotRun as why:
-                if name in (OURS, NONE):
-                    raise
-                self.results.left_out[what] = str(why)
-                samples.turns.pop(name, None)
+    def heat(self, samples: Samples, title: str, entries: Mapping[str, tuple[Contestant, str]], turns: int) -> None:
+        """Starts a process for each entry, and has them take turns."""
+        with ExitStack() as stack:
+            processes = {name: stack.enter_context(Process(*entry, self.seconds)) for name, entry in entries.items()
+                         if f"{title}, {name}" not in self.results.left_out}
+            for turn in range(-1, turns):  # the first warms up
+                for name in list(processes)[::1 if turn % 2 else -1]:
+                    try:
+                        nanoseconds = processes[name].turn()
+                    except CannotRun as why:
+                        if name in (OURS, NONE):
+                            raise CannotRun(f"{title}, {name}: {why}") from None
+                        self.results.left_out[f"{title}, {name}"] = str(why)
+                        samples.turns.pop(name, None)
+                        del processes[name]
+                    else:
+                        if turn >= 0:
+                            samples.add(name, nanoseconds)
 
     def time_rows(self, rows: Mapping[str, Row]) -> None:
-        for turn in range(self.turns):
-            print(f"Turn {turn + 1} of {self.turns}", file=sys.stderr)
+        for heat in range(self.heats):
+            print(f"Heat {heat + 1} of {self.heats}", file=sys.stderr)
             for key, row in rows.items():
-                for _ in range(1 if row.with_peers else 4):
-                    self.take_turn(self.results.times.setdefault(key, Samples()), row.title,
-                                   {who.name: (who, row.work) for who in self.entrants(row)})
+                self.heat(self.results.times.setdefault(key, Samples()), row.title,
+                          {who.name: (who, row.work) for who in self.entrants(row)},
+                          self.turns * (1 if row.with_peers else 4))
 
     def time_messages(self) -> None:
         program = self.field.messages
         for size in MESSAGE_KIB:
             samples = Samples()
+            entries = {OURS: (program, f"cached_{size}"), NONE: (program, f"plain_{size}")}
             try:
-                for _ in range(self.turns):
-                    self.take_turn(samples, "", {OURS: (program, f"cached_{size}"), NONE: (program, f"plain_{size}")})
+                for _ in range(self.heats):
+                    self.heat(samples, "io_uring", entries, self.turns)
                 self.results.messages[size] = samples
             except CannotRun as why:
                 self.results.left_out[f"messages of {size} KiB"] = str(why)
@@ -78,7 +84,7 @@ class Run:
             self.results.system_calls[key] = instruments.system_calls(self.entrants(ROWS[key])[0], ROWS[key].work)
 
     def start_and_idle(self) -> None:
-        for _ in range(40 * self.turns):
+        for _ in range(10 * self.heats * self.turns):
             self.results.start.add(OURS, instruments.start_nanoseconds(self.field.preload))
             self.results.start.add(NONE, instruments.start_nanoseconds(None))
         self.results.threads_started = instruments.threads_started(self.field.preload)
@@ -97,7 +103,7 @@ def main() -> None:
     parser.add_argument("--conda", type=Path, help=argparse.SUPPRESS)
     parser.add_argument("--json", action="store_true", help="print JSON, with every sample")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="also draw the times, as SVG")
-    parser.add_argument("--turns", type=positive, default=11, help="default: %(default)s")
+    parser.add_argument("--heats", type=positive, default=5, help="each has new processes; default: %(default)s")
     parser.add_argument("--only", nargs="+", choices=ROWS, metavar="ROW", help="time only these of: %(choices)s")
     parser.add_argument("--smoke", action="store_true", help="one short turn; the figures mean nothing")
     arguments = parser.parse_args()
@@ -107,7 +113,7 @@ def main() -> None:
         parser.error(f"{arguments.plot.parent} is not a folder")
     with tempfile.TemporaryDirectory() as prefix:
         field = Field(arguments.build.resolve(), Path(prefix), arguments.conda and arguments.conda.resolve())
-        run = Run(field, 1, 0.001) if arguments.smoke else Run(field, arguments.turns, 0.03)
+        run = Run(field, 1, 1, 0.001) if arguments.smoke else Run(field, arguments.heats, 8, 0.004)
         run.time_rows({key: ROWS[key] for key in arguments.only or ROWS})
         if arguments.only:
             print(report.times_table(run.results))

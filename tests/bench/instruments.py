@@ -1,43 +1,61 @@
 """Each way to measure one contestant once."""
 
-import json
 import os
+import select
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from contestants import Contestant
 
-CANNOT_RUN = 77
-
 
 class CannotRun(Exception):
-    """The machine lacks something that this contestant needs."""
+    """The contestant lacks something, failed or hung."""
 
 
-def run(who: Contestant, work: str, seconds: float = 0.001, tool: tuple[str, ...] = ()) -> dict[str, Any]:
-    command = [*tool, *who.command, f"--benchmark_filter=^{work}/", "--benchmark_format=json",
-               f"--benchmark_min_time={seconds}"]
-    done = subprocess.run(command, env={**os.environ, **who.environment}, capture_output=True, text=True,
-                          timeout=600, check=False)
-    if done.returncode == CANNOT_RUN:
-        raise CannotRun(done.stderr.strip())
-    if done.returncode != 0:
-        raise SystemExit(f"{who.name}, {work}: exit status {done.returncode}\n{done.stderr}")
-    # A peer may print warnings around the figures.
-    results, _ = json.JSONDecoder().raw_decode(done.stdout, done.stdout.index('{\n  "context"'))
-    result: dict[str, Any] = results["benchmarks"][0]
-    if result.get("error_occurred"):
-        raise CannotRun(result["error_message"])
-    return result
+class Process:
+    """A contestant that waits for its turns at one kind of work. See turns.h."""
+
+    def __init__(self, who: Contestant, work: str, seconds: float = 0.001, tool: tuple[str, ...] = ()) -> None:
+        self.patience = 120 if tool else 20
+        self.child = subprocess.Popen(
+            [*tool, *who.command, f"--benchmark_filter=^{work}/", f"--benchmark_min_time={seconds}"],
+            env={**os.environ, **who.environment}, stdin=subprocess.PIPE, stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL, bufsize=0)
+
+    def __enter__(self) -> "Process":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        try:
+            self.child.communicate(timeout=self.patience)
+        except subprocess.TimeoutExpired:
+            self.child.kill()
+            self.child.wait()
+
+    def turn(self) -> float:
+        """Wall time for each round, in nanoseconds. With two threads, for each round of either."""
+        assert self.child.stdin is not None and self.child.stdout is not None
+        try:
+            self.child.stdin.write(b"\n")
+        except BrokenPipeError:
+            pass  # its last words say why
+        while select.select([self.child.stdout], [], [], self.patience)[0]:
+            line = self.child.stdout.readline().decode(errors="replace")
+            word, _, rest = line.strip().partition(" ")
+            if word == "figure":
+                return float(rest)
+            if word == "cannot" or not line:
+                raise CannotRun(rest or f"it ended with status {self.child.wait()}")
+        self.child.kill()
+        raise CannotRun(f"it hung for {self.patience} s")
 
 
-def nanoseconds(who: Contestant, work: str, seconds: float) -> float:
-    """Wall time for each round. With two threads, for each round of either."""
-    return float(run(who, work, seconds)["real_time"])
+def once(who: Contestant, work: str, tool: tuple[str, ...] = ()) -> float:
+    with Process(who, work, tool=tool) as process:
+        return process.turn()
 
 
 def for_each_round(who: Contestant, work: str, tool: tuple[str, ...], count: Callable[[str], int]) -> float:
@@ -46,17 +64,18 @@ def for_each_round(who: Contestant, work: str, tool: tuple[str, ...], count: Cal
     counts = []
     for length in (rounds, 2 * rounds):
         with tempfile.NamedTemporaryFile("r", errors="replace") as log:
-            run(who.having({"BENCH_ROUNDS": str(length)}), work, tool=(*tool[:-1], tool[-1] + log.name))
+            once(who.having({"BENCH_ROUNDS": str(length)}), work, tool=(*tool[:-1], tool[-1] + log.name))
             counts.append(count(log.read()))
     return (counts[1] - counts[0]) / rounds
 
 
 def instructions(who: Contestant, work: str) -> float:
-    """All that a round executes outside the kernel, the calling loop included."""
+    """All that a round executes outside the kernel. With no cache, that is the calling loop alone."""
     def total(log: str) -> int:
         return int(next(line for line in log.splitlines() if line.startswith("totals:")).split()[1])
 
-    return for_each_round(who, work, ("valgrind", "--tool=callgrind", "--callgrind-out-file="), total)
+    callgrind = ("valgrind", "--tool=callgrind", "--toggle-collect=empty_acquire", "--collect-atstart=yes")
+    return for_each_round(who, work, (*callgrind, "--callgrind-out-file="), total)
 
 
 def system_calls(who: Contestant, work: str) -> float:
@@ -65,7 +84,7 @@ def system_calls(who: Contestant, work: str) -> float:
 
 
 def idle_wakeups(who: Contestant) -> int:
-    return int(run(who, "idle")["wakeups"])
+    return int(once(who, "idle"))
 
 
 def start_nanoseconds(preload: Path | None) -> float:

@@ -22,7 +22,8 @@ def cell(samples: Samples, name: str, unit: float = 1) -> str:
 
 
 def names_in(results: Results) -> list[str]:
-    return list(dict.fromkeys(name for samples in results.times.values() for name in samples.turns))
+    names = {name for samples in results.times.values() for name in samples.turns}
+    return [OURS, NONE, *sorted(names - {OURS, NONE})]
 
 
 def times_table(results: Results) -> str:

@@ -1,4 +1,5 @@
 #include <ucm/api/ucm.h>
+#include <valgrind/valgrind.h>
 
 extern "C" {
 #include <ucs/memory/rcache.h>
@@ -24,7 +25,8 @@ class Ucx {
     operations.dump_region = [](auto...) {};
     ucs_rcache_params_t parameters{};
     parameters.region_struct_size = sizeof(ucs_rcache_region_t);
-    parameters.ucm_events = UCM_EVENT_VM_UNMAPPED;
+    // It installs no hooks under valgrind, which counts only rounds that unmap nothing.
+    parameters.ucm_events = RUNNING_ON_VALGRIND != 0 ? 0 : UCM_EVENT_VM_UNMAPPED;
     parameters.ucm_event_priority = 1000;
     parameters.ops = &operations;
     parameters.flags = UCS_RCACHE_FLAG_NO_PFN_CHECK;

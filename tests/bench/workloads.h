@@ -9,12 +9,12 @@
 #include <sys/resource.h>
 
 #include <array>
-#include <cstdio>
 #include <cstdlib>
 #include <memory>
 #include <random>
 #include <vector>
 
+#include "tests/bench/turns.h"
 #include "tests/support/memory.h"
 
 namespace pinwatch::bench {
@@ -26,26 +26,6 @@ using test::kPage;
 using test::Pages;
 
 inline constexpr size_t kGiB = kKiB * kMiB;
-
-[[noreturn, gnu::cold]] inline void cannot_run(const char* why) {
-  std::fprintf(stderr, "%s\n", why);
-  std::_Exit(77);
-}
-
-// With BENCH_ROUNDS set, each workload runs that often, so that a tool can count what a round does.
-template <class... Work>
-benchmark::internal::Benchmark* add(const char* name, Work... work) {
-  auto* added = benchmark::RegisterBenchmark(name, work...)->UseRealTime();
-  const char* rounds = std::getenv("BENCH_ROUNDS");
-  return rounds != nullptr ? added->Iterations(std::atol(rounds)) : added;
-}
-
-inline int run_added(int argc, char** argv) {
-  benchmark::Initialize(&argc, argv);
-  if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
-  benchmark::RunSpecifiedBenchmarks();
-  return 0;
-}
 
 template <class Cache>
 class Workloads {
@@ -104,18 +84,20 @@ class Workloads {
     // Built once: the library calls a benchmark several times to size its run.
     static std::unique_ptr<Cache> cache;
     static std::unique_ptr<Regions> regions;
+    constexpr size_t kDraws = size_t{1} << 20;
+    static std::array<char*, kDraws> order;
+    static size_t drawn = 0;
     if (regions == nullptr || regions->pages.bytes() != 2 * count * kPage) {
       cache.reset();
       cache = std::make_unique<Cache>();
       regions = std::make_unique<Regions>(*cache, count);
+      std::mt19937 random(1);
+      for (char*& buffer : order) buffer = regions->at(random() % count);
     }
-    constexpr size_t kDraws = size_t{1} << 20;
-    std::vector<char*> order(kDraws);
-    std::mt19937 random(1);
-    for (char*& buffer : order) buffer = regions->at(random() % count);
-    size_t next = 0;
+    size_t next = drawn;
     const size_t bytes = kPage;
     time_hits(state, [&, &target = *cache] { use(target, order[next++ % kDraws], bytes); });
+    drawn = next;
   }
 
   static void two_threads(State& state, bool shared) {
@@ -148,8 +130,15 @@ class Workloads {
     time_hits(state, [&] { use(cache, buffer, bytes); });
   }
 
+  // The block lies between two that stay. Otherwise the allocator would split and join its
+  // neighbours, at a cost that depends on what the contestant happens to have allocated.
   static void malloc_round(State& state) {
     Cache cache;
+    static std::array<void*, 16> blocks{};
+    if (blocks[0] == nullptr) {
+      for (void*& block : blocks) block = std::malloc(64 * kKiB);
+      std::free(blocks[12]);
+    }
     for ([[maybe_unused]] auto step : state) {
       void* block = std::malloc(64 * kKiB);
       use(cache, block, 64 * kKiB);
@@ -171,8 +160,8 @@ class Workloads {
   }
 
   static void small_blocks(State& state) {
-    Cache cache;
-    const Regions elsewhere(cache, 10000);
+    static Cache cache;
+    static const Regions elsewhere(cache, 10000);
     for ([[maybe_unused]] auto step : state) std::free(std::malloc(64));
   }
 
@@ -205,7 +194,7 @@ class Workloads {
     sys::sleep_for(200 * sys::kMillisecond);
     const long before = others_woken();
     for ([[maybe_unused]] auto step : state) sys::sleep_for(2 * sys::kSecond);
-    state.counters["wakeups"] = static_cast<double>(others_woken() - before);
+    state.counters["figure"] = static_cast<double>(others_woken() - before);
   }
 };
 

@@ -156,7 +156,8 @@ TEST(Rebinding, CountsOnlyBesideTheKernelSource) {
 }
 
 TEST(Rebinding, IsOffWithTheHooks) {
-  with_sources("kernel", [] { EXPECT_EQ(Caller("lazy").source_of("call_unmap"), PINWATCH_FROM_KERNEL); });
+  with_sources("kernel",
+               [] { EXPECT_EQ(Caller("lazy").source_of("call_unmap"), PINWATCH_FROM_KERNEL); });
 }
 
 TEST(Rebinding, WithoutMprotectHitsProbe) {

@@ -38,16 +38,18 @@ class Structure(unittest.TestCase):
                     if first in (*MAY_INCLUDE, "tests", ".."):
                         self.assertIn(first, below | {layer}, f"{path} includes {name}")
 
-    def test_the_libraries_load_with_libc_and_the_cxx_runtime_alone(self):
+    def test_the_libraries_load_with_libc_and_the_unwinder_alone(self):
         for library in ("libpinwatch.so", "libpinwatch-preload.so"):
             needed = set(re.findall(r"NEEDED\s+(\S+?)\.so", output("objdump", "-p", LIB / library)))
             self.assertIn("libc", needed)
             others = {name for name in needed if not name.startswith("ld-linux")}
-            self.assertLessEqual(others, {"libc", "libm", "libstdc++", "libgcc_s", "libpinwatch"})
+            self.assertLessEqual(others, {"libc", "libgcc_s", "libpinwatch"})
 
     def test_thread_local_storage_never_goes_through_the_loader_which_allocates(self):
-        for library in ("libpinwatch.so", "libpinwatch-preload.so"):
-            self.assertNotRegex(output("readelf", "--relocs", "--wide", LIB / library), "DTPMOD|TLSDESC")
+        for layer in ("base", "notifier", "hooks", "cache", "adapters"):
+            objects = list((LIB.parent / layer).rglob("*.o"))
+            self.assertTrue(objects, layer)
+            self.assertNotRegex(output("readelf", "--relocs", "--wide", *objects), "TLSGD|TLSLD|TLSDESC")
 
     def test_exports_are_the_header_and_the_hooks(self):
         header = re.sub(r"/\*.*?\*/", "", (TOP / "include/pinwatch/pinwatch.h").read_text(), flags=re.S)
