@@ -5,8 +5,9 @@ import os
 import platform
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import instruments
@@ -25,6 +26,14 @@ def machine() -> str:
             f"Linux {platform.release().split('-')[0]}, {' '.join(platform.libc_ver())}.")
 
 
+@dataclass(frozen=True, eq=False)
+class Entry:
+    title: str
+    who: Contestant
+    work: str
+    samples: Samples
+
+
 class Run:
     def __init__(self, field: Field, heats: int, turns: int, seconds: float) -> None:
         self.field, self.heats, self.turns, self.seconds = field, heats, turns, seconds
@@ -35,47 +44,52 @@ class Run:
         everyone = [field.pinwatch[row.loading], field.none, *(field.peers if row.with_peers else [])]
         return [who.having(row.environment) for who in everyone]
 
-    def heat(self, samples: Samples, title: str, entries: Mapping[str, tuple[Contestant, str]], turns: int) -> None:
+    def heat(self, entries: Sequence[Entry], turns: int) -> None:
         """Starts a process for each entry, and has them take turns."""
         with ExitStack() as stack:
-            processes = {name: stack.enter_context(Process(*entry, self.seconds)) for name, entry in entries.items()
-                         if f"{title}, {name}" not in self.results.left_out}
+            running = [(entry, stack.enter_context(Process(entry.who, entry.work, self.seconds)))
+                       for entry in entries if entry.title not in self.results.left_out]
             for turn in range(-1, turns):  # the first warms up
-                for name in list(processes)[::1 if turn % 2 else -1]:
+                for entry, process in running[::1 if turn % 2 else -1]:
                     try:
-                        nanoseconds = processes[name].turn()
+                        nanoseconds = process.turn()
                     except CannotRun as why:
-                        if name in (OURS, NONE):
-                            raise CannotRun(f"{title}, {name}: {why}") from None
-                        self.results.left_out[f"{title}, {name}"] = str(why)
-                        samples.turns.pop(name, None)
-                        del processes[name]
+                        if entry.who.name in (OURS, NONE):
+                            raise CannotRun(f"{entry.title}: {why}") from None
+                        self.results.left_out[entry.title] = str(why)
+                        entry.samples.turns.pop(entry.who.name, None)
+                        running.remove((entry, process))
                     else:
                         if turn >= 0:
-                            samples.add(name, nanoseconds)
+                            entry.samples.add(entry.who.name, nanoseconds)
 
     def time_rows(self, rows: Mapping[str, Row]) -> None:
+        groups: dict[str, list[Entry]] = {}
+        for key, row in rows.items():
+            samples = self.results.times[key] = Samples()
+            groups.setdefault(row.beside or key, []).extend(
+                Entry(f"{row.title}, {who.name}", who, row.work, samples) for who in self.entrants(row))
         for heat in range(self.heats):
             print(f"Heat {heat + 1} of {self.heats}", file=sys.stderr)
-            for key, row in rows.items():
-                self.heat(self.results.times.setdefault(key, Samples()), row.title,
-                          {who.name: (who, row.work) for who in self.entrants(row)},
-                          self.turns * (1 if row.with_peers else 4))
+            for key, entries in groups.items():
+                # Ours follow each other at once, since their rows are compared too.
+                self.heat(sorted(entries, key=lambda entry: entry.who.name),
+                          self.turns * (1 if ROWS[key].with_peers else 4))
 
     def time_messages(self) -> None:
-        program = self.field.messages
         for size in MESSAGE_KIB:
             samples = Samples()
-            entries = {OURS: (program, f"cached_{size}"), NONE: (program, f"plain_{size}")}
+            entries = [Entry(name, replace(self.field.messages, name=name), f"{work}_{size}", samples)
+                       for name, work in ((OURS, "cached"), (NONE, "plain"))]
             try:
                 for _ in range(self.heats):
-                    self.heat(samples, "io_uring", entries, self.turns)
+                    self.heat(entries, self.turns)
                 self.results.messages[size] = samples
             except CannotRun as why:
                 self.results.left_out[f"messages of {size} KiB"] = str(why)
 
     def count(self, smoke: bool) -> None:
-        for key in ("hit",) if smoke else ("hit", "hit_1000", "jemalloc", "small", "munmap"):
+        for key in ("hit",) if smoke else ("hit", "hit_1000", "small", "munmap"):
             # Valgrind has no userfaultfd.
             self.results.instructions[key] = {
                 who.name: instruments.instructions(who, ROWS[key].work) for who in self.entrants(ROWS[key])

@@ -24,7 +24,7 @@ def judge(results: Results) -> list[Verdict]:
         return Verdict(work, goal, form.format(measured), measured <= limit)
 
     def slowdown(row: str, other: str, name: str = OURS) -> float:
-        return times[row].median(name) / times[other].median(name)
+        return times[row].against(times[other], name)
 
     small, counts = times["small"], results.instructions["hit"]
     late_calls = max(calls["hit_dlopen"], calls["hit_indirect"])

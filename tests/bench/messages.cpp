@@ -41,6 +41,13 @@ class Ring {
   int file_ = memfd_create("messages", MFD_CLOEXEC);
 };
 
+// The first message also faults in its pages and the file's.
+template <class Send>
+void time_messages(State& state, Send send) {
+  send();
+  for ([[maybe_unused]] auto step : state) send();
+}
+
 void without_cache(State& state, size_t bytes) {
   const Pages message(bytes / kPage);
   Ring ring;
@@ -50,11 +57,11 @@ void without_cache(State& state, size_t bytes) {
       cannot_run("the kernel does not pin the message");
     }
   };
-  for ([[maybe_unused]] auto step : state) {
+  time_messages(state, [&] {
     set_buffer({message.at(), bytes});
     ring.transfer(message, 0);
     set_buffer({});
-  }
+  });
 }
 
 void with_cache(State& state, size_t bytes) {
@@ -62,14 +69,14 @@ void with_cache(State& state, size_t bytes) {
   Ring ring;
   pinwatch_cache* cache = nullptr;
   test::must(pinwatch_cache_open_io_uring(ring.get()->ring_fd, nullptr, &cache) == 0, "opening");
-  for ([[maybe_unused]] auto step : state) {
+  time_messages(state, [&] {
     pinwatch_lease lease;
     if (pinwatch_acquire(cache, message.at(), bytes, 0, &lease) != 0) {
       cannot_run("the kernel does not pin the message");
     }
     ring.transfer(message, lease.region->lkey);
     pinwatch_release(&lease);
-  }
+  });
   pinwatch_cache_close(cache);
 }
 
