@@ -22,6 +22,12 @@ class List {
     last_ = &item;
   }
 
+  void prepend(T& item) {
+    item.*Link = {nullptr, first_};
+    (first_ != nullptr ? (first_->*Link).previous : last_) = &item;
+    first_ = &item;
+  }
+
   void remove(T& item) {
     const ListLink<T> link = item.*Link;
     (link.previous != nullptr ? (link.previous->*Link).next : first_) = link.next;

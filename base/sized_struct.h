@@ -28,6 +28,12 @@ int copy_in(const T* theirs, size_t oldest, T& ours) {
   return 0;
 }
 
+// A field that is zero means its default.
+template <class T>
+T value_or(T value, T fallback) {
+  return value != 0 ? value : fallback;
+}
+
 // Fields that only the caller knows become zero.
 template <class T>
 int copy_out(T ours, size_t oldest, T* theirs) {

@@ -5,48 +5,28 @@
 #include <new>
 
 #include "base/sized_struct.h"
-#include "cache/cache.h"
+#include "cache/handle.h"
 #include "notifier/kernel_source.h"
 #include "notifier/ladder.h"
 
 using namespace pinwatch;         // NOLINT(google-build-using-namespace)
 using namespace pinwatch::cache;  // NOLINT(google-build-using-namespace)
 
-// In the child of a fork, all but the last part is zero. A hit then finds empty tables.
-struct pinwatch_cache {
-  alignas(Cache) std::array<std::byte, sizeof(Cache)> storage;
-  std::atomic<bool> running;  // pairs with the store in run()
-  Lock starting;
-
-  struct alignas(kLargestPageSize) Inherited {
-    Setup setup;
-  } inherited;
-
-  Cache& get() { return *std::launder(reinterpret_cast<Cache*>(storage.data())); }
-
-  int run() {
-    if (const int error = notifier::start()) return error;
-    const std::lock_guard guard(starting);
-    if (running.load()) return 0;
-    prepare_barrier();
-    new (storage.data()) Cache(inherited.setup);
-    if (!janitor::add(get())) {
-      get().abandon();
-      return -EAGAIN;
-    }
-    running.store(true);
-    return 0;
+int pinwatch_cache::run() {
+  if (const int error = notifier::start()) return error;
+  const std::lock_guard guard(starting);
+  if (running.load()) return 0;
+  prepare_barrier();
+  new (storage.data()) Cache(inherited.setup);
+  if (!janitor::add(get())) {
+    get().abandon();
+    return -EAGAIN;
   }
-};
+  running.store(true);
+  return 0;
+}
 
 namespace {
-
-// A child may go on with the caller's own backend. It starts empty.
-int check(pinwatch_cache* cache) {
-  if (cache == nullptr) return -EINVAL;
-  if (cache->running.load()) return 0;
-  return cache->inherited.setup.close_backend != nullptr ? -ESTALE : cache->run();
-}
 
 template <class UseBackend>
 int open(const pinwatch_cache_options* options, pinwatch_cache** cache, UseBackend use_backend) {
@@ -75,13 +55,15 @@ int open(const pinwatch_cache_options* options, pinwatch_cache** cache, UseBacke
 [[gnu::noinline]] int acquire_slowly(pinwatch_cache* cache, const void* address, size_t length,
                                      uint32_t access, pinwatch_lease* lease,
                                      const pinwatch_acquire_options* theirs) {
-  constexpr uint64_t kBothFlags = PINWATCH_LOOKUP_ONLY | PINWATCH_BYPASS_CACHE;
+  constexpr uint64_t kOpposites = PINWATCH_LOOKUP_ONLY | PINWATCH_BYPASS_CACHE;
   if (lease == nullptr) return -EINVAL;
   *lease = {};
   pinwatch_acquire_options options;
   if (const int error = copy_in(theirs, sizeof(options), options)) return error;
   const std::optional<Range> bytes = Range::checked(address, length);
-  if (!bytes || (access & ~rights::kKnown) != 0 || options.flags >= kBothFlags) return -EINVAL;
+  if (!bytes || (access & ~rights::kKnown) != 0 ||
+      (options.flags & ~uint64_t{PINWATCH_PREFETCH}) >= kOpposites)
+    return -EINVAL;
   if (const int error = check(cache)) return error;
   return cache->get().acquire(
       {*bytes, access, rights::with_implied(access), options.flags, options.argument}, *lease);
@@ -149,6 +131,7 @@ PINWATCH_EXPORT int pinwatch_cache_open_io_uring(int ring_fd, const pinwatch_cac
 PINWATCH_EXPORT int pinwatch_cache_close(pinwatch_cache* cache) {
   if (cache == nullptr) return -EINVAL;
   if (cache->running.load()) {
+    if (cache->pools.load() != 0) return -EBUSY;
     if (const int error = cache->get().close()) return error;
     const Setup& setup = cache->inherited.setup;
     if (setup.close_backend != nullptr) setup.close_backend(setup.backend.context);
@@ -203,7 +186,9 @@ PINWATCH_EXPORT int pinwatch_flush(pinwatch_cache* cache) {
 
 PINWATCH_EXPORT int pinwatch_cache_stats(pinwatch_cache* cache, pinwatch_stats* stats) {
   const int error = check(cache);
-  return error != 0 ? error : copy_out(cache->get().stats(), sizeof(*stats), stats);
+  return error != 0
+             ? error
+             : copy_out(cache->get().stats(), offsetof(pinwatch_stats, repeated_keys), stats);
 }
 
 }  // extern "C"

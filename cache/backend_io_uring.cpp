@@ -105,12 +105,15 @@ int use_io_uring(int ring, Setup& setup) {
   setup.max_regions = std::min(setup.max_regions, kBuffers);
   setup.max_region_bytes = std::min(setup.max_region_bytes, kLargestBuffer);
   setup.backend = {
-      sizeof(pinwatch_backend), table.release(),
+      sizeof(pinwatch_backend),
+      table.release(),
       [](void* context, pinwatch_region* region) { return table_of(context).add(*region); },
       [](void* context, const pinwatch_region* region) {
         return table_of(context).remove(*region);
       },
-      nullptr};
+      nullptr,
+      nullptr,
+      0};
   setup.close_backend = [](void* context) {
     table_of(context).destroy();
     delete &table_of(context);

@@ -69,6 +69,20 @@ int deregister(void* /*context*/, const pinwatch_region* region) {
   return -libibverbs::dereg_mr.get()(static_cast<ibv_mr*>(region->handle));
 }
 
+int prefetch(void* context, const pinwatch_region* region, const void* address, size_t length) {
+  constexpr size_t kLargestPiece = size_t{1} << 30;
+  const ibv_advise_mr_advice advice = (region->access & PINWATCH_LOCAL_WRITE) != 0
+                                          ? IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE
+                                          : IBV_ADVISE_MR_ADVICE_PREFETCH;
+  for (size_t done = 0; done < length; done += kLargestPiece) {
+    ibv_sge piece{address_of(address) + done,
+                  static_cast<uint32_t>(std::min(length - done, kLargestPiece)), region->lkey};
+    const int error = ibv_advise_mr(static_cast<Verbs*>(context)->domain, advice, 0, &piece, 1);
+    if (error != 0) return -error;
+  }
+  return 0;
+}
+
 }  // namespace
 
 int use_verbs(ibv_pd* domain, Setup& setup) {
@@ -76,16 +90,18 @@ int use_verbs(ibv_pd* domain, Setup& setup) {
   if (libibverbs::reg_mr.get() == nullptr) return -ELIBACC;
   auto* verbs = new (std::nothrow) Verbs{domain, setup.odp_transports};
   if (verbs == nullptr) return -ENOMEM;
-  // ibv_query_device_ex is inline, and would link us to the library for its fallback.
-  const verbs_context* extended = verbs_get_ctx_op(domain->context, query_device_ex);
-  if (extended == nullptr || extended->query_device_ex(domain->context, nullptr, &verbs->device,
-                                                       sizeof(verbs->device)) != 0) {
-    verbs->device = {};
-  }
+  verbs->device = libibverbs::attributes_of(domain->context);
   if (const uint64_t largest = verbs->device.orig_attr.max_mr_size) {
     setup.max_region_bytes = std::min<size_t>(setup.max_region_bytes, largest);
   }
-  setup.backend = {sizeof(pinwatch_backend), verbs, register_range, deregister, supports_odp};
+  setup.backend = {sizeof(pinwatch_backend),
+                   verbs,
+                   register_range,
+                   deregister,
+                   supports_odp,
+                   prefetch,
+                   verbs->device.odp_caps.general_caps & IBV_ODP_SUPPORT_IMPLICIT};
+  setup.domain = domain;
   setup.close_backend = [](void* context) { delete static_cast<Verbs*>(context); };
   return 0;
 }

@@ -9,6 +9,7 @@
 #include "base/arena.h"
 #include "base/lock.h"
 #include "base/radix_table.h"
+#include "cache/fresh_keys.h"
 #include "cache/janitor.h"
 #include "cache/lease_slots.h"
 #include "cache/region.h"
@@ -26,7 +27,8 @@ struct Request {
   void* argument = nullptr;
 };
 
-// The work is split by stage: this file has the hit, then lookup.cpp, miss.cpp and reclaim.cpp.
+// The work is split by stage: this file has the hit, then lookup.cpp, miss.cpp, covering.cpp and
+// reclaim.cpp.
 //
 // Rules for its lock:
 // 1. No hook and no reader takes it. They hand regions over through invalidated().
@@ -64,12 +66,15 @@ class Cache final : public janitor::Chore {
   void invalidated(Region& region);
 
   int fence();
+  // 0 if every deregistration so far has succeeded by now.
+  int retry_deregistrations();
   int flush();
   // On success nothing refers to the cache any more, and its memory can go.
   int close();
   // The same for a cache that was never used.
   void abandon();
   pinwatch_stats stats();
+  [[nodiscard]] const Quarantine& quarantine() const { return keys_.quarantine(); }
 
   sys::Nanos tend() override;
   void shed(size_t bytes) override;
@@ -111,12 +116,13 @@ class Cache final : public janitor::Chore {
   // share a region do not share writes. Near a limit, a thread that is alone stamps every time.
   static constexpr uint64_t kClockStep = 1 << 24;
 
-  // Each set of rights sees the pages at an offset of its own, 32 GiB or more from any other's.
+  // Each set of rights sees the pages at an offset of its own, about 16 GiB or more from any
+  // other's.
   static uint32_t key_of(uintptr_t address, uint32_t access) {
-    return static_cast<uint32_t>(address >> kUnitShift) + access * ((1U << 24) + 8);
+    return static_cast<uint32_t>(address >> kUnitShift) + access * ((1U << 23) + 4);
   }
-  static Range keys_of(const Region& region, uint32_t access) {
-    return Range::clamped(key_of(region.extent().start, access), region.extent().units().size());
+  static Range keys_of(Range bytes, uint32_t access) {
+    return Range::clamped(key_of(bytes.start, access), bytes.units().size());
   }
 
   [[gnu::always_inline]] void finish_hit(ThreadSlots& thread, Slot& slot, const Region& region,
@@ -130,7 +136,9 @@ class Cache final : public janitor::Chore {
   // lookup.cpp
   bool hit_with_checks(const Request& request, pinwatch_lease& lease);
   bool hit_with_lock(const Request& request, pinwatch_lease& lease);
-  void index(Region& region, uint32_t asked);
+  void prefetch(const pinwatch_region& region, Range bytes);
+  void enter_in_table(Region& region, const Request& request);
+  void index(Region& region, const Request& request);
   void unindex(Region& region);
   void file_by_age(Region& region);
   void unfile(Region& region);
@@ -152,7 +160,11 @@ class Cache final : public janitor::Chore {
   [[nodiscard]] bool prefers_paging(const notifier::Armed& armed) const;
   int register_as(pinwatch_kind kind, Region& region, const Request& request, Plan plan,
                   bool insist);
-  void publish(std::unique_lock<Lock>& guard, Region& region, uint32_t asked);
+  void publish(std::unique_lock<Lock>& guard, Region& region, const Request& request);
+
+  // covering.cpp
+  int build_cover(Region& region, const Request& request);
+  Range widen_cover(const notifier::Survey& memory, Range pages);
 
   // reclaim.cpp. All but the first and the last need the lock held.
   void hand_over(Region& region);
@@ -182,7 +194,11 @@ class Cache final : public janitor::Chore {
   std::atomic<uint64_t> invalidations_{0};
 
   alignas(64) const Setup setup_;
+  FreshKeys keys_{setup_};
+  std::atomic<bool> cannot_prefetch_{false};
   Lock lock_;
+  Range heap_cover_;
+  Range mappings_cover_;
   Arena arena_;
   Pool<Region> pool_{};
   IntervalTree<Region, ByAddress> by_address_;  // every indexed region

@@ -20,6 +20,16 @@ inline constinit LazyFunction<decltype(ibv_close_device)> close_device{kLibrary,
                                                                        "ibv_close_device"};
 inline constinit LazyFunction<decltype(ibv_unimport_pd)> unimport_pd{kLibrary, "ibv_unimport_pd"};
 
+// All zero if the device does not answer. ibv_query_device_ex is inline, and would link us to the
+// library for its fallback.
+inline ibv_device_attr_ex attributes_of(ibv_context* device) {
+  ibv_device_attr_ex attributes{};
+  const verbs_context* extended = verbs_get_ctx_op(device, query_device_ex);
+  const bool known = extended != nullptr && extended->query_device_ex(device, nullptr, &attributes,
+                                                                      sizeof(attributes)) == 0;
+  return known ? attributes : ibv_device_attr_ex{};
+}
+
 // Returns 0 or a negative errno value.
 inline int register_memory(ibv_pd* domain, void* address, size_t length, uint64_t iova,
                            unsigned access, ibv_mr*& region) {

@@ -1,6 +1,8 @@
 // Hits that need more than Cache::try_first_slot(), and the indexes that they search.
 #include <cerrno>
 
+#include "base/saved_errno.h"
+#include "base/threads.h"
 #include "cache/cache.h"
 
 namespace pinwatch::cache {
@@ -56,11 +58,27 @@ void Cache::stamp(Region& region, uint64_t gate) {
 }
 
 int Cache::acquire(const Request& request, pinwatch_lease& lease) {
-  if ((request.flags & PINWATCH_BYPASS_CACHE) == 0 &&
-      (hit_with_checks(request, lease) || hit_with_lock(request, lease))) {
-    return 0;
+  if ((request.flags & PINWATCH_BYPASS_CACHE) != 0 ||
+      !(hit_with_checks(request, lease) || hit_with_lock(request, lease))) {
+    if ((request.flags & PINWATCH_LOOKUP_ONLY) != 0) return -ENOENT;
+    if (const int error = miss(request, lease)) return error;
   }
-  return (request.flags & PINWATCH_LOOKUP_ONLY) != 0 ? -ENOENT : miss(request, lease);
+  if ((request.flags & PINWATCH_PREFETCH) != 0) prefetch(*lease.region, request.bytes);
+  return 0;
+}
+
+// It is only advice: the transfer faults the pages in anyway.
+void Cache::prefetch(const pinwatch_region& region, Range bytes) {
+  const pinwatch_backend& backend = setup_.backend;
+  if (region.kind != PINWATCH_KIND_ODP || backend.prefetch == nullptr ||
+      cannot_prefetch_.load(std::memory_order_relaxed)) {
+    return;
+  }
+  const NoCancellation no_cancellation;
+  const SavedErrno saved;
+  if (backend.prefetch(backend.context, &region, bytes.pointer(), bytes.size()) == -EOPNOTSUPP) {
+    cannot_prefetch_.store(true, std::memory_order_relaxed);
+  }
 }
 
 bool Cache::hit_with_checks(const Request& request, pinwatch_lease& lease) {
@@ -85,7 +103,7 @@ bool Cache::hit_with_lock(const Request& request, pinwatch_lease& lease) {
       by_address_.find(request.bytes, [&](const Region& other) { return matches(other, request); });
   if (region == nullptr || !usable(*region, request.bytes)) return false;
   if (table_.find(key_of(request.bytes.start, request.asked)) != region) {
-    table_.insert(keys_of(*region, request.asked), region, arena_);
+    enter_in_table(*region, request);
   }
   if (region->counted_leases.fetch_add(1, std::memory_order_relaxed) == 0) unfile(*region);
   ++counted_leases_;
@@ -94,12 +112,20 @@ bool Cache::hit_with_lock(const Request& request, pinwatch_lease& lease) {
   return true;
 }
 
+// A cover can be the whole address space, so it is entered piece by piece, as it is used.
+void Cache::enter_in_table(Region& region, const Request& request) {
+  constexpr size_t kPiece = size_t{1} << 30;
+  const Range piece = Range::clamped(request.bytes.start, 1).aligned(kPiece);
+  const Range bytes = region.covers ? region.extent().intersection(piece) : region.extent();
+  table_.insert(keys_of(bytes, request.asked), &region, arena_);
+}
+
 // It comes with the counted lease of the thread that built it.
-void Cache::index(Region& region, uint32_t asked) {
+void Cache::index(Region& region, const Request& request) {
   region.stage = Region::Stage::kIndexed;
   region.IntervalNode<ByAddress>::key = region.extent();
   by_address_.insert(region);
-  table_.insert(keys_of(region, asked), &region, arena_);
+  enter_in_table(region, request);
   near_limit_.store(registered_.regions >= setup_.max_regions / 2 ||
                         registered_.bytes >= setup_.max_pinned_bytes / 2,
                     std::memory_order_relaxed);
@@ -114,9 +140,10 @@ void Cache::index(Region& region, uint32_t asked) {
 void Cache::unindex(Region& region) {
   region.stage = Region::Stage::kRetired;
   by_address_.remove(region);
-  table_.remove(keys_of(region, region.access), &region);
+  table_.remove(keys_of(region.extent(), region.access), &region);
   if ((region.access & PINWATCH_LOCAL_WRITE) != 0) {
-    table_.remove(keys_of(region, region.access & ~uint32_t{PINWATCH_LOCAL_WRITE}), &region);
+    table_.remove(keys_of(region.extent(), region.access & ~uint32_t{PINWATCH_LOCAL_WRITE}),
+                  &region);
   }
   if (region.counted_leases.load(std::memory_order_relaxed) == 0) unfile(region);
   if (!region.is_remote()) return;
@@ -155,6 +182,7 @@ pinwatch_stats Cache::stats() {
   stats.regions = registered_.regions;
   stats.pinned_bytes = registered_.bytes;
   stats.idle_pinned_bytes = bytes_by_age_ - scan_slots();
+  keys_.add_to(stats);
   stats.max_regions = setup_.max_regions;
   stats.max_pinned_bytes = setup_.max_pinned_bytes;
   return stats;

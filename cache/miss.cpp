@@ -21,13 +21,15 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
   if (region == nullptr) return -ENOMEM;
   region->set_cache(*this);
   region->stage = Region::Stage::kPrivate;
-  region->unwatched = false;
+  region->unwatched = region->covers = false;
   const Plan aligned = cacheable ? plan(request, setup_.alignment) : exact;
   const Plan merged =
       cacheable && setup_.alignment > page_size() ? plan(request, page_size()) : aligned;
   guard.unlock();
 
-  int error = aligned != exact ? build_widened(*region, request, aligned) : -EAGAIN;
+  int error =
+      cacheable && setup_.odp == PINWATCH_ODP_COVER ? build_cover(*region, request) : -EAGAIN;
+  if (error != 0 && aligned != exact) error = build_widened(*region, request, aligned);
   if (error != 0 && merged != aligned && merged != exact) {
     error = build_widened(*region, request, merged);
   }
@@ -40,7 +42,7 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
     pool_.give_back(region);
     return error;
   }
-  publish(guard, *region, request.asked);
+  publish(guard, *region, request);
   lease.region = region;
   return 0;
 }
@@ -52,7 +54,7 @@ Cache::Plan Cache::plan(const Request& request, size_t alignment) {
   if (plan.pages.size() > largest) plan.pages = request.bytes.pages();
   by_address_.for_each(plan.pages, [&](const Region& other) {
     const Range both = plan.pages.hull(other.extent());
-    if (other.valid() && !other.unwatched && both.size() <= largest &&
+    if (other.valid() && !other.unwatched && !other.covers && both.size() <= largest &&
         rights::can_merge(other.access, plan.access)) {
       plan = {both, plan.access | other.access};
     }
@@ -112,8 +114,8 @@ bool Cache::can_page(const notifier::Survey& memory, uint32_t access) const {
 
 // Another process can truncate a shared file, and no source here would see it.
 bool Cache::prefers_paging(const notifier::Armed& armed) const {
-  return setup_.odp == PINWATCH_ODP_PREFER || armed.error == -EOPNOTSUPP ||
-         (armed.memory.shared && armed.memory.named);
+  return setup_.odp == PINWATCH_ODP_PREFER || setup_.odp == PINWATCH_ODP_COVER ||
+         armed.error == -EOPNOTSUPP || (armed.memory.shared && armed.memory.named);
 }
 
 int Cache::register_as(pinwatch_kind kind, Region& region, const Request& request, Plan plan,
@@ -133,14 +135,8 @@ int Cache::register_as(pinwatch_kind kind, Region& region, const Request& reques
   make_room(region);
 
   const auto attempt = [&] {
-    const int result = setup_.backend.register_range(setup_.backend.context, &shown);
-    // Only these three are the backend's to fill in.
-    const pinwatch_region given = std::exchange(shown, wanted);
-    if (result != 0) return result < 0 ? result : -result;
-    shown.lkey = given.lkey;
-    shown.rkey = given.rkey;
-    shown.handle = given.handle;
-    return 0;
+    shown = wanted;
+    return keys_.register_range(shown);
   };
   const int error = insist ? janitor::retry_with_eviction(plan.pages.size(), attempt) : attempt();
   if (error != 0) {
@@ -152,7 +148,7 @@ int Cache::register_as(pinwatch_kind kind, Region& region, const Request& reques
 }
 
 // A region whose pages changed while it was built still has the caller's. It is used once.
-void Cache::publish(std::unique_lock<Lock>& guard, Region& region, uint32_t asked) {
+void Cache::publish(std::unique_lock<Lock>& guard, Region& region, const Request& request) {
   region.counted_leases.store(1, std::memory_order_relaxed);
   ++counted_leases_;
   ++counts_.registrations;
@@ -164,7 +160,7 @@ void Cache::publish(std::unique_lock<Lock>& guard, Region& region, uint32_t aske
   }
   if (region.on_demand) ++counts_.odp_registrations;
   const bool merged = retire_covered_by(region);
-  index(region, asked);
+  index(region, request);
   if (merged) sweep(guard, {});
 }
 

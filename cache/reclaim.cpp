@@ -168,12 +168,12 @@ int Cache::deregister(std::unique_lock<Lock>& guard, Batch& batch) {
   while (Region* region = batch.regions.first()) {
     batch.regions.remove(*region);
     guard.unlock();
-    const int result = setup_.backend.deregister(setup_.backend.context, region);
+    const int result = keys_.deregister(*region);
     notifier::disarm(*region);
     guard.lock();
     leaving_.remove(*region);
     if (result != 0) {
-      error = last_failure_ = result < 0 ? result : -result;
+      error = last_failure_ = result;
       ++counts_.failed_deregistrations;
       failed_.append(*region);
       continue;
@@ -258,12 +258,21 @@ int Cache::fence() {
   return error == 0 && !failed_.empty() ? last_failure_ : error;
 }
 
+int Cache::retry_deregistrations() {
+  std::unique_lock guard(lock_);
+  if (counts_.failed_deregistrations == 0) return 0;
+  wait_for_batches(sys::kNever);
+  const int error = sweep(guard, {.retries = SIZE_MAX});
+  return error == 0 && !failed_.empty() ? last_failure_ : error;
+}
+
 int Cache::flush() {
   {
     const std::lock_guard guard(lock_);
     by_address_.for_each(Range::everything(), [&](Region& region) { retire(region); });
   }
-  return fence();
+  const int error = fence();
+  return error != 0 ? error : keys_.unpark_all();
 }
 
 int Cache::close() {
@@ -281,6 +290,7 @@ int Cache::close() {
 
 void Cache::abandon() {
   hits_.close();
+  keys_.abandon();
   arena_.release();
 }
 
@@ -300,6 +310,7 @@ void Cache::retire_idle(sys::Nanos now) {
 }
 
 sys::Nanos Cache::tend() {
+  const sys::Nanos next_unparking = keys_.tend();
   std::unique_lock guard(lock_);
   const sys::Nanos now = sys::now();
   if (now >= next_idle_check_) {
@@ -321,8 +332,8 @@ sys::Nanos Cache::tend() {
   }
   // Without membarrier a release can miss that it was asked for.
   const bool polls = !has_membarrier() && (!retired_.empty() || !excess(leaving_, nullptr).empty());
-  return std::min(
-      {next_idle_check_, next_retry_, polls ? now + 100 * sys::kMillisecond : sys::kNever});
+  return std::min({next_idle_check_, next_retry_, next_unparking,
+                   polls ? now + 100 * sys::kMillisecond : sys::kNever});
 }
 
 }  // namespace pinwatch::cache

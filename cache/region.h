@@ -77,6 +77,7 @@ class Region final : public notifier::Watch,
   Stage stage = Stage::kPrivate;
   bool on_demand = false;
   bool unwatched = false;     // on demand, and no source would see it go
+  bool covers = false;        // on demand, and meant to outlive its memory
   uint64_t seen_in_slot = 0;  // the number of the last scan that found it in one
   uint64_t last_used_when_checked = 0;
   sys::Nanos idle_since = 0;

@@ -8,7 +8,8 @@ namespace pinwatch::cache::rights {
 
 inline constexpr uint32_t kRemote =
     PINWATCH_REMOTE_WRITE | PINWATCH_REMOTE_READ | PINWATCH_REMOTE_ATOMIC;
-inline constexpr uint32_t kKnown = PINWATCH_LOCAL_WRITE | kRemote | PINWATCH_RELAXED_ORDERING;
+inline constexpr uint32_t kKnown =
+    PINWATCH_LOCAL_WRITE | kRemote | PINWATCH_WINDOW_BIND | PINWATCH_RELAXED_ORDERING;
 
 constexpr uint32_t with_implied(uint32_t access) {
   const bool writes = (access & (PINWATCH_REMOTE_WRITE | PINWATCH_REMOTE_ATOMIC)) != 0;

@@ -13,6 +13,7 @@ namespace {
 
 constexpr size_t kDefaultRegions = 65536;
 constexpr uint32_t kDefaultIdleMs = 10000;
+constexpr uint64_t kDefaultQuarantineMs = 10000;
 constexpr uint64_t kTransports =
     PINWATCH_TRANSPORT_RC | PINWATCH_TRANSPORT_UC | PINWATCH_TRANSPORT_UD | PINWATCH_TRANSPORT_XRC;
 
@@ -25,11 +26,6 @@ size_t default_pinned_bytes() {
   return std::min<size_t>(locked.rlim_cur / 4 * 3, machine.totalram / 4 * machine.mem_unit);
 }
 
-template <class T>
-T value_or(T value, T fallback) {
-  return value != 0 ? value : fallback;
-}
-
 }  // namespace
 
 int Setup::read_options(const pinwatch_cache_options* theirs) {
@@ -37,7 +33,7 @@ int Setup::read_options(const pinwatch_cache_options* theirs) {
   if (const int error = copy_in(theirs, offsetof(pinwatch_cache_options, alignment), options)) {
     return error;
   }
-  if (options.odp > PINWATCH_ODP_PREFER || (options.odp_transports & ~kTransports) != 0 ||
+  if (options.odp > PINWATCH_ODP_COVER || (options.odp_transports & ~kTransports) != 0 ||
       std::popcount(options.alignment) > 1) {
     return -EINVAL;
   }
@@ -50,6 +46,11 @@ int Setup::read_options(const pinwatch_cache_options* theirs) {
                   : value_or(options.idle_ms, kDefaultIdleMs) * sys::kMillisecond;
   odp = static_cast<pinwatch_odp>(options.odp);
   odp_transports = value_or<uint64_t>(options.odp_transports, PINWATCH_TRANSPORT_RC);
+  if (options.quarantine_ms != UINT64_MAX) {
+    if (options.quarantine_ms > UINT32_MAX) return -EINVAL;
+    quarantine = static_cast<sys::Nanos>(value_or(options.quarantine_ms, kDefaultQuarantineMs)) *
+                 sys::kMillisecond;
+  }
   return 0;
 }
 

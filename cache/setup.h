@@ -22,10 +22,15 @@ struct Setup {
   sys::Nanos idle_time = 0;
   pinwatch_odp odp = PINWATCH_ODP_FALLBACK;
   uint64_t odp_transports = 0;
+  sys::Nanos quarantine = 0;
+  ibv_pd* domain = nullptr;  // if the backend is libibverbs
 
   int read_options(const pinwatch_cache_options* theirs);
   int read_backend(const pinwatch_backend* theirs);
 };
+
+// A callback's result, whichever sign it gave its error.
+inline int as_error(int result) { return result < 0 ? result : -result; }
 
 // Each fills in the backend, and narrows the limits to its own.
 int use_verbs(ibv_pd* domain, Setup& setup);

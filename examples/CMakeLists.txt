@@ -8,3 +8,9 @@ target_link_libraries(loopback PUBLIC PkgConfig::libibverbs PkgConfig::liburing)
 
 add_executable(stale-demo stale_demo.cpp)
 target_link_libraries(stale-demo PRIVATE pinwatch loopback)
+
+pkg_check_modules(librdmacm REQUIRED IMPORTED_TARGET librdmacm)
+foreach(side client server)
+  add_executable(storage-${side} storage/${side}.cpp storage/connection.cpp)
+  target_link_libraries(storage-${side} PRIVATE pinwatch PkgConfig::librdmacm PkgConfig::libibverbs)
+endforeach()

@@ -35,6 +35,13 @@ struct Change {
     return (cause & (PINWATCH_UNMAPPED | PINWATCH_REPLACED | PINWATCH_MOVED)) != 0;
   }
 
+  // Whether a registration of the pages is now wrong for certain. A discard leaves those of shared
+  // memory in their file.
+  [[nodiscard]] bool takes_pages(bool in_a_file) const {
+    return stage != Stage::kBefore && stage != Stage::kEcho && certain &&
+           (ends_mapping() || !in_a_file);
+  }
+
   // For when we have lost track, and must take every page for changed.
   static Change everything() {
     return {

@@ -107,6 +107,21 @@ Armed arm(Watch& watch, Range range, Range handed) {
   return armed;
 }
 
+void arm_guard(Watch& watch, Range range, bool& in_a_file) {
+  for (int attempt = 0; attempt < 8; ++attempt) {
+    const Armed armed = arm(watch, range, range);
+    in_a_file = armed.memory.has_inode;
+    if ((armed.error == 0 || armed.error == -EOPNOTSUPP) && watch.publish()) return;
+    disarm(watch);
+  }
+}
+
+void arm_guard_within(Watch& watch, Range range) {
+  process.registry.list(watch, range, nullptr);
+  // Only a neighbour's free can have come in between.
+  while (!watch.publish()) process.registry.forget_changes(watch);
+}
+
 void disarm(Watch& watch) {
   if (!process.registry.unlist(watch)) return;
   const Survey memory = Survey::of(watch.range().pages());

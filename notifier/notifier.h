@@ -18,6 +18,14 @@ struct Armed {
 // the mapped ones for as long as may_use() says so. disarm() must follow, whatever the result.
 PINWATCH_EXPORT Armed arm(Watch& watch, Range range, Range handed);
 
+// Arms and publishes a watch that acts on what it is told, and so must hear nothing of the
+// address's previous owner. Memory that cannot be watched in full is watched as far as it can.
+// `in_a_file` is set before the watch can be told anything.
+PINWATCH_EXPORT void arm_guard(Watch& watch, Range range, bool& in_a_file);
+
+// The same with no system call, for a part of another watch that stays armed for longer.
+void arm_guard_within(Watch& watch, Range range);
+
 // Once it has returned, the watch is told nothing more. Does nothing to one that is not armed.
 PINWATCH_EXPORT void disarm(Watch& watch);
 

@@ -29,7 +29,7 @@ struct Origin {
   Stack stack;
 };
 
-enum class Kind : uint8_t { kWatch, kPinned, kOdp, kVerbs, kIoUring };
+enum class Kind : uint8_t { kWatch, kPinned, kOdp, kVerbs, kIoUring, kGrant };
 
 struct Registration {
   Range range;

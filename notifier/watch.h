@@ -35,6 +35,11 @@ class PINWATCH_EXPORT Watch : public IntervalNode<Watch> {
   [[nodiscard]] bool beyond_doubt_with(uint32_t label) const { return hot::equals(state_, label); }
   [[nodiscard]] bool valid() const { return (state_.load() & (kUnpublished | kInvalid)) == 0; }
 
+  [[nodiscard]] bool in_a_file() const { return in_file_list_; }
+
+  // In place of arm(), for an owner that wants the state and no news.
+  void leave_unarmed() { state_.store(kUnpublished); }
+
   // False if the pages changed since arm(). The watch then stays silent.
   bool publish(uint32_t label = 0) {
     uint64_t state = state_.load();

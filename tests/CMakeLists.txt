@@ -17,7 +17,7 @@ endfunction()
 # Each test gets a process of its own.
 function(register_tests name)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES
-                       PROPERTIES TIMEOUT 300 ENVIRONMENT RC_PARAMS=seed=1 ${ARGN})
+                       ${ARGN} PROPERTIES TIMEOUT 300 ENVIRONMENT RC_PARAMS=seed=1)
 endfunction()
 
 function(python_test name script)
@@ -44,6 +44,13 @@ test_program(library-test
   LIBRARIES pinwatch loopback ${rapidcheck_library})
 add_dependencies(library-test plugin)
 register_tests(library-test)
+
+# tests/guest runs those that need a real device.
+test_program(grants-test
+  SOURCES grants/covering_test.cpp grants/errors_test.cpp grants/fence_test.cpp grants/pool_test.cpp
+          grants/quarantine_test.cpp grants/soft_roce.cpp grants/strict_device.cpp
+  LIBRARIES pinwatch loopback)
+register_tests(grants-test TEST_FILTER -SoftRoce*)
 
 test_program(hardship-test
   SOURCES faults/faults_test.cpp races/interruptions_test.cpp

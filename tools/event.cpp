@@ -48,6 +48,8 @@ std::string_view kind_name(trace::Kind kind) {
       return "verbs";
     case trace::Kind::kIoUring:
       return "io_uring";
+    case trace::Kind::kGrant:
+      return "grant";
   }
   return "unknown";
 }

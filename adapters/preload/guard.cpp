@@ -47,14 +47,7 @@ void Guard::start(const trace::Registration& registration, bool revocable) {
   registration_.in_use = true;
   revocable_ = revocable;
   unreported_ = present_ = Remainder(registration.range);
-  // It must not go live beside a release of the address's previous owner, or it would be revoked.
-  // Memory that cannot be watched in full is still worth watching in part.
-  for (int attempt = 0; attempt < 8; ++attempt) {
-    const notifier::Armed armed = notifier::arm(*this, registration.range, registration.range);
-    shared_ = armed.memory.has_inode;
-    if ((armed.error == 0 || armed.error == -EOPNOTSUPP) && publish()) return;
-    stop();
-  }
+  notifier::arm_guard(*this, registration.range, shared_);
 }
 
 void Guard::stop() { notifier::disarm(*this); }
@@ -62,9 +55,8 @@ void Guard::stop() { notifier::disarm(*this); }
 bool Guard::changed(const notifier::Change& change, bool /*first*/) {
   using Stage = notifier::Change::Stage;
   if (change.stage == Stage::kBefore || change.stage == Stage::kEcho) return false;
-  // A discard leaves the pages of shared memory in their file, and the registration right.
-  const bool gone = change.certain && (change.ends_mapping() || !shared_);
-  const bool revoke = gone && revocable_ && present_.remove(change.range) && present_.empty();
+  const bool revoke = change.takes_pages(shared_) && revocable_ && present_.remove(change.range) &&
+                      present_.empty();
   if (revoke) {
     registration_.revoked = true;
     all_gone();

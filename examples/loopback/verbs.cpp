@@ -41,7 +41,77 @@ ibv_global_route route_to_self(ibv_context* context, const ibv_port_attr& port) 
   return route;
 }
 
+void connect(ibv_qp* pair, uint32_t peer) {
+  ibv_port_attr port{};
+  check(ibv_query_port(pair->context, kPort, &port), "ibv_query_port");
+  ibv_qp_attr settings{};
+  settings.port_num = settings.ah_attr.port_num = kPort;
+  settings.qp_access_flags = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ;
+  settings.max_rd_atomic = settings.max_dest_rd_atomic = 1;
+  settings.path_mtu = port.active_mtu;
+  settings.dest_qp_num = peer;
+  settings.ah_attr.dlid = port.lid;
+  if (port.link_layer == IBV_LINK_LAYER_ETHERNET) {
+    settings.ah_attr.is_global = 1;
+    settings.ah_attr.grh = route_to_self(pair->context, port);
+  }
+  settings.min_rnr_timer = 12;
+  settings.timeout = 18;
+  settings.retry_cnt = settings.rnr_retry = 7;
+  const auto move_to = [&](ibv_qp_state state, int fields) {
+    settings.qp_state = state;
+    check(ibv_modify_qp(pair, &settings, IBV_QP_STATE | fields), "ibv_modify_qp");
+  };
+  move_to(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+  move_to(IBV_QPS_RTR, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                           IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
+  move_to(IBV_QPS_RTS, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
+                           IBV_QP_MAX_QP_RD_ATOMIC);
+}
+
 }  // namespace
+
+Link::Link(ibv_pd* domain, uint32_t depth) {
+  for (End* end : {&near, &far}) {
+    end->completions =
+        own(ibv_create_cq(domain->context, static_cast<int>(2 * depth), nullptr, nullptr, 0),
+            ibv_destroy_cq, "ibv_create_cq");
+    ibv_qp_init_attr shape{};
+    shape.send_cq = shape.recv_cq = end->completions.get();
+    shape.cap = {.max_send_wr = depth,
+                 .max_recv_wr = depth,
+                 .max_send_sge = 1,
+                 .max_recv_sge = 1,
+                 .max_inline_data = 0};
+    shape.qp_type = IBV_QPT_RC;
+    end->pair = own(ibv_create_qp(domain, &shape), ibv_destroy_qp, "ibv_create_qp");
+  }
+  connect(near.pair.get(), far.pair->qp_num);
+  connect(far.pair.get(), near.pair->qp_num);
+}
+
+ibv_wc_status Link::End::run(ibv_send_wr request) const {
+  request.send_flags |= IBV_SEND_SIGNALED;
+  ibv_send_wr* refused = nullptr;
+  check(ibv_post_send(pair.get(), &request, &refused), "ibv_post_send");
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(30);
+  ibv_wc completion{};
+  while (ibv_poll_cq(completions.get(), 1, &completion) != 1) {
+    if (std::chrono::steady_clock::now() > deadline) check(ETIMEDOUT, "waiting for a completion");
+    std::this_thread::yield();
+  }
+  return completion.status;
+}
+
+ibv_wc_status Link::End::write(ibv_sge source, const void* target, uint32_t rkey) const {
+  ibv_send_wr request{};
+  request.sg_list = &source;
+  request.num_sge = 1;
+  request.opcode = IBV_WR_RDMA_WRITE;
+  request.wr.rdma.remote_addr = reinterpret_cast<uintptr_t>(target);
+  request.wr.rdma.rkey = rkey;
+  return run(request);
+}
 
 std::unique_ptr<Verbs> Verbs::open() {
   int count = 0;
@@ -84,81 +154,20 @@ std::string Verbs::send(const void* address, size_t length, uint32_t key) {
   std::string arrived(length, '\0');
   const auto sink =
       register_buffer(arrived.data(), length, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
-  const ibv_wc_status status =
-      write({reinterpret_cast<uintptr_t>(address), static_cast<uint32_t>(length), key},
-            arrived.data(), sink->rkey);
+  const ibv_wc_status status = Link(domain()).far.write(
+      {reinterpret_cast<uintptr_t>(address), static_cast<uint32_t>(length), key}, arrived.data(),
+      sink->rkey);
   if (status != IBV_WC_SUCCESS) check(EIO, ibv_wc_status_str(status));
   return arrived;
 }
 
-ibv_wc_status Verbs::write_as_peer(const void* target, uint32_t rkey, std::string_view bytes) {
+ibv_wc_status Verbs::write_as_peer(const void* target, uint32_t rkey,
+                                   std::string_view bytes) const {
   std::string copy(bytes);
   const auto source = register_buffer(copy.data(), copy.size(), 0);
-  return write(
+  return Link(domain()).far.write(
       {reinterpret_cast<uintptr_t>(copy.data()), static_cast<uint32_t>(copy.size()), source->lkey},
       target, rkey);
-}
-
-void Verbs::connect(ibv_qp* pair, uint32_t peer) const {
-  ibv_port_attr port{};
-  check(ibv_query_port(context_.get(), kPort, &port), "ibv_query_port");
-  ibv_qp_attr settings{};
-  settings.port_num = settings.ah_attr.port_num = kPort;
-  settings.qp_access_flags = IBV_ACCESS_REMOTE_WRITE;
-  settings.path_mtu = port.active_mtu;
-  settings.dest_qp_num = peer;
-  settings.ah_attr.dlid = port.lid;
-  if (port.link_layer == IBV_LINK_LAYER_ETHERNET) {
-    settings.ah_attr.is_global = 1;
-    settings.ah_attr.grh = route_to_self(context_.get(), port);
-  }
-  settings.min_rnr_timer = 12;
-  settings.timeout = 18;
-  settings.retry_cnt = settings.rnr_retry = 7;
-  const auto move_to = [&](ibv_qp_state state, int fields) {
-    settings.qp_state = state;
-    check(ibv_modify_qp(pair, &settings, IBV_QP_STATE | fields), "ibv_modify_qp");
-  };
-  move_to(IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
-  move_to(IBV_QPS_RTR, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-                           IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER);
-  move_to(IBV_QPS_RTS, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
-                           IBV_QP_MAX_QP_RD_ATOMIC);
-}
-
-// An access error breaks both queue pairs, so each write gets new ones.
-ibv_wc_status Verbs::write(ibv_sge source, const void* target, uint32_t rkey) {
-  const auto queue =
-      own(ibv_create_cq(context_.get(), 4, nullptr, nullptr, 0), ibv_destroy_cq, "ibv_create_cq");
-  ibv_qp_init_attr shape{};
-  shape.send_cq = shape.recv_cq = queue.get();
-  shape.cap = {.max_send_wr = 1,
-               .max_recv_wr = 1,
-               .max_send_sge = 1,
-               .max_recv_sge = 1,
-               .max_inline_data = 0};
-  shape.qp_type = IBV_QPT_RC;
-  shape.sq_sig_all = 1;
-  const auto sender = own(ibv_create_qp(domain(), &shape), ibv_destroy_qp, "ibv_create_qp");
-  const auto receiver = own(ibv_create_qp(domain(), &shape), ibv_destroy_qp, "ibv_create_qp");
-  connect(sender.get(), receiver->qp_num);
-  connect(receiver.get(), sender->qp_num);
-
-  ibv_send_wr request{};
-  request.sg_list = &source;
-  request.num_sge = 1;
-  request.opcode = IBV_WR_RDMA_WRITE;
-  request.wr.rdma.remote_addr = reinterpret_cast<uintptr_t>(target);
-  request.wr.rdma.rkey = rkey;
-  ibv_send_wr* refused = nullptr;
-  check(ibv_post_send(sender.get(), &request, &refused), "ibv_post_send");
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(30);
-  ibv_wc completion{};
-  while (ibv_poll_cq(queue.get(), 1, &completion) != 1) {
-    if (std::chrono::steady_clock::now() > deadline) check(ETIMEDOUT, "waiting for the write");
-    std::this_thread::yield();
-  }
-  return completion.status;
 }
 
 }  // namespace loopback

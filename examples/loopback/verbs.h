@@ -13,7 +13,25 @@ namespace loopback {
 template <class T>
 using Owned = std::unique_ptr<T, int (*)(T*)>;
 
-// RDMA writes between two reliable queue pairs on one port.
+// Two reliable queue pairs on one port, connected to each other. An access error breaks both.
+class Link {
+ public:
+  struct End {
+    Owned<ibv_cq> completions{nullptr, nullptr};
+    Owned<ibv_qp> pair{nullptr, nullptr};
+
+    // Posts one signalled request, and waits for the next completion.
+    ibv_wc_status run(ibv_send_wr request) const;
+    ibv_wc_status write(ibv_sge source, const void* target, uint32_t rkey) const;
+  };
+
+  explicit Link(ibv_pd* domain, uint32_t depth = 1);
+
+  End near;
+  End far;
+};
+
+// RDMA writes over such links.
 class Verbs final : public Device {
  public:
   // Null if no device has an active first port.
@@ -29,13 +47,11 @@ class Verbs final : public Device {
   std::string send(const void* address, size_t length, uint32_t key) override;
 
   // What a peer does with a key that it was given.
-  ibv_wc_status write_as_peer(const void* target, uint32_t rkey, std::string_view bytes);
+  ibv_wc_status write_as_peer(const void* target, uint32_t rkey, std::string_view bytes) const;
+
+  Owned<ibv_mr> register_buffer(void* address, size_t length, unsigned access) const;
 
  private:
-  Owned<ibv_mr> register_buffer(void* address, size_t length, unsigned access) const;
-  ibv_wc_status write(ibv_sge source, const void* target, uint32_t rkey);
-  void connect(ibv_qp* pair, uint32_t peer) const;
-
   Owned<ibv_context> context_;
   Owned<ibv_pd> domain_;
   std::vector<Owned<ibv_mr>> pinned_;

@@ -84,13 +84,15 @@ int pinwatch_notifier_fd(const pinwatch_notifier* notifier);
 typedef struct pinwatch_cache pinwatch_cache;
 struct ibv_pd;
 
-enum pinwatch_access { /* the values of enum ibv_access_flags; 0 is local read */
-                       PINWATCH_LOCAL_WRITE = 1,
-                       PINWATCH_REMOTE_WRITE = 2, /* implies local write */
-                       PINWATCH_REMOTE_READ = 4,
-                       PINWATCH_REMOTE_ATOMIC = 8, /* implies local write */
-                       PINWATCH_RELAXED_ORDERING =
-                           1 << 20 /* a region has it only if it was asked for */
+/* The values of enum ibv_access_flags. 0 is local read. */
+enum pinwatch_access {
+  PINWATCH_LOCAL_WRITE = 1,
+  PINWATCH_REMOTE_WRITE = 2, /* implies local write */
+  PINWATCH_REMOTE_READ = 4,
+  PINWATCH_REMOTE_ATOMIC = 8, /* implies local write */
+  /* A region has these two only if they were asked for. */
+  PINWATCH_WINDOW_BIND = 16,
+  PINWATCH_RELAXED_ORDERING = 1 << 20
 };
 
 enum pinwatch_kind {
@@ -122,9 +124,19 @@ struct pinwatch_backend {
   /* Optional. Non-zero if the device can page on demand with these rights. register_range is then
    * also given regions of PINWATCH_KIND_ODP, and must not pin them. */
   int (*supports_odp)(void* context, uint32_t access);
+  /* Optional. Starts to page in part of an ODP region. After -EOPNOTSUPP it is not called again. */
+  int (*prefetch)(void* context, const struct pinwatch_region* region, const void* address,
+                  size_t length);
+  /* Non-zero if an ODP region may have the address NULL and the length SIZE_MAX. */
+  uint64_t has_implicit_odp;
 };
 
-enum pinwatch_odp { PINWATCH_ODP_FALLBACK = 0, PINWATCH_ODP_OFF, PINWATCH_ODP_PREFER };
+enum pinwatch_odp {
+  PINWATCH_ODP_FALLBACK = 0,
+  PINWATCH_ODP_OFF,
+  PINWATCH_ODP_PREFER,
+  PINWATCH_ODP_COVER /* a few vast regions, whose keys outlive any unmap */
+};
 
 enum pinwatch_transport {
   PINWATCH_TRANSPORT_RC = 1,
@@ -147,6 +159,9 @@ struct pinwatch_cache_options {
   /* Verbs: a mask of enum pinwatch_transport. ODP is used only if all of them have it. Default: RC.
    */
   uint64_t odp_transports;
+  /* An rkey that has stopped working is not handed out again within this time. An rkey of 0 counts
+   * as none. Default: 10 s. UINT64_MAX: no quarantine. */
+  uint64_t quarantine_ms;
 };
 
 struct pinwatch_lease {
@@ -163,20 +178,22 @@ int pinwatch_cache_open_verbs(struct ibv_pd* pd, const struct pinwatch_cache_opt
  * A region's lkey is its buffer index. The ring must outlive the cache. */
 int pinwatch_cache_open_io_uring(int ring_fd, const struct pinwatch_cache_options* options,
                                  pinwatch_cache** cache);
-/* Deregisters everything. -EBUSY, with the cache left open, while a lease is held. It also stays
- * open if the backend fails to deregister. */
+/* Deregisters everything. -EBUSY, with the cache left open, while a lease is held or a pool of
+ * grants is open. It also stays open if the backend fails to deregister. */
 int pinwatch_cache_close(pinwatch_cache* cache);
 
 /* The region covers the range, has every right asked for and no remote right that was not.
  * It may be larger than the range, so its rkey reaches neighbouring bytes. It stays registered
  * until pinwatch_release. -EINVAL: an empty or wrapping range, or unknown rights. -EFAULT: part
- * of the range is not mapped. Failure zeroes the lease. */
+ * of the range is not mapped. -ENOKEY: the backend gives only keys that are in quarantine. Failure
+ * zeroes the lease. */
 PINWATCH_DIRECT int pinwatch_acquire(pinwatch_cache* cache, const void* address, size_t length,
                                      uint32_t access, struct pinwatch_lease* lease);
 
 enum pinwatch_acquire_flag {
-  PINWATCH_LOOKUP_ONLY = 1, /* -ENOENT in place of a registration */
-  PINWATCH_BYPASS_CACHE = 2 /* registers exactly these bytes, for this lease alone */
+  PINWATCH_LOOKUP_ONLY = 1,  /* -ENOENT in place of a registration */
+  PINWATCH_BYPASS_CACHE = 2, /* registers exactly these bytes, for this lease alone */
+  PINWATCH_PREFETCH = 4      /* if the region is ODP, asks the device to page these bytes in */
 };
 
 struct pinwatch_acquire_options {
@@ -239,6 +256,8 @@ struct pinwatch_stats {
   uint64_t regions, pinned_bytes;
   uint64_t idle_pinned_bytes; /* in cached regions that no lease holds */
   uint64_t max_regions, max_pinned_bytes;
+  uint64_t repeated_keys; /* so far: registrations that were undone for a key in quarantine */
+  uint64_t parked_keys;   /* now: one-page registrations that keep such keys from the driver */
 };
 
 /* Set stats->size first. */

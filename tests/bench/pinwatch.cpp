@@ -11,12 +11,16 @@ class Pinwatch {
   static inline uint64_t registrations = 0;
 
   Pinwatch() {
-    const pinwatch_backend backend{sizeof(backend), nullptr,
+    const pinwatch_backend backend{sizeof(backend),
+                                   nullptr,
                                    [](void*, pinwatch_region*) {
                                      ++registrations;
                                      return 0;
                                    },
-                                   [](void*, const pinwatch_region*) { return 0; }, nullptr};
+                                   [](void*, const pinwatch_region*) { return 0; },
+                                   nullptr,
+                                   nullptr,
+                                   0};
     pinwatch_cache_options options{};
     options.size = sizeof(options);
     options.max_regions = options.max_pinned_bytes = SIZE_MAX;

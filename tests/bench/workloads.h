@@ -168,8 +168,8 @@ class Workloads {
   // Only the munmap is timed.
   static void unwatched_munmap(State& state) {
     constexpr size_t kBatch = 256;
-    Cache cache;
-    const Regions elsewhere(cache, 1);
+    static Cache cache;
+    static const Regions elsewhere(cache, 1);
     std::array<char*, kBatch> buffers{};
     while (state.KeepRunningBatch(kBatch)) {
       state.PauseTiming();

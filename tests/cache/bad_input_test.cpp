@@ -98,7 +98,7 @@ TEST_F(BadInput, NullPointers) {
 
 TEST_F(BadInput, OptionValues) {
   auto options = default_options();
-  options.odp = 3;
+  options.odp = 4;
   EXPECT_EQ(open(&backend, &options), -EINVAL);
   options = default_options();
   options.alignment = 3 * kPage;

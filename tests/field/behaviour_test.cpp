@@ -154,7 +154,8 @@ TEST_F(Behaviour, ASliceOfAHugetlbPageIsCached) {
 TEST_F(Behaviour, ACacheOnTopOfAnotherIsNeverStaleAndPinsOnce) {
   SKIP_WITHOUT_IO_URING();
   PinnedCache lower;
-  const pinwatch_backend backend{sizeof(backend), lower,
+  const pinwatch_backend backend{sizeof(backend),
+                                 lower,
                                  [](void* below, pinwatch_region* region) {
                                    auto* lease = new Lease(static_cast<pinwatch_cache*>(below),
                                                            region->address, region->length);
@@ -166,7 +167,9 @@ TEST_F(Behaviour, ACacheOnTopOfAnotherIsNeverStaleAndPinsOnce) {
                                    delete static_cast<Lease*>(region->handle);
                                    return 0;
                                  },
-                                 nullptr};
+                                 nullptr,
+                                 nullptr,
+                                 0};
   pinwatch_cache* upper = nullptr;
   ASSERT_EQ(pinwatch_cache_open(&backend, nullptr, &upper), 0);
   for (int round = 0; round < 3; ++round) {

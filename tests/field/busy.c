@@ -15,7 +15,8 @@ static int drop(void* context, const struct pinwatch_region* region) {
 
 __attribute__((constructor)) static void start(void) {
   static pinwatch_cache* cache;
-  const struct pinwatch_backend backend = {sizeof(backend), NULL, add, drop, NULL};
+  const struct pinwatch_backend backend = {
+      .size = sizeof(backend), .register_range = add, .deregister = drop};
   if (pinwatch_cache_open(&backend, NULL, &cache) != 0) abort();
   for (size_t bytes = 16; bytes <= 65536; bytes *= 2) {
     void* block = malloc(bytes);

@@ -33,7 +33,8 @@ static void check(pinwatch_cache* cache, char* buffer) {
 }
 
 int main(void) {
-  const struct pinwatch_backend backend = {sizeof(backend), NULL, add, drop, NULL};
+  const struct pinwatch_backend backend = {
+      .size = sizeof(backend), .register_range = add, .deregister = drop};
   pinwatch_cache* cache = NULL;
   if (pinwatch_cache_open(&backend, NULL, &cache) != 0) return 1;
   for (int round = 0; round < kRounds; ++round) {

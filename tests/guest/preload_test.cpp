@@ -54,6 +54,31 @@ TEST_F(Preload, ACachedRegistrationFollowsARemap) {
   }
 }
 
+// Soft-RoCE numbers its registrations, in the upper bytes of their keys. A remote one is never
+// cached.
+TEST_F(Preload, AProgramThatRegistersForEachMessageReachesTheKernelOnce) {
+  constexpr int kMessages = 10;
+  const Pages sink(4 * kMiB / kPage);
+  const Region target = reg(sink.at(), sink.bytes(), kRemote);
+  const loopback::Link link(device->domain());
+  const auto next_number = [&] { return reg(pages.at(), 1, kRemote)->lkey >> 8; };
+  for (size_t bytes = 4 * kKiB; bytes <= sink.bytes(); bytes *= 4) {
+    const Pages message(bytes / kPage);
+    const uint32_t before = next_number();
+    for (int round = 1; round <= kMessages; ++round) {
+      message.at()[bytes - 1] = static_cast<char>(round);
+      const Region source = reg(message.at(), bytes, kLocal);
+      ASSERT_EQ(link.far.write({message.range().start, static_cast<uint32_t>(bytes), source->lkey},
+                               sink.at(), target->rkey),
+                IBV_WC_SUCCESS);
+      ASSERT_EQ(sink.at()[bytes - 1], round);
+    }
+    const uint32_t made = next_number() - before - 1;
+    std::printf("%d messages of %zu KiB: %u kernel registrations\n", kMessages, bytes / kKiB, made);
+    EXPECT_EQ(made, 1U);
+  }
+}
+
 TEST_F(Preload, AnotherIovaIsNotCached) {
   const uint32_t key = reg(pages.at(), kPage, kLocal)->lkey;
   const Region moved(ibv_reg_mr_iova2(device->domain(), pages.at(), kPage, kPage, kLocal),

@@ -52,7 +52,7 @@ class Structure(unittest.TestCase):
             self.assertNotRegex(output("readelf", "--relocs", "--wide", *objects), "TLSGD|TLSLD|TLSDESC")
 
     def test_exports_are_the_header_and_the_hooks(self):
-        header = re.sub(r"/\*.*?\*/", "", (TOP / "include/pinwatch/pinwatch.h").read_text(), flags=re.S)
+        header = re.sub(r"/\*.*?\*/", "", "".join(path.read_text() for path in TOP.glob("include/pinwatch/*.h")), flags=re.S)
         declared = set(re.findall(r"\b(pinwatch_\w+)\(", header)) - {"pinwatch_release_inline"}
         table = re.search(r"kSymbols = .*?\}\);", (TOP / "hooks/symbols.h").read_text(), re.S).group()
         hooks = set(re.findall(r'"(\w+)"', table)) | {"dlsym"}

@@ -42,10 +42,13 @@ class FakeDevice {
   ~FakeDevice() { EXPECT_EQ(live(), 0U) << "registrations leaked"; }
 
   pinwatch_backend backend() {
-    return {sizeof(pinwatch_backend), this,
+    return {sizeof(pinwatch_backend),
+            this,
             [](void* self, pinwatch_region* region) { return of(self).add(*region); },
             [](void* self, const pinwatch_region* region) { return of(self).remove(*region); },
-            [](void* self, uint32_t) { return of(self).has_odp ? 1 : 0; }};
+            [](void* self, uint32_t) { return of(self).has_odp ? 1 : 0; },
+            nullptr,
+            0};
   }
 
   size_t live() {

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/interval_tree.h"
+
+namespace pinwatch {
+
+// Finds objects by a number below UINT64_MAX, which several may share. Like the tree under it, it
+// never allocates and all bytes zero is an empty one.
+template <class T, class Tag = T>
+class Index {
+ public:
+  static uint64_t number_of(const IntervalNode<Tag>& item) { return item.key.start; }
+
+  void insert(T& item, uint64_t number) {
+    static_cast<IntervalNode<Tag>&>(item).key = Range::clamped(number, 1);
+    tree_.insert(item);
+  }
+  void remove(T& item) { tree_.remove(item); }
+  void renumber(T& item, uint64_t number) {
+    remove(item);
+    insert(item, number);
+  }
+
+  [[nodiscard]] T* find(uint64_t number) const { return tree_.first(Range::clamped(number, 1)); }
+
+  template <class Accept>
+  T* find(uint64_t number, Accept accept) const {
+    return tree_.find(Range::clamped(number, 1), accept);
+  }
+
+  template <class Accept>
+  T* find_if(Accept accept) const {
+    return tree_.find(Range::everything(), accept);
+  }
+
+  // `visit` must not change the index.
+  template <class Visit>
+  void for_each(Visit visit) const {
+    tree_.for_each(Range::everything(), visit);
+  }
+
+ private:
+  IntervalTree<T, Tag> tree_;
+};
+
+}  // namespace pinwatch

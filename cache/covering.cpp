@@ -1,0 +1,71 @@
+// PINWATCH_ODP_COVER: a few regions that are paged on demand, span holes and are never watched.
+#include <cerrno>
+
+#include "base/loader.h"
+#include "cache/cache.h"
+
+namespace pinwatch::cache {
+namespace {
+
+constexpr size_t kSmallestCover = size_t{16} << 20;
+// A driver may keep a word for each page of a region.
+constexpr size_t kLargestCover = size_t{64} << 30;
+constexpr size_t kGrowth = 4;
+// Where the kernel stops placing mappings unasked, at the lowest.
+constexpr uintptr_t kTop = (uintptr_t{1} << 47) - (uintptr_t{1} << 16);
+
+bool is_in_heap(Range pages) {
+  const uintptr_t end = round_up(static_cast<uintptr_t>(sys::call(SYS_brk, 0)), page_size());
+  return pages.end <= end && end - pages.start <= kLargestCover;
+}
+
+// The first thread's stack lies far above all other mappings, and would drag their cover there.
+bool is_on_main_stack(const notifier::Survey& memory) {
+  return memory.mappings.overlaps(Range::clamped(getauxval(AT_RANDOM), 1));
+}
+
+// `needed`, with room to go on in the direction in which it has grown.
+Range with_room(Range needed, bool upwards, size_t largest) {
+  const size_t size = std::min(std::max(kGrowth * needed.size(), kSmallestCover), largest);
+  const size_t room = round_down(size - needed.size(), page_size());
+  if (upwards) return {needed.start, std::max(needed.end, std::min(needed.end + room, kTop))};
+  return {needed.start - std::min(room, needed.start - page_size()), needed.end};
+}
+
+}  // namespace
+
+// Empty if the pages are in no allocator's memory, or too far from the rest of it.
+Range Cache::widen_cover(const notifier::Survey& memory, Range pages) {
+  if (memory.has_inode || object_at(pages.pointer()) != nullptr || is_on_main_stack(memory)) {
+    return {};
+  }
+  const bool heap = is_in_heap(pages);
+  const size_t largest = std::min(kLargestCover, setup_.max_region_bytes);
+  const std::lock_guard guard(lock_);
+  Range& cover = heap ? heap_cover_ : mappings_cover_;
+  const Range needed = cover.hull(pages);
+  if (needed.size() > largest) return {};
+  if (needed != cover) {
+    // The heap grows upwards, and new mappings come below the old.
+    cover = with_room(needed, cover.empty() ? heap : pages.end > cover.end, largest);
+  }
+  return cover;
+}
+
+// On failure the request is registered by itself.
+int Cache::build_cover(Region& region, const Request& request) {
+  const notifier::Survey memory = notifier::Survey::of(request.bytes.pages());
+  if (!memory.all_mapped || !can_page(memory, request.access)) return -EOPNOTSUPP;
+  const auto cover = [&](Range pages) {
+    if (pages.empty()) return -EOPNOTSUPP;
+    region.leave_unarmed();
+    const int error =
+        register_as(PINWATCH_KIND_ODP, region, request, {pages, request.access}, false);
+    region.covers = error == 0;
+    return error;
+  };
+  if (setup_.backend.has_implicit_odp != 0 && cover(Range::everything()) == 0) return 0;
+  return cover(widen_cover(memory, request.bytes.pages()));
+}
+
+}  // namespace pinwatch::cache

@@ -1,0 +1,162 @@
+#include "cache/fresh_keys.h"
+
+#include <cerrno>
+#include <mutex>
+
+#include "base/saved_errno.h"
+#include "base/threads.h"
+#include "cache/janitor.h"
+#include "cache/rights.h"
+
+namespace pinwatch::cache {
+namespace {
+
+constexpr int kAttempts = 16;
+constexpr sys::Nanos kRetryDelay = 100 * sys::kMillisecond;
+
+// No peer was ever given its address, so a parked key reaches nothing.
+alignas(kLargestPageSize) constinit std::array<std::byte, kLargestPageSize> own_page{};
+
+bool is_remote(const pinwatch_region& region) { return (region.access & rights::kRemote) != 0; }
+
+}  // namespace
+
+int FreshKeys::call_register(pinwatch_region& region) const {
+  const pinwatch_region wanted = region;
+  const int result = setup_.backend.register_range(setup_.backend.context, &region);
+  // Only these three are the backend's to fill in.
+  const pinwatch_region given = std::exchange(region, wanted);
+  if (result != 0) return as_error(result);
+  region.lkey = given.lkey;
+  region.rkey = given.rkey;
+  region.handle = given.handle;
+  return 0;
+}
+
+int FreshKeys::call_deregister(const pinwatch_region& region) const {
+  return as_error(setup_.backend.deregister(setup_.backend.context, &region));
+}
+
+int FreshKeys::register_range(pinwatch_region& region) {
+  if (!is_remote(region)) return call_register(region);
+  const pinwatch_region wanted = region;
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    if (sys::now() < tries_until_.load(std::memory_order_relaxed)) {
+      if (const int error = park_repeats(region.access)) return error;
+    }
+    if (const int error = call_register(region)) return error;
+    if (region.rkey == 0 || !quarantine_.holds(region.rkey)) return 0;
+    if (call_deregister(region) != 0) {
+      if (Parked* undone_later = reserve()) {
+        undone_later->region = region;
+        park(*undone_later, 0);
+      }
+    }
+    region = wanted;
+    repeats_.fetch_add(1, std::memory_order_relaxed);
+    tries_until_.store(sys::now() + quarantine_.duration(), std::memory_order_relaxed);
+  }
+  return -ENOKEY;
+}
+
+// Once before, since the driver may give the key to another thread at once, and once after, since
+// the quarantine begins when the key has stopped working.
+int FreshKeys::deregister(const pinwatch_region& region) const {
+  if (is_remote(region)) quarantine_.add(region.rkey);
+  const int error = call_deregister(region);
+  if (is_remote(region)) quarantine_.add(region.rkey);
+  return error;
+}
+
+// Ends with the driver about to give a key that is not in quarantine, if it goes by any rule.
+int FreshKeys::park_repeats(uint32_t access) {
+  for (uint32_t previous = 0;;) {
+    Parked* trial = reserve();
+    if (trial == nullptr) return -ENOKEY;
+    trial->region = {};
+    trial->region.address = own_page.data();
+    trial->region.length = page_size();
+    trial->region.access = access;
+    trial->region.kind = PINWATCH_KIND_UNCACHED;
+    if (const int error = call_register(trial->region)) {
+      drop(*trial);
+      return error;
+    }
+    const uint32_t key = trial->region.rkey;
+    if (!quarantine_.holds(key)) {
+      if (call_deregister(trial->region) == 0) {
+        drop(*trial);
+      } else {
+        park(*trial, 0);
+      }
+      return 0;
+    }
+    park(*trial, quarantine_.duration());
+    tries_until_.store(sys::now() + quarantine_.duration(), std::memory_order_relaxed);
+    if (std::exchange(previous, key) == key) return -ENOKEY;  // it has only the one
+  }
+}
+
+// Each counts as a page against RLIMIT_MEMLOCK.
+FreshKeys::Parked* FreshKeys::reserve() {
+  const size_t most = std::min<size_t>(setup_.max_pinned_bytes / 4 / page_size(), 65536);
+  const std::lock_guard guard(lock_);
+  Parked* parked = reserved_ < std::max<size_t>(most, 16) ? pool_.take(arena_) : nullptr;
+  if (parked != nullptr) ++reserved_;
+  return parked;
+}
+
+void FreshKeys::drop(Parked& reserved) {
+  const std::lock_guard guard(lock_);
+  pool_.give_back(&reserved);
+  --reserved_;
+}
+
+void FreshKeys::park(Parked& reserved, sys::Nanos duration) {
+  const std::lock_guard guard(lock_);
+  if (parked_.empty() || duration == 0) janitor::wake();
+  reserved.until = sys::now() + std::max(duration, kRetryDelay);
+  if (duration == 0) {
+    parked_.prepend(reserved);
+  } else {
+    parked_.append(reserved);
+  }
+}
+
+int FreshKeys::unpark(sys::Nanos due_by) {
+  const NoCancellation no_cancellation;
+  const SavedErrno saved;
+  std::unique_lock guard(lock_);
+  if (due_by == sys::kNever) unparked_.wait(lock_, [&] { return unparking_ == 0; });
+  while (!parked_.empty() && parked_.first()->until <= due_by) {
+    Parked& first = *parked_.first();
+    parked_.remove(first);
+    ++unparking_;
+    guard.unlock();
+    const int error = call_deregister(first.region);
+    if (error != 0) {
+      park(first, 0);
+    } else {
+      drop(first);
+    }
+    guard.lock();
+    --unparking_;
+    unparked_.notify_all();
+    if (error != 0) return error;
+  }
+  return 0;
+}
+
+sys::Nanos FreshKeys::tend() {
+  unpark(sys::now());
+  const std::lock_guard guard(lock_);
+  return parked_.empty() ? sys::kNever : parked_.first()->until;
+}
+
+void FreshKeys::add_to(pinwatch_stats& stats) {
+  const std::lock_guard guard(lock_);
+  stats.repeated_keys = repeats_.load(std::memory_order_relaxed);
+  stats.parked_keys = reserved_;
+}
+
+}  // namespace pinwatch::cache

@@ -1,0 +1,66 @@
+// Stands between a cache and its backend, and lets no region with remote rights have an rkey that
+// is in quarantine.
+//
+// The driver chooses a registration's key. If it repeats one, that registration is undone at once.
+// For the next quarantine's length, each is then preceded by a trial on a page of ours: a trial
+// that draws a key in quarantine is parked, so that the driver has to find another.
+#pragma once
+
+#include <atomic>
+
+#include "base/arena.h"
+#include "base/list.h"
+#include "base/lock.h"
+#include "cache/quarantine.h"
+#include "cache/setup.h"
+
+namespace pinwatch::cache {
+
+class FreshKeys {
+ public:
+  explicit FreshKeys(const Setup& setup)
+      : setup_(setup), quarantine_(setup.domain, setup.quarantine) {}
+
+  [[nodiscard]] const Quarantine& quarantine() const { return quarantine_; }
+
+  // These call the backend, so no cache's lock may be held. Errors are negative.
+  int register_range(pinwatch_region& region);
+  int deregister(const pinwatch_region& region) const;
+  int unpark_all() { return unpark(sys::kNever); }
+  // Returns when it is due again.
+  sys::Nanos tend();
+
+  void add_to(pinwatch_stats& stats);
+  void abandon() { arena_.release(); }
+
+ private:
+  struct Parked {
+    pinwatch_region region{};
+    sys::Nanos until = 0;
+    ListLink<Parked> link;
+    Parked* next_spare = nullptr;
+  };
+
+  int call_register(pinwatch_region& region) const;
+  int call_deregister(const pinwatch_region& region) const;
+  int park_repeats(uint32_t access);
+  Parked* reserve();
+  void drop(Parked& reserved);
+  void park(Parked& reserved, sys::Nanos duration);
+  int unpark(sys::Nanos due_by);
+
+  const Setup& setup_;
+  const Quarantine quarantine_;
+  std::atomic<sys::Nanos> tries_until_{0};
+  std::atomic<uint64_t> repeats_{0};
+
+  Lock lock_;  // never held around the backend, and its holder takes no other
+  Arena arena_;
+  Pool<Parked> pool_{};
+  List<Parked, &Parked::link> parked_;
+  size_t reserved_ = 0;  // includes the parked
+  size_t unparking_ = 0;
+  Condition unparked_;
+};
+
+}  // namespace pinwatch::cache

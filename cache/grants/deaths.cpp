@@ -1,0 +1,72 @@
+#include "cache/grants/deaths.h"
+
+#include <poll.h>
+#include <sys/epoll.h>
+
+#include <cerrno>
+#include <mutex>
+
+#include "base/arena.h"
+#include "base/lock.h"
+#include "base/threads.h"
+#include "cache/janitor.h"
+
+namespace pinwatch::cache::grants::deaths {
+namespace {
+
+struct State {
+  Lock starting;
+  bool started = false;
+  int poller = 0;
+  std::atomic<uint64_t> count{0};
+};
+constinit ForkWiped<State> state;
+
+[[gnu::constructor]] void load() { state.arm_wipe(); }
+
+[[noreturn]] void wait_for_deaths() {
+  while (true) {
+    epoll_event event{};
+    // If the program has closed the descriptor, the pools look for themselves now and then.
+    if (sys::call(SYS_epoll_pwait, state.poller, &event, 1, -1, nullptr, 0) < 0) {
+      sys::sleep_for(100 * sys::kMillisecond);
+    }
+    state.count.fetch_add(1);
+    janitor::wake();
+  }
+}
+
+int start() {
+  const std::lock_guard guard(state.starting);
+  if (state.started) return 0;
+  Descriptor poller(sys::status(SYS_epoll_create1, EPOLL_CLOEXEC));
+  if (!poller.valid()) return poller.get();
+  state.poller = poller.get();
+  state.started = start_background_thread("pinwatch-owners", wait_for_deaths);
+  if (!state.started) return -EAGAIN;
+  poller.release();
+  return 0;
+}
+
+}  // namespace
+
+Descriptor watch(int pid) {
+  if (const int error = start()) return Descriptor(error);
+  Descriptor process(sys::status(SYS_pidfd_open, pid, 0));
+  if (!process.valid()) return process;
+  epoll_event once{};
+  once.events = EPOLLIN | EPOLLONESHOT;
+  const int error = sys::status(SYS_epoll_ctl, state.poller, EPOLL_CTL_ADD, process.get(), &once);
+  return error == 0 ? std::move(process) : Descriptor(error);
+}
+
+bool has_ended(const Descriptor& process) {
+  pollfd asked{.fd = process.get(), .events = POLLIN, .revents = 0};
+  timespec at_once{};
+  return process.valid() && sys::call(SYS_ppoll, &asked, 1, &at_once, nullptr, 0) == 1 &&
+         (asked.revents & POLLIN) != 0;
+}
+
+uint64_t count() { return state.count.load(); }
+
+}  // namespace pinwatch::cache::grants::deaths
