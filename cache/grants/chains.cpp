@@ -19,6 +19,13 @@ bool is_bind(const Grant& grant) {
   return has_request(grant) && grant.request.opcode == IBV_WR_BIND_MW;
 }
 
+// Soft-RoCE passes on the kernel's flag, whose value libibverbs has for a good checksum. That comes
+// only on queue pairs that can have no window.
+bool carries_invalidation(const ibv_wc& completion) {
+  return completion.opcode == IBV_WC_RECV && (completion.wc_flags & IBV_WC_WITH_IMM) == 0 &&
+         (completion.wc_flags & (IBV_WC_WITH_INV | IBV_WC_IP_CSUM_OK)) != 0;
+}
+
 }  // namespace
 
 // The address of a queue pair that was destroyed may have gone to another.
@@ -199,9 +206,8 @@ int GrantPool::begin_fence(ibv_qp* pair, uint64_t id, pinwatch_chain& requests) 
 int GrantPool::completed(const ibv_wc& completion) {
   const bool succeeded = completion.status == IBV_WC_SUCCESS;
   if (completion.wr_id >> kTagShift != setup_.options.wr_id_tag) {
-    if (succeeded && (completion.opcode & IBV_WC_RECV) != 0 &&
-        (completion.wc_flags & IBV_WC_WITH_INV) != 0) {
-      peer_invalidated(completion.invalidated_rkey);
+    if (succeeded && carries_invalidation(completion)) {
+      peer_invalidated(completion.invalidated_rkey, completion.qp_num);
     }
     return 0;
   }

@@ -43,7 +43,7 @@ class GrantPool final : public janitor::Chore {
 
   // fence.cpp
   int revoke(uint64_t id);
-  int peer_invalidated(uint32_t rkey);
+  int peer_invalidated(uint32_t rkey, std::optional<uint32_t> pair_number = {});
   int fence(uint64_t id);
   int close();
   sys::Nanos tend() override;

@@ -171,6 +171,7 @@ TEST_P(ByDefault, APeersSendWithInvalidateEndsAGrantAndKeepsItsWindow) {
   ASSERT_TRUE(works(pages.at(), granted.rkey));
   fabric->peer_sends_invalidate(granted.rkey);
   EXPECT_EQ(next_completion(), 0);
+  EXPECT_NE(state_of(granted), PINWATCH_ACTIVE) << "flags " << last_completion.wc_flags;
   EXPECT_EQ(pinwatch_revoke(pool, granted.id), -EALREADY);
   EXPECT_EQ(pinwatch_fence_grant(pool, granted.id), 0);
   EXPECT_EQ(pinwatch_peer_invalidated(pool, granted.rkey), -ENOENT);
@@ -200,6 +201,18 @@ pinwatch_grant_request as_sink(pinwatch_grant_request request) {
   request.access = 0;
   request.flags = PINWATCH_GRANT_READ_SINK;
   return request;
+}
+
+TEST_P(ByDefault, AReceiveOnAnotherQueuePairEndsNothing) {
+  open();
+  const pinwatch_granted granted = grant(pages.at());
+  ibv_wc received{};
+  received.opcode = IBV_WC_RECV;
+  received.wc_flags = IBV_WC_IP_CSUM_OK;
+  received.invalidated_rkey = granted.rkey;
+  received.qp_num = fabric->pair()->qp_num + 1;
+  EXPECT_EQ(pinwatch_completed(pool, &received), 0);
+  EXPECT_EQ(state_of(granted), PINWATCH_ACTIVE);
 }
 
 TEST_P(ByDefault, ASinkHasNoRemoteRights) {

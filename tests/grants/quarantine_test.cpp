@@ -32,7 +32,7 @@ class KeyLog {
 class Windows : public Everywhere {};
 
 TEST_P(Windows, AMillionRoundsRepeatNoKeyBatchTheirFencesAndRegisterOnce) {
-  // Each request of a type 1 window is a system call, which an emulated machine is slow at.
+  // A million take a minute on an emulated machine, so there only the best method has them.
   const bool slow =
       kSanitized || (GetParam().real && GetParam().method == PINWATCH_METHOD_WINDOW_1);
   const uint64_t rounds = slow ? 32000 : 1000000;

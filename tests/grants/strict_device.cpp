@@ -259,6 +259,7 @@ void StrictDevice::peer_sends_invalidate(uint32_t rkey) {
   EXPECT_EQ(invalidate(rkey), IBV_WC_SUCCESS);
   ibv_wc& completion = received_.emplace_back();
   completion.opcode = IBV_WC_RECV;
+  completion.qp_num = pair_.qp_num;
   completion.wc_flags = IBV_WC_WITH_INV;
   completion.invalidated_rkey = rkey;
 }
