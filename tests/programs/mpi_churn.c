@@ -1,6 +1,6 @@
 /* A plain two-rank MPI program. Rank 0 sends each large buffer twice, releases it and allocates
- * again. Rank 1 checks what arrives. The argument says how buffers go: "free", or "raw" for a system
- * call that no hook sees. */
+ * again. Rank 1 checks what arrives. The argument says how buffers go: "free", or "raw" for a
+ * system call that no hook sees. */
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,7 +14,10 @@ enum { kBytes = 1 << 20, kRounds = 4, kSends = 2 };
 
 static void raw_munmap(void* address) {
   long result = SYS_munmap;
-  __asm__ volatile("syscall" : "+a"(result) : "D"(address), "S"((long)kBytes) : "rcx", "r11", "memory");
+  __asm__ volatile("syscall"
+                   : "+a"(result)
+                   : "D"(address), "S"((long)kBytes)
+                   : "rcx", "r11", "memory");
   if (result != 0) abort();
 }
 
