@@ -1,4 +1,3 @@
-#include <array>
 #include <new>
 
 #include "base/range.h"
@@ -14,42 +13,9 @@ struct Verbs {
   ibv_device_attr_ex device{};
 };
 
-// The operations that can touch memory with these rights, as ODP capability bits. Without a remote
-// right a region can still be the source of a send or a write, and with local write the sink of a
-// receive or a read.
-uint32_t operations(uint32_t access) {
-  uint32_t needed = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_WRITE;
-  if ((access & PINWATCH_LOCAL_WRITE) != 0) needed |= IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_READ;
-  if ((access & PINWATCH_REMOTE_READ) != 0) needed |= IBV_ODP_SUPPORT_READ;
-  if ((access & PINWATCH_REMOTE_ATOMIC) != 0) needed |= IBV_ODP_SUPPORT_ATOMIC;
-  return needed;
-}
-
 int supports_odp(void* context, uint32_t access) {
   const Verbs& verbs = *static_cast<Verbs*>(context);
-  const ibv_odp_caps& odp = verbs.device.odp_caps;
-  if ((odp.general_caps & IBV_ODP_SUPPORT) == 0) return 0;
-  struct Transport {
-    uint64_t flag;
-    uint32_t paged;
-    uint32_t possible;
-  };
-  constexpr uint32_t kMessages = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV;
-  const std::array<Transport, 4> transports{{
-      {PINWATCH_TRANSPORT_RC, odp.per_transport_caps.rc_odp_caps, UINT32_MAX},
-      {PINWATCH_TRANSPORT_UC, odp.per_transport_caps.uc_odp_caps,
-       kMessages | IBV_ODP_SUPPORT_WRITE},
-      {PINWATCH_TRANSPORT_UD, odp.per_transport_caps.ud_odp_caps, kMessages},
-      // XRC receives only through a shared queue.
-      {PINWATCH_TRANSPORT_XRC, verbs.device.xrc_odp_caps, ~uint32_t{IBV_ODP_SUPPORT_RECV}},
-  }};
-  return std::all_of(transports.begin(), transports.end(),
-                     [&](const Transport& transport) {
-                       return (verbs.transports & transport.flag) == 0 ||
-                              (operations(access) & transport.possible & ~transport.paged) == 0;
-                     })
-             ? 1
-             : 0;
+  return libibverbs::can_page(verbs.device, verbs.transports, access) ? 1 : 0;
 }
 
 int register_range(void* context, pinwatch_region* region) {

@@ -16,6 +16,7 @@ constexpr sys::Nanos kRest = sys::kMillisecond;
 
 struct State {
   Doorbell doorbell;
+  Doorbell urgent;
   Lock lock;  // never held around a chore
   Condition left;
   List<Chore, &Chore::link> chores;
@@ -41,7 +42,10 @@ void for_each_chore(Visit visit) {
   }
 }
 
+PINWATCH_THREAD_LOCAL bool is_janitor = false;
+
 void work() {
+  is_janitor = true;
   sys::Nanos due = sys::kNever;
   while (true) {
     state.doorbell.wait(due);
@@ -52,7 +56,7 @@ void work() {
       for_each_chore([&](Chore& chore) { due = std::min(due, chore.tend()); });
     }
     state.tending.store(false);
-    sys::sleep_for(kRest);
+    state.urgent.wait(sys::now() + kRest);
   }
 }
 
@@ -86,6 +90,13 @@ void remove(Chore& chore) {
 }
 
 void wake() { state.doorbell.ring(); }
+
+void hurry() {
+  wake();
+  state.urgent.ring();
+}
+
+bool is_this_thread() { return is_janitor; }
 
 void shed_everywhere(size_t bytes) {
   for_each_chore([&](Chore& chore) { chore.shed(bytes); });

@@ -38,6 +38,11 @@ void remove(Chore& chore);
 // Safe in a hook and in a signal handler.
 PINWATCH_EXPORT void wake();
 
+// The same, for a caller that will wait: it also cuts the janitor's rest short.
+PINWATCH_EXPORT void hurry();
+
+PINWATCH_EXPORT bool is_this_thread();
+
 // Calls shed() on every chore.
 PINWATCH_EXPORT void shed_everywhere(size_t bytes);
 

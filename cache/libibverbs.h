@@ -2,7 +2,10 @@
 #pragma once
 
 #include <infiniband/verbs.h>
+#include <pinwatch/pinwatch.h>
 
+#include <algorithm>
+#include <array>
 #include <cerrno>
 
 #include "base/loader.h"
@@ -13,6 +16,8 @@ inline constexpr const char* kLibrary = "libibverbs.so.1";
 
 // ibv_reg_mr and ibv_reg_mr_iova are this one with fewer arguments.
 inline constinit LazyFunction<decltype(ibv_reg_mr_iova2)> reg_mr{kLibrary, "ibv_reg_mr_iova2"};
+inline constinit LazyFunction<decltype(ibv_get_device_list)> get_device_list{kLibrary,
+                                                                             "ibv_get_device_list"};
 inline constinit LazyFunction<decltype(ibv_rereg_mr)> rereg_mr{kLibrary, "ibv_rereg_mr"};
 inline constinit LazyFunction<decltype(ibv_dereg_mr)> dereg_mr{kLibrary, "ibv_dereg_mr"};
 inline constinit LazyFunction<decltype(ibv_dealloc_pd)> dealloc_pd{kLibrary, "ibv_dealloc_pd"};
@@ -28,6 +33,41 @@ inline ibv_device_attr_ex attributes_of(ibv_context* device) {
   const bool known = extended != nullptr && extended->query_device_ex(device, nullptr, &attributes,
                                                                       sizeof(attributes)) == 0;
   return known ? attributes : ibv_device_attr_ex{};
+}
+
+// The operations that can touch memory with these rights, as ODP capability bits. Without a remote
+// right a region can still be the source of a send or a write, and with local write the sink of a
+// receive or a read.
+inline uint32_t operations(uint32_t access) {
+  uint32_t needed = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_WRITE;
+  if ((access & PINWATCH_LOCAL_WRITE) != 0) needed |= IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_READ;
+  if ((access & PINWATCH_REMOTE_READ) != 0) needed |= IBV_ODP_SUPPORT_READ;
+  if ((access & PINWATCH_REMOTE_ATOMIC) != 0) needed |= IBV_ODP_SUPPORT_ATOMIC;
+  return needed;
+}
+
+// `wanted` is a mask of enum pinwatch_transport.
+inline bool can_page(const ibv_device_attr_ex& device, uint64_t wanted, uint32_t access) {
+  const ibv_odp_caps& odp = device.odp_caps;
+  if ((odp.general_caps & IBV_ODP_SUPPORT) == 0) return false;
+  struct Transport {
+    uint64_t flag;
+    uint32_t paged;
+    uint32_t possible;
+  };
+  constexpr uint32_t kMessages = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV;
+  const std::array<Transport, 4> transports{{
+      {PINWATCH_TRANSPORT_RC, odp.per_transport_caps.rc_odp_caps, UINT32_MAX},
+      {PINWATCH_TRANSPORT_UC, odp.per_transport_caps.uc_odp_caps,
+       kMessages | IBV_ODP_SUPPORT_WRITE},
+      {PINWATCH_TRANSPORT_UD, odp.per_transport_caps.ud_odp_caps, kMessages},
+      // XRC receives only through a shared queue.
+      {PINWATCH_TRANSPORT_XRC, device.xrc_odp_caps, ~uint32_t{IBV_ODP_SUPPORT_RECV}},
+  }};
+  return std::all_of(transports.begin(), transports.end(), [&](const Transport& transport) {
+    return (wanted & transport.flag) == 0 ||
+           (operations(access) & transport.possible & ~transport.paged) == 0;
+  });
 }
 
 // Returns 0 or a negative errno value.

@@ -6,8 +6,11 @@ pkg_check_modules(liburing REQUIRED IMPORTED_TARGET liburing)
 add_library(loopback STATIC loopback/io_uring.cpp loopback/verbs.cpp)
 target_link_libraries(loopback PUBLIC PkgConfig::libibverbs PkgConfig::liburing)
 
-add_executable(stale-demo stale_demo.cpp)
-target_link_libraries(stale-demo PRIVATE pinwatch loopback)
+foreach(example own-cache stale-demo verbs-cache)
+  string(REPLACE - _ source ${example})
+  add_executable(${example} ${source}.cpp)
+  target_link_libraries(${example} PRIVATE pinwatch loopback)
+endforeach()
 
 pkg_check_modules(librdmacm REQUIRED IMPORTED_TARGET librdmacm)
 foreach(side client server)

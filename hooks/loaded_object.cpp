@@ -15,10 +15,28 @@ constexpr std::array<uint32_t, 3> kTypes{R_X86_64_JUMP_SLOT, R_X86_64_GLOB_DAT, 
 constexpr std::array<uint32_t, 3> kTypes{R_AARCH64_JUMP_SLOT, R_AARCH64_GLOB_DAT, R_AARCH64_ABS64};
 #endif
 
+bool is_named(const char* theirs, std::string_view name) {
+  for (const char letter : name) {
+    if (*theirs++ != letter) return false;
+  }
+  return *theirs == '\0';
+}
+
+std::span<const Elf64_Phdr> segments_at(uintptr_t base) {
+  const auto& header = *pointer_to<Elf64_Ehdr>(base);
+  return {pointer_to<Elf64_Phdr>(base + header.e_phoff), header.e_phnum};
+}
+
 }  // namespace
 
 LoadedObject::LoadedObject(const dl_phdr_info& info)
-    : base_(info.dlpi_addr), segments_(info.dlpi_phdr, info.dlpi_phnum) {
+    : LoadedObject(info.dlpi_addr, {info.dlpi_phdr, info.dlpi_phnum}) {}
+
+LoadedObject::LoadedObject(const link_map& library)
+    : LoadedObject(library.l_addr, segments_at(library.l_addr)) {}
+
+LoadedObject::LoadedObject(uintptr_t base, std::span<const Elf64_Phdr> segments)
+    : base_(base), segments_(segments) {
   for (const Elf64_Phdr& segment : segments_) {
     if (segment.p_type == PT_DYNAMIC) dynamic_ = pointer_to<Elf64_Dyn>(base_ + segment.p_vaddr);
   }
@@ -76,7 +94,7 @@ void* LoadedObject::definition(std::string_view name) const {
   for (size_t number = numbers.start; number < numbers.end; ++number) {
     const Elf64_Sym& symbol = symbols_[number];
     if (symbol.st_shndx != SHN_UNDEF && ELF64_ST_TYPE(symbol.st_info) == STT_FUNC &&
-        name == names_ + symbol.st_name) {
+        is_named(names_ + symbol.st_name, name)) {
       return pointer_to(base_ + symbol.st_value);
     }
   }

@@ -25,7 +25,10 @@ class LoadedObject {
     Kind kind;
   };
 
+  // These and definition() call nothing in libc, so they work before a sanitizer has set itself up.
   explicit LoadedObject(const dl_phdr_info& info);
+  // For a library, whose file header is at its base.
+  explicit LoadedObject(const link_map& library);
 
   // False while another thread's dlopen has not relocated it yet.
   [[nodiscard]] bool ready() const;
@@ -46,6 +49,7 @@ class LoadedObject {
   }
 
  private:
+  LoadedObject(uintptr_t base, std::span<const Elf64_Phdr> segments);
   bool to_slot(const Elf64_Rela& relocation, Slot& slot) const;
   [[nodiscard]] Range candidates(std::string_view name) const;
 

@@ -1,4 +1,6 @@
 // The libc functions that change mappings or files.
+#include "hooks/mapping_hooks.h"
+
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
@@ -14,6 +16,9 @@
 #include "notifier/thread_stacks.h"
 
 namespace pinwatch::hooks {
+
+constinit std::atomic<DescriptorToMap*> descriptor_to_map{nullptr};
+
 namespace {
 
 // With no next definition it makes the system call itself.
@@ -28,6 +33,10 @@ int as_int(long result) { return static_cast<int>(result); }
 
 [[gnu::noinline]] void* map_with_care(void* address, size_t length, int protection, int flags,
                                       int descriptor, off_t offset, Symbol symbol) noexcept {
+  if (auto* translate = descriptor_to_map.load(std::memory_order_acquire)) {
+    descriptor = translate(descriptor, length, offset);
+    if (descriptor == -EINVAL) return as_pointer(like_libc(-EINVAL));
+  }
   return as_pointer(on_mmap(address_of(address), length, flags, [&] {
     return forward<decltype(mmap)>(symbol, SYS_mmap, address, length, protection, flags, descriptor,
                                    offset);
@@ -37,7 +46,8 @@ int as_int(long result) { return static_cast<int>(result); }
 [[gnu::always_inline]] inline void* map(Symbol symbol, void* address, size_t length, int protection,
                                         int flags, int descriptor, off_t offset) {
   auto* function = next_if_known<decltype(mmap)>(symbol);
-  return function != nullptr && !may_replace(flags)
+  return function != nullptr && !may_replace(flags) &&
+                 descriptor_to_map.load(std::memory_order_relaxed) == nullptr
              ? function(address, length, protection, flags, descriptor, offset)
              : map_with_care(address, length, protection, flags, descriptor, offset, symbol);
 }

@@ -1,6 +1,7 @@
 add_library(pinwatch_notifier OBJECT
-  announcements.cpp api.cpp kernel_source.cpp ladder.cpp last_thread.cpp notifier.cpp registry.cpp
-  release.cpp settings.cpp survey.cpp thread_stacks.cpp trace.cpp unwind.cpp userfaultfd.cpp)
+  announcements.cpp api.cpp companions.cpp kernel_source.cpp ladder.cpp last_thread.cpp notifier.cpp registry.cpp
+  release.cpp settings.cpp survey.cpp thread_stacks.cpp trace.cpp trace_file.cpp unwind.cpp
+  userfaultfd.cpp)
 
 # Its start routine runs before a sanitizer's.
 set_source_files_properties(thread_stacks.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")

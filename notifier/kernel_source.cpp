@@ -9,6 +9,7 @@
 #include "base/export.h"
 #include "base/sys.h"
 #include "base/threads.h"
+#include "notifier/companions.h"
 #include "notifier/process.h"
 #include "notifier/userfaultfd.h"
 
@@ -32,6 +33,7 @@ void drain(int number) {
   std::array<Change, 16> changes;
   // Raised first, because read() lets the releasing threads go on.
   process.gate.begin_draining();
+  companions::call(&Companion::draining);
   for (Change& change : userfaultfd::read(number, changes)) {
     if (process.announcements.overlaps(change.range)) change.stage = Change::Stage::kEcho;
     process.registry.post(change, Registry::kNoPatience);

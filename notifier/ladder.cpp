@@ -18,6 +18,7 @@
 #include "notifier/process.h"
 #include "notifier/settings.h"
 #include "notifier/trace.h"
+#include "notifier/trace_file.h"
 
 namespace pinwatch::notifier {
 
@@ -42,8 +43,9 @@ void drop_descriptors() {
   pthread_atfork(nullptr, nullptr, drop_descriptors);
   pthread_atfork(nullptr, nullptr, last_thread::note_main_thread);
   last_thread::note_main_thread();
-  hooks_turned_off.store(!Settings::from_environment().hooks, std::memory_order_relaxed);
-  trace::attach();
+  const Settings settings = Settings::from_environment();
+  hooks_turned_off.store(!settings.hooks, std::memory_order_relaxed);
+  trace::attach(settings.trace_file);
 }
 
 // Each watch can split a mapping in three, so ours take an eighth of the limit at most.
@@ -96,6 +98,7 @@ int start() {
   MappingReader::keep_descriptor();
   process.split_budget = split_budget();
   last_thread::keep_watch();
+  trace::file::start();
   if (settings.kernel) kernel::start();
   if (!hooks.symbols && hooks.allocator && kernel::alive() &&
       hooks.start_rebinding(hooks.glibc_free)) {

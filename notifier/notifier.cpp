@@ -134,7 +134,7 @@ void want_confirmations() { process.wants_confirmations.store(true); }
 
 void settle() {
   process.gate.wait_for_reader();
-  if (process.gate.has_backlog()) {
+  if (process.gate.has_backlog() && !Registry::interrupted_its_holder()) {
     const std::lock_guard apply_it(process.registry);
   }
 }

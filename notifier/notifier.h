@@ -24,7 +24,7 @@ PINWATCH_EXPORT Armed arm(Watch& watch, Range range, Range handed);
 PINWATCH_EXPORT void arm_guard(Watch& watch, Range range, bool& in_a_file);
 
 // The same with no system call, for a part of another watch that stays armed for longer.
-void arm_guard_within(Watch& watch, Range range);
+PINWATCH_EXPORT void arm_guard_within(Watch& watch, Range range);
 
 // Once it has returned, the watch is told nothing more. Does nothing to one that is not armed.
 PINWATCH_EXPORT void disarm(Watch& watch);
@@ -37,7 +37,7 @@ PINWATCH_EXPORT void settle();
 
 // Whether `part` of a watch still has its pages. With `handed` the caller owns that part, so that
 // it is beyond doubt from here on.
-bool may_use(Watch& watch, Range part, bool handed);
+PINWATCH_EXPORT bool may_use(Watch& watch, Range part, bool handed);
 
 // A release that the caller knows of.
 void request_invalidation(Range range);

@@ -35,6 +35,8 @@ bool Registry::lock_for(sys::Nanos patience) {
   return true;
 }
 
+bool Registry::interrupted_its_holder() { return near_lock; }
+
 void Registry::lock() { lock_for(sys::kNever); }
 
 void Registry::unlock() {
@@ -86,7 +88,8 @@ bool Registry::apply(const Change& change) {
 }
 
 bool Registry::apply(Watch& watch, Change change) {
-  if (change.cause == PINWATCH_FREED && watch.registered_ && doubt(watch, change.range)) {
+  if (change.cause == PINWATCH_FREED && watch.registered_ && watch.accepts_doubt() &&
+      doubt(watch, change.range)) {
     if (watch.notes_ != nullptr && change.origin != nullptr) {
       watch.notes_->last_free = *change.origin;
     }

@@ -29,6 +29,9 @@ class Registry {
   void lock();
   void unlock();
 
+  // Whether this is a signal handler whose thread may hold the lock.
+  static bool interrupted_its_holder();
+
   // These two take no lock. Every page of a listed watch is in the set.
   [[nodiscard]] constexpr const PageSet& watched_pages() const { return watched_; }
   [[nodiscard]] bool watches_files() const { return file_watches_.load() != 0; }

@@ -1,5 +1,6 @@
 #include "notifier/release.h"
 
+#include "notifier/companions.h"
 #include "notifier/kernel_source.h"
 #include "notifier/ladder.h"
 #include "notifier/process.h"
@@ -49,6 +50,7 @@ Release::~Release() {
   if (trace::active()) process.gate.wait_for_reader();
   current_scope = outer_;
   process.announcements.close(ticket_);
+  if (posted_ && outer_.empty()) companions::call(&Companion::released);
 }
 
 const trace::Origin* Release::origin() {
@@ -69,6 +71,8 @@ void Release::post_expected(Range pages, uint32_t cause) {
     stopped_ |= process.registry.stop_kernel_events(pages);
   }
   shown_ |= process.registry.post(change);
+  posted_ = true;
+  companions::call(&Companion::posted);
 }
 
 void Release::expect_in_file(FileId file, Range offsets) {
@@ -79,6 +83,7 @@ void Release::expect_in_file(FileId file, Range offsets) {
                                    .in_file = true,
                                    .file = file,
                                    .origin = origin()});
+  companions::call(&Companion::posted);
 }
 
 void Release::post_confirmed(Range pages, uint32_t cause, bool certain) {
@@ -119,6 +124,7 @@ void note_free(Range bytes) {
                          .cause = PINWATCH_FREED,
                          .source = PINWATCH_FROM_HOOK,
                          .origin = trace::active() ? &origin : nullptr});
+  companions::call(&Companion::posted);
 }
 
 void note_unhooked_release(Range pages) {

@@ -61,6 +61,7 @@ class PINWATCH_EXPORT Release {
   bool nested_ = false;   // one call that passes through two hooks
   bool stopped_ = false;  // kernel events, for part of the scope
   bool gone_ = false;     // the scope is confirmed to be unmapped
+  bool posted_ = false;
   bool shown_ = false;
   bool has_origin_ = false;
   trace::Origin origin_;

@@ -1,5 +1,7 @@
 #include "notifier/settings.h"
 
+#include <algorithm>
+#include <charconv>
 #include <cstdlib>
 #include <string_view>
 
@@ -9,6 +11,63 @@ namespace {
 std::string_view variable(const char* name) {
   const char* value = secure_getenv(name);
   return value != nullptr ? value : "";
+}
+
+bool read_flag(const char* name, bool& flag) {
+  flag = variable(name) == "1";
+  return flag || variable(name).empty() || variable(name) == "0";
+}
+
+bool read_protect(std::string_view text, Settings::Protect& protect) {
+  if (text == "odp") protect = Settings::Protect::kOdp;
+  if (text == "report") protect = Settings::Protect::kReport;
+  return protect != Settings::Protect::kRevoke || text.empty() || text == "revoke";
+}
+
+bool read_bytes(std::string_view text, size_t& bytes) {
+  if (text.empty()) return true;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), bytes);
+  std::string_view unit(end, text.end());
+  const size_t letter = unit.empty() ? unit.npos : std::string_view("KMGTkmgt").find(unit[0]);
+  const size_t shift = letter != unit.npos ? 10 * (letter % 4 + 1) : 0;
+  if (shift != 0) unit.remove_prefix(1);
+  if (error != std::errc() || bytes == 0 || bytes > SIZE_MAX >> shift) return false;
+  bytes <<= shift;
+  return unit.empty() || unit == "B" || (shift != 0 && unit == "iB");
+}
+
+bool read_adapters(std::string_view text, Settings& settings) {
+  if (text.empty() || text == "all") return true;
+  settings.libfabric = settings.ucx = settings.ummunotify = false;
+  while (!text.empty() && text != "none") {
+    const std::string_view name(text.data(), std::min(text.find(','), text.size()));
+    if (name != "libfabric" && name != "ucx" && name != "ummunotify") return false;
+    settings.libfabric |= name == "libfabric";
+    settings.ucx |= name == "ucx";
+    settings.ummunotify |= name == "ummunotify";
+    text.remove_prefix(std::min(name.size() + 1, text.size()));
+  }
+  return true;
+}
+
+void read_preloads(Settings& settings) {
+  if (!read_protect(variable("PINWATCH_PROTECT"), settings.protect)) {
+    settings.error = "PINWATCH_PROTECT must be revoke, odp or report";
+  }
+  if (!read_flag("PINWATCH_LINGER", settings.linger)) {
+    settings.error = "PINWATCH_LINGER must be 0 or 1";
+  }
+  if (!read_bytes(variable("PINWATCH_MAX_PINNED"), settings.max_pinned_bytes)) {
+    settings.error =
+        "PINWATCH_MAX_PINNED must be a number of bytes above 0, such as 4096, 64M or 2G";
+  }
+  if (!read_adapters(variable("PINWATCH_ADAPTERS"), settings)) {
+    settings.error = "PINWATCH_ADAPTERS must be all, none, or some of libfabric,ucx,ummunotify";
+  }
+  if (settings.protect != Settings::Protect::kReport) return;
+  settings.libfabric = settings.ucx = settings.ummunotify = false;
+  if (settings.linger)
+    settings.error = "PINWATCH_LINGER needs a PINWATCH_PROTECT other than report";
 }
 
 }  // namespace
@@ -22,11 +81,11 @@ Settings Settings::from_environment() {
   if (!settings.hooks && !settings.kernel && sources != "none") {
     settings.error = "PINWATCH_SOURCES must be both, hooks, kernel or none";
   }
-  const std::string_view strict = variable("PINWATCH_STRICT");
-  settings.strict = strict == "1";
-  if (!settings.strict && !strict.empty() && strict != "0") {
+  if (!read_flag("PINWATCH_STRICT", settings.strict)) {
     settings.error = "PINWATCH_STRICT must be 0 or 1";
   }
+  if (!variable("PINWATCH_TRACE").empty()) settings.trace_file = variable("PINWATCH_TRACE").data();
+  read_preloads(settings);
   return settings;
 }
 

@@ -1,15 +1,32 @@
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+
+#include "base/export.h"
+
 namespace pinwatch::notifier {
 
 // What the environment asks for.
 struct Settings {
+  enum class Protect : uint8_t { kRevoke, kOdp, kReport };
+
   bool hooks = true;
   bool kernel = true;
   bool strict = false;
+  const char* trace_file = nullptr;
+
+  // For the preload.
+  Protect protect = Protect::kRevoke;
+  bool linger = false;
+  size_t max_pinned_bytes = 0;
+  bool libfabric = true;
+  bool ucx = true;
+  bool ummunotify = true;
+
   const char* error = nullptr;  // a sentence for the user, if a variable has a bad value
 
-  static Settings from_environment();
+  PINWATCH_EXPORT static Settings from_environment();
 };
 
 }  // namespace pinwatch::notifier

@@ -8,6 +8,7 @@
 #include "base/descriptor.h"
 #include "base/loader.h"
 #include "base/sys.h"
+#include "notifier/trace_file.h"
 #include "notifier/unwind.h"
 
 namespace pinwatch::trace {
@@ -74,27 +75,34 @@ void write(const notifier::Change& change, Fill fill) {
   if (change.origin != nullptr) slot.event.origin = *change.origin;
   fill(slot.event);
   slot.written.store(position + 1, std::memory_order_release);  // pairs with the tool's load
+  file::wake();
 }
 
-}  // namespace
-
-void attach() {
+Ring* tools_ring() {
   const char* path = secure_getenv(kRingVariable);
-  if (path == nullptr) return;
+  if (path == nullptr) return nullptr;
   const Descriptor file = Descriptor::open(path, O_RDWR | O_NOCTTY | O_NONBLOCK);
   // The name can outlive the tool, and then mean another file.
   uint64_t magic = 0;
   sys::call(SYS_pread64, file.get(), &magic, sizeof(magic), 0);
   if (magic != Ring::kMagic || sys::call(SYS_lseek, file.get(), 0, SEEK_END) != sizeof(Ring)) {
-    return;
+    return nullptr;
   }
   const long address =
       sys::call(SYS_mmap, nullptr, sizeof(Ring), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
-  if (address < 0) return;
+  return address >= 0 ? pointer_to<Ring>(static_cast<uintptr_t>(address)) : nullptr;
+}
+
+}  // namespace
+
+void attach(const char* file_name) {
+  Ring* found = tools_ring();
+  if (found == nullptr && file_name != nullptr) found = file::make_ring(file_name);
+  if (found == nullptr) return;
   sys::call(SYS_readlinkat, AT_FDCWD, "/proc/self/exe", program_path.data(),
             program_path.size() - 1);
   load_unwinder();
-  ring = pointer_to<Ring>(static_cast<uintptr_t>(address));
+  ring = found;
   ring->processes.fetch_add(1, std::memory_order_relaxed);
 }
 

@@ -13,8 +13,8 @@ PINWATCH_EXPORT extern Ring* ring;
 inline bool active() { return ring != nullptr; }
 inline bool wants_all_releases() { return active() && ring->all_releases; }
 
-// Maps the ring that the environment names, if any.
-void attach();
+// Maps the ring of the tool that the environment names. Without one it writes to the file, if any.
+void attach(const char* file_name);
 
 // These four need active(). capture() unwinds, so no lock may be held around it.
 void capture(Origin& origin);

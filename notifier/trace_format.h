@@ -4,7 +4,9 @@
 
 #include <array>
 #include <atomic>
+#include <bit>
 #include <cstdint>
+#include <string_view>
 
 #include "base/range.h"
 
@@ -29,7 +31,26 @@ struct Origin {
   Stack stack;
 };
 
-enum class Kind : uint8_t { kWatch, kPinned, kOdp, kVerbs, kIoUring, kGrant };
+enum class Kind : uint8_t { kWatch, kPinned, kOdp, kVerbs, kIoUring, kGrant, kLibfabric, kUcx };
+
+// As trace files have them.
+constexpr std::string_view name_of(Kind kind) {
+  constexpr std::array kNames{"watch",    "pinned", "odp",       "verbs",
+                              "io_uring", "grant",  "libfabric", "ucx"};
+  return static_cast<size_t>(kind) < kNames.size() ? kNames[static_cast<size_t>(kind)] : "unknown";
+}
+
+// By the bits of enum pinwatch_cause and enum pinwatch_source.
+template <size_t Count>
+constexpr std::string_view name_of_bit(uint32_t bit, const std::array<const char*, Count>& names) {
+  const auto index = static_cast<size_t>(std::countr_zero(bit));
+  return std::has_single_bit(bit) && index < Count ? names[index] : "unknown";
+}
+inline constexpr std::array kCauses{"unmapped", "replaced", "discarded",
+                                    "moved",    "freed",    "requested"};
+inline constexpr std::array kSources{"hook", "kernel", "caller"};
+
+inline constexpr int kFileVersion = 1;
 
 struct Registration {
   Range range;
@@ -72,6 +93,8 @@ struct Ring {
   bool all_releases;
   std::atomic<uint64_t> processes;
   std::atomic<uint64_t> registrations;
+  std::atomic<uint64_t> devices_opened;
+  std::atomic<uint64_t> lookups_confirmed;  // for the cache of a middleware
   std::atomic<uint64_t> lost;
   alignas(64) std::atomic<uint64_t> head;  // the next position to claim
   alignas(64) std::atomic<uint64_t> tail;  // the next position to read

@@ -66,6 +66,10 @@ class PINWATCH_EXPORT Watch : public IntervalNode<Watch> {
   // Under the same rules.
   [[nodiscard]] virtual trace::Registration describe() const = 0;
 
+  // Also under those. An owner that will not call may_use() before each use cannot live with doubt,
+  // and is told of a free as of a release.
+  [[nodiscard]] virtual bool accepts_doubt() const { return true; }
+
  private:
   friend class Registry;
 

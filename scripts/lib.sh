@@ -23,13 +23,13 @@ apt_get() {
 }
 
 need_build_packages() {
-  install_packages g++ cmake ninja-build pkg-config libibverbs-dev librdmacm-dev ibverbs-providers liburing-dev \
+  install_packages g++ cmake ninja-build pkg-config libibverbs-dev librdmacm-dev ibverbs-providers liburing-dev libfabric-dev \
     libunwind-dev libdw-dev libcli11-dev nlohmann-json3-dev libfmt-dev "$@"
 }
 
 need_test_packages() {
   need_build_packages libgtest-dev libgmock-dev librapidcheck-dev libbenchmark-dev libucx-dev \
-    libfabric-dev gnuplot-nox strace \
+    gnuplot-nox strace perftest rdmacm-utils python3-pyverbs openmpi-bin libopenmpi-dev \
     libjemalloc2 libmimalloc2.0 libtcmalloc-minimal4 python3 binutils ibverbs-utils \
     spin valgrind git perl nodejs default-jdk-headless \
     qemu-system-x86 busybox-static kmod cpio xz-utils iproute2 debian-archive-keyring

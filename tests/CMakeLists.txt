@@ -38,7 +38,8 @@ register_tests(kernel-test)
 
 add_library(plugin MODULE staleness/plugin.c)
 test_program(library-test
-  SOURCES cache/bad_input_test.cpp cache/io_uring_test.cpp cache/lookup_test.cpp cache/odp_test.cpp
+  SOURCES cache/bad_input_test.cpp cache/cxx_header_test.cpp
+          cache/io_uring_test.cpp cache/lookup_test.cpp cache/odp_test.cpp
           cache/reclaim_test.cpp field/behaviour_test.cpp model/properties_test.cpp
           notifier/events_test.cpp notifier/ladder_test.cpp
   LIBRARIES pinwatch loopback ${rapidcheck_library})
@@ -115,6 +116,8 @@ host_program(host-linked pinwatch)
 
 include(staleness/Matrix.cmake)
 include(hooks/Rebinding.cmake)
+pkg_check_modules(libfabric REQUIRED IMPORTED_TARGET libfabric)
+include(adapters/Adapters.cmake)
 
 add_executable(subject tool/subject.c)
 target_compile_options(subject PRIVATE -g)

@@ -6,7 +6,7 @@ pkg_check_modules(libdw REQUIRED IMPORTED_TARGET libdw)
 
 # It does not link the library: the tool itself runs without hooks.
 add_executable(pinwatch-tool
-  event.cpp json_report.cpp main.cpp program.cpp run.cpp symbolizer.cpp text_report.cpp
+  json_report.cpp main.cpp program.cpp run.cpp symbolizer.cpp text_report.cpp
   trace_reader.cpp ${PROJECT_SOURCE_DIR}/notifier/settings.cpp)
 target_link_libraries(pinwatch-tool PRIVATE
   CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json PkgConfig::libdw)

@@ -32,8 +32,4 @@ struct Event {
   std::vector<Frame> registered_at;
 };
 
-std::string_view cause_name(uint32_t cause);
-std::string_view source_name(uint32_t source);
-std::string_view kind_name(trace::Kind kind);
-
 }  // namespace pinwatch::tool

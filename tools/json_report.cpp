@@ -14,8 +14,6 @@ namespace {
 
 using Json = nlohmann::ordered_json;
 
-constexpr int kFormatVersion = 1;
-
 std::string hex(uint64_t value) { return fmt::format("{:#x}", value); }
 
 Json to_json(const std::vector<Frame>& stack) {
@@ -48,7 +46,7 @@ void JsonReport::begin() {
 
 void JsonReport::add(const Event& event) {
   Json line{{"type", event.registration ? "invalidation" : "release"},
-            {"version", kFormatVersion},
+            {"version", trace::kFileVersion},
             {"time_ns", event.time},
             {"cause", event.cause},
             {"source", event.source},
@@ -58,7 +56,7 @@ void JsonReport::add(const Event& event) {
             {"tid", event.thread},
             {"stack", to_json(event.stack)}};
   if (const auto& hit = event.registration) {
-    line["registration"] = {{"kind", kind_name(hit->kind)},
+    line["registration"] = {{"kind", trace::name_of(hit->kind)},
                             {"start", hex(hit->range.start)},
                             {"end", hex(hit->range.end)},
                             {"lkey", hit->lkey},
@@ -79,7 +77,8 @@ void JsonReport::flush() {
 }
 
 void JsonReport::finish(uint64_t lost) {
-  if (lost != 0) write(to_line({{"type", "lost"}, {"version", kFormatVersion}, {"count", lost}}));
+  if (lost != 0)
+    write(to_line({{"type", "lost"}, {"version", trace::kFileVersion}, {"count", lost}}));
   flush();
   if (error_ != 0) say(fmt::format("{} is incomplete: {}", path_, std::strerror(error_)));
 }

@@ -20,6 +20,22 @@ int dispatch(int argc, char** argv) {
   run_command
       ->add_option("--json", options.json_path, "Also write the events to FILE as JSON Lines")
       ->type_name("FILE");
+  const auto setting = [&](const char* flag, const char* variable, const char* value,
+                           const char* help) {
+    const auto keep = [&options, variable](const std::string& text) {
+      options.settings[variable] = text;
+    };
+    run_command->add_option_function<std::string>(flag, keep, help)->type_name(value);
+  };
+  setting("--protect", "PINWATCH_PROTECT", "HOW",
+          "For remote keys: revoke (default), odp or report");
+  run_command->add_flag_callback(
+      "--linger", [&] { options.settings["PINWATCH_LINGER"] = "1"; },
+      "Also cache registrations with remote rights");
+  setting("--max-pinned", "PINWATCH_MAX_PINNED", "BYTES",
+          "The limit of each domain's cache, such as 64M");
+  setting("--adapters", "PINWATCH_ADAPTERS", "LIST",
+          "all (default), none, or of libfabric,ucx,ummunotify");
   run_command->footer(
       "The program and its arguments follow --:\n  pinwatch run [OPTIONS] -- PROGRAM [ARGS...]");
 
@@ -35,7 +51,7 @@ int dispatch(int argc, char** argv) {
     throw Failure(kBadUsage, std::string(error.what()) + "; see pinwatch run --help");
   }
   if (!run_command->parsed() || options.command.empty()) {
-    throw Failure(kBadUsage, "usage: pinwatch run [--all] [--json FILE] -- PROGRAM [ARGS...]");
+    throw Failure(kBadUsage, "usage: pinwatch run [OPTIONS] -- PROGRAM [ARGS...]");
   }
   return run(options);
 }

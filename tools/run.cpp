@@ -1,8 +1,11 @@
 #include "tools/run.h"
 
+#include <unistd.h>
+
 #include <cstdlib>
 #include <filesystem>
 
+#include "base/file_name.h"
 #include "notifier/settings.h"
 #include "tools/failure.h"
 #include "tools/json_report.h"
@@ -35,9 +38,9 @@ std::string in_front_of(const char* variable, const std::string& ours) {
 }  // namespace
 
 int run(const RunOptions& options) {
-  if (const char* error = notifier::Settings::from_environment().error) {
-    throw Failure(kBadUsage, error);
-  }
+  for (const auto& [name, value] : options.settings) setenv(name.c_str(), value.c_str(), 1);
+  const auto settings = notifier::Settings::from_environment();
+  if (settings.error != nullptr) throw Failure(kBadUsage, settings.error);
 
   // The loader splits LD_PRELOAD at spaces and colons and expands $, with no way to quote them.
   fs::path folder = library_folder();
@@ -47,7 +50,12 @@ int run(const RunOptions& options) {
   TraceReader trace(options.all_releases);
   TextReport text;
   std::optional<JsonReport> json;
-  if (options.json_path) json.emplace(*options.json_path);
+  if (options.json_path || settings.trace_file != nullptr) {
+    const std::string pattern = options.json_path ? *options.json_path : settings.trace_file;
+    std::string path;
+    expand_file_name(pattern, getpid(), [&](std::string_view piece) { path += piece; });
+    json.emplace(path);
+  }
   Program program(options.command,
                   {{"LD_PRELOAD", in_front_of("LD_PRELOAD", folder / kPreload)},
                    // Or a program built with AddressSanitizer refuses to start behind us.
@@ -74,6 +82,12 @@ int run(const RunOptions& options) {
   if (json) json->finish(trace.lost());
   if (trace.processes() == 0) {
     say("nothing was traced: a static or set-user-ID program does not load the library");
+  }
+  if (trace.devices_opened() != 0 && trace.registrations() == 0) {
+    say("an RDMA device was opened, and no registration was seen");
+  }
+  if (const uint64_t count = trace.lookups_confirmed()) {
+    say("lookups of a middleware's cache that were found right: " + std::to_string(count));
   }
   text.summarize(trace.registrations(), trace.lost(), options.all_releases);
   return Program::imitate(*status);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -9,6 +10,7 @@ namespace pinwatch::tool {
 struct RunOptions {
   bool all_releases = false;
   std::optional<std::string> json_path;
+  std::map<std::string, std::string> settings;  // by the name of their variable
   std::vector<std::string> command;
 };
 

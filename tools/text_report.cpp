@@ -77,9 +77,10 @@ std::string format_stack(const std::vector<Frame>& stack) {
 }
 
 std::string format_registration(const trace::Registration& registration) {
-  std::string text =
-      fmt::format("  hit {} {}", kind_name(registration.kind), format_range(registration.range));
-  if (registration.kind == trace::Kind::kWatch) return text + '\n';
+  std::string text = fmt::format("  hit {} {}", trace::name_of(registration.kind),
+                                 format_range(registration.range));
+  if (registration.kind == trace::Kind::kWatch || registration.kind >= trace::Kind::kLibfabric)
+    return text + '\n';
   text += registration.kind == trace::Kind::kIoUring
               ? fmt::format(", buffer {}", registration.lkey)
               : fmt::format(", lkey {:#x}, rkey {:#x}", registration.lkey, registration.rkey);

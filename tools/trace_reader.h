@@ -33,6 +33,8 @@ class TraceReader {
 
   [[nodiscard]] uint64_t processes() const { return ring_->processes; }
   [[nodiscard]] uint64_t registrations() const { return ring_->registrations; }
+  [[nodiscard]] uint64_t devices_opened() const { return ring_->devices_opened; }
+  [[nodiscard]] uint64_t lookups_confirmed() const { return ring_->lookups_confirmed; }
   [[nodiscard]] uint64_t lost() const { return ring_->lost; }
 
  private:

@@ -39,15 +39,17 @@ bool notifier_runs() {
   return false;
 }
 
-void Guard::start(const trace::Registration& registration, bool revocable) {
+void Guard::start(const trace::Registration& registration, bool revocable, const Watch* within) {
   if (registration.range.empty() || !notifier_runs()) return;
-  if (trace::active()) trace::count_registration();
+  if (trace::active() && within == nullptr) trace::count_registration();
   notifier::want_confirmations();
   registration_ = registration;
   registration_.in_use = true;
   revocable_ = revocable;
   unreported_ = present_ = Remainder(registration.range);
-  notifier::arm_guard(*this, registration.range, shared_);
+  if (within == nullptr) return notifier::arm_guard(*this, registration.range, shared_);
+  shared_ = within->in_a_file();
+  notifier::arm_guard_within(*this, registration.range);
 }
 
 void Guard::stop() { notifier::disarm(*this); }

@@ -27,8 +27,10 @@ class Guard : public notifier::Watch {
   Guard() = default;
   virtual ~Guard() { stop(); }
 
-  // Does nothing where the notifier cannot start.
-  void start(const trace::Registration& registration, bool revocable);
+  // Does nothing where the notifier cannot start. `within` covers the range, and stays armed
+  // longer.
+  void start(const trace::Registration& registration, bool revocable,
+             const Watch* within = nullptr);
   void stop();
 
  protected:

@@ -7,8 +7,8 @@
 #include <new>
 
 #include "adapters/preload/guard.h"
+#include "adapters/preload/next.h"
 #include "base/arena.h"
-#include "base/loader.h"
 #include "base/lock.h"
 #include "base/saved_errno.h"
 #include "hooks/syscall_hook.h"
@@ -84,24 +84,9 @@ long through_syscall(const hooks::Arguments& arguments, hooks::Call call) {
   hooks::on_io_uring_register = through_syscall;
 }
 
-// The definition after ours. A plug-in's liburing is not in the global scope, and is found by name.
-template <auto& Ours, class... Arguments>
-auto call_next(const char* name, Arguments... arguments) {
-  using Function = std::remove_reference_t<decltype(Ours)>;
-  static constinit std::atomic<Function*> next{nullptr};  // pairs with its own store
-  Function* function = next.load();
-  if (function == nullptr) {
-    function = reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
-    if (function == nullptr) function = LazyFunction<Function>("liburing.so.2", name).get();
-    next.store(function);
-  }
-  using Result = decltype(function(arguments...));
-  return function != nullptr ? function(arguments...) : static_cast<Result>(-ENOSYS);
-}
-
 }  // namespace
 
-#define PINWATCH_CALL_NEXT(name, ...) call_next<name>(#name, __VA_ARGS__)
+#define PINWATCH_CALL_NEXT(name, ...) call_next<name>("liburing.so.2", #name, __VA_ARGS__)
 
 extern "C" {
 

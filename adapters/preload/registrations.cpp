@@ -5,12 +5,15 @@
 #include <mutex>
 
 #include "adapters/preload/guard.h"
+#include "adapters/preload/settings.h"
 #include "base/arena.h"
 #include "base/interval_tree.h"
 #include "base/lock.h"
 #include "base/threads.h"
 #include "cache/janitor.h"
 #include "cache/libibverbs.h"
+#include "cache/region.h"
+#include "notifier/companions.h"
 #include "notifier/notifier.h"
 #include "notifier/trace.h"
 
@@ -23,13 +26,20 @@ constexpr unsigned kRemote =
     IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
 constexpr unsigned kCacheable = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING;
 
+using Protect = notifier::Settings::Protect;
+
 bool is_cacheable(const MemoryRequest& request) {
-  return (request.access & ~kCacheable) == 0 && request.iova == address_of(request.address);
+  // libibverbs refuses remote write without local write, where the cache would add it.
+  const bool lingers =
+      settings().linger && cache::rights::with_implied(request.access) == request.access;
+  return settings().protect != Protect::kReport &&
+         (request.access & ~(kCacheable | (lingers ? kRemote : 0))) == 0 &&
+         request.iova == address_of(request.address);
 }
 
 // A window is bound through the provider's own struct, so the program must hold that.
 bool is_revocable(const MemoryRequest& request) {
-  return (request.access & kRemote) != 0 &&
+  return settings().protect != Protect::kReport && (request.access & kRemote) != 0 &&
          (request.access & (IBV_ACCESS_MW_BIND | IBV_ACCESS_ON_DEMAND)) == 0;
 }
 
@@ -78,6 +88,7 @@ struct State {
   Pool<Registration> spare_registrations{};
   Pool<Domain> spare_domains{};
   std::atomic<Registration*> doomed{nullptr};
+  std::atomic<size_t> unrevoked{0};  // doomed, or being revoked
   std::atomic<bool> has_revoker{false};
 };
 constinit ForkWiped<State> state;
@@ -87,7 +98,11 @@ constinit Arena arena(Arena::InChild::kInherited);
 
 [[gnu::constructor]] void load() { state.arm_wipe(); }
 
+PINWATCH_THREAD_LOCAL bool doomed_one = false;
+
 void Registration::all_gone() {
+  doomed_one = true;
+  state.unrevoked.fetch_add(1);
   next_doomed = state.doomed.load(std::memory_order_relaxed);
   while (!state.doomed.compare_exchange_weak(next_doomed, this)) {  // pairs with revoke_doomed()
   }
@@ -98,8 +113,22 @@ void Registration::all_gone() {
 void revoke_doomed() {
   for (Registration* doomed = state.doomed.exchange(nullptr); doomed != nullptr;
        doomed = doomed->next_doomed) {
+    const bool leased = doomed->backing.own == nullptr;
     doomed->backing.end();
+    if (const Domain* domain =
+            leased ? state.domains.first(key_of(doomed->request.domain)) : nullptr) {
+      pinwatch_fence(domain->cache);
+    }
+    state.unrevoked.fetch_sub(1);
   }
+}
+
+// So that a key is dead when the call that unmapped its memory returns. The hook cannot deregister,
+// and the janitor may need a lock that its caller holds, so the wait has an end.
+void wait_for_revocations() {
+  if (!std::exchange(doomed_one, false) || janitor::is_this_thread()) return;
+  janitor::hurry();
+  sys::poll_until(200 * sys::kMillisecond, [] { return state.unrevoked.load() == 0; });
 }
 
 struct Revoker final : janitor::Chore {
@@ -113,8 +142,10 @@ struct Revoker final : janitor::Chore {
 
 bool start_revoker() {
   static constinit Revoker revoker;
+  static constinit notifier::Companion companion{.released = wait_for_revocations};
   if (state.has_revoker.load()) return true;
   if (!notifier_runs()) return false;
+  notifier::companions::add(companion);
   const std::lock_guard guard(state.lock);
   if (!state.has_revoker.load()) state.has_revoker.store(janitor::add(revoker));
   return state.has_revoker.load();
@@ -130,6 +161,7 @@ pinwatch_cache* cache_of(ibv_pd* pd) {
   pinwatch_cache_options options{};
   options.size = sizeof(options);
   options.odp = PINWATCH_ODP_OFF;  // we cannot know which transports the program uses
+  options.max_pinned_bytes = settings().max_pinned_bytes;
   if (pinwatch_cache_open_verbs(pd, &options, &domain->cache) != 0) {
     state.spare_domains.give_back(domain);
     return nullptr;
@@ -155,8 +187,23 @@ int register_own(const MemoryRequest& request, ibv_mr*& region) {
   });
 }
 
+// Paging would accept memory that pinning refuses, and fail only at the transfer.
+bool can_page(const MemoryRequest& request) {
+  const std::optional<Range> bytes = Range::checked(request.address, request.length);
+  const auto memory = bytes ? notifier::Survey::of(bytes->pages()) : notifier::Survey{};
+  return memory.all_mapped && !memory.unknown && !memory.foreign &&
+         !(memory.read_only && (request.access & IBV_ACCESS_LOCAL_WRITE) != 0) &&
+         libibverbs::can_page(libibverbs::attributes_of(request.domain->context),
+                              PINWATCH_TRANSPORT_RC, request.access);
+}
+
 // Whatever the cache refuses goes to the library, so that the program gets the library's answer.
 int back(const MemoryRequest& request, Backing& backing) {
+  if (settings().protect == Protect::kOdp && is_revocable(request) && can_page(request)) {
+    MemoryRequest paged = request;
+    paged.access |= IBV_ACCESS_ON_DEMAND;
+    if (register_own(paged, backing.own) == 0) return 0;
+  }
   pinwatch_cache* cache = is_cacheable(request) ? cache_of(request.domain) : nullptr;
   if (cache != nullptr && pinwatch_acquire(cache, request.address, request.length, request.access,
                                            &backing.lease) == 0) {
@@ -170,20 +217,21 @@ void activate(Registration& registration, const MemoryRequest& request, const Ba
   registration.request = request;
   registration.backing = backing;
   ibv_mr& proxy = registration.proxy;
-  if (backing.own == nullptr) {
-    proxy = *static_cast<ibv_mr*>(backing.lease.region->handle);
+  const auto* cached = static_cast<const cache::Region*>(backing.lease.region);
+  proxy = cached != nullptr ? *static_cast<ibv_mr*>(cached->handle) : *backing.own;
+  if (cached != nullptr) {
     proxy.addr = request.address;
     proxy.length = request.length;
-    return;
   }
-  proxy = *backing.own;
   const bool revocable = has_proxy && is_revocable(request) && start_revoker();
-  if ((request.access & IBV_ACCESS_ON_DEMAND) != 0 || (!revocable && !trace::active())) return;
+  const bool reported = trace::active() && cached == nullptr;  // the cache reports its own
+  if ((request.access & IBV_ACCESS_ON_DEMAND) != 0 || (!revocable && !reported)) return;
   registration.start({.range = Range::clamped(address_of(request.address), request.length),
                       .lkey = proxy.lkey,
                       .rkey = proxy.rkey,
                       .kind = trace::Kind::kVerbs},
-                     revocable);
+                     revocable,
+                     cached != nullptr && cached->kind == PINWATCH_KIND_PINNED ? cached : nullptr);
 }
 
 // Afterwards no revocation of it is under way or still to come.

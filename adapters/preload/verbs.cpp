@@ -1,11 +1,14 @@
 // The interposed libibverbs functions. dma-buf and imported regions never come here.
 #include <cerrno>
 
+#include "adapters/preload/blindness.h"
 #include "adapters/preload/registrations.h"
 #include "base/export.h"
 #include "base/range.h"
 #include "base/saved_errno.h"
 #include "cache/libibverbs.h"
+#include "hooks/dlsym_hook.h"
+#include "hooks/loaded_object.h"
 
 // The header's macros choose between the functions that we define.
 #undef ibv_reg_mr
@@ -24,13 +27,33 @@ int with_errno(Work work) {
 }
 
 ibv_mr* register_or_null(const MemoryRequest& request) {
+  note_that_verbs_are_seen();
   ibv_mr* region = nullptr;
   return with_errno([&] { return register_memory(request, region); }) == 0 ? region : nullptr;
 }
 
+// For programs that open libibverbs themselves and look each function up in it, as NCCL does. An
+// older version of a function takes other structs, and is left alone.
+void* stand_in(const char* name, void* found) {
+  void* ours = hooks::LoadedObject(*object_of(&stand_in)).definition(name);
+  const bool is_current =
+      ours != nullptr && found == LazyFunction<void>(libibverbs::kLibrary, name).get();
+  return is_current ? ours : found;
+}
+
+[[gnu::constructor]] void load() { hooks::stand_in = stand_in; }
+
 }  // namespace
 
 extern "C" {
+
+PINWATCH_EXPORT ibv_device** ibv_get_device_list(int* num_devices) {
+  note_that_verbs_are_seen();
+  auto* function = libibverbs::get_device_list.get();
+  if (function != nullptr) return function(num_devices);
+  errno = ENOSYS;
+  return nullptr;
+}
 
 PINWATCH_EXPORT ibv_mr* ibv_reg_mr(ibv_pd* pd, void* addr, size_t length, int access) {
   return register_or_null({pd, addr, length, address_of(addr), static_cast<unsigned>(access)});

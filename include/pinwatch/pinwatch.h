@@ -79,6 +79,10 @@ int pinwatch_read(pinwatch_notifier* notifier, struct pinwatch_event* events, si
 /* Readable, for poll or epoll, while an event is unread. */
 int pinwatch_notifier_fd(const pinwatch_notifier* notifier);
 
+/* Makes pinwatch the memory monitor of libfabric's own cache. Call it before fi_domain. -ELIBACC:
+ * there is no libfabric 1.13 or later. -EBUSY: it has a cache, or another monitor, already. */
+int pinwatch_attach_libfabric(void);
+
 /* Cache: hands out registrations that are backed by the pages now mapped at an address. */
 
 typedef struct pinwatch_cache pinwatch_cache;

@@ -1,5 +1,4 @@
 find_package(benchmark REQUIRED)
-pkg_check_modules(libfabric REQUIRED IMPORTED_TARGET libfabric)
 set(PINWATCH_BENCH_CONDA "" CACHE PATH "A conda prefix with newer builds of UCX and libfabric")
 
 # One program for each contestant, so that one's hooks do not tax another.
@@ -12,7 +11,7 @@ endfunction()
 add_library(bench-empty SHARED empty_library.c)
 contestant(none SOURCES none.cpp LIBRARIES bench-empty)
 contestant(ucx SOURCES ucx.cpp LIBRARIES PkgConfig::ucs)
-contestant(libfabric SOURCES libfabric.cpp idle_verbs.cpp LIBRARIES PkgConfig::libfabric)
+contestant(libfabric SOURCES libfabric.cpp ../support/idle_verbs.cpp LIBRARIES PkgConfig::libfabric)
 set_target_properties(bench-libfabric PROPERTIES ENABLE_EXPORTS ON)
 
 if(EXISTS "${PINWATCH_BENCH_CONDA}/lib/libucs.so")

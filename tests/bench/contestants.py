@@ -52,8 +52,7 @@ class Field:
         if conda is not None:
             self.peers.append(Contestant(f"UCX {conda_version(conda, 'ucx')}", (str(tests / "bench/bench-ucx-conda"),)))
             fabrics[conda_version(conda, "libfabric1")] = {"LD_LIBRARY_PATH": str(conda / "lib")}
-        settings = {"FI_MR_CACHE_MAX_COUNT": str(2**30), "FI_MR_CACHE_MAX_SIZE": str(2**60),
-                    "FI_VERBS_DGRAM_USE_NAME_SERVER": "0"}
+        settings = {"FI_MR_CACHE_MAX_COUNT": str(2**30), "FI_MR_CACHE_MAX_SIZE": str(2**60)}
         self.peers += [
             Contestant(f"libfabric {version} {monitor}", (str(tests / "bench/bench-libfabric"),),
                        {**settings, **where, "FI_MR_CACHE_MONITOR": monitor})

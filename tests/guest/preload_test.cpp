@@ -79,6 +79,43 @@ TEST_F(Preload, AProgramThatRegistersForEachMessageReachesTheKernelOnce) {
   }
 }
 
+TEST_F(Preload, RelaxedOrderingIsCachedApart) {
+  const uint32_t strict = reg(pages.at(), kPage, kLocal)->lkey;
+  const uint32_t relaxed = reg(pages.at(), kPage, kLocal | IBV_ACCESS_RELAXED_ORDERING)->lkey;
+  EXPECT_NE(relaxed, strict);
+  EXPECT_EQ(reg(pages.at(), kPage, kLocal | IBV_ACCESS_RELAXED_ORDERING)->lkey, relaxed);
+  EXPECT_EQ(reg(pages.at(), kPage, kLocal)->lkey, strict);
+}
+
+TEST_F(Preload, EachDeviceHasItsOwnCache) {
+  int count = 0;
+  ibv_device** devices = ibv_get_device_list(&count);
+  ASSERT_EQ(count, 2);
+  std::array all{loopback::Verbs({ibv_open_device(devices[0]), ibv_close_device}),
+                 loopback::Verbs({ibv_open_device(devices[1]), ibv_close_device})};
+  ibv_free_device_list(devices);
+  for (int round = 0; round < 2; ++round) {
+    for (loopback::Verbs& one : all) {
+      const uint32_t key = reg(pages.at(), kPage, kLocal, one.domain())->lkey;
+      const Region again = reg(pages.at(), kPage, kLocal, one.domain());
+      EXPECT_EQ(again->lkey, key);
+      EXPECT_TRUE(arrives(one, pages.at(), kPage, key));
+    }
+    map(pages.at(), kPage, kAnonymous | MAP_FIXED);
+  }
+}
+
+TEST_F(Preload, AChildCachesOnADeviceOfItsOwn) {
+  const uint32_t parents = reg(pages.at(), kPage, kLocal)->lkey;
+  in_child([&] {
+    const auto own = loopback::Verbs::open();
+    const uint32_t key = reg(pages.at(), kPage, kLocal, own->domain())->lkey;
+    EXPECT_EQ(reg(pages.at(), kPage, kLocal, own->domain())->lkey, key);
+    EXPECT_TRUE(arrives(*own, pages.at(), kPage, key));
+  });
+  EXPECT_TRUE(arrives(*device, pages.at(), kPage, parents));
+}
+
 TEST_F(Preload, AnotherIovaIsNotCached) {
   const uint32_t key = reg(pages.at(), kPage, kLocal)->lkey;
   const Region moved(ibv_reg_mr_iova2(device->domain(), pages.at(), kPage, kPage, kLocal),
@@ -101,7 +138,7 @@ TEST_F(Preload, ARemoteKeyIsRevokedOnlyWhenAllOfItsMemoryIsGone) {
   EXPECT_EQ(write(2, region), IBV_WC_SUCCESS);
   EXPECT_EQ(*pages.at(2), 'x');
   munmap(pages.at(2), kPage);
-  EXPECT_TRUE(eventually([&] { return write(2, region) == IBV_WC_REM_ACCESS_ERR; }));
+  EXPECT_EQ(write(2, region), IBV_WC_REM_ACCESS_ERR);
   EXPECT_EQ(ibv_dereg_mr(region.release()), 0);
 }
 

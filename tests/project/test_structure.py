@@ -55,7 +55,7 @@ class Structure(unittest.TestCase):
         header = re.sub(r"/\*.*?\*/", "", "".join(path.read_text() for path in TOP.glob("include/pinwatch/*.h")), flags=re.S)
         declared = set(re.findall(r"\b(pinwatch_\w+)\(", header)) - {"pinwatch_release_inline"}
         table = re.search(r"kSymbols = .*?\}\);", (TOP / "hooks/symbols.h").read_text(), re.S).group()
-        hooks = set(re.findall(r'"(\w+)"', table)) | {"dlsym"}
+        hooks = set(re.findall(r'"(\w+)"', table)) | {"dlsym", "dlvsym"}
         symbols = exported("libpinwatch.so")
         self.assertEqual({name.split("@@")[0] for name in symbols if re.search(r"@@PINWATCH_\d", name)}, declared)
         self.assertEqual({name for name in symbols if "PINWATCH_" not in name}, hooks)

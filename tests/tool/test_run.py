@@ -119,6 +119,30 @@ class Events(unittest.TestCase):
         self.assertTrue(event["stack"][0]["module"].endswith('a\x1b[31m\n\ufffd"b'))
 
 
+class WithoutTheTool(unittest.TestCase):
+    def preloaded(self, *command, **variables):
+        return subprocess.run(command, env={"LD_PRELOAD": BUILD / "lib/libpinwatch-preload.so", **variables},
+                              cwd=scratch, capture_output=True, text=True, errors="replace", check=True, timeout=120)
+
+    def test_the_trace_is_the_tools_but_for_the_names(self):
+        odd = os.fsencode(scratch) + "/é\\\x1b\"".encode() + b"\xff\xed\xa0\x80"
+        shutil.copy(SUBJECT, odd)
+        pid = self.preloaded(odd, "liburing", PINWATCH_TRACE="own-%r-%p-%%", SLURM_PROCID="7").stdout.split()[1]
+        (own,) = map(json.loads, (scratch / f"own-7-{pid}-%").read_text().splitlines())
+        (tools,) = trace(odd, "liburing")[1]
+        self.assertEqual((own.keys(), own["registration"].keys()), (tools.keys(), tools["registration"].keys()))
+        self.assertEqual((own["cause"], size(own), own["pid"]), ("unmapped", 65536, int(pid)))
+        self.assertEqual(own["stack"][0], {name: tools["stack"][0][name] for name in ("module", "offset")})
+
+    def test_processes_add_to_one_file(self):
+        for _ in range(2):
+            self.preloaded(SUBJECT, "liburing", PINWATCH_TRACE="shared.jsonl")
+        self.assertEqual(len({json.loads(line)["pid"] for line in (scratch / "shared.jsonl").read_text().splitlines()}), 2)
+
+    def test_a_file_that_cannot_be_written_is_named_once(self):
+        self.assertEqual(self.preloaded(SUBJECT, "liburing", PINWATCH_TRACE="no/such").stderr.count("PINWATCH_TRACE"), 1)
+
+
 class TheProgramKeeps(unittest.TestCase):
     def test_its_streams_arguments_and_status(self):
         result = run("run", "--", "sh", "-c", 'cat; printf "[%s]" "$@"; echo err >&2; exit 7', "sh", "--all", "--", "", "[a,b]", input="in")
@@ -157,6 +181,13 @@ class BadInput(unittest.TestCase):
     def test_environment(self):
         self.refused(2, "PINWATCH_SOURCES", "run", "--", "echo", "ran", env={"PINWATCH_SOURCES": "all"})
         self.refused(2, "PINWATCH_STRICT", "run", "--", "echo", "ran", env={"PINWATCH_STRICT": "yes"})
+
+    def test_settings(self):
+        for option, variable in (("--protect=all", "PROTECT"), ("--adapters=ucx,mpi", "ADAPTERS"), ("--max-pinned=0", "MAX_PINNED"),
+                                 ("--max-pinned=1.5G", "MAX_PINNED"), ("--max-pinned=99999999T", "MAX_PINNED")):
+            self.refused(2, variable, "run", option, "--", "echo", "ran")
+        self.refused(2, "LINGER", "run", "--linger", "--protect=report", "--", "echo", "ran")
+        self.assertEqual(run("run", "--max-pinned=64MiB", "--adapters=none", "--", "printenv", "PINWATCH_MAX_PINNED").stdout, "64MiB\n")
 
     def test_a_program_that_cannot_run_leaves_an_old_trace_whole(self):
         old = scratch / "old.jsonl"

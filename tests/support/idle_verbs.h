@@ -4,8 +4,9 @@
 
 #include <cstdint>
 
-namespace pinwatch::bench {
+namespace pinwatch::test {
 
-extern uint64_t idle_verbs_registrations;
+// Those of the calling thread.
+extern thread_local uint64_t idle_verbs_registrations;
 
-}  // namespace pinwatch::bench
+}  // namespace pinwatch::test

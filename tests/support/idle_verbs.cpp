@@ -1,4 +1,4 @@
-#include "tests/bench/idle_verbs.h"
+#include "tests/support/idle_verbs.h"
 
 #include <infiniband/verbs.h>
 #include <rdma/rdma_cma.h>
@@ -6,9 +6,9 @@
 #include <array>
 #include <cstring>
 
-namespace pinwatch::bench {
+namespace pinwatch::test {
 
-uint64_t idle_verbs_registrations = 0;
+thread_local uint64_t idle_verbs_registrations = 0;
 
 namespace {
 
@@ -111,4 +111,4 @@ int efadv_query_device() { return EOPNOTSUPP; }  // another provider tries every
 }  // extern "C"
 #pragma GCC visibility pop
 
-}  // namespace pinwatch::bench
+}  // namespace pinwatch::test

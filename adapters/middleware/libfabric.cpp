@@ -1,0 +1,74 @@
+// A memory monitor for libfabric's cache. That asks it before each hit, so nothing depends on how
+// soon it is notified.
+#include <pinwatch/pinwatch.h>
+#include <rdma/fabric.h>
+#include <rdma/fi_ext.h>
+
+#include <cerrno>
+#include <mutex>
+
+#include "adapters/middleware/mirror.h"
+#include "base/loader.h"
+#include "base/saved_errno.h"
+
+namespace pinwatch::middleware {
+namespace {
+
+constinit LazyFunction<decltype(fi_open)> open_object{"libfabric.so.1", "fi_open"};
+constinit fid_mem_monitor monitor{};
+constinit Lock attaching;
+constinit bool attached = false;
+
+constinit Mirror mirror(trace::Kind::kLibfabric, [](Range pages) {
+  monitor.import_ops->notify(&monitor, pages.pointer(), pages.size());
+});
+
+Range range_of(const void* address, size_t length) {
+  return Range::clamped(address_of(address), length);
+}
+
+constinit fi_ops_mem_monitor operations{
+    .size = sizeof(fi_ops_mem_monitor),
+    .start = [](fid_mem_monitor*) { return 0; },
+    .stop = [](fid_mem_monitor*) {},
+    .subscribe =
+        [](fid_mem_monitor*, const void* address, size_t length) {
+          return length != 0 && mirror.subscribe(range_of(address, length)) ? 0 : -EOPNOTSUPP;
+        },
+    .unsubscribe = [](fid_mem_monitor*, const void*, size_t) {},
+    .valid = [](fid_mem_monitor*, const void* address,
+                size_t length) { return mirror.is_valid(range_of(address, length)); }};
+
+// Setting itself up, libfabric chooses a monitor whatever was imported before. Asking for its
+// parameters has it do that now.
+void have_it_set_up() {
+  static constinit LazyFunction<decltype(fi_getparams)> get{"libfabric.so.1", "fi_getparams"};
+  static constinit LazyFunction<decltype(fi_freeparams)> give_back{"libfabric.so.1",
+                                                                   "fi_freeparams"};
+  fi_param* parameters = nullptr;
+  int count = 0;
+  if (get.get()(&parameters, &count) == 0 && parameters != nullptr) give_back.get()(parameters);
+}
+
+}  // namespace
+
+extern "C" PINWATCH_EXPORT int pinwatch_attach_libfabric() {
+  const SavedErrno saved;
+  if (open_object.get() == nullptr) return -ELIBACC;
+  if (const int error = mirror.start()) return error;
+  have_it_set_up();
+  const std::lock_guard guard(attaching);
+  if (attached) return 0;
+  fid* cache = nullptr;
+  if (open_object.get()(FI_VERSION(1, 13), "mr_cache", nullptr, 0, 0, &cache, nullptr) != 0) {
+    return -ELIBACC;
+  }
+  monitor.fid.fclass = FI_CLASS_MEM_MONITOR;
+  monitor.export_ops = &operations;
+  const int error = fi_import_fid(cache, &monitor.fid, 0);
+  fi_close(cache);
+  attached = error == 0;
+  return error;
+}
+
+}  // namespace pinwatch::middleware

@@ -1,0 +1,368 @@
+#include "adapters/ummunotify/device.h"
+
+#include <pinwatch/ummunotify.h>
+#include <poll.h>
+#include <sys/mman.h>
+
+#include <csignal>
+#include <cstring>
+#include <mutex>
+#include <span>
+
+#include "base/arena.h"
+#include "base/descriptor.h"
+#include "base/index.h"
+#include "base/lock.h"
+#include "base/page_set.h"
+#include "base/saved_errno.h"
+#include "base/threads.h"
+#include "cache/janitor.h"
+#include "hooks/mapping_hooks.h"
+#include "notifier/companions.h"
+#include "notifier/ladder.h"
+#include "notifier/notifier.h"
+
+namespace pinwatch::ummunotify {
+namespace {
+
+// A hook or the reader changes it under the registry's lock, which a SIGIO handler cannot take to
+// read it. So the two sides meet in atomics.
+class Region final : public notifier::Watch, public IntervalNode<Region> {
+ public:
+  void start(Device& device, Range range, uint64_t cookie);
+  ummunotify_event take_event();
+  [[nodiscard]] bool has_event() const { return news_.load() != kNone; }
+  [[nodiscard]] uint64_t cookie() const { return cookie_; }
+
+  Region* next_changed = nullptr;
+  ListLink<Region> link;
+  Region* next_spare = nullptr;
+
+ private:
+  enum News : uint8_t { kNone, kOneChange, kMore };
+
+  bool changed(const notifier::Change& change, bool first) override;
+  [[nodiscard]] trace::Registration describe() const override { return {.range = range()}; }
+  // The kernel watches no mapping that takes the place of one that went.
+  [[nodiscard]] bool accepts_doubt() const override { return !was_unmapped_; }
+
+  uint64_t cookie_ = 0;
+  std::atomic<News> news_{kNone};
+  Range hint_;  // written only while there is no news
+  bool was_unmapped_ = false;
+};
+
+}  // namespace
+
+struct Device {
+  std::atomic<int> descriptor_plus_one{0};
+  std::atomic<uint64_t> inode{0};
+  std::atomic<Region*> changed{nullptr};
+  // The page stays mapped for the next device here, since the reader may be about to write to it.
+  std::atomic<std::atomic<uint64_t>*> counter{nullptr};
+
+  Lock lock;  // taken only with signals blocked
+  int counter_file = 0;
+  std::array<int, 2> pipe{};  // our own descriptors
+  bool rung = false;
+  bool owes_last = false;
+  uint64_t counter_told = 0;
+  Arena arena;
+  Pool<Region> pool{};
+  Index<Region> regions;
+  List<Region, &Region::link> unread;
+};
+
+namespace {
+
+struct State {
+  std::atomic<size_t> used{0};
+  std::array<Device, 64> devices;
+  Lock opening;
+  bool has_chore = false;
+};
+constinit ForkWiped<State> state;
+
+[[gnu::constructor]] void load() { state.arm_wipe(); }
+
+std::span<Device> devices() { return std::span(state.devices).first(state.used.load()); }
+
+class SignalsBlocked {
+ public:
+  SignalsBlocked() {
+    sigset_t all;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous_);
+  }
+  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
+  SignalsBlocked(const SignalsBlocked&) = delete;
+  SignalsBlocked& operator=(const SignalsBlocked&) = delete;
+
+ private:
+  sigset_t previous_{};
+};
+
+void Region::start(Device& device, Range range, uint64_t cookie) {
+  set_owner(&device);
+  cookie_ = cookie;
+  news_.store(kNone);
+  // As with the module, the memory need not be mapped. Only the hooks then see it go.
+  do {
+    notifier::disarm(*this);
+    was_unmapped_ = notifier::arm(*this, range, range).error != 0;
+  } while (!publish());
+}
+
+bool Region::changed(const notifier::Change& change, bool first) {
+  using Stage = notifier::Change::Stage;
+  if (change.stage == Stage::kAfter || change.stage == Stage::kEcho) return false;
+  was_unmapped_ |= change.ends_mapping();
+  auto& device = *static_cast<Device*>(owner());
+  News unread = kOneChange;
+  if (!news_.compare_exchange_strong(unread, kMore) && unread == kNone) {
+    hint_ = change.range.intersection(range());
+    news_.store(kOneChange);
+    next_changed = device.changed.load(std::memory_order_relaxed);
+    while (!device.changed.compare_exchange_weak(next_changed, this)) {  // pairs with collect()
+    }
+  }
+  device.counter.load()->fetch_add(1);
+  cache::janitor::wake();
+  return first;
+}
+
+ummunotify_event Region::take_event() {
+  const Range hint = hint_;
+  const bool exact = news_.exchange(kNone) == kOneChange;
+  return {UMMUNOTIFY_EVENT_TYPE_INVAL, exact ? uint32_t{UMMUNOTIFY_EVENT_FLAG_HINT} : 0U,
+          exact ? hint.start : range().start, exact ? hint.end : range().end, cookie_};
+}
+
+// The rest need the device's lock. The stack has the newest first.
+void collect(Device& device) {
+  List<Region, &Region::link> in_order;
+  for (Region* region = device.changed.exchange(nullptr); region != nullptr;
+       region = region->next_changed) {
+    in_order.prepend(*region);
+  }
+  while (Region* region = in_order.first()) {
+    in_order.remove(*region);
+    device.unread.append(*region);
+  }
+}
+
+void update_pipe(Device& device) {
+  collect(device);
+  const bool readable = !device.unread.empty() || device.owes_last;
+  if (std::exchange(device.rung, readable) == readable) return;
+  char byte = 0;
+  pollfd waiting{device.pipe[0], POLLIN, 0};
+  timespec at_once{};
+  if (readable) {
+    sys::call(SYS_write, device.pipe[1], &byte, 1);
+  } else if (sys::call(SYS_ppoll, &waiting, 1, &at_once, nullptr, 0) == 1) {
+    sys::call(SYS_read, device.pipe[0], &byte, 1);  // unless a duplicate descriptor has read it
+  }
+}
+
+void remove(Device& device, Region& region) {
+  notifier::disarm(region);
+  collect(device);
+  if (region.has_event()) device.unread.remove(region);
+  device.regions.remove(region);
+  device.pool.give_back(&region);
+}
+
+// A hook leaves a busy device to the janitor.
+void ring_all(sys::Nanos patience) {
+  for (Device& device : devices()) {
+    if (device.changed.load() == nullptr) continue;
+    const SignalsBlocked blocked;
+    if (!device.lock.try_lock_for(patience)) continue;
+    const std::lock_guard guard(device.lock, std::adopt_lock);
+    update_pipe(device);
+  }
+}
+
+struct Ringer final : cache::janitor::Chore {
+  sys::Nanos tend() override {
+    ring_all(sys::kNever);
+    return sys::kNever;
+  }
+};
+
+// A client trusts its cache while the counter stands still, and the thread that made a raw call
+// goes on before the event is applied. So the counter moves first, and read() waits for the rest.
+void move_counters() {
+  for (Device& device : devices()) {
+    if (device.descriptor_plus_one.load() != 0) device.counter.load()->fetch_add(1);
+  }
+}
+
+int descriptor_to_map(int descriptor, size_t length, off_t offset) {
+  const Device* device = find(descriptor);
+  if (device == nullptr) return descriptor;
+  return round_up(length, page_size()) == page_size() && offset == 0 ? device->counter_file
+                                                                     : -EINVAL;
+}
+
+int start() {
+  static constinit Ringer ringer;
+  static constinit notifier::Companion companion{.posted = [] { ring_all(0); },
+                                                 .draining = move_counters};
+  if (!state.has_chore) state.has_chore = cache::janitor::add(ringer);
+  if (!state.has_chore) return -EAGAIN;
+  notifier::companions::add(companion);
+  hooks::descriptor_to_map.store(descriptor_to_map);
+  return 0;
+}
+
+// Under the device's lock, with no region in it.
+int prepare_counter(Device& device) {
+  Descriptor file(sys::status(SYS_memfd_create, "ummunotify", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  if (!file.valid()) return file.get();
+  if (const int error = sys::status(SYS_ftruncate, file.get(), page_size())) return error;
+  void* old = device.counter.load();
+  const long page = sys::call(SYS_mmap, old, page_size(), PROT_READ | PROT_WRITE,
+                              MAP_SHARED | (old != nullptr ? MAP_FIXED : 0), file.get(), 0);
+  if (page < 0) return static_cast<int>(page);
+  sys::call(SYS_fcntl, file.get(), F_ADD_SEALS, F_SEAL_FUTURE_WRITE);
+  device.counter.store(pointer_to<std::atomic<uint64_t>>(static_cast<uintptr_t>(page)));
+  device.counter_file = file.release();
+  return 0;
+}
+
+// Returns the number of events.
+size_t take_events(Device& device, std::span<ummunotify_event> events) {
+  const uint64_t counter = device.counter.load()->load();
+  notifier::settle();
+  const SignalsBlocked blocked;
+  const std::lock_guard guard(device.lock);
+  if (device.descriptor_plus_one.load() == 0) return 0;
+  collect(device);
+  size_t count = 0;
+  for (; count < events.size() && !device.unread.empty(); device.owes_last = true) {
+    Region& region = *device.unread.first();
+    device.unread.remove(region);
+    events[count++] = region.take_event();
+  }
+  if (count < events.size() && (device.owes_last || counter != device.counter_told)) {
+    events[count++] = {UMMUNOTIFY_EVENT_TYPE_LAST, 0, 0, 0, counter};
+    device.counter_told = counter;
+    device.owes_last = false;
+  }
+  update_pipe(device);
+  return count;
+}
+
+}  // namespace
+
+int open(int flags) {
+  if (const int error = notifier::start()) return error;
+  const SignalsBlocked blocked;
+  const std::lock_guard opening(state.opening);
+  if (const int error = start()) return error;
+  auto* const device =
+      std::find_if(state.devices.begin(), state.devices.end(),
+                   [](const Device& other) { return other.descriptor_plus_one.load() == 0; });
+  if (device == state.devices.end()) return -EMFILE;
+  const std::lock_guard guard(device->lock);
+  std::array<int, 2> ends{};
+  if (const int error = sys::status(SYS_pipe2, ends.data(), O_CLOEXEC | (flags & O_NONBLOCK)))
+    return error;
+  Descriptor theirs(ends[0]);
+  const Descriptor first_writing(ends[1]);
+  Descriptor reading(sys::status(SYS_fcntl, ends[0], F_DUPFD_CLOEXEC, out_of_the_way()));
+  Descriptor writing(sys::status(SYS_fcntl, ends[1], F_DUPFD_CLOEXEC, out_of_the_way()));
+  if (!reading.valid() || !writing.valid()) return -EMFILE;
+  if (const int error = prepare_counter(*device)) return error;
+  if ((flags & O_CLOEXEC) == 0) sys::call(SYS_fcntl, theirs.get(), F_SETFD, 0);
+  device->pipe = {reading.release(), writing.release()};
+  device->rung = device->owes_last = false;
+  device->counter_told = 0;
+  device->inode.store(inode_of(theirs.get()));
+  device->descriptor_plus_one.store(theirs.get() + 1);
+  state.used.store(
+      std::max(state.used.load(), static_cast<size_t>(device - state.devices.begin()) + 1));
+  return theirs.release();
+}
+
+// The number may have been closed behind our back, and be another file's now.
+Device* find(int descriptor) {
+  for (Device& device : devices()) {
+    if (descriptor >= 0 && device.descriptor_plus_one.load() - 1 == descriptor &&
+        device.inode.load() == inode_of(descriptor)) {
+      return &device;
+    }
+  }
+  return nullptr;
+}
+
+long read(Device& device, void* buffer, size_t bytes) {
+  std::array<ummunotify_event, 64> events{};
+  const size_t room = std::min(bytes / sizeof(ummunotify_event), events.size());
+  if (room == 0) return 0;
+  if (buffer == nullptr) return -EFAULT;
+  while (true) {
+    if (const size_t count = take_events(device, std::span(events).first(room))) {
+      std::memcpy(buffer, events.data(), count * sizeof(ummunotify_event));
+      return static_cast<long>(count * sizeof(ummunotify_event));
+    }
+    pollfd waiting{device.descriptor_plus_one.load() - 1, POLLIN, 0};
+    if (waiting.fd < 0) return -EBADF;
+    if ((sys::call(SYS_fcntl, waiting.fd, F_GETFL) & O_NONBLOCK) != 0) return -EAGAIN;
+    if (poll(&waiting, 1, -1) < 0) return -errno;
+  }
+}
+
+int control(Device& device, unsigned long request, void* argument) {
+  if (argument == nullptr) return -EFAULT;
+  if (request == UMMUNOTIFY_EXCHANGE_FEATURES) {
+    std::memset(argument, 0, sizeof(uint32_t));
+    return 0;
+  }
+  ummunotify_register_ioctl asked{};
+  if (request == UMMUNOTIFY_REGISTER_REGION) {
+    std::memcpy(&asked, argument, sizeof(asked));
+  } else if (request == UMMUNOTIFY_UNREGISTER_REGION) {
+    std::memcpy(&asked.user_cookie, argument, sizeof(asked.user_cookie));
+  } else {
+    return -ENOTTY;
+  }
+  const NoCancellation no_cancellation;
+  const SavedErrno saved;
+  const SignalsBlocked blocked;
+  const std::lock_guard guard(device.lock);
+  const uint64_t number = asked.user_cookie / 2;  // an index has no place for the largest
+  Region* region = device.regions.find(
+      number, [&](const Region& other) { return other.cookie() == asked.user_cookie; });
+  if (request == UMMUNOTIFY_UNREGISTER_REGION) {
+    if (region == nullptr) return -EINVAL;
+    remove(device, *region);
+    update_pipe(device);
+    return 0;
+  }
+  if (region != nullptr || asked.start >= asked.end || asked.end > PageSet::kLimit) return -EINVAL;
+  if ((region = device.pool.take(device.arena)) == nullptr) return -ENOMEM;
+  device.regions.insert(*region, number);
+  region->start(device, {asked.start, asked.end}, asked.user_cookie);
+  return 0;
+}
+
+void close(Device& device) {
+  const SavedErrno saved;
+  const SignalsBlocked blocked;
+  const std::lock_guard guard(device.lock);
+  if (device.descriptor_plus_one.exchange(0) == 0) return;
+  while (Region* region = device.regions.find_if([](const Region&) { return true; })) {
+    remove(device, *region);
+  }
+  // The last to close is the writing end, which would raise SIGIO for a reader that still asks for
+  // it.
+  const long flags = sys::call(SYS_fcntl, device.pipe[0], F_GETFL);
+  sys::call(SYS_fcntl, device.pipe[0], F_SETFL, flags & ~O_ASYNC);
+  for (const int own : {device.counter_file, device.pipe[0], device.pipe[1]})
+    sys::call(SYS_close, own);
+}
+
+}  // namespace pinwatch::ummunotify

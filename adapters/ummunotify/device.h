@@ -1,0 +1,26 @@
+// /dev/ummunotify with no kernel module. The program's descriptor is the reading end of a pipe that
+// holds a byte while there is something to read, so that poll, O_NONBLOCK and SIGIO are the
+// kernel's own. Errors are negative errno values.
+#pragma once
+
+#include <cstddef>
+
+namespace pinwatch::ummunotify {
+
+struct Device;
+
+// Returns the descriptor.
+int open(int flags);
+
+// Null if it is no device's. While none is open this is one load.
+Device* find(int descriptor);
+
+// Safe in a signal handler, and a cancellation point.
+long read(Device& device, void* buffer, size_t bytes);
+
+int control(Device& device, unsigned long request, void* argument);
+
+// The program's descriptor is left for the caller to close.
+void close(Device& device);
+
+}  // namespace pinwatch::ummunotify

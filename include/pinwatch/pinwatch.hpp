@@ -1,0 +1,202 @@
+// pinwatch for C++20: owners of the C interface's handles. Each is the size of what it holds, and
+// all of it is inline. Failures throw std::system_error, except in try_acquire.
+#ifndef PINWATCH_PINWATCH_HPP
+#define PINWATCH_PINWATCH_HPP
+
+#include <pinwatch/pinwatch.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <system_error>
+#include <utility>
+
+namespace pinwatch {
+inline namespace v1 {
+namespace detail {
+
+inline int check(int result, const char* what) {
+  if (result < 0) [[unlikely]] {
+    throw std::system_error(-result, std::generic_category(), what);
+  }
+  return result;
+}
+
+}  // namespace detail
+
+// Keeps a region registered. It must not outlive its cache.
+class Lease {
+ public:
+  Lease() = default;
+  Lease(Lease&& other) noexcept : lease_(std::exchange(other.lease_, {})) {}
+  Lease& operator=(Lease&& other) noexcept {
+    const pinwatch_lease taken = std::exchange(other.lease_, {});
+    release();
+    lease_ = taken;
+    return *this;
+  }
+  ~Lease() { release(); }
+
+  void release() noexcept {
+    if (lease_.region != nullptr) pinwatch_release(&lease_);
+  }
+
+  explicit operator bool() const noexcept { return lease_.region != nullptr; }
+  const pinwatch_region* operator->() const noexcept { return lease_.region; }
+
+  // All that the region covers, which may be more than was asked for.
+  [[nodiscard]] std::span<std::byte> bytes() const noexcept {
+    return {static_cast<std::byte*>(lease_.region->address), lease_.region->length};
+  }
+
+ private:
+  friend class Cache;
+  pinwatch_lease lease_{};
+};
+
+class Cache {
+ public:
+  static constexpr pinwatch_cache_options defaults() {
+    pinwatch_cache_options options{};
+    options.size = sizeof(options);
+    return options;
+  }
+
+  explicit Cache(ibv_pd* domain, const pinwatch_cache_options& options = defaults())
+      : Cache(pinwatch_cache_open_verbs, domain, options) {}
+  explicit Cache(const pinwatch_backend& backend,
+                 const pinwatch_cache_options& options = defaults())
+      : Cache(pinwatch_cache_open, &backend, options) {}
+  static Cache over_io_uring(int ring, const pinwatch_cache_options& options = defaults()) {
+    return {pinwatch_cache_open_io_uring, ring, options};
+  }
+
+  template <class T, std::size_t Extent>
+  [[nodiscard]] Lease acquire(std::span<T, Extent> buffer, std::uint32_t access = 0) {
+    Lease lease;
+    detail::check(
+        pinwatch_acquire(get(), buffer.data(), buffer.size_bytes(), access, &lease.lease_),
+        "pinwatch_acquire");
+    return lease;
+  }
+
+  // On failure the lease is empty.
+  template <class T, std::size_t Extent>
+  [[nodiscard]] Lease try_acquire(std::span<T, Extent> buffer, std::uint32_t access,
+                                  std::error_code& error) noexcept {
+    Lease lease;
+    const int result =
+        pinwatch_acquire(get(), buffer.data(), buffer.size_bytes(), access, &lease.lease_);
+    error = result == 0 ? std::error_code() : std::error_code(-result, std::generic_category());
+    return lease;
+  }
+
+  template <class T, std::size_t Extent>
+  void invalidate(std::span<T, Extent> buffer) {
+    detail::check(pinwatch_invalidate(get(), buffer.data(), buffer.size_bytes()),
+                  "pinwatch_invalidate");
+  }
+  void fence() { detail::check(pinwatch_fence(get()), "pinwatch_fence"); }
+  void flush() { detail::check(pinwatch_flush(get()), "pinwatch_flush"); }
+
+  // The destructor closes too, but leaves a cache open if that fails.
+  void close() {
+    detail::check(pinwatch_cache_close(get()), "pinwatch_cache_close");
+    static_cast<void>(handle_.release());
+  }
+
+  [[nodiscard]] pinwatch_stats stats() const {
+    pinwatch_stats stats{};
+    stats.size = sizeof(stats);
+    detail::check(pinwatch_cache_stats(get(), &stats), "pinwatch_cache_stats");
+    return stats;
+  }
+
+  [[nodiscard]] pinwatch_cache* get() const noexcept { return handle_.get(); }
+
+ private:
+  struct Close {
+    void operator()(pinwatch_cache* cache) const noexcept { pinwatch_cache_close(cache); }
+  };
+
+  template <class Open, class Device>
+  Cache(Open open, Device device, const pinwatch_cache_options& options) {
+    pinwatch_cache* opened = nullptr;
+    detail::check(open(device, &options, &opened), "opening a cache");
+    handle_.reset(opened);
+  }
+
+  std::unique_ptr<pinwatch_cache, Close> handle_;
+};
+
+// It must not outlive its notifier.
+class Watch {
+ public:
+  Watch() = default;
+  Watch(Watch&& other) noexcept
+      : notifier_(std::exchange(other.notifier_, nullptr)), cookie_(other.cookie_) {}
+  Watch& operator=(Watch&& other) noexcept {
+    pinwatch_notifier* const taken = std::exchange(other.notifier_, nullptr);
+    reset();
+    notifier_ = taken;
+    cookie_ = other.cookie_;
+    return *this;
+  }
+  ~Watch() { reset(); }
+
+  void reset() noexcept {
+    if (notifier_ != nullptr) pinwatch_unwatch(std::exchange(notifier_, nullptr), cookie_);
+  }
+
+  // Whether the range has the pages that it had. False for an empty watch.
+  [[nodiscard]] bool valid() const noexcept { return pinwatch_valid(notifier_, cookie_) == 1; }
+  [[nodiscard]] std::uint64_t cookie() const noexcept { return cookie_; }
+
+ private:
+  friend class Notifier;
+  Watch(pinwatch_notifier* notifier, std::uint64_t cookie) : notifier_(notifier), cookie_(cookie) {}
+
+  pinwatch_notifier* notifier_ = nullptr;
+  std::uint64_t cookie_ = 0;
+};
+
+class Notifier {
+ public:
+  Notifier() {
+    pinwatch_notifier* opened = nullptr;
+    detail::check(pinwatch_notifier_open(&opened), "pinwatch_notifier_open");
+    handle_.reset(opened);
+  }
+
+  template <class T, std::size_t Extent>
+  [[nodiscard]] Watch watch(std::span<T, Extent> buffer, std::uint64_t cookie) {
+    detail::check(pinwatch_watch(get(), buffer.data(), buffer.size_bytes(), cookie),
+                  "pinwatch_watch");
+    return {get(), cookie};
+  }
+
+  // Returns the part of `events` that it filled.
+  std::span<pinwatch_event> read(std::span<pinwatch_event> events) {
+    const int count =
+        detail::check(pinwatch_read(get(), events.data(), events.size()), "pinwatch_read");
+    return events.first(static_cast<std::size_t>(count));
+  }
+
+  [[nodiscard]] std::uint64_t generation() const noexcept { return pinwatch_generation(get()); }
+  [[nodiscard]] int descriptor() const noexcept { return pinwatch_notifier_fd(get()); }
+  [[nodiscard]] pinwatch_notifier* get() const noexcept { return handle_.get(); }
+
+ private:
+  struct Close {
+    void operator()(pinwatch_notifier* notifier) const noexcept {
+      pinwatch_notifier_close(notifier);
+    }
+  };
+
+  std::unique_ptr<pinwatch_notifier, Close> handle_;
+};
+
+}  // namespace v1
+}  // namespace pinwatch
+#endif

@@ -1,0 +1,207 @@
+#include "notifier/trace_file.h"
+
+#include <sys/mman.h>
+
+#include <climits>
+#include <cstring>
+#include <mutex>
+#include <span>
+
+#include "base/arena.h"
+#include "base/descriptor.h"
+#include "base/file_name.h"
+#include "base/lock.h"
+#include "base/threads.h"
+#include "notifier/ladder.h"
+
+namespace pinwatch::trace::file {
+namespace {
+
+// Text that takes no memory from the program's allocator. What does not fit is dropped.
+template <size_t Size>
+class Text {
+ public:
+  Text& operator<<(std::string_view piece) {
+    size_ += piece.copy(bytes_.data() + size_, std::min(piece.size(), Size - 1 - size_));
+    bytes_[size_] = '\0';
+    return *this;
+  }
+
+  template <class Number>
+  Text& number(Number value, int base = 10) {
+    std::array<char, 24> digits{};
+    return *this << std::string_view(digits.data(),
+                                     std::to_chars(digits.begin(), digits.end(), value, base).ptr);
+  }
+
+  void clear() { size_ = 0; }
+  [[nodiscard]] std::string_view view() const { return {bytes_.data(), size_}; }
+
+ private:
+  std::array<char, Size> bytes_{};
+  size_t size_ = 0;
+};
+
+// Two stacks of paths in which every byte is escaped.
+using Line = Text<2 * Stack().frames.size() * (6 * sizeof(Ring::Module::path) + 64) + 1024>;
+
+struct State {
+  Doorbell doorbell;
+  Lock lock;
+  bool failed = false;
+  Text<PATH_MAX> path;
+  Line line;
+};
+constinit ForkWiped<State> state;
+
+// A child has its own copy of these.
+constinit Ring* ring = nullptr;
+constinit Text<PATH_MAX> pattern;
+
+// The length of the UTF-8 sequence that the text starts with, or 0 if that is none.
+size_t sequence_length(std::string_view text) {
+  const auto byte = [&](size_t index) { return static_cast<unsigned char>(text[index]); };
+  const auto length = static_cast<size_t>(std::countl_one(byte(0)));
+  if (length == 0) return 1;
+  if (length == 1 || length > std::min<size_t>(4, text.size())) return 0;
+  uint32_t point = byte(0) & (0x7fU >> length);
+  for (size_t index = 1; index < length; ++index) {
+    if (byte(index) >> 6 != 2) return 0;
+    point = point << 6 | (byte(index) & 0x3fU);
+  }
+  constexpr std::array<uint32_t, 3> kLeast{0x80, 0x800, 0x10000};
+  return point >= kLeast[length - 2] && point <= 0x10ffff && point >> 11 != 0x1b ? length : 0;
+}
+
+void add_string(Line& line, std::string_view text) {
+  line << "\"";
+  for (size_t length = 0; !text.empty(); text.remove_prefix(std::max<size_t>(length, 1))) {
+    length = sequence_length(text);
+    const auto first = static_cast<unsigned char>(text[0]);
+    if (length == 0) {
+      line << "\\ufffd";
+    } else if (first < 0x20 || first == '"' || first == '\\') {
+      (line << (first < 0x10 ? "\\u000" : "\\u00")).number(first, 16);
+    } else {
+      line << std::string_view(text.data(), length);
+    }
+  }
+  line << "\"";
+}
+
+void add_place(Line& line, Range range, const Stack& stack) {
+  (line << R"("start":"0x)").number(range.start, 16);
+  (line << R"(","end":"0x)").number(range.end, 16) << R"(","stack":[)";
+  for (const Frame& frame : std::span(stack.frames).first(stack.depth)) {
+    line << (&frame != stack.frames.data() ? "," : "") << R"({"module":)";
+    add_string(line, frame.module != 0 ? ring->modules[frame.module - 1U].path.data() : "");
+    (line << R"(,"offset":"0x)").number(uint64_t{frame.offset}, 16) << "\"}";
+  }
+  line << "]";
+}
+
+void begin(Line& line, std::string_view type) {
+  line.clear();
+  (line << R"({"type":")" << type << R"(","version":)").number(kFileVersion);
+}
+
+void format(Line& line, const Event& event) {
+  begin(line, event.is_invalidation ? "invalidation" : "release");
+  (line << R"(,"time_ns":)").number(event.time);
+  line << R"(,"cause":")" << name_of_bit(event.cause, kCauses) << R"(","source":")"
+       << name_of_bit(event.source, kSources);
+  (line << R"(","pid":)").number(event.process);
+  (line << R"(,"tid":)").number(event.origin.thread) << ",";
+  add_place(line, event.range, event.origin.stack);
+  if (event.is_invalidation) {
+    const Registration& hit = event.registration;
+    (line << R"(,"registration":{"kind":")" << name_of(hit.kind) << R"(","lkey":)")
+        .number(hit.lkey);
+    (line << R"(,"rkey":)").number(hit.rkey) << R"(,"in_use":)" << (hit.in_use ? "true" : "false");
+    line << R"(,"revoked":)" << (hit.revoked ? "true," : "false,");
+    add_place(line, hit.range, event.registered_at);
+    line << "}";
+  }
+  line << "}\n";
+}
+
+void complain_once() {
+  if (std::exchange(state.failed, true)) return;
+  notifier::complain("the file that PINWATCH_TRACE names cannot be written");
+}
+
+// Each line is one write at the end, so that processes can share a file. It is opened each time,
+// since a program may close any descriptor that we keep.
+void drain() {
+  const std::lock_guard guard(state.lock);
+  if (state.path.view().empty()) return;  // a child that has not started
+  const Descriptor file(sys::status(SYS_openat, AT_FDCWD, state.path.view().data(),
+                                    O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
+  const auto write_line = [&] {
+    const std::string_view text = state.line.view();
+    if (sys::call(SYS_write, file.get(), text.data(), text.size()) != sys::word(text.size())) {
+      complain_once();
+    }
+  };
+  if (!file.valid()) complain_once();
+  for (uint64_t position = ring->tail.load();; ring->tail.store(++position)) {
+    const Ring::Slot& slot = ring->slots[position % Ring::kSlots];
+    if (slot.written.load() != position + 1) break;  // pairs with the writer's last store
+    format(state.line, slot.event);
+    write_line();
+  }
+  if (const uint64_t lost = ring->lost.exchange(0)) {
+    begin(state.line, "lost");
+    (state.line << R"(,"count":)").number(lost) << "}\n";
+    write_line();
+  }
+}
+
+[[noreturn]] void keep_draining() {
+  while (true) {
+    state.doorbell.wait();
+    drain();
+  }
+}
+
+[[gnu::destructor]] void unload() {
+  if (ring != nullptr) drain();
+}
+
+}  // namespace
+
+Ring* make_ring(const char* file_name) {
+  const long address = sys::call(SYS_mmap, nullptr, sizeof(Ring), PROT_READ | PROT_WRITE,
+                                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (address < 0 || !state.arm_wipe()) return nullptr;
+  // The program may change its folder.
+  if (std::array<char, PATH_MAX> folder{};
+      *file_name != '/' && sys::call(SYS_getcwd, folder.data(), folder.size()) > 0) {
+    for (const char& letter : std::string_view(folder.data())) {
+      pattern << (letter == '%' ? "%%" : std::string_view(&letter, 1));
+    }
+    pattern << "/";
+  }
+  pattern << file_name;
+  return ring = pointer_to<Ring>(static_cast<uintptr_t>(address));
+}
+
+void start() {
+  if (ring == nullptr) return;
+  {
+    const std::lock_guard guard(state.lock);
+    // In a child, what is there is the parent's to write.
+    ring->tail.store(ring->head.load());
+    ring->lost.store(0);
+    expand_file_name(pattern.view(), sys::process_id(),
+                     [](std::string_view piece) { state.path << piece; });
+  }
+  drain();  // makes the file, or says why not
+  start_background_thread("pinwatch-trace", keep_draining);
+}
+
+void wake() {
+  if (ring != nullptr) state.doorbell.ring();
+}
+
+}  // namespace pinwatch::trace::file

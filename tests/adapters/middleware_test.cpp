@@ -1,0 +1,193 @@
+// UCX's and libfabric's own caches, kept right by pinwatch. Their backends only count.
+#include <dlfcn.h>
+#include <gnu/lib-names.h>
+#include <gtest/gtest.h>
+#include <malloc.h>
+#include <pinwatch/pinwatch.h>
+#include <ucm/api/ucm.h>
+
+extern "C" {
+#include <ucs/memory/rcache.h>
+}
+
+#include "tests/support/fabric_domain.h"
+#include "tests/support/idle_verbs.h"
+#include "tests/support/memory.h"
+
+namespace pinwatch::test {
+namespace {
+
+// pinwatch comes by LD_PRELOAD.
+int call(const char* name) { return reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, name))(); }
+
+bool has_kernel_source() { return (call("pinwatch_features") & PINWATCH_HAS_KERNEL) != 0; }
+
+std::string code_of_munmap() {
+  return {static_cast<char*>(dlsym(dlopen(LIBC_SO, RTLD_LAZY | RTLD_NOLOAD), "munmap")), 16};
+}
+
+const std::string kUnpatched = code_of_munmap();
+
+class Ucx {
+ public:
+  Ucx() {
+    static ucs_rcache_ops_t operations{};
+    operations.mem_reg = [](auto...) {
+      ++registrations;
+      return UCS_OK;
+    };
+    operations.mem_dereg = [](auto...) {};
+    ucs_rcache_params_t parameters{};
+    parameters.region_struct_size = sizeof(ucs_rcache_region_t);
+    parameters.alignment = parameters.max_alignment = kPage;
+    parameters.ucm_events = UCM_EVENT_VM_UNMAPPED;
+    parameters.ops = &operations;
+    parameters.flags = UCS_RCACHE_FLAG_NO_PFN_CHECK;
+    parameters.max_regions = parameters.max_size = parameters.max_unreleased = SIZE_MAX;
+    must(ucs_rcache_create(&parameters, "test", nullptr, &cache_) == UCS_OK, "ucs_rcache_create");
+  }
+  ~Ucx() { ucs_rcache_destroy(cache_); }
+  Ucx(const Ucx&) = delete;
+  Ucx& operator=(const Ucx&) = delete;
+
+  bool hits(void* address, size_t bytes) {
+    const int before = registrations;
+    ucs_rcache_region_t* region = nullptr;
+    must(ucs_rcache_get(cache_, address, bytes, kReadWrite, nullptr, &region) == UCS_OK,
+         "a lookup");
+    ucs_rcache_region_put(cache_, region);
+    return registrations == before;
+  }
+
+ private:
+  static inline thread_local int registrations = 0;
+  ucs_rcache_t* cache_ = nullptr;
+};
+
+class Libfabric {
+ public:
+  Libfabric() { must(domain_.is_open(), "opening a domain"); }
+
+  bool hits(void* address, size_t bytes) {
+    const uint64_t before = idle_verbs_registrations;
+    fid_mr* region = nullptr;
+    must(domain_.register_buffer(address, bytes, region) == 0, "fi_mr_reg");
+    fi_close(&region->fid);
+    return idle_verbs_registrations == before;
+  }
+
+ private:
+  static bool attach_unless_preloaded() {
+    return dlsym(RTLD_DEFAULT, "__open64_2") != dlsym(dlopen(LIBC_SO, RTLD_LAZY), "__open64_2") ||
+           call("pinwatch_attach_libfabric") == 0;
+  }
+
+  bool attached_ = attach_unless_preloaded();
+  FabricDomain domain_;
+};
+
+template <class Cache>
+class Middleware : public testing::Test {
+ protected:
+  // After a change a range may go uncached for a moment.
+  static void warm(Cache& target, void* address, size_t bytes = kPage) {
+    ASSERT_TRUE(eventually([&] {
+      if (!target.hits(address, bytes)) return false;
+      sys::sleep_for(5 * sys::kMillisecond);
+      return target.hits(address, bytes);
+    }));
+  }
+
+  Pages pages{4};
+  Cache cache;
+};
+
+struct Name {
+  template <class Cache>
+  static std::string GetName(int /*index*/) {
+    return std::is_same_v<Cache, Ucx> ? "Ucx" : "Libfabric";
+  }
+};
+using Caches = testing::Types<Ucx, Libfabric>;
+TYPED_TEST_SUITE(Middleware, Caches, Name);
+
+TYPED_TEST(Middleware, PatchesNoCode) {
+  this->warm(this->cache, this->pages.at());
+  EXPECT_EQ(code_of_munmap(), kUnpatched);
+}
+
+TYPED_TEST(Middleware, MissesAfterEachKindOfRelease) {
+  char* page = this->pages.at();
+  std::vector<std::function<void()>> releases{[&] { munmap(page, kPage), map_again(page, kPage); },
+                                              [&] { madvise(page, kPage, MADV_DONTNEED); },
+                                              [&] { map(page, kPage, kAnonymous | MAP_FIXED); }};
+  if (has_kernel_source()) {
+    releases.emplace_back([&] { sys::call(SYS_madvise, page, kPage, MADV_DONTNEED); });
+    releases.emplace_back([&] { raw_munmap(page, kPage), map_again(page, kPage); });
+  }
+  for (const auto& release : releases) {
+    this->warm(this->cache, page);
+    this->warm(this->cache, this->pages.at(2));
+    release();
+    EXPECT_FALSE(this->cache.hits(page, kPage));
+    EXPECT_TRUE(this->cache.hits(this->pages.at(2), kPage));
+  }
+}
+
+TYPED_TEST(Middleware, MissesAfterTheHeapWasTrimmed) {
+  mallopt(M_MMAP_THRESHOLD, 16 * kMiB);
+  void* block = std::malloc(4 * kMiB);
+  const uintptr_t address = address_of(block);
+  this->warm(this->cache, block, 4 * kMiB);
+  std::free(block);
+  malloc_trim(0);
+  const std::unique_ptr<void, void (*)(void*)> again(std::malloc(4 * kMiB), std::free);
+  ASSERT_TRUE(
+      Range::clamped(address, kMiB).overlaps(Range::clamped(address_of(again.get()), kMiB)));
+  EXPECT_FALSE(this->cache.hits(pointer_to(std::max(address, address_of(again.get()))), 2 * kMiB));
+}
+
+TYPED_TEST(Middleware, OneCachesNewEntryDoesNotVouchForAnothersOld) {
+  TypeParam other;
+  for (int round = 0; round < 20; ++round) {
+    this->warm(this->cache, this->pages.at());
+    this->warm(other, this->pages.at());
+    madvise(this->pages.at(), kPage, MADV_DONTNEED);
+    ASSERT_FALSE(this->cache.hits(this->pages.at(), kPage));
+    ASSERT_FALSE(other.hits(this->pages.at(), kPage));
+  }
+}
+
+TYPED_TEST(Middleware, ThreadsThatReuseEachOthersAddressesNeverHit) {
+  const auto work = [&] {
+    for (int round = 0; round < 2000; ++round) {
+      char* buffer = map(nullptr, 4 * kPage);
+      ASSERT_FALSE(this->cache.hits(buffer, 4 * kPage));
+      munmap(buffer, 4 * kPage);
+    }
+  };
+  const std::array threads{std::jthread(work), std::jthread(work), std::jthread(work)};
+}
+
+// Newer versions look some buffers up where the preload does not see it.
+TEST(UcxEvents, AHookedReleaseOrAFreeHasReachedUcxWhenItReturns) {
+  static std::atomic<uintptr_t> last_start{0};
+  const auto on_unmap = [](ucm_event_type_t, ucm_event_t* event, void*) {
+    last_start = address_of(event->vm_unmapped.address);
+  };
+  Ucx cache;
+  ASSERT_EQ(ucm_set_event_handler(UCM_EVENT_VM_UNMAPPED, 0, on_unmap, nullptr), UCS_OK);
+  const Pages pages(1);
+  void* block = std::malloc(1000);
+  const uintptr_t page_of_block = round_down(address_of(block), kPage);
+  cache.hits(block, 1000);
+  cache.hits(pages.at(), kPage);
+  std::free(block);
+  EXPECT_EQ(last_start, page_of_block);
+  munmap(pages.at(), kPage);
+  EXPECT_EQ(last_start, pages.range().start);
+  ucm_unset_event_handler(UCM_EVENT_VM_UNMAPPED, on_unmap, nullptr);
+}
+
+}  // namespace
+}  // namespace pinwatch::test

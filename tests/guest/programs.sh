@@ -1,0 +1,131 @@
+# shellcheck shell=bash disable=SC2154
+# Checks of Debian's programs, and of plain ones of ours, under the tool. Sourced by `suite`.
+
+traced=(bin/pinwatch run --)
+preload=$PWD/lib/libpinwatch-preload.so
+
+# Runs a command, shows what it printed, and leaves that in /var/tmp/output.
+shown() {
+  local status=0
+  timeout 200 "$@" >/var/tmp/output 2>&1 || status=$?
+  cat /var/tmp/output
+  return "$status"
+}
+printed() { grep -qE -- "$1" /var/tmp/output; }
+
+# Runs a server and, once `ready` succeeds, a client. Both must succeed, and have registered.
+#   both_ends READY SERVER... --- CLIENT...
+both_ends() {
+  local ready=$1 server=() id
+  shift
+  while [[ $1 != --- ]]; do server+=("$1") && shift; done
+  shift
+  timeout 200 "${traced[@]}" "${server[@]}" >/var/tmp/server 2>&1 &
+  id=$!
+  until "$ready"; do kill -0 "$id" && sleep 0.2 || return; done
+  shown "${traced[@]}" "$@" || kill "$id"
+  wait "$id" && cat /var/tmp/server && printed 'summary: [1-9]' && grep -q 'summary: [1-9]' /var/tmp/server
+}
+listens_on_tcp() { ss -ltn | grep -q :18515; }
+listens_on_rdma() { rdma resource show cm_id | grep -q LISTEN; }
+
+check_rc_pingpong() {
+  local command=(ibv_rc_pingpong -d rxe0 -g 1 -n 50 -c)
+  both_ends listens_on_tcp "${command[@]}" --- "${command[@]}" 127.0.0.1 &&
+    printed '^50 iters' && ! grep -q 'invalid data' /var/tmp/server
+}
+
+check_perftest() {
+  local name command
+  for name in ib_write_bw ib_read_lat ib_send_bw; do
+    command=("$name" -d rxe0 -x 1 -n 100 -s 8192 -F)
+    both_ends listens_on_tcp "${command[@]}" --- "${command[@]}" 127.0.0.1 &&
+      printed '^ *8192 +100 ' || return
+  done
+}
+
+check_rping() {
+  both_ends listens_on_rdma rping -s -a 192.0.2.1 -C 20 -V --- rping -c -a 192.0.2.1 -C 20 -V -v &&
+    printed 'ping data: rdma-ping-19:' && ! printed mismatch
+}
+
+check_pyverbs() {
+  shown "${traced[@]}" /usr/bin/python3 -B "$here/with_pyverbs.py" &&
+    printed '6 messages arrived, under 3 keys' && printed ' 3 invalidations \(3 unmapped'
+}
+
+check_use_after_unmap() {
+  local line
+  line=$(grep -n 'the guilty line' "$here/use_after_unmap.cpp")
+  shown tests/use-after-unmap && printed 'write: success' &&
+    shown "${traced[@]}" tests/use-after-unmap && printed 'write: remote access error' &&
+    printed "use_after_unmap.cpp:${line%%:*}\$"
+}
+
+check_late_verbs() {
+  shown tests/late-verbs && printed 'two keys' &&
+    shown "${traced[@]}" tests/late-verbs && printed 'one key' && ! printed 'was opened' &&
+    printed 'oldest in .*libibverbs' && printed 'unversioned in .*libpinwatch-preload'
+}
+
+check_warning_when_blind() {
+  local warning='device was opened,? and no registration was seen'
+  shown "${traced[@]}" tests/host lib/libdeep-verbs.so && ! printed "$warning" &&
+    shown env HOST_DEEPBIND=1 LD_PRELOAD="$preload" tests/host lib/libdeep-verbs.so && printed "$warning" &&
+    shown "${traced[@]}" ibv_devinfo && printed "$warning"
+}
+
+check_preload_beside_jemalloc() {
+  unskipped env LD_PRELOAD="$preload:libjemalloc.so.2" tests/preload-test --gtest_filter='-*Each*' &&
+    unskipped env LD_PRELOAD="libjemalloc.so.2:$preload" tests/preload-test --gtest_filter='-*Each*'
+}
+
+check_preload_settings() {
+  local suite option variable
+  while read -r suite option variable; do
+    unskipped bin/pinwatch run "$option" -- tests/modes-test --gtest_filter="$suite.*" &&
+      unskipped env "$variable" LD_PRELOAD="$preload" tests/modes-test --gtest_filter="$suite.*" || return
+  done <<'END'
+Report --protect=report PINWATCH_PROTECT=report
+Odp --protect=odp PINWATCH_PROTECT=odp
+Linger --linger PINWATCH_LINGER=1
+Limit --max-pinned=16K PINWATCH_MAX_PINNED=16384
+END
+}
+
+check_verbs_example() { shown examples/verbs-cache && printed '12 messages, 3 registrations, 0 wrong'; }
+
+mpirun=(mpirun --allow-run-as-root -np 2 --oversubscribe --bind-to none --mca mpi_yield_when_idle 1
+  --mca btl self --mca osc ^ucx)
+# UCX would drop the datagrams that Soft-RoCE loops back, and libfabric ask for too large a queue.
+# shellcheck disable=SC2054
+over_ucx=(--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_NET_DEVICES=rxe0:1
+  -x UCX_TLS=rc_verbs,ud_verbs,self -x UCX_IB_GID_INDEX=1 -x UCX_UD_ETH_DGID_CHECK=n)
+over_libfabric=(--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include verbs -x FI_UNIVERSE_SIZE=4)
+
+# Each of two ranks has four buffers, and uses each for two messages. So the middleware's cache was hit
+# if it registered eight times, and pinwatch must have invalidated eight of its entries.
+counters_are_right() {
+  /usr/bin/python3 - "$@" <<'END'
+import json, sys
+kinds = [hit["kind"] for name in sys.argv[2:] for line in open(name) if (hit := json.loads(line).get("registration"))
+         and 1 << 20 <= int(hit["end"], 16) - int(hit["start"], 16) <= (1 << 20) + 8192]
+print(kinds)
+sys.exit(sorted(kinds) != sorted([sys.argv[1], "verbs"] * 8))
+END
+}
+
+open_mpi() {
+  local adapter=$1
+  shift
+  rm -f /var/tmp/rank-*
+  shown "${mpirun[@]}" "$@" tests/mpi-churn raw && printed '^[1-8] of 8 messages were wrong' &&
+    shown bin/pinwatch run --json /var/tmp/trace -- "${mpirun[@]}" "$@" tests/mpi-churn free &&
+    printed '^0 of 8' && printed 'found right: ([89]|[1-9][0-9]+)$' && counters_are_right "$adapter" /var/tmp/trace &&
+    shown "${mpirun[@]}" "$@" -x LD_PRELOAD="$preload" -x PINWATCH_TRACE=/var/tmp/rank-%r tests/mpi-churn raw &&
+    printed '^0 of 8' && counters_are_right "$adapter" /var/tmp/rank-{0,1} &&
+    shown "${mpirun[@]}" "$@" "${traced[@]}" tests/mpi-churn raw && printed '^0 of 8'
+}
+
+check_open_mpi_over_ucx() { open_mpi ucx "${over_ucx[@]}"; }
+check_open_mpi_over_libfabric() { open_mpi libfabric "${over_libfabric[@]}"; }
