@@ -12,8 +12,9 @@ inline std::string_view rank_of_this_process() {
   for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID"}) {
     const char* value = std::getenv(name);
     const std::string_view rank = value != nullptr ? value : "";
-    if (!rank.empty() && rank.find_first_not_of("0123456789") == std::string_view::npos)
+    if (!rank.empty() && rank.find_first_not_of("0123456789") == std::string_view::npos) {
       return rank;
+    }
   }
   return {};
 }

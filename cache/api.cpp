@@ -62,8 +62,9 @@ int open(const pinwatch_cache_options* options, pinwatch_cache** cache, UseBacke
   if (const int error = copy_in(theirs, sizeof(options), options)) return error;
   const std::optional<Range> bytes = Range::checked(address, length);
   if (!bytes || (access & ~rights::kKnown) != 0 ||
-      (options.flags & ~uint64_t{PINWATCH_PREFETCH}) >= kOpposites)
+      (options.flags & ~uint64_t{PINWATCH_PREFETCH}) >= kOpposites) {
     return -EINVAL;
+  }
   if (const int error = check(cache)) return error;
   return cache->get().acquire(
       {*bytes, access, rights::with_implied(access), options.flags, options.argument}, *lease);

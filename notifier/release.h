@@ -36,8 +36,9 @@ class PINWATCH_EXPORT Release {
 
   // After the call: what it did change.
   void confirm(Range pages, uint32_t cause, bool certain = true) {
-    if (stopped_ || trace::active() || confirmations_wanted.load(std::memory_order_relaxed))
+    if (stopped_ || trace::active() || confirmations_wanted.load(std::memory_order_relaxed)) {
       post_confirmed(pages, cause, certain);
+    }
   }
 
   // Joins the pieces into which our registrations may have split the scope. False if it did

@@ -66,8 +66,9 @@ void read_preloads(Settings& settings) {
   }
   if (settings.protect != Settings::Protect::kReport) return;
   settings.libfabric = settings.ucx = settings.ummunotify = false;
-  if (settings.linger)
+  if (settings.linger) {
     settings.error = "PINWATCH_LINGER needs a PINWATCH_PROTECT other than report";
+  }
 }
 
 }  // namespace

@@ -77,8 +77,9 @@ void JsonReport::flush() {
 }
 
 void JsonReport::finish(uint64_t lost) {
-  if (lost != 0)
+  if (lost != 0) {
     write(to_line({{"type", "lost"}, {"version", trace::kFileVersion}, {"count", lost}}));
+  }
   flush();
   if (error_ != 0) say(fmt::format("{} is incomplete: {}", path_, std::strerror(error_)));
 }

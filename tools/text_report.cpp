@@ -79,8 +79,9 @@ std::string format_stack(const std::vector<Frame>& stack) {
 std::string format_registration(const trace::Registration& registration) {
   std::string text = fmt::format("  hit {} {}", trace::name_of(registration.kind),
                                  format_range(registration.range));
-  if (registration.kind == trace::Kind::kWatch || registration.kind >= trace::Kind::kLibfabric)
+  if (registration.kind == trace::Kind::kWatch || registration.kind >= trace::Kind::kLibfabric) {
     return text + '\n';
+  }
   text += registration.kind == trace::Kind::kIoUring
               ? fmt::format(", buffer {}", registration.lkey)
               : fmt::format(", lkey {:#x}, rkey {:#x}", registration.lkey, registration.rkey);

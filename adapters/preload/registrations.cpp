@@ -128,7 +128,7 @@ void revoke_doomed() {
 void wait_for_revocations() {
   if (!std::exchange(doomed_one, false) || janitor::is_this_thread()) return;
   janitor::hurry();
-  sys::poll_until(200 * sys::kMillisecond, [] { return state.unrevoked.load() == 0; });
+  sys::poll_until(500 * sys::kMillisecond, [] { return state.unrevoked.load() == 0; });
 }
 
 struct Revoker final : janitor::Chore {
@@ -296,7 +296,10 @@ int deregister_memory(ibv_mr* region) {
   const NoCancellation no_cancellation;
   const auto [registration, inherited] = find(region);
   if (inherited) return 0;
-  if (registration == nullptr) return Backing{.own = region}.end();
+  if (registration == nullptr) {
+    Backing own{.own = region};
+    return own.end();
+  }
   deactivate(*registration);
   {
     // First, since the library may give the address of its struct to another thread at once.

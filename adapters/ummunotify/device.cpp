@@ -268,8 +268,9 @@ int open(int flags) {
   if (device == state.devices.end()) return -EMFILE;
   const std::lock_guard guard(device->lock);
   std::array<int, 2> ends{};
-  if (const int error = sys::status(SYS_pipe2, ends.data(), O_CLOEXEC | (flags & O_NONBLOCK)))
+  if (const int error = sys::status(SYS_pipe2, ends.data(), O_CLOEXEC | (flags & O_NONBLOCK))) {
     return error;
+  }
   Descriptor theirs(ends[0]);
   const Descriptor first_writing(ends[1]);
   Descriptor reading(sys::status(SYS_fcntl, ends[0], F_DUPFD_CLOEXEC, out_of_the_way()));
@@ -361,8 +362,9 @@ void close(Device& device) {
   // it.
   const long flags = sys::call(SYS_fcntl, device.pipe[0], F_GETFL);
   sys::call(SYS_fcntl, device.pipe[0], F_SETFL, flags & ~O_ASYNC);
-  for (const int own : {device.counter_file, device.pipe[0], device.pipe[1]})
+  for (const int own : {device.counter_file, device.pipe[0], device.pipe[1]}) {
     sys::call(SYS_close, own);
+  }
 }
 
 }  // namespace pinwatch::ummunotify

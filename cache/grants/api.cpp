@@ -56,8 +56,9 @@ int read_setup(const cache::Setup& of_cache, const pinwatch_pool_options* theirs
       PINWATCH_DEVICE_WINDOW_1 | PINWATCH_DEVICE_WINDOW_2 | PINWATCH_DEVICE_REMOTE_SINK;
   pinwatch_pool_options& options = setup.options;
   if (const int error = copy_in(theirs, sizeof(options), options)) return error;
-  if (const int error = copy_in(options.backend, sizeof(setup.backend), setup.backend))
+  if (const int error = copy_in(options.backend, sizeof(setup.backend), setup.backend)) {
     return error;
+  }
   if (options.wr_id_tag > UINT16_MAX || options.max_requests == 1 ||
       options.max_requests > INT_MAX || (setup.backend.capabilities & ~kCapabilities) != 0 ||
       setup.backend.read_with_invalidate > UINT32_MAX) {

@@ -96,7 +96,8 @@ int GrantPool::hand_out(Chain& chain, pinwatch_chain& requests) {
   pinwatch_chain linked{};
   chain.grants.for_each([&](Grant& grant) {
     if (!has_request(grant)) return;
-    grant.request.wr_id = setup_.options.wr_id_tag << kTagShift | chains_.number_of(chain) << 1;
+    grant.request.wr_id = setup_.options.wr_id_tag << kTagShift | Index<Chain>::number_of(chain)
+                                                                      << 1;
     (linked.last != nullptr ? linked.last->next : linked.first) = &grant.request;
     linked.last = &grant.request;
     ++linked.count;

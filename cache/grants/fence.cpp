@@ -184,8 +184,9 @@ int GrantPool::peer_invalidated(uint32_t rkey, std::optional<uint32_t> pair_numb
   const Visit visit(*this);
   Grant* grant = by_key_.find(rkey);
   if (grant == nullptr ||
-      (pair_number && (grant->queue->pair == nullptr || *pair_number != grant->queue->number)))
+      (pair_number && (grant->queue->pair == nullptr || *pair_number != grant->queue->number))) {
     return -ENOENT;
+  }
   mark_revoked(*grant, PINWATCH_END_PEER);
   if (grant->method != PINWATCH_METHOD_WINDOW_2 || grant->key_state == Key::kUnknown) return 0;
   // A posted invalidation still names the window, so that is not free for another grant yet.

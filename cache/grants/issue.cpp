@@ -77,8 +77,9 @@ int GrantPool::grant(const pinwatch_grant_request& request, pinwatch_granted& gr
   // By then every key has left quarantine, and only active grants can be in the way.
   const sys::Nanos deadline = sys::now() + 2 * quarantine_.duration() + sys::kSecond;
   do {
-    if (setup_.options.progress != nullptr)
+    if (setup_.options.progress != nullptr) {
       setup_.options.progress(setup_.options.progress_argument);
+    }
     sys::sleep_for(sys::kMillisecond);
   } while (!settled() && sys::now() < deadline);
   return error;
@@ -120,7 +121,7 @@ int GrantPool::try_grant(const pinwatch_grant_request& request, pinwatch_granted
 
   const bool invalidates = grant->is_sink && method == PINWATCH_METHOD_REGISTRATION &&
                            setup_.backend.read_with_invalidate != 0;
-  granted = {.id = by_id_.number_of(*grant),
+  granted = {.id = Index<Grant, ById>::number_of(*grant),
              .rkey = grant->rkey,
              .lkey = grant->lease.region->lkey,
              .method = method,

@@ -10,7 +10,7 @@ namespace {
 
 constexpr size_t kDiskBytes = 16 << 20;
 
-void move_data(Connection& client, const Message& message, char* place, uint32_t lkey,
+void move_data(Connection& client, const Message& message, const void* place, uint32_t lkey,
                ibv_wr_opcode opcode) {
   ibv_sge piece{reinterpret_cast<uintptr_t>(place), message.length, lkey};
   ibv_send_wr request{};

@@ -7,8 +7,9 @@ namespace {
 class GrantPool : public Rig {
  protected:
   void grant_and_revoke(int rounds, char* buffer, size_t bytes = 8) {
-    for (int round = 0; round < rounds; ++round)
+    for (int round = 0; round < rounds; ++round) {
       ASSERT_EQ(try_grant(request_for(buffer, bytes)), 0);
+    }
   }
 };
 

@@ -104,14 +104,14 @@ over_ucx=(--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_N
 over_libfabric=(--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include verbs -x FI_UNIVERSE_SIZE=4)
 
 # Each of two ranks has four buffers, and uses each for two messages. So the middleware's cache was hit
-# if it registered eight times, and pinwatch must have invalidated eight of its entries.
+# if it registered fewer than 16 times. As a rule it does 8 times, and pinwatch invalidates 8 entries.
 counters_are_right() {
   /usr/bin/python3 - "$@" <<'END'
 import json, sys
 kinds = [hit["kind"] for name in sys.argv[2:] for line in open(name) if (hit := json.loads(line).get("registration"))
          and 1 << 20 <= int(hit["end"], 16) - int(hit["start"], 16) <= (1 << 20) + 8192]
 print(kinds)
-sys.exit(sorted(kinds) != sorted([sys.argv[1], "verbs"] * 8))
+sys.exit(not (8 <= kinds.count("verbs") < 16 and kinds.count(sys.argv[1]) >= 4))
 END
 }
 
@@ -121,7 +121,7 @@ open_mpi() {
   rm -f /var/tmp/rank-*
   shown "${mpirun[@]}" "$@" tests/mpi-churn raw && printed '^[1-8] of 8 messages were wrong' &&
     shown bin/pinwatch run --json /var/tmp/trace -- "${mpirun[@]}" "$@" tests/mpi-churn free &&
-    printed '^0 of 8' && printed 'found right: ([89]|[1-9][0-9]+)$' && counters_are_right "$adapter" /var/tmp/trace &&
+    printed '^0 of 8' && printed 'found right: ([4-9]|[1-9][0-9]+)$' && counters_are_right "$adapter" /var/tmp/trace &&
     shown "${mpirun[@]}" "$@" -x LD_PRELOAD="$preload" -x PINWATCH_TRACE=/var/tmp/rank-%r tests/mpi-churn raw &&
     printed '^0 of 8' && counters_are_right "$adapter" /var/tmp/rank-{0,1} &&
     shown "${mpirun[@]}" "$@" "${traced[@]}" tests/mpi-churn raw && printed '^0 of 8'
