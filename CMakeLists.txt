@@ -3,6 +3,8 @@ project(pinwatch VERSION 0.1.0 LANGUAGES C CXX
         DESCRIPTION "A memory registration cache that is never stale")
 
 option(PINWATCH_BUILD_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(PINWATCH_BUILD_TOOL "Build the pinwatch command" ON)
+option(PINWATCH_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(PINWATCH_WERROR "Treat compiler warnings as errors" OFF)
 set(PINWATCH_SANITIZE "" CACHE STRING "The value for -fsanitize=, if any")
 
@@ -10,7 +12,9 @@ if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYP
   set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "The build type" FORCE)
 endif()
 
-set(CMAKE_INSTALL_LIBDIR lib CACHE STRING "Where the libraries go, under the prefix")
+if(PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_INSTALL_LIBDIR lib CACHE STRING "Where the libraries go, under the prefix")
+endif()
 include(GNUInstallDirs)
 include(cmake/Compiler.cmake)
 
@@ -30,16 +34,19 @@ endforeach()
 add_library(pinwatch SHARED)
 add_library(pinwatch::pinwatch ALIAS pinwatch)
 target_link_libraries(pinwatch PRIVATE pinwatch_base pinwatch_notifier pinwatch_hooks pinwatch_cache pinwatch_middleware)
-target_include_directories(pinwatch PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_include_directories(pinwatch PUBLIC
+  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 set_target_properties(pinwatch PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 pinwatch_interposing_library(pinwatch ${PROJECT_SOURCE_DIR}/cmake/libpinwatch.map)
 
-install(TARGETS pinwatch)
-install(DIRECTORY include/pinwatch TYPE INCLUDE)
-
 add_subdirectory(adapters/preload)
-add_subdirectory(tools)
-add_subdirectory(examples)
+if(PINWATCH_BUILD_TOOL OR PINWATCH_BUILD_TESTS)
+  add_subdirectory(tools)
+endif()
+if(PINWATCH_BUILD_EXAMPLES OR PINWATCH_BUILD_TESTS)
+  add_subdirectory(examples)
+endif()
+include(cmake/Packaging.cmake)
 
 if(PINWATCH_BUILD_TESTS)
   enable_testing()

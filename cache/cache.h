@@ -78,6 +78,7 @@ class Cache final : public janitor::Chore {
 
   sys::Nanos tend() override;
   void shed(size_t bytes) override;
+  void add_to(janitor::Totals& totals) override;
 
  private:
   struct Amount {

@@ -7,6 +7,7 @@
 #include "base/arena.h"
 #include "base/lock.h"
 #include "base/threads.h"
+#include "notifier/status.h"
 
 namespace pinwatch::cache::janitor {
 namespace {
@@ -60,6 +61,23 @@ void work() {
   }
 }
 
+// A thread of its own, because only a tool wakes it, and through shared memory.
+void answer_tools() {
+  trace::Status& status = *trace::own_status();
+  for (uint32_t asked = 0; !state.exiting.load();) {
+    sys::call(SYS_futex, &status.asked, FUTEX_WAIT, asked, nullptr);
+    asked = status.asked.load();
+    Totals totals;
+    for_each_chore([&](Chore& chore) { chore.add_to(totals); });
+    status.totals.hits.store(totals.hits);
+    status.totals.misses.store(totals.misses);
+    status.totals.regions.store(totals.regions);
+    status.totals.cached_bytes.store(totals.bytes);
+    status.answered.store(asked);
+    sys::sleep_for(20 * sys::kMillisecond);  // however often it is asked
+  }
+}
+
 // The destructors that run next may take a backend's state with them. The kernel unpins the rest.
 void stop() {
   state.exiting.store(true);
@@ -76,6 +94,7 @@ bool add(Chore& chore) {
     state.started = start_background_thread("pinwatch-tidy", work);
     if (!state.started) return false;
     std::atexit(stop);
+    if (trace::own_status() != nullptr) start_background_thread("pinwatch-status", answer_tools);
   }
   chore.visitors = 0;  // a static one may have had some in the parent
   state.chores.append(chore);

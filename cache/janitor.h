@@ -12,6 +12,10 @@
 
 namespace pinwatch::cache::janitor {
 
+struct Totals {
+  uint64_t hits = 0, misses = 0, regions = 0, bytes = 0;
+};
+
 class PINWATCH_EXPORT Chore {
  public:
   // Runs on the janitor after each wake(). Returns when it is due again without one.
@@ -19,6 +23,9 @@ class PINWATCH_EXPORT Chore {
 
   // Someone is out of locked memory: unpin this much that is idle. Runs on any thread.
   virtual void shed(size_t /*bytes*/) {}
+
+  // A tool asks. Runs on a thread of ours.
+  virtual void add_to(Totals& /*totals*/) {}
 
   // The janitor's own, under its lock.
   ListLink<Chore> link;

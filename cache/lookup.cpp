@@ -172,6 +172,14 @@ uint64_t Cache::step_clock() {
   return clock - 1;
 }
 
+void Cache::add_to(janitor::Totals& totals) {
+  const std::lock_guard guard(lock_);
+  totals.hits += counts_.hits + hits_.total();
+  totals.misses += counts_.misses;
+  totals.regions += registered_.regions;
+  totals.bytes += registered_.bytes;
+}
+
 pinwatch_stats Cache::stats() {
   notifier::settle();
   const std::lock_guard guard(lock_);

@@ -11,6 +11,7 @@ namespace pinwatch::cache {
 int Cache::miss(const Request& request, pinwatch_lease& lease) {
   const NoCancellation no_cancellation;
   const SavedErrno saved;
+  const trace::Stopwatch stopwatch;
   const Plan exact{request.bytes.pages(), request.access};
   const bool cacheable =
       (request.flags & PINWATCH_BYPASS_CACHE) == 0 && exact.pages.size() <= setup_.max_region_bytes;
@@ -36,6 +37,7 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
   if (error != 0) {
     error = cacheable ? build_exact(*region, request) : build_uncached(*region, request);
   }
+  if (error == 0) trace::registered(region->for_the_trace(), !region->on_demand);
 
   guard.lock();
   if (error != 0) {

@@ -4,6 +4,7 @@
 #include "base/saved_errno.h"
 #include "base/threads.h"
 #include "cache/cache.h"
+#include "notifier/trace.h"
 
 namespace pinwatch::cache {
 namespace {
@@ -170,6 +171,7 @@ int Cache::deregister(std::unique_lock<Lock>& guard, Batch& batch) {
     guard.unlock();
     const int result = keys_.deregister(*region);
     notifier::disarm(*region);
+    if (result == 0) trace::deregistered(region->for_the_trace(), !region->on_demand);
     guard.lock();
     leaving_.remove(*region);
     if (result != 0) {

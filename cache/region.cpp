@@ -11,13 +11,10 @@ bool Region::changed(const notifier::Change& /*change*/, bool first) {
 }
 
 trace::Registration Region::describe() const {
-  bool in_use = counted_leases.load(std::memory_order_relaxed) != 0;
-  for_each_slot([&](const Slot& slot) { in_use |= slot.look().region == this; });
-  return {.range = extent(),
-          .lkey = lkey,
-          .rkey = rkey,
-          .kind = on_demand ? trace::Kind::kOdp : trace::Kind::kPinned,
-          .in_use = in_use};
+  trace::Registration shown = for_the_trace();
+  shown.in_use = counted_leases.load(std::memory_order_relaxed) != 0;
+  for_each_slot([&](const Slot& slot) { shown.in_use |= slot.look().region == this; });
+  return shown;
 }
 
 }  // namespace pinwatch::cache

@@ -67,6 +67,13 @@ class Region final : public notifier::Watch,
   [[nodiscard]] size_t pinned_bytes() const { return on_demand ? 0 : extent().pages().size(); }
   [[nodiscard]] bool is_remote() const { return (access & rights::kRemote) != 0; }
 
+  [[nodiscard]] trace::Registration for_the_trace() const {
+    return {.range = extent(),
+            .lkey = lkey,
+            .rkey = rkey,
+            .kind = on_demand ? trace::Kind::kOdp : trace::Kind::kPinned};
+  }
+
   std::atomic<uint64_t> last_used{0};  // on the cache's clock
   // Leases that have no slot. It changes under the cache's lock, and only the trace reads it
   // without.

@@ -92,7 +92,7 @@ void give_to_heap(Chunk chunk, Call call) {
   auto* next_free = next_if_known<Free>(symbol);
   const auto matters = [](Chunk chunk) {
     return chunk.has_own_mapping() || !notifier::watched_pages.surely_lacks(chunk.bytes()) ||
-           trace::active();
+           trace::wants_all_releases();
   };
   if (next_free == nullptr || (block != nullptr && next_is_glibc(symbol) && matters(Chunk(block))))
       [[unlikely]] {

@@ -1,6 +1,6 @@
 add_library(pinwatch_notifier OBJECT
   announcements.cpp api.cpp companions.cpp kernel_source.cpp ladder.cpp last_thread.cpp notifier.cpp registry.cpp
-  release.cpp settings.cpp survey.cpp thread_stacks.cpp trace.cpp trace_file.cpp unwind.cpp
+  release.cpp settings.cpp status.cpp survey.cpp thread_stacks.cpp trace.cpp trace_file.cpp unwind.cpp
   userfaultfd.cpp)
 
 # Its start routine runs before a sanitizer's.

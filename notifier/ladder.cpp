@@ -17,6 +17,7 @@
 #include "notifier/last_thread.h"
 #include "notifier/process.h"
 #include "notifier/settings.h"
+#include "notifier/status.h"
 #include "notifier/trace.h"
 #include "notifier/trace_file.h"
 
@@ -35,6 +36,7 @@ constinit bool wiped_by_fork = false;
 void drop_descriptors() {
   kernel::drop_descriptor();
   MappingReader::drop_descriptor();
+  trace::drop_status();
 }
 
 // Before the constructors of the hooks and the cache.
@@ -99,6 +101,7 @@ int start() {
   process.split_budget = split_budget();
   last_thread::keep_watch();
   trace::file::start();
+  trace::offer_status();
   if (settings.kernel) kernel::start();
   if (!hooks.symbols && hooks.allocator && kernel::alive() &&
       hooks.start_rebinding(hooks.glibc_free)) {

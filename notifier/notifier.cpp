@@ -91,10 +91,10 @@ Armed arm(Watch& watch, Range range, Range handed) {
   if (process.rebind_new_objects != nullptr && !process.rebind_new_objects()) {
     process.gate.raise(Gate::kAlwaysProbe);
   }
-  trace::Origin origin;
-  if (trace::active()) trace::capture(origin);
+  trace::Origin room;
+  const trace::Origin* origin = trace::captured(room);
   const bool listed =
-      process.registry.list(watch, range, trace::active() ? &origin.stack : nullptr);
+      process.registry.list(watch, range, origin != nullptr ? &origin->stack : nullptr);
   const bool quiet = listed && wait_for_earlier_releases(watch);
   Armed armed{.memory = Survey::of(range.pages())};
   if (quiet || !armed.memory.all_mapped) {
@@ -151,13 +151,16 @@ bool may_use(Watch& watch, Range part, bool handed) {
   return watch.valid();
 }
 
+Standstill::Standstill() { process.registry.lock(); }
+
+Standstill::~Standstill() { process.registry.unlock(); }
+
 void request_invalidation(Range range) {
   trace::Origin origin;
-  if (trace::active()) trace::capture(origin);
   const Change change{.range = range,
                       .cause = PINWATCH_REQUESTED,
                       .source = PINWATCH_FROM_CALLER,
-                      .origin = trace::active() ? &origin : nullptr};
+                      .origin = trace::captured(origin)};
   if (!process.registry.post(change) && trace::wants_all_releases()) trace::release(change);
 }
 

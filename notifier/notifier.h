@@ -39,6 +39,15 @@ PINWATCH_EXPORT void settle();
 // it is beyond doubt from here on.
 PINWATCH_EXPORT bool may_use(Watch& watch, Range part, bool handed);
 
+// While it lives, no watch is told anything. For reading what a callback has written.
+class PINWATCH_EXPORT Standstill {
+ public:
+  Standstill();
+  ~Standstill();
+  Standstill(const Standstill&) = delete;
+  Standstill& operator=(const Standstill&) = delete;
+};
+
 // A release that the caller knows of.
 void request_invalidation(Range range);
 

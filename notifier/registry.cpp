@@ -4,6 +4,7 @@
 
 #include "notifier/kernel_source.h"
 #include "notifier/process.h"
+#include "notifier/status.h"
 #include "notifier/trace.h"
 
 namespace pinwatch::notifier {
@@ -107,7 +108,11 @@ bool Registry::apply(Watch& watch, Change change) {
   }
   const uint64_t before = watch.state_.fetch_or(Watch::kInvalid);
   if ((before & Watch::kUnpublished) != 0) return false;
-  if (!watch.changed(change, (before & Watch::kInvalid) == 0) || !trace::active()) return false;
+  if (!watch.changed(change, (before & Watch::kInvalid) == 0)) return false;
+  if (trace::Status* status = trace::own_status()) {
+    status->invalidations.fetch_add(1, std::memory_order_relaxed);
+  }
+  if (!trace::active()) return false;
   trace::invalidation(change, watch.describe(),
                       watch.notes_ != nullptr ? &watch.notes_->registered_at : nullptr);
   return true;

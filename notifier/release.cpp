@@ -119,11 +119,10 @@ uint32_t Release::count() { return begun; }
 void note_free(Range bytes) {
   if (!hooks_wanted()) return;
   trace::Origin origin;
-  if (trace::active()) trace::capture(origin);
   process.registry.post({.range = bytes,
                          .cause = PINWATCH_FREED,
                          .source = PINWATCH_FROM_HOOK,
-                         .origin = trace::active() ? &origin : nullptr});
+                         .origin = trace::captured(origin)});
   companions::call(&Companion::posted);
 }
 

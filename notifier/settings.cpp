@@ -24,18 +24,6 @@ bool read_protect(std::string_view text, Settings::Protect& protect) {
   return protect != Settings::Protect::kRevoke || text.empty() || text == "revoke";
 }
 
-bool read_bytes(std::string_view text, size_t& bytes) {
-  if (text.empty()) return true;
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), bytes);
-  std::string_view unit(end, text.end());
-  const size_t letter = unit.empty() ? unit.npos : std::string_view("KMGTkmgt").find(unit[0]);
-  const size_t shift = letter != unit.npos ? 10 * (letter % 4 + 1) : 0;
-  if (shift != 0) unit.remove_prefix(1);
-  if (error != std::errc() || bytes == 0 || bytes > SIZE_MAX >> shift) return false;
-  bytes <<= shift;
-  return unit.empty() || unit == "B" || (shift != 0 && unit == "iB");
-}
-
 bool read_adapters(std::string_view text, Settings& settings) {
   if (text.empty() || text == "all") return true;
   settings.libfabric = settings.ucx = settings.ummunotify = false;
@@ -57,6 +45,9 @@ void read_preloads(Settings& settings) {
   if (!read_flag("PINWATCH_LINGER", settings.linger)) {
     settings.error = "PINWATCH_LINGER must be 0 or 1";
   }
+  if (!read_flag("PINWATCH_CHECK_KEYS", settings.check_keys)) {
+    settings.error = "PINWATCH_CHECK_KEYS must be 0 or 1";
+  }
   if (!read_bytes(variable("PINWATCH_MAX_PINNED"), settings.max_pinned_bytes)) {
     settings.error =
         "PINWATCH_MAX_PINNED must be a number of bytes above 0, such as 4096, 64M or 2G";
@@ -72,6 +63,18 @@ void read_preloads(Settings& settings) {
 }
 
 }  // namespace
+
+bool read_bytes(std::string_view text, size_t& bytes) {
+  if (text.empty()) return true;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), bytes);
+  std::string_view unit(end, text.end());
+  const size_t letter = unit.empty() ? unit.npos : std::string_view("KMGTkmgt").find(unit[0]);
+  const size_t shift = letter != unit.npos ? 10 * (letter % 4 + 1) : 0;
+  if (shift != 0) unit.remove_prefix(1);
+  if (error != std::errc() || bytes == 0 || bytes > SIZE_MAX >> shift) return false;
+  bytes <<= shift;
+  return unit.empty() || unit == "B" || (shift != 0 && unit == "iB");
+}
 
 Settings Settings::from_environment() {
   Settings settings;

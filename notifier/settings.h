@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <string_view>
 
 #include "base/export.h"
 
@@ -19,6 +20,7 @@ struct Settings {
   // For the preload.
   Protect protect = Protect::kRevoke;
   bool linger = false;
+  bool check_keys = false;
   size_t max_pinned_bytes = 0;
   bool libfabric = true;
   bool ucx = true;
@@ -28,5 +30,8 @@ struct Settings {
 
   PINWATCH_EXPORT static Settings from_environment();
 };
+
+// Such as 4096, 64M or 2GiB. Empty text leaves `bytes` as it is.
+bool read_bytes(std::string_view text, size_t& bytes);
 
 }  // namespace pinwatch::notifier

@@ -1,11 +1,13 @@
 #include "notifier/trace.h"
 
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include <cstdlib>
 #include <string_view>
 
 #include "base/descriptor.h"
+#include "base/file_name.h"
 #include "base/loader.h"
 #include "base/sys.h"
 #include "notifier/trace_file.h"
@@ -13,20 +15,27 @@
 
 namespace pinwatch::trace {
 
-constinit Ring* ring = nullptr;
-
 namespace {
+
+// The head of a ring that nobody listens to. Nothing beyond that is reached in such a one.
+alignas(Ring) constinit std::array<std::byte, offsetof(Ring, modules)> unheard{};
+constinit int32_t rank = -1;
+PINWATCH_THREAD_LOCAL sys::Nanos started = 0;
+PINWATCH_THREAD_LOCAL int stopwatches = 0;
 
 constinit decltype(Ring::Module::path) program_path{};
 
 // The number for Frame::module, or 0 if the table has no room.
 uint16_t intern(std::string_view path) {
-  if (path.size() >= program_path.size()) return 0;
+  Ring& ring = trace::ring();
+  if (!ring.listening.load(std::memory_order_relaxed) || path.size() >= program_path.size()) {
+    return 0;
+  }
   uint64_t hash = 0xcbf29ce484222325;  // FNV-1a
   for (const char byte : path) hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001b3;
-  for (size_t step = 0; step < ring->modules.size(); ++step) {
-    const size_t index = (hash + step) % ring->modules.size();
-    Ring::Module& module = ring->modules[index];
+  for (size_t step = 0; step < ring.modules.size(); ++step) {
+    const size_t index = (hash + step) % ring.modules.size();
+    Ring::Module& module = ring.modules[index];
     uint64_t found = module.hash.load(std::memory_order_relaxed);
     if (found == 0 && module.hash.compare_exchange_strong(found, hash)) {
       std::copy(path.begin(), path.end(), module.path.begin());
@@ -55,8 +64,15 @@ bool is_ours(uintptr_t address) {
   return name.starts_with("libpinwatch");
 }
 
+// After the first check there may be another ring than the caller saw, which does no harm.
 template <class Fill>
-void write(const notifier::Change& change, Fill fill) {
+void write(Type type, const notifier::Change& change, Fill fill) {
+  Ring* const ring = &trace::ring();
+  if (!ring->listening.load(std::memory_order_relaxed)) return;
+  if (sys::now(CLOCK_REALTIME) > ring->listens_until.load(std::memory_order_relaxed)) {
+    ring->all_releases.store(false, std::memory_order_relaxed);
+    ring->listening.store(false, std::memory_order_relaxed);
+  }
   uint64_t position = ring->head.load(std::memory_order_relaxed);
   do {
     // Pairs with the tool's store, after which it no longer reads the slot.
@@ -69,6 +85,8 @@ void write(const notifier::Change& change, Fill fill) {
   slot.event = {};
   slot.event.time = sys::now(CLOCK_REALTIME);
   slot.event.process = sys::process_id();
+  slot.event.rank = rank;
+  slot.event.type = type;
   slot.event.cause = change.cause;
   slot.event.source = change.source;
   slot.event.range = change.range;
@@ -95,16 +113,29 @@ Ring* tools_ring() {
 
 }  // namespace
 
+constinit std::atomic<void*> current_ring{&unheard};
+
 void attach(const char* file_name) {
+  const std::string_view text = rank_of_this_process();
+  std::from_chars(text.begin(), text.end(), rank);
   Ring* found = tools_ring();
   if (found == nullptr && file_name != nullptr) found = file::make_ring(file_name);
   if (found == nullptr) return;
-  sys::call(SYS_readlinkat, AT_FDCWD, "/proc/self/exe", program_path.data(),
-            program_path.size() - 1);
   load_unwinder();
-  ring = found;
-  ring->processes.fetch_add(1, std::memory_order_relaxed);
+  use(found);
+  found->processes.fetch_add(1, std::memory_order_relaxed);
 }
+
+void use(Ring* ring) {
+  if (program_path[0] == '\0') {
+    sys::call(SYS_readlinkat, AT_FDCWD, "/proc/self/exe", program_path.data(),
+              program_path.size() - 1);
+  }
+  current_ring.store(ring != nullptr ? static_cast<void*>(ring) : &unheard,
+                     std::memory_order_release);
+}
+
+int32_t own_rank() { return rank; }
 
 void capture(Origin& origin) {
   std::array<uintptr_t, 44> addresses{};
@@ -118,18 +149,61 @@ void capture(Origin& origin) {
   }
 }
 
-void count_registration() { ring->registrations.fetch_add(1, std::memory_order_relaxed); }
+void count_registration() { ring().registrations.fetch_add(1, std::memory_order_relaxed); }
 
 void release(const notifier::Change& change) {
-  write(change, [](Event&) {});
+  write(Type::kRelease, change, [](Event&) {});
 }
 
 void invalidation(const notifier::Change& change, const Registration& registration,
                   const Stack* registered_at) {
-  write(change, [&](Event& event) {
-    event.is_invalidation = true;
+  write(Type::kInvalidation, change, [&](Event& event) {
     event.registration = registration;
     if (registered_at != nullptr) event.registered_at = *registered_at;
+  });
+}
+
+Stopwatch::Stopwatch() : outer_(std::exchange(started, active() ? sys::now() : 0)) {
+  ++stopwatches;
+}
+
+Stopwatch::~Stopwatch() {
+  started = outer_;
+  --stopwatches;
+}
+
+// One call may register several buffers. Its time goes to the first.
+void registered(const Registration& registration, bool pins) {
+  if (!active()) return;
+  const sys::Nanos took = started != 0 ? sys::now() - std::exchange(started, 0) : 0;
+  rlimit locked{};
+  sys::call(SYS_prlimit64, 0, RLIMIT_MEMLOCK, nullptr, &locked);
+  Origin origin;
+  capture(origin);
+  write(Type::kRegistration, {.range = registration.range, .origin = &origin}, [&](Event& event) {
+    event.registration = registration;
+    event.cost = {pins, stopwatches > 1, took,
+                  locked.rlim_cur != RLIM_INFINITY ? locked.rlim_cur : 0};
+  });
+}
+
+void deregistered(const Registration& registration, bool pins) {
+  write(Type::kDeregistration, {.range = registration.range}, [&](Event& event) {
+    event.origin.thread = sys::thread_id();
+    event.registration = registration;
+    event.cost.pins = pins;
+  });
+}
+
+void stale_key(const notifier::Change& loss, const Registration& registration,
+               const Stack& registered_at) {
+  if (!active()) return;
+  Origin post;
+  capture(post);
+  write(Type::kStaleKey, loss, [&](Event& event) {
+    event.released_at = std::exchange(event.origin, post).stack;
+    event.registration = registration;
+    event.registered_at = registered_at;
   });
 }
 

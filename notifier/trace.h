@@ -1,26 +1,59 @@
-// The writing end of the trace. With no tool listening it costs one load.
+// The writing end of the trace. With no tool listening it costs two loads.
 #pragma once
 
 #include "base/export.h"
+#include "base/sys.h"
 #include "notifier/change.h"
 #include "notifier/trace_format.h"
 
 namespace pinwatch::trace {
 
-// Set before the program starts, and kept across fork.
-PINWATCH_EXPORT extern Ring* ring;
+// Never null. A tool's is set before the program starts, and kept across fork. Pairs with use().
+PINWATCH_EXPORT extern std::atomic<void*> current_ring;
 
-inline bool active() { return ring != nullptr; }
-inline bool wants_all_releases() { return active() && ring->all_releases; }
+inline Ring& ring() { return *static_cast<Ring*>(current_ring.load(std::memory_order_acquire)); }
+inline bool active() { return ring().listening.load(std::memory_order_relaxed); }
+inline bool wants_all_releases() { return ring().all_releases.load(std::memory_order_relaxed); }
 
 // Maps the ring of the tool that the environment names. Without one it writes to the file, if any.
 void attach(const char* file_name);
 
-// These four need active(). capture() unwinds, so no lock may be held around it.
-void capture(Origin& origin);
+// Null stands for a ring that nobody listens to.
+void use(Ring* ring);
+
+int32_t own_rank();
+
+// capture() unwinds, so no lock that a hook takes may be held around it.
+PINWATCH_EXPORT void capture(Origin& origin);
+// Null unless a tool listens. One may come or go at any moment, so this looks only once.
+inline const Origin* captured(Origin& room) {
+  if (!active()) return nullptr;
+  capture(room);
+  return &room;
+}
+
 PINWATCH_EXPORT void count_registration();
 void release(const notifier::Change& change);
 void invalidation(const notifier::Change& change, const Registration& registration,
                   const Stack* registered_at);
+
+// Lives while its thread registers, so that registered() knows how long that took.
+class PINWATCH_EXPORT Stopwatch {
+ public:
+  Stopwatch();
+  ~Stopwatch();
+  Stopwatch(const Stopwatch&) = delete;
+  Stopwatch& operator=(const Stopwatch&) = delete;
+
+ private:
+  sys::Nanos outer_;
+};
+
+// These do nothing unless a tool listens. The first and the last unwind.
+PINWATCH_EXPORT void registered(const Registration& registration, bool pins);
+PINWATCH_EXPORT void deregistered(const Registration& registration, bool pins);
+// `loss` has the bytes that the request names, and the origin of their release.
+PINWATCH_EXPORT void stale_key(const notifier::Change& loss, const Registration& registration,
+                               const Stack& registered_at);
 
 }  // namespace pinwatch::trace

@@ -1,6 +1,7 @@
 #include "notifier/trace_file.h"
 
 #include <sys/mman.h>
+#include <sys/utsname.h>
 
 #include <climits>
 #include <cstring>
@@ -12,6 +13,7 @@
 #include "base/file_name.h"
 #include "base/lock.h"
 #include "base/threads.h"
+#include "base/utf8.h"
 #include "notifier/ladder.h"
 
 namespace pinwatch::trace::file {
@@ -42,13 +44,14 @@ class Text {
   size_t size_ = 0;
 };
 
-// Two stacks of paths in which every byte is escaped.
-using Line = Text<2 * Stack().frames.size() * (6 * sizeof(Ring::Module::path) + 64) + 1024>;
+// Three stacks of paths in which every byte is escaped.
+using Line = Text<3 * Stack().frames.size() * (6 * sizeof(Ring::Module::path) + 64) + 1024>;
 
 struct State {
   Doorbell doorbell;
   Lock lock;
   bool failed = false;
+  utsname machine{};
   Text<PATH_MAX> path;
   Line line;
 };
@@ -58,25 +61,10 @@ constinit ForkWiped<State> state;
 constinit Ring* ring = nullptr;
 constinit Text<PATH_MAX> pattern;
 
-// The length of the UTF-8 sequence that the text starts with, or 0 if that is none.
-size_t sequence_length(std::string_view text) {
-  const auto byte = [&](size_t index) { return static_cast<unsigned char>(text[index]); };
-  const auto length = static_cast<size_t>(std::countl_one(byte(0)));
-  if (length == 0) return 1;
-  if (length == 1 || length > std::min<size_t>(4, text.size())) return 0;
-  uint32_t point = byte(0) & (0x7fU >> length);
-  for (size_t index = 1; index < length; ++index) {
-    if (byte(index) >> 6 != 2) return 0;
-    point = point << 6 | (byte(index) & 0x3fU);
-  }
-  constexpr std::array<uint32_t, 3> kLeast{0x80, 0x800, 0x10000};
-  return point >= kLeast[length - 2] && point <= 0x10ffff && point >> 11 != 0x1b ? length : 0;
-}
-
 void add_string(Line& line, std::string_view text) {
   line << "\"";
   for (size_t length = 0; !text.empty(); text.remove_prefix(std::max<size_t>(length, 1))) {
-    length = sequence_length(text);
+    length = first_character(text).length;
     const auto first = static_cast<unsigned char>(text[0]);
     if (length == 0) {
       line << "\\ufffd";
@@ -89,9 +77,8 @@ void add_string(Line& line, std::string_view text) {
   line << "\"";
 }
 
-void add_place(Line& line, Range range, const Stack& stack) {
-  (line << R"("start":"0x)").number(range.start, 16);
-  (line << R"(","end":"0x)").number(range.end, 16) << R"(","stack":[)";
+void add_stack(Line& line, std::string_view name, const Stack& stack) {
+  line << ",\"" << name << "\":[";
   for (const Frame& frame : std::span(stack.frames).first(stack.depth)) {
     line << (&frame != stack.frames.data() ? "," : "") << R"({"module":)";
     add_string(line, frame.module != 0 ? ring->modules[frame.module - 1U].path.data() : "");
@@ -100,27 +87,62 @@ void add_place(Line& line, Range range, const Stack& stack) {
   line << "]";
 }
 
+void add_place(Line& line, Range range, const Stack& stack) {
+  (line << R"(,"start":"0x)").number(range.start, 16);
+  (line << R"(","end":"0x)").number(range.end, 16) << "\"";
+  add_stack(line, "stack", stack);
+}
+
+template <class Value>
+void add_field(Line& line, std::string_view name, Value value) {
+  line << ",\"" << name << "\":";
+  if constexpr (std::is_same_v<Value, bool>) {
+    line << (value ? "true" : "false");
+  } else if constexpr (std::is_integral_v<Value>) {
+    line.number(value);
+  } else {
+    add_string(line, value);
+  }
+}
+
 void begin(Line& line, std::string_view type) {
   line.clear();
   (line << R"({"type":")" << type << R"(","version":)").number(kFileVersion);
 }
 
+void add_registration(Line& line, const Event& event) {
+  const Registration& hit = event.registration;
+  add_field(line, "lkey", hit.lkey);
+  add_field(line, "rkey", hit.rkey);
+  line << R"(,"registration":{"kind":")" << name_of(hit.kind) << "\"";
+  add_field(line, "lkey", hit.lkey);
+  add_field(line, "rkey", hit.rkey);
+  add_field(line, "in_use", hit.in_use);
+  add_field(line, "revoked", hit.revoked);
+  add_place(line, hit.range, event.registered_at);
+  line << "}";
+}
+
 void format(Line& line, const Event& event) {
-  begin(line, event.is_invalidation ? "invalidation" : "release");
-  (line << R"(,"time_ns":)").number(event.time);
-  line << R"(,"cause":")" << name_of_bit(event.cause, kCauses) << R"(","source":")"
-       << name_of_bit(event.source, kSources);
-  (line << R"(","pid":)").number(event.process);
-  (line << R"(,"tid":)").number(event.origin.thread) << ",";
+  begin(line, kTypes[static_cast<size_t>(event.type)]);
+  add_field(line, "time_ns", event.time);
+  add_field(line, "host", state.machine.nodename);
+  if (event.rank >= 0) add_field(line, "rank", event.rank);
+  add_field(line, "pid", event.process);
+  add_field(line, "tid", event.origin.thread);
+  if (has_cause(event.type)) {
+    add_field(line, "cause", name_of_bit(event.cause, kCauses));
+    add_field(line, "source", name_of_bit(event.source, kSources));
+  } else {
+    add_field(line, "pins", event.cost.pins);
+  }
   add_place(line, event.range, event.origin.stack);
-  if (event.is_invalidation) {
-    const Registration& hit = event.registration;
-    (line << R"(,"registration":{"kind":")" << name_of(hit.kind) << R"(","lkey":)")
-        .number(hit.lkey);
-    (line << R"(,"rkey":)").number(hit.rkey) << R"(,"in_use":)" << (hit.in_use ? "true" : "false");
-    line << R"(,"revoked":)" << (hit.revoked ? "true," : "false,");
-    add_place(line, hit.range, event.registered_at);
-    line << "}";
+  if (event.type != Type::kRelease) add_registration(line, event);
+  if (event.type == Type::kStaleKey) add_stack(line, "release_stack", event.released_at);
+  if (event.type == Type::kRegistration) {
+    add_field(line, "inner", event.cost.inner);
+    add_field(line, "duration_ns", event.cost.nanoseconds);
+    add_field(line, "memlock", event.cost.memlock);
   }
   line << "}\n";
 }
@@ -183,7 +205,10 @@ Ring* make_ring(const char* file_name) {
     pattern << "/";
   }
   pattern << file_name;
-  return ring = pointer_to<Ring>(static_cast<uintptr_t>(address));
+  ring = pointer_to<Ring>(static_cast<uintptr_t>(address));
+  ring->listens_until.store(sys::kNever);
+  ring->listening.store(true);
+  return ring;
 }
 
 void start() {
@@ -193,6 +218,7 @@ void start() {
     // In a child, what is there is the parent's to write.
     ring->tail.store(ring->head.load());
     ring->lost.store(0);
+    uname(&state.machine);
     expand_file_name(pattern.view(), sys::process_id(),
                      [](std::string_view piece) { state.path << piece; });
   }

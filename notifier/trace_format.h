@@ -34,10 +34,11 @@ struct Origin {
 enum class Kind : uint8_t { kWatch, kPinned, kOdp, kVerbs, kIoUring, kGrant, kLibfabric, kUcx };
 
 // As trace files have them.
+inline constexpr std::array kKinds{"watch",    "pinned", "odp",       "verbs",
+                                   "io_uring", "grant",  "libfabric", "ucx"};
+
 constexpr std::string_view name_of(Kind kind) {
-  constexpr std::array kNames{"watch",    "pinned", "odp",       "verbs",
-                              "io_uring", "grant",  "libfabric", "ucx"};
-  return static_cast<size_t>(kind) < kNames.size() ? kNames[static_cast<size_t>(kind)] : "unknown";
+  return static_cast<size_t>(kind) < kKinds.size() ? kKinds[static_cast<size_t>(kind)] : "unknown";
 }
 
 // By the bits of enum pinwatch_cause and enum pinwatch_source.
@@ -61,21 +62,40 @@ struct Registration {
   bool revoked = false;
 };
 
+enum class Type : uint8_t { kRelease, kInvalidation, kRegistration, kDeregistration, kStaleKey };
+inline constexpr std::array kTypes{"release", "invalidation", "registration", "deregistration",
+                                   "stale_key"};
+
+constexpr bool has_cause(Type type) {
+  return type != Type::kRegistration && type != Type::kDeregistration;
+}
+
+// Of a registration or its end.
+struct Cost {
+  bool pins = false;   // it is the kernel's own, and not paged on demand
+  bool inner = false;  // a cache made it to serve another that is reported too
+  int64_t nanoseconds = 0;
+  uint64_t memlock = 0;  // the limit, or 0 if there is none
+};
+
 struct Event {
   int64_t time;  // nanoseconds since 1970
   int32_t process;
+  int32_t rank;  // or -1
+  Type type;
   uint32_t cause;
   uint32_t source;
-  bool is_invalidation;  // else it hit nothing, and the last two members are unset
   Range range;
   Origin origin;
-  Registration registration;
+  Registration registration;  // unless it is a plain release
+  Cost cost;
   Stack registered_at;
+  Stack released_at;  // of a stale key, whose origin is the post
 };
 
 // Many processes write and the tool reads. A writer never waits: it counts what does not fit.
 struct Ring {
-  static constexpr uint64_t kMagic = 0x70696e7761746301;
+  static constexpr uint64_t kMagic = 0x70696e7761746302;
   static constexpr size_t kSlots = 32768;
 
   struct Slot {
@@ -90,7 +110,10 @@ struct Ring {
   };
 
   uint64_t magic;
-  bool all_releases;
+  // A tool that attaches keeps moving the time on. If it is killed, the writers stop by themselves.
+  std::atomic<bool> listening;
+  std::atomic<bool> all_releases;  // only while listening
+  std::atomic<int64_t> listens_until;
   std::atomic<uint64_t> processes;
   std::atomic<uint64_t> registrations;
   std::atomic<uint64_t> devices_opened;
@@ -100,6 +123,28 @@ struct Ring {
   alignas(64) std::atomic<uint64_t> tail;  // the next position to read
   std::array<Module, 2048> modules;
   std::array<Slot, kSlots> slots;
+};
+
+// What each process that has started the notifier offers to tools, in an anonymous file of this
+// name.
+struct Status {
+  static constexpr const char* kFileName = "pinwatch-status";
+
+  struct Totals {
+    std::atomic<uint64_t> hits, misses, regions, cached_bytes;
+  };
+
+  uint64_t magic;
+  int32_t process;
+  int32_t rank;
+  bool ring_is_free;  // no other trace takes the events
+  std::atomic<uint64_t> invalidations;
+  // A tool counts `asked` up and wakes it as a futex. The process copies it once the totals are
+  // new.
+  std::atomic<uint32_t> asked;
+  std::atomic<uint32_t> answered;
+  Totals totals;
+  Ring ring;
 };
 
 }  // namespace pinwatch::trace

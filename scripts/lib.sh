@@ -22,6 +22,14 @@ apt_get() {
     apt-get -qq -y -o Acquire::Retries=3 -o DPkg::Lock::Timeout=300 "$@" >/dev/null
 }
 
+# The address that apt's lists name. It fetches them if there are none.
+debian_mirror() {
+  # shellcheck disable=SC2016
+  local find=(apt-get indextargets --format '$(REPO_URI)' 'Origin: Debian' 'Label: Debian')
+  [[ $("${find[@]}") ]] || apt_get update
+  "${find[@]}" | sed -n 1p
+}
+
 need_build_packages() {
   install_packages g++ cmake ninja-build pkg-config libibverbs-dev librdmacm-dev ibverbs-providers liburing-dev libfabric-dev \
     libunwind-dev libdw-dev libcli11-dev nlohmann-json3-dev libfmt-dev "$@"
@@ -30,6 +38,7 @@ need_build_packages() {
 need_test_packages() {
   need_build_packages libgtest-dev libgmock-dev librapidcheck-dev libbenchmark-dev libucx-dev \
     gnuplot-nox strace perftest rdmacm-utils python3-pyverbs openmpi-bin libopenmpi-dev \
+    dpkg-dev file groff-base \
     libjemalloc2 libmimalloc2.0 libtcmalloc-minimal4 python3 binutils ibverbs-utils \
     spin valgrind git perl nodejs default-jdk-headless \
     qemu-system-x86 busybox-static kmod cpio xz-utils iproute2 debian-archive-keyring

@@ -6,10 +6,12 @@ pkg_check_modules(libdw REQUIRED IMPORTED_TARGET libdw)
 
 # It does not link the library: the tool itself runs without hooks.
 add_executable(pinwatch-tool
-  json_report.cpp main.cpp program.cpp run.cpp symbolizer.cpp text_report.cpp
-  trace_reader.cpp ${PROJECT_SOURCE_DIR}/notifier/settings.cpp)
+  analysis.cpp attach.cpp doctor.cpp examination.cpp findings.cpp main.cpp output_file.cpp page.cpp
+  pinned.cpp preload_path.cpp program.cpp report.cpp ring_reader.cpp run.cpp symbolizer.cpp target.cpp
+  text.cpp text_report.cpp timeline.cpp top.cpp trace_parser.cpp trace_writer.cpp
+  ${PROJECT_SOURCE_DIR}/notifier/settings.cpp ${PROJECT_SOURCE_DIR}/notifier/userfaultfd.cpp)
 target_link_libraries(pinwatch-tool PRIVATE
-  CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json PkgConfig::libdw)
+  pinwatch_base CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json PkgConfig::libdw)
 cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR BASE_DIRECTORY ${CMAKE_INSTALL_FULL_BINDIR}
            OUTPUT_VARIABLE bin_to_lib)
 target_compile_definitions(pinwatch-tool PRIVATE
@@ -18,3 +20,5 @@ set_target_properties(pinwatch-tool PROPERTIES
   OUTPUT_NAME pinwatch RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_dependencies(pinwatch-tool pinwatch-preload)
 install(TARGETS pinwatch-tool)
+install(FILES ${PROJECT_SOURCE_DIR}/docs/man/pinwatch.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
+install(FILES completion.bash DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions RENAME pinwatch)

@@ -2,14 +2,14 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "notifier/trace_format.h"
 
 namespace pinwatch::tool {
+
+using trace::Type;
 
 // Members that are not known are empty, or zero.
 struct Frame {
@@ -20,16 +20,23 @@ struct Frame {
   int line = 0;
 };
 
+using Stack = std::vector<Frame>;
+
 struct Event {
+  Type type = Type::kRelease;
   int64_t time = 0;
+  std::string host;
+  int rank = -1;
   int process = 0;
   int thread = 0;
-  std::string_view cause;
-  std::string_view source;
+  std::string cause;
+  std::string source;
   Range range;
-  std::vector<Frame> stack;
-  std::optional<trace::Registration> registration;  // the one that it invalidated
-  std::vector<Frame> registered_at;
+  Stack stack;
+  trace::Registration registration;  // unless it is a plain release
+  trace::Cost cost;
+  Stack registered_at;
+  Stack released_at;
 };
 
 }  // namespace pinwatch::tool

@@ -87,11 +87,17 @@ Symbolizer::Module Symbolizer::open(const std::string& path) {
 }
 
 const std::vector<Frame>& Symbolizer::describe(const std::string& path, uint64_t return_offset) {
+  // A trace file can name any number of them.
+  if (remembered_ > 50000 || modules_.size() > 500) {
+    modules_.clear();
+    remembered_ = 0;
+  }
   auto known = modules_.find(path);
   if (known == modules_.end()) known = modules_.emplace(path, open(path)).first;
   Module& module = known->second;
   const auto [entry, is_new] = module.frames.try_emplace(return_offset);
   if (!is_new) return entry->second;
+  remembered_ += 1 + path.size() / 256;
   Frame frame;
   frame.module = path;
   frame.offset = return_offset;

@@ -16,7 +16,7 @@ namespace pinwatch::tool {
 // Names code from the files on disk, so it works after the process has gone.
 class Symbolizer {
  public:
-  // Several frames, innermost first, where the call was inlined.
+  // Several frames, innermost first, where the call was inlined. They last until the next call.
   const std::vector<Frame>& describe(const std::string& path, uint64_t return_offset);
 
  private:
@@ -29,6 +29,7 @@ class Symbolizer {
   static Module open(const std::string& path);
 
   std::map<std::string, Module> modules_;
+  size_t remembered_ = 0;
 };
 
 }  // namespace pinwatch::tool

@@ -1,25 +1,25 @@
-// What the user reads on stderr.
+// What the user reads in a terminal.
 #pragma once
 
-#include <cstdint>
+#include <cstdio>
 #include <map>
-#include <string>
-#include <string_view>
 
-#include "tools/event.h"
+#include "tools/findings.h"
 
 namespace pinwatch::tool {
 
-// Writes "pinwatch: " and one line. Control characters in it are shown, not obeyed.
-void say(std::string_view line);
-
 class TextReport {
  public:
-  void add(const Event& event);
-  void summarize(uint64_t registrations, uint64_t lost, bool all_releases) const;
+  explicit TextReport(FILE* stream) : stream_(stream) {}
+
+  void count(const Event& event);
+  void show(const Event& event) const;
+  void show(const std::vector<Finding>& findings) const;
+  void summarize(uint64_t registrations, uint64_t lost) const;
 
  private:
-  std::map<std::string_view, uint64_t> invalidations_;  // by cause
+  FILE* stream_;
+  std::map<std::string, uint64_t> invalidations_;  // by cause
   uint64_t in_use_ = 0;
   uint64_t releases_ = 0;
 };

@@ -14,10 +14,6 @@ namespace {
 
 constexpr size_t kMostEntries = 65536;
 
-void count_confirmed() {
-  if (trace::active()) trace::ring->lookups_confirmed.fetch_add(1, std::memory_order_relaxed);
-}
-
 }  // namespace
 
 class Mirror::Entry final : public notifier::Watch, public IntervalNode<Entry> {
@@ -56,6 +52,13 @@ struct Mirror::State {
   IntervalTree<Entry> entries;
   List<Entry, &Entry::age_link> by_age;
   size_t count;
+  uint64_t confirmed;
+  uint64_t added;
+
+  void count_confirmed() {
+    ++confirmed;
+    if (trace::active()) trace::ring().lookups_confirmed.fetch_add(1, std::memory_order_relaxed);
+  }
 };
 
 bool Mirror::Entry::changed(const notifier::Change& /*change*/, bool first) {
@@ -89,6 +92,7 @@ Mirror::Entry* Mirror::add(Range bytes, bool even_if_foreign) {
   const NoCancellation no_cancellation;
   const SavedErrno saved;
   State& state = *state_.load();
+  ++state.added;
   Entry* entry = state.pool.take(state.arena);
   if (entry == nullptr) return nullptr;
   entry->belong_to(*this);
@@ -129,7 +133,7 @@ bool Mirror::is_valid(Range entry) {
   Entry* known =
       state->entries.find(entry, [&](const Entry& other) { return other.range() == entry; });
   if (known == nullptr || !notifier::may_use(*known, entry, false)) return false;
-  count_confirmed();
+  state->count_confirmed();
   return true;
 }
 
@@ -143,7 +147,7 @@ void Mirror::prepare_lookup(Range bytes) {
     return other.range().contains(bytes) &&
            (other.foreign ? other.valid() : notifier::may_use(other, bytes, true));
   });
-  if (known != nullptr) return count_confirmed();
+  if (known != nullptr) return state.count_confirmed();
   add(bytes, true);
   drop_(bytes.pages());
 }
@@ -165,6 +169,13 @@ void Mirror::forget(Entry& entry) {
   state.by_age.remove(entry);
   --state.count;
   state.pool.give_back(&entry);
+}
+
+void Mirror::add_to(cache::janitor::Totals& totals) {
+  State& state = *state_.load();
+  const std::lock_guard guard(state.lock);
+  totals.hits += state.confirmed;
+  totals.misses += state.added;
 }
 
 sys::Nanos Mirror::tend() {

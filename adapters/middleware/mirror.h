@@ -32,6 +32,7 @@ class PINWATCH_EXPORT Mirror final : public cache::janitor::Chore {
   void tell();
 
   sys::Nanos tend() override;
+  void add_to(cache::janitor::Totals& totals) override;
 
  private:
   class Entry;

@@ -37,7 +37,7 @@ void note_that_verbs_are_seen() { seen.store(true, std::memory_order_relaxed); }
 void note_opened(const char* path) {
   if (!std::string_view(path).starts_with("/dev/infiniband/uverbs")) return;
   opened.store(true);
-  if (trace::active()) trace::ring->devices_opened.fetch_add(1, std::memory_order_relaxed);
+  if (trace::active()) trace::ring().devices_opened.fetch_add(1, std::memory_order_relaxed);
 }
 
 }  // namespace pinwatch::preload

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "adapters/preload/settings.h"
 #include "notifier/ladder.h"
 #include "notifier/notifier.h"
 #include "notifier/trace.h"
@@ -32,6 +33,11 @@ bool Remainder::empty() const {
   return std::all_of(pieces_.begin(), pieces_.end(), [](Range piece) { return piece.empty(); });
 }
 
+bool Remainder::contains(Range bytes) const {
+  return std::any_of(pieces_.begin(), pieces_.end(),
+                     [&](Range piece) { return piece.contains(bytes); });
+}
+
 bool notifier_runs() {
   static constinit std::atomic<bool> failed{false};
   if (!failed.load(std::memory_order_relaxed) && notifier::start() == 0) return true;
@@ -46,6 +52,9 @@ void Guard::start(const trace::Registration& registration, bool revocable, const
   registration_ = registration;
   registration_.in_use = true;
   revocable_ = revocable;
+  has_lost_.store(false);
+  registered_at_ = {};
+  if (settings().check_keys) trace::captured(registered_at_);
   unreported_ = present_ = Remainder(registration.range);
   if (within == nullptr) return notifier::arm_guard(*this, registration.range, shared_);
   shared_ = within->in_a_file();
@@ -54,11 +63,34 @@ void Guard::start(const trace::Registration& registration, bool revocable, const
 
 void Guard::stop() { notifier::disarm(*this); }
 
+void Guard::check_use(Range bytes) const {
+  bytes = bytes.intersection(registration_.range);
+  if (!has_lost_.load() || bytes.empty()) return;
+  notifier::Change loss;
+  trace::Origin origin;
+  trace::Registration registration;
+  {
+    const notifier::Standstill standstill;
+    if (present_.contains(bytes)) return;
+    loss = last_loss_;
+    origin = lost_at_;
+    registration = registration_;
+  }
+  loss.range = bytes;
+  loss.origin = &origin;
+  trace::stale_key(loss, registration, registered_at_.stack);
+}
+
 bool Guard::changed(const notifier::Change& change, bool /*first*/) {
   using Stage = notifier::Change::Stage;
   if (change.stage == Stage::kBefore || change.stage == Stage::kEcho) return false;
-  const bool revoke = change.takes_pages(shared_) && revocable_ && present_.remove(change.range) &&
-                      present_.empty();
+  const bool lost = change.takes_pages(shared_) && present_.remove(change.range);
+  if (lost) {
+    last_loss_ = change;
+    lost_at_ = change.origin != nullptr ? *change.origin : trace::Origin{};
+    has_lost_.store(true);
+  }
+  const bool revoke = lost && revocable_ && present_.empty();
   if (revoke) {
     registration_.revoked = true;
     all_gone();

@@ -16,6 +16,7 @@ class Remainder {
   // Returns whether any of `gone` was still there.
   bool remove(Range gone);
   [[nodiscard]] bool empty() const;
+  [[nodiscard]] bool contains(Range bytes) const;
 
  private:
   std::array<Range, 8> pieces_;
@@ -33,6 +34,9 @@ class Guard : public notifier::Watch {
              const Watch* within = nullptr);
   void stop();
 
+  // A work request names these bytes. Tells the trace if any of them were lost.
+  void check_use(Range bytes) const;
+
  protected:
   // For a revocable one: all of its memory is gone for certain. Under the rules of changed().
   virtual void all_gone() {}
@@ -46,6 +50,10 @@ class Guard : public notifier::Watch {
   bool shared_ = false;
   Remainder unreported_;
   Remainder present_;
+  std::atomic<bool> has_lost_{false};
+  notifier::Change last_loss_;
+  trace::Origin lost_at_{};
+  trace::Origin registered_at_{};
 };
 
 // Whether the notifier runs. After a failure, which it has explained, it is not tried again.

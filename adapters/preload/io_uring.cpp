@@ -17,9 +17,21 @@
 namespace pinwatch::preload {
 namespace {
 
+struct Buffer final : Guard {
+  explicit Buffer(const trace::Registration& registration) : shown(registration) {
+    trace::registered(shown, true);
+    start(shown, false);
+  }
+  ~Buffer() override { trace::deregistered(shown, true); }
+  Buffer(const Buffer&) = delete;
+  Buffer& operator=(const Buffer&) = delete;
+
+  const trace::Registration shown;
+};
+
 struct State {
-  Lock lock;                                                     // no hook takes it
-  std::map<std::pair<int, uint32_t>, Guard>* buffers = nullptr;  // by ring and index; never freed
+  Lock lock;                                                      // no hook takes it
+  std::map<std::pair<int, uint32_t>, Buffer>* buffers = nullptr;  // by ring and index; never freed
 };
 constinit ForkWiped<State> state;
 
@@ -27,10 +39,10 @@ constexpr uint32_t kAll = UINT32_MAX;
 
 // Buffers [first, end) of the ring now are `now`, or none where that is null.
 void replace(int ring, uint32_t first, uint32_t end, const iovec* now) {
-  if (!trace::active()) return;
   const SavedErrno saved;
-  if (now != nullptr && !notifier_runs()) return;
+  if (now != nullptr && (!trace::active() || !notifier_runs())) now = nullptr;
   const std::lock_guard guard(state.lock);
+  if (now == nullptr && state.buffers == nullptr) return;
   try {
     if (state.buffers == nullptr) {
       state.buffers = new std::remove_pointer_t<decltype(state.buffers)>;
@@ -40,8 +52,9 @@ void replace(int ring, uint32_t first, uint32_t end, const iovec* now) {
     for (uint32_t index = first; now != nullptr && index < end; ++index, ++now) {
       const Range range = Range::clamped(address_of(now->iov_base), now->iov_len);
       if (range.empty()) continue;
-      buffers[{ring, index}].start({.range = range, .lkey = index, .kind = trace::Kind::kIoUring},
-                                   false);
+      buffers.try_emplace(
+          {ring, index},
+          trace::Registration{.range = range, .lkey = index, .kind = trace::Kind::kIoUring});
     }
   } catch (const std::bad_alloc&) {
     return;  // the rest goes unreported, and the program goes on
@@ -70,6 +83,7 @@ void registered(int ring, unsigned operation, const void* argument, unsigned cou
 }
 
 long through_syscall(const hooks::Arguments& arguments, hooks::Call call) {
+  const trace::Stopwatch stopwatch;
   const long result = call();
   if (result >= 0) {
     registered(static_cast<int>(arguments[0]), static_cast<unsigned>(arguments[1]),
@@ -92,6 +106,7 @@ extern "C" {
 
 PINWATCH_EXPORT int io_uring_register(unsigned fd, unsigned opcode, const void* arg,
                                       unsigned nr_args) {
+  const trace::Stopwatch stopwatch;
   const int result = PINWATCH_CALL_NEXT(io_uring_register, fd, opcode, arg, nr_args);
   if (result >= 0) registered(static_cast<int>(fd), opcode, arg, nr_args, result);
   return result;
@@ -99,6 +114,7 @@ PINWATCH_EXPORT int io_uring_register(unsigned fd, unsigned opcode, const void* 
 
 PINWATCH_EXPORT int io_uring_register_buffers(io_uring* ring, const iovec* iovecs,
                                               unsigned nr_iovecs) {
+  const trace::Stopwatch stopwatch;
   const int result = PINWATCH_CALL_NEXT(io_uring_register_buffers, ring, iovecs, nr_iovecs);
   if (result >= 0) set_table(ring->ring_fd, iovecs, nr_iovecs);
   return result;
@@ -106,6 +122,7 @@ PINWATCH_EXPORT int io_uring_register_buffers(io_uring* ring, const iovec* iovec
 
 PINWATCH_EXPORT int io_uring_register_buffers_tags(io_uring* ring, const iovec* iovecs,
                                                    const __u64* tags, unsigned nr) {
+  const trace::Stopwatch stopwatch;
   const int result = PINWATCH_CALL_NEXT(io_uring_register_buffers_tags, ring, iovecs, tags, nr);
   if (result >= 0) set_table(ring->ring_fd, iovecs, nr);
   return result;
@@ -114,6 +131,7 @@ PINWATCH_EXPORT int io_uring_register_buffers_tags(io_uring* ring, const iovec* 
 PINWATCH_EXPORT int io_uring_register_buffers_update_tag(io_uring* ring, unsigned off,
                                                          const iovec* iovecs, const __u64* tags,
                                                          unsigned nr) {
+  const trace::Stopwatch stopwatch;
   const int result =
       PINWATCH_CALL_NEXT(io_uring_register_buffers_update_tag, ring, off, iovecs, tags, nr);
   if (result > 0) replace(ring->ring_fd, off, off + static_cast<unsigned>(result), iovecs);

@@ -5,9 +5,10 @@
 #include <mutex>
 
 #include "adapters/preload/guard.h"
+#include "adapters/preload/posts.h"
 #include "adapters/preload/settings.h"
 #include "base/arena.h"
-#include "base/interval_tree.h"
+#include "base/index.h"
 #include "base/lock.h"
 #include "base/threads.h"
 #include "cache/janitor.h"
@@ -32,7 +33,8 @@ bool is_cacheable(const MemoryRequest& request) {
   // libibverbs refuses remote write without local write, where the cache would add it.
   const bool lingers =
       settings().linger && cache::rights::with_implied(request.access) == request.access;
-  return settings().protect != Protect::kReport &&
+  // To check its uses, each registration needs a key of its own.
+  return settings().protect != Protect::kReport && !settings().check_keys &&
          (request.access & ~(kCacheable | (lingers ? kRemote : 0))) == 0 &&
          request.iova == address_of(request.address);
 }
@@ -49,6 +51,7 @@ Range key_of(const void* pointer) { return Range::clamped(address_of(pointer), 1
 struct Backing {
   pinwatch_lease lease{};
   ibv_mr* own = nullptr;
+  bool paged = false;  // though the program did not ask for that
 
   int end() {
     pinwatch_release(&lease);
@@ -58,7 +61,9 @@ struct Backing {
   }
 };
 
-struct Registration final : Guard, IntervalNode<Registration> {
+struct ByKey;
+
+struct Registration final : Guard, IntervalNode<Registration>, IntervalNode<ByKey> {
   // What the program holds where the real struct is shared, or may be freed by a revocation.
   // Providers keep more behind an ibv_mr, and find zeroes here.
   ibv_mr proxy{};
@@ -67,6 +72,9 @@ struct Registration final : Guard, IntervalNode<Registration> {
   ibv_context* device = nullptr;
   MemoryRequest request;
   Backing backing;
+  std::optional<trace::Registration> traced;
+  bool pins = false;
+  bool is_checked = false;
   Registration* next_doomed = nullptr;
   Registration* next_spare = nullptr;
 
@@ -84,6 +92,7 @@ struct State {
   // done.
   Lock lock;
   IntervalTree<Registration> registrations;  // by the pointer that the program holds
+  Index<Registration, ByKey> checked;        // by lkey
   IntervalTree<Domain> domains;
   Pool<Registration> spare_registrations{};
   Pool<Domain> spare_domains{};
@@ -202,7 +211,8 @@ int back(const MemoryRequest& request, Backing& backing) {
   if (settings().protect == Protect::kOdp && is_revocable(request) && can_page(request)) {
     MemoryRequest paged = request;
     paged.access |= IBV_ACCESS_ON_DEMAND;
-    if (register_own(paged, backing.own) == 0) return 0;
+    backing.paged = register_own(paged, backing.own) == 0;
+    if (backing.paged) return 0;
   }
   pinwatch_cache* cache = is_cacheable(request) ? cache_of(request.domain) : nullptr;
   if (cache != nullptr && pinwatch_acquire(cache, request.address, request.length, request.access,
@@ -223,21 +233,41 @@ void activate(Registration& registration, const MemoryRequest& request, const Ba
     proxy.addr = request.address;
     proxy.length = request.length;
   }
+  const trace::Registration shown{
+      .range = Range::clamped(address_of(request.address), request.length),
+      .lkey = proxy.lkey,
+      .rkey = proxy.rkey,
+      .kind = trace::Kind::kVerbs};
+  const bool on_demand = (request.access & IBV_ACCESS_ON_DEMAND) != 0;
+  registration.traced = trace::active() && notifier_runs() ? std::optional(shown) : std::nullopt;
+  registration.pins = cached == nullptr && !on_demand && !backing.paged;
+  if (registration.traced) trace::registered(shown, registration.pins);
   const bool revocable = has_proxy && is_revocable(request) && start_revoker();
-  const bool reported = trace::active() && cached == nullptr;  // the cache reports its own
-  if ((request.access & IBV_ACCESS_ON_DEMAND) != 0 || (!revocable && !reported)) return;
-  registration.start({.range = Range::clamped(address_of(request.address), request.length),
-                      .lkey = proxy.lkey,
-                      .rkey = proxy.rkey,
-                      .kind = trace::Kind::kVerbs},
-                     revocable,
+  const bool reported = registration.traced && cached == nullptr;  // the cache reports its own
+  if (on_demand || (!revocable && !reported)) return;
+  registration.start(shown, revocable,
                      cached != nullptr && cached->kind == PINWATCH_KIND_PINNED ? cached : nullptr);
+  if (!settings().check_keys || request.iova != address_of(request.address) ||
+      (request.access & IBV_ACCESS_ZERO_BASED) != 0) {
+    return;
+  }
+  const std::lock_guard guard(state.lock);
+  check_posts_of(*request.domain->context);
+  registration.is_checked = true;
+  state.checked.insert(registration, proxy.lkey);
+}
+
+// Under the lock.
+void stop_checking(Registration& registration) {
+  if (std::exchange(registration.is_checked, false)) state.checked.remove(registration);
 }
 
 // Afterwards no revocation of it is under way or still to come.
 void deactivate(Registration& registration) {
   registration.stop();
+  if (registration.traced) trace::deregistered(*registration.traced, registration.pins);
   const std::lock_guard guard(state.lock);
+  stop_checking(registration);
   revoke_doomed();
 }
 
@@ -270,6 +300,7 @@ int refuse_input(int error) {
 
 int register_memory(const MemoryRequest& request, ibv_mr*& region) {
   const NoCancellation no_cancellation;
+  const trace::Stopwatch stopwatch;
   Backing backing;
   if (const int error = back(request, backing)) return error;
   const bool has_proxy = backing.own == nullptr || is_revocable(request);
@@ -350,6 +381,13 @@ int reregister_memory(ibv_mr* region, int flags, const MemoryRequest& changes) {
   return result;
 }
 
+void check_use(const ibv_pd* domain, const ibv_sge& piece) {
+  const std::lock_guard guard(state.lock);
+  const Registration* registration = state.checked.find(
+      piece.lkey, [&](const Registration& other) { return other.request.domain == domain; });
+  if (registration != nullptr) registration->check_use(Range::clamped(piece.addr, piece.length));
+}
+
 int close_domain(ibv_pd* domain) {
   const NoCancellation no_cancellation;
   notifier::settle();
@@ -367,6 +405,7 @@ void close_device(ibv_context* device) {
       Registration* registration = state.registrations.find(
           Range::everything(), [&](const Registration& other) { return other.device == device; })) {
     registration->stop();
+    stop_checking(*registration);
     revoke_doomed();
     pinwatch_release(&registration->backing.lease);
     state.registrations.remove(*registration);

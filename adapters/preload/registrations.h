@@ -21,6 +21,9 @@ int deregister_memory(ibv_mr* region);
 // Returns and sets errno as ibv_rereg_mr does.
 int reregister_memory(ibv_mr* region, int flags, const MemoryRequest& changes);
 
+// A work request is about to be posted with this piece.
+void check_use(const ibv_pd* domain, const ibv_sge& piece);
+
 // Before the domain or the device goes, deregisters what is only cached.
 int close_domain(ibv_pd* domain);
 void close_device(ibv_context* device);

@@ -58,7 +58,7 @@ TEST_F(BadInput, AnUnmappedRangeTooLargeToCache) {
 }
 
 TEST_F(BadInput, UnknownRights) {
-  for (unsigned bit = 4; bit < 32; ++bit) {
+  for (unsigned bit = 5; bit < 32; ++bit) {
     if (bit != 20) {
       EXPECT_EQ(acquire(pages.at(), 1, 1U << bit), -EINVAL) << bit;
     }
@@ -69,7 +69,7 @@ TEST_F(BadInput, AcquireOptions) {
   constexpr size_t kSize = sizeof(pinwatch_acquire_options);
   const std::array<pinwatch_acquire_options, 3> bad{
       {{8, 0, nullptr},
-       {kSize, 4, nullptr},
+       {kSize, 8, nullptr},
        {kSize, PINWATCH_LOOKUP_ONLY | PINWATCH_BYPASS_CACHE, nullptr}}};
   for (const pinwatch_acquire_options& options : bad) {
     EXPECT_EQ(acquire(pages.at(), 1, 0, &options), -EINVAL);

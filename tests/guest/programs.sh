@@ -62,6 +62,35 @@ check_use_after_unmap() {
     printed "use_after_unmap.cpp:${line%%:*}\$"
 }
 
+# Whether a finding's stack with this label begins at the line that has the mark.
+names_line() {
+  local line
+  line=$(grep -n "the $2 line" "$here/buggy_verbs.cpp")
+  grep -A1 "^  $1 at:" /var/tmp/output | grep -q "buggy_verbs.cpp:${line%%:*}\$"
+}
+
+check_findings() {
+  local checked=(bin/pinwatch run --check-keys --error-exitcode 9 --) bug
+  for bug in stale_send stale_receive; do
+    shown "${checked[@]}" tests/buggy-verbs "$bug"
+    (($? == 9)) && printed 'error: a work request used lkey' && names_line posted "$bug" &&
+      names_line released releasing && names_line registered registering || return
+  done
+  shown "${checked[@]}" tests/buggy-verbs leak && printed 'warning: 1 registration was never' &&
+    names_line registered registering &&
+    shown "${traced[@]}" tests/buggy-verbs repeat && printed 'warning: the same buffers were registered again 19 times' &&
+    names_line registered registering &&
+    shown "${checked[@]}" tests/buggy-verbs other_half && printed 'notice: memory was unmapped' && ! printed 'error:' &&
+    shown "${checked[@]}" tests/buggy-verbs none && ! printed '(error|warning):'
+}
+
+check_doctor() {
+  local odp=no
+  [[ $flavour == odp ]] && odp=yes
+  shown bin/pinwatch doctor && printed 'ladder: both' &&
+    printed "rxe0 +ODP $odp, implicit ODP no, type 1 windows yes, type 2 windows yes"
+}
+
 check_late_verbs() {
   shown tests/late-verbs && printed 'two keys' &&
     shown "${traced[@]}" tests/late-verbs && printed 'one key' && ! printed 'was opened' &&
@@ -108,7 +137,8 @@ over_libfabric=(--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include verbs 
 counters_are_right() {
   /usr/bin/python3 - "$@" <<'END'
 import json, sys
-kinds = [hit["kind"] for name in sys.argv[2:] for line in open(name) if (hit := json.loads(line).get("registration"))
+kinds = [hit["kind"] for name in sys.argv[2:] for event in map(json.loads, open(name))
+         if event["type"] == "invalidation" and (hit := event["registration"])
          and 1 << 20 <= int(hit["end"], 16) - int(hit["start"], 16) <= (1 << 20) + 8192]
 print(kinds)
 sys.exit(not (8 <= kinds.count("verbs") < 16 and kinds.count(sys.argv[1]) >= 4))
@@ -124,7 +154,9 @@ open_mpi() {
     printed '^0 of 8' && printed 'found right: ([4-9]|[1-9][0-9]+)$' && counters_are_right "$adapter" /var/tmp/trace &&
     shown "${mpirun[@]}" "$@" -x LD_PRELOAD="$preload" -x PINWATCH_TRACE=/var/tmp/rank-%r tests/mpi-churn raw &&
     printed '^0 of 8' && counters_are_right "$adapter" /var/tmp/rank-{0,1} &&
-    shown "${mpirun[@]}" "$@" "${traced[@]}" tests/mpi-churn raw && printed '^0 of 8'
+    shown "${mpirun[@]}" "$@" bin/pinwatch run --quiet --check-keys --error-exitcode 9 --json /var/tmp/checked-%r \
+      -- tests/mpi-churn raw && printed '^0 of 8' &&
+    shown bin/pinwatch report --error-exitcode 9 /var/tmp/checked-{0,1} && printed 'notice: .* in 2 processes'
 }
 
 check_open_mpi_over_ucx() { open_mpi ucx "${over_ucx[@]}"; }

@@ -14,7 +14,7 @@ MAY_INCLUDE = {
     "hooks": {"base", "notifier"},
     "cache": {"base", "notifier"},
     "adapters": {"base", "notifier", "hooks", "cache"},
-    "tools": {"base", "notifier"},
+    "tools": {"base", "notifier", "cache"},
     "examples": set(),
 }
 
@@ -60,6 +60,12 @@ class Structure(unittest.TestCase):
         self.assertEqual({name.split("@@")[0] for name in symbols if re.search(r"@@PINWATCH_\d", name)}, declared)
         self.assertEqual({name for name in symbols if "PINWATCH_" not in name}, hooks)
         self.assertLessEqual(hooks, exported("libpinwatch-preload.so"))
+
+    def test_no_released_symbol_is_gone_or_has_another_version(self):
+        released = set(Path(__file__).with_name("released-symbols.txt").read_text().split())
+        self.assertIn("pinwatch_acquire@PINWATCH_0.1", released)
+        self.assertEqual(released - {name.replace("@@", "@") for name in exported("libpinwatch.so")}, set())
+        self.assertRegex(output("objdump", "-p", LIB / "libpinwatch.so"), r"SONAME\s+libpinwatch.so.0\n")
 
 
 if __name__ == "__main__":

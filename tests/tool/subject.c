@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -33,7 +34,7 @@ __attribute__((noinline)) static void pin(const char* how, void* buffer) {
     check(io_uring_register_buffers_sparse(&ring, 8));
     check(io_uring_register_buffers_update_tag(&ring, 5, &range, NULL, 1) != 1);
   } else {
-    check(io_uring_register_buffers(&ring, &range, 1));
+    check(io_uring_register_buffers(&ring, &range, 1)); /* the registering line */
   }
   printf("%p %d\n", buffer, getpid());
 }
@@ -42,10 +43,36 @@ __attribute__((noinline)) static void guilty_function(void* buffer) {
   check(munmap(buffer, kBytes)); /* the guilty line */
 }
 
+static void repeat(void) {
+  const struct iovec range = {new_buffer(), kBytes};
+  check(io_uring_queue_init(1, &ring, 0));
+  for (int round = 0; round < 20; ++round) {
+    check(io_uring_register_buffers(&ring, &range, 1)); /* the repeating line */
+    check(io_uring_unregister_buffers(&ring));
+  }
+}
+
+/* The limit is the user's, so other processes may have taken too much of it. */
+static void pin_nearly_all(void) {
+  struct rlimit limit;
+  check(getrlimit(RLIMIT_MEMLOCK, &limit));
+  struct iovec ranges[2] = {{malloc(3 << 19), 3 << 19}, {malloc(1 << 11), 1 << 11}};
+  limit.rlim_cur = 7 << 18;
+  check(io_uring_queue_init(1, &ring, 0) || setrlimit(RLIMIT_MEMLOCK, &limit));
+  if (io_uring_register_buffers(&ring, ranges, 2) != 0) exit(77); /* the greedy line */
+  io_uring_queue_exit(&ring);
+  free(ranges[0].iov_base);
+  free(ranges[1].iov_base);
+}
+
 int main(int argc, char** argv) {
   const char* how = argc > 1 ? argv[1] : "";
   if (strcmp(how, "flood") == 0) {
     for (long round = strtol(argv[2], NULL, 10); round > 0; --round) guilty_function(new_buffer());
+  } else if (strcmp(how, "repeat") == 0) {
+    repeat();
+  } else if (strcmp(how, "greedy") == 0) {
+    pin_nearly_all();
   } else if (strcmp(how, "trim") == 0) {
     void* block = malloc(kBytes);
     pin(how, block);

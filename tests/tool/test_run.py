@@ -1,46 +1,12 @@
-"""`pinwatch run`, from a copy that was installed and then moved to a path with a space."""
-import json
+"""`pinwatch run`."""
 import os
 import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import unittest
-from pathlib import Path
 
-BUILD = Path(os.environ["PINWATCH_BUILD"])
-SUBJECT = BUILD / "tests/subject"
-SOURCE = Path(__file__).with_name("subject.c")
-
-
-def setUpModule():
-    global scratch, prefix, tool
-    scratch = Path(tempfile.mkdtemp())
-    unittest.addModuleCleanup(shutil.rmtree, scratch)
-    subprocess.run(["cmake", "--install", BUILD, "--prefix", scratch / "first"], check=True, capture_output=True)
-    prefix = (scratch / "first").rename(scratch / "moved here")
-    tool = prefix / "bin/pinwatch"
-
-
-def run(*words, env=None, **more):
-    return subprocess.run([tool, *words], env={**os.environ, **(env or {})}, capture_output=True,
-                          text=True, errors="replace", timeout=120, **more)
-
-
-def trace(*command, flags=(), env=None):
-    path = scratch / "trace.jsonl"
-    result = run("run", *flags, "--json", path, "--", *command, env=env)
-    assert result.returncode == 0, result.stderr
-    return result, [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def size(event):
-    return int(event["end"], 16) - int(event["start"], 16)
-
-
-def line_of(mark):
-    return next(n for n, line in enumerate(SOURCE.read_text().splitlines(), 1) if mark in line)
+from installed import BUILD, SOURCE, SUBJECT, line_of, prefix, read, run, scratch, size, tool, trace, unwrapped
 
 
 class Installation(unittest.TestCase):
@@ -105,10 +71,18 @@ class Events(unittest.TestCase):
                 self.assertIn(preload or "python", event["stack"][0]["module"])
                 self.assertIn(f"release: {event['cause']} {event['start']}-", result.stderr)
 
-    def test_written_plus_lost_is_what_happened(self):
-        def total(rounds):
-            return sum(event.get("count", 1) for event in trace(SUBJECT, "flood", str(rounds), flags=["--all"])[1])
-        self.assertEqual(total(60000) - total(0), 60000)
+    def test_filters(self):
+        def count(*flags):
+            return len(trace("setarch", "-R", SUBJECT, "update", flags=flags)[1])
+        (event,) = trace("setarch", "-R", SUBJECT, "update")[1]
+        for flag, kept, dropped in (("--cause", "moved,unmapped", "discarded"), ("--min-size", "64K", "65537"),
+                                    ("--address", event["start"], event["end"]), ("--key", "05", "0x6")):
+            self.assertEqual((count(flag, kept), count(flag, dropped)), (1, 0), flag)
+
+    def test_events_and_names_have_the_host_and_the_rank(self):
+        run("run", "--json", scratch / "rank-%r", "--", SUBJECT, "update", env={"OMPI_COMM_WORLD_RANK": "3"})
+        (event,) = read(scratch / "rank-3")
+        self.assertEqual((event["host"], event["rank"], event["lkey"], event["rkey"]), (os.uname().nodename, 3, 5, 0))
 
     def test_a_programs_name_stays_text(self):
         odd = os.fsencode(scratch) + b"/a\x1b[31m\n\xff\"b"
@@ -128,8 +102,8 @@ class WithoutTheTool(unittest.TestCase):
         odd = os.fsencode(scratch) + "/é\\\x1b\"".encode() + b"\xff\xed\xa0\x80"
         shutil.copy(SUBJECT, odd)
         pid = self.preloaded(odd, "liburing", PINWATCH_TRACE="own-%r-%p-%%", SLURM_PROCID="7").stdout.split()[1]
-        (own,) = map(json.loads, (scratch / f"own-7-{pid}-%").read_text().splitlines())
-        (tools,) = trace(odd, "liburing")[1]
+        (own,) = read(scratch / f"own-7-{pid}-%")
+        (tools,) = trace(odd, "liburing", env={"SLURM_PROCID": "7"})[1]
         self.assertEqual((own.keys(), own["registration"].keys()), (tools.keys(), tools["registration"].keys()))
         self.assertEqual((own["cause"], size(own), own["pid"]), ("unmapped", 65536, int(pid)))
         self.assertEqual(own["stack"][0], {name: tools["stack"][0][name] for name in ("module", "offset")})
@@ -137,7 +111,7 @@ class WithoutTheTool(unittest.TestCase):
     def test_processes_add_to_one_file(self):
         for _ in range(2):
             self.preloaded(SUBJECT, "liburing", PINWATCH_TRACE="shared.jsonl")
-        self.assertEqual(len({json.loads(line)["pid"] for line in (scratch / "shared.jsonl").read_text().splitlines()}), 2)
+        self.assertEqual(len({event["pid"] for event in read(scratch / "shared.jsonl")}), 2)
 
     def test_a_file_that_cannot_be_written_is_named_once(self):
         self.assertEqual(self.preloaded(SUBJECT, "liburing", PINWATCH_TRACE="no/such").stderr.count("PINWATCH_TRACE"), 1)
@@ -168,13 +142,16 @@ class BadInput(unittest.TestCase):
     def refused(self, status, message, *words, env=None):
         result = run(*words, env=env)
         self.assertEqual((result.returncode, result.stdout), (status, ""))
-        self.assertRegex(result.stderr, rf"\Apinwatch: .*{message}.*\n\Z")
+        self.assertRegex(unwrapped(result.stderr), rf"\Apinwatch: .*{message}")
+        self.assertEqual(result.stderr.count("pinwatch: "), 1)
 
     def test_usage(self):
         self.refused(2, "usage")
         self.refused(2, "usage", "run")
         self.refused(2, "usage", "run", "--")
         self.refused(2, "walk", "walk")
+        for flag, value in (("--cause", "lost"), ("--key", "-1"), ("--address", "zz"), ("--min-size", "1X"), ("--error-exitcode", "0")):
+            self.refused(2, flag, "run", f"{flag}={value}", "--", "echo", "ran")
         self.refused(2, "--bogus", "run", "--bogus", "--", "echo", "ran")
         self.refused(2, "--json", "run", "--json", "--", "echo", "ran")
 

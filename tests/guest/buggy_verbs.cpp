@@ -1,0 +1,43 @@
+// A plain libibverbs program with the bug that its argument names, or with none.
+#include <sys/mman.h>
+
+#include <cstdio>
+
+#include "examples/loopback/verbs.h"
+
+int main(int argc, char** argv) try {
+  constexpr size_t kPage = 4096;
+  const std::string bug = argc > 1 ? argv[1] : "";
+  const auto device = loopback::Verbs::open();
+  const loopback::Link link(device->domain(), 4);
+  void* buffer =
+      mmap(nullptr, 2 * kPage, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const unsigned access = IBV_ACCESS_LOCAL_WRITE;
+  ibv_mr* region = nullptr;
+  for (int round = 0; round < (bug == "repeat" ? 20 : 1); ++round) {
+    if (region != nullptr) ibv_dereg_mr(region);
+    region = ibv_reg_mr(device->domain(), buffer, 2 * kPage, access);  // the registering line
+  }
+  const auto start = reinterpret_cast<uintptr_t>(buffer);
+  ibv_sge to{start + (bug == "stale_receive" ? 0 : kPage), 8, region->lkey};
+  ibv_sge from{start + (bug == "stale_send" ? 0 : kPage), 8, region->lkey};
+  if (bug.starts_with("stale") || bug == "other_half") munmap(buffer, kPage);  // the releasing line
+
+  ibv_recv_wr receive{0, nullptr, &to, 1};
+  ibv_recv_wr* bad_receive = nullptr;
+  ibv_post_recv(link.far.pair.get(), &receive, &bad_receive);  // the stale_receive line
+  ibv_send_wr send{};
+  send.sg_list = &from;
+  send.num_sge = 1;
+  send.opcode = IBV_WR_SEND;
+  ibv_send_wr* bad_send = nullptr;
+  ibv_post_send(link.near.pair.get(), &send, &bad_send);  // the stale_send line
+  ibv_wc completion{};
+  while (ibv_poll_cq(link.far.completions.get(), 1, &completion) != 1) {
+  }
+  if (bug != "leak") ibv_dereg_mr(region);
+  return completion.status == IBV_WC_SUCCESS ? 0 : 1;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 2;
+}

@@ -1,0 +1,30 @@
+"""`pinwatch doctor`. tests/guest has it with a device."""
+import json
+import subprocess
+import unittest
+
+from installed import BUILD, run, tool, unwrapped
+
+
+class Doctor(unittest.TestCase):
+    def test_each_choice_of_sources_is_its_rung(self):
+        if not json.loads(run("doctor", "--json").stdout)["checks"]["userfaultfd"]["ok"]:
+            self.skipTest("the kernel refuses userfaultfd")
+        for sources in ("both", "hooks", "kernel", "none"):
+            found = json.loads(run("doctor", "--json", env={"PINWATCH_SOURCES": sources}).stdout)
+            self.assertEqual(found["rung"], sources)
+            self.assertEqual("PINWATCH_SOURCES" in str(found["checks"]), sources != "both")
+
+    def test_it_names_what_a_container_refuses(self):
+        def doctor(*flags):
+            return subprocess.run([BUILD / "tests/without", tool, "doctor", *flags], capture_output=True, text=True, check=True).stdout
+        found = json.loads(doctor("--json"))
+        self.assertEqual(found["rung"], "hooks")
+        for name in ("userfaultfd", "membarrier", "io_uring"):
+            self.assertFalse(found["checks"][name]["ok"])
+            self.assertIn(found["checks"][name]["advice"], unwrapped(doctor()))
+        self.assertIn("seccomp", found["checks"]["userfaultfd"]["advice"])
+
+
+if __name__ == "__main__":
+    unittest.main()

@@ -1,0 +1,147 @@
+"""`pinwatch report`."""
+import html.parser
+import json
+import re
+import subprocess
+import unittest
+from pathlib import Path
+
+from installed import BUILD, SUBJECT, line_of, run, scratch, tool, unwrapped
+
+SAMPLE = Path(__file__).with_name("trace-version-1.jsonl")
+LINES = SAMPLE.read_bytes().splitlines()
+
+
+def report(contents, *flags):
+    (scratch / "given").write_bytes(contents)
+    return run("report", *flags, "given", cwd=scratch)
+
+
+def joined(lines):
+    return b"\n".join(lines) + b"\n"
+
+
+def changed(line, **fields):
+    return json.dumps({**json.loads(line), **fields}).encode()
+
+
+class Merging(unittest.TestCase):
+    def test_the_first_format_is_read_whole(self):
+        result = run("report", "--error-exitcode", "9", SAMPLE)
+        self.assertEqual((result.returncode, result.stderr), (9, ""))
+        self.assertRegex(unwrapped(result.stdout),
+                         r"error: a work request used lkey 0x101 after its memory was unmapped, 1 time posted at: #0 post at app.c:30 "
+                         r"released at: #0 release at app.c:20 registered at: #0 expose at app.c:10 .*peaked at 64 KiB in rank 0 "
+                         r".*summary: 1 registration, 1 invalidation \(1 unmapped; 1 in use\), 1 other release, 2 events lost")
+
+    def test_it_finds_what_run_found(self):
+        ran = run("run", "--quiet", "--json", scratch / "one", "--", SUBJECT, "liburing")
+        self.assertEqual(run("report", scratch / "one").stdout, ran.stderr)
+
+    def test_ranks_that_wrote_their_own_traces_are_named_and_merged(self):
+        for rank in "012":
+            subprocess.run([SUBJECT, "repeat"], cwd=scratch, check=True,
+                           env={"LD_PRELOAD": BUILD / "lib/libpinwatch-preload.so", "PINWATCH_TRACE": "r%r", "PMI_RANK": rank})
+        self.assertRegex(unwrapped(run("report", "r0", "r1", "r2", cwd=scratch).stdout),
+                         rf"again 57 times in 3 processes, .* #0 repeat at \S*subject.c:{line_of('the repeating line')} ")
+
+    def test_the_timeline_has_each_event_and_the_pinned_bytes(self):
+        report(joined(LINES), "--trace", "timeline")
+        events = json.loads((scratch / "timeline").read_text())["traceEvents"]
+        self.assertEqual([event["ph"] for event in events], list("MXCiiiiC"))
+        self.assertEqual([event["args"]["bytes"] for event in events if event["ph"] == "C"], [65536, 0])
+
+
+class Variants(unittest.TestCase):
+    def test_these_read_as_the_clean_file(self):
+        clean = report(joined(LINES), "--events").stdout
+        for name, contents in {
+            "CRLF": b"\r\n".join(LINES) + b"\r\n",
+            "byte order mark": b"\xef\xbb\xbf" + joined(LINES),
+            "blank lines": b"\n \r\n" + b"\n\n".join(LINES) + b"\n\t\n",
+            "no last newline": b"\n".join(LINES),
+            "unknown fields": joined(changed(line, later={"a": [1, None], "[[": '"' + "[" * 99}) for line in LINES),
+            "unknown types": joined([b'{"type":"later","version":1}', *LINES]),
+            "64 deep": joined([b'{"type":"later","a":' + b"[" * 63 + b"]" * 63 + b"}", *LINES]),
+        }.items():
+            result = report(contents, "--events")
+            self.assertEqual((result.returncode, result.stdout, result.stderr), (0, clean, ""), name)
+
+    def test_a_cut_off_last_line_costs_only_itself(self):
+        for length in (1, 40, len(LINES[1]) - 1):
+            result = report(joined(LINES) + LINES[1][:length])
+            self.assertEqual((result.returncode, result.stdout), (0, report(joined(LINES)).stdout))
+            self.assertRegex(result.stderr, rf"warning: given:{len(LINES) + 1}: .*cut off")
+
+    def test_any_other_bad_line_is_named_and_no_output_is_harmed(self):
+        (scratch / "old").write_text("kept")
+        for line, why in ((LINES[1][:40], "not valid JSON"), (b"[1]", "not a JSON object"), (b"{}", '"type" is missing'),
+                          (changed(LINES[1], start=4096), '"start" is not a string'), (changed(LINES[1], end="0x1g"), "hex string"),
+                          (changed(LINES[1], end="0x1"), "lies before"), (changed(LINES[1], pid=2**40), "too large"),
+                          (changed(LINES[1], stack=[3]), "not an object"), (changed(LINES[1], version=2), "newer pinwatch"),
+                          (b"[" * 65, "nested over 64"), (changed(LINES[1], a="x" * 2**20), "longer than 1 MiB")):
+            result = report(joined([LINES[0], b"", line, LINES[1]]), "--html", "old", "--trace", "old")
+            self.assertEqual((result.returncode, result.stdout), (125, ""), why)
+            self.assertRegex(result.stderr, rf"\Apinwatch: given:3: .*{why}")
+        self.assertEqual((scratch / "old").read_text(), "kept")
+
+    def test_an_endless_line_is_refused_at_once(self):
+        self.assertIn("/dev/zero:1: it is longer", run("report", "/dev/zero").stderr)
+
+    def test_a_trace_is_never_its_own_output_and_a_missing_one_is_named(self):
+        self.assertEqual(report(joined(LINES), "--html", "./given").returncode, 2)
+        self.assertEqual((scratch / "given").read_bytes(), joined(LINES))
+        for path in ("absent", "."):
+            self.assertIn(f"cannot read {path}", run("report", path, cwd=scratch).stderr)
+
+    def test_names_stay_text(self):
+        hostile = "<script>&\"'\x1b[31m\x9b\u202e"
+        stack = [{"module": hostile, "offset": "0x1", "function": "f", "file": hostile, "line": 1}]
+        result = report(joined(changed(line, stack=stack, host=hostile) for line in LINES), "--events", "--html", "page", "--trace", "timeline")
+        shown = "<script>&\"'\\x1b[31m\\u009b\\u202e"
+        self.assertIn(shown, result.stdout)
+        self.assertNotRegex(result.stdout, "[\x1b\x9b\u202e]")
+        self.assertIn(hostile, json.loads((scratch / "timeline").read_text())["traceEvents"][0]["args"]["name"])
+
+        class Page(html.parser.HTMLParser):
+            tags, text = [], ""
+            def handle_starttag(self, tag, attributes):
+                self.tags += [tag, *(name for name, _ in attributes)]
+            def handle_data(self, data):
+                self.text += data
+        page = Page()
+        page.feed((scratch / "page").read_text())
+        self.assertIn(shown, page.text)
+        self.assertIn("path", page.tags)
+        self.assertFalse({"script", "src", "href"} & set(page.tags))
+
+
+class AMillionEvents(unittest.TestCase):
+    def test_a_reader_that_is_stopped_holds_nobody_up_and_all_are_written_or_lost(self):
+        def total(rounds):
+            path = scratch / "flood"
+            script = 'kill -STOP $PPID; "$0" flood "$1"; kill -CONT $PPID'
+            run("run", "--all", "--quiet", "--json", path, "--", "sh", "-c", script, SUBJECT, str(rounds))
+            events = [json.loads(line) for line in path.read_text().splitlines()]
+            return sum(event.get("count", 1) for event in events), sum(event.get("count", 0) for event in events)
+        happened, lost = total(1000000)
+        self.assertEqual(happened - total(0)[0], 1000000)
+        self.assertIn(lost, range(1, happened))
+
+    def test_report_reads_them_in_bounded_memory(self):
+        # Every one is a leak with a new address, process and call site, so that each table fills.
+        line = (b'{"type":"registration","time_ns":%d,"pid":%d,"start":"0x%x000","end":"0x%x800","pins":true,"stack":[{"offset":"0x1",'
+                b'"file":"f","line":%d}],"registration":{"kind":"verbs","start":"0x0","end":"0x1"}}\n')
+        def peak_kib(count):
+            with subprocess.Popen([tool, "report", "-"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+                for index in range(1, count + 1):
+                    process.stdin.write(line % (index, index % 5000, index, index, index))
+                process.stdin.flush()
+                peak = int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
+                self.assertIn(b"summary: %d registrations" % count, process.communicate()[0])
+            return peak
+        self.assertLess(peak_kib(1000000), min(1.5 * peak_kib(400000), 200 << 10))
+
+
+if __name__ == "__main__":
+    unittest.main()
