@@ -53,7 +53,7 @@ class Live(unittest.TestCase):
     def test_it_ends_with_the_process(self):
         watcher = self.attach()
         self.expect_a_clean_end()
-        self.assertIn("3 invalidations", watcher.communicate(timeout=60)[0])
+        self.assertIn("4 invalidations", watcher.communicate(timeout=60)[0])  # the last is of the buffer that it kept
 
     def test_a_killed_tool_leaves_the_program_alone_and_its_place_free(self):
         watcher = self.attach()
