@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <cerrno>
 #include <span>
 
 #include "adapters/preload/registrations.h"
@@ -46,7 +47,12 @@ int check_and_post(Queue* queue, Request* first, Request** refused) {
       }
     }
   }
-  return (provider_of(queue->context)->*Original)(queue, first, refused);
+  const Provider* provider = provider_of(queue->context);
+  if (provider == nullptr) {  // a context that the program made by copying another
+    *refused = first;
+    return EINVAL;
+  }
+  return (provider->*Original)(queue, first, refused);
 }
 
 }  // namespace

@@ -325,8 +325,9 @@ int register_memory(const MemoryRequest& request, ibv_mr*& region) {
 
 int deregister_memory(ibv_mr* region) {
   const NoCancellation no_cancellation;
-  const auto [registration, inherited] = find(region);
-  if (inherited) return 0;
+  const Found found = find(region);
+  if (found.inherited) return 0;
+  Registration* registration = found.registration;
   if (registration == nullptr) {
     Backing own{.own = region};
     return own.end();
@@ -357,8 +358,9 @@ int reregister_memory(ibv_mr* region, int flags, const MemoryRequest& changes) {
     return libibverbs::rereg_mr.get()(own, flags, changes.domain, changes.address, changes.length,
                                       static_cast<int>(changes.access));
   };
-  const auto [registration, inherited] = find(region);
-  if (inherited) return refuse_input(EACCES);
+  const Found found = find(region);
+  if (found.inherited) return refuse_input(EACCES);
+  Registration* registration = found.registration;
   if (registration == nullptr) return pass_on(region);
   deactivate(*registration);
   const MemoryRequest request = with_changes(registration->request, flags, changes);

@@ -84,7 +84,7 @@ def plot(results: Results, path: Path) -> None:
         "END",
         "set terminal svg size 860,460 font 'sans-serif,13' background 'white'",
         "set logscale x; set grid xtics ytics lc '#cccccc'; set border 1; set tics nomirror scale 0",
-        f"set yrange [{len(rows) - 0.5}:-0.5]; set key above horizontal",
+        f"set yrange [{len(rows) - 0.5}:-0.5]; set key at screen 0.93,0.99 right top horizontal maxrows 1; set tmargin 2",
         "set xlabel 'Nanoseconds for a round: less is better. Each peer is at its fastest version and monitor.' offset -14",
         "plot " + ", ".join(f"$data using {column}:0:ytic(1) {style} title '{family}'"
                             for column, (family, style) in enumerate(families.items(), 2)),

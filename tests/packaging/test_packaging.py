@@ -48,6 +48,7 @@ class Installed(unittest.TestCase):
         output("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", self.scratch / "packed")
         (deb,) = (self.scratch / "packed").glob("pinwatch_*.deb")
         self.assertRegex(output("dpkg-deb", "--field", deb, "Depends"), "libc6.*libdw1")
+        version = output("dpkg-deb", "--field", deb, "Version")
         output("dpkg-deb", "--extract", deb, self.scratch / "root")
         shutil.rmtree(self.scratch / "packed")
         prefix = self.scratch / "root/usr"
@@ -64,7 +65,7 @@ class Installed(unittest.TestCase):
         output(self.scratch / "user", env={"LD_LIBRARY_PATH": prefix / "lib"})
 
         tool = prefix / "bin/pinwatch"
-        self.assertEqual(output(tool, "--version"), f"pinwatch {output('dpkg-deb', '--field', deb, 'Version')}")
+        self.assertEqual(output(tool, "--version"), f"pinwatch {version}")
         pages = {page.name: output("groff", "-man", "-ww", "-Tascii", "-P-cbou", "-rHY=0", page) for page in prefix.glob("share/man/*/*")}
         self.assertNotRegex("".join(pages.values()), "(?m)^troff:")
         for command in ("run", "attach", "report", "top", "doctor"):
