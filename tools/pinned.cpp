@@ -45,7 +45,10 @@ bool is_the_systems(const Frame& frame) {
 Stack from_call_site(const Stack& stack) {
   auto first = std::find_if_not(stack.begin(), stack.end(), is_the_systems);
   if (first == stack.end()) first = stack.begin();
-  Stack kept(first, first + std::min<ptrdiff_t>(stack.end() - first, kMostFrames));
+  auto end =
+      std::find_if(first, stack.end(), [](const Frame& frame) { return frame.function == "main"; });
+  if (end != stack.end()) ++end;
+  Stack kept(first, first + std::min<ptrdiff_t>(end - first, kMostFrames));
   for (Frame& frame : kept) {
     for (std::string* name : {&frame.module, &frame.function, &frame.file}) {
       *name = name->substr(0, kLongestName);

@@ -39,7 +39,7 @@ class Processes {
   std::map<std::pair<std::string, int>, Process> all_;
 };
 
-// The frames from the first that is the program's own, or all of them if none is.
+// The frames up to main, from the first that is the program's own if one is.
 Stack from_call_site(const Stack& stack);
 
 }  // namespace pinwatch::tool

@@ -63,7 +63,7 @@ void Connection::expect_a_message() {
   check(-ibv_post_recv(id()->qp, &request, &refused), "ibv_post_recv");
 }
 
-void Connection::run(ibv_send_wr request, const pinwatch_chain& before) {
+void Connection::run(ibv_send_wr request, const pinwatch_chain& before) const {
   request.send_flags = IBV_SEND_SIGNALED;
   if (before.last != nullptr) before.last->next = &request;
   ibv_send_wr* refused = nullptr;

@@ -30,7 +30,7 @@ class Connection {
   [[nodiscard]] pinwatch_pool* pool() const { return pool_.get(); }
 
   // Posts the chain and then the request, and waits for that.
-  void run(ibv_send_wr request, const pinwatch_chain& before = {});
+  void run(ibv_send_wr request, const pinwatch_chain& before = {}) const;
 
   // With `invalidate` it takes that key of the peer's back.
   void send(const Message& message, const pinwatch_chain& before = {}, uint32_t invalidate = 0);

@@ -37,6 +37,9 @@ class Findings(unittest.TestCase):
         self.expect("repeat", r"warning: the same buffers were registered again 19 times, which took [1-9][\d.]* [um]s "
                     + self.at("registered", "the repeating line"))
 
+    def test_a_stack_ends_at_main(self):
+        self.expect("repeat", r"warning: the same buffers .* main at \S*subject.c:\d+ To do:")
+
     def test_the_peak_against_the_limit(self):
         self.expect("greedy", r"warning: pinned memory peaked at 1\.5\d* MiB in pid \d+.*, 8\d % of the memlock limit of 1.75 MiB "
                     + self.at("reached", "the greedy line"))
