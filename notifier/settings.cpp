@@ -68,8 +68,9 @@ bool read_bytes(std::string_view text, size_t& bytes) {
   if (text.empty()) return true;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), bytes);
   std::string_view unit(end, text.end());
-  const size_t letter = unit.empty() ? unit.npos : std::string_view("KMGTkmgt").find(unit[0]);
-  const size_t shift = letter != unit.npos ? 10 * (letter % 4 + 1) : 0;
+  constexpr std::string_view kLetters = "KMGTkmgt";
+  const size_t letter = kLetters.find_first_of(unit.substr(0, 1));
+  const size_t shift = letter < kLetters.size() ? 10 * (letter % 4 + 1) : 0;
   if (shift != 0) unit.remove_prefix(1);
   if (error != std::errc() || bytes == 0 || bytes > SIZE_MAX >> shift) return false;
   bytes <<= shift;

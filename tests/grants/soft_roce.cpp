@@ -72,7 +72,7 @@ class SoftRoce final : public Fabric {
   static constexpr uint32_t kDepth = 256;
 
   loopback::Owned<ibv_mr> register_peers() {
-    return {ibv_reg_mr(domain_, peers_.at(), kPage, IBV_ACCESS_REMOTE_READ), ibv_dereg_mr};
+    return {ibv_reg_mr(domain_, peers_.at(), kPage, int{IBV_ACCESS_REMOTE_READ}), ibv_dereg_mr};
   }
 
   std::unique_ptr<loopback::Verbs> device_;

@@ -69,7 +69,7 @@ TEST_F(Linger, AKeyThatIsStillHeldIsRevokedToo) {
 }
 
 TEST_F(Linger, RemoteWriteStillNeedsLocalWrite) {
-  EXPECT_EQ(ibv_reg_mr(device->domain(), pages.at(), kPage, IBV_ACCESS_REMOTE_WRITE), nullptr);
+  EXPECT_EQ(ibv_reg_mr(device->domain(), pages.at(), kPage, int{IBV_ACCESS_REMOTE_WRITE}), nullptr);
 }
 
 using Limit = Mode;

@@ -6,8 +6,8 @@
 
 int main(int /*argc*/, char** argv) try {
   using namespace pinwatch::test;  // NOLINT(google-build-using-namespace)
-  for (const uint32_t number : {SYS_userfaultfd, SYS_membarrier, SYS_io_uring_setup}) {
-    refuse(number);
+  for (const int number : {SYS_userfaultfd, SYS_membarrier, SYS_io_uring_setup}) {
+    refuse(static_cast<uint32_t>(number));
   }
   refuse_with(SYS_ioctl, 1, USERFAULTFD_IOC_NEW);
   return execv(argv[1], argv + 1);
