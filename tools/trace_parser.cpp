@@ -72,7 +72,7 @@ uint64_t address(const Json& object, const char* name) {
     const auto [stop, error] = std::from_chars(digits.data() + 2, end, value, 16);
     if (error == std::errc() && stop == end) return value;
   }
-  throw BadLine(fmt::format("\"{}\" is not a hex string such as \"0x1000\"", name));
+  throw BadLine(fmt::format(R"("{}" is not a hex string such as "0x1000")", name));
 }
 
 Range range(const Json& object) {
