@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "tools/sums.h"
 #include "tools/text.h"
 
 namespace pinwatch::tool {
@@ -21,11 +22,6 @@ constexpr const char* kJemallocSetting =
     "MALLOC_CONF=dirty_decay_ms:-1,muzzy_decay_ms:-1,oversize_threshold:0";
 
 bool is_the_programs(Kind kind) { return kind == Kind::kVerbs || kind == Kind::kIoUring; }
-
-template <class Number>
-void add_at_most(Number& sum, Number more) {
-  sum += std::min(more, std::numeric_limits<Number>::max() - sum);
-}
 
 // A library has another address in each process, but the same offsets.
 std::string site_of(const Stack& stack) {

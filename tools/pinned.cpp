@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include "tools/sums.h"
 
 namespace pinwatch::tool {
 namespace {
@@ -74,7 +75,7 @@ Process& Processes::add(const Event& event) {
   if (event.type == Type::kDeregistration) {
     process.pinned -= std::min(process.pinned, bytes);
   } else {
-    process.pinned += std::min(bytes, UINT64_MAX - process.pinned);
+    add_at_most(process.pinned, bytes);
     process.memlock = event.cost.memlock;
   }
   if (process.pinned > process.peak) {

@@ -8,6 +8,7 @@
 #include <optional>
 
 #include "tools/failure.h"
+#include "tools/sums.h"
 #include "tools/text.h"
 
 namespace pinwatch::tool {
@@ -119,7 +120,7 @@ std::optional<Event> to_event(const Json& line, uint64_t& lost) {
   if (const int version = number(line, "version", 1); version > trace::kFileVersion) {
     throw BadLine(fmt::format("its format version is {}, which needs a newer pinwatch", version));
   }
-  if (type == "lost") lost += std::min(number<uint64_t>(line, "count"), UINT64_MAX - lost);
+  if (type == "lost") add_at_most(lost, number<uint64_t>(line, "count"));
   const auto* known = std::find(trace::kTypes.begin(), trace::kTypes.end(), type);
   if (known == trace::kTypes.end()) return std::nullopt;
   Event event;
