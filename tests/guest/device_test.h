@@ -6,6 +6,9 @@
 
 namespace pinwatch::test {
 
+constexpr unsigned kLocal = IBV_ACCESS_LOCAL_WRITE;
+constexpr unsigned kRemote = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
+
 class DeviceTest : public testing::Test {
  protected:
   void SetUp() override {

@@ -7,9 +7,6 @@
 namespace pinwatch::test {
 namespace {
 
-constexpr unsigned kLocal = IBV_ACCESS_LOCAL_WRITE;
-constexpr unsigned kRemote = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
-
 class Mode : public DeviceTest {
  protected:
   loopback::Owned<ibv_mr> reg(size_t page, size_t count, unsigned access) {

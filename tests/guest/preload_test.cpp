@@ -6,9 +6,6 @@
 namespace pinwatch::test {
 namespace {
 
-constexpr unsigned kLocal = IBV_ACCESS_LOCAL_WRITE;
-constexpr unsigned kRemote = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
-
 class Preload : public DeviceTest {
  protected:
   using Region = loopback::Owned<ibv_mr>;
