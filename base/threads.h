@@ -6,7 +6,7 @@
 
 namespace pinwatch {
 
-// Starts a detached thread that takes none of the program's signals.
+// Starts a detached thread that takes none of the program's signals, and waits until it runs.
 bool start_background_thread(const char* name, void (*run)());
 
 // How many of those are running. It is never too high.

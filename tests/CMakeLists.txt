@@ -27,7 +27,7 @@ function(python_test name script)
 endfunction()
 
 test_program(base-test
-  SOURCES base/mappings_test.cpp base/structures_test.cpp
+  SOURCES base/mappings_test.cpp base/structures_test.cpp base/threads_test.cpp
   LIBRARIES pinwatch_base ${rapidcheck_library})
 register_tests(base-test)
 

@@ -9,6 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <vector>
@@ -30,9 +31,31 @@ inline constexpr bool kSanitized = false;
 
 inline constexpr int kBothSources = PINWATCH_HAS_HOOKS | PINWATCH_HAS_KERNEL;
 
+inline bool other_threads_sleep() {
+  return std::ranges::all_of(
+      std::filesystem::directory_iterator("/proc/self/task"), [](const auto& task) {
+        std::string line;
+        std::getline(std::ifstream(task.path() / "stat"), line);
+        return task.path().filename() == std::to_string(gettid()) ||
+               line.find(") S ") != std::string::npos;
+      });
+}
+
+// A child inherits the locks of a sanitizer's allocator as they are, so the janitor must not be
+// freeing anything. It also sleeps between two chores, but for 1 ms only.
+inline void let_other_threads_finish() {
+  must(eventually([] {
+         if (!other_threads_sleep()) return false;
+         sys::sleep_for(5 * sys::kMillisecond);
+         return other_threads_sleep();
+       }),
+       "waiting for the other threads");
+}
+
 // The child starts with an empty notifier, and reads the environment afresh.
 template <class Body>
 void in_child(Body body) {
+  if (kSanitized) let_other_threads_finish();
   std::fflush(nullptr);
   const pid_t child = fork();
   must(child >= 0, "fork");
