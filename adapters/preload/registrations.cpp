@@ -291,6 +291,15 @@ MemoryRequest with_changes(MemoryRequest request, int flags, const MemoryRequest
   return request;
 }
 
+// For a region with no registration of its own to change. On failure it keeps what it had.
+int replace(Backing& backing, int flags, const MemoryRequest& request) {
+  if ((flags & ~IBV_REREG_MR_FLAGS_SUPPORTED) != 0) return -EINVAL;
+  Backing fresh;
+  if (const int error = back(request, fresh)) return error;
+  std::exchange(backing, fresh).end();
+  return 0;
+}
+
 int refuse_input(int error) {
   errno = error;
   return IBV_REREG_MR_ERR_INPUT;
@@ -368,13 +377,12 @@ int reregister_memory(ibv_mr* region, int flags, const MemoryRequest& changes) {
   int result = 0;
   if (backing.own != nullptr) {
     result = pass_on(backing.own);
-  } else if ((flags & ~IBV_REREG_MR_FLAGS_SUPPORTED) != 0) {
-    return refuse_input(EINVAL);
-  } else {
-    // There is no registration of its own to change, so it gets a new one.
-    backing = {};
-    if (const int error = back(request, backing)) return refuse_input(-error);
-    registration->backing.end();
+  } else if (const int error = replace(backing, flags, request)) {
+    result = refuse_input(-error);
+    if (backing.lease.region == nullptr) {  // it stays revoked, and the trace has seen its end
+      registration->traced.reset();
+      return result;
+    }
   }
   const int error = errno;
   activate(*registration, result == 0 ? request : registration->request, backing,

@@ -65,6 +65,21 @@ TEST_F(Linger, AKeyThatIsStillHeldIsRevokedToo) {
   EXPECT_EQ(write(0, region->rkey), IBV_WC_REM_ACCESS_ERR);
 }
 
+TEST_F(Linger, AKeyIsStillRevokedAfterARefusedChange) {
+  munmap(pages.at(8), kPage);
+  for (const int flags : {int{IBV_REREG_MR_CHANGE_TRANSLATION}, 1 << 20}) {
+    const auto region = reg(0, 1, kRemote);
+    EXPECT_EQ(ibv_rereg_mr(region.get(), flags, nullptr, pages.at(8), kPage, 0),
+              IBV_REREG_MR_ERR_INPUT);
+    EXPECT_EQ(write(0, region->rkey), IBV_WC_SUCCESS);
+    munmap(pages.at(), kPage);
+    EXPECT_EQ(write(0, region->rkey), IBV_WC_REM_ACCESS_ERR);
+    EXPECT_EQ(ibv_rereg_mr(region.get(), flags, nullptr, pages.at(8), kPage, 0),
+              IBV_REREG_MR_ERR_INPUT);
+    map_again(pages.at(), kPage);
+  }
+}
+
 TEST_F(Linger, RemoteWriteStillNeedsLocalWrite) {
   EXPECT_EQ(ibv_reg_mr(device->domain(), pages.at(), kPage, int{IBV_ACCESS_REMOTE_WRITE}), nullptr);
 }
