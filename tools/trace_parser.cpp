@@ -174,6 +174,10 @@ uint64_t parse_trace(const std::string& path, const std::function<void(Event&)>&
       check_depth(*line);
       const Json parsed = Json::parse(*line, nullptr, false);
       if (parsed.is_discarded()) {
+        // A whole file of such lines would pass for one that is cut off.
+        if (line->find('\r') < line->find_last_not_of(" \t\r\n")) {
+          throw BadLine("its lines end in CR alone, where JSON Lines needs LF or CRLF");
+        }
         if (!is_cut_off(*line)) throw BadLine("it is not valid JSON");
         say(fmt::format("warning: {}:{}: the last line is cut off, and was left out", path,
                         number));

@@ -73,6 +73,12 @@ class Variants(unittest.TestCase):
             self.assertEqual((result.returncode, result.stdout), (0, report(joined(LINES)).stdout))
             self.assertRegex(result.stderr, rf"warning: given:{len(LINES) + 1}: .*cut off")
 
+    def test_lines_that_end_in_cr_alone_do_not_pass_for_one_that_is_cut_off(self):
+        for between in (b"\r", b"\r\r", b" \r "):
+            result = report(between.join(LINES) + between)
+            self.assertEqual((result.returncode, result.stdout), (125, ""))
+            self.assertRegex(result.stderr, r"\Apinwatch: given:1: .*CR alone")
+
     def test_any_other_bad_line_is_named_and_no_output_is_harmed(self):
         (scratch / "old").write_text("kept")
         for line, why in ((LINES[1][:40], "not valid JSON"), (b"[1]", "not a JSON object"), (b"{}", '"type" is missing'),
