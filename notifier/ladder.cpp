@@ -50,6 +50,16 @@ void drop_descriptors() {
   trace::attach(settings.trace_file);
 }
 
+// The kernel lets a releasing thread go on before its event is in the trace. The wait has an end,
+// because the backlog may be waiting for a thread that is suspended, or for this one.
+[[gnu::destructor]] void unload() {
+  if (trace::active()) {
+    process.gate.wait_for_reader();
+    sys::poll_until(100 * sys::kMillisecond, [] { return !process.gate.has_backlog(); });
+  }
+  trace::file::finish();
+}
+
 // Each watch can split a mapping in three, so ours take an eighth of the limit at most.
 size_t split_budget() {
   size_t limit = 65530;

@@ -123,6 +123,7 @@ void arm_guard_within(Watch& watch, Range range) {
 }
 
 void disarm(Watch& watch) {
+  if (trace::active()) settle();  // or a release that has returned could go unreported
   if (!process.registry.unlist(watch)) return;
   const Survey memory = Survey::of(watch.range().pages());
   if (memory.all_mapped && !memory.unknown && memory.mappings.size() <= kLargestReleasedMapping) {

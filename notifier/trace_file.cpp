@@ -186,10 +186,6 @@ void drain() {
   }
 }
 
-[[gnu::destructor]] void unload() {
-  if (ring != nullptr) drain();
-}
-
 }  // namespace
 
 Ring* make_ring(const char* file_name) {
@@ -224,6 +220,10 @@ void start() {
   }
   drain();  // makes the file, or says why not
   start_background_thread("pinwatch-trace", keep_draining);
+}
+
+void finish() {
+  if (ring != nullptr) drain();
 }
 
 void wake() {

@@ -8,8 +8,9 @@ namespace pinwatch::trace::file {
 // At load. Null if there is no memory.
 Ring* make_ring(const char* file_name);
 
-// These two do nothing without such a ring. wake() is safe in a hook.
+// These do nothing without such a ring. wake() is safe in a hook.
 void start();
+void finish();
 void wake();
 
 }  // namespace pinwatch::trace::file

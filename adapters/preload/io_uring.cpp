@@ -22,7 +22,10 @@ struct Buffer final : Guard {
     trace::registered(shown, true);
     start(shown, false);
   }
-  ~Buffer() override { trace::deregistered(shown, true); }
+  ~Buffer() override {
+    stop();
+    trace::deregistered(shown, true);
+  }
   Buffer(const Buffer&) = delete;
   Buffer& operator=(const Buffer&) = delete;
 

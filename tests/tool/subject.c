@@ -1,6 +1,8 @@
 /* An unmodified program for the tool to watch. It does not link pinwatch. */
 #define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier) */
+#include <dirent.h>
 #include <liburing.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -65,6 +67,23 @@ static void pin_nearly_all(void) {
   free(ranges[1].iov_base);
 }
 
+/* From now on the other threads run only while this one waits. */
+static void outrun_other_threads(void) {
+  cpu_set_t one;
+  CPU_ZERO(&one);
+  CPU_SET((size_t)sched_getcpu(), &one);
+  DIR* threads = opendir("/proc/self/task");
+  check(threads == NULL);
+  for (const struct dirent* entry = NULL; (entry = readdir(threads)) != NULL;) {
+    const pid_t id = (pid_t)strtol(entry->d_name, NULL, 10);
+    const struct sched_param lowest = {0};
+    if (id == 0) continue;
+    check(sched_setaffinity(id, sizeof(one), &one));
+    if (id != gettid()) check(sched_setscheduler(id, SCHED_IDLE, &lowest));
+  }
+  closedir(threads);
+}
+
 int main(int argc, char** argv) {
   const char* how = argc > 1 ? argv[1] : "";
   if (strcmp(how, "flood") == 0) {
@@ -83,7 +102,9 @@ int main(int argc, char** argv) {
     pin(how, buffer);
     if (strcmp(how, "unregister") == 0) check(io_uring_unregister_buffers(&ring));
     if (strcmp(how, "exit") == 0) io_uring_queue_exit(&ring);
+    if (strncmp(how, "hasty", 5) == 0) outrun_other_threads();
     guilty_function(buffer);
+    if (strcmp(how, "hasty-unregister") == 0) check(io_uring_unregister_buffers(&ring));
   }
   return 0;
 }

@@ -54,6 +54,17 @@ class Events(unittest.TestCase):
         (event,) = trace(SUBJECT, "liburing", env={"PINWATCH_SOURCES": "kernel"})[1]
         self.assertEqual((event["source"], event["tid"], event["stack"]), ("kernel", 0, []))
 
+    def test_a_kernel_event_is_not_lost_to_what_the_program_does_next(self):
+        for how, expected in (("hasty-exit", ["invalidation"]), ("hasty-unregister", ["invalidation", "deregistration"])):
+            own = scratch / how
+            for _ in range(5):
+                trace(SUBJECT, how, env={"PINWATCH_SOURCES": "kernel"})
+                own.unlink(missing_ok=True)
+                subprocess.run([SUBJECT, how], check=True, capture_output=True, env={
+                    "LD_PRELOAD": BUILD / "lib/libpinwatch-preload.so", "PINWATCH_SOURCES": "kernel", "PINWATCH_TRACE": own})
+                for path in (scratch / "trace.jsonl", own):
+                    self.assertEqual([event["type"] for event in read(path, expected)], expected, how)
+
     def test_a_linked_programs_cache_is_reported_once(self):
         _, events = trace(BUILD / "examples/stale-demo", "pinwatch", flags=["--all"])
         self.assertEqual([event["type"] for event in events if size(event) == 256 << 10], ["invalidation"] * 3)
