@@ -24,6 +24,7 @@ inline constinit LazyFunction<decltype(ibv_dealloc_pd)> dealloc_pd{kLibrary, "ib
 inline constinit LazyFunction<decltype(ibv_close_device)> close_device{kLibrary,
                                                                        "ibv_close_device"};
 inline constinit LazyFunction<decltype(ibv_unimport_pd)> unimport_pd{kLibrary, "ibv_unimport_pd"};
+inline constinit LazyFunction<decltype(ibv_qp_to_qp_ex)> qp_to_qp_ex{kLibrary, "ibv_qp_to_qp_ex"};
 
 // All zero if the device does not answer. ibv_query_device_ex is inline, and would link us to the
 // library for its fallback.

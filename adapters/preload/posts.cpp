@@ -1,9 +1,10 @@
 #include "adapters/preload/posts.h"
 
+#include <algorithm>
 #include <array>
 #include <atomic>
-#include <cerrno>
 #include <span>
+#include <utility>
 
 #include "adapters/preload/registrations.h"
 #include "base/saved_errno.h"
@@ -13,19 +14,50 @@
 namespace pinwatch::preload {
 namespace {
 
-struct Provider {
-  std::atomic<const ibv_context*> device;  // stored last
-  decltype(ibv_context_ops::post_send) post_send;
-  decltype(ibv_context_ops::post_recv) post_recv;
-  decltype(ibv_context_ops::post_srq_recv) post_srq_recv;
-};
-constinit std::array<Provider, 256> providers{};
+// Puts a call of `Check` in front of a provider's function. Each function gets a detour of its own,
+// so nothing is kept for a device or a queue pair, and nothing has to be told when they go.
+template <auto Check, class Result, class... Arguments>
+class Detours {
+ public:
+  using Function = Result(Arguments...);
 
-Provider* provider_of(const ibv_context* device) {
-  auto* found = std::find_if(providers.begin(), providers.end(), [&](const Provider& provider) {
-    return provider.device.load() == device;
-  });
-  return found != providers.end() ? found : nullptr;
+  static void divert(Function*& place) {
+    static constexpr std::array kDetours = all(std::make_index_sequence<kFunctions>{});
+    const std::atomic_ref entry(place);
+    Function* const original = entry.load();
+    if (original == nullptr || std::ranges::count(kDetours, original) != 0) return;
+    for (size_t index = 0; index < kFunctions; ++index) {
+      Function* known = nullptr;
+      if (originals[index].compare_exchange_strong(known, original) || known == original) {
+        return entry.store(kDetours[index]);
+      }
+    }
+  }
+
+ private:
+  // A provider has one for each kind of queue pair at most.
+  static constexpr size_t kFunctions = 32;
+  static constinit inline std::array<std::atomic<Function*>, kFunctions> originals{};
+
+  [[gnu::noinline]] static Result check_and_call(Arguments... arguments, size_t index) {
+    {
+      const NoCancellation no_cancellation;
+      const SavedErrno saved;
+      notifier::settle();
+      Check(arguments...);
+    }
+    return originals[index].load()(arguments...);  // pairs with the exchange in divert()
+  }
+
+  template <size_t... Index>
+  static constexpr std::array<Function*, kFunctions> all(std::index_sequence<Index...> /*each*/) {
+    return {[](Arguments... arguments) { return check_and_call(arguments..., Index); }...};
+  }
+};
+
+template <auto Check, class Result, class... Arguments>
+void divert(Result (*&place)(Arguments...)) {
+  Detours<Check, Result, Arguments...>::divert(place);
 }
 
 bool reads_by_key(const ibv_send_wr& request) {
@@ -33,44 +65,37 @@ bool reads_by_key(const ibv_send_wr& request) {
 }
 bool reads_by_key(const ibv_recv_wr& /*request*/) { return true; }
 
-template <auto Provider::*Original, class Queue, class Request>
-int check_and_post(Queue* queue, Request* first, Request** refused) {
-  {
-    const NoCancellation no_cancellation;
-    const SavedErrno saved;
-    notifier::settle();
-    for (const Request* request = first; request != nullptr; request = request->next) {
-      if (!reads_by_key(*request) || request->num_sge <= 0) continue;
-      for (const ibv_sge& piece :
-           std::span(request->sg_list, static_cast<size_t>(request->num_sge))) {
-        check_use(queue->pd, piece);
-      }
-    }
+void check_pieces(const ibv_pd* domain, const ibv_sge* pieces, size_t count) {
+  for (const ibv_sge& piece : std::span(pieces, count)) check_use(domain, piece);
+}
+
+template <class Queue, class Request>
+void check_chain(Queue* queue, const Request* first, Request** /*refused*/) {
+  for (const Request* request = first; request != nullptr; request = request->next) {
+    if (!reads_by_key(*request) || request->num_sge <= 0) continue;
+    check_pieces(queue->pd, request->sg_list, static_cast<size_t>(request->num_sge));
   }
-  const Provider* provider = provider_of(queue->context);
-  if (provider == nullptr) {  // a context that the program made by copying another
-    *refused = first;
-    return EINVAL;
-  }
-  return (provider->*Original)(queue, first, refused);
+}
+
+void check_sge(const ibv_qp_ex* queue, uint32_t lkey, uint64_t address, uint32_t length) {
+  check_use(queue->qp_base.pd, {address, length, lkey});
+}
+
+void check_sge_list(const ibv_qp_ex* queue, size_t count, const ibv_sge* pieces) {
+  check_pieces(queue->qp_base.pd, pieces, count);
 }
 
 }  // namespace
 
-// A device that was closed leaves its entry to the next one at its address.
 void check_posts_of(ibv_context& device) {
-  ibv_context_ops& calls = device.ops;
-  const auto send = check_and_post<&Provider::post_send, ibv_qp, ibv_send_wr>;
-  if (calls.post_send == send) return;
-  Provider* provider = provider_of(&device);
-  if (provider == nullptr && (provider = provider_of(nullptr)) == nullptr) return;
-  provider->post_send = calls.post_send;
-  provider->post_recv = calls.post_recv;
-  provider->post_srq_recv = calls.post_srq_recv;
-  provider->device.store(&device);
-  calls.post_send = send;
-  calls.post_recv = check_and_post<&Provider::post_recv, ibv_qp, ibv_recv_wr>;
-  calls.post_srq_recv = check_and_post<&Provider::post_srq_recv, ibv_srq, ibv_recv_wr>;
+  divert<check_chain<ibv_qp, ibv_send_wr>>(device.ops.post_send);
+  divert<check_chain<ibv_qp, ibv_recv_wr>>(device.ops.post_recv);
+  divert<check_chain<ibv_srq, ibv_recv_wr>>(device.ops.post_srq_recv);
+}
+
+void check_posts_of(ibv_qp_ex& queue) {
+  divert<check_sge>(queue.wr_set_sge);
+  divert<check_sge_list>(queue.wr_set_sge_list);
 }
 
 }  // namespace pinwatch::preload

@@ -2,7 +2,9 @@
 #include <cerrno>
 
 #include "adapters/preload/blindness.h"
+#include "adapters/preload/posts.h"
 #include "adapters/preload/registrations.h"
+#include "adapters/preload/settings.h"
 #include "base/export.h"
 #include "base/range.h"
 #include "base/saved_errno.h"
@@ -77,6 +79,12 @@ PINWATCH_EXPORT int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, 
 
 PINWATCH_EXPORT int ibv_dereg_mr(ibv_mr* mr) {
   return with_errno([&] { return deregister_memory(mr); });
+}
+
+PINWATCH_EXPORT ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* qp) {
+  ibv_qp_ex* extended = libibverbs::qp_to_qp_ex.get()(qp);
+  if (extended != nullptr && settings().check_keys) check_posts_of(*extended);
+  return extended;
 }
 
 PINWATCH_EXPORT int ibv_dealloc_pd(ibv_pd* pd) {

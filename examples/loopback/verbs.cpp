@@ -71,12 +71,12 @@ void connect(ibv_qp* pair, uint32_t peer) {
 
 }  // namespace
 
-Link::Link(ibv_pd* domain, uint32_t depth) {
+Link::Link(ibv_pd* domain, uint32_t depth, uint64_t extended) {
   for (End* end : {&near, &far}) {
     end->completions =
         own(ibv_create_cq(domain->context, static_cast<int>(2 * depth), nullptr, nullptr, 0),
             ibv_destroy_cq, "ibv_create_cq");
-    ibv_qp_init_attr shape{};
+    ibv_qp_init_attr_ex shape{};
     shape.send_cq = shape.recv_cq = end->completions.get();
     shape.cap = {.max_send_wr = depth,
                  .max_recv_wr = depth,
@@ -84,7 +84,10 @@ Link::Link(ibv_pd* domain, uint32_t depth) {
                  .max_recv_sge = 1,
                  .max_inline_data = 0};
     shape.qp_type = IBV_QPT_RC;
-    end->pair = own(ibv_create_qp(domain, &shape), ibv_destroy_qp, "ibv_create_qp");
+    shape.comp_mask = IBV_QP_INIT_ATTR_PD | (extended != 0 ? IBV_QP_INIT_ATTR_SEND_OPS_FLAGS : 0);
+    shape.pd = domain;
+    shape.send_ops_flags = extended;
+    end->pair = own(ibv_create_qp_ex(domain->context, &shape), ibv_destroy_qp, "ibv_create_qp_ex");
   }
   connect(near.pair.get(), far.pair->qp_num);
   connect(far.pair.get(), near.pair->qp_num);

@@ -25,7 +25,8 @@ class Link {
     ibv_wc_status write(ibv_sge source, const void* target, uint32_t rkey) const;
   };
 
-  explicit Link(ibv_pd* domain, uint32_t depth = 1);
+  // `extended` is a mask of the operations that are to be posted by the ibv_wr_* calls.
+  explicit Link(ibv_pd* domain, uint32_t depth = 1, uint64_t extended = 0);
 
   End near;
   End far;

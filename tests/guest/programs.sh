@@ -71,16 +71,18 @@ names_line() {
 
 check_findings() {
   local checked=(bin/pinwatch run --check-keys --error-exitcode 9 --) bug
-  for bug in stale_send stale_receive; do
+  for bug in stale_send stale_receive stale_send_wr stale_send_wr_list; do
     shown "${checked[@]}" tests/buggy-verbs "$bug"
     (($? == 9)) && printed 'error: a work request used lkey' && names_line posted "$bug" &&
       names_line released releasing && names_line registered registering || return
+  done
+  for bug in other_half other_half_wr; do
+    shown "${checked[@]}" tests/buggy-verbs "$bug" && printed 'notice: memory was unmapped' && ! printed 'error:' || return
   done
   shown "${checked[@]}" tests/buggy-verbs leak && printed 'warning: 1 registration was never' &&
     names_line registered registering &&
     shown "${traced[@]}" tests/buggy-verbs repeat && printed 'warning: the same buffers were registered again 19 times' &&
     names_line registered registering &&
-    shown "${checked[@]}" tests/buggy-verbs other_half && printed 'notice: memory was unmapped' && ! printed 'error:' &&
     shown "${checked[@]}" tests/buggy-verbs none && ! printed '(error|warning):'
 }
 

@@ -32,13 +32,13 @@ inline constexpr bool kSanitized = false;
 inline constexpr int kBothSources = PINWATCH_HAS_HOOKS | PINWATCH_HAS_KERNEL;
 
 inline bool other_threads_sleep() {
-  return std::ranges::all_of(
-      std::filesystem::directory_iterator("/proc/self/task"), [](const auto& task) {
-        std::string line;
-        std::getline(std::ifstream(task.path() / "stat"), line);
-        return task.path().filename() == std::to_string(gettid()) ||
-               line.find(") S ") != std::string::npos;
-      });
+  return std::ranges::all_of(std::filesystem::directory_iterator("/proc/self/task"),
+                             [](const auto& task) {
+                               std::string line;
+                               std::getline(std::ifstream(task.path() / "stat"), line);
+                               return task.path().filename() == std::to_string(gettid()) ||
+                                      line.find(") S ") != std::string::npos;
+                             });
 }
 
 // A child inherits the locks of a sanitizer's allocator as they are, so the janitor must not be
