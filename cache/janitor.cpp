@@ -22,6 +22,7 @@ struct State {
   Condition left;
   List<Chore, &Chore::link> chores;
   bool started = false;
+  std::atomic<bool> has_heap{false};
   std::atomic<bool> exiting{false};
   std::atomic<bool> tending{false};
 };
@@ -45,8 +46,18 @@ void for_each_chore(Visit visit) {
 
 PINWATCH_THREAD_LOCAL bool is_janitor = false;
 
+// Backends allocate, and an allocator maps a heap at a thread's first call. Left until the first
+// deregistration, that would land in the hole that the program has just made, and may be about to
+// fill with MAP_FIXED.
+void make_heap() {
+  void* volatile block = std::malloc(1);
+  std::free(block);
+  state.has_heap.store(true);  // pairs with the load in add()
+}
+
 void work() {
   is_janitor = true;
+  make_heap();
   sys::Nanos due = sys::kNever;
   while (true) {
     state.doorbell.wait(due);
@@ -93,6 +104,8 @@ bool add(Chore& chore) {
   if (!state.started) {
     state.started = start_background_thread("pinwatch-tidy", work);
     if (!state.started) return false;
+    // Not for ever: the allocator may want a lock that our caller holds, such as the loader's.
+    sys::poll_until(sys::kSecond, [] { return state.has_heap.load(); });
     std::atexit(stop);
     if (trace::own_status() != nullptr) start_background_thread("pinwatch-status", answer_tools);
   }

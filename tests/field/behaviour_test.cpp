@@ -42,6 +42,17 @@ TEST_F(Behaviour, FailedCallsGiveTheKernelsErrors) {
   EXPECT_EQ(posix_madvise(pages.at() + 1, kPage, MADV_FREE), EINVAL);
 }
 
+// The backend frees memory as it deregisters, and glibc maps 128 MiB at a thread's first call.
+TEST_F(Behaviour, TheJanitorLeavesAHoleForTheProgramToFill) {
+  if (kSanitized) GTEST_SKIP() << "a sanitizer maps memory of its own at any time";
+  constexpr size_t kBytes = 256 * kMiB;
+  char* buffer = map(nullptr, kBytes);
+  cache.key(buffer, 1, PINWATCH_REMOTE_WRITE);
+  munmap(buffer, kBytes);
+  ASSERT_TRUE(eventually([&] { return cache.live() == 0; }));
+  munmap(map_again(buffer, kBytes), kBytes);
+}
+
 TEST_F(Behaviour, AWatchGoesOnAfterACallThatFailed) {
   SKIP_WITHOUT(kBothSources);
   const Notifier notifier;
