@@ -1,6 +1,8 @@
 // The cache on a real verbs device, between two queue pairs.
 #include <malloc.h>
 
+#include <vector>
+
 #include "tests/guest/device_test.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
@@ -76,12 +78,15 @@ TEST_F(VerbsCache, AnOldKeyFailsAfterFreeAndFence) {
 TEST_F(VerbsCache, AnOldKeyFailsAfterAHalfSizeBlockTookTheAddress) {
   open();
   const auto [address, rkey] = expose_and_free(4 * kMiB);
-  const std::unique_ptr<char, void (*)(void*)> half(static_cast<char*>(std::calloc(1, 2 * kMiB)),
-                                                    std::free);
-  ASSERT_TRUE(
-      Range::clamped(address, 4 * kMiB).contains(Range::clamped(address_of(half.get()), 4)));
+  // A gap that was too small for the whole block may take a half first.
+  std::vector<std::unique_ptr<char, void (*)(void*)>> halves;
+  char* half = nullptr;
+  while (!Range::clamped(address, 4 * kMiB).contains(Range::clamped(address_of(half), 4))) {
+    ASSERT_LT(halves.size(), 16U) << "no block took the address";
+    half = halves.emplace_back(static_cast<char*>(std::calloc(1, 2 * kMiB)), std::free).get();
+  }
   ASSERT_EQ(pinwatch_fence(cache), 0);
-  EXPECT_EQ(device->write_as_peer(half.get(), rkey, "late"), IBV_WC_REM_ACCESS_ERR);
+  EXPECT_EQ(device->write_as_peer(half, rkey, "late"), IBV_WC_REM_ACCESS_ERR);
   EXPECT_EQ(*half, 0);
 }
 
