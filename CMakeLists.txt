@@ -39,8 +39,17 @@ target_include_directories(pinwatch PUBLIC
 set_target_properties(pinwatch PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 pinwatch_interposing_library(pinwatch ${PROJECT_SOURCE_DIR}/cmake/libpinwatch.map)
 
+# Only the hooks can be interposed. So a second copy of the library keeps to its own state, and
+# our own calls of free still reach the program's allocator.
+file(READ hooks/symbols.h hook_names)
+string(REGEX MATCHALL "\"[a-z0-9_]+\"" hook_names "${hook_names}")
+file(CONFIGURE OUTPUT hooks.list CONTENT "{ ${hook_names}; };\n")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS hooks/symbols.h)
+target_link_options(pinwatch PRIVATE LINKER:--dynamic-list=${PROJECT_BINARY_DIR}/hooks.list)
+
 add_subdirectory(adapters/preload)
-if(PINWATCH_BUILD_TOOL OR PINWATCH_BUILD_TESTS)
+# No test under a sanitizer runs the tool.
+if(PINWATCH_BUILD_TOOL OR (PINWATCH_BUILD_TESTS AND NOT PINWATCH_SANITIZE))
   add_subdirectory(tools)
 endif()
 if(PINWATCH_BUILD_EXAMPLES OR PINWATCH_BUILD_TESTS)

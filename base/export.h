@@ -3,5 +3,5 @@
 // Marks what a shared library of the project exports. Everything else is hidden.
 #define PINWATCH_EXPORT __attribute__((visibility("default")))
 
-// The other TLS models allocate on a thread's first access, which a hook must not do.
+// For the preload only, which is loaded with the program. libpinwatch.so uses base/per_thread.h.
 #define PINWATCH_THREAD_LOCAL __attribute__((tls_model("initial-exec"))) constinit thread_local

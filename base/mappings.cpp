@@ -1,6 +1,7 @@
 #include "base/mappings.h"
 
 #include <linux/ioctl.h>
+#include <sys/sysmacros.h>
 
 #include <cerrno>
 #include <charconv>
@@ -36,6 +37,14 @@ Backing classify(std::string_view name, const Mapping& mapping) {
   const bool device = !name.starts_with('/') || name.starts_with("/dev/") ||
                       name.starts_with("/sys/") || name.starts_with("/dmabuf");
   return device ? Backing::kDevice : Backing::kFile;
+}
+
+void describe_file(std::string_view name, uint64_t major, uint64_t minor, Mapping& mapping) {
+  mapping.backing = classify(name, mapping);
+  const bool may_be_on_disk = mapping.backing == Backing::kFile && !name.starts_with("/memfd:") &&
+                              !name.starts_with("/dev/");
+  mapping.device =
+      may_be_on_disk ? makedev(static_cast<unsigned>(major), static_cast<unsigned>(minor)) : 0;
 }
 
 std::string_view take_field(std::string_view& line, char separator) {
@@ -99,7 +108,8 @@ int MappingReader::query(uintptr_t address, Mapping& mapping) {
              .readable = (query.permissions & kReadable) != 0,
              .writable = (query.permissions & kWritable) != 0,
              .shared = (query.permissions & kShared) != 0};
-  mapping.backing = classify({buffer_.data(), std::max(query.name_size, 1U) - 1}, mapping);
+  describe_file({buffer_.data(), std::max(query.name_size, 1U) - 1}, query.device_major,
+                query.device_minor, mapping);
   return 0;
 }
 
@@ -134,9 +144,10 @@ int MappingReader::parse(uintptr_t address, Mapping& mapping) {
   mapping.writable = permissions.find('w') != std::string_view::npos;
   mapping.shared = permissions.ends_with('s');
   mapping.offset = to_number(take_field(line, ' '), 16);
-  take_field(line, ' ');  // the device
+  const uint64_t major = to_number(take_field(line, ':'), 16);
+  const uint64_t minor = to_number(take_field(line, ' '), 16);
   mapping.inode = to_number(take_field(line, ' '), 10);
-  mapping.backing = classify(line, mapping);
+  describe_file(line, major, minor, mapping);
   return 0;
 }
 

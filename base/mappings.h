@@ -21,6 +21,7 @@ struct Mapping {
   Range range;
   uint64_t inode = 0;
   uint64_t offset = 0;  // of range.start in the file
+  uint64_t device = 0;  // of the file system, for a file that may be on a disk; else 0
   Backing backing = Backing::kAnonymous;
   bool readable = false;
   bool writable = false;

@@ -44,7 +44,12 @@ class ThreadRecords {
   // Gives the record up when the calling thread ends. It may allocate, so no hook calls it.
   // It calls nothing that a sanitizer intercepts, so it may run before one knows of the thread.
   static void bind_to_this_thread(Record& record) {
-    if (has_key) pthread_setspecific(key, &record);
+    if (has_key.load()) pthread_setspecific(key, &record);
+  }
+
+  // The record that is bound to the calling thread, or null. In the child of a fork it is wiped.
+  static Record* own() {
+    return has_key.load() ? static_cast<Record*>(pthread_getspecific(key)) : nullptr;
   }
 
   [[nodiscard]] Record* first() const { return first_.load(); }
@@ -58,7 +63,7 @@ class ThreadRecords {
 
   static inline constinit pthread_once_t once = PTHREAD_ONCE_INIT;
   static inline constinit pthread_key_t key = 0;
-  static inline constinit bool has_key = false;
+  static inline constinit std::atomic<bool> has_key{false};  // publishes `key`
 
   std::atomic<Record*> first_{nullptr};
 };

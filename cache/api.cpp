@@ -6,6 +6,7 @@
 
 #include "base/sized_struct.h"
 #include "cache/handle.h"
+#include "notifier/bypass.h"
 #include "notifier/kernel_source.h"
 #include "notifier/ladder.h"
 
@@ -104,11 +105,15 @@ extern "C" {
 
 PINWATCH_EXPORT int pinwatch_features() {
   if (const int error = notifier::start()) return error;
+  notifier::rebind_new_objects();
   prepare_barrier();
   const bool kernel = notifier::kernel::alive();
-  const bool probes = kernel && notifier::process.gate.has(notifier::Gate::kAlwaysProbe);
-  return (notifier::process.has_hooks ? PINWATCH_HAS_HOOKS : 0) |
-         (kernel ? PINWATCH_HAS_KERNEL : 0) | (probes ? PINWATCH_ALWAYS_PROBES : 0) |
+  const bool probes = kernel && notifier::process.gate.hits_must_probe();
+  const bool hooks = notifier::process.has_hooks &&
+                     !notifier::process.gate.has(notifier::Gate::kHooksBypassed) &&
+                     (kernel || notifier::process.rebind_new_objects == nullptr);
+  return (hooks ? PINWATCH_HAS_HOOKS : 0) | (kernel ? PINWATCH_HAS_KERNEL : 0) |
+         (probes ? PINWATCH_ALWAYS_PROBES : 0) |
          (notifier::process.rebind_new_objects != nullptr ? PINWATCH_REBOUND : 0) |
          (has_membarrier() ? PINWATCH_HAS_MEMBARRIER : 0);
 }

@@ -1,3 +1,5 @@
+#include <sys/mman.h>
+
 #include <new>
 
 #include "base/range.h"
@@ -18,6 +20,19 @@ int supports_odp(void* context, uint32_t access) {
   return libibverbs::can_page(verbs.device, verbs.transports, access) ? 1 : 0;
 }
 
+// A cached region outlives its buffer, and a child must not lack whatever comes to lie there.
+bool may_keep_pins() {
+  return !libibverbs::protects_from_fork() || libibverbs::kernel_copies_pinned_pages();
+}
+
+// hugetlbfs takes advice only for whole huge pages.
+void give_back_to_children(const pinwatch_region& region) {
+  for (const size_t unit : {page_size(), size_t{2} << 20, size_t{1} << 30}) {
+    const Range pages = Range::clamped(address_of(region.address), region.length).aligned(unit);
+    if (sys::call(SYS_madvise, pages.start, pages.size(), MADV_DOFORK) != -EINVAL) return;
+  }
+}
+
 int register_range(void* context, pinwatch_region* region) {
   const unsigned paging = region->kind == PINWATCH_KIND_ODP ? IBV_ACCESS_ON_DEMAND : 0;
   ibv_mr* registered = nullptr;
@@ -25,6 +40,9 @@ int register_range(void* context, pinwatch_region* region) {
       static_cast<Verbs*>(context)->domain, region->address, region->length,
       address_of(region->address), region->access | paging, registered);
   if (error != 0) return error;
+  if (region->kind == PINWATCH_KIND_PINNED && libibverbs::protects_from_fork()) {
+    give_back_to_children(*region);
+  }
   region->lkey = registered->lkey;
   region->rkey = registered->rkey;
   region->handle = registered;
@@ -68,6 +86,7 @@ int use_verbs(ibv_pd* domain, Setup& setup) {
                    prefetch,
                    verbs->device.odp_caps.general_caps & IBV_ODP_SUPPORT_IMPLICIT};
   setup.domain = domain;
+  setup.may_keep_pins = may_keep_pins;
   setup.close_backend = [](void* context) { delete static_cast<Verbs*>(context); };
   return 0;
 }

@@ -43,7 +43,9 @@ class Cache final : public janitor::Chore {
   // slot may be left reserved, for try_any_slot() to clear: a call here would cost a stack frame.
   [[gnu::always_inline]] bool try_first_slot(uintptr_t start, size_t length, uint32_t access,
                                              pinwatch_lease& lease) {
-    ThreadSlots& thread = *own_slots;
+    const SlotDirectory::Entry& entry = slot_directory.own_entry();
+    if (!hot::equals(entry.thread, this_thread())) return false;
+    ThreadSlots& thread = *entry.slots;
     Slot& slot = thread.slots[0];
     if (!slot.is_free()) return false;
     auto& region = static_cast<Region&>(*table_.find_or_blank(key_of(start, access)));
@@ -78,6 +80,9 @@ class Cache final : public janitor::Chore {
 
   sys::Nanos tend() override;
   void shed(size_t bytes) override;
+  void shed_reserves() override { keys_.unpark_some(); }
+  size_t idle_bytes_in_budget() override;
+  void retire_idle_bytes(size_t bytes) override;
   void add_to(janitor::Totals& totals) override;
 
  private:
@@ -150,7 +155,10 @@ class Cache final : public janitor::Chore {
   struct Plan {
     Range pages;
     uint32_t access;
-    bool operator==(const Plan&) const = default;
+    size_t merge_credit = 0;
+    bool operator==(const Plan& other) const {
+      return pages == other.pages && access == other.access;
+    }
   };
   int miss(const Request& request, pinwatch_lease& lease);
   Plan plan(const Request& request, size_t alignment);
@@ -158,6 +166,8 @@ class Cache final : public janitor::Chore {
   int build_exact(Region& region, const Request& request);
   int build_uncached(Region& region, const Request& request);
   [[nodiscard]] bool can_page(const notifier::Survey& memory, uint32_t access) const;
+  [[nodiscard]] bool is_on_a_disk(const notifier::Survey& memory) const;
+  [[nodiscard]] bool may_keep_pinned(const notifier::Armed& armed) const;
   [[nodiscard]] bool prefers_paging(const notifier::Armed& armed) const;
   int register_as(pinwatch_kind kind, Region& region, const Request& request, Plan plan,
                   bool insist);
@@ -182,7 +192,10 @@ class Cache final : public janitor::Chore {
   int sweep(std::unique_lock<Lock>& guard, const Sweep& how);
   int deregister(std::unique_lock<Lock>& guard, Batch& batch);
   void wait_for_batches(sys::Nanos patience);
-  void make_room(const Region& incoming);
+  void leave_budget(Region& region);
+  void forget_registration(Region& region);
+  [[nodiscard]] bool expires(const Region& region) const;
+  void make_room(Region& incoming);
 
   // What a hit reads.
   RadixTable<pinwatch_region> table_;
@@ -209,10 +222,11 @@ class Cache final : public janitor::Chore {
   List<Batch, &Batch::link> batches_;
   Condition batch_done_;
   Amount registered_;  // includes what is about to be, and what is leaving
-  Amount leaving_;     // in batches
+  Amount kept_;        // the same without the transient regions
+  Amount leaving_;     // those of the kept ones that are in batches
   size_t bytes_by_age_ = 0;
   size_t counted_leases_ = 0;
-  size_t remote_regions_ = 0;
+  size_t expiring_regions_ = 0;
   size_t unwatched_remote_regions_ = 0;
   uint64_t batches_begun_ = 0;
   uint64_t scans_ = 0;

@@ -3,6 +3,7 @@
 #include <cerrno>
 #include <mutex>
 
+#include <bit>
 #include "base/saved_errno.h"
 #include "base/threads.h"
 #include "cache/janitor.h"
@@ -41,9 +42,8 @@ int FreshKeys::register_range(pinwatch_region& region) {
   if (!is_remote(region)) return call_register(region);
   const pinwatch_region wanted = region;
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
-    if (sys::now() < tries_until_.load(std::memory_order_relaxed)) {
-      if (const int error = park_repeats(region.access)) return error;
-    }
+    const bool after_trial = sys::now() < tries_until_.load(std::memory_order_relaxed);
+    if (const int error = after_trial ? park_repeats(wanted) : 0) return error;
     if (const int error = call_register(region)) return error;
     if (region.rkey == 0 || !quarantine_.holds(region.rkey)) return 0;
     if (call_deregister(region) != 0) {
@@ -53,6 +53,7 @@ int FreshKeys::register_range(pinwatch_region& region) {
       }
     }
     region = wanted;
+    if (after_trial) keys_go_by_size_.store(true, std::memory_order_relaxed);
     repeats_.fetch_add(1, std::memory_order_relaxed);
     tries_until_.store(sys::now() + quarantine_.duration(), std::memory_order_relaxed);
   }
@@ -68,17 +69,45 @@ int FreshKeys::deregister(const pinwatch_region& region) const {
   return error;
 }
 
+// False if there is no memory. The caller has reserved a record, which keeps the memory mapped.
+bool FreshKeys::place_trial(const pinwatch_region& wanted, pinwatch_region& trial) {
+  trial = {};
+  trial.address = own_page.data();
+  trial.length = page_size();
+  trial.access = wanted.access;
+  trial.kind = PINWATCH_KIND_UNCACHED;
+  if (!keys_go_by_size_.load(std::memory_order_relaxed) || wanted.address == nullptr) return true;
+  const size_t offset = address_of(wanted.address) % page_size();
+  const size_t order = std::bit_width(std::max(offset + wanted.length, page_size()) - 1);
+  const std::lock_guard guard(lock_);
+  if (order >= scratch_.size()) return false;
+  if (scratch_[order] == nullptr) scratch_[order] = map_private(size_t{1} << order);
+  trial.address = pointer_to(address_of(scratch_[order]) + offset);
+  trial.length = wanted.length;
+  if (wanted.kind == PINWATCH_KIND_ODP) trial.kind = PINWATCH_KIND_ODP;
+  return scratch_[order] != nullptr;
+}
+
+// Under the lock, or by the only user.
+void FreshKeys::drop_scratch() {
+  for (size_t order = 0; order < scratch_.size(); ++order) {
+    if (scratch_[order] != nullptr)
+      unmap_private(std::exchange(scratch_[order], {}), size_t{1} << order);
+  }
+}
+
+void FreshKeys::abandon() {
+  drop_scratch();
+  arena_.release();
+}
+
 // Ends with the driver about to give a key that is not in quarantine, if it goes by any rule.
-int FreshKeys::park_repeats(uint32_t access) {
+int FreshKeys::park_repeats(const pinwatch_region& wanted) {
   for (uint32_t previous = 0;;) {
     Parked* trial = reserve();
     if (trial == nullptr) return -ENOKEY;
-    trial->region = {};
-    trial->region.address = own_page.data();
-    trial->region.length = page_size();
-    trial->region.access = access;
-    trial->region.kind = PINWATCH_KIND_UNCACHED;
-    if (const int error = call_register(trial->region)) {
+    if (const int error =
+            place_trial(wanted, trial->region) ? call_register(trial->region) : -ENOMEM) {
       drop(*trial);
       return error;
     }
@@ -97,7 +126,7 @@ int FreshKeys::park_repeats(uint32_t access) {
   }
 }
 
-// Each counts as a page against RLIMIT_MEMLOCK.
+// Each counts as a page or more against RLIMIT_MEMLOCK.
 FreshKeys::Parked* FreshKeys::reserve() {
   const size_t most = std::min<size_t>(setup_.max_pinned_bytes / 4 / page_size(), 65536);
   const std::lock_guard guard(lock_);
@@ -109,7 +138,7 @@ FreshKeys::Parked* FreshKeys::reserve() {
 void FreshKeys::drop(Parked& reserved) {
   const std::lock_guard guard(lock_);
   pool_.give_back(&reserved);
-  --reserved_;
+  if (--reserved_ == 0) drop_scratch();
 }
 
 void FreshKeys::park(Parked& reserved, sys::Nanos duration) {
@@ -138,6 +167,7 @@ int FreshKeys::unpark(sys::Nanos due_by) {
       park(first, 0);
     } else {
       drop(first);
+      ++janitor::deregistrations;
     }
     guard.lock();
     --unparking_;

@@ -2,12 +2,16 @@
 // is in quarantine.
 //
 // The driver chooses a registration's key. If it repeats one, that registration is undone at once.
-// For the next quarantine's length, each is then preceded by a trial on a page of ours: a trial
+// For the next quarantine's length, each is then preceded by a trial on memory of ours: a trial
 // that draws a key in quarantine is parked, so that the driver has to find another.
+//
+// A trial takes one page. Some drivers, such as mlx5, keep their free keys by size. That shows when
+// a key repeats right after a good trial, and from then on a trial is as long as its registration.
 #pragma once
 
 #include <atomic>
 
+#include <array>
 #include "base/arena.h"
 #include "base/list.h"
 #include "base/lock.h"
@@ -27,11 +31,13 @@ class FreshKeys {
   int register_range(pinwatch_region& region);
   int deregister(const pinwatch_region& region) const;
   int unpark_all() { return unpark(sys::kNever); }
+  // For when locked memory is short. The keys stay in quarantine.
+  void unpark_some() { unpark(sys::kNever - 1); }
   // Returns when it is due again.
   sys::Nanos tend();
 
   void add_to(pinwatch_stats& stats);
-  void abandon() { arena_.release(); }
+  void abandon();
 
  private:
   struct Parked {
@@ -43,7 +49,9 @@ class FreshKeys {
 
   int call_register(pinwatch_region& region) const;
   int call_deregister(const pinwatch_region& region) const;
-  int park_repeats(uint32_t access);
+  int park_repeats(const pinwatch_region& wanted);
+  bool place_trial(const pinwatch_region& wanted, pinwatch_region& trial);
+  void drop_scratch();
   Parked* reserve();
   void drop(Parked& reserved);
   void park(Parked& reserved, sys::Nanos duration);
@@ -53,12 +61,15 @@ class FreshKeys {
   const Quarantine quarantine_;
   std::atomic<sys::Nanos> tries_until_{0};
   std::atomic<uint64_t> repeats_{0};
+  std::atomic<bool> keys_go_by_size_{false};
 
   Lock lock_;  // never held around the backend, and its holder takes no other
   Arena arena_;
   Pool<Parked> pool_{};
   List<Parked, &Parked::link> parked_;
   size_t reserved_ = 0;  // includes the parked
+  std::array<void*, 64>
+      scratch_{};  // by the logarithm of its size; all trials of a size pin the same
   size_t unparking_ = 0;
   Condition unparked_;
 };

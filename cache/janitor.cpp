@@ -6,7 +6,10 @@
 
 #include "base/arena.h"
 #include "base/lock.h"
+#include "base/per_thread.h"
+#include "base/saved_errno.h"
 #include "base/threads.h"
+#include "cache/pin_budget.h"
 #include "notifier/status.h"
 
 namespace pinwatch::cache::janitor {
@@ -25,6 +28,9 @@ struct State {
   std::atomic<bool> has_heap{false};
   std::atomic<bool> exiting{false};
   std::atomic<bool> tending{false};
+  std::atomic<uint64_t> rounds_begun{0};
+  std::atomic<uint64_t> rounds_ended{0};
+  std::atomic<uintptr_t> thread{0};
 };
 constinit ForkWiped<State> state;
 
@@ -44,8 +50,6 @@ void for_each_chore(Visit visit) {
   }
 }
 
-PINWATCH_THREAD_LOCAL bool is_janitor = false;
-
 // Backends allocate, and an allocator maps a heap at a thread's first call. Left until the first
 // deregistration, that would land in the hole that the program has just made, and may be about to
 // fill with MAP_FIXED.
@@ -56,26 +60,29 @@ void make_heap() {
 }
 
 void work() {
-  is_janitor = true;
+  state.thread.store(this_thread(), std::memory_order_relaxed);
   make_heap();
   sys::Nanos due = sys::kNever;
-  while (true) {
+  while (!background_threads_must_end()) {
     state.doorbell.wait(due);
     due = sys::kNever;
     // These two pair with stop(): it sees us tending, or we see it exiting.
     state.tending.store(true);
+    ++state.rounds_begun;
     if (!state.exiting.load()) {
       for_each_chore([&](Chore& chore) { due = std::min(due, chore.tend()); });
     }
     state.tending.store(false);
+    ++state.rounds_ended;
     state.urgent.wait(sys::now() + kRest);
   }
+  state.thread.store(0, std::memory_order_relaxed);
 }
 
 // A thread of its own, because only a tool wakes it, and through shared memory.
 void answer_tools() {
   trace::Status& status = *trace::own_status();
-  for (uint32_t asked = 0; !state.exiting.load();) {
+  for (uint32_t asked = 0; !state.exiting.load() && !background_threads_must_end();) {
     sys::call(SYS_futex, &status.asked, FUTEX_WAIT, asked, nullptr);
     asked = status.asked.load();
     Totals totals;
@@ -87,6 +94,12 @@ void answer_tools() {
     status.answered.store(asked);
     sys::sleep_for(20 * sys::kMillisecond);  // however often it is asked
   }
+}
+
+void wake_answerer() {
+  trace::Status& status = *trace::own_status();
+  ++status.asked;
+  sys::call(SYS_futex, &status.asked, FUTEX_WAKE, 1);
 }
 
 // The destructors that run next may take a backend's state with them. The kernel unpins the rest.
@@ -102,12 +115,14 @@ constinit std::atomic<uint64_t> deregistrations{0};
 bool add(Chore& chore) {
   const std::lock_guard guard(state.lock);
   if (!state.started) {
-    state.started = start_background_thread("pinwatch-tidy", work);
+    state.started = start_background_thread("pinwatch-tidy", work, hurry);
     if (!state.started) return false;
     // Not for ever: the allocator may want a lock that our caller holds, such as the loader's.
     sys::poll_until(sys::kSecond, [] { return state.has_heap.load(); });
     std::atexit(stop);
-    if (trace::own_status() != nullptr) start_background_thread("pinwatch-status", answer_tools);
+    if (trace::own_status() != nullptr) {
+      start_background_thread("pinwatch-status", answer_tools, wake_answerer);
+    }
   }
   chore.visitors = 0;  // a static one may have had some in the parent
   state.chores.append(chore);
@@ -128,10 +143,52 @@ void hurry() {
   state.urgent.ring();
 }
 
-bool is_this_thread() { return is_janitor; }
+bool is_this_thread() { return state.thread.load(std::memory_order_relaxed) == this_thread(); }
 
-void shed_everywhere(size_t bytes) {
-  for_each_chore([&](Chore& chore) { chore.shed(bytes); });
+void wait_for_a_round(sys::Nanos patience) {
+  const uint64_t begun = state.rounds_begun.load();
+  hurry();
+  if (!is_this_thread())
+    sys::poll_until(patience, [&] { return state.rounds_ended.load() > begun; });
+}
+
+bool enforce_pin_budget(size_t budget) {
+  bool retired = false;
+  for (size_t used = pin_budget::used().load(); used > budget;) {
+    const Chore* largest = nullptr;
+    size_t most = 0;
+    for_each_chore([&](Chore& chore) {
+      const size_t bytes = chore.idle_bytes_in_budget();
+      if (bytes > most) largest = &chore;
+      most = std::max(most, bytes);
+    });
+    for_each_chore([&](Chore& chore) {
+      if (&chore == largest) chore.retire_idle_bytes(used - budget);
+    });
+    if (const size_t before = std::exchange(used, pin_budget::used().load()); used >= before) break;
+    retired = true;
+  }
+  if (retired) wake();
+  return retired;
+}
+
+Eviction::Eviction(size_t bytes, Reserves reserves)
+    : needed_(bytes),
+      next_(bytes != 0 ? bytes : size_t{256} << 10),
+      reserves_(reserves),
+      seen_(deregistrations.load()) {}
+
+bool Eviction::make_room() {
+  const NoCancellation no_cancellation;
+  const SavedErrno saved;
+  if (++rounds_ > 64 || needed_ > pin_budget::enforced_memlock()) return false;
+  for_each_chore([&](Chore& chore) { chore.shed(next_); });
+  if (deregistrations.load() == seen_ && reserves_ == Reserves::kGiveUp) {
+    for_each_chore([](Chore& chore) { chore.shed_reserves(); });
+  }
+  next_ = std::min(next_, SIZE_MAX / 2) * 2;
+  const uint64_t now = deregistrations.load();
+  return std::exchange(seen_, now) != now;
 }
 
 }  // namespace pinwatch::cache::janitor

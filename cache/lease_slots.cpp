@@ -21,7 +21,10 @@ struct State {
 constinit ForkWiped<State> state;
 constinit ThreadSlots no_slots;
 
-[[gnu::constructor]] void load() { state.arm_wipe(); }
+[[gnu::constructor]] void load() {
+  state.arm_wipe();
+  slot_directory.arm_wipe();
+}
 
 // If two threads race here, either result only changes how exactly recency is kept.
 void update_alone(const ThreadSlots* ending) {
@@ -38,14 +41,28 @@ bool claim_own_slots() {
   SlotRecords::Record* record = state.threads.claim();
   if (record == nullptr) return false;
   SlotRecords::bind_to_this_thread(*record);
-  own_slots = record;
+  SlotDirectory::Entry& entry = slot_directory.own_entry();
+  if (uint64_t free = 0; entry.thread.compare_exchange_strong(free, this_thread())) {
+    entry.slots = record;
+  }
+  if (&own_slots() != record) {  // the process has run out of pthread keys
+    SlotRecords::give_up(*record);
+    return false;
+  }
   update_alone(nullptr);
   return true;
 }
 
 }  // namespace
 
-PINWATCH_THREAD_LOCAL ThreadSlots* own_slots = &no_slots;
+constinit ForkWiped<SlotDirectory> slot_directory;
+
+ThreadSlots& own_slots() {
+  const SlotDirectory::Entry& entry = slot_directory.own_entry();
+  if (hot::equals(entry.thread, this_thread())) return *entry.slots;
+  SlotRecords::Record* record = SlotRecords::own();
+  return record != nullptr && record->claimed.load(std::memory_order_relaxed) ? *record : no_slots;
+}
 
 void Slot::answer() {
   if (mood_.load(std::memory_order_relaxed) == 0) {
@@ -57,24 +74,29 @@ void Slot::answer() {
 }
 
 void ThreadSlots::thread_ends() const {
-  own_slots = &no_slots;
+  SlotDirectory::Entry& entry = slot_directory.own_entry();
+  if (hot::equals(entry.thread, this_thread())) entry.thread.store(0, std::memory_order_release);
   update_alone(this);
 }
 
 SlotRecords::Record* first_thread() { return state.threads.first(); }
 
 Slot* find_free_slot() {
-  if (own_slots->used.load(std::memory_order_relaxed) == 0 && !claim_own_slots()) return nullptr;
-  auto& slots = own_slots->slots;
-  const size_t used = own_slots->used.load(std::memory_order_relaxed);
+  ThreadSlots* own = &own_slots();
+  if (own == &no_slots) {
+    if (!claim_own_slots()) return nullptr;
+    own = &own_slots();
+  }
+  auto& slots = own->slots;
+  const size_t used = own->used.load(std::memory_order_relaxed);
   // Onwards from the last one: leases tend to end in the order in which they began.
-  size_t& next = own_slots->next;
+  size_t& next = own->next;
   for (size_t tried = 0; tried < used; ++tried, next = next + 1 < used ? next + 1 : 0) {
     if (slots[next].is_free()) return &slots[next];
   }
   if (used == slots.size()) return nullptr;
   slots[used].prepare();
-  own_slots->used.store(used + 1);  // pairs with the load in for_each_slot()
+  own->used.store(used + 1);  // pairs with the load in for_each_slot()
   next = used;
   return &slots[next];
 }
@@ -93,7 +115,7 @@ void barrier() {
   // A thread publishes its record with a full barrier before it first takes a slot.
   std::atomic_thread_fence(std::memory_order_seq_cst);
   const SlotRecords::Record* first = first_thread();
-  if (first == nullptr || (first == own_slots && first->next_record == nullptr)) return;
+  if (first == nullptr || (first == &own_slots() && first->next_record == nullptr)) return;
   if (!has_membarrier() || sys::call(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) == 0) {
     return;
   }

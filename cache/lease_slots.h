@@ -14,6 +14,7 @@
 
 #include "base/export.h"
 #include "base/hot_atomics.h"
+#include "base/per_thread.h"
 #include "base/thread_records.h"
 
 namespace pinwatch::cache {
@@ -85,8 +86,25 @@ struct ThreadSlots {
 
 using SlotRecords = ThreadRecords<ThreadSlots>;
 
-// It has no slot before the thread's first hit, and none in the child of a fork.
-[[gnu::visibility("hidden")]] extern PINWATCH_THREAD_LOCAL ThreadSlots* own_slots;
+// Lets a hit find its thread's slots with no call. A thread whose entry another has taken uses a
+// pthread key instead, and its hits are slower.
+struct SlotDirectory {
+  struct Entry {
+    hot::Word thread{0};  // claims the entry; pairs with the store in thread_ends()
+    ThreadSlots* slots = nullptr;
+  };
+
+  // Threads' descriptors lie an odd number of pages apart as a rule: a stack and its guard page.
+  [[gnu::always_inline]] Entry& own_entry() {
+    return entries[(this_thread() >> kUnitShift) % entries.size()];
+  }
+
+  std::array<Entry, 4096> entries{};
+};
+[[gnu::visibility("hidden")]] extern ForkWiped<SlotDirectory> slot_directory;
+
+// They are all unprepared before the thread's first hit, and in the child of a fork.
+ThreadSlots& own_slots();
 
 // Null if all are taken or there is no memory.
 Slot* find_free_slot();

@@ -27,7 +27,7 @@ static_assert(sizeof(notifier::Watch) + sizeof(HitFields) <= RadixTable<pinwatch
 Cache::Cache(const Setup& setup) : setup_(setup) { hits_.open(); }
 
 bool Cache::try_any_slot(uintptr_t start, size_t length, uint32_t access, pinwatch_lease& lease) {
-  Slot& first = own_slots->slots[0];
+  Slot& first = own_slots().slots[0];
   if (const Slot::Contents left = first.look(); left.region != nullptr && left.reserved) {
     first.release();
   }
@@ -41,7 +41,7 @@ bool Cache::try_any_slot(uintptr_t start, size_t length, uint32_t access, pinwat
     return false;
   }
   if (region->gate_seen.load(std::memory_order_relaxed) != gate) stamp(*region, gate);
-  finish_hit(*own_slots, *slot, *region, lease);
+  finish_hit(own_slots(), *slot, *region, lease);
   return true;
 }
 
@@ -49,9 +49,10 @@ bool Cache::try_any_slot(uintptr_t start, size_t length, uint32_t access, pinwat
 void Cache::stamp(Region& region, uint64_t gate) {
   constexpr auto kRelaxed = std::memory_order_relaxed;
   const uint64_t clock = clock_.load(kRelaxed);
-  const bool every_time = near_limit_.load(kRelaxed) && own_slots->alone.load(kRelaxed);
+  const ThreadSlots& thread = own_slots();
+  const bool every_time = near_limit_.load(kRelaxed) && thread.alone.load(kRelaxed);
   if (every_time || region.last_used.load(kRelaxed) < clock) {
-    region.last_used.store(clock + own_slots->hits[hits_.index()].load(kRelaxed) % kClockStep,
+    region.last_used.store(clock + thread.hits[hits_.index()].load(kRelaxed) % kClockStep,
                            kRelaxed);
   }
   if (!every_time && notifier::Gate::is_open(gate)) region.gate_seen.store(gate, kRelaxed);
@@ -92,7 +93,7 @@ bool Cache::hit_with_checks(const Request& request, pinwatch_lease& lease) {
     return false;
   }
   stamp(*region, notifier::Gate::kNeverSeen);
-  finish_hit(*own_slots, *slot, *region, lease);
+  finish_hit(own_slots(), *slot, *region, lease);
   return true;
 }
 
@@ -126,13 +127,11 @@ void Cache::index(Region& region, const Request& request) {
   region.IntervalNode<ByAddress>::key = region.extent();
   by_address_.insert(region);
   enter_in_table(region, request);
-  near_limit_.store(registered_.regions >= setup_.max_regions / 2 ||
-                        registered_.bytes >= setup_.max_pinned_bytes / 2,
-                    std::memory_order_relaxed);
-  if (!region.is_remote()) return;
-  if (region.unwatched) ++unwatched_remote_regions_;
-  if (remote_regions_++ == 0 && setup_.idle_time != sys::kNever &&
-      next_idle_check_ == sys::kNever) {
+  near_limit_.store(
+      kept_.regions >= setup_.max_regions / 2 || kept_.bytes >= setup_.max_pinned_bytes / 2,
+      std::memory_order_relaxed);
+  if (region.is_remote() && region.unwatched) ++unwatched_remote_regions_;
+  if (expires(region) && expiring_regions_++ == 0 && next_idle_check_ == sys::kNever) {
     janitor::wake();
   }
 }
@@ -146,9 +145,9 @@ void Cache::unindex(Region& region) {
                   &region);
   }
   if (region.counted_leases.load(std::memory_order_relaxed) == 0) unfile(region);
-  if (!region.is_remote()) return;
-  if (region.unwatched) --unwatched_remote_regions_;
-  --remote_regions_;
+  leave_budget(region);
+  if (region.is_remote() && region.unwatched) --unwatched_remote_regions_;
+  if (expires(region)) --expiring_regions_;
 }
 
 // Hits change a region's stamp but not its place here. evict() puts that right when it matters.

@@ -4,6 +4,7 @@
 #include "base/saved_errno.h"
 #include "base/threads.h"
 #include "cache/cache.h"
+#include "cache/file_systems.h"
 #include "notifier/trace.h"
 
 namespace pinwatch::cache {
@@ -12,7 +13,7 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
   const NoCancellation no_cancellation;
   const SavedErrno saved;
   const trace::Stopwatch stopwatch;
-  const Plan exact{request.bytes.pages(), request.access};
+  const Plan exact{request.bytes.pages(), request.access, request.bytes.size()};
   const bool cacheable =
       (request.flags & PINWATCH_BYPASS_CACHE) == 0 && exact.pages.size() <= setup_.max_region_bytes;
 
@@ -50,15 +51,22 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
 }
 
 // The request, widened to the alignment and to the regions that it overlaps and can merge with.
+//
+// Merging registers pages again, and a chain of requests that overlap would do so without end. So
+// each miss earns a credit of the bytes that it asks for, a merge spends what it adds to the
+// request, and the new region keeps the rest. Regions that cannot pay stand side by side.
 Cache::Plan Cache::plan(const Request& request, size_t alignment) {
   const size_t largest = std::min(setup_.max_region_bytes, setup_.max_pinned_bytes);
-  Plan plan{request.bytes.aligned(alignment), request.access};
+  Plan plan{request.bytes.aligned(alignment), request.access, request.bytes.size()};
   if (plan.pages.size() > largest) plan.pages = request.bytes.pages();
+  if (!setup_.merges) return plan;
   by_address_.for_each(plan.pages, [&](const Region& other) {
     const Range both = plan.pages.hull(other.extent());
+    const size_t cost = both.size() - plan.pages.size();
+    const size_t credit = plan.merge_credit + other.merge_credit;
     if (other.valid() && !other.unwatched && !other.covers && both.size() <= largest &&
-        rights::can_merge(other.access, plan.access)) {
-      plan = {both, plan.access | other.access};
+        cost <= credit && rights::can_merge(other.access, plan.access)) {
+      plan = {both, plan.access | other.access, credit - cost};
     }
   });
   return plan;
@@ -68,17 +76,18 @@ Cache::Plan Cache::plan(const Request& request, size_t alignment) {
 int Cache::build_widened(Region& region, const Request& request, Plan plan) {
   const notifier::Armed armed = notifier::arm(region, plan.pages, request.bytes);
   int error = armed.error;
-  if (error == 0) {
-    const bool paged = prefers_paging(armed) && can_page(armed.memory, plan.access);
-    error =
-        register_as(paged ? PINWATCH_KIND_ODP : PINWATCH_KIND_PINNED, region, request, plan, false);
+  if (error == 0 && prefers_paging(armed) && can_page(armed.memory, plan.access)) {
+    error = register_as(PINWATCH_KIND_ODP, region, request, plan, false);
+  } else if (error == 0) {
+    error = may_keep_pinned(armed) ? register_as(PINWATCH_KIND_PINNED, region, request, plan, false)
+                                   : -EOPNOTSUPP;
   }
   if (error != 0) notifier::disarm(region);
   return error;
 }
 
 int Cache::build_exact(Region& region, const Request& request) {
-  const Plan plan{request.bytes.pages(), request.access};
+  const Plan plan{request.bytes.pages(), request.access, request.bytes.size()};
   const notifier::Armed armed = notifier::arm(region, plan.pages, plan.pages);
   region.unwatched = armed.error != 0;
   const auto page = [&] {
@@ -87,12 +96,13 @@ int Cache::build_exact(Region& region, const Request& request) {
   };
   int error = -EFAULT;
   if (armed.error != -EFAULT) {
-    if (prefers_paging(armed) && page()) return 0;
-    error = register_as(region.unwatched ? PINWATCH_KIND_UNCACHED : PINWATCH_KIND_PINNED, region,
-                        request, plan, true);
-    if (error != 0 && !prefers_paging(armed) && page()) return 0;
+    const bool pages_first = prefers_paging(armed);
+    if (pages_first && page()) return 0;
+    error = register_as(may_keep_pinned(armed) ? PINWATCH_KIND_PINNED : PINWATCH_KIND_UNCACHED,
+                        region, request, plan, true);
+    if (error != 0 && !pages_first && page()) return 0;
   }
-  if (error != 0 || region.unwatched) notifier::disarm(region);
+  if (error != 0 || region.kind == PINWATCH_KIND_UNCACHED) notifier::disarm(region);
   return error;
 }
 
@@ -114,10 +124,20 @@ bool Cache::can_page(const notifier::Survey& memory, uint32_t access) const {
          backend.supports_odp(backend.context, access) != 0;
 }
 
+bool Cache::is_on_a_disk(const notifier::Survey& memory) const {
+  return memory.device != 0 && !setup_.caches_disk_files && !keeps_files_in_memory(memory.device);
+}
+
+bool Cache::may_keep_pinned(const notifier::Armed& armed) const {
+  return armed.error == 0 && !is_on_a_disk(armed.memory) &&
+         (setup_.may_keep_pins == nullptr || setup_.may_keep_pins());
+}
+
 // Another process can truncate a shared file, and no source here would see it.
 bool Cache::prefers_paging(const notifier::Armed& armed) const {
   return setup_.odp == PINWATCH_ODP_PREFER || setup_.odp == PINWATCH_ODP_COVER ||
-         armed.error == -EOPNOTSUPP || (armed.memory.shared && armed.memory.named);
+         armed.error == -EOPNOTSUPP || (armed.memory.shared && armed.memory.named) ||
+         is_on_a_disk(armed.memory);
 }
 
 int Cache::register_as(pinwatch_kind kind, Region& region, const Request& request, Plan plan,
@@ -134,16 +154,23 @@ int Cache::register_as(pinwatch_kind kind, Region& region, const Request& reques
   pinwatch_region& shown = region;
   shown = wanted;
   region.on_demand = kind == PINWATCH_KIND_ODP;
+  region.transient =
+      kind == PINWATCH_KIND_UNCACHED || region.pinned_bytes() > setup_.max_pinned_bytes;
+  region.merge_credit = plan.merge_credit;
   make_room(region);
 
   const auto attempt = [&] {
     shown = wanted;
     return keys_.register_range(shown);
   };
-  const int error = insist ? janitor::retry_with_eviction(plan.pages.size(), attempt) : attempt();
+  // A remote region would only have the parked keys parked again.
+  using Reserves = janitor::Eviction::Reserves;
+  const janitor::Eviction eviction(region.pinned_bytes(),
+                                   region.is_remote() ? Reserves::kKeep : Reserves::kGiveUp);
+  const int error = insist ? janitor::retry_with_eviction(eviction, attempt) : attempt();
   if (error != 0) {
     const std::lock_guard guard(lock_);
-    registered_.remove(region);
+    forget_registration(region);
     ++counts_.failed_registrations;
   }
   return error;
@@ -157,11 +184,12 @@ void Cache::publish(std::unique_lock<Lock>& guard, Region& region, const Request
   if (trace::active()) trace::count_registration();
   if (region.kind == PINWATCH_KIND_UNCACHED || !region.publish_for_hits()) {
     region.kind = PINWATCH_KIND_UNCACHED;
+    leave_budget(region);
     ++counts_.uncached_registrations;
     return;
   }
   if (region.on_demand) ++counts_.odp_registrations;
-  const bool merged = retire_covered_by(region);
+  const bool merged = !region.transient && retire_covered_by(region);
   index(region, request);
   if (merged) sweep(guard, {});
 }

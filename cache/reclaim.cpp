@@ -4,6 +4,7 @@
 #include "base/saved_errno.h"
 #include "base/threads.h"
 #include "cache/cache.h"
+#include "cache/pin_budget.h"
 #include "notifier/trace.h"
 
 namespace pinwatch::cache {
@@ -84,7 +85,7 @@ size_t Cache::scan_slots(Scan scan) {
 
 void Cache::add_to(Batch& batch, Region& region) {
   batch.regions.append(region);
-  leaving_.add(region);
+  if (!region.transient) leaving_.add(region);
 }
 
 void Cache::take_unleased(Batch& batch, Scan scan) {
@@ -100,7 +101,7 @@ void Cache::take_unleased(Batch& batch, Scan scan) {
 }
 
 Cache::Amount Cache::excess(Amount gone, const Region* incoming) const {
-  Amount staying{registered_.regions - gone.regions, registered_.bytes - gone.bytes};
+  Amount staying{kept_.regions - gone.regions, kept_.bytes - gone.bytes};
   if (incoming != nullptr) staying.add(*incoming);
   return {beyond(staying.regions, setup_.max_regions),
           beyond(staying.bytes, setup_.max_pinned_bytes)};
@@ -145,8 +146,7 @@ int Cache::sweep(std::unique_lock<Lock>& guard, const Sweep& how) {
     take_unleased(batch, how.scan);
     if (excess(leaving_, how.incoming).empty()) continue;
     // What the new region covers is about to go anyway.
-    if (how.incoming != nullptr && how.incoming->kind != PINWATCH_KIND_UNCACHED &&
-        retire_covered_by(*how.incoming)) {
+    if (how.incoming != nullptr && retire_covered_by(*how.incoming)) {
       take_unleased(batch, how.scan);
     }
     if (evict(excess(leaving_, how.incoming))) take_unleased(batch, how.scan);
@@ -173,14 +173,14 @@ int Cache::deregister(std::unique_lock<Lock>& guard, Batch& batch) {
     notifier::disarm(*region);
     if (result == 0) trace::deregistered(region->for_the_trace(), !region->on_demand);
     guard.lock();
-    leaving_.remove(*region);
+    if (!region->transient) leaving_.remove(*region);
     if (result != 0) {
       error = last_failure_ = result;
       ++counts_.failed_deregistrations;
       failed_.append(*region);
       continue;
     }
-    registered_.remove(*region);
+    forget_registration(*region);
     ++counts_.deregistrations;
     janitor::deregistrations.fetch_add(1);
     pool_.give_back(region);
@@ -205,11 +205,44 @@ void Cache::wait_for_batches(sys::Nanos patience) {
   batch_done_.wait(lock_, done, patience == sys::kNever ? patience : sys::now() + patience);
 }
 
-void Cache::make_room(const Region& incoming) {
+void Cache::leave_budget(Region& region) {
+  if (std::exchange(region.in_budget, false)) pin_budget::used() -= region.pinned_bytes();
+}
+
+void Cache::forget_registration(Region& region) {
+  leave_budget(region);
+  registered_.remove(region);
+  if (!region.transient) kept_.remove(region);
+}
+
+// Another cache's callbacks run on the janitor: our caller may hold a lock that they take.
+void Cache::make_room(Region& incoming) {
   std::unique_lock guard(lock_);
-  sweep(guard, {.incoming = &incoming, .retries = 1});
-  if (!excess({}, &incoming).empty()) wait_for_batches(kPatienceWithCallbacks);
+  const Region* const staying = incoming.transient ? nullptr : &incoming;
+  sweep(guard, {.incoming = staying, .retries = 1});
+  if (!excess({}, staying).empty()) wait_for_batches(kPatienceWithCallbacks);
   registered_.add(incoming);
+  if (incoming.transient) return;
+  kept_.add(incoming);
+  incoming.in_budget = setup_.shares_budget;
+  if (!incoming.in_budget) return;
+  pin_budget::used() += incoming.pinned_bytes();
+  guard.unlock();
+  if (janitor::enforce_pin_budget(setup_.max_pinned_bytes)) {
+    janitor::wait_for_a_round(kPatienceWithCallbacks);
+  }
+}
+
+size_t Cache::idle_bytes_in_budget() {
+  if (!setup_.shares_budget) return 0;
+  const std::lock_guard guard(lock_);
+  collect();
+  return bytes_by_age_ - scan_slots();
+}
+
+void Cache::retire_idle_bytes(size_t bytes) {
+  const std::lock_guard guard(lock_);
+  evict({0, bytes});
 }
 
 void Cache::release_counted(Region& region) {
@@ -227,7 +260,10 @@ void Cache::release_counted(Region& region) {
   } else {
     region.last_used.store(step_clock(), std::memory_order_relaxed);
     file_by_age(region);
-    if (!excess(leaving_, nullptr).empty()) sweep(guard, {});
+    if (region.transient && retire(region)) ++counts_.evictions;
+    if (region.transient || !excess(leaving_, nullptr).empty()) sweep(guard, {});
+    if (setup_.shares_budget && pin_budget::used().load() > setup_.max_pinned_bytes)
+      janitor::wake();
   }
 }
 
@@ -296,12 +332,18 @@ void Cache::abandon() {
   arena_.release();
 }
 
+// Under a finite limit, another process of the same user may be waiting for the locked memory.
+bool Cache::expires(const Region& region) const {
+  return setup_.idle_time != sys::kNever &&
+         (region.is_remote() || (setup_.pins_expire && !region.on_demand));
+}
+
 // A region counts as idle from the first check that finds it unused since the one before.
 void Cache::retire_idle(sys::Nanos now) {
   step_clock();
   scan_slots();
   by_age_.for_each(Range::everything(), [&](Region& region) {
-    if (!region.is_remote()) return;
+    if (!expires(region)) return;
     const uint64_t used = in_slot(region) ? 0 : region.last_used.load(std::memory_order_relaxed);
     if (std::exchange(region.last_used_when_checked, used) != used || used == 0) {
       region.idle_since = now;
@@ -313,6 +355,7 @@ void Cache::retire_idle(sys::Nanos now) {
 
 sys::Nanos Cache::tend() {
   const sys::Nanos next_unparking = keys_.tend();
+  if (setup_.shares_budget) janitor::enforce_pin_budget(setup_.max_pinned_bytes);
   std::unique_lock guard(lock_);
   const sys::Nanos now = sys::now();
   if (now >= next_idle_check_) {
@@ -322,8 +365,8 @@ sys::Nanos Cache::tend() {
   const bool retry = now >= next_retry_;
   sweep(guard, {.retries = retry ? SIZE_MAX : 0});
 
-  if (next_idle_check_ == sys::kNever && remote_regions_ != 0 && setup_.idle_time != sys::kNever) {
-    next_idle_check_ = now + setup_.idle_time / 4;
+  if (next_idle_check_ == sys::kNever && expiring_regions_ != 0) {
+    next_idle_check_ = now + setup_.idle_time / 8;
   }
   if (failed_.empty()) {
     retry_delay_ = 0;

@@ -85,6 +85,9 @@ class Region final : public notifier::Watch,
   bool on_demand = false;
   bool unwatched = false;     // on demand, and no source would see it go
   bool covers = false;        // on demand, and meant to outlive its memory
+  bool transient = false;     // it goes with its leases, and so counts against no limit
+  bool in_budget = false;     // its bytes are in pin_budget::used()
+  size_t merge_credit = 0;    // see Cache::plan()
   uint64_t seen_in_slot = 0;  // the number of the last scan that found it in one
   uint64_t last_used_when_checked = 0;
   sys::Nanos idle_since = 0;

@@ -1,12 +1,10 @@
 #include "cache/setup.h"
 
-#include <sys/resource.h>
-#include <sys/sysinfo.h>
-
 #include <bit>
 
 #include "base/range.h"
 #include "base/sized_struct.h"
+#include "cache/pin_budget.h"
 
 namespace pinwatch::cache {
 namespace {
@@ -14,17 +12,10 @@ namespace {
 constexpr size_t kDefaultRegions = 65536;
 constexpr uint32_t kDefaultIdleMs = 10000;
 constexpr uint64_t kDefaultQuarantineMs = 10000;
-constexpr uint64_t kTransports =
-    PINWATCH_TRANSPORT_RC | PINWATCH_TRANSPORT_UC | PINWATCH_TRANSPORT_UD | PINWATCH_TRANSPORT_XRC;
-
-// The program's queues and its own registrations count against the same limit, so it keeps some.
-size_t default_pinned_bytes() {
-  rlimit locked{};
-  getrlimit(RLIMIT_MEMLOCK, &locked);
-  struct sysinfo machine {};
-  sysinfo(&machine);
-  return std::min<size_t>(locked.rlim_cur / 4 * 3, machine.totalram / 4 * machine.mem_unit);
-}
+constexpr uint64_t kTransports = PINWATCH_TRANSPORT_RC | PINWATCH_TRANSPORT_UC |
+                                 PINWATCH_TRANSPORT_UD | PINWATCH_TRANSPORT_XRC |
+                                 PINWATCH_TRANSPORT_SRQ;
+constexpr uint64_t kFlags = PINWATCH_CACHE_DISK_FILES | PINWATCH_NO_MERGING;
 
 }  // namespace
 
@@ -34,11 +25,16 @@ int Setup::read_options(const pinwatch_cache_options* theirs) {
     return error;
   }
   if (options.odp > PINWATCH_ODP_COVER || (options.odp_transports & ~kTransports) != 0 ||
-      std::popcount(options.alignment) > 1) {
+      std::popcount(options.alignment) > 1 || (options.flags & ~kFlags) != 0 ||
+      options.odp_transports == PINWATCH_TRANSPORT_SRQ) {
     return -EINVAL;
   }
   max_regions = value_or(options.max_regions, kDefaultRegions);
-  max_pinned_bytes = value_or(options.max_pinned_bytes, default_pinned_bytes());
+  max_pinned_bytes = value_or(options.max_pinned_bytes, pin_budget::default_bytes());
+  shares_budget = options.max_pinned_bytes == 0;
+  pins_expire = pin_budget::memlock_is_finite();
+  caches_disk_files = (options.flags & PINWATCH_CACHE_DISK_FILES) != 0;
+  merges = (options.flags & PINWATCH_NO_MERGING) == 0;
   max_region_bytes = value_or(options.max_region_bytes, SIZE_MAX);
   alignment = std::max(options.alignment, page_size());
   idle_time = options.idle_ms == UINT32_MAX

@@ -2,11 +2,11 @@
 // madvise reach no hook. In front of any other they just forward.
 #include <unistd.h>
 
-#include <cerrno>
 #include <cstdlib>
 
 #include "base/export.h"
 #include "base/range.h"
+#include "hooks/calls.h"
 #include "hooks/symbols.h"
 #include "notifier/release.h"
 #include "notifier/trace.h"
@@ -63,8 +63,7 @@ void give_to_heap(Chunk chunk, Call call) {
   release.confirm(pages, PINWATCH_UNMAPPED);
 }
 
-[[gnu::noinline]] void* resize_mapping(Realloc* next_realloc, void* block, size_t size,
-                                       Range pages) {
+void* remap_block(Realloc* next_realloc, void* block, size_t size, Range pages) {
   const uint32_t cause = size == 0 ? PINWATCH_UNMAPPED : PINWATCH_MOVED;
   notifier::Release release(pages);
   release.expect(pages, cause);
@@ -77,10 +76,17 @@ void give_to_heap(Chunk chunk, Call call) {
   return result;
 }
 
+[[gnu::noinline]] void* resize_mapping(Realloc* next_realloc, void* block, size_t size,
+                                       Range pages) {
+  void* result = remap_block(next_realloc, block, size, pages);
+  if (result != nullptr && Chunk(result).has_own_mapping()) {
+    after_remap(pages, Chunk(result).mapping());
+  }
+  return result;
+}
+
 [[gnu::noinline]] void free_with_care(Symbol symbol, void* block) noexcept {
-  // With no successor, the loader is freeing while it finds us one. That block is lost.
   auto* next_free = next<Free>(symbol);
-  if (next_free == nullptr) return;
   if (block == nullptr || !next_is_glibc(symbol)) return next_free(block);
   const Chunk chunk(block);
   if (chunk.has_own_mapping()) return free_mapping(next_free, block, chunk.mapping());
@@ -103,10 +109,6 @@ void give_to_heap(Chunk chunk, Call call) {
 
 void* resize_block(Symbol symbol, void* block, size_t size) {
   auto* next_realloc = next<Realloc>(symbol);
-  if (next_realloc == nullptr) {
-    errno = ENOMEM;
-    return nullptr;
-  }
   if (block == nullptr || !next_is_glibc(symbol)) return next_realloc(block, size);
   const Chunk chunk(block);
   if (chunk.has_own_mapping()) return resize_mapping(next_realloc, block, size, chunk.mapping());

@@ -1,6 +1,8 @@
 #include "hooks/calls.h"
 
 #include <fcntl.h>
+#include <linux/ioctl.h>
+#include <linux/userfaultfd.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
 #include <sys/stat.h>
@@ -9,7 +11,9 @@
 #include <optional>
 
 #include "base/descriptor.h"
+#include "base/threads.h"
 #include "notifier/release.h"
+#include "notifier/single_thread.h"
 #include "notifier/survey.h"
 
 namespace pinwatch::hooks {
@@ -103,13 +107,32 @@ long lowering_break(uintptr_t from, uintptr_t to, Call call) {
 
 }  // namespace
 
-long on_mmap(uintptr_t address, size_t length, int flags, Call call) {
-  if (!may_replace(flags)) return call();
+void after_remap(Range old_pages, Range new_pages) {
+  notifier::note_new_pages(new_pages.start == old_pages.start ? new_pages.after(old_pages)
+                                                              : new_pages);
+  if (notifier::registered_mappings.may_touch(old_pages)) notifier::join_resized_mapping(new_pages);
+}
+
+long on_mmap(uintptr_t address, size_t length, int protection, int flags, Call call) {
   if ((flags & MAP_HUGETLB) != 0) {
     const int shift = (flags >> MAP_HUGE_SHIFT) & MAP_HUGE_MASK;
     length = round_up(length, size_t{1} << (shift != 0 ? shift : 21));
   }
-  return releasing(whole_pages(address, length), PINWATCH_REPLACED, call);
+  const long result = may_replace(flags)
+                          ? releasing(whole_pages(address, length), PINWATCH_REPLACED, call)
+                          : call();
+  after_mmap(result, length, protection, flags);
+  return result;
+}
+
+long on_mprotect(uintptr_t address, size_t length, int protection, Call call) {
+  const long result = call();
+  const Range pages = whole_pages(address, length);
+  if (result != kFailed && (protection & PROT_WRITE) != 0 && !pages.empty() &&
+      notifier::registered_mappings.may_touch(pages)) {
+    notifier::join_writable_pages(pages);
+  }
+  return result;
 }
 
 long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flags, uintptr_t target,
@@ -122,20 +145,22 @@ long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flag
   }
   const auto move = [&] {
     Release release(old_pages);
+    const bool keeps_mapping = (flags & MREMAP_DONTUNMAP) != 0;
+    release.prepare_remap((flags & MREMAP_FIXED) != 0);
     release.expect(old_pages, PINWATCH_MOVED);
-    const int previous_error = errno;
-    long result = call();
-    if (result == kFailed && errno == EFAULT && release.unsplit()) {
-      errno = previous_error;
-      result = call();
-    }
-    if (result != kFailed && result != sys::word(address)) {
-      release.confirm(old_pages, PINWATCH_MOVED);
-    }
+    const long result = call();
+    if (result == kFailed || result == sys::word(address)) return result;
+    if (keeps_mapping) release.resume_kernel_events();
+    release.confirm(old_pages, PINWATCH_MOVED);
     return result;
   };
-  if ((flags & MREMAP_FIXED) == 0) return move();
-  return releasing(whole_pages(target, new_length), PINWATCH_REPLACED, move);
+  const long result = (flags & MREMAP_FIXED) == 0
+                          ? move()
+                          : releasing(whole_pages(target, new_length), PINWATCH_REPLACED, move);
+  if (result != kFailed) {
+    after_remap(old_pages, whole_pages(static_cast<uintptr_t>(result), new_length));
+  }
+  return result;
 }
 
 long on_madvise(uintptr_t address, size_t length, int advice, Call call) {
@@ -186,12 +211,19 @@ long on_sbrk(intptr_t increment, Call call) {
 }
 
 long on_shmat(int segment, uintptr_t address, int flags, Call call) {
-  if ((flags & SHM_REMAP) == 0 || address == 0) return call();
-  shmid_ds status{};
-  // Attaching needs the same permission, so it will fail too.
-  if (sys::call(SYS_shmctl, segment, IPC_STAT, &status) != 0) status.shm_segsz = 0;
-  if ((flags & SHM_RND) != 0) address = round_down(address, page_size());
-  return releasing(whole_pages(address, status.shm_segsz), PINWATCH_REPLACED, call);
+  const auto pages_at = [&](uintptr_t start) {
+    shmid_ds status{};
+    // Attaching needs the same permission, so it fails too.
+    if (sys::call(SYS_shmctl, segment, IPC_STAT, &status) != 0) status.shm_segsz = 0;
+    return whole_pages(start, status.shm_segsz);
+  };
+  if ((flags & SHM_REMAP) != 0 && address != 0) {
+    if ((flags & SHM_RND) != 0) address = round_down(address, page_size());
+    return releasing(pages_at(address), PINWATCH_REPLACED, call);
+  }
+  const long result = call();
+  if (result != kFailed) notifier::note_new_pages(pages_at(static_cast<uintptr_t>(result)));
+  return result;
 }
 
 long on_shmdt(uintptr_t address, Call call) {
@@ -202,6 +234,33 @@ long on_shmdt(uintptr_t address, Call call) {
 long on_remap_file_pages(uintptr_t address, size_t length, Call call) {
   return releasing(whole_pages(round_down(address, page_size()), round_down(length, page_size())),
                    PINWATCH_REPLACED, call);
+}
+
+// A mapping can have one userfaultfd, and the program's own comes first.
+long on_ioctl(unsigned long request, const void* argument, Call call) {
+  if (static_cast<uint32_t>(request) != static_cast<uint32_t>(UFFDIO_REGISTER)) return call();
+  const int previous_error = errno;
+  const long result = call();
+  if (result != kFailed || errno != EBUSY) return result;
+  const uffdio_range wanted = static_cast<const uffdio_register*>(argument)->range;
+  Release release(whole_pages(wanted.start, wanted.len));
+  // A miss in another thread may register the mapping again at once.
+  for (int attempt = 0; attempt < 8 && release.leave_to_the_program(); ++attempt) {
+    errno = previous_error;
+    if (const long again = call(); again != kFailed || errno != EBUSY) return again;
+  }
+  return result;
+}
+
+long on_namespace_change(Call call) {
+  const int previous_error = errno;
+  const long result = call();
+  if (result != kFailed || (errno != EINVAL && errno != EUSERS)) return result;
+  const NoSignals no_signals;
+  const notifier::SingleThread alone;
+  if (!alone.made_a_difference()) return result;
+  errno = previous_error;
+  return call();
 }
 
 long on_truncate(const char* path, off_t length, Call call) {

@@ -67,7 +67,25 @@ inline bool may_replace(int map_flags) {
   return (map_flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == MAP_FIXED;
 }
 
-long on_mmap(uintptr_t address, size_t length, int flags, Call call);
+// `result` is mmap's. The kernel may have put the mapping where a watch has lost its pages unseen,
+// or beside a mapping that it would have merged with if that were not registered.
+[[gnu::always_inline]] inline void after_mmap(long result, size_t length, int protection,
+                                              int flags) {
+  if (result == kFailed) return;
+  const Range pages = whole_pages(static_cast<uintptr_t>(result), length);
+  if (!may_replace(flags)) notifier::note_new_pages(pages);
+  constexpr int kKind = MAP_TYPE | MAP_ANONYMOUS | MAP_HUGETLB | MAP_GROWSDOWN;
+  if ((flags & kKind) == (MAP_PRIVATE | MAP_ANONYMOUS) && (protection & PROT_WRITE) != 0 &&
+      notifier::registered_mappings.may_touch(pages)) {
+    notifier::join_new_mapping(pages);
+  }
+}
+
+// A mapping has changed its size, its address, or both.
+void after_remap(Range old_pages, Range new_pages);
+
+long on_mmap(uintptr_t address, size_t length, int protection, int flags, Call call);
+long on_mprotect(uintptr_t address, size_t length, int protection, Call call);
 long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flags, uintptr_t target,
                Call call);
 long on_madvise(uintptr_t address, size_t length, int advice, Call call);
@@ -77,6 +95,9 @@ long on_sbrk(intptr_t increment, Call call);
 long on_shmat(int segment, uintptr_t address, int flags, Call call);
 long on_shmdt(uintptr_t address, Call call);
 long on_remap_file_pages(uintptr_t address, size_t length, Call call);
+long on_ioctl(unsigned long request, const void* argument, Call call);
+// For unshare and setns.
+long on_namespace_change(Call call);
 long on_truncate(const char* path, off_t length, Call call);
 long on_ftruncate(int descriptor, off_t length, Call call);
 long on_fallocate(int descriptor, int mode, off_t offset, off_t length, Call call);

@@ -1,22 +1,29 @@
-// UCX, libfabric and Open MPI see releases by writing a jump over the function that dlsym gives
-// them. If that is our hook, glibc's own calls pass them by, and their caches go stale. So they are
-// given glibc's function, which our hook calls in turn.
+// The hooks on the dynamic loader.
 //
-// A lookup in one library passes by every interposer. The preload may put its own in place of what
+// A language runtime that asks dlsym for glibc's own munmap would pass the hooks by, so it is given
+// the hook. So are objects that are opened with RTLD_DEEPBIND, by rebinding. Where neither can be
+// done, as after dlmopen, the notifier stops trusting the hooks.
+//
+// UCX, libfabric and Open MPI are the exception. They see releases by writing a jump over the
+// function that dlsym gives them. If that is our hook, glibc's own calls pass them by, and their
+// caches go stale. So they are given glibc's function, which our hook calls in turn.
+//
+// A lookup in libibverbs passes by every interposer. The preload may put its own in place of what
 // that finds.
 //
-// RTLD_NEXT is relative to the return address, so the hook must end in a jump. CMakeLists.txt sees
-// to it that this file is optimised and not instrumented.
+// RTLD_NEXT and the search path of dlopen depend on the return address, so the hooks must end in a
+// jump. CMakeLists.txt sees to it that this file is optimised and not instrumented.
 #include "hooks/dlsym_hook.h"
-
-#include <gnu/lib-names.h>
-#include <gnu/libc-version.h>
 
 #include <array>
 
 #include "base/export.h"
 #include "base/loader.h"
 #include "hooks/loaded_object.h"
+#include "hooks/search_order.h"
+#include "hooks/symbols.h"
+#include "notifier/bypass.h"
+#include "notifier/ladder.h"
 
 namespace pinwatch::hooks {
 
@@ -27,8 +34,11 @@ namespace {
 using Lookup = void*(void*, const char*) noexcept;
 using VersionedLookup = void*(void*, const char*, const char*) noexcept;
 
-constexpr std::array kPatched{"mmap", "munmap", "mremap", "madvise",
-                              "brk",  "sbrk",   "shmat",  "shmdt"};
+constexpr auto kPatched = std::to_array<std::string_view>(
+    {"mmap", "munmap", "mremap", "madvise", "brk", "sbrk", "shmat", "shmdt"});
+// No page is lost unseen if a call of these passes its hook by.
+constexpr auto kHarmless =
+    std::to_array<std::string_view>({"mprotect", "ioctl", "unshare", "setns", "dlsym", "dlvsym"});
 constexpr std::array kPatchers{"libucm", "libfabric", "libopen-pal", "mca_patcher", "libmpi"};
 
 // A sanitizer calls dlsym to set itself up, so this may use no function that one intercepts.
@@ -39,13 +49,14 @@ const char* after_prefix(const char* text, const char* prefix) {
   return text;
 }
 
-bool is_patched(const char* name) {
-  bool found = false;
-  for (const char* patched : kPatched) {
-    const char* rest = after_prefix(name, patched);
-    found |= rest != nullptr && *rest == '\0';
+// The entry of `names` that equals `name`, or an empty one.
+template <class Names>
+std::string_view find_name(const Names& names, const char* name) {
+  for (const std::string_view entry : names) {
+    const char* rest = after_prefix(name, entry.data());
+    if (rest != nullptr && *rest == '\0') return entry;
   }
-  return found;
+  return {};
 }
 
 const char* file_name_of(const void* caller) {
@@ -65,39 +76,71 @@ bool is_patcher(const void* caller) {
 }
 
 // Every thread would store the same in `known`.
-template <class Function>
-Function* next_lookup(Function*& known, const char* name) {
-  Function* function = __atomic_load_n(&known, __ATOMIC_RELAXED);
-  if (function != nullptr) return function;
-  // We hook both ways to ask the loader, so the first is found in glibc's own table.
-  constexpr std::string_view kFirst = "dlvsym";
-  const LoadedObject glibc(*object_at(gnu_get_libc_version()));
-  auto* const ask = reinterpret_cast<VersionedLookup*>(glibc.definition(kFirst));
-  for (void* scope : {RTLD_NEXT, RTLD_DEFAULT}) {
-    if (function == nullptr) function = reinterpret_cast<Function*>(ask(scope, name, "GLIBC_2.34"));
+template <class Function, size_t Index>
+Function* successor() {
+  static void* known = nullptr;
+  void* function = __atomic_load_n(&known, __ATOMIC_RELAXED);
+  if (function == nullptr) {
+    constexpr std::string_view kName = kLoaderSymbols[Index];
+    function = search_order::definition_after(search_order::this_library(), kName);
+    if (function == nullptr) function = search_order::in_glibc(kName);
+    __atomic_store_n(&known, function, __ATOMIC_RELAXED);
   }
-  __atomic_store_n(&known, function, __ATOMIC_RELAXED);
-  return function;
+  return reinterpret_cast<Function*>(function);
 }
 
-Lookup* next_dlsym() {
-  static Lookup* known = nullptr;
-  return next_lookup(known, "dlsym");
+constexpr auto next_dlsym = successor<Lookup, 0>;
+constexpr auto next_dlvsym = successor<VersionedLookup, 1>;
+constexpr auto next_dlopen = successor<decltype(dlopen), 2>;
+constexpr auto next_dlmopen = successor<decltype(dlmopen), 3>;
+
+std::string_view hooked_name(const char* name) {
+  const std::string_view found = find_name(kSymbols, name);
+  return found.empty() ? find_name(kLoaderSymbols, name) : found;
 }
 
-VersionedLookup* next_dlvsym() {
-  static VersionedLookup* known = nullptr;
-  return next_lookup(known, "dlvsym");
+// A wrapper that we call must get the function that follows it. One that comes before us may have
+// our hook, which does not lead back to it.
+bool follows_us_as_a_wrapper(const link_map& caller, std::string_view name) {
+  return search_order::precedes(search_order::this_library(), caller) &&
+         search_order::precedes(caller, search_order::glibc()) &&
+         LoadedObject(caller).definition(name) != nullptr;
 }
 
-bool may_have_stand_in(void* handle, const char* name, const void* caller) {
-  return stand_in != nullptr && handle != RTLD_NEXT && handle != RTLD_DEFAULT &&
-         after_prefix(name, "ibv_") != nullptr &&
-         after_prefix(file_name_of(caller), "libpinwatch") == nullptr;
+// Whether the lookup could give its caller glibc's function for a hooked name.
+bool may_bypass_hook(void* handle, std::string_view name, const void* address) {
+  const link_map& ours = search_order::this_library();
+  if (name.empty() || !search_order::precedes(ours, search_order::glibc()) || is_patcher(address)) {
+    return false;
+  }
+  const link_map* caller = object_at(address);
+  if (handle == RTLD_NEXT && (caller == nullptr || !search_order::precedes(ours, *caller))) {
+    return false;
+  }
+  if (handle == RTLD_DEFAULT &&
+      search_order::first_definition(name) != LoadedObject(ours).definition(name)) {
+    return false;
+  }
+  if (caller != nullptr && follows_us_as_a_wrapper(*caller, name)) return false;
+  return notifier::hooks_wanted() && (handle != RTLD_DEFAULT || notifier::has_deep_objects());
+}
+
+// Our hook, if a call of it ends in glibc's function with no other wrapper on the way. Otherwise
+// null, and the hooks no longer count.
+void* hook_for_glibcs(std::string_view name) {
+  if (search_order::only_hooks_follow(name)) {
+    return LoadedObject(search_order::this_library()).definition(name);
+  }
+  if (find_name(kHarmless, name.data()).empty()) notifier::note_bypass();
+  return nullptr;
 }
 
 void* or_stand_in(const char* name, void* found) {
-  return found != nullptr ? stand_in(name, found) : nullptr;
+  if (found == nullptr) return nullptr;
+  const std::string_view hooked = hooked_name(name);
+  if (hooked.empty()) return stand_in(name, found);
+  void* hook = found == search_order::in_glibc(hooked) ? hook_for_glibcs(hooked) : nullptr;
+  return hook != nullptr ? hook : found;
 }
 
 void* look_for_stand_in(void* handle, const char* name) noexcept {
@@ -108,30 +151,86 @@ void* look_for_versioned_stand_in(void* handle, const char* name, const char* ve
   return or_stand_in(name, next_dlvsym()(handle, name, version));
 }
 
+// A successful lookup clears the loader's last error, so these two make one.
 void* look_in_glibc(void* /*handle*/, const char* name) noexcept {
-  return next_dlsym()(dlopen(LIBC_SO, RTLD_LAZY | RTLD_NOLOAD), name);
+  next_dlsym()(RTLD_DEFAULT, name);
+  return search_order::in_glibc(find_name(kPatched, name));
+}
+
+void* look_for_hook(void* /*handle*/, const char* name) noexcept {
+  next_dlsym()(RTLD_DEFAULT, name);
+  return LoadedObject(search_order::this_library()).definition(hooked_name(name));
+}
+
+void* look_for_versioned_hook(void* /*handle*/, const char* name, const char* version) noexcept {
+  return next_dlvsym()(RTLD_NEXT, name, version) != nullptr ? look_for_hook(nullptr, name)
+                                                            : nullptr;
+}
+
+enum class Answer : uint8_t { kLoaders, kStandIn, kHook };
+
+Answer answer_to(void* handle, const char* name, const void* caller) {
+  const bool searches = handle == RTLD_NEXT || handle == RTLD_DEFAULT;
+  if (after_prefix(file_name_of(caller), "libpinwatch") != nullptr) return Answer::kLoaders;
+  if (!searches) notifier::rebind_deep_objects();  // a dlopen of this thread's has ended
+  if (!searches && stand_in != nullptr && after_prefix(name, "ibv_") != nullptr) {
+    return Answer::kStandIn;
+  }
+  const std::string_view hooked = hooked_name(name);
+  if (!may_bypass_hook(handle, hooked, caller)) return Answer::kLoaders;
+  // What a search finds depends on its caller, so it cannot be made from here and looked at.
+  // A plugin's next free may be that of an allocator that it brings along.
+  if (handle == RTLD_NEXT && is_allocator_symbol(hooked))
+    return notifier::note_bypass(), Answer::kLoaders;
+  if (searches) return hook_for_glibcs(hooked) != nullptr ? Answer::kHook : Answer::kLoaders;
+  return Answer::kStandIn;
 }
 
 [[gnu::noinline]] Lookup* choose(void* handle, const char* name, const void* caller) {
-  if (may_have_stand_in(handle, name, caller)) return look_for_stand_in;
   const bool searches = handle == RTLD_NEXT || handle == RTLD_DEFAULT;
-  return searches && is_patched(name) && is_patcher(caller) ? look_in_glibc : next_dlsym();
+  if (searches && !find_name(kPatched, name).empty() && is_patcher(caller)) return look_in_glibc;
+  const Answer answer = answer_to(handle, name, caller);
+  if (answer == Answer::kLoaders) return next_dlsym();
+  return answer == Answer::kHook ? look_for_hook : look_for_stand_in;
 }
 
 [[gnu::noinline]] VersionedLookup* choose_versioned(void* handle, const char* name,
                                                     const void* caller) {
-  return may_have_stand_in(handle, name, caller) ? look_for_versioned_stand_in : next_dlvsym();
+  const Answer answer = answer_to(handle, name, caller);
+  if (answer == Answer::kLoaders) return next_dlvsym();
+  return answer == Answer::kHook ? look_for_versioned_hook : look_for_versioned_stand_in;
+}
+
+[[gnu::noinline]] void before_load(Lmid_t space, const char* file, int flags) {
+  if (file == nullptr || (flags & RTLD_NOLOAD) != 0) return;
+  if ((space == LM_ID_BASE && (flags & RTLD_DEEPBIND) == 0) || !notifier::hooks_wanted()) return;
+  // Another namespace has a libc of its own, with its own heap and errno.
+  if (space != LM_ID_BASE) return notifier::note_bypass();
+  notifier::note_deep_load();
 }
 
 }  // namespace
 
-extern "C" PINWATCH_EXPORT void* dlvsym(void* handle, const char* name,
-                                        const char* version) noexcept {
+extern "C" {
+
+PINWATCH_EXPORT void* dlvsym(void* handle, const char* name, const char* version) noexcept {
   return choose_versioned(handle, name, __builtin_return_address(0))(handle, name, version);
 }
 
-extern "C" PINWATCH_EXPORT void* dlsym(void* handle, const char* name) noexcept {
+PINWATCH_EXPORT void* dlsym(void* handle, const char* name) noexcept {
   return choose(handle, name, __builtin_return_address(0))(handle, name);
 }
+
+PINWATCH_EXPORT void* dlopen(const char* file, int flags) noexcept {
+  before_load(LM_ID_BASE, file, flags);
+  return next_dlopen()(file, flags);
+}
+
+PINWATCH_EXPORT void* dlmopen(Lmid_t space, const char* file, int flags) noexcept {
+  before_load(space, file, flags);
+  return next_dlmopen()(space, file, flags);
+}
+
+}  // extern "C"
 
 }  // namespace pinwatch::hooks

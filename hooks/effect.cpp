@@ -10,6 +10,7 @@
 
 #include "base/loader.h"
 #include "hooks/rebinding.h"
+#include "hooks/search_order.h"
 #include "hooks/symbols.h"
 #include "notifier/ladder.h"
 #include "notifier/release.h"
@@ -17,10 +18,10 @@
 namespace pinwatch::hooks {
 namespace {
 
-// What the program gets. RTLD_DEFAULT would find our own if we were opened with RTLD_DEEPBIND.
+// What the program gets.
 template <class Function = void>
-Function* in_effect(const char* name) {
-  return reinterpret_cast<Function*>(dlsym(dlopen(nullptr, RTLD_LAZY), name));
+Function* in_effect(std::string_view name) {
+  return reinterpret_cast<Function*>(search_order::first_definition(name));
 }
 
 // Calls that the kernel refuses, or that change nothing, but that a hook announces all the same.
@@ -52,13 +53,15 @@ constexpr auto kTrials = std::to_array<Trial>({
 
 // What stands in front of us may still pass the call on, as tcmalloc does through syscall().
 bool reaches_a_hook(const Trial& trial) {
-  void* function = in_effect(kSymbols[trial.symbol.index()].data());
+  void* function = in_effect(kSymbols[trial.symbol.index()]);
   if (in_pinwatch(function)) return true;
   if (function == nullptr || in_glibc(function)) return false;
-  const uint32_t before = notifier::Release::count();
-  reinterpret_cast<long (*)(long, ...)>(function)(trial.first, trial.second, trial.third,
-                                                  trial.fourth, 0L, 0L);
-  return notifier::Release::count() != before;
+  const auto make_call = [](const void* argument) {
+    const auto& call = *static_cast<const Trial*>(argument);
+    in_effect<long(long, ...)>(kSymbols[call.symbol.index()])(call.first, call.second, call.third,
+                                                              call.fourth, 0L, 0L);
+  };
+  return notifier::reaches_a_release(make_call, &trial);
 }
 
 bool raises_doubt(void (*give_back)(void*)) {
@@ -78,7 +81,6 @@ bool hooks_glibc_allocator() {
 // jemalloc, mimalloc and tcmalloc release pages through libc's symbols. Others, such as those of
 // the sanitizers, make raw system calls.
 bool allocator_calls_symbols() {
-  // Unlike malloc, this name is too rarely used to be a stub in the program.
   const link_map* allocator = object_at(in_effect("posix_memalign"));
   constexpr std::array kMarks{"mallctl", "mi_malloc", "tc_malloc"};
   return allocator != nullptr && std::any_of(kMarks.begin(), kMarks.end(), [&](const char* name) {
@@ -96,8 +98,12 @@ notifier::HookEffect test_hooks() {
     effect.allocator |= effect.glibc_free;
     effect.start_rebinding = start_rebinding;
     effect.rebind_new_objects = rebind_new_objects;
+  } else if (effect.glibc_free) {
+    effect.rebind_deep_objects = rebind_deep_objects;
+  } else {
+    // Such objects use glibc's allocator beside the program's, and our free cannot serve both.
+    effect.rebind_deep_objects = [] { return notifier::Rebound::kNotAll; };
   }
-  dlerror();
   return effect;
 }
 

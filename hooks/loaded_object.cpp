@@ -22,34 +22,38 @@ bool is_named(const char* theirs, std::string_view name) {
   return *theirs == '\0';
 }
 
-std::span<const Elf64_Phdr> segments_at(uintptr_t base) {
-  const auto& header = *pointer_to<Elf64_Ehdr>(base);
-  return {pointer_to<Elf64_Phdr>(base + header.e_phoff), header.e_phnum};
+const Elf64_Dyn* dynamic_section(const dl_phdr_info& info) {
+  for (const Elf64_Phdr& segment : std::span(info.dlpi_phdr, info.dlpi_phnum)) {
+    if (segment.p_type == PT_DYNAMIC)
+      return pointer_to<Elf64_Dyn>(info.dlpi_addr + segment.p_vaddr);
+  }
+  return nullptr;
 }
 
 }  // namespace
 
 LoadedObject::LoadedObject(const dl_phdr_info& info)
-    : LoadedObject(info.dlpi_addr, {info.dlpi_phdr, info.dlpi_phnum}) {}
+    : LoadedObject(info.dlpi_addr, dynamic_section(info), {info.dlpi_phdr, info.dlpi_phnum}) {}
 
-LoadedObject::LoadedObject(const link_map& library)
-    : LoadedObject(library.l_addr, segments_at(library.l_addr)) {}
+LoadedObject::LoadedObject(const link_map& object) : LoadedObject(object.l_addr, object.l_ld, {}) {}
 
-LoadedObject::LoadedObject(uintptr_t base, std::span<const Elf64_Phdr> segments)
-    : base_(base), segments_(segments) {
-  for (const Elf64_Phdr& segment : segments_) {
-    if (segment.p_type == PT_DYNAMIC) dynamic_ = pointer_to<Elf64_Dyn>(base_ + segment.p_vaddr);
-  }
+LoadedObject::LoadedObject(uintptr_t base, const Elf64_Dyn* dynamic,
+                           std::span<const Elf64_Phdr> segments)
+    : base_(base), segments_(segments), dynamic_(dynamic) {
   const auto value = [&](Elf64_Sxword tag) -> uintptr_t {
     for (const Elf64_Dyn* entry = dynamic_; entry != nullptr && entry->d_tag != DT_NULL; ++entry) {
       if (entry->d_tag == tag) return entry->d_un.d_val;
     }
     return 0;
   };
-  // The loader has added the base, unless the section is read-only.
+  // The loader has added the base, unless the section is read-only. The tables lie near the
+  // section.
+  const auto distance = [&](uintptr_t table) {
+    return std::max(table, address_of(dynamic_)) - std::min(table, address_of(dynamic_));
+  };
   const auto address = [&](Elf64_Sxword tag) {
     const uintptr_t found = value(tag);
-    return found == 0 || contains(found) ? found : base_ + found;
+    return found == 0 || distance(found) <= distance(base_ + found) ? found : base_ + found;
   };
   symbols_ = pointer_to<Elf64_Sym>(address(DT_SYMTAB));
   names_ = pointer_to<char>(address(DT_STRTAB));
@@ -93,10 +97,10 @@ void* LoadedObject::definition(std::string_view name) const {
   const Range numbers = candidates(name);
   for (size_t number = numbers.start; number < numbers.end; ++number) {
     const Elf64_Sym& symbol = symbols_[number];
-    if (symbol.st_shndx != SHN_UNDEF && ELF64_ST_TYPE(symbol.st_info) == STT_FUNC &&
-        is_named(names_ + symbol.st_name, name)) {
-      return pointer_to(base_ + symbol.st_value);
-    }
+    if (symbol.st_shndx == SHN_UNDEF || !is_named(names_ + symbol.st_name, name)) continue;
+    void* function = pointer_to(base_ + symbol.st_value);
+    if (ELF64_ST_TYPE(symbol.st_info) != STT_GNU_IFUNC) return function;
+    return reinterpret_cast<void* (*)(unsigned long)>(function)(getauxval(AT_HWCAP));
   }
   return nullptr;
 }

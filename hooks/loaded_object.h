@@ -27,8 +27,8 @@ class LoadedObject {
 
   // These and definition() call nothing in libc, so they work before a sanitizer has set itself up.
   explicit LoadedObject(const dl_phdr_info& info);
-  // For a library, whose file header is at its base.
-  explicit LoadedObject(const link_map& library);
+  // It does not know the segments, and so serves only for definition().
+  explicit LoadedObject(const link_map& object);
 
   // False while another thread's dlopen has not relocated it yet.
   [[nodiscard]] bool ready() const;
@@ -49,13 +49,13 @@ class LoadedObject {
   }
 
  private:
-  LoadedObject(uintptr_t base, std::span<const Elf64_Phdr> segments);
+  LoadedObject(uintptr_t base, const Elf64_Dyn* dynamic, std::span<const Elf64_Phdr> segments);
   bool to_slot(const Elf64_Rela& relocation, Slot& slot) const;
   [[nodiscard]] Range candidates(std::string_view name) const;
 
   uintptr_t base_;
   std::span<const Elf64_Phdr> segments_;
-  const Elf64_Dyn* dynamic_ = nullptr;
+  const Elf64_Dyn* dynamic_;
   const Elf64_Sym* symbols_ = nullptr;
   const char* names_ = nullptr;
   const uint32_t* gnu_hash_ = nullptr;

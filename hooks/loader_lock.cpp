@@ -11,8 +11,7 @@ namespace {
 constinit std::atomic<int> visitors{0};
 constinit std::atomic<int> forks{0};
 
-constinit int loaded_by = 0;
-constinit std::atomic<bool> got_the_lock{false};
+constinit std::atomic<int> lock_works_in{0};  // a process id
 
 void before_fork() {
   ++forks;
@@ -21,23 +20,22 @@ void before_fork() {
 }
 
 [[gnu::constructor]] void load() {
-  loaded_by = sys::process_id();
+  lock_works_in.store(sys::process_id());
   pthread_atfork(
       before_fork, [] { --forks; }, [] { visitors = forks = 0; });
 }
 
 void try_the_lock() {
   while_objects([](const dl_phdr_info&) { return false; });
-  got_the_lock.store(true);
+  lock_works_in.store(sys::process_id());
 }
 
 }  // namespace
 
 bool prepare_loader_visits() {
-  if (sys::process_id() == loaded_by) return true;
-  got_the_lock.store(false);
+  if (sys::process_id() == lock_works_in.load()) return true;
   return start_background_thread("pinwatch-trial", try_the_lock) &&
-         sys::poll_until(sys::kSecond, [] { return got_the_lock.load(); });
+         sys::poll_until(sys::kSecond, [] { return sys::process_id() == lock_works_in.load(); });
 }
 
 LoaderVisit::LoaderVisit() : allowed_((++visitors, forks.load() == 0)) {}

@@ -4,7 +4,7 @@
 
 namespace pinwatch::hooks {
 
-// Once in each process, before any LoaderVisit. False if the list cannot be looked at.
+// Before the first LoaderVisit of each process. False if the list cannot be looked at.
 bool prepare_loader_visits();
 
 // Keeps fork waiting while the list is looked at.

@@ -1,7 +1,10 @@
-// The libc functions that change mappings or files.
+// The libc functions that change mappings or files, and those that our threads or our userfaultfd
+// could be in the way of.
 #include "hooks/mapping_hooks.h"
 
 #include <fcntl.h>
+#include <sched.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
 #include <unistd.h>
@@ -18,6 +21,7 @@
 namespace pinwatch::hooks {
 
 constinit std::atomic<DescriptorToMap*> descriptor_to_map{nullptr};
+constinit IoctlHook* adapter_ioctl = nullptr;
 
 namespace {
 
@@ -37,7 +41,7 @@ int as_int(long result) { return static_cast<int>(result); }
     descriptor = translate(descriptor, length, offset);
     if (descriptor == -EINVAL) return as_pointer(like_libc(-EINVAL));
   }
-  return as_pointer(on_mmap(address_of(address), length, flags, [&] {
+  return as_pointer(on_mmap(address_of(address), length, protection, flags, [&] {
     return forward<decltype(mmap)>(symbol, SYS_mmap, address, length, protection, flags, descriptor,
                                    offset);
   }));
@@ -46,10 +50,13 @@ int as_int(long result) { return static_cast<int>(result); }
 [[gnu::always_inline]] inline void* map(Symbol symbol, void* address, size_t length, int protection,
                                         int flags, int descriptor, off_t offset) {
   auto* function = next_if_known<decltype(mmap)>(symbol);
-  return function != nullptr && !may_replace(flags) &&
-                 descriptor_to_map.load(std::memory_order_relaxed) == nullptr
-             ? function(address, length, protection, flags, descriptor, offset)
-             : map_with_care(address, length, protection, flags, descriptor, offset, symbol);
+  if (function == nullptr || may_replace(flags) ||
+      descriptor_to_map.load(std::memory_order_relaxed) != nullptr) {
+    return map_with_care(address, length, protection, flags, descriptor, offset, symbol);
+  }
+  void* const pages = function(address, length, protection, flags, descriptor, offset);
+  after_mmap(sys::word(pages), length, protection, flags);
+  return pages;
 }
 
 [[gnu::flatten]] int unmap(Symbol symbol, void* address, size_t length) noexcept {
@@ -217,6 +224,43 @@ PINWATCH_EXPORT int pthread_create(pthread_t* thread, const pthread_attr_t* attr
                                    void* (*routine)(void*), void* argument) noexcept {
   return notifier::create_thread(next<notifier::CreateThread>("pthread_create"), thread, attributes,
                                  routine, argument);
+}
+
+PINWATCH_EXPORT int thrd_create(thrd_t* thread, thrd_start_t routine, void* argument) {
+  return notifier::create_c11_thread(next<decltype(thrd_create)>("thrd_create"), thread, routine,
+                                     argument);
+}
+
+PINWATCH_EXPORT int mprotect(void* address, size_t length, int protection) noexcept {
+  return as_int(on_mprotect(address_of(address), length, protection, [&] {
+    return forward<decltype(mprotect)>("mprotect", SYS_mprotect, address, length, protection);
+  }));
+}
+
+// Like glibc's, it takes an argument whether or not one was passed.
+[[gnu::no_sanitize_address]] PINWATCH_EXPORT int ioctl(int descriptor, unsigned long request,
+                                                       ...) noexcept {
+  va_list rest;
+  va_start(rest, request);
+  void* argument = va_arg(rest, void*);
+  va_end(rest);
+  const auto call = [&] {
+    return on_ioctl(request, argument, [&] {
+      return forward<decltype(ioctl)>("ioctl", SYS_ioctl, descriptor, request, argument);
+    });
+  };
+  return as_int(adapter_ioctl != nullptr ? adapter_ioctl(descriptor, request, argument, call)
+                                         : call());
+}
+
+PINWATCH_EXPORT int unshare(int flags) noexcept {
+  return as_int(on_namespace_change(
+      [&] { return forward<decltype(unshare)>("unshare", SYS_unshare, flags); }));
+}
+
+PINWATCH_EXPORT int setns(int descriptor, int kind) noexcept {
+  return as_int(on_namespace_change(
+      [&] { return forward<decltype(setns)>("setns", SYS_setns, descriptor, kind); }));
 }
 
 }  // extern "C"

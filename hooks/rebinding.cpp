@@ -9,6 +9,7 @@
 #include "base/sys.h"
 #include "hooks/loaded_object.h"
 #include "hooks/loader_lock.h"
+#include "hooks/search_order.h"
 #include "hooks/symbols.h"
 
 namespace pinwatch::hooks {
@@ -17,19 +18,21 @@ namespace {
 using Slot = LoadedObject::Slot;
 
 struct Target {
-  void* original = nullptr;  // what the loader gives every caller
+  void* original = nullptr;  // what a caller that passes the hooks by has
   void* hook = nullptr;      // null if the symbol is left alone
 };
 
+constexpr auto kNames = [] {
+  std::array<std::string_view, kSymbols.size() + kLoaderSymbols.size()> names;
+  std::ranges::copy(kLoaderSymbols, std::ranges::copy(kSymbols, names.begin()).out);
+  return names;
+}();
+
 // The loader's lock guards these two. A child inherits them, as it does the rebound words.
-constinit std::array<Target, kSymbols.size()> targets;
+constinit std::array<Target, kNames.size()> targets;
 constinit unsigned long long loads_seen = 0;
 
 constinit std::atomic<bool> missed_a_caller{false};
-
-bool is_allocators(std::string_view name) {
-  return name.ends_with("free") || name.ends_with("realloc");
-}
 
 // The objects up to libc were loaded with the program, and are searched in this order.
 bool find_targets(bool with_allocator) {
@@ -51,7 +54,7 @@ bool find_targets(bool with_allocator) {
   });
   if (!late || !in_main_namespace) return false;
   for (size_t index = 0; index < found.size(); ++index) {
-    const bool allocators = is_allocators(kSymbols[index]);
+    const bool allocators = is_allocator_symbol(kSymbols[index]);
     if (found[index].original == nullptr || (allocators && !with_allocator)) continue;
     if (allocators && !in_glibc(found[index].original)) return false;
     set_successor(index, found[index].original);
@@ -60,13 +63,27 @@ bool find_targets(bool with_allocator) {
   return true;
 }
 
+// At least: it is glibc, or is searched before it.
+bool was_loaded_with_program(const void* address) {
+  const link_map* object = object_at(address);
+  return object != nullptr && !search_order::precedes(search_order::glibc(), *object);
+}
+
+// An object that was opened with RTLD_DEEPBIND finds glibc first. It gets what the program has.
+void find_targets_of_deep_objects() {
+  for (size_t index = 0; index < kNames.size(); ++index) {
+    targets[index] = {search_order::in_glibc(kNames[index]),
+                      search_order::first_definition(kNames[index])};
+  }
+}
+
 // An object that was opened with RTLD_DEEPBIND would bind to it, and ours must not free its blocks.
 bool has_second_allocator() {
   bool found = false;
   while_objects([&](const dl_phdr_info& info) {
     const LoadedObject object(info);
     const void* function = object.definition("free");
-    found = function != nullptr && !in_glibc(function) && !in_pinwatch(function);
+    found = function != nullptr && !in_pinwatch(function) && !was_loaded_with_program(function);
     return !found;
   });
   return found;
@@ -91,29 +108,34 @@ bool exchange(uintptr_t address, void* expected, void* hook, Mapping& mapping) {
 
 // Returns whether calls through the slot now reach a hook, as far as we answer for them.
 bool rebind(const LoadedObject& object, const Slot& slot, bool second_allocator, Mapping& mapping) {
-  const auto* symbol = std::find(kSymbols.begin(), kSymbols.end(), slot.name);
-  if (symbol == kSymbols.end()) return true;
-  const Target target = targets[static_cast<size_t>(symbol - kSymbols.begin())];
+  const auto* symbol = std::find(kNames.begin(), kNames.end(), slot.name);
+  if (symbol == kNames.end()) return true;
+  const Target target = targets[static_cast<size_t>(symbol - kNames.begin())];
   if (target.hook == nullptr) return true;
   void* current = std::atomic_ref(*pointer_to<void*>(slot.address)).load();
   const bool unbound = slot.kind == Slot::Kind::kCall && object.contains(address_of(current)) &&
                        current != object.definition(slot.name);
-  if (current == target.original || (unbound && !(second_allocator && is_allocators(slot.name)))) {
+  if (current == target.original ||
+      (unbound && !(second_allocator && is_allocator_symbol(slot.name)))) {
     return object.contains(slot.address, PF_W) &&
            exchange(slot.address, current, target.hook, mapping);
   }
   // A stub in the program calls through a slot of the program's.
   const link_map* owner = object_at(current);
-  return slot.kind == Slot::Kind::kData || current == nullptr || in_pinwatch(current) ||
-         (!unbound && owner != nullptr && is_main_program(*owner));
+  return slot.kind == Slot::Kind::kData || current == nullptr || current == target.hook ||
+         in_pinwatch(current) || (!unbound && owner != nullptr && is_main_program(*owner));
 }
 
-// False if an object was not ready for it.
-bool rebind_all() {
+// False if an object was not ready for it. Those up to glibc cannot be deep-bound.
+bool rebind_all(bool only_after_glibc = false) {
   const bool second_allocator = has_second_allocator();
   bool complete = true;
   while_objects([&](const dl_phdr_info& info) {
     const LoadedObject object(info);
+    if (only_after_glibc) {
+      only_after_glibc = !object.contains(address_of(in_glibc_for_certain()));
+      return true;
+    }
     if (!object.ready()) {
       complete = false;
       return true;
@@ -153,6 +175,20 @@ bool rebind_new_objects() {
     });
   }
   return !missed_a_caller.load();
+}
+
+notifier::Rebound rebind_deep_objects() {
+  if (!prepare_loader_visits()) return notifier::Rebound::kNotAll;
+  const LoaderVisit visit;
+  if (!visit.allowed()) return notifier::Rebound::kTryLater;
+  while_objects([](const dl_phdr_info& info) {
+    if (info.dlpi_adds == loads_seen) return false;
+    find_targets_of_deep_objects();
+    // An object that is not ready belongs to another thread's dlopen, which answers for it.
+    if (rebind_all(true)) loads_seen = info.dlpi_adds;
+    return false;
+  });
+  return missed_a_caller.load() ? notifier::Rebound::kNotAll : notifier::Rebound::kAll;
 }
 
 }  // namespace pinwatch::hooks

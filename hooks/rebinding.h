@@ -2,6 +2,8 @@
 // the words through which the loaded objects call. That changes data, and never code.
 #pragma once
 
+#include "notifier/bypass.h"
+
 namespace pinwatch::hooks {
 
 // Once in each process. False if libc does not come first, or if a caller could not be rebound.
@@ -10,5 +12,9 @@ bool start_rebinding(bool with_allocator);
 
 // Rebinds the objects that were loaded since. False from the first caller that cannot be rebound.
 bool rebind_new_objects();
+
+// For a process whose hooks are in effect, in front of glibc's allocator. Only objects that were
+// opened with RTLD_DEEPBIND search libc first there.
+notifier::Rebound rebind_deep_objects();
 
 }  // namespace pinwatch::hooks

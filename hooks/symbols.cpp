@@ -2,20 +2,15 @@
 
 #include <gnu/libc-version.h>
 
-#include "base/export.h"
 #include "base/loader.h"
-#include "base/saved_errno.h"
+#include "hooks/search_order.h"
 #include "notifier/ladder.h"
 
 namespace pinwatch::hooks {
 namespace {
 
-PINWATCH_THREAD_LOCAL bool resolving = false;
-
-// The loader's lookup takes a lock, which no hook should meet once the program has threads.
 [[gnu::constructor]] void resolve_all() {
   for (size_t index = 0; index < kSymbols.size(); ++index) resolve(index);
-  dlerror();
 }
 
 }  // namespace
@@ -34,17 +29,10 @@ bool in_pinwatch(const void* function) {
 }
 
 void* resolve(size_t index) {
-  if (resolving) return nullptr;
-  const SavedErrno saved;
-  resolving = true;
-  const char* name = kSymbols[index].data();
-  void* function = dlsym(RTLD_NEXT, name);
-  if (function == nullptr) {
-    // As a dependency of a dependency we come after libc, and nothing follows us.
-    function = dlsym(RTLD_DEFAULT, name);
-    if (in_pinwatch(function)) function = nullptr;
-  }
-  resolving = false;
+  const std::string_view name = kSymbols[index];
+  void* function = search_order::definition_after(search_order::this_library(), name);
+  // After libc, a hook stands in for what the program calls. That may be the preload's own hook.
+  if (function == nullptr) function = search_order::first_definition(name);
   set_successor(index, function);
   return function;
 }

@@ -8,14 +8,23 @@
 namespace pinwatch::hooks {
 
 inline constexpr auto kSymbols = std::to_array<std::string_view>({
-    "free",          "__libc_free",      "realloc",  "__libc_realloc", "mmap",      "mmap64",
-    "__mmap",        "munmap",           "__munmap", "mremap",         "madvise",   "__madvise",
-    "posix_madvise", "process_madvise",  "brk",      "sbrk",           "__sbrk",    "shmat",
-    "shmdt",         "remap_file_pages", "truncate", "truncate64",     "ftruncate", "ftruncate64",
-    "fallocate",     "fallocate64",      "syscall",  "pthread_create",
+    "free",          "__libc_free",      "realloc",  "__libc_realloc", "mmap",        "mmap64",
+    "__mmap",        "munmap",           "__munmap", "mremap",         "madvise",     "__madvise",
+    "posix_madvise", "process_madvise",  "brk",      "sbrk",           "__sbrk",      "shmat",
+    "shmdt",         "remap_file_pages", "truncate", "truncate64",     "ftruncate",   "ftruncate64",
+    "fallocate",     "fallocate64",      "syscall",  "pthread_create", "thrd_create", "mprotect",
+    "ioctl",         "unshare",          "setns",
 });
 
-// A name from the list above. Any other does not compile.
+// The hooks on the dynamic loader. They end in a jump, and find their successors themselves.
+inline constexpr auto kLoaderSymbols =
+    std::to_array<std::string_view>({"dlsym", "dlvsym", "dlopen", "dlmopen"});
+
+constexpr bool is_allocator_symbol(std::string_view name) {
+  return name.ends_with("free") || name.ends_with("realloc");
+}
+
+// A name from the first list. Any other does not compile.
 class Symbol {
  public:
   consteval Symbol(const char* name) {  // NOLINT(google-explicit-constructor)
@@ -35,7 +44,7 @@ struct Successor {
 
 [[gnu::visibility("hidden")]] extern std::array<Successor, kSymbols.size()> successors;
 
-// Null if there is none, or if the loader itself has called a hook while it looks for one.
+// Null if there is none.
 void* resolve(size_t index);
 
 template <class Function>

@@ -29,7 +29,9 @@ long dispatch(long number, const Arguments& arguments) {
   const auto integer = [&](size_t index) { return static_cast<int>(arguments[index]); };
   switch (number) {
     case SYS_mmap:
-      return on_mmap(word(0), word(1), integer(3), call);
+      return on_mmap(word(0), word(1), integer(2), integer(3), call);
+    case SYS_mprotect:
+      return on_mprotect(word(0), word(1), integer(2), call);
     case SYS_munmap:
       return on_munmap(word(0), word(1), call);
     case SYS_mremap:
@@ -52,6 +54,11 @@ long dispatch(long number, const Arguments& arguments) {
       return on_ftruncate(integer(0), arguments[1], call);
     case SYS_fallocate:
       return on_fallocate(integer(0), integer(1), arguments[2], arguments[3], call);
+    case SYS_ioctl:
+      return on_ioctl(word(1), pointer_to(word(2)), call);
+    case SYS_unshare:
+    case SYS_setns:
+      return on_namespace_change(call);
     case SYS_io_uring_register:
       return on_io_uring_register != nullptr ? on_io_uring_register(arguments, call) : call();
     default:

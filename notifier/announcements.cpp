@@ -1,19 +1,12 @@
 #include "notifier/announcements.h"
 
-#include "base/export.h"
+#include "base/per_thread.h"
 
 namespace pinwatch::notifier {
-namespace {
-
-PINWATCH_THREAD_LOCAL uint32_t home_plus_one = 0;
-
-}  // namespace
 
 Announcements::Ticket Announcements::open(Range range) {
-  if (home_plus_one == 0) {
-    home_plus_one = threads_.fetch_add(1, std::memory_order_relaxed) % kSpread + 1;
-  }
-  for (Ticket ticket = home_plus_one - 1; ticket < kSlots; ++ticket) {
+  for (Ticket ticket = static_cast<Ticket>(hash_of_this_thread(kSpreadBits)); ticket < kSlots;
+       ++ticket) {
     Ticket used = used_.load();
     while (used <= ticket && !used_.compare_exchange_weak(used, ticket + 1)) {
     }

@@ -9,7 +9,7 @@
 namespace pinwatch::notifier {
 
 // The ranges that hooked calls are changing at this moment. Opening and closing one takes no lock,
-// and a thread keeps to its own cache line unless its announcements nest.
+// and threads start their search for a slot at different cache lines.
 class Announcements {
  public:
   using Ticket = uint32_t;
@@ -25,7 +25,7 @@ class Announcements {
 
  private:
   static constexpr Ticket kSlots = 256;
-  static constexpr Ticket kSpread = 32;
+  static constexpr unsigned kSpreadBits = 4;
 
   // Both ends are stored inverted. So zero is a free slot, and a half-written one reaches upwards.
   struct alignas(64) Slot {
@@ -35,7 +35,6 @@ class Announcements {
 
   std::array<Slot, kSlots> slots_{};
   std::atomic<Ticket> used_{0};
-  std::atomic<Ticket> threads_{0};
   std::atomic<uint32_t> without_slot_{0};  // each of these overlaps everything
 };
 

@@ -89,8 +89,8 @@ constinit ForkWiped<Courier> courier;
 
 [[gnu::constructor]] void load() { courier.arm_wipe(); }
 
-[[noreturn]] void ring_bells() {
-  while (true) {
+void ring_bells() {
+  while (!background_threads_must_end()) {
     courier.doorbell.wait();
     const std::lock_guard guard(process.registry);
     courier.notifiers.for_each([](pinwatch_notifier& notifier) { notifier.update_bell(); });
@@ -100,7 +100,8 @@ constinit ForkWiped<Courier> courier;
 bool start_courier() {
   const std::lock_guard guard(courier.starting);
   if (!courier.started && kernel::alive()) {
-    courier.started = start_background_thread("pinwatch-bell", ring_bells);
+    courier.started =
+        start_background_thread("pinwatch-bell", ring_bells, [] { courier.doorbell.ring(); });
     return courier.started;
   }
   return true;

@@ -22,6 +22,13 @@ struct Change {
     kEcho,    // the kernel's report of a call that a hook announced
   };
 
+  // Which of the watches in the range are told.
+  enum class Reach : uint8_t {
+    kAll,
+    kUntold,          // those that still take the range for mapped as it was
+    kSeenByHooksOnly  // those that can lose their pages with no kernel event
+  };
+
   Range range;  // addresses, or offsets if in_file
   uint32_t cause = 0;
   uint32_t source = 0;
@@ -30,6 +37,8 @@ struct Change {
   bool in_file = false;
   FileId file = kAnyFile;
   const trace::Origin* origin = nullptr;
+  Reach reach = Reach::kAll;
+  uintptr_t moved_to = 0;  // in the kernel's report of a move
 
   [[nodiscard]] bool ends_mapping() const {
     return (cause & (PINWATCH_UNMAPPED | PINWATCH_REPLACED | PINWATCH_MOVED)) != 0;

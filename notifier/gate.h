@@ -16,12 +16,16 @@ class Gate {
     kDraining = 1,     // the reader holds kernel events that it has not applied yet
     kAlwaysProbe = 2,  // releases can get past the hooks
     kNoMembarrier = 4,
+    kHooksBypassed = 8,  // some code calls glibc directly; see bypass.h
   };
 
   // The loads pair with the read-modify-writes below: whoever finds a flag lowered, or the backlog
   // empty, also sees the changes that were applied meanwhile.
   [[nodiscard]] uint64_t word() const { return word_.load(std::memory_order_acquire); }
   [[nodiscard]] bool has(Flag flag) const { return (word_.load() & flag) != 0; }
+  [[nodiscard]] bool hits_must_probe() const {
+    return (word_.load() & (kAlwaysProbe | kHooksBypassed)) != 0;
+  }
   [[nodiscard]] bool has_backlog() const {
     return static_cast<uint32_t>(word_.load()) >= kBacklogUnit;
   }
@@ -31,6 +35,7 @@ class Gate {
 
   void next_epoch() { word_.fetch_add(uint64_t{1} << 32); }
   void raise(Flag flag) { word_.fetch_or(flag); }
+  void lower(Flag flag) { word_.fetch_and(~uint64_t{flag}); }
   void add_to_backlog() { word_.fetch_add(kBacklogUnit); }
   void take_from_backlog(uint32_t changes) { word_.fetch_sub(changes * kBacklogUnit); }
 
@@ -39,7 +44,7 @@ class Gate {
     raise(kDraining);
   }
   void end_draining() {
-    word_.fetch_and(~uint64_t{kDraining});
+    lower(kDraining);
     round_.fetch_add(1);
   }
 
@@ -51,7 +56,7 @@ class Gate {
   }
 
  private:
-  static constexpr uint64_t kBacklogUnit = 8;
+  static constexpr uint64_t kBacklogUnit = 16;
 
   std::atomic<uint64_t> word_{0};
   std::atomic<uint32_t> round_{0};  // odd while draining

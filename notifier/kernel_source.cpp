@@ -6,7 +6,6 @@
 #include <array>
 #include <cerrno>
 
-#include "base/export.h"
 #include "base/sys.h"
 #include "base/threads.h"
 #include "notifier/companions.h"
@@ -20,7 +19,6 @@ enum Startup : uint32_t { kPending, kReading, kStopping, kEnded };
 
 constinit KeptDescriptor descriptor;
 constinit std::atomic<uint32_t> startup{kPending};
-PINWATCH_THREAD_LOCAL bool is_reader = false;
 
 // Closing the last copy would drop every registration in silence, and programs do close all their
 // descriptors. The reader must not hold any of theirs open in turn.
@@ -42,12 +40,12 @@ void drain(int number) {
 }
 
 void read_events() {
-  is_reader = true;
   const int number = descriptor.get();
   const bool isolated = keep_only(number);
   startup.store(isolated ? kReading : kEnded);  // pairs with the loads in start()
   sys::futex_wake(startup);
   if (!isolated) return;
+  process.reader_thread.store(this_thread(), std::memory_order_relaxed);
   while (startup.load() == kReading) {
     pollfd waiting{.fd = number, .events = POLLIN, .revents = 0};
     // A poll can fail for good, as when RLIMIT_NOFILE is 0. Releasing threads still need us.
@@ -56,8 +54,22 @@ void read_events() {
     }
     drain(number);
   }
+  process.reader_thread.store(0, std::memory_order_relaxed);
   sys::call(SYS_close, number);
   startup.store(kEnded);  // pairs with the load in stop()
+}
+
+void stop_reader() {
+  void* page = map_private(page_size());
+  if (page == nullptr) return;
+  const bool registered = add(Range::clamped(address_of(page), page_size())) == 0;
+  if (registered) {
+    process.has_kernel.store(false);
+    startup.store(kStopping);
+    drop_descriptor();
+  }
+  unmap_private(page, page_size());  // its event wakes the reader
+  if (registered) sys::poll_until(sys::kSecond, [] { return startup.load() == kEnded; });
 }
 
 // Without the probe no doubt can be cleared, so nothing that counted on it stays valid.
@@ -82,25 +94,25 @@ void start() {
 }
 
 void stop() {
-  void* page = map_private(page_size());
-  if (page == nullptr) return;
-  const bool registered = add(Range::clamped(address_of(page), page_size())) == 0;
-  if (registered) {
-    // Every hit now needs a probe, and every probe fails.
-    process.gate.raise(Gate::kAlwaysProbe);
-    process.has_kernel.store(false);
-    startup.store(kStopping);
-    drop_descriptor();
-  }
-  unmap_private(page, page_size());  // its event wakes the reader
-  if (registered) sys::poll_until(sys::kSecond, [] { return startup.load() == kEnded; });
+  if (!alive()) return;
+  process.gate.raise(Gate::kAlwaysProbe);  // every hit now needs a probe, and every probe fails
+  stop_reader();
+}
+
+void end() {
+  if (!alive()) return;
+  stop_reader();
+  process.registry.post(Change::everything());
+  process.registry.forget_registered_mappings();
 }
 
 bool alive() { return process.has_kernel.load(); }
 
 void drop_descriptor() { descriptor.close_if_ours(); }
 
-bool on_reader_thread() { return is_reader; }
+bool on_reader_thread() {
+  return process.reader_thread.load(std::memory_order_relaxed) == this_thread();
+}
 
 bool probe() {
   using userfaultfd::Probe;

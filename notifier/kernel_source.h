@@ -12,6 +12,9 @@ bool alive();
 // Ends every registration, so that no release waits for the reader any more.
 void stop();
 
+// The same for a process with one thread of its own, after which start() may be called again.
+void end();
+
 // In a child, which must not hold its parent's descriptor open.
 void drop_descriptor();
 

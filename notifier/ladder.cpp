@@ -6,15 +6,16 @@
 
 #include <array>
 #include <cerrno>
-#include <charconv>
 #include <cstdlib>
 #include <cstring>
 #include <mutex>
 
 #include "base/mappings.h"
 #include "base/saved_errno.h"
+#include "notifier/bypass.h"
 #include "notifier/kernel_source.h"
 #include "notifier/last_thread.h"
+#include "notifier/nvidia_hmm.h"
 #include "notifier/process.h"
 #include "notifier/settings.h"
 #include "notifier/status.h"
@@ -60,16 +61,6 @@ void drop_descriptors() {
   trace::file::finish();
 }
 
-// Each watch can split a mapping in three, so ours take an eighth of the limit at most.
-size_t split_budget() {
-  size_t limit = 65530;
-  std::array<char, 32> text{};
-  const Descriptor file = Descriptor::open("/proc/sys/vm/max_map_count", O_RDONLY);
-  sys::call(SYS_read, file.get(), text.data(), text.size());
-  std::from_chars(text.begin(), text.end(), limit);
-  return limit / 16;
-}
-
 }  // namespace
 
 void set_hook_test(HookTest* test) { hook_test = test; }
@@ -99,6 +90,7 @@ int start() {
   hooks_turned_off.store(!settings.hooks, std::memory_order_relaxed);
   // Outside the lock: it takes the loader's, which another caller may hold.
   const HookEffect hooks = settings.hooks && hook_test != nullptr ? hook_test() : HookEffect{};
+  follow_deep_objects(hooks.rebind_deep_objects);
   // At exit LeakSanitizer suspends every thread, the reader too, and then unmaps memory.
   const bool checks_leaks = dlsym(RTLD_DEFAULT, "__lsan_do_leak_check") != nullptr;
   dlerror();
@@ -108,15 +100,13 @@ int start() {
   if (checks_leaks && starts == 0) std::atexit(kernel::stop);
   drop_descriptors();  // a child of _Fork or clone has run no atfork handler
   MappingReader::keep_descriptor();
-  process.split_budget = split_budget();
   last_thread::keep_watch();
   trace::file::start();
   trace::offer_status();
-  if (settings.kernel) kernel::start();
+  if (settings.kernel && !(settings.kernel_by_default && gpu_shares_page_tables())) kernel::start();
   if (!hooks.symbols && hooks.allocator && kernel::alive() &&
       hooks.start_rebinding(hooks.glibc_free)) {
     process.rebind_new_objects = hooks.rebind_new_objects;
-    process.whole_mappings.store(true);  // such an object's mremap would fail on a split one
   }
   process.symbols_hooked = hooks.symbols;
   process.has_hooks = hooks.allocator && (hooks.symbols || process.rebind_new_objects != nullptr);

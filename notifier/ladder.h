@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "base/export.h"
+#include "notifier/bypass.h"
 
 namespace pinwatch::notifier {
 
@@ -14,6 +15,8 @@ struct HookEffect {
   // Set if `symbols` is false. The two flags above then say how it would be after rebinding.
   bool (*start_rebinding)(bool glibc_free) = nullptr;
   bool (*rebind_new_objects)() = nullptr;
+  // Set if `symbols` is true.
+  RebindDeepObjects* rebind_deep_objects = nullptr;
 };
 
 // Hooks are a layer above this one, so they hand their test in.
@@ -21,7 +24,7 @@ using HookTest = HookEffect();
 PINWATCH_EXPORT void set_hook_test(HookTest* test);
 
 // False if the environment turns the hooks off. They then only forward.
-bool hooks_wanted();
+PINWATCH_EXPORT bool hooks_wanted();
 
 // Does its work once in each process. -EINVAL: a bad environment variable.
 PINWATCH_EXPORT int start();

@@ -1,12 +1,10 @@
 #include "notifier/last_thread.h"
 
-#include <array>
-#include <charconv>
 #include <cstdlib>
-#include <string_view>
 
-#include "base/descriptor.h"
+#include "base/sys.h"
 #include "base/threads.h"
+#include "notifier/thread_census.h"
 
 namespace pinwatch::notifier::last_thread {
 namespace {
@@ -14,28 +12,22 @@ namespace {
 enum Fact : unsigned { kMainHasEnded = 1, kWeHaveThreads = 2, kBoth = 3 };
 constinit std::atomic<unsigned> facts{0};
 
-// Field 20 of /proc/self/stat. The second is a name that ends with the last bracket.
-int count_threads() {
-  std::array<char, 512> text{};
-  sys::call(SYS_read, Descriptor::open("/proc/self/stat", O_RDONLY).get(), text.data(),
-            text.size() - 1);
-  std::string_view rest(text.data());
-  rest.remove_prefix(rest.rfind(')') + 1);
-  for (int field = 3; field <= 20; ++field) rest.remove_prefix(rest.find(' ') + 1);
-  int count = 0;
-  std::from_chars(rest.begin(), rest.end(), count);
-  return count;
+// A thread that a backend starts from one of ours inherits its name, so the names must agree with
+// our own count. Beside a second copy of the library only the names can tell, and one copy exits.
+bool only_ours_are_left() {
+  const std::optional<ThreadCensus> threads = ThreadCensus::take();
+  return threads && threads->program == 0 && threads->first_exiter == sys::thread_id() &&
+         (threads->exiters > 1 || threads->pinwatch == background_threads.load());
 }
 
-// The main thread is counted until the process ends.
 void exit_after_the_last() {
-  while (background_threads.load() + 1 != count_threads()) sys::sleep_for(20 * sys::kMillisecond);
+  while (!only_ours_are_left()) sys::sleep_for(20 * sys::kMillisecond);
   std::exit(0);
 }
 
 void learn(Fact fact) {
   if (facts.fetch_or(fact) == (kBoth & ~fact)) {
-    start_background_thread("pinwatch-exit", exit_after_the_last);
+    start_background_thread(kExiterName, exit_after_the_last);
   }
 }
 

@@ -1,19 +1,16 @@
 #include "notifier/notifier.h"
 
-#include <sys/mman.h>
-
 #include <cerrno>
 #include <mutex>
 
+#include "notifier/bypass.h"
 #include "notifier/kernel_source.h"
 #include "notifier/process.h"
 #include "notifier/trace.h"
+#include "notifier/whole_mappings.h"
 
 namespace pinwatch::notifier {
 namespace {
-
-// Unregistering walks every page, so larger mappings stay registered until they are unmapped.
-constexpr size_t kLargestReleasedMapping = size_t{32} << 20;
 
 bool wait_for_announcements(Range range) {
   // Pairs with the exchange in Announcements::open().
@@ -33,47 +30,23 @@ bool wait_for_earlier_releases(Watch& watch) {
   return false;
 }
 
-// Registering part of a mapping splits it, and mremap refuses a split one. The hook for mremap
-// mends that. Where calls get past the hooks, or there are too many splits, we make none.
-bool use_whole_mappings() {
-  if (process.gate.has(Gate::kAlwaysProbe) ||
-      process.registry.registered_watches() >= process.split_budget) {
-    process.whole_mappings.store(true, std::memory_order_relaxed);
-  }
-  return process.whole_mappings.load(std::memory_order_relaxed);
-}
-
-bool register_with_kernel(Range pages, Range handed, const Survey& memory) {
-  if (!kernel::alive()) return false;
-  if (pages == memory.mappings) return kernel::add(pages) == 0;
-  if (use_whole_mappings()) return kernel::add(memory.mappings) == 0;
-  // Parts that are first written apart never become one mapping again.
-  if (!memory.shared && !memory.read_only) {
-    sys::call(SYS_madvise, handed.start, page_size(), MADV_POPULATE_WRITE);
-    if (memory.first_mapping != memory.mappings) {
-      sys::call(SYS_madvise, handed.end - page_size(), page_size(), MADV_POPULATE_WRITE);
-    }
-  }
-  // A split is refused inside a huge page, and at the limit on mappings.
-  return kernel::add(pages) == 0 || kernel::add(memory.mappings) == 0;
-}
-
-int connect_sources(Watch& watch, Range handed, const Survey& memory) {
+int connect_sources(Watch& watch, Range handed, const Survey& memory, uint64_t version) {
   const Range pages = watch.range().pages();
-  if (!memory.all_mapped) return -EFAULT;
-  if (memory.unknown || memory.foreign || (memory.named && !process.symbols_hooked)) {
+  if (!memory.all_mapped) {
+    process.registry.note_holes(watch);
+    return -EFAULT;
+  }
+  if (memory.unknown || memory.foreign) return -EOPNOTSUPP;
+  // Listed first: a hook that sees a file change, or a way past the hooks, then finds the watch.
+  if (memory.has_inode) process.registry.list_file(watch, memory);
+  if (memory.named && (!process.symbols_hooked || process.gate.has(Gate::kHooksBypassed))) {
     return -EOPNOTSUPP;
   }
-  if (memory.has_inode) {
-    process.registry.list_file(watch, memory);
-    if (!wait_for_announcements(Announcements::kFiles)) return -EAGAIN;
-  }
+  if (memory.has_inode && !wait_for_announcements(Announcements::kFiles)) return -EAGAIN;
   const bool always_doubtful = memory.loaded_image || overlaps_thread_stack(pages);
-  const bool registered = register_with_kernel(pages, handed, memory);
-  if (registered) {
-    process.registry.note_registered(watch);
-  } else if (always_doubtful || process.gate.has(Gate::kAlwaysProbe) ||
-             process.rebind_new_objects != nullptr) {
+  if (!whole_mappings::add(watch, memory, version) &&
+      (always_doubtful || process.gate.hits_must_probe() ||
+       process.rebind_new_objects != nullptr)) {
     return -EOPNOTSUPP;
   }
   const Registry::Extra extra = process.registry.trust(watch, handed, always_doubtful);
@@ -88,17 +61,16 @@ int connect_sources(Watch& watch, Range handed, const Survey& memory) {
 }  // namespace
 
 Armed arm(Watch& watch, Range range, Range handed) {
-  if (process.rebind_new_objects != nullptr && !process.rebind_new_objects()) {
-    process.gate.raise(Gate::kAlwaysProbe);
-  }
+  rebind_new_objects();
   trace::Origin room;
   const trace::Origin* origin = trace::captured(room);
   const bool listed =
       process.registry.list(watch, range, origin != nullptr ? &origin->stack : nullptr);
   const bool quiet = listed && wait_for_earlier_releases(watch);
+  const uint64_t version = whole_mappings::version();
   Armed armed{.memory = Survey::of(range.pages())};
   if (quiet || !armed.memory.all_mapped) {
-    armed.error = connect_sources(watch, handed.pages(), armed.memory);
+    armed.error = connect_sources(watch, handed.pages(), armed.memory, version);
   } else if (listed) {
     armed.error = -EAGAIN;
   } else {
@@ -107,10 +79,10 @@ Armed arm(Watch& watch, Range range, Range handed) {
   return armed;
 }
 
-void arm_guard(Watch& watch, Range range, bool& in_a_file) {
+void arm_guard(Watch& watch, Range range, Sharing& sharing) {
   for (int attempt = 0; attempt < 8; ++attempt) {
     const Armed armed = arm(watch, range, range);
-    in_a_file = armed.memory.has_inode;
+    sharing = armed.memory.sharing();
     if ((armed.error == 0 || armed.error == -EOPNOTSUPP) && watch.publish()) return;
     disarm(watch);
   }
@@ -124,18 +96,14 @@ void arm_guard_within(Watch& watch, Range range) {
 
 void disarm(Watch& watch) {
   if (trace::active()) settle();  // or a release that has returned could go unreported
-  if (!process.registry.unlist(watch)) return;
-  const Survey memory = Survey::of(watch.range().pages());
-  if (memory.all_mapped && !memory.unknown && memory.mappings.size() <= kLargestReleasedMapping) {
-    process.registry.release_mappings(memory.mappings);
-  }
+  if (process.registry.unlist(watch)) whole_mappings::remove_unwatched(watch.range().pages());
 }
 
 void want_confirmations() { process.wants_confirmations.store(true); }
 
 void settle() {
   process.gate.wait_for_reader();
-  if (process.gate.has_backlog() && !Registry::interrupted_its_holder()) {
+  if (process.gate.has_backlog() && !process.registry.interrupted_its_holder()) {
     const std::lock_guard apply_it(process.registry);
   }
 }
@@ -143,7 +111,7 @@ void settle() {
 bool may_use(Watch& watch, Range part, bool handed) {
   settle();
   if (!watch.valid()) return false;
-  if (process.gate.has(Gate::kAlwaysProbe) || Registry::doubts(watch, part)) {
+  if (process.gate.hits_must_probe() || Registry::doubts(watch, part)) {
     if (!Registry::has_kernel_events(watch) || !kernel::probe()) return false;
     settle();
     if (handed) process.registry.clear_doubt(watch, part);

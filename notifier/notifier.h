@@ -20,8 +20,8 @@ PINWATCH_EXPORT Armed arm(Watch& watch, Range range, Range handed);
 
 // Arms and publishes a watch that acts on what it is told, and so must hear nothing of the
 // address's previous owner. Memory that cannot be watched in full is watched as far as it can.
-// `in_a_file` is set before the watch can be told anything.
-PINWATCH_EXPORT void arm_guard(Watch& watch, Range range, bool& in_a_file);
+// `sharing` is set before the watch can be told anything.
+PINWATCH_EXPORT void arm_guard(Watch& watch, Range range, Sharing& sharing);
 
 // The same with no system call, for a part of another watch that stays armed for longer.
 PINWATCH_EXPORT void arm_guard_within(Watch& watch, Range range);

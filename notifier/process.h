@@ -5,11 +5,13 @@
 #include "base/arena.h"
 #include "base/export.h"
 #include "base/lock.h"
+#include "base/per_thread.h"
 #include "base/thread_records.h"
 #include "notifier/announcements.h"
 #include "notifier/gate.h"
 #include "notifier/registry.h"
 #include "notifier/thread_stacks.h"
+#include "notifier/trace.h"
 
 namespace pinwatch::notifier {
 
@@ -30,10 +32,20 @@ struct Process {
   // until this is called, so they count only beside the kernel source.
   bool (*rebind_new_objects)() = nullptr;
   bool frees_raise_doubt = false;
-  size_t split_budget = 0;
   std::atomic<bool> has_kernel{false};
-  std::atomic<bool> whole_mappings{false};  // registers those, in place of splitting them
   std::atomic<bool> wants_confirmations{false};
+
+  // Values of this_thread(), or 0. Each is only compared by the thread that stored it.
+  std::atomic<uintptr_t> main_thread{0};
+  std::atomic<uintptr_t> reader_thread{0};
+
+  alignas(64) std::atomic<uint64_t> ended_releases{0};
+  std::atomic<size_t> heap_pieces{0};  // see whole_mappings.cpp
+
+  PerThread<Range> releasing;   // the scope of the innermost Release
+  PerThread<bool> hook_trials;  // whether the call under trial has reached a hook
+  PerThread<bool> unwinding;
+  PerThread<trace::Timing> timings;
 
   ThreadRecords<ThreadStack> stacks;
   Announcements announcements;

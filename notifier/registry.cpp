@@ -12,38 +12,27 @@ namespace {
 
 using Stage = Change::Stage;
 
-// From before this thread tries for the lock until after it has let go.
-PINWATCH_THREAD_LOCAL bool near_lock = false;
-
-void set_near_lock(bool value) {
-  std::atomic_signal_fence(std::memory_order_seq_cst);  // pairs with a hook in a signal handler
-  near_lock = value;
-  std::atomic_signal_fence(std::memory_order_seq_cst);
-}
-
 size_t doubt_bytes(Range pages) { return Bits::bytes_for(pages.units().size()); }
 
 }  // namespace
 
 bool Registry::lock_for(sys::Nanos patience) {
-  if (near_lock) return false;
-  set_near_lock(true);
+  if (interrupted_its_holder()) return false;
+  bool* const near = near_lock_.add();
   if (!lock_.try_lock_for(patience)) {
-    set_near_lock(false);
+    near_lock_.remove(near);
     return false;
   }
   apply_backlog();
   return true;
 }
 
-bool Registry::interrupted_its_holder() { return near_lock; }
-
 void Registry::lock() { lock_for(sys::kNever); }
 
 void Registry::unlock() {
   do {
     lock_.unlock();
-    set_near_lock(false);
+    near_lock_.remove(near_lock_.find());
   } while (backlog_.pending() && lock_for(kNoPatience));
 }
 
@@ -76,7 +65,10 @@ bool Registry::apply(const Change& change) {
     });
     return shown;
   }
-  watches_.for_each(change.range, [&](Watch& watch) { shown |= apply(watch, change); });
+  watches_.for_each(change.range, [&](Watch& watch) {
+    if (reaches(change, watch)) shown |= apply(watch, change);
+  });
+  if (change.source == PINWATCH_FROM_KERNEL) registered_.apply_kernel_event(change, arena_);
   if (change.source == PINWATCH_FROM_KERNEL && change.stage == Stage::kOnly) {
     if (change.cause == PINWATCH_DISCARDED) {
       discards_unknown_ |= !discarding_.add(change.range, arena_);
@@ -88,13 +80,28 @@ bool Registry::apply(const Change& change) {
   return shown;
 }
 
+bool Registry::reaches(const Change& change, const Watch& watch) {
+  switch (change.reach) {
+    case Change::Reach::kUntold:
+      return (watch.flags() & Watch::kInvalid) == 0 && !watch.had_holes_;
+    case Change::Reach::kSeenByHooksOnly:
+      return !watch.registered_ || watch.named_;
+    default:
+      return true;
+  }
+}
+
 bool Registry::apply(Watch& watch, Change change) {
-  if (change.cause == PINWATCH_FREED && watch.registered_ && watch.accepts_doubt() &&
-      doubt(watch, change.range)) {
+  if (change.cause == PINWATCH_FREED && watch.after_free() != Watch::AfterFree::kInvalidate) {
     if (watch.notes_ != nullptr && change.origin != nullptr) {
       watch.notes_->last_free = *change.origin;
     }
-    return false;
+    if (watch.registered_ && doubt(watch, change.range)) return false;
+    if (watch.after_free() == Watch::AfterFree::kKeep) return false;
+  }
+  // A widened watch may have taken the new pages in before the hook could tell of them.
+  if (change.reach == Change::Reach::kUntold && !watch.widened_ && unexplained(watch, change.range)) {
+    process.gate.raise(Gate::kAlwaysProbe);
   }
   if (change.source == PINWATCH_FROM_KERNEL && change.cause != PINWATCH_REQUESTED) {
     if (change.stage == Stage::kOnly && unexplained(watch, change.range)) {
@@ -102,9 +109,6 @@ bool Registry::apply(Watch& watch, Change change) {
     } else if (watch.notes_ != nullptr && doubts(watch, change.range)) {
       change.origin = &watch.notes_->last_free;  // the kernel does not say who did it
     }
-  }
-  if (change.ends_mapping()) {
-    watch.lost_ = watch.lost_.hull(change.range.intersection(watch.pages()));
   }
   const uint64_t before = watch.state_.fetch_or(Watch::kInvalid);
   if ((before & Watch::kUnpublished) != 0) return false;
@@ -153,46 +157,13 @@ void Registry::clear_doubt(Watch& watch, Range handed) {
   if (!bits.any(watch.doubt_bits(watch.range()))) watch.state_.fetch_and(~Watch::kDoubtful);
 }
 
-// Runs of pages that our watches have registered and not lost. Others may be the program's own.
-template <class Visit>
-void Registry::for_each_registered_part(Range pages, Visit visit) {
-  Range run;
-  watches_.for_each(pages, [&](const Watch& watch) {
-    const Range part = watch.pages().intersection(pages);
-    if (!watch.registered_ || watch.lost_.overlaps(part)) return;
-    if (!run.empty() && part.start > run.end) visit(std::exchange(run, {}));
-    run = run.hull(part);
-  });
-  if (!run.empty()) visit(run);
-}
-
-bool Registry::stop_kernel_events(Range pages) {
-  if (registered_watches() == 0 || !lock_for(kHookPatience)) return false;
-  const std::lock_guard guard(*this, std::adopt_lock);
-  bool stopped = false;
-  for_each_registered_part(pages, [&](Range part) {
-    kernel::remove(part);
-    stopped = true;
-  });
-  return stopped;
-}
-
-void Registry::resume_kernel_events(Range pages) {
-  if (!lock_for(kHookPatience)) return;  // every watch in there has had its event anyway
-  const std::lock_guard guard(*this, std::adopt_lock);
-  watches_.for_each(pages, [&](Watch& watch) {
-    if (!watch.registered_ || kernel::add(watch.pages().intersection(pages)) != 0) return;
-    if (pages.contains(watch.lost_)) watch.lost_ = {};
-  });
-}
-
 bool Registry::list(Watch& watch, Range range, const trace::Stack* registered_at) {
   const std::lock_guard guard(*this);
   watch.state_.store(Watch::kUnpublished);
   watch.key = range;
-  watch.lost_ = {};
   watch.listed_ = true;
-  watch.trusted_ = false;
+  watch.trusted_ = watch.named_ = watch.had_holes_ = false;
+  watch.sharing_ = {};
   watches_.insert(watch);
   if (registered_at != nullptr) {
     watch.notes_ = static_cast<Watch::Notes*>(arena_.borrow(sizeof(Watch::Notes)));
@@ -205,7 +176,6 @@ bool Registry::forget_changes(Watch& watch) {
   if ((watch.state_.load() & Watch::kInvalid) == 0) return false;
   const std::lock_guard guard(*this);
   watch.state_.store(Watch::kUnpublished);
-  watch.lost_ = {};
   return true;
 }
 
@@ -213,15 +183,22 @@ void Registry::list_file(Watch& watch, const Survey& memory) {
   const std::lock_guard guard(*this);
   watch.file_ = memory.file;
   watch.file_offset_ = memory.file_offset;
+  watch.named_ = memory.named;
+  watch.sharing_ = memory.sharing();
   watch.in_file_list_ = true;
   in_files_.append(watch);
   file_watches_.fetch_add(1);
 }
 
-void Registry::note_registered(Watch& watch) {
+void Registry::note_holes(Watch& watch) {
+  const std::lock_guard guard(*this);
+  watch.had_holes_ = true;
+}
+
+void Registry::note_registered(Watch& watch, Range mappings, bool anonymous) {
   const std::lock_guard guard(*this);
   watch.registered_ = true;
-  registered_watches_.fetch_add(1);
+  registered_.add(mappings, anonymous, arena_);
 }
 
 // Pages that the caller did not hand over may be free memory of the allocator. A valid watch
@@ -232,7 +209,8 @@ Registry::Extra Registry::trust(Watch& watch, Range handed, bool always_doubtful
   discarding_.remove(handed);
   if (always_doubtful) watch.state_.fetch_or(Watch::kAlwaysDoubtful);
   watch.trusted_ = true;
-  if (handed.contains(watch.pages())) return Extra::kNone;
+  watch.widened_ = !handed.contains(watch.pages());
+  if (!watch.widened_) return Extra::kNone;
   bool unseen = false;
   bool refused = false;
   const auto vouched = [](const Watch& other) {
@@ -274,27 +252,30 @@ bool Registry::unlist(Watch& watch) {
   if (watch.notes_ != nullptr) {
     arena_.give_back(std::exchange(watch.notes_, nullptr), sizeof(Watch::Notes));
   }
-
-  if (!std::exchange(watch.registered_, false)) return false;
-  registered_watches_.fetch_sub(1);
-  if (watch.lost_ == pages) return false;
-  if (process.whole_mappings.load()) return true;
-  // Still under the lock: a new watch of these pages is listed before it registers them.
-  const Range lost = watch.lost_.empty() ? Range{pages.end, UINTPTR_MAX} : watch.lost_;
-  const auto needed = [](const Watch& other) {
-    return other.lost_ == other.pages() && (other.state_.load() & Watch::kUnpublished) == 0
-               ? Range{}
-               : other.pages();
-  };
-  for (const Range kept : {pages.before(lost), pages.after(lost)}) {
-    watches_.for_each_gap(kept, needed, kernel::remove);
-  }
-  return false;
+  return std::exchange(watch.registered_, false);
 }
 
-void Registry::release_mappings(Range pages) {
+Range Registry::unwatched_run_at(uintptr_t address) {
   const std::lock_guard guard(*this);
-  if (watches_.first(pages) == nullptr) kernel::remove_if_ours(pages);
+  const Range run = registered_.all().run_at(address);
+  return watches_.first(run) == nullptr ? run : Range{};
+}
+
+// Under the lock, because a new watch is listed before it registers its mappings. A hook that has
+// announced a call there may be about to register a part again.
+void Registry::unregister(Range run, Range mappings) {
+  const std::lock_guard guard(*this);
+  if (registered_.all().run_at(run.start) != run || watches_.first(mappings) != nullptr ||
+      process.announcements.overlaps(mappings)) {
+    return;
+  }
+  kernel::remove_if_ours(mappings);
+  registered_.remove(mappings, arena_);
+}
+
+void Registry::forget_registered_mappings() {
+  const std::lock_guard guard(*this);
+  registered_.remove(Range::everything(), arena_);
 }
 
 }  // namespace pinwatch::notifier

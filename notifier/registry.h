@@ -1,11 +1,14 @@
 #pragma once
 
+#include <mutex>
 #include "base/arena.h"
 #include "base/interval_tree.h"
 #include "base/list.h"
 #include "base/lock.h"
 #include "base/page_set.h"
+#include "base/per_thread.h"
 #include "notifier/backlog.h"
+#include "notifier/registered_mappings.h"
 #include "notifier/survey.h"
 #include "notifier/watch.h"
 
@@ -30,7 +33,7 @@ class Registry {
   void unlock();
 
   // Whether this is a signal handler whose thread may hold the lock.
-  static bool interrupted_its_holder();
+  bool interrupted_its_holder() { return near_lock_.find() != nullptr; }
 
   // These two take no lock. Every page of a listed watch is in the set.
   [[nodiscard]] constexpr const PageSet& watched_pages() const { return watched_; }
@@ -39,25 +42,33 @@ class Registry {
   // Applies a change, or leaves it in the backlog. True if the trace showed an invalidation.
   bool post(const Change& change, sys::Nanos patience = kHookPatience);
 
-  // For a hook, inside its announcement. Stopping saves the call a trip through the reader, and
-  // returns whether there was anything to stop. Resuming is for a call that failed.
-  bool stop_kernel_events(Range pages);
-  void resume_kernel_events(Range pages);
+  // For a hook: runs `use` on the record of registered mappings, unless the lock is not to be had.
+  template <class Use>
+  void with_registered_mappings(sys::Nanos patience, Use use) {
+    if (!lock_for(patience)) return;
+    const std::lock_guard guard(*this, std::adopt_lock);
+    use(registered_, arena_);
+  }
+  [[nodiscard]] constexpr const RegisteredMappings& registered_mappings() const {
+    return registered_;
+  }
+  void forget_registered_mappings();
 
   // The steps of arm(), in their order.
   bool list(Watch& watch, Range range, const trace::Stack* registered_at);
   bool forget_changes(Watch& watch);
   void list_file(Watch& watch, const Survey& memory);
-  void note_registered(Watch& watch);
+  void note_holes(Watch& watch);
+  void note_registered(Watch& watch, Range mappings, bool anonymous);
   enum class Extra : uint8_t { kNone, kUnseen, kRefused };
   Extra trust(Watch& watch, Range handed, bool always_doubtful);
 
-  // Returns whether its pages are still registered with userfaultfd, as part of whole mappings.
+  // Returns whether it had kernel events.
   bool unlist(Watch& watch);
-  // Unregisters these whole mappings, unless a watch needs them.
-  void release_mappings(Range pages);
-
-  [[nodiscard]] size_t registered_watches() const { return registered_watches_.load(); }
+  // The run of registered pages at an address, or an empty range if a watch needs any of it.
+  Range unwatched_run_at(uintptr_t address);
+  // Unregisters `mappings`, the whole mappings of such a run, unless that has changed meanwhile.
+  void unregister(Range run, Range mappings);
 
   // These take no lock.
   static bool doubts(const Watch& watch, Range part);
@@ -72,16 +83,16 @@ class Registry {
   bool apply(Watch& watch, Change change);
   bool doubt(Watch& watch, Range part);
   static bool unexplained(const Watch& watch, Range part);
-  template <class Visit>
-  void for_each_registered_part(Range pages, Visit visit);
+  static bool reaches(const Change& change, const Watch& watch);
 
   Lock lock_;
+  PerThread<bool> near_lock_;  // from before a thread tries for the lock until it has let go
   Backlog backlog_;
   Arena arena_;
   IntervalTree<Watch> watches_;
   List<Watch, &Watch::file_link_> in_files_;
   std::atomic<size_t> file_watches_{0};
-  std::atomic<size_t> registered_watches_{0};
+  RegisteredMappings registered_;
   PageSet watched_;
   // The kernel reports a discard before it drops the pages, and never says when it has. Until such
   // a page is handed over again, pinning it could catch the old one.

@@ -11,18 +11,6 @@ namespace {
 
 using Stage = Change::Stage;
 
-// Unregistering walks every resident page. For many, the trip through the reader is cheaper.
-bool cheaper_to_stop(Range pages) {
-  constexpr size_t kFew = size_t{4} << 20;
-  if (pages.size() <= kFew) return true;
-  unsigned char resident = 1;
-  sys::call(SYS_mincore, round_down(pages.start + pages.size() / 2, page_size()), 1, &resident);
-  return (resident & 1) == 0;
-}
-
-PINWATCH_THREAD_LOCAL Range current_scope;
-PINWATCH_THREAD_LOCAL uint32_t begun = 0;
-
 class Bait final : public Watch {
   bool changed(const Change& /*change*/, bool /*first*/) override { return false; }
   [[nodiscard]] trace::Registration describe() const override { return {}; }
@@ -31,26 +19,52 @@ class Bait final : public Watch {
 }  // namespace
 
 constinit const PageSet& watched_pages = process.registry.watched_pages();
+constinit const RegisteredMappings& registered_mappings = process.registry.registered_mappings();
 constinit const std::atomic<bool>& confirmations_wanted = process.wants_confirmations;
 
 Release::Release(Range scope)
     : scope_(hooks_wanted() ? scope : Range{}),
-      outer_(current_scope),
-      nested_(outer_.contains(scope)) {
-  ++begun;
-  if (scope_.empty()) return;
-  ticket_ = process.announcements.open(scope_);
-  current_scope = scope_;
+      innermost_(process.releasing, scope_),
+      nested_(innermost_.outer().contains(scope)) {
+  if (!scope_.empty()) {
+    ticket_ = process.announcements.open(scope_);
+  } else if (bool* reached = process.hook_trials.find()) {
+    *reached = true;  // a trial is a call that changes nothing
+  }
 }
 
 Release::~Release() {
   if (scope_.empty()) return;
-  if (stopped_ && !gone_) process.registry.resume_kernel_events(scope_);
+  pause_.resume();
   // While the announcement is open, the reader can tell that its event is an echo.
   if (trace::active()) process.gate.wait_for_reader();
-  current_scope = outer_;
+  process.ended_releases.fetch_add(1);
   process.announcements.close(ticket_);
-  if (posted_ && outer_.empty()) companions::call(&Companion::released);
+  if (posted_ && innermost_.outer().empty()) companions::call(&Companion::released);
+}
+
+void Release::pause_kernel_events(Range pages, uint32_t cause) {
+  if (pages != scope_ || nested_ || !kernel::alive()) return;
+  if (cause == PINWATCH_DISCARDED) pause_.for_discard(pages);
+  if (cause == PINWATCH_UNMAPPED || cause == PINWATCH_REPLACED) pause_.for_unmap(pages);
+}
+
+void Release::prepare_remap(bool to_fixed_address) {
+  if (!scope_.empty() && !nested_ && kernel::alive() && registered_mappings.may_touch(scope_)) {
+    pause_.for_remap(scope_, to_fixed_address);
+  }
+}
+
+void Release::resume_kernel_events() { pause_.resume(); }
+
+bool Release::leave_to_the_program() {
+  if (scope_.empty() || kernel::add(scope_) != 0) return false;
+  post_expected(scope_, PINWATCH_REQUESTED);
+  process.registry.with_registered_mappings(
+      Registry::kHookPatience,
+      [&](RegisteredMappings& registered, Arena& arena) { registered.remove(scope_, arena); });
+  kernel::remove(scope_);
+  return true;
 }
 
 const trace::Origin* Release::origin() {
@@ -65,11 +79,6 @@ void Release::post_expected(Range pages, uint32_t cause) {
                       .source = PINWATCH_FROM_HOOK,
                       .stage = Stage::kBefore,
                       .origin = origin()};
-  // Stopping part of a mapping splits it, which matters only if it is to be moved.
-  if (change.ends_mapping() && pages == scope_ && kernel::alive() &&
-      (cause == PINWATCH_MOVED ? !process.whole_mappings.load() : cheaper_to_stop(pages))) {
-    stopped_ |= process.registry.stop_kernel_events(pages);
-  }
   shown_ |= process.registry.post(change);
   posted_ = true;
   companions::call(&Companion::posted);
@@ -93,7 +102,7 @@ void Release::post_confirmed(Range pages, uint32_t cause, bool certain) {
                 .source = PINWATCH_FROM_HOOK,
                 .stage = Stage::kAfter,
                 .certain = certain};
-  gone_ |= change.ends_mapping() && pages == scope_;
+  if (change.ends_mapping() && pages == scope_) pause_.note_that_pages_are_gone();
   if (nested_) return;
   if (process.wants_confirmations.load(std::memory_order_relaxed) &&
       watched_pages.overlaps(pages)) {
@@ -106,15 +115,20 @@ void Release::post_confirmed(Range pages, uint32_t cause, bool certain) {
   }
 }
 
-bool Release::unsplit() {
-  if (scope_.empty() || !kernel::remove_if_ours(scope_)) return false;
-  stopped_ = true;
-  return true;
-}
-
 bool Release::files_are_watched() { return process.registry.watches_files(); }
 
-uint32_t Release::count() { return begun; }
+void tell_watches_of_reuse(Range pages) {
+  if (!hooks_wanted()) return;
+  process.gate.wait_for_reader();  // its report is the better one, if it has one
+  process.registry.post({.range = pages,
+                         .cause = PINWATCH_UNMAPPED,
+                         .source = PINWATCH_FROM_HOOK,
+                         .certain = true,
+                         .reach = Change::Reach::kUntold});
+  // The reader may have told the watches, but it cannot tell a middleware.
+  companions::call(&Companion::posted);
+  companions::call(&Companion::released);
+}
 
 void note_free(Range bytes) {
   if (!hooks_wanted()) return;
@@ -135,6 +149,12 @@ void note_unhooked_release(Range pages) {
                   .cause = PINWATCH_UNMAPPED,
                   .source = PINWATCH_FROM_HOOK,
                   .origin = &origin});
+}
+
+bool reaches_a_release(void (*call)(const void*), const void* argument) {
+  const PerThread<bool>::Scope trial(process.hook_trials, false);
+  call(argument);
+  return trial.has_value() && *process.hook_trials.find();
 }
 
 bool reaches_note_free(Range bytes, void (*call)(void*)) {

@@ -6,14 +6,19 @@
 
 #include "base/export.h"
 #include "base/page_set.h"
+#include "base/per_thread.h"
 #include "notifier/announcements.h"
 #include "notifier/change.h"
+#include "notifier/registered_mappings.h"
 #include "notifier/trace.h"
+#include "notifier/whole_mappings.h"
 
 namespace pinwatch::notifier {
 
 // Holds every watched page. It is exported so that a hook needs no call to look.
 PINWATCH_EXPORT extern const PageSet& watched_pages;
+
+PINWATCH_EXPORT extern const RegisteredMappings& registered_mappings;
 
 PINWATCH_EXPORT extern const std::atomic<bool>& confirmations_wanted;
 
@@ -30,49 +35,68 @@ class PINWATCH_EXPORT Release {
 
   // Before the call: what it may change, within the scope.
   void expect(Range pages, uint32_t cause) {
-    if (!scope_.empty() && watched_pages.overlaps(pages)) post_expected(pages, cause);
+    if (scope_.empty()) return;
+    if (registered_mappings.may_touch(pages)) pause_kernel_events(pages, cause);
+    if (watched_pages.overlaps(pages)) post_expected(pages, cause);
   }
   void expect_in_file(FileId file, Range offsets);
 
   // After the call: what it did change.
   void confirm(Range pages, uint32_t cause, bool certain = true) {
-    if (stopped_ || trace::active() || confirmations_wanted.load(std::memory_order_relaxed)) {
+    if (pause_.is_on() || trace::active() || confirmations_wanted.load(std::memory_order_relaxed)) {
       post_confirmed(pages, cause, certain);
     }
   }
 
-  // Joins the pieces into which our registrations may have split the scope. False if it did
-  // nothing.
-  bool unsplit();
+  // Before an mremap of the scope, and before expect().
+  void prepare_remap(bool to_fixed_address);
+
+  // For a move that leaves the old mapping in place.
+  void resume_kernel_events();
+
+  // Leaves the scope to a userfaultfd of the program's own. False if ours was not in the way.
+  bool leave_to_the_program();
 
   // Whether expect_in_file() has anyone to tell.
   static bool files_are_watched();
 
-  // How many the calling thread has begun. It shows whether a call reached a hook.
-  static uint32_t count();
-
  private:
+  void pause_kernel_events(Range pages, uint32_t cause);
   void post_expected(Range pages, uint32_t cause);
   void post_confirmed(Range pages, uint32_t cause, bool certain);
   const trace::Origin* origin();
 
   Range scope_;
-  Range outer_;  // the scope of the release that this one runs inside
+  PerThread<Range>::Scope innermost_;
   Announcements::Ticket ticket_ = 0;
-  bool nested_ = false;   // one call that passes through two hooks
-  bool stopped_ = false;  // kernel events, for part of the scope
-  bool gone_ = false;     // the scope is confirmed to be unmapped
+  bool nested_ = false;  // one call that passes through two hooks
+  whole_mappings::Pause pause_;
   bool posted_ = false;
   bool shown_ = false;
   bool has_origin_ = false;
   trace::Origin origin_;
 };
 
+// A call has mapped these pages where nothing was. A valid watch there has lost its own unseen.
+PINWATCH_EXPORT void tell_watches_of_reuse(Range pages);
+inline void note_new_pages(Range pages) {
+  if (watched_pages.overlaps(pages)) tell_watches_of_reuse(pages);
+}
+
+// After a call, these register what would have merged with a registered mapping. The first is for a
+// private, anonymous and writable mapping.
+PINWATCH_EXPORT void join_new_mapping(Range pages);
+PINWATCH_EXPORT void join_writable_pages(Range pages);
+PINWATCH_EXPORT void join_resized_mapping(Range pages);
+
 // These bytes are about to go to glibc's allocator, which may later release their pages unseen.
 PINWATCH_EXPORT void note_free(Range bytes);
 
 // Pages that went inside a call with no hook of its own. Only the trace is told.
 PINWATCH_EXPORT void note_unhooked_release(Range pages);
+
+// Whether `call` leads to a Release.
+PINWATCH_EXPORT bool reaches_a_release(void (*call)(const void*), const void* argument);
 
 // Whether `call` leads to note_free() for `bytes`.
 PINWATCH_EXPORT bool reaches_note_free(Range bytes, void (*call)(void*));

@@ -81,6 +81,7 @@ Settings Settings::from_environment() {
   Settings settings;
   const std::string_view sources = variable("PINWATCH_SOURCES");
   const bool both = sources.empty() || sources == "both";
+  settings.kernel_by_default = sources.empty();
   settings.hooks = both || sources == "hooks";
   settings.kernel = both || sources == "kernel";
   if (!settings.hooks && !settings.kernel && sources != "none") {

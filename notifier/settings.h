@@ -14,6 +14,7 @@ struct Settings {
 
   bool hooks = true;
   bool kernel = true;
+  bool kernel_by_default = true;  // the environment names no source
   bool strict = false;
   const char* trace_file = nullptr;
 

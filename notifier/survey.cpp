@@ -51,6 +51,10 @@ Survey Survey::of(Range pages) {
     survey.shared |= mapping.shared;
     survey.has_inode |= named || mapping.inode != 0;
     survey.named |= named;
+    if (mapping.device != 0 && object_at(rest.pointer()) == nullptr) {
+      const bool same = survey.device == 0 || survey.device == mapping.device;
+      survey.device = same ? mapping.device : kSeveralDevices;
+    }
     survey.loaded_image |= in_library(rest);
     survey.mappings = survey.mappings.hull(mapping.range);
   }

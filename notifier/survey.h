@@ -5,6 +5,7 @@
 #include "base/export.h"
 #include "base/range.h"
 #include "notifier/change.h"
+#include "notifier/watch.h"
 
 namespace pinwatch::notifier {
 
@@ -23,6 +24,16 @@ struct Survey {
   Range first_mapping;
   FileId file = kAnyFile;  // set if the pages are one stretch of one file
   uint64_t file_offset = 0;
+
+  uint64_t device = 0;  // see Mapping::device; the images of loaded objects do not count
+
+  static constexpr uint64_t kSeveralDevices = UINT64_MAX;
+
+  [[nodiscard]] Sharing sharing() const { return {has_inode, shared}; }
+  // The kernel merges such a mapping with a neighbour of the same kind.
+  [[nodiscard]] bool is_anonymous() const {
+    return all_mapped && !unknown && !foreign && !has_inode && !read_only;
+  }
 
   // Does not allocate, so a hook may call it.
   PINWATCH_EXPORT static Survey of(Range pages);

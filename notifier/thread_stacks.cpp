@@ -1,5 +1,6 @@
 #include "notifier/thread_stacks.h"
 
+#include <cerrno>
 #include "notifier/process.h"
 
 namespace pinwatch::notifier {
@@ -7,32 +8,40 @@ namespace {
 
 using Records = ThreadRecords<ThreadStack>;
 
-// Null until this thread has looked. The record is wiped in the child of a fork.
-PINWATCH_THREAD_LOCAL Records::Record* own_record = nullptr;
-PINWATCH_THREAD_LOCAL bool is_first_thread = false;
-
 void adopt(Records::Record& record, Range stack) {
   record.start.store(stack.start, std::memory_order_relaxed);
   record.end.store(stack.end, std::memory_order_relaxed);
-  own_record = &record;
   Records::bind_to_this_thread(record);
 }
 
 // pthread_getattr_np would be exact, but it allocates, and this may be the allocator's own thread.
 // The block that glibc maps ends with the thread's descriptor and its static TLS.
-void* enter(void* argument) {
+const ThreadStack& adopt_new_stack(void* argument) {
   auto& record = *static_cast<Records::Record*>(argument);
   const uintptr_t descriptor = pthread_self();
-  const uintptr_t top = std::max(descriptor, address_of(&own_record));
+  const uintptr_t top = std::max(descriptor, address_of(&errno));
   adopt(record, {descriptor - std::min(descriptor, record.size), round_up(top + 1, page_size())});
+  return record;
+}
+
+void* enter(void* argument) {
+  const ThreadStack& record = adopt_new_stack(argument);
   return record.routine(record.argument);
 }
 
+int enter_c11(void* argument) {
+  const ThreadStack& record = adopt_new_stack(argument);
+  return record.c11_routine(record.argument);
+}
+
 void note_own_stack() {
-  if (is_first_thread || (own_record != nullptr && own_record->claimed.load())) return;
-  is_first_thread = sys::thread_id() == sys::process_id();
+  if (process.main_thread.load(std::memory_order_relaxed) == this_thread()) return;
+  if (const Records::Record* own = Records::own(); own != nullptr && own->claimed.load()) return;
+  if (sys::thread_id() == sys::process_id()) {
+    return process.main_thread.store(this_thread(), std::memory_order_relaxed);
+  }
   pthread_attr_t attributes;
-  if (is_first_thread || pthread_getattr_np(pthread_self(), &attributes) != 0) return;
+  if (pthread_getattr_np(pthread_self(), &attributes) != 0) return;
   void* low = nullptr;
   size_t size = 0;
   pthread_attr_getstack(&attributes, &low, &size);
@@ -53,10 +62,7 @@ size_t stack_size(const pthread_attr_t* attributes) {
 
 }  // namespace
 
-void ThreadStack::thread_ends() {
-  end.store(0, std::memory_order_relaxed);
-  own_record = nullptr;
-}
+void ThreadStack::thread_ends() { end.store(0, std::memory_order_relaxed); }
 
 int create_thread(CreateThread* create, pthread_t* thread, const pthread_attr_t* attributes,
                   void* (*routine)(void*), void* argument) {
@@ -69,6 +75,18 @@ int create_thread(CreateThread* create, pthread_t* thread, const pthread_attr_t*
   const int error = create(thread, attributes, enter, record);
   if (error != 0) Records::give_up(*record);
   return error;
+}
+
+int create_c11_thread(decltype(thrd_create)* create, thrd_t* thread, thrd_start_t routine,
+                      void* argument) {
+  Records::Record* record = routine == enter_c11 ? nullptr : process.stacks.claim();
+  if (record == nullptr) return create(thread, routine, argument);
+  record->c11_routine = routine;
+  record->argument = argument;
+  record->size = stack_size(nullptr);
+  const int result = create(thread, enter_c11, record);
+  if (result != thrd_success) Records::give_up(*record);
+  return result;
 }
 
 bool overlaps_thread_stack(Range range) {

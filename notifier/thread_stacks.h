@@ -3,6 +3,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <threads.h>
 
 #include <atomic>
 
@@ -18,6 +19,7 @@ struct ThreadStack {
 
   // For the thread that is about to start.
   void* (*routine)(void*) = nullptr;
+  thrd_start_t c11_routine = nullptr;
   void* argument = nullptr;
   size_t size = 0;
 
@@ -31,8 +33,11 @@ PINWATCH_EXPORT int create_thread(CreateThread* create, pthread_t* thread,
                                   const pthread_attr_t* attributes, void* (*routine)(void*),
                                   void* argument);
 
-// Knows the threads of create_thread() and those that have called it themselves. It may allocate.
-// The main thread's stack does not count, because it is never released.
+PINWATCH_EXPORT int create_c11_thread(decltype(thrd_create)* create, thrd_t* thread,
+                                      thrd_start_t routine, void* argument);
+
+// Knows the threads that the two functions above started, and those that have called it themselves.
+// It may allocate. The main thread's stack does not count, because it is never released.
 bool overlaps_thread_stack(Range range);
 
 }  // namespace pinwatch::notifier

@@ -10,6 +10,7 @@
 #include "base/file_name.h"
 #include "base/loader.h"
 #include "base/sys.h"
+#include "notifier/process.h"
 #include "notifier/trace_file.h"
 #include "notifier/unwind.h"
 
@@ -20,8 +21,6 @@ namespace {
 // The head of a ring that nobody listens to. Nothing beyond that is reached in such a one.
 alignas(Ring) constinit std::array<std::byte, offsetof(Ring, modules)> unheard{};
 constinit int32_t rank = -1;
-PINWATCH_THREAD_LOCAL sys::Nanos started = 0;
-PINWATCH_THREAD_LOCAL int stopwatches = 0;
 
 constinit decltype(Ring::Module::path) program_path{};
 
@@ -163,27 +162,26 @@ void invalidation(const notifier::Change& change, const Registration& registrati
   });
 }
 
-Stopwatch::Stopwatch() : outer_(std::exchange(started, active() ? sys::now() : 0)) {
-  ++stopwatches;
-}
-
-Stopwatch::~Stopwatch() {
-  started = outer_;
-  --stopwatches;
+Stopwatch::Stopwatch() {
+  if (!active()) return;
+  PerThread<Timing>& timings = notifier::process.timings;
+  scope_.emplace(timings, Timing{sys::now(), timings.find() != nullptr});
 }
 
 // One call may register several buffers. Its time goes to the first.
 void registered(const Registration& registration, bool pins) {
   if (!active()) return;
-  const sys::Nanos took = started != 0 ? sys::now() - std::exchange(started, 0) : 0;
+  Timing* const running = notifier::process.timings.find();
+  const Timing timing = running != nullptr ? *running : Timing{};
+  if (running != nullptr) running->started = 0;
+  const sys::Nanos took = timing.started != 0 ? sys::now() - timing.started : 0;
   rlimit locked{};
   sys::call(SYS_prlimit64, 0, RLIMIT_MEMLOCK, nullptr, &locked);
   Origin origin;
   capture(origin);
   write(Type::kRegistration, {.range = registration.range, .origin = &origin}, [&](Event& event) {
     event.registration = registration;
-    event.cost = {pins, stopwatches > 1, took,
-                  locked.rlim_cur != RLIM_INFINITY ? locked.rlim_cur : 0};
+    event.cost = {pins, timing.inner, took, locked.rlim_cur != RLIM_INFINITY ? locked.rlim_cur : 0};
   });
 }
 

@@ -1,7 +1,9 @@
 // The writing end of the trace. With no tool listening it costs two loads.
 #pragma once
 
+#include <optional>
 #include "base/export.h"
+#include "base/per_thread.h"
 #include "base/sys.h"
 #include "notifier/change.h"
 #include "notifier/trace_format.h"
@@ -37,16 +39,18 @@ void release(const notifier::Change& change);
 void invalidation(const notifier::Change& change, const Registration& registration,
                   const Stack* registered_at);
 
+struct Timing {
+  sys::Nanos started = 0;
+  bool inner = false;  // the registration serves another one, which is timed too
+};
+
 // Lives while its thread registers, so that registered() knows how long that took.
 class PINWATCH_EXPORT Stopwatch {
  public:
   Stopwatch();
-  ~Stopwatch();
-  Stopwatch(const Stopwatch&) = delete;
-  Stopwatch& operator=(const Stopwatch&) = delete;
 
  private:
-  sys::Nanos outer_;
+  std::optional<PerThread<Timing>::Scope> scope_;
 };
 
 // These do nothing unless a tool listens. The first and the last unwind.

@@ -179,8 +179,8 @@ void drain() {
   }
 }
 
-[[noreturn]] void keep_draining() {
-  while (true) {
+void keep_draining() {
+  while (!background_threads_must_end()) {
     state.doorbell.wait();
     drain();
   }
@@ -219,7 +219,7 @@ void start() {
                      [](std::string_view piece) { state.path << piece; });
   }
   drain();  // makes the file, or says why not
-  start_background_thread("pinwatch-trace", keep_draining);
+  start_background_thread("pinwatch-trace", keep_draining, wake);
 }
 
 void finish() {

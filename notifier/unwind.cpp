@@ -8,10 +8,10 @@
 #include <array>
 
 #include "base/descriptor.h"
-#include "base/export.h"
 #include "base/loader.h"
 #include "base/saved_errno.h"
 #include "base/threads.h"
+#include "notifier/process.h"
 
 // libunwind's function names are macros.
 #define PINWATCH_QUOTE(name) #name
@@ -38,7 +38,6 @@ struct Pipe {
 };
 constinit std::array<Pipe, 2> pipe_ends;
 constinit int loaded_in = 0;
-PINWATCH_THREAD_LOCAL bool unwinding = false;
 
 size_t with_libunwind(std::span<uintptr_t> addresses) {
   unw_context_t context;
@@ -105,14 +104,11 @@ void load_unwinder() {
 }
 
 size_t unwind(std::span<uintptr_t> addresses) {
-  if (unwinding) return 0;  // the unwinder has itself come into a hook
+  const PerThread<bool>::Scope unwinding(notifier::process.unwinding, true);
+  if (!unwinding.has_value() || unwinding.outer()) return 0;  // the unwinder has come into a hook
   const SavedErrno saved;
   const NoCancellation no_cancellation;
-  unwinding = true;
-  const size_t depth =
-      libunwind_is_safe() ? with_libunwind(addresses) : with_compiler_runtime(addresses);
-  unwinding = false;
-  return depth;
+  return libunwind_is_safe() ? with_libunwind(addresses) : with_compiler_runtime(addresses);
 }
 
 }  // namespace pinwatch::trace

@@ -44,6 +44,7 @@ Change to_change(const uffd_msg& message) {
   if (message.event == UFFD_EVENT_REMAP) {
     change.range = Range::clamped(message.arg.remap.from, message.arg.remap.len);
     change.cause = PINWATCH_MOVED;
+    change.moved_to = message.arg.remap.to;
   } else if (message.event == UFFD_EVENT_REMOVE) {
     change.cause = PINWATCH_DISCARDED;
     change.certain = false;  // MADV_FREE, which keeps pinned pages, looks the same

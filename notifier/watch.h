@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdint>
 
+#include <array>
 #include "base/bits.h"
 #include "base/export.h"
 #include "base/hot_atomics.h"
@@ -11,6 +12,12 @@
 #include "notifier/change.h"
 
 namespace pinwatch::notifier {
+
+// Who else can reach the pages of some memory.
+struct Sharing {
+  bool in_a_file = false;  // they outlive a discard
+  bool shared = false;     // they outlive an unmap, if another mapping or process has them
+};
 
 // A range whose owner is told when its pages change. It goes through arm(), publish() and
 // disarm() in notifier.h, and can then be used again.
@@ -25,6 +32,13 @@ class PINWATCH_EXPORT Watch : public IntervalNode<Watch> {
   // glibc may release it without calling any hook.
   static constexpr uint64_t kAlwaysDoubtful = kUnpublished << 3;
 
+  // What it means to the owner when watched bytes go to glibc's free.
+  enum class AfterFree : uint8_t {
+    kRevalidate,  // it calls may_use() before each use; without kernel events it is told at once
+    kInvalidate,  // it does not, and so is told as of an unmap
+    kKeep,        // it sees for itself if glibc releases the pages
+  };
+
   Watch() = default;
   Watch(const Watch&) = delete;
   Watch& operator=(const Watch&) = delete;
@@ -35,7 +49,7 @@ class PINWATCH_EXPORT Watch : public IntervalNode<Watch> {
   [[nodiscard]] bool beyond_doubt_with(uint32_t label) const { return hot::equals(state_, label); }
   [[nodiscard]] bool valid() const { return (state_.load() & (kUnpublished | kInvalid)) == 0; }
 
-  [[nodiscard]] bool in_a_file() const { return in_file_list_; }
+  [[nodiscard]] Sharing sharing() const { return sharing_; }
 
   // In place of arm(), for an owner that wants the state and no news.
   void leave_unarmed() { state_.store(kUnpublished); }
@@ -66,9 +80,8 @@ class PINWATCH_EXPORT Watch : public IntervalNode<Watch> {
   // Under the same rules.
   [[nodiscard]] virtual trace::Registration describe() const = 0;
 
-  // Also under those. An owner that will not call may_use() before each use cannot live with doubt,
-  // and is told of a free as of a release.
-  [[nodiscard]] virtual bool accepts_doubt() const { return true; }
+  // Under the same rules.
+  [[nodiscard]] virtual AfterFree after_free() const { return AfterFree::kRevalidate; }
 
  private:
   friend class Registry;
@@ -95,7 +108,11 @@ class PINWATCH_EXPORT Watch : public IntervalNode<Watch> {
   bool trusted_ = false;     // the sources see every release of it that they can see at all
   std::atomic<Bits::Word*> doubt_{nullptr};  // a bit for each unit; set before kDoubtful is
   Bits::Word small_doubt_{0};
-  Range lost_;  // covers what has been unmapped, and may belong to someone else by now
+  bool named_ = false;      // it can change with no kernel event
+  bool had_holes_ = false;  // when it was armed
+  bool widened_ = false;  // it has pages that its owner did not ask for
+  Sharing sharing_;
+  std::array<std::byte, 8> padding_{};  // puts the state at the start of a cache line
   uint64_t file_offset_ = 0;
   ListLink<Watch> file_link_;
   Notes* notes_ = nullptr;

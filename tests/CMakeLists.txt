@@ -12,6 +12,8 @@ function(test_program name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   add_executable(${name} ${arg_SOURCES})
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gtest_main)
+  # GoogleTest's macros take several times as long to compile with more.
+  target_compile_options(${name} PRIVATE -Og -g1)
 endfunction()
 
 # Each test gets a process of its own.
@@ -20,8 +22,9 @@ function(register_tests name)
                        ${ARGN} PROPERTIES TIMEOUT 300 ENVIRONMENT RC_PARAMS=seed=1)
 endfunction()
 
+# Further arguments name the tests of the script to run.
 function(python_test name script)
-  add_test(NAME ${name} COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/${script} -v)
+  add_test(NAME ${name} COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/${script} -v ${ARGN})
   set_tests_properties(${name} PROPERTIES
     ENVIRONMENT PINWATCH_BUILD=${PROJECT_BINARY_DIR} TIMEOUT 1200 SKIP_RETURN_CODE 77)
 endfunction()
@@ -45,6 +48,11 @@ test_program(library-test
   LIBRARIES pinwatch loopback ${rapidcheck_library})
 add_dependencies(library-test plugin)
 register_tests(library-test)
+
+test_program(harmless-test
+  SOURCES harmless/cards_test.cpp harmless/costs_test.cpp harmless/mappings_test.cpp harmless/threads_test.cpp
+  LIBRARIES pinwatch loopback)
+register_tests(harmless-test)
 
 # tests/guest runs those that need a real device.
 test_program(grants-test
@@ -102,6 +110,7 @@ target_link_libraries(user PRIVATE pinwatch)
 add_executable(loader field/loader.c)
 add_test(NAME Behaviour.TheLibraryMayBeClosed COMMAND loader $<TARGET_FILE:pinwatch>)
 python_test(programs field/test_programs.py)
+python_test(neighbours field/test_neighbours.py)
 python_test(spin model/test_spin.py)
 
 # See host.cpp. The libraries are linked although it calls none of them.
@@ -118,6 +127,7 @@ include(staleness/Matrix.cmake)
 include(hooks/Rebinding.cmake)
 pkg_check_modules(libfabric REQUIRED IMPORTED_TARGET libfabric)
 include(adapters/Adapters.cmake)
+include(generated/Generated.cmake)
 
 add_executable(subject tool/subject.c)
 target_compile_options(subject PRIVATE -g)
@@ -130,7 +140,9 @@ target_link_libraries(without PRIVATE GTest::gtest)
 foreach(name run findings report live doctor)
   python_test(tool.${name} tool/test_${name}.py)
 endforeach()
-python_test(packaging packaging/test_packaging.py)
+python_test(packaging.deb packaging/test_packaging.py Installed.test_from_the_deb)
+python_test(packaging.fetchcontent packaging/test_packaging.py Installed.test_by_fetchcontent)
+set_tests_properties(packaging.fetchcontent PROPERTIES LABELS wide)
 python_test(structure project/test_structure.py)
 
 add_subdirectory(bench)

@@ -11,6 +11,7 @@
 #include "base/kernel_version.h"
 #include "base/mappings.h"
 #include "cache/libibverbs.h"
+#include "notifier/nvidia_hmm.h"
 #include "notifier/settings.h"
 #include "notifier/userfaultfd.h"
 #include "tools/failure.h"
@@ -46,6 +47,10 @@ Check check_hooks(int features, const notifier::Settings& settings) {
 Check check_kernel(int features, const notifier::Settings& settings) {
   if ((features & PINWATCH_HAS_KERNEL) != 0) return {"userfaultfd", true, "reports releases", ""};
   if (!settings.kernel) return {"userfaultfd", false, "turned off", "Unset PINWATCH_SOURCES."};
+  if (settings.kernel_by_default && notifier::gpu_shares_page_tables()) {
+    return {"userfaultfd", false, "left off beside NVIDIA's HMM",
+            "If no GPU kernel uses malloc memory, set PINWATCH_SOURCES=both."};
+  }
   if (!kernel_is_at_least(5, 15)) {
     return {"userfaultfd", false, "too old to be trusted", "Use Linux 5.15 or later."};
   }
@@ -63,7 +68,7 @@ Check check_memlock() {
   getrlimit(RLIMIT_MEMLOCK, &limit);
   return {"memlock", limit.rlim_cur >= size_t{64} << 20,
           limit.rlim_cur == RLIM_INFINITY ? "unlimited" : format_bytes(limit.rlim_cur),
-          "A cache keeps three quarters of that pinned. Raise it, with ulimit -l, memlock in "
+          "The caches keep three quarters of that pinned. Raise it, with ulimit -l, memlock in "
           "limits.conf or LimitMEMLOCK= in a systemd unit."};
 }
 

@@ -1,5 +1,7 @@
 // A memory monitor for libfabric's cache. That asks it before each hit, so nothing depends on how
-// soon it is notified.
+// soon it is notified. The opx provider has a cache that does not ask, so it is left its own
+// monitor.
+#include <glob.h>
 #include <pinwatch/pinwatch.h>
 #include <rdma/fabric.h>
 #include <rdma/fi_ext.h>
@@ -19,9 +21,27 @@ constinit fid_mem_monitor monitor{};
 constinit Lock attaching;
 constinit bool attached = false;
 
-constinit Mirror mirror(trace::Kind::kLibfabric, [](Range pages) {
-  monitor.import_ops->notify(&monitor, pages.pointer(), pages.size());
-});
+class FabricMirror final : public Mirror {
+ public:
+  constexpr FabricMirror() : Mirror(trace::Kind::kLibfabric) {}
+
+ private:
+  void drop(Range pages) override {
+    monitor.import_ops->notify(&monitor, pages.pointer(), pages.size());
+  }
+  [[nodiscard]] notifier::Watch::AfterFree after_free() const override {
+    return notifier::Watch::AfterFree::kRevalidate;
+  }
+};
+constinit FabricMirror mirror;
+
+// The monitor is chosen before any provider is, and opx runs only on these cards.
+bool machine_has_omni_path() {
+  glob_t found{};
+  const bool has = glob("/dev/hfi1_*", GLOB_NOSORT, nullptr, &found) == 0;
+  globfree(&found);
+  return has;
+}
 
 Range range_of(const void* address, size_t length) {
   return Range::clamped(address_of(address), length);
@@ -55,6 +75,7 @@ void have_it_set_up() {
 extern "C" PINWATCH_EXPORT int pinwatch_attach_libfabric() {
   const SavedErrno saved;
   if (open_object.get() == nullptr) return -ELIBACC;
+  if (machine_has_omni_path()) return -EOPNOTSUPP;
   if (const int error = mirror.start()) return error;
   have_it_set_up();
   const std::lock_guard guard(attaching);

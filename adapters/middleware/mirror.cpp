@@ -3,6 +3,7 @@
 #include <cerrno>
 #include <mutex>
 
+#include "base/per_thread.h"
 #include "base/saved_errno.h"
 #include "base/threads.h"
 #include "notifier/ladder.h"
@@ -13,6 +14,7 @@ namespace pinwatch::middleware {
 namespace {
 
 constexpr size_t kMostEntries = 65536;
+constexpr sys::Nanos kPatienceWithTellers = 100 * sys::kMillisecond;
 
 }  // namespace
 
@@ -26,7 +28,7 @@ class Mirror::Entry final : public notifier::Watch, public IntervalNode<Entry> {
     cache::janitor::wake();
   }
 
-  bool foreign = false;
+  bool in_part = false;  // the sources cannot see every release of it
   Entry* next = nullptr;
   ListLink<Entry> age_link;
   Entry* next_spare = nullptr;
@@ -37,8 +39,7 @@ class Mirror::Entry final : public notifier::Watch, public IntervalNode<Entry> {
   [[nodiscard]] trace::Registration describe() const override {
     return {.range = range(), .kind = mirror().kind_};
   }
-  // Newer versions of UCX look some buffers up without our seeing it.
-  [[nodiscard]] bool accepts_doubt() const override { return mirror().kind_ != trace::Kind::kUcx; }
+  [[nodiscard]] AfterFree after_free() const override { return mirror().after_free(); }
 };
 
 // All bytes zero is its initial state.
@@ -46,6 +47,9 @@ struct Mirror::State {
   std::atomic<bool> started;
   std::atomic<Entry*> untold;
   std::atomic<Entry*> told;
+  std::atomic<uint64_t> changes;       // entries that have become invalid
+  std::atomic<uint64_t> told_changes;  // those of them that the middleware has dropped
+  PerThread<bool> telling;
   Lock lock;
   Arena arena;
   Pool<Entry> pool;
@@ -55,6 +59,11 @@ struct Mirror::State {
   uint64_t confirmed;
   uint64_t added;
 
+  void report(Entry& invalid) {
+    ++changes;
+    invalid.push_on(untold);
+  }
+
   void count_confirmed() {
     ++confirmed;
     if (trace::active()) trace::ring().lookups_confirmed.fetch_add(1, std::memory_order_relaxed);
@@ -62,7 +71,7 @@ struct Mirror::State {
 };
 
 bool Mirror::Entry::changed(const notifier::Change& /*change*/, bool first) {
-  if (first) push_on(mirror().state_.load()->untold);
+  if (first) mirror().state_.load()->report(*this);
   return first;
 }
 
@@ -88,7 +97,7 @@ int Mirror::start() {
 }
 
 // Under the lock. Null if the memory cannot be watched.
-Mirror::Entry* Mirror::add(Range bytes, bool even_if_foreign) {
+Mirror::Entry* Mirror::add(Range bytes, bool even_in_part) {
   const NoCancellation no_cancellation;
   const SavedErrno saved;
   State& state = *state_.load();
@@ -97,8 +106,11 @@ Mirror::Entry* Mirror::add(Range bytes, bool even_if_foreign) {
   if (entry == nullptr) return nullptr;
   entry->belong_to(*this);
   const notifier::Armed armed = notifier::arm(*entry, bytes, bytes);
-  entry->foreign = armed.memory.foreign;
-  if ((armed.error != 0 && !(even_if_foreign && entry->foreign)) || !entry->publish()) {
+  // A device's memory the middleware follows by itself.
+  entry->in_part = armed.error != 0;
+  const bool keeps = armed.memory.foreign ||
+                     (armed.error == -EOPNOTSUPP && after_free() == Entry::AfterFree::kKeep);
+  if ((entry->in_part && !(even_in_part && keeps)) || !entry->publish()) {
     notifier::disarm(*entry);
     state.pool.give_back(entry);
     return nullptr;
@@ -109,7 +121,7 @@ Mirror::Entry* Mirror::add(Range bytes, bool even_if_foreign) {
   if (++state.count > kMostEntries) {
     Entry* oldest = state.by_age.first();
     while (oldest != nullptr && !oldest->invalidate()) oldest = oldest->age_link.next;
-    if (oldest != nullptr) oldest->push_on(state.untold);
+    if (oldest != nullptr) state.report(*oldest);
   }
   return entry;
 }
@@ -137,28 +149,74 @@ bool Mirror::is_valid(Range entry) {
   return true;
 }
 
-// Whatever the middleware has under a valid watch, it registered after that was armed. A device's
-// memory it follows by itself.
-void Mirror::prepare_lookup(Range bytes) {
-  if (start() != 0) return drop_(bytes.pages());
-  State& state = *state_.load();
-  const std::lock_guard guard(state.lock);
-  const Entry* known = state.entries.find(bytes, [&](Entry& other) {
-    return other.range().contains(bytes) &&
-           (other.foreign ? other.valid() : notifier::may_use(other, bytes, true));
+// Under the lock. Entries vouch for whole pages: a page stays while an entry's bytes on it do.
+Range Mirror::first_unwatched(Range bytes) {
+  Range first;
+  const auto vouched = [&](Entry& entry) {
+    const Range part = entry.range().pages().intersection(bytes);
+    const bool good = entry.in_part ? entry.valid() : notifier::may_use(entry, part, true);
+    return good ? entry.range().pages() : Range{};
+  };
+  state_.load()->entries.for_each_gap(bytes.pages(), vouched, [&](Range gap) {
+    if (first.empty()) first = gap.intersection(bytes);
   });
-  if (known != nullptr) return state.count_confirmed();
-  add(bytes, true);
-  drop_(bytes.pages());
+  return first;
+}
+
+// The middleware has nothing that we have not watched since before it was registered, and drops it
+// before the watch is forgotten. So a new watch is no reason to drop anything.
+Mirror::Lookup Mirror::prepare_lookup(Range bytes) {
+  Lookup lookup{.bytes = bytes};
+  if (start() == 0) {
+    State& state = *state_.load();
+    notifier::settle();
+    lookup.changes = state.changes.load();
+    const std::lock_guard guard(state.lock);
+    Range gap = first_unwatched(bytes);
+    if (gap.empty()) state.count_confirmed();
+    while (!gap.empty()) {
+      // An entry that is still valid could not be checked just now, and may be stale.
+      state.entries.for_each(gap.pages(), [&](Entry& entry) {
+        if (entry.invalidate()) state.report(entry);
+      });
+      if (add(gap, true) == nullptr) break;
+      gap = first_unwatched(bytes.after(gap.pages()));
+    }
+    lookup.watched = gap.empty();
+  }
+  tell();
+  if (!lookup.watched) drop(bytes.pages());
+  return lookup;
+}
+
+void Mirror::finish_lookup(const Lookup& lookup) {
+  bool watched = lookup.watched;
+  if (State* state = current_state(); watched && state->changes.load() != lookup.changes) {
+    // A watch may have ended, and been told of, before the middleware registered.
+    const std::lock_guard guard(state->lock);
+    watched = first_unwatched(lookup.bytes).empty();
+  }
+  if (!watched) drop(lookup.bytes.pages());
 }
 
 void Mirror::tell() {
   State* state = current_state();
-  if (state == nullptr || state->untold.load() == nullptr) return;
-  for (Entry* entry = state->untold.exchange(nullptr); entry != nullptr;) {
-    drop_(entry->range().pages());
-    std::exchange(entry, entry->next)->push_on(state->told);
-  }
+  if (state == nullptr) return;
+  const uint64_t changes = state->changes.load();
+  if (state->told_changes.load() >= changes) return;
+  // The middleware may free memory as it drops an entry, and so come here again.
+  const PerThread<bool>::Scope telling(state->telling, true);
+  const auto tell_the_rest = [&] {
+    for (Entry* entry = state->untold.exchange(nullptr); entry != nullptr;) {
+      drop(entry->range().pages());
+      std::exchange(entry, entry->next)->push_on(state->told);
+      ++state->told_changes;
+    }
+    return state->told_changes.load() >= state->changes.load();
+  };
+  // Another thread may have taken an entry and not yet told of it. It may be waiting for a lock
+  // that our caller holds, so the wait has an end.
+  sys::poll_until(telling.outer() ? 0 : kPatienceWithTellers, tell_the_rest);
 }
 
 void Mirror::forget(Entry& entry) {

@@ -13,10 +13,9 @@
 namespace pinwatch::middleware {
 
 // A global. No hook takes its lock, and the middleware may hold any of its own around a call.
-class PINWATCH_EXPORT Mirror final : public cache::janitor::Chore {
+class PINWATCH_EXPORT Mirror : public cache::janitor::Chore {
  public:
-  // `drop` runs on the janitor, and wherever tell() is called.
-  constexpr Mirror(trace::Kind kind, void (*drop)(Range)) : kind_(kind), drop_(drop) {}
+  constexpr explicit Mirror(trace::Kind kind) : kind_(kind) {}
 
   // Once in each process before any other call. Returns 0 or a negative errno value.
   int start();
@@ -25,25 +24,43 @@ class PINWATCH_EXPORT Mirror final : public cache::janitor::Chore {
   bool subscribe(Range entry);
   bool is_valid(Range entry);
 
-  // For a cache that we see only on its way into a lookup. Afterwards it has nothing stale there.
-  void prepare_lookup(Range bytes);
+  // For a cache that we see only around a lookup, which includes each of its misses. It has nothing
+  // stale there after the first call, and keeps nothing that could go stale after the second.
+  struct Lookup {
+    Range bytes;
+    uint64_t changes = 0;
+    bool watched = false;
+  };
+  Lookup prepare_lookup(Range bytes);
+  void finish_lookup(const Lookup& lookup);
 
-  // Has the middleware drop what has changed. Takes no lock of ours, so a hook may call it.
+  // Returns once the middleware has dropped what has changed. A hook may call it.
   void tell();
 
   sys::Nanos tend() override;
   void add_to(cache::janitor::Totals& totals) override;
 
+ protected:
+  ~Mirror() = default;
+
+  // Has the middleware drop its entries there. It runs on the janitor, and wherever tell() is
+  // called.
+  virtual void drop(Range pages) = 0;
+
+  // Under the registry's lock. kKeep also means that the middleware has hooks of its own that see
+  // every call of glibc's, so that it may keep what we cannot watch in full.
+  [[nodiscard]] virtual notifier::Watch::AfterFree after_free() const = 0;
+
  private:
   class Entry;
   struct State;
 
-  Entry* add(Range bytes, bool even_if_foreign);
+  Entry* add(Range bytes, bool even_in_part);
+  Range first_unwatched(Range bytes);
   void forget(Entry& entry);
   [[nodiscard]] State* current_state() const;
 
   const trace::Kind kind_;
-  void (*const drop_)(Range);
   std::atomic<State*> state_{nullptr};  // its memory is wiped by fork
 };
 

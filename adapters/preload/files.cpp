@@ -1,7 +1,9 @@
-// The calls through which a program reaches /dev/ummunotify. For any other file they only forward.
+// The calls through which a program reaches /dev/ummunotify or an RDMA device. For any other file
+// they only forward.
 #undef _FORTIFY_SOURCE  // it would define some of these inline
 #include <fcntl.h>
 #include <gnu/lib-names.h>
+#include <rdma/rdma_user_ioctl_cmds.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
@@ -9,11 +11,13 @@
 
 #include "adapters/preload/blindness.h"
 #include "adapters/preload/next.h"
+#include "adapters/preload/out_of_memory.h"
 #include "adapters/preload/settings.h"
 #include "adapters/ummunotify/device.h"
 #include "base/export.h"
 #include "base/saved_errno.h"
 #include "hooks/calls.h"
+#include "hooks/mapping_hooks.h"
 
 #define PINWATCH_NEXT(name) find_next<::name>(LIBC_SO, #name)
 
@@ -43,13 +47,25 @@ mode_t mode_of(int flags, va_list rest) {
   return (flags & O_CREAT) != 0 || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(rest, mode_t) : 0;
 }
 
+// A vendor's own verbs, such as mlx5dv_create_qp, reach no interposer, but they do come through
+// here.
+long control(int descriptor, unsigned long request, void* argument, hooks::Call call) {
+  if (static_cast<uint32_t>(request) == static_cast<uint32_t>(RDMA_VERBS_IOCTL)) {
+    return until_it_fits(call, [](long result) { return result < 0 && errno == ENOMEM; });
+  }
+  ummunotify::Device* device = _IOC_TYPE(request) == 'U' ? ummunotify::find(descriptor) : nullptr;
+  return device != nullptr ? hooks::like_libc(ummunotify::control(*device, request, argument))
+                           : call();
+}
+
 // The loader's lookup takes a lock, which a signal handler or the child of a vfork must not meet.
 [[gnu::constructor]] void load() {
   const SavedErrno saved;
   PINWATCH_NEXT(open), PINWATCH_NEXT(open64), PINWATCH_NEXT(openat), PINWATCH_NEXT(openat64);
   PINWATCH_NEXT(__open_2), PINWATCH_NEXT(__open64_2), PINWATCH_NEXT(__openat_2);
   PINWATCH_NEXT(__openat64_2), PINWATCH_NEXT(read), PINWATCH_NEXT(__read_chk);
-  PINWATCH_NEXT(ioctl), PINWATCH_NEXT(close);
+  PINWATCH_NEXT(close);
+  hooks::adapter_ioctl = control;
 }
 
 }  // namespace
@@ -103,19 +119,6 @@ PINWATCH_EXPORT ssize_t __read_chk(int descriptor, void* buffer, size_t bytes, s
   ummunotify::Device* device = bytes <= room ? ummunotify::find(descriptor) : nullptr;
   return device != nullptr ? hooks::like_libc(ummunotify::read(*device, buffer, bytes))
                            : PINWATCH_NEXT(__read_chk)(descriptor, buffer, bytes, room);
-}
-
-// Like glibc's, it takes an argument whether or not one was passed.
-[[gnu::no_sanitize_address]] PINWATCH_EXPORT int ioctl(int descriptor, unsigned long request,
-                                                       ...) noexcept {
-  va_list rest;
-  va_start(rest, request);
-  void* argument = va_arg(rest, void*);
-  va_end(rest);
-  ummunotify::Device* device = _IOC_TYPE(request) == 'U' ? ummunotify::find(descriptor) : nullptr;
-  return device != nullptr
-             ? static_cast<int>(hooks::like_libc(ummunotify::control(*device, request, argument)))
-             : PINWATCH_NEXT(ioctl)(descriptor, request, argument);
 }
 
 PINWATCH_EXPORT int close(int descriptor) {

@@ -56,8 +56,8 @@ void Guard::start(const trace::Registration& registration, bool revocable, const
   registered_at_ = {};
   if (settings().check_keys) trace::captured(registered_at_);
   unreported_ = present_ = Remainder(registration.range);
-  if (within == nullptr) return notifier::arm_guard(*this, registration.range, shared_);
-  shared_ = within->in_a_file();
+  if (within == nullptr) return notifier::arm_guard(*this, registration.range, memory_);
+  memory_ = within->sharing();
   notifier::arm_guard_within(*this, registration.range);
 }
 
@@ -84,13 +84,14 @@ void Guard::check_use(Range bytes) const {
 bool Guard::changed(const notifier::Change& change, bool /*first*/) {
   using Stage = notifier::Change::Stage;
   if (change.stage == Stage::kBefore || change.stage == Stage::kEcho) return false;
-  const bool lost = change.takes_pages(shared_) && present_.remove(change.range);
+  const bool lost = change.takes_pages(memory_.in_a_file) && present_.remove(change.range);
   if (lost) {
     last_loss_ = change;
     lost_at_ = change.origin != nullptr ? *change.origin : trace::Origin{};
     has_lost_.store(true);
   }
-  const bool revoke = lost && revocable_ && present_.empty();
+  // Another mapping of shared memory, here or in another process, still shows what a peer writes.
+  const bool revoke = lost && revocable_ && !memory_.shared && present_.empty();
   if (revoke) {
     registration_.revoked = true;
     all_gone();

@@ -47,7 +47,7 @@ class Guard : public notifier::Watch {
 
   trace::Registration registration_;
   bool revocable_ = false;
-  bool shared_ = false;
+  notifier::Sharing memory_;
   Remainder unreported_;
   Remainder present_;
   std::atomic<bool> has_lost_{false};

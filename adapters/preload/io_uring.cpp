@@ -8,6 +8,7 @@
 
 #include "adapters/preload/guard.h"
 #include "adapters/preload/next.h"
+#include "adapters/preload/out_of_memory.h"
 #include "base/arena.h"
 #include "base/lock.h"
 #include "base/saved_errno.h"
@@ -87,7 +88,7 @@ void registered(int ring, unsigned operation, const void* argument, unsigned cou
 
 long through_syscall(const hooks::Arguments& arguments, hooks::Call call) {
   const trace::Stopwatch stopwatch;
-  const long result = call();
+  const long result = until_it_fits(call, [](long given) { return given < 0 && errno == ENOMEM; });
   if (result >= 0) {
     registered(static_cast<int>(arguments[0]), static_cast<unsigned>(arguments[1]),
                pointer_to(static_cast<uintptr_t>(arguments[2])),
@@ -104,13 +105,16 @@ long through_syscall(const hooks::Arguments& arguments, hooks::Call call) {
 }  // namespace
 
 #define PINWATCH_CALL_NEXT(name, ...) call_next<name>("liburing.so.2", #name, __VA_ARGS__)
+#define PINWATCH_PIN_WITH_NEXT(name, ...)                              \
+  until_it_fits([&] { return PINWATCH_CALL_NEXT(name, __VA_ARGS__); }, \
+                [](int given) { return given == -ENOMEM; })
 
 extern "C" {
 
 PINWATCH_EXPORT int io_uring_register(unsigned fd, unsigned opcode, const void* arg,
                                       unsigned nr_args) {
   const trace::Stopwatch stopwatch;
-  const int result = PINWATCH_CALL_NEXT(io_uring_register, fd, opcode, arg, nr_args);
+  const int result = PINWATCH_PIN_WITH_NEXT(io_uring_register, fd, opcode, arg, nr_args);
   if (result >= 0) registered(static_cast<int>(fd), opcode, arg, nr_args, result);
   return result;
 }
@@ -118,7 +122,7 @@ PINWATCH_EXPORT int io_uring_register(unsigned fd, unsigned opcode, const void* 
 PINWATCH_EXPORT int io_uring_register_buffers(io_uring* ring, const iovec* iovecs,
                                               unsigned nr_iovecs) {
   const trace::Stopwatch stopwatch;
-  const int result = PINWATCH_CALL_NEXT(io_uring_register_buffers, ring, iovecs, nr_iovecs);
+  const int result = PINWATCH_PIN_WITH_NEXT(io_uring_register_buffers, ring, iovecs, nr_iovecs);
   if (result >= 0) set_table(ring->ring_fd, iovecs, nr_iovecs);
   return result;
 }
@@ -126,7 +130,7 @@ PINWATCH_EXPORT int io_uring_register_buffers(io_uring* ring, const iovec* iovec
 PINWATCH_EXPORT int io_uring_register_buffers_tags(io_uring* ring, const iovec* iovecs,
                                                    const __u64* tags, unsigned nr) {
   const trace::Stopwatch stopwatch;
-  const int result = PINWATCH_CALL_NEXT(io_uring_register_buffers_tags, ring, iovecs, tags, nr);
+  const int result = PINWATCH_PIN_WITH_NEXT(io_uring_register_buffers_tags, ring, iovecs, tags, nr);
   if (result >= 0) set_table(ring->ring_fd, iovecs, nr);
   return result;
 }
@@ -136,7 +140,7 @@ PINWATCH_EXPORT int io_uring_register_buffers_update_tag(io_uring* ring, unsigne
                                                          unsigned nr) {
   const trace::Stopwatch stopwatch;
   const int result =
-      PINWATCH_CALL_NEXT(io_uring_register_buffers_update_tag, ring, off, iovecs, tags, nr);
+      PINWATCH_PIN_WITH_NEXT(io_uring_register_buffers_update_tag, ring, off, iovecs, tags, nr);
   if (result > 0) replace(ring->ring_fd, off, off + static_cast<unsigned>(result), iovecs);
   return result;
 }

@@ -5,20 +5,31 @@
 
 #include <cstdlib>
 
+#include <cstring>
 #include "adapters/preload/next.h"
 #include "adapters/preload/settings.h"
 #include "base/export.h"
+#include "hooks/search_order.h"
+#include "hooks/symbols.h"
 
 namespace pinwatch::preload {
 namespace {
 
 constexpr const char* kLibrary = "libfabric.so.1";
 
-// Without hooks, its own monitor may well see more than we do.
+constinit std::atomic<bool> uses_opx{false};
+
+// Without hooks, its own monitor may well see more than we do. Without the kernel source we take
+// each of glibc's frees for an unmap, where its own monitor keeps the registration.
 bool attach() {
-  if (!settings().libfabric || std::getenv("FI_MR_CACHE_MONITOR") != nullptr) return false;
+  if (!settings().libfabric || uses_opx.load() || std::getenv("FI_MR_CACHE_MONITOR") != nullptr) {
+    return false;
+  }
   const int features = pinwatch_features();
-  return features >= 0 && (features & PINWATCH_HAS_HOOKS) != 0 && pinwatch_attach_libfabric() == 0;
+  if (features < 0 || (features & PINWATCH_HAS_HOOKS) == 0) return false;
+  const bool frees_invalidate = (features & PINWATCH_HAS_KERNEL) == 0 &&
+                                hooks::in_glibc(hooks::search_order::first_definition("malloc"));
+  return !frees_invalidate && pinwatch_attach_libfabric() == 0;
 }
 
 }  // namespace
@@ -26,6 +37,10 @@ bool attach() {
 extern "C" {
 
 PINWATCH_EXPORT int fi_fabric(fi_fabric_attr* attr, fid_fabric** fabric, void* context) {
+  if (attr != nullptr && attr->prov_name != nullptr &&
+      strcasestr(attr->prov_name, "opx") != nullptr) {
+    uses_opx.store(true);
+  }
   attach();
   return call_next<fi_fabric>(kLibrary, "fi_fabric", attr, fabric, context);
 }

@@ -1,11 +1,8 @@
 #include "adapters/preload/posts.h"
 
-#include <algorithm>
-#include <array>
-#include <atomic>
 #include <span>
-#include <utility>
 
+#include "adapters/preload/detours.h"
 #include "adapters/preload/registrations.h"
 #include "base/saved_errno.h"
 #include "base/threads.h"
@@ -14,50 +11,23 @@
 namespace pinwatch::preload {
 namespace {
 
-// Puts a call of `Check` in front of a provider's function. Each function gets a detour of its own,
-// so nothing is kept for a device or a queue pair, and nothing has to be told when they go.
-template <auto Check, class Result, class... Arguments>
-class Detours {
- public:
-  using Function = Result(Arguments...);
-
-  static void divert(Function*& place) {
-    static constexpr std::array kDetours = all(std::make_index_sequence<kFunctions>{});
-    const std::atomic_ref entry(place);
-    Function* const original = entry.load();
-    if (original == nullptr || std::ranges::count(kDetours, original) != 0) return;
-    for (size_t index = 0; index < kFunctions; ++index) {
-      Function* known = nullptr;
-      if (originals[index].compare_exchange_strong(known, original) || known == original) {
-        return entry.store(kDetours[index]);
-      }
-    }
-  }
-
- private:
-  // A provider has one for each kind of queue pair at most.
-  static constexpr size_t kFunctions = 32;
-  static constinit inline std::array<std::atomic<Function*>, kFunctions> originals{};
-
-  [[gnu::noinline]] static Result check_and_call(Arguments... arguments, size_t index) {
+template <auto Check>
+struct CheckFirst {
+  auto operator()(auto* original, auto... arguments) const {
     {
       const NoCancellation no_cancellation;
       const SavedErrno saved;
       notifier::settle();
       Check(arguments...);
     }
-    return originals[index].load()(arguments...);  // pairs with the exchange in divert()
-  }
-
-  template <size_t... Index>
-  static constexpr std::array<Function*, kFunctions> all(std::index_sequence<Index...> /*each*/) {
-    return {[](Arguments... arguments) { return check_and_call(arguments..., Index); }...};
+    return original(arguments...);
   }
 };
 
-template <auto Check, class Result, class... Arguments>
-void divert(Result (*&place)(Arguments...)) {
-  Detours<Check, Result, Arguments...>::divert(place);
+// A provider has one function for each kind of queue pair at most.
+template <auto Check>
+void divert(auto*& place) {
+  divert_through<CheckFirst<Check>, 32>(place);
 }
 
 bool reads_by_key(const ibv_send_wr& request) {

@@ -5,14 +5,18 @@
 #include <mutex>
 
 #include "adapters/preload/guard.h"
+#include "adapters/preload/out_of_memory.h"
 #include "adapters/preload/posts.h"
+#include "adapters/preload/queues.h"
 #include "adapters/preload/settings.h"
 #include "base/arena.h"
 #include "base/index.h"
 #include "base/lock.h"
+#include "base/saved_errno.h"
 #include "base/threads.h"
 #include "cache/janitor.h"
 #include "cache/libibverbs.h"
+#include "cache/pin_budget.h"
 #include "cache/region.h"
 #include "notifier/companions.h"
 #include "notifier/notifier.h"
@@ -52,9 +56,12 @@ struct Backing {
   pinwatch_lease lease{};
   ibv_mr* own = nullptr;
   bool paged = false;  // though the program did not ask for that
+  size_t surplus = 0;  // its part of State::surplus_bytes
+
+  void end_lease();
 
   int end() {
-    pinwatch_release(&lease);
+    end_lease();
     const int error = own != nullptr ? -libibverbs::dereg_mr.get()(own) : 0;
     if (error == 0) own = nullptr;
     return error;
@@ -84,6 +91,7 @@ struct Registration final : Guard, IntervalNode<Registration>, IntervalNode<ByKe
 struct Domain : IntervalNode<Domain> {
   ibv_context* device = nullptr;
   pinwatch_cache* cache = nullptr;
+  size_t memlock = 0;  // the limit that is enforced, or SIZE_MAX
   Domain* next_spare = nullptr;
 };
 
@@ -99,6 +107,7 @@ struct State {
   std::atomic<Registration*> doomed{nullptr};
   std::atomic<size_t> unrevoked{0};  // doomed, or being revoked
   std::atomic<bool> has_revoker{false};
+  std::atomic<size_t> surplus_bytes{0};  // see lease_within_limit()
 };
 constinit ForkWiped<State> state;
 
@@ -108,6 +117,11 @@ constinit Arena arena(Arena::InChild::kInherited);
 [[gnu::constructor]] void load() { state.arm_wipe(); }
 
 PINWATCH_THREAD_LOCAL bool doomed_one = false;
+
+void Backing::end_lease() {
+  pinwatch_release(&lease);
+  if (surplus != 0) state.surplus_bytes -= std::exchange(surplus, 0);
+}
 
 void Registration::all_gone() {
   doomed_one = true;
@@ -160,17 +174,20 @@ bool start_revoker() {
   return state.has_revoker.load();
 }
 
-pinwatch_cache* cache_of(ibv_pd* pd) {
+// It stays as long as the protection domain does. Null if no cache can be opened.
+const Domain* domain_of(ibv_pd* pd) {
   // These two take the loader's lock, which a caller of ours may hold.
   if (libibverbs::reg_mr.get() == nullptr || !notifier_runs()) return nullptr;
   const std::lock_guard guard(state.lock);
-  if (const Domain* known = state.domains.first(key_of(pd))) return known->cache;
+  if (const Domain* known = state.domains.first(key_of(pd))) return known;
   Domain* domain = state.spare_domains.take(arena);
   if (domain == nullptr) return nullptr;
   pinwatch_cache_options options{};
   options.size = sizeof(options);
   options.odp = PINWATCH_ODP_OFF;  // we cannot know which transports the program uses
   options.max_pinned_bytes = settings().max_pinned_bytes;
+  domain->memlock = cache::pin_budget::enforced_memlock();
+  if (domain->memlock != SIZE_MAX) options.flags = PINWATCH_NO_MERGING;
   if (pinwatch_cache_open_verbs(pd, &options, &domain->cache) != 0) {
     state.spare_domains.give_back(domain);
     return nullptr;
@@ -178,7 +195,8 @@ pinwatch_cache* cache_of(ibv_pd* pd) {
   domain->key = key_of(pd);
   domain->device = pd->context;
   state.domains.insert(*domain);
-  return domain->cache;
+  follow_queues_of(*pd->context);
+  return domain;
 }
 
 // Under the lock.
@@ -190,7 +208,7 @@ int close(Domain& domain) {
 }
 
 int register_own(const MemoryRequest& request, ibv_mr*& region) {
-  return janitor::retry_with_eviction(request.length, [&] {
+  return janitor::retry_with_eviction(janitor::Eviction(request.length), [&] {
     return libibverbs::register_memory(request.domain, request.address, request.length,
                                        request.iova, request.access, region);
   });
@@ -200,10 +218,29 @@ int register_own(const MemoryRequest& request, ibv_mr*& region) {
 bool can_page(const MemoryRequest& request) {
   const std::optional<Range> bytes = Range::checked(request.address, request.length);
   const auto memory = bytes ? notifier::Survey::of(bytes->pages()) : notifier::Survey{};
-  return memory.all_mapped && !memory.unknown && !memory.foreign &&
+  const std::optional<uint64_t> transports = transports_in_use();
+  return transports && memory.all_mapped && !memory.unknown && !memory.foreign &&
          !(memory.read_only && (request.access & IBV_ACCESS_LOCAL_WRITE) != 0) &&
-         libibverbs::can_page(libibverbs::attributes_of(request.domain->context),
-                              PINWATCH_TRANSPORT_RC, request.access);
+         libibverbs::can_page(libibverbs::attributes_of(request.domain->context), *transports,
+                              request.access);
+}
+
+// A small buffer that lies in a large cached region keeps all of that pinned for as long as the
+// program holds it. Under a limit, such surplus pins may take a sixty-fourth of it in all.
+bool lease_within_limit(const Domain& domain, const MemoryRequest& request, Backing& backing) {
+  if (pinwatch_acquire(domain.cache, request.address, request.length, request.access,
+                       &backing.lease) != 0) {
+    return false;
+  }
+  if (domain.memlock == SIZE_MAX) return true;
+  const Range asked = Range::clamped(address_of(request.address), request.length).pages();
+  backing.surplus =
+      static_cast<const cache::Region*>(backing.lease.region)->pinned_bytes() - asked.size();
+  if (backing.surplus == 0 || (state.surplus_bytes += backing.surplus) <= domain.memlock / 64) {
+    return true;
+  }
+  backing.end_lease();
+  return false;
 }
 
 // Whatever the cache refuses goes to the library, so that the program gets the library's answer.
@@ -214,11 +251,11 @@ int back(const MemoryRequest& request, Backing& backing) {
     backing.paged = register_own(paged, backing.own) == 0;
     if (backing.paged) return 0;
   }
-  pinwatch_cache* cache = is_cacheable(request) ? cache_of(request.domain) : nullptr;
-  if (cache != nullptr && pinwatch_acquire(cache, request.address, request.length, request.access,
-                                           &backing.lease) == 0) {
-    return 0;
-  }
+  // With fork protection, only a real deregistration gives the pages back to children.
+  const Domain* domain = is_cacheable(request) && !libibverbs::protects_from_fork()
+                             ? domain_of(request.domain)
+                             : nullptr;
+  if (domain != nullptr && lease_within_limit(*domain, request, backing)) return 0;
   return register_own(request, backing.own);
 }
 
@@ -291,24 +328,38 @@ MemoryRequest with_changes(MemoryRequest request, int flags, const MemoryRequest
   return request;
 }
 
-// For a region with no registration of its own to change. On failure it keeps what it had.
-int replace(Backing& backing, int flags, const MemoryRequest& request) {
-  if ((flags & ~IBV_REREG_MR_FLAGS_SUPPORTED) != 0) return -EINVAL;
-  Backing fresh;
-  if (const int error = back(request, fresh)) return error;
-  std::exchange(backing, fresh).end();
-  return 0;
-}
-
 int refuse_input(int error) {
   errno = error;
   return IBV_REREG_MR_ERR_INPUT;
+}
+
+int pass_on(ibv_mr* own, int flags, const MemoryRequest& changes) {
+  return libibverbs::rereg_mr.get()(own, flags, changes.domain, changes.address, changes.length,
+                                    static_cast<int>(changes.access));
+}
+
+// For a region with no registration of its own. The library changes one that is made for the
+// purpose, so that the answer is the device's. On failure the region keeps what it had.
+int reregister_anew(Backing& backing, const MemoryRequest& before, int flags,
+                    const MemoryRequest& changes) {
+  // The memory of a revoked region is gone, so only its new memory can be registered.
+  const MemoryRequest start =
+      with_changes(before, flags & IBV_REREG_MR_CHANGE_TRANSLATION, changes);
+  Backing fresh;
+  int error = backing.lease.region != nullptr ? register_own(before, fresh.own) : -EFAULT;
+  if (error != 0 && (error = register_own(start, fresh.own)) != 0) return refuse_input(-error);
+  const int result = pass_on(fresh.own, flags, changes);
+  if (result == 0) std::swap(backing, fresh);
+  const SavedErrno saved;
+  fresh.end();
+  return result;
 }
 
 }  // namespace
 
 int register_memory(const MemoryRequest& request, ibv_mr*& region) {
   const NoCancellation no_cancellation;
+  const OuterCallEvicts evicts;
   const trace::Stopwatch stopwatch;
   Backing backing;
   if (const int error = back(request, backing)) return error;
@@ -320,7 +371,7 @@ int register_memory(const MemoryRequest& request, ibv_mr*& region) {
   Registration* registration = state.spare_registrations.take(arena);
   if (registration == nullptr) {
     guard.unlock();
-    pinwatch_release(&backing.lease);
+    backing.end_lease();
     return region != nullptr ? 0 : register_own(request, region);
   }
   registration->device = request.domain->context;
@@ -363,26 +414,19 @@ int deregister_memory(ibv_mr* region) {
 
 int reregister_memory(ibv_mr* region, int flags, const MemoryRequest& changes) {
   const NoCancellation no_cancellation;
-  const auto pass_on = [&](ibv_mr* own) {
-    return libibverbs::rereg_mr.get()(own, flags, changes.domain, changes.address, changes.length,
-                                      static_cast<int>(changes.access));
-  };
   const Found found = find(region);
   if (found.inherited) return refuse_input(EACCES);
   Registration* registration = found.registration;
-  if (registration == nullptr) return pass_on(region);
+  if (registration == nullptr) return pass_on(region, flags, changes);
   deactivate(*registration);
   const MemoryRequest request = with_changes(registration->request, flags, changes);
   Backing backing = registration->backing;
-  int result = 0;
-  if (backing.own != nullptr) {
-    result = pass_on(backing.own);
-  } else if (const int error = replace(backing, flags, request)) {
-    result = refuse_input(-error);
-    if (backing.lease.region == nullptr) {  // it stays revoked, and the trace has seen its end
-      registration->traced.reset();
-      return result;
-    }
+  const int result = backing.own != nullptr
+                         ? pass_on(backing.own, flags, changes)
+                         : reregister_anew(backing, registration->request, flags, changes);
+  if (backing.own == nullptr && backing.lease.region == nullptr) {
+    registration->traced.reset();  // it stays revoked, and the trace has seen its end
+    return result;
   }
   const int error = errno;
   activate(*registration, result == 0 ? request : registration->request, backing,
@@ -417,7 +461,7 @@ void close_device(ibv_context* device) {
     registration->stop();
     stop_checking(*registration);
     revoke_doomed();
-    pinwatch_release(&registration->backing.lease);
+    registration->backing.end_lease();
     state.registrations.remove(*registration);
     state.spare_registrations.give_back(registration);
   }

@@ -44,7 +44,9 @@ class Region final : public notifier::Watch, public IntervalNode<Region> {
   bool changed(const notifier::Change& change, bool first) override;
   [[nodiscard]] trace::Registration describe() const override { return {.range = range()}; }
   // The kernel watches no mapping that takes the place of one that went.
-  [[nodiscard]] bool accepts_doubt() const override { return !was_unmapped_; }
+  [[nodiscard]] AfterFree after_free() const override {
+    return was_unmapped_ ? AfterFree::kInvalidate : AfterFree::kRevalidate;
+  }
 
   uint64_t cookie_ = 0;
   std::atomic<News> news_{kNone};
@@ -86,21 +88,6 @@ constinit ForkWiped<State> state;
 [[gnu::constructor]] void load() { state.arm_wipe(); }
 
 std::span<Device> devices() { return std::span(state.devices).first(state.used.load()); }
-
-class SignalsBlocked {
- public:
-  SignalsBlocked() {
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous_);
-  }
-  ~SignalsBlocked() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
-  SignalsBlocked(const SignalsBlocked&) = delete;
-  SignalsBlocked& operator=(const SignalsBlocked&) = delete;
-
- private:
-  sigset_t previous_{};
-};
 
 void Region::start(Device& device, Range range, uint64_t cookie) {
   set_owner(&device);
@@ -177,7 +164,7 @@ void remove(Device& device, Region& region) {
 void ring_all(sys::Nanos patience) {
   for (Device& device : devices()) {
     if (device.changed.load() == nullptr) continue;
-    const SignalsBlocked blocked;
+    const NoSignals blocked;
     if (!device.lock.try_lock_for(patience)) continue;
     const std::lock_guard guard(device.lock, std::adopt_lock);
     update_pipe(device);
@@ -236,7 +223,7 @@ int prepare_counter(Device& device) {
 size_t take_events(Device& device, std::span<ummunotify_event> events) {
   const uint64_t counter = device.counter.load()->load();
   notifier::settle();
-  const SignalsBlocked blocked;
+  const NoSignals blocked;
   const std::lock_guard guard(device.lock);
   if (device.descriptor_plus_one.load() == 0) return 0;
   collect(device);
@@ -259,7 +246,7 @@ size_t take_events(Device& device, std::span<ummunotify_event> events) {
 
 int open(int flags) {
   if (const int error = notifier::start()) return error;
-  const SignalsBlocked blocked;
+  const NoSignals blocked;
   const std::lock_guard opening(state.opening);
   if (const int error = start()) return error;
   auto* const device =
@@ -332,7 +319,7 @@ int control(Device& device, unsigned long request, void* argument) {
   }
   const NoCancellation no_cancellation;
   const SavedErrno saved;
-  const SignalsBlocked blocked;
+  const NoSignals blocked;
   const std::lock_guard guard(device.lock);
   const uint64_t number = asked.user_cookie / 2;  // an index has no place for the largest
   Region* region = device.regions.find(
@@ -352,7 +339,7 @@ int control(Device& device, unsigned long request, void* argument) {
 
 void close(Device& device) {
   const SavedErrno saved;
-  const SignalsBlocked blocked;
+  const NoSignals blocked;
   const std::lock_guard guard(device.lock);
   if (device.descriptor_plus_one.exchange(0) == 0) return;
   while (Region* region = device.regions.find_if([](const Region&) { return true; })) {

@@ -2,6 +2,7 @@
 
 #include <poll.h>
 #include <sys/epoll.h>
+#include <sys/eventfd.h>
 
 #include <cerrno>
 #include <mutex>
@@ -18,14 +19,15 @@ struct State {
   Lock starting;
   bool started = false;
   int poller = 0;
+  int interrupter = 0;  // an eventfd, made when it is first needed
   std::atomic<uint64_t> count{0};
 };
 constinit ForkWiped<State> state;
 
 [[gnu::constructor]] void load() { state.arm_wipe(); }
 
-[[noreturn]] void wait_for_deaths() {
-  while (true) {
+void wait_for_deaths() {
+  while (!background_threads_must_end()) {
     epoll_event event{};
     // If the program has closed the descriptor, the pools look for themselves now and then.
     if (sys::call(SYS_epoll_pwait, state.poller, &event, 1, -1, nullptr, 0) < 0) {
@@ -36,13 +38,22 @@ constinit ForkWiped<State> state;
   }
 }
 
+void interrupt_the_wait() {
+  epoll_event once{};
+  once.events = EPOLLIN | EPOLLONESHOT;
+  const bool is_new = state.interrupter <= 0;
+  if (is_new) state.interrupter = sys::status(SYS_eventfd2, 1, EFD_CLOEXEC);
+  sys::call(SYS_epoll_ctl, state.poller, is_new ? EPOLL_CTL_ADD : EPOLL_CTL_MOD, state.interrupter,
+            &once);
+}
+
 int start() {
   const std::lock_guard guard(state.starting);
   if (state.started) return 0;
   Descriptor poller(sys::status(SYS_epoll_create1, EPOLL_CLOEXEC));
   if (!poller.valid()) return poller.get();
   state.poller = poller.get();
-  state.started = start_background_thread("pinwatch-owners", wait_for_deaths);
+  state.started = start_background_thread("pinwatch-owners", wait_for_deaths, interrupt_the_wait);
   if (!state.started) return -EAGAIN;
   poller.release();
   return 0;

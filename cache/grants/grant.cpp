@@ -12,15 +12,15 @@ void Grant::watch(Stack& unmapped) {
   lost_ = false;
   const auto& region = static_cast<const Region&>(*lease.region);
   if (region.kind == PINWATCH_KIND_UNCACHED || region.unwatched || region.covers) {
-    notifier::arm_guard(*this, bytes, shared_memory);
+    notifier::arm_guard(*this, bytes, memory);
   } else {
-    shared_memory = region.in_a_file();
+    memory = region.sharing();
     notifier::arm_guard_within(*this, bytes);
   }
 }
 
 bool Grant::changed(const notifier::Change& change, bool /*first*/) {
-  if (!change.takes_pages(shared_memory) || std::exchange(lost_, true)) return false;
+  if (!change.takes_pages(memory.in_a_file) || std::exchange(lost_, true)) return false;
   auto& unmapped = *static_cast<Stack*>(Watch::owner());
   in_stack.store(true);
   next_unmapped = unmapped.load(std::memory_order_relaxed);

@@ -51,7 +51,7 @@ struct GrantFields {
   uint32_t rkey = 0;
   pinwatch_method method = PINWATCH_METHOD_BEST;
   bool is_sink = false;
-  bool shared_memory = false;  // set before the watch is published
+  notifier::Sharing memory{};  // set before the watch is published
   bool spent = false;
   bool urgent = false;  // it is fenced as soon as can be
   Key key_state = Key::kLive;

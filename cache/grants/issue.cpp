@@ -66,8 +66,11 @@ pinwatch_method GrantPool::method_for(const pinwatch_grant_request& request) con
                ? PINWATCH_METHOD_REGISTRATION
                : PINWATCH_METHOD_LOCAL;
   }
-  return request.qp != nullptr ? static_cast<pinwatch_method>(setup_.options.method)
-                               : PINWATCH_METHOD_REGISTRATION;
+  // mlx5 refuses to bind a longer window, and no attribute of a device says so.
+  constexpr size_t kLongestWindow = size_t{2} << 30;
+  return request.qp != nullptr && request.length <= kLongestWindow
+             ? static_cast<pinwatch_method>(setup_.options.method)
+             : PINWATCH_METHOD_REGISTRATION;
 }
 
 int GrantPool::grant(const pinwatch_grant_request& request, pinwatch_granted& granted) {

@@ -24,7 +24,7 @@ extern "C" {
 /* Ladder: how this process watches memory. */
 
 enum pinwatch_feature {
-  PINWATCH_HAS_HOOKS = 1,      /* every hook is in effect and the allocator goes through them */
+  PINWATCH_HAS_HOOKS = 1,      /* every hook is in effect, and no known code passes them by */
   PINWATCH_HAS_KERNEL = 2,     /* userfaultfd reports releases */
   PINWATCH_ALWAYS_PROBES = 4,  /* every hit asks the kernel first */
   PINWATCH_HAS_MEMBARRIER = 8, /* a hit needs no memory fence */
@@ -80,7 +80,8 @@ int pinwatch_read(pinwatch_notifier* notifier, struct pinwatch_event* events, si
 int pinwatch_notifier_fd(const pinwatch_notifier* notifier);
 
 /* Makes pinwatch the memory monitor of libfabric's own cache. Call it before fi_domain. -ELIBACC:
- * there is no libfabric 1.13 or later. -EBUSY: it has a cache, or another monitor, already. */
+ * there is no libfabric 1.13 or later. -EBUSY: it has a cache, or another monitor, already.
+ * -EOPNOTSUPP: the machine has an Omni-Path card, whose opx provider never asks the monitor. */
 int pinwatch_attach_libfabric(void);
 
 /* Cache: hands out registrations that are backed by the pages now mapped at an address. */
@@ -146,15 +147,26 @@ enum pinwatch_transport {
   PINWATCH_TRANSPORT_RC = 1,
   PINWATCH_TRANSPORT_UC = 2,
   PINWATCH_TRANSPORT_UD = 4,
-  PINWATCH_TRANSPORT_XRC = 8
+  PINWATCH_TRANSPORT_XRC = 8,
+  PINWATCH_TRANSPORT_SRQ = 16 /* with any of the others: receives go through a shared queue */
+};
+
+enum pinwatch_cache_flag {
+  /* Also caches pinned mappings of files on a disk. The caller knows that their pages stay in the
+   * page cache: nobody writes to them with O_DIRECT, and no other process or machine changes them.
+   */
+  PINWATCH_CACHE_DISK_FILES = 1,
+  PINWATCH_NO_MERGING = 2 /* a miss registers only the pages asked for, widened to the alignment */
 };
 
 struct pinwatch_cache_options {
   size_t size;
   size_t max_regions; /* idle regions are evicted to stay within these two; no lease is refused */
-  size_t max_pinned_bytes;
-  uint32_t idle_ms; /* retires an idle region with remote rights; default 10 s; UINT32_MAX: never */
-  uint32_t odp;     /* enum pinwatch_odp */
+  size_t max_pinned_bytes; /* by default, all such caches of the process share one budget */
+  /* Retires an idle region that has remote rights, or that is pinned under a finite RLIMIT_MEMLOCK.
+   * Default: 10 s. UINT32_MAX: never. */
+  uint32_t idle_ms;
+  uint32_t odp; /* enum pinwatch_odp */
   /* A power of two. Cached regions are widened to it where the extra pages can be watched and
    * registered. Default: the page size. */
   size_t alignment;
@@ -166,6 +178,7 @@ struct pinwatch_cache_options {
   /* An rkey that has stopped working is not handed out again within this time. An rkey of 0 counts
    * as none. Default: 10 s. UINT64_MAX: no quarantine. */
   uint64_t quarantine_ms;
+  uint64_t flags; /* a mask of enum pinwatch_cache_flag */
 };
 
 struct pinwatch_lease {
@@ -261,7 +274,8 @@ struct pinwatch_stats {
   uint64_t idle_pinned_bytes; /* in cached regions that no lease holds */
   uint64_t max_regions, max_pinned_bytes;
   uint64_t repeated_keys; /* so far: registrations that were undone for a key in quarantine */
-  uint64_t parked_keys;   /* now: one-page registrations that keep such keys from the driver */
+  uint64_t
+      parked_keys; /* now: registrations of our own memory that keep such keys from the driver */
 };
 
 /* Set stats->size first. */

@@ -8,12 +8,33 @@ endfunction()
 test_program(ummunotify-test SOURCES adapters/ummunotify_test.cpp)
 preloaded_test(adapters.ummunotify ummunotify-test)
 
+add_library(pinning-verbs SHARED support/pinning_verbs.cpp ${PROJECT_SOURCE_DIR}/examples/loopback/io_uring.cpp)
+set_target_properties(pinning-verbs PROPERTIES
+  OUTPUT_NAME ibverbs SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/pinning-verbs)
+target_link_libraries(pinning-verbs PUBLIC PkgConfig::liburing)
+target_link_options(pinning-verbs PRIVATE LINKER:-Bsymbolic-functions)
+test_program(verbs-preload-test SOURCES adapters/verbs_preload_test.cpp LIBRARIES pinning-verbs)
+preloaded_test(adapters.verbs verbs-preload-test)
+
+# UCX reads its hook mode as it is loaded. The first is its default.
+test_program(ucx-test SOURCES adapters/ucx_test.cpp LIBRARIES PkgConfig::ucs)
+foreach(mode bistro reloc none)
+  foreach(sources both hooks)
+    preloaded_test(adapters.ucx.${mode}.${sources} ucx-test UCX_MEM_MMAP_HOOK_MODE=${mode} PINWATCH_SOURCES=${sources})
+  endforeach()
+endforeach()
+add_library(ucx-user MODULE adapters/ucx_user.cpp)
+target_link_libraries(ucx-user PRIVATE PkgConfig::ucs)
+python_test(adapters.ucx.renamed adapters/test_renamed_ucx.py)
+
 test_program(middleware-test
   SOURCES adapters/middleware_test.cpp support/idle_verbs.cpp
   LIBRARIES PkgConfig::ucs PkgConfig::libfabric)
 set_target_properties(middleware-test PROPERTIES ENABLE_EXPORTS ON)
 preloaded_test(adapters.middleware middleware-test)
 preloaded_test(adapters.middleware.hooks_only middleware-test PINWATCH_SOURCES=hooks)
+preloaded_test(adapters.middleware.reloc middleware-test UCX_MEM_MMAP_HOOK_MODE=reloc)
+preloaded_test(adapters.middleware.no_ucx_hooks middleware-test UCX_MEM_MMAP_HOOK_MODE=none)
 add_test(NAME adapters.middleware.one_call COMMAND middleware-test --gtest_filter=*Libfabric*)
 set_tests_properties(adapters.middleware.one_call PROPERTIES
   ENVIRONMENT LD_PRELOAD=$<TARGET_FILE:pinwatch> TIMEOUT 300)

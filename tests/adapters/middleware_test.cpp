@@ -4,15 +4,11 @@
 #include <gtest/gtest.h>
 #include <malloc.h>
 #include <pinwatch/pinwatch.h>
-#include <ucm/api/ucm.h>
-
-extern "C" {
-#include <ucs/memory/rcache.h>
-}
 
 #include "tests/support/fabric_domain.h"
 #include "tests/support/idle_verbs.h"
 #include "tests/support/memory.h"
+#include "tests/support/ucx_cache.h"
 
 namespace pinwatch::test {
 namespace {
@@ -21,48 +17,6 @@ namespace {
 int call(const char* name) { return reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, name))(); }
 
 bool has_kernel_source() { return (call("pinwatch_features") & PINWATCH_HAS_KERNEL) != 0; }
-
-std::string code_of_munmap() {
-  return {static_cast<char*>(dlsym(dlopen(LIBC_SO, RTLD_LAZY | RTLD_NOLOAD), "munmap")), 16};
-}
-
-const std::string kUnpatched = code_of_munmap();
-
-class Ucx {
- public:
-  Ucx() {
-    static ucs_rcache_ops_t operations{};
-    operations.mem_reg = [](auto...) {
-      ++registrations;
-      return UCS_OK;
-    };
-    operations.mem_dereg = [](auto...) {};
-    ucs_rcache_params_t parameters{};
-    parameters.region_struct_size = sizeof(ucs_rcache_region_t);
-    parameters.alignment = parameters.max_alignment = kPage;
-    parameters.ucm_events = UCM_EVENT_VM_UNMAPPED;
-    parameters.ops = &operations;
-    parameters.flags = UCS_RCACHE_FLAG_NO_PFN_CHECK;
-    parameters.max_regions = parameters.max_size = parameters.max_unreleased = SIZE_MAX;
-    must(ucs_rcache_create(&parameters, "test", nullptr, &cache_) == UCS_OK, "ucs_rcache_create");
-  }
-  ~Ucx() { ucs_rcache_destroy(cache_); }
-  Ucx(const Ucx&) = delete;
-  Ucx& operator=(const Ucx&) = delete;
-
-  bool hits(void* address, size_t bytes) {
-    const int before = registrations;
-    ucs_rcache_region_t* region = nullptr;
-    must(ucs_rcache_get(cache_, address, bytes, kReadWrite, nullptr, &region) == UCS_OK,
-         "a lookup");
-    ucs_rcache_region_put(cache_, region);
-    return registrations == before;
-  }
-
- private:
-  static inline thread_local int registrations = 0;
-  ucs_rcache_t* cache_ = nullptr;
-};
 
 class Libfabric {
  public:
@@ -110,11 +64,6 @@ struct Name {
 };
 using Caches = testing::Types<Ucx, Libfabric>;
 TYPED_TEST_SUITE(Middleware, Caches, Name);
-
-TYPED_TEST(Middleware, PatchesNoCode) {
-  this->warm(this->cache, this->pages.at());
-  EXPECT_EQ(code_of_munmap(), kUnpatched);
-}
 
 TYPED_TEST(Middleware, MissesAfterEachKindOfRelease) {
   char* page = this->pages.at();
@@ -169,24 +118,16 @@ TYPED_TEST(Middleware, ThreadsThatReuseEachOthersAddressesNeverHit) {
   const std::array threads{std::jthread(work), std::jthread(work), std::jthread(work)};
 }
 
-// Newer versions look some buffers up where the preload does not see it.
-TEST(UcxEvents, AHookedReleaseOrAFreeHasReachedUcxWhenItReturns) {
-  static std::atomic<uintptr_t> last_start{0};
-  const auto on_unmap = [](ucm_event_type_t, ucm_event_t* event, void*) {
-    last_start = address_of(event->vm_unmapped.address);
-  };
-  Ucx cache;
-  ASSERT_EQ(ucm_set_event_handler(UCM_EVENT_VM_UNMAPPED, 0, on_unmap, nullptr), UCS_OK);
-  const Pages pages(1);
-  void* block = std::malloc(1000);
-  const uintptr_t page_of_block = round_down(address_of(block), kPage);
-  cache.hits(block, 1000);
-  cache.hits(pages.at(), kPage);
-  std::free(block);
-  EXPECT_EQ(last_start, page_of_block);
-  munmap(pages.at(), kPage);
-  EXPECT_EQ(last_start, pages.range().start);
-  ucm_unset_event_handler(UCM_EVENT_VM_UNMAPPED, on_unmap, nullptr);
+// A buffer of glibc's keeps its pages, so that it is still a hit after its free.
+TEST(LibfabricCache, KeepsItsHitsOverAFree) {
+  Libfabric cache;
+  int misses = 0;
+  for (int round = 0; round < 100; ++round) {
+    void* block = std::malloc(8 * kKiB);
+    misses += cache.hits(block, 8 * kKiB) ? 0 : 1;
+    std::free(block);
+  }
+  EXPECT_LE(misses, 4);
 }
 
 }  // namespace

@@ -24,6 +24,7 @@ class Pinwatch {
     pinwatch_cache_options options{};
     options.size = sizeof(options);
     options.max_regions = options.max_pinned_bytes = SIZE_MAX;
+    options.idle_ms = UINT32_MAX;  // a contestant waits for its turn
     if (pinwatch_cache_open(&backend, &options, &cache_) != 0) std::abort();
   }
   ~Pinwatch() { pinwatch_cache_close(cache_); }

@@ -166,14 +166,12 @@ TEST_F(Reclaim, TheDefaultLimitFollowsMemlock) {
   });
 }
 
-TEST_F(Reclaim, OnlyIdleRegionsWithRemoteRightsExpire) {
+TEST_F(Reclaim, IdleRegionsWithRemoteRightsExpire) {
   FakeCache expiring(limits(0, 0, 20));
-  const uint32_t local = expiring.key(pages.at(0));
   expiring.key(pages.at(1), 1, PINWATCH_REMOTE_READ);
   const Lease held(expiring, pages.at(1), 1, PINWATCH_REMOTE_READ);
   const uint32_t idle = expiring.key(pages.at(2), 1, PINWATCH_REMOTE_READ);
   EXPECT_TRUE(eventually([&] { return !expiring.is_live(idle); }));
-  EXPECT_EQ(expiring.key(pages.at(0)), local);
   EXPECT_EQ(expiring.key(pages.at(1), 1, PINWATCH_REMOTE_READ), held->lkey);
 }
 

@@ -28,6 +28,19 @@ TEST_F(GrantPool, CapabilitiesChooseTheMethod) {
   EXPECT_EQ(pinwatch_pool_open(cache, &options, &pool), -EOPNOTSUPP);
 }
 
+TEST_F(GrantPool, AGrantThatIsTooLongForAWindowGetsARegistration) {
+  constexpr size_t kLongest = 2048 * kMiB;
+  const Pages vast(kLongest / kPage + 1, kAnonymous | MAP_NORESERVE);
+  simulate();
+  open();
+  const pinwatch_granted window = grant(vast.at(), kLongest);
+  const pinwatch_granted longer = grant(vast.at(), kLongest + 1);
+  EXPECT_EQ(window.method, PINWATCH_METHOD_WINDOW_2);
+  EXPECT_EQ(longer.method, PINWATCH_METHOD_REGISTRATION);
+  EXPECT_TRUE(works(vast.at(), longer.rkey));
+  for (const uint64_t id : {window.id, longer.id}) EXPECT_EQ(pinwatch_revoke(pool, id), 0);
+}
+
 TEST_F(GrantPool, CountsEachList) {
   simulate({.max_binds = 2});
   open();

@@ -14,6 +14,13 @@ caller(old-hash LINKER:--hash-style=sysv)
 caller(own-allocator LINKER:-z,lazy)
 target_compile_definitions(caller-own-allocator PRIVATE OWN_ALLOCATOR)
 
+test_program(bypass-test SOURCES hooks/bypass_test.cpp LIBRARIES pinwatch loopback)
+target_compile_definitions(bypass-test PRIVATE LIBRARY_FOLDER="$<TARGET_FILE_DIR:pinwatch>")
+add_dependencies(bypass-test caller-lazy caller-sealed)
+register_tests(bypass-test)
+add_test(NAME Bypass.UnderThePreloadToo COMMAND bypass-test)
+set_tests_properties(Bypass.UnderThePreloadToo PROPERTIES ENVIRONMENT LD_PRELOAD=$<TARGET_FILE:pinwatch-preload>)
+
 host_program(host-of-rebinding rebinding-test)
 # Such a program has stubs that stand for libc's functions everywhere.
 host_program(host-fixed)

@@ -142,7 +142,7 @@ TEST(Rebinding, AnotherAllocatorKeepsItsFreeAndHitsProbe) {
     FakeCache cache;
     const Caller caller("own-allocator", RTLD_DEEPBIND);
     cache.key(Pages(1).at());
-    EXPECT_EQ(rung(), kRebound | PINWATCH_ALWAYS_PROBES);
+    EXPECT_EQ(rung(), PINWATCH_HAS_KERNEL | PINWATCH_REBOUND | PINWATCH_ALWAYS_PROBES);
   });
 }
 

@@ -8,6 +8,7 @@
  *   DISCARD   madvise through the hook
  *   FREE      free, after which glibc may unmap or discard it unseen
  *   RAW       a raw munmap, whose address is reused only after the call has returned
+ *   REUSE     a raw munmap that races the reuse, which is by mmap through the hook
  *   STRICT    a raw munmap that races the reuse, with every hit probing
  *
  * leases.pml has the slots. Left out: files, mremap, fork, the backlog and weak memory. */
@@ -125,6 +126,7 @@ inline raise_doubt() {
 #define TAKE_HIGH (mapped & ~taken & HIGH) -> taken = taken | HIGH
 
 active proctype releaser() {
+  byte paused; /* unregistered for the time of a discard */
 #ifdef STRICT
 #ifndef BREAK_STRICT_PROBES
   always_probe = true;
@@ -142,7 +144,9 @@ end:
 #ifdef DISCARD
   :: atomic { TAKE_HIGH };
      announce();
+     atomic { if :: paused = registered & HIGH :: skip fi; registered = registered & ~paused };
      kernel_discard();
+     atomic { registered = registered | paused; paused = 0 };
      close_announcement();
      taken = taken & ~HIGH
 #endif
@@ -161,7 +165,7 @@ end:
      kernel_unmap(false);
      taken = taken & ~HIGH
 #endif
-#ifdef STRICT
+#if defined(STRICT) || defined(REUSE)
   :: atomic { TAKE_HIGH };
      kernel_unmap(true)
 #endif
@@ -304,17 +308,31 @@ inline miss() {
   }
 }
 
+/* The hook of mmap, before it returns page HIGH. */
+inline check_the_new_page() {
+#if defined(REUSE) && !defined(BREAK_CHECK_WHERE_THE_ADDRESS_COMES_BACK)
+  invalidate()
+#else
+  skip
+#endif
+}
+
 active proctype user() {
   byte wanted, covered, extra, r;
+  bool is_new;
 end:
   do
   :: atomic {
        /* It gets the pages from mmap or malloc, or has had them all along. */
        if :: wanted = LOW :: !(taken & HIGH) -> wanted = HIGH :: !(taken & HIGH) -> wanted = BOTH fi;
        taken = taken | wanted;
+#ifdef REUSE
+       is_new = wanted & ~mapped;
+#endif
        mapped = mapped | wanted;
        in_heap = in_heap && !(wanted & HIGH)
      };
+     if :: is_new -> check_the_new_page(); is_new = false :: else fi;
      if :: hit() :: miss() fi;
 done:
      atomic { held[r] = false; taken = taken & ~wanted; wanted = 0; covered = 0; extra = 0; r = 0 }
@@ -325,7 +343,13 @@ done:
 active proctype neighbour() {
 end:
   do
+#ifdef REUSE
+  :: atomic { !((mapped | taken) & HIGH) -> mapped = BOTH; taken = taken | HIGH };
+     check_the_new_page();
+     taken = taken & ~HIGH
+#else
   :: atomic { !((mapped | taken) & HIGH) -> mapped = BOTH }
+#endif
   od
 }
 

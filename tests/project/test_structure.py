@@ -51,11 +51,16 @@ class Structure(unittest.TestCase):
             self.assertTrue(objects, layer)
             self.assertNotRegex(output("readelf", "--relocs", "--wide", *objects), "TLSGD|TLSLD|TLSDESC")
 
+    def test_the_library_needs_no_static_tls(self):
+        self.assertNotIn("STATIC_TLS", output("readelf", "--dynamic", LIB / "libpinwatch.so"))
+
+    def test_the_library_reaches_its_own_functions_and_data_directly(self):
+        self.assertNotIn("pinwatch", output("readelf", "--relocs", "--wide", LIB / "libpinwatch.so"))
+
     def test_exports_are_the_header_and_the_hooks(self):
         header = re.sub(r"/\*.*?\*/", "", "".join(path.read_text() for path in TOP.glob("include/pinwatch/*.h")), flags=re.S)
         declared = set(re.findall(r"\b(pinwatch_\w+)\(", header)) - {"pinwatch_release_inline"}
-        table = re.search(r"kSymbols = .*?\}\);", (TOP / "hooks/symbols.h").read_text(), re.S).group()
-        hooks = set(re.findall(r'"(\w+)"', table)) | {"dlsym", "dlvsym"}
+        hooks = set(re.findall(r'"(\w+)"', (TOP / "hooks/symbols.h").read_text()))
         symbols = exported("libpinwatch.so")
         self.assertEqual({name.split("@@")[0] for name in symbols if re.search(r"@@PINWATCH_\d", name)}, declared)
         self.assertEqual({name for name in symbols if "PINWATCH_" not in name}, hooks)

@@ -14,6 +14,9 @@ set(preloaded host $<TARGET_FILE:pinwatch-preload>)
 set(dlopened host "")
 set(indirect host-indirect "")
 
+# Each allocator and each way of loading once. scripts/test-wide plays the rest.
+set(matrix_sample glibc.linked jemalloc.preloaded mimalloc.dlopened tcmalloc.indirect)
+
 foreach(allocator glibc jemalloc mimalloc tcmalloc)
   foreach(loading linked preloaded dlopened indirect)
     list(GET ${allocator} 0 allocator_library)
@@ -23,5 +26,8 @@ foreach(allocator glibc jemalloc mimalloc tcmalloc)
     add_test(NAME matrix.${allocator}.${loading} COMMAND ${program} $<TARGET_FILE:matrix> ${allocator_symbol})
     set_tests_properties(matrix.${allocator}.${loading} PROPERTIES
       ENVIRONMENT LD_PRELOAD=${preload}:${allocator_library} SKIP_RETURN_CODE 77 TIMEOUT 900)
+    if(NOT ${allocator}.${loading} IN_LIST matrix_sample)
+      set_tests_properties(matrix.${allocator}.${loading} PROPERTIES LABELS wide)
+    endif()
   endforeach()
 endforeach()

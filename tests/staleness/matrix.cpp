@@ -34,7 +34,9 @@ bool must_be_cached(const Cell& cell, int features) {
 }
 
 Outcome play(const Cell& cell, std::string& why) {
-  PinnedCache cache;
+  auto options = default_options();
+  options.flags = PINWATCH_CACHE_DISK_FILES;
+  PinnedCache cache(options);
   loopback::IoUring plain;
   uint32_t plain_key = 0;
   char* first = nullptr;

@@ -5,7 +5,10 @@
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <pinwatch/pinwatch.h>
+#include <sched.h>
+#include <sys/mount.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -111,6 +114,38 @@ inline void refuse_with(uint32_t number, uint32_t argument, uint32_t value,
                  SECCOMP_FILTER_FLAG_TSYNC);
 }
 
+// False if the limit cannot be raised that far.
+inline bool set_memlock(rlim_t bytes) {
+  const rlimit limit{bytes, bytes};
+  return setrlimit(RLIMIT_MEMLOCK, &limit) == 0;
+}
+
+// The kernel does not hold root to that limit, and counts io_uring's pins for each user.
+inline void become_a_new_user() {
+  const auto id = static_cast<uid_t>(100000 + getpid());
+  must(setgid(id) == 0 && setuid(id) == 0 && prctl(PR_SET_DUMPABLE, 1) == 0, "setuid");
+}
+
+#define SKIP_WITHOUT_ROOT() \
+  if (geteuid() != 0) GTEST_SKIP() << "needs root, to get a user that has locked nothing"
+
+// Gives this process, which must have one thread, an empty folder in place of a real one.
+inline bool hide_folder(const char* path) {
+  return unshare(CLONE_NEWNS) == 0 &&
+         mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0 &&
+         mount("test", path, "tmpfs", 0, nullptr) == 0;
+}
+
+inline bool can_mount() {
+  const pid_t child = fork();
+  if (child == 0) _exit(hide_folder("/dev") ? 0 : 1);
+  int status = 0;
+  return waitpid(child, &status, 0) == child && status == 0;
+}
+
+#define SKIP_WITHOUT_MOUNTS() \
+  if (!pinwatch::test::can_mount()) GTEST_SKIP() << "cannot make a mount namespace; the guest can"
+
 inline size_t count_entries(const char* folder) {
   const std::filesystem::directory_iterator entries(folder);
   return static_cast<size_t>(std::distance(begin(entries), end(entries)));
@@ -121,14 +156,26 @@ inline size_t count_mappings() {
   return static_cast<size_t>(std::count(std::istreambuf_iterator<char>(maps), {}, '\n'));
 }
 
+// How many mappings have a part of the range.
+inline size_t count_mappings_in(Range range) {
+  std::ifstream maps("/proc/self/maps");
+  size_t count = 0;
+  for (std::string line; std::getline(maps, line);) {
+    size_t dash = 0;
+    const uintptr_t start = std::stoull(line, &dash, 16);
+    count += range.overlaps({start, std::stoull(line.substr(dash + 1), nullptr, 16)}) ? 1 : 0;
+  }
+  return count;
+}
+
 // A line of /proc/self/status, such as "VmPin:", in bytes.
-inline size_t status_bytes(const std::string& name) {
-  std::ifstream status("/proc/self/status");
+inline size_t status_bytes(const std::string& name, const char* file = "/proc/self/status") {
+  std::ifstream status(file);
   size_t kibibytes = 0;
   for (std::string word; status >> word;) {
     if (word == name && status >> kibibytes) return kibibytes * kKiB;
   }
-  throw std::runtime_error("no " + name + " in /proc/self/status");
+  throw std::runtime_error("no " + name + " in " + file);
 }
 
 }  // namespace pinwatch::test

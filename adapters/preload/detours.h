@@ -1,0 +1,51 @@
+// Many verbs are inline functions that call through a table in a device's context or in a queue
+// pair. The only way to see those is to change the table.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <utility>
+
+namespace pinwatch::preload {
+
+// Has `Around{}(original, arguments...)` called in place of a provider's function. Each function
+// gets a detour of its own, so nothing is kept for a device or a queue pair, and nothing has to be
+// told when they go. `Functions` is how many different ones there can be.
+template <class Around, size_t Functions, class Result, class... Arguments>
+class Detours {
+ public:
+  using Function = Result(Arguments...);
+
+  static void divert(Function*& place) {
+    static constexpr std::array kDetours = all(std::make_index_sequence<Functions>{});
+    const std::atomic_ref entry(place);
+    Function* const original = entry.load();
+    if (original == nullptr || std::ranges::count(kDetours, original) != 0) return;
+    for (size_t index = 0; index < Functions; ++index) {
+      Function* known = nullptr;
+      if (originals[index].compare_exchange_strong(known, original) || known == original) {
+        return entry.store(kDetours[index]);
+      }
+    }
+  }
+
+ private:
+  static constinit inline std::array<std::atomic<Function*>, Functions> originals{};
+
+  [[gnu::noinline]] static Result call(Arguments... arguments, size_t index) {
+    return Around{}(originals[index].load(), arguments...);  // pairs with the exchange in divert()
+  }
+
+  template <size_t... Index>
+  static constexpr std::array<Function*, Functions> all(std::index_sequence<Index...> /*each*/) {
+    return {[](Arguments... arguments) { return call(arguments..., Index); }...};
+  }
+};
+
+template <class Around, size_t Functions, class Result, class... Arguments>
+void divert_through(Result (*&place)(Arguments...)) {
+  Detours<Around, Functions, Result, Arguments...>::divert(place);
+}
+
+}  // namespace pinwatch::preload

@@ -1,0 +1,104 @@
+// State of a thread without thread-local storage. The loader refuses a late dlopen of a library
+// that needs static TLS once other libraries have used it up, and the other TLS models allocate at
+// a thread's first access, which a hook must not do.
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+#include "base/range.h"
+
+namespace pinwatch {
+
+// Differs between the threads that are alive, and is never zero.
+[[gnu::always_inline]] inline uintptr_t this_thread() {
+  return address_of(__builtin_thread_pointer());
+}
+
+// A number below 2^bits that spreads threads evenly.
+inline size_t hash_of_this_thread(unsigned bits) {
+  return this_thread() * 0x9e3779b97f4a7c15 >> (64 - bits);
+}
+
+// A value that a thread has while it is inside some section of code. It takes no lock and does not
+// allocate, so a signal handler may use it. All bytes zero is its initial state. With hundreds of
+// threads inside at once, a further one may get no value.
+template <class T>
+class PerThread {
+ public:
+  // Null if the calling thread has none.
+  T* find() {
+    Bucket& bucket = own_bucket();
+    for (size_t way = 0; way < kWays; ++way) {
+      if (bucket.threads[way].load(std::memory_order_relaxed) == this_thread()) {
+        return &bucket.values[way];
+      }
+    }
+    return nullptr;
+  }
+
+  // For a thread that has none. The value starts as T{}. Null if there is no room.
+  T* add() {
+    Bucket& bucket = own_bucket();
+    for (size_t way = 0; way < kWays; ++way) {
+      uintptr_t free = 0;  // the exchange pairs with the store in remove()
+      if (bucket.threads[way].compare_exchange_strong(free, this_thread())) {
+        return &bucket.values[way];
+      }
+    }
+    return nullptr;
+  }
+
+  // Takes what find() or add() gave the calling thread.
+  void remove(T* value) {
+    if (value == nullptr) return;
+    Bucket& bucket = own_bucket();
+    *value = {};
+    bucket.threads[static_cast<size_t>(value - bucket.values.data())].store(
+        0, std::memory_order_release);
+  }
+
+  // Sets the thread's value while it lives. Scopes nest.
+  class Scope {
+   public:
+    Scope(PerThread& all, T value) : all_(all), own_(all.find()), nested_(own_ != nullptr) {
+      if (!nested_) own_ = all.add();
+      if (own_ != nullptr) outer_ = std::exchange(*own_, value);
+    }
+    ~Scope() {
+      if (nested_) {
+        *own_ = outer_;
+      } else {
+        all_.remove(own_);
+      }
+    }
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+
+    [[nodiscard]] bool has_value() const { return own_ != nullptr; }
+    // The value of the enclosing scope, or T{}.
+    [[nodiscard]] const T& outer() const { return outer_; }
+
+   private:
+    PerThread& all_;
+    T* own_;
+    bool nested_;
+    T outer_{};
+  };
+
+ private:
+  static constexpr size_t kWays = 8;
+  static constexpr unsigned kBucketBits = 6;
+
+  struct alignas(64) Bucket {
+    std::array<std::atomic<uintptr_t>, kWays> threads{};
+    std::array<T, kWays> values{};
+  };
+
+  Bucket& own_bucket() { return buckets_[hash_of_this_thread(kBucketBits)]; }
+
+  std::array<Bucket, size_t{1} << kBucketBits> buckets_{};
+};
+
+}  // namespace pinwatch

@@ -1,0 +1,77 @@
+#pragma once
+
+#include "base/arena.h"
+#include "base/interval_tree.h"
+
+namespace pinwatch {
+
+// A set of addresses, kept as runs that neither overlap nor touch. Its size does not depend on
+// their lengths. If the arena is exhausted it loses addresses, and never gains any. All bytes zero
+// is an empty one. Not thread-safe.
+class RangeSet {
+ public:
+  void add(Range range, Arena& arena) {
+    if (range.empty() || contains(range)) return;
+    while (Run* run = runs_.first(with_edges(range))) {
+      range = range.hull(run->key);
+      erase(*run);
+    }
+    insert(range, arena);
+  }
+
+  void remove(Range range, Arena& arena) {
+    while (Run* run = runs_.first(range)) {
+      const Range old = run->key;
+      erase(*run);
+      insert(old.before(range), arena);
+      insert(old.after(range), arena);
+    }
+  }
+
+  [[nodiscard]] bool contains(Range range) const {
+    const Run* run = runs_.first(range);
+    return run != nullptr && run->key.contains(range);
+  }
+
+  // The lowest part of `range` that is in the set, or an empty range.
+  [[nodiscard]] Range first_part(Range range) const {
+    const Run* run = runs_.first(range);
+    return run != nullptr ? run->key.intersection(range) : Range{};
+  }
+
+  // The whole run that an address lies in, or an empty range.
+  [[nodiscard]] Range run_at(uintptr_t address) const {
+    const Run* run = runs_.first(Range::clamped(address, 1));
+    return run != nullptr ? run->key : Range{};
+  }
+
+  // Whether a run overlaps `range` or lies right beside it.
+  [[nodiscard]] bool touches(Range range) const { return runs_.first(with_edges(range)); }
+
+ private:
+  struct Run : IntervalNode<Run> {
+    Run* next_spare = nullptr;
+  };
+
+  static Range with_edges(Range range) {
+    return Range::clamped(range.start - (range.start != 0 ? 1 : 0), range.size())
+        .hull(Range::clamped(range.end, 1));
+  }
+
+  void insert(Range range, Arena& arena) {
+    Run* run = range.empty() ? nullptr : spares_.take(arena);
+    if (run == nullptr) return;
+    run->key = range;
+    runs_.insert(*run);
+  }
+
+  void erase(Run& run) {
+    runs_.remove(run);
+    spares_.give_back(&run);
+  }
+
+  IntervalTree<Run> runs_;
+  Pool<Run> spares_{};
+};
+
+}  // namespace pinwatch

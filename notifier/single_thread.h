@@ -1,0 +1,25 @@
+// unshare and setns refuse a user or mount namespace to a process that has several threads.
+#pragma once
+
+#include "base/export.h"
+
+namespace pinwatch::notifier {
+
+// While it lives, our threads are gone, if they were all that kept the caller from being the only
+// thread. Every watch is invalidated then, because the userfaultfd goes with its reader.
+class PINWATCH_EXPORT SingleThread {
+ public:
+  SingleThread();
+  ~SingleThread();
+  SingleThread(const SingleThread&) = delete;
+  SingleThread& operator=(const SingleThread&) = delete;
+
+  // Whether it has ended any thread.
+  [[nodiscard]] bool made_a_difference() const { return ended_; }
+
+ private:
+  bool ended_ = false;
+  bool had_reader_ = false;
+};
+
+}  // namespace pinwatch::notifier

@@ -1,0 +1,22 @@
+// Counts the threads of this process by their owner, from /proc.
+#pragma once
+
+#include <optional>
+
+namespace pinwatch::notifier {
+
+struct ThreadCensus {
+  int program = 0;
+  int pinwatch = 0;  // of any copy of the library: their names start with "pinwatch-"
+  int kernel = 0;    // such as the one that polls an io_uring
+  int ended = 0;     // the main thread, after pthread_exit
+  int exiters = 0;   // one for each copy that waits for the program's last thread
+  int first_exiter = 0;
+
+  // Nothing if /proc cannot be read, or if a thread started or ended meanwhile. Does not allocate.
+  static std::optional<ThreadCensus> take();
+};
+
+inline constexpr const char* kExiterName = "pinwatch-exit";
+
+}  // namespace pinwatch::notifier

@@ -1,0 +1,200 @@
+#include "notifier/whole_mappings.h"
+
+#include <pthread.h>
+
+#include "notifier/kernel_source.h"
+#include "notifier/process.h"
+#include "notifier/release.h"
+
+namespace pinwatch::notifier {
+namespace whole_mappings {
+namespace {
+
+// Unregistering walks every page, so larger mappings stay registered until they are unmapped.
+constexpr size_t kLargestUnregistered = size_t{32} << 20;
+
+// glibc gives each heap of a thread's arena this much address space, aligned to its size.
+constexpr size_t kArenaHeap = size_t{64} << 20;
+constexpr size_t kToleratedHeapPieces = 16;
+
+// Each of these counts itself and then reads the other. So no child inherits a mapping that a
+// discard has split for the moment.
+struct Forks {
+  std::atomic<int> forks{0};
+  std::atomic<int> paused_discards{0};
+};
+constinit ForkWiped<Forks> state;
+
+void before_fork() {
+  ++state.forks;
+  // The discard may be this very thread's, interrupted by a signal.
+  sys::poll_until(100 * sys::kMillisecond, [] { return state.paused_discards.load() <= 0; });
+}
+
+[[gnu::constructor]] void load() {
+  state.arm_wipe();
+  pthread_atfork(
+      before_fork, [] { --state.forks; }, nullptr);
+}
+
+// Unregistering walks every resident page. For many, the trip through the reader is cheaper.
+bool cheaper_to_pause(Range pages) {
+  constexpr size_t kFew = size_t{4} << 20;
+  if (pages.size() <= kFew) return true;
+  unsigned char resident = 1;
+  sys::call(SYS_mincore, round_down(pages.start + pages.size() / 2, page_size()), 1, &resident);
+  return (resident & 1) == 0;
+}
+
+template <class Use>
+void with_record(sys::Nanos patience, Use use) {
+  process.registry.with_registered_mappings(patience, use);
+}
+
+void record(Range pages, bool anonymous) {
+  with_record(Registry::kHookPatience, [&](RegisteredMappings& registered, Arena& arena) {
+    registered.add(pages, anonymous, arena);
+  });
+}
+
+bool touches_anonymous(Range pages) {
+  bool touches = false;
+  with_record(Registry::kHookPatience, [&](const RegisteredMappings& registered, Arena&) {
+    touches = registered.anonymous().touches(pages) && !registered.all().contains(pages);
+  });
+  return touches;
+}
+
+void add_if_anonymous(Range pages) {
+  const Survey memory = Survey::of(pages);
+  if (memory.is_anonymous() && kernel::add(memory.mappings) == 0) record(memory.mappings, true);
+}
+
+// glibc grows a heap by calls that reach no hook. If the heap's end is registered, each step
+// becomes a mapping of its own for good, and a large heap would reach vm.max_map_count. So once
+// that has happened often, the last page is left out, and the next step merges with that.
+Range without_growing_end(const Survey& memory, Range pages) {
+  const Range all = memory.mappings;
+  const Range shorter{all.start, all.end - page_size()};
+  Range below;
+  bool is_new = false;
+  if (!memory.is_anonymous() || !process.registry.registered_mappings().may_touch(all)) return all;
+  with_record(sys::kNever, [&](const RegisteredMappings& registered, Arena&) {
+    below = registered.anonymous().run_at(all.start - 1);
+    is_new = !registered.all().contains(all);
+  });
+  if (below.empty() || !is_new) return all;
+  const bool in_arena = below.start <= round_down(all.start, kArenaHeap) &&
+                        !Survey::of(Range::clamped(all.end, page_size())).is_anonymous();
+  const auto end_of_break = round_up(static_cast<uintptr_t>(sys::call(SYS_brk, 0)), page_size());
+  if (!in_arena && all.end != end_of_break) return all;
+  return ++process.heap_pieces > kToleratedHeapPieces && shorter.contains(pages) ? shorter : all;
+}
+
+}  // namespace
+
+uint64_t version() { return process.ended_releases.load(); }
+
+bool add(Watch& watch, const Survey& memory, uint64_t version_of_survey) {
+  if (!kernel::alive()) return false;
+  const Range mappings = without_growing_end(memory, watch.range().pages());
+  if (kernel::add(mappings) != 0) return false;
+  process.registry.note_registered(watch, mappings, memory.is_anonymous());
+  // Another thread may have put a new mapping across an end of these since the survey.
+  if (mappings == memory.mappings && mappings != watch.range().pages() && memory.is_anonymous() &&
+      (version() != version_of_survey || process.announcements.overlaps(mappings))) {
+    add_if_anonymous({mappings.start - page_size(), mappings.start});
+    add_if_anonymous(Range::clamped(mappings.end, page_size()));
+  }
+  return true;
+}
+
+void remove_unwatched(Range pages) {
+  Range previous;
+  for (const uintptr_t address : {pages.start - 1, pages.start, pages.end}) {
+    const Range run = process.registry.unwatched_run_at(address);
+    if (run.empty() || run.size() > kLargestUnregistered || std::exchange(previous, run) == run) {
+      continue;
+    }
+    const Survey memory = Survey::of(run);
+    if (memory.all_mapped && !memory.unknown) process.registry.unregister(run, memory.mappings);
+  }
+}
+
+void Pause::for_unmap(Range pages) {
+  for (Range rest = pages; !rest.empty();) {
+    Range part;
+    with_record(Registry::kNoPatience, [&](RegisteredMappings& registered, Arena& arena) {
+      part = registered.all().first_part(rest);
+      if (part.empty() || !cheaper_to_pause(part)) return void(part = {});
+      anonymous_ = registered.anonymous().contains(part);
+      registered.remove(part, arena);
+    });
+    if (part.empty()) return;
+    kernel::remove(part);
+    pages_ = pages_.hull(part);
+    rest = rest.after(part);
+  }
+}
+
+void Pause::for_discard(Range pages) {
+  bool inside = false;
+  with_record(Registry::kNoPatience, [&](const RegisteredMappings& registered, Arena&) {
+    inside = registered.anonymous().contains(pages);
+  });
+  if (!inside || !cheaper_to_pause(pages)) return;
+  ++state.paused_discards;
+  if (state.forks.load() != 0) return void(--state.paused_discards);
+  kernel::remove(pages);
+  pages_ = pages;
+  discards_ = true;
+}
+
+void Pause::for_remap(Range pages, bool to_fixed_address) {
+  bool needed = true;
+  with_record(Registry::kHookPatience, [&](RegisteredMappings& registered, Arena& arena) {
+    needed = !registered.all().first_part(pages).empty() &&
+             (to_fixed_address || !registered.all().contains(pages));
+    if (!needed) return;
+    anonymous_ = !registered.anonymous().first_part(pages).empty();
+    registered.remove(pages, arena);
+  });
+  if (needed && kernel::remove_if_ours(pages)) pages_ = pages;
+}
+
+void Pause::resume() {
+  if (!is_on()) return;
+  const Range pages = std::exchange(pages_, {});
+  const bool registered = kernel::add(pages) == 0;
+  if (discards_) {
+    --state.paused_discards;
+  } else if (registered) {
+    record(pages, anonymous_);
+  }
+}
+
+}  // namespace whole_mappings
+
+void join_new_mapping(Range pages) {
+  if (whole_mappings::touches_anonymous(pages) && kernel::add(pages) == 0) {
+    whole_mappings::record(pages, true);
+  }
+}
+
+void join_writable_pages(Range pages) {
+  if (whole_mappings::touches_anonymous(pages)) whole_mappings::add_if_anonymous(pages);
+}
+
+void join_resized_mapping(Range pages) {
+  process.gate.wait_for_reader();  // which records where a registered mapping has moved
+  bool grew = false;
+  bool anonymous = false;
+  whole_mappings::with_record(
+      Registry::kHookPatience, [&](const RegisteredMappings& registered, Arena&) {
+        grew = !registered.all().run_at(pages.start).empty() && !registered.all().contains(pages);
+        anonymous = !registered.anonymous().run_at(pages.start).empty();
+      });
+  if (grew && kernel::add(pages) == 0) whole_mappings::record(pages, anonymous);
+}
+
+}  // namespace pinwatch::notifier

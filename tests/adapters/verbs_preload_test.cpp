@@ -1,0 +1,186 @@
+// A plain libibverbs program under the preload, on the device of pinning_verbs.h. Each test has a
+// child process to itself.
+#include <liburing.h>
+
+#include "base/descriptor.h"
+#include "tests/support/pinned_cache.h"
+#include "tests/support/pinning_verbs.h"
+#include "tests/support/process.h"
+
+namespace pinwatch::test {
+namespace {
+
+constexpr unsigned kLocal = IBV_ACCESS_LOCAL_WRITE;
+constexpr unsigned kRemote = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
+using Region = std::unique_ptr<ibv_mr, int (*)(ibv_mr*)>;
+
+Region reg(ibv_pd* domain, void* address, size_t bytes, unsigned access = kLocal) {
+  Region region(ibv_reg_mr(domain, address, bytes, access), ibv_dereg_mr);
+  must(region != nullptr, "ibv_reg_mr");
+  return region;
+}
+
+class VerbsPreload : public testing::Test {
+ protected:
+  void SetUp() override { SKIP_WITHOUT_IO_URING(); }
+
+  template <class Body>
+  static void on_a_device(Body body) {
+    in_child([&] { body(pinning_verbs::open_domain()); });
+  }
+
+  template <class Body>
+  static void with_8_mib_to_lock(Body body) {
+    in_child([&] {
+      ASSERT_TRUE(set_memlock(8 * kMiB));
+      become_a_new_user();
+      body(pinning_verbs::open_domain());
+    });
+  }
+
+  static constexpr uint32_t kEntriesOf4MiB = 65536;
+  Pages pages{5 * kMiB / kPage};
+};
+
+TEST_F(VerbsPreload, IdlePinsGiveWayToEachCallThatPins) {
+  SKIP_WITHOUT_ROOT();
+  const std::vector<std::function<bool(ibv_pd*)>> calls{
+      [](ibv_pd* domain) { return ibv_create_cq(domain->context, kEntriesOf4MiB, nullptr, nullptr, 0); },
+      [](ibv_pd*) { return ibv_resize_cq(nullptr, kEntriesOf4MiB) == 0; },
+      [](ibv_pd* domain) {
+        ibv_cq_init_attr_ex shape{};
+        shape.cqe = kEntriesOf4MiB;
+        return ibv_create_cq_ex(domain->context, &shape);
+      },
+      [](ibv_pd* domain) {
+        ibv_srq_init_attr shape{};
+        shape.attr.max_wr = kEntriesOf4MiB;
+        return ibv_create_srq(domain, &shape);
+      },
+      [](ibv_pd* domain) {
+        ibv_qp_init_attr shape{};
+        shape.cap.max_send_wr = kEntriesOf4MiB;
+        return ibv_create_qp(domain, &shape);
+      },
+      [](ibv_pd* domain) {
+        ibv_qp_init_attr_ex shape{};
+        shape.cap.max_send_wr = kEntriesOf4MiB;
+        return ibv_create_qp_ex(domain->context, &shape);
+      },
+      [](ibv_pd*) {
+        io_uring ring{};
+        const iovec buffer{map(nullptr, 4 * kMiB), 4 * kMiB};
+        return io_uring_queue_init(1, &ring, 0) == 0 && io_uring_register_buffers(&ring, &buffer, 1) == 0;
+      },
+      [](ibv_pd*) { return reg(pinning_verbs::open_domain(), map(nullptr, 4 * kMiB), 4 * kMiB) != nullptr; }};
+  for (const auto& call : calls) {
+    with_8_mib_to_lock([&](ibv_pd* domain) {
+      const uint32_t key = reg(domain, pages.at(), pages.bytes())->lkey;
+      ASSERT_TRUE(pinning_verbs::is_registered(key));
+      errno = 0;
+      EXPECT_TRUE(call(domain)) << "call " << &call - calls.data();
+      EXPECT_EQ(errno, 0) << "call " << &call - calls.data();
+    });
+  }
+}
+
+TEST_F(VerbsPreload, AQueueThatCannotFitStillFails) {
+  SKIP_WITHOUT_ROOT();
+  with_8_mib_to_lock([&](ibv_pd* domain) {
+    const Region held = reg(domain, pages.at(), pages.bytes());
+    EXPECT_EQ(ibv_create_cq(domain->context, kEntriesOf4MiB, nullptr, nullptr, 0), nullptr);
+    EXPECT_EQ(errno, ENOMEM);
+  });
+}
+
+TEST_F(VerbsPreload, ASmallBufferKeepsNoLargeRegionPinnedUnderALimit) {
+  SKIP_WITHOUT_ROOT();
+  with_8_mib_to_lock([&](ibv_pd* domain) {
+    reg(domain, pages.at(), pages.bytes() - kPage);
+    const Region inside = reg(domain, pages.at(1), kPage);
+    const Region across_its_end = reg(domain, pages.at() + pages.bytes() - 2 * kPage, 2 * kPage);
+    EXPECT_NE(ibv_create_cq(domain->context, kEntriesOf4MiB, nullptr, nullptr, 0), nullptr);
+  });
+}
+
+TEST_F(VerbsPreload, AnArrayInPiecesRegistersASmallMultipleOfItsSize) {
+  on_a_device([&](ibv_pd* domain) {
+    constexpr size_t kPiece = 32000;
+    for (size_t offset = 16; offset + kPiece <= pages.bytes(); offset += kPiece) {
+      reg(domain, pages.at() + offset, kPiece);
+    }
+    EXPECT_LE(pinning_verbs::counts().registered_bytes, 3 * pages.bytes());
+  });
+}
+
+TEST_F(VerbsPreload, UnmappingOneAliasOfSharedMemoryRevokesNoKey) {
+  on_a_device([](ibv_pd* domain) {
+    const Descriptor file(memfd_create("test", 0));
+    ASSERT_EQ(ftruncate(file.get(), static_cast<off_t>(kPage)), 0);
+    const Pages one(1, MAP_SHARED, file.get());
+    const Pages other(1, MAP_SHARED, file.get());
+    const Pages own(1);
+    const std::array regions{reg(domain, one.at(), kPage, kRemote), reg(domain, other.at(), kPage, kRemote),
+                             reg(domain, own.at(), kPage, kRemote)};
+    munmap(one.at(), kPage);
+    munmap(own.at(), kPage);
+    ASSERT_TRUE(eventually([&] { return !pinning_verbs::is_registered(regions[2]->lkey); }));
+    *other.at() = 'x';
+    EXPECT_EQ(pinning_verbs::read(one.at(), 1, regions[0]->lkey), "x");
+    EXPECT_EQ(pinning_verbs::read(other.at(), 1, regions[1]->lkey), "x");
+  });
+}
+
+TEST_F(VerbsPreload, ReregistrationOfACachedRegionHasTheDevicesAnswer) {
+  on_a_device([&](ibv_pd* domain) {
+    *pages.at(0) = 'a';
+    *pages.at(1) = 'b';
+    const Region region = reg(domain, pages.at(), kPage);
+    const uint32_t key = region->lkey;
+    const auto move = [&](int flags) { return ibv_rereg_mr(region.get(), flags, nullptr, pages.at(1), kPage, 0); };
+    EXPECT_EQ(move(IBV_REREG_MR_CHANGE_TRANSLATION), IBV_REREG_MR_ERR_CMD);
+    EXPECT_EQ(errno, EOPNOTSUPP);
+    EXPECT_EQ(move(1 << 20), IBV_REREG_MR_ERR_INPUT);
+    EXPECT_EQ(region->lkey, key);
+    EXPECT_EQ(pinning_verbs::read(pages.at(0), 1, key), "a");
+
+    pinning_verbs::allow_reregistration(true);
+    EXPECT_EQ(move(IBV_REREG_MR_CHANGE_TRANSLATION), 0);
+    EXPECT_EQ(region->addr, pages.at(1));
+    EXPECT_EQ(pinning_verbs::read(pages.at(1), 1, region->lkey), "b");
+    EXPECT_EQ(reg(domain, pages.at(), kPage)->lkey, key);
+  });
+}
+
+TEST_F(VerbsPreload, ARevokedRegionCanBeGivenNewMemory) {
+  on_a_device([&](ibv_pd* domain) {
+    pinning_verbs::allow_reregistration(true);
+    const Region region = reg(domain, pages.at(), kPage, kRemote);
+    munmap(pages.at(), kPage);
+    ASSERT_TRUE(eventually([&] { return !pinning_verbs::is_registered(region->lkey); }));
+    *pages.at(1) = 'b';
+    ASSERT_EQ(ibv_rereg_mr(region.get(), IBV_REREG_MR_CHANGE_TRANSLATION, nullptr, pages.at(1), kPage, 0), 0);
+    EXPECT_EQ(pinning_verbs::read(pages.at(1), 1, region->lkey), "b");
+  });
+}
+
+TEST_F(VerbsPreload, OdpIsUsedOnlyWhileEveryTransportInUseHasIt) {
+  ibv_srq shared_queue{};
+  for (const auto& [type, queue, is_paged] : std::initializer_list<std::tuple<ibv_qp_type, ibv_srq*, size_t>>{
+           {IBV_QPT_RC, nullptr, 1}, {IBV_QPT_RC, &shared_queue, 0}, {IBV_QPT_UC, nullptr, 0}, {IBV_QPT_DRIVER, nullptr, 0}}) {
+    ibv_qp_init_attr shape{};
+    shape.qp_type = type;
+    shape.srq = queue;
+    shape.cap.max_send_wr = 1;
+    const size_t expected = is_paged;
+    on_a_device([&](ibv_pd* domain) {
+      setenv("PINWATCH_PROTECT", "odp", 1);
+      ASSERT_NE(ibv_create_qp(domain, &shape), nullptr);
+      reg(domain, pages.at(), kPage, kRemote);
+      EXPECT_EQ(pinning_verbs::counts().paged_registrations, expected) << shape.qp_type;
+    });
+  }
+}
+
+}  // namespace
+}  // namespace pinwatch::test

@@ -1,0 +1,116 @@
+"""pinwatch beside other preloaded libraries, after a late dlopen, and beside a copy of itself."""
+import itertools
+import os
+import shutil
+import subprocess
+import tempfile
+import unittest
+from pathlib import Path
+
+BUILD = Path(os.environ["PINWATCH_BUILD"])
+TOP = Path(__file__).resolve().parents[2]
+LIBRARY = BUILD / "lib/libpinwatch.so"
+PRELOAD = BUILD / "lib/libpinwatch-preload.so"
+HAS_HOOKS = 1
+
+# How a wrapper finds the function that it wraps.
+REAL = {
+    "next": 'dlsym(RTLD_NEXT, "{name}")',
+    "handle": 'dlsym(dlopen("libc.so.6", RTLD_LAZY), "{name}")',
+    "old version": 'dlvsym(RTLD_NEXT, "{name}", "GLIBC_2.2.5")',
+    "new version": 'dlvsym(RTLD_NEXT, "{name}", "GLIBC_2.34")',
+}
+WRAPPER = """
+#include <dlfcn.h>
+#include <unistd.h>
+void *{name}(void *first, void *second) {{
+  static void *(*real)(void *, void *);
+  if (!real && write(1, "wrapped ", 8)) real = {real};
+  return real(first, second);
+}}
+"""
+
+# Has the copy that is named open a cache, and counts the stale hits after raw discards.
+USER_OF_A_COPY = """
+#include <dlfcn.h>
+#include <pinwatch/pinwatch.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#define CALL(name) ((typeof(name) *)dlsym(copy, #name))
+static unsigned keys;
+static int add(void *context, struct pinwatch_region *region) { return region->lkey = ++keys, 0; }
+static int drop(void *context, const struct pinwatch_region *region) { return 0; }
+int main(int argc, char **argv) {
+  for (int index = 2; index < argc && dlopen(argv[index], RTLD_NOW);) ++index;
+  void *copy = dlopen(argv[1], RTLD_NOW), *first = dlsym(RTLD_DEFAULT, "pinwatch_features");
+  struct pinwatch_backend backend = {sizeof backend, NULL, add, drop};
+  pinwatch_cache *cache;
+  if (first) ((int (*)(void))first)();
+  if (!copy || CALL(pinwatch_cache_open)(&backend, NULL, &cache)) return puts(dlerror()), 1;
+  char *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  for (int round = 0; round < 2000; ++round) {
+    struct pinwatch_lease lease;
+    if (CALL(pinwatch_acquire)(cache, page, 1, 0, &lease)) return 2;
+    CALL(pinwatch_release)(&lease);
+    long call = SYS_madvise;
+    __asm__ volatile("syscall" : "+a"(call) : "D"(page), "S"(4096L), "d"((long)MADV_DONTNEED) : "rcx", "r11", "memory");
+  }
+  printf("%u stale\\n", 2000 - keys);
+  pthread_exit(NULL);
+}
+"""
+
+
+class Neighbours(unittest.TestCase):
+    def setUp(self):
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+
+    def compile(self, name, source, *flags):
+        subprocess.run(["cc", "-O2", "-w", "-D_GNU_SOURCE", "-I", TOP / "include", "-xc", "-", "-o", self.folder / name, *flags],
+                       input=source, text=True, check=True)
+        return self.folder / name
+
+    def output(self, *command, preloads=(), **variables):
+        done = subprocess.run(command, capture_output=True, text=True, timeout=120,
+                              env={**os.environ, "LD_PRELOAD": ":".join(map(str, preloads)), **variables})
+        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
+        return done.stdout
+
+    def test_another_wrapper_in_either_order(self):
+        lookups = self.compile("lookups", '#include <dlfcn.h>\nint main() { return !dlsym(dlopen("libm.so.6", RTLD_NOW), "cos"); }')
+        for name, ways in {"munmap": ("next", "handle", "old version"), "dlsym": ("old version", "new version"),
+                           "dlopen": ("next", "new version")}.items():
+            for way in ways:
+                other = self.compile("other.so", WRAPPER.format(name=name, real=REAL[way].format(name=name)), "-shared", "-fPIC")
+                for preloads in itertools.permutations((PRELOAD, other)):
+                    with self.subTest(name=name, way=way, first=preloads[0].name):
+                        checked = self.output(BUILD / "tests/user", preloads=preloads)
+                        self.assertIn("never stale", checked)
+                        self.assertTrue(int(checked.split()[-1]) & HAS_HOOKS)
+                        self.assertIn("wrapped", checked if name == "munmap" else self.output(lookups, preloads=preloads))
+
+    def test_glibcs_heap_checking_in_either_order_and_under_the_tool(self):
+        checking = "libc_malloc_debug.so.0"
+        for prefix, preloads in (((), (checking, PRELOAD)), ((), (PRELOAD, checking)), ((), (checking,)),
+                                 ((BUILD / "bin/pinwatch", "run", "--"), (checking,))):
+            with self.subTest(preloads=preloads):
+                self.assertIn("never stale", self.output(*prefix, BUILD / "tests/user", preloads=preloads, MALLOC_CHECK_="3"))
+
+    def test_a_late_dlopen_after_others_have_used_up_the_static_tls(self):
+        module = self.compile("module.so", '__thread char room[16] __attribute__((tls_model("initial-exec")));\n'
+                              "char *get() { return room; }", "-shared", "-fPIC")
+        modules = [shutil.copy(module, self.folder / f"module-{number}.so") for number in range(300)]
+        self.assertEqual(self.output(self.compile("user", USER_OF_A_COPY), LIBRARY, *modules), "0 stale\n")
+
+    def test_a_second_copy_is_never_stale_and_lets_the_process_end(self):
+        copy = shutil.copy(LIBRARY, self.folder / "libpinwatch-0a1b2c3d.so")
+        user = self.compile("user", USER_OF_A_COPY)
+        for first in (LIBRARY, PRELOAD):
+            with self.subTest(first.name):
+                self.assertEqual(self.output(user, copy, preloads=(first,)), "0 stale\n")
+
+
+if __name__ == "__main__":
+    unittest.main()

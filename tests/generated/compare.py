@@ -1,0 +1,49 @@
+"""Runs generated programs with and without the preload. See program.cpp.
+
+    compare.py PROGRAM PRELOAD SEEDS STEPS
+
+Their output must be equal, and the kernel registrations no more. Seeds take the settings in turn.
+"""
+import os
+import subprocess
+import sys
+
+# Whether the program makes raw calls, the libraries that it has either way, and pinwatch's variables.
+SETTINGS = [
+    (False, "", {}),
+    (True, "", {}),
+    (False, "", {"PINWATCH_SOURCES": "hooks"}),
+    (False, "libjemalloc.so.2", {"MALLOC_CONF": "dirty_decay_ms:0"}),
+    (True, "", {"PINWATCH_STRICT": "1", "PINWATCH_MAX_PINNED": "512K"}),
+]
+
+
+def run(command, libraries, variables):
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, timeout=600,
+                          env={**os.environ, **variables, "LD_PRELOAD": libraries})
+    *lines, registrations = done.stdout.splitlines() or ["0"]
+    return [*lines, f"exit status {done.returncode}"], int(registrations)
+
+
+def main(program, preload, seeds, steps):
+    failed, totals = 0, [0, 0]
+    for seed in range(int(seeds)):
+        raw, libraries, variables = SETTINGS[seed % len(SETTINGS)]
+        command = [program, str(seed), steps, *["raw"] * raw]
+        (alone, most), (preloaded, made) = (run(command, f"{first}:{libraries}", variables) for first in ("", preload))
+        totals = [totals[0] + most, totals[1] + made]
+        faults = [f"alone:     {one}\npreloaded: {other}" for one, other in zip(alone, preloaded) if one != other][:1]
+        if alone[-1] != "exit status 0" or "WRONG" in "".join(alone):
+            faults.append("the program is wrong without the preload")
+        if made > most:
+            faults.append(f"{made} kernel registrations in place of {most}")
+        for fault in faults:
+            print(f"FAILED: {' '.join(command)} with {libraries} {variables}\n{fault}")
+        failed += bool(faults)
+    print(f"{failed} of {seeds} programs differ. Kernel registrations: {totals[0]} alone, {totals[1]} with the preload.")
+    # Fewer show that the preload was in effect. With fork protection it caches nothing.
+    return 1 if failed or (totals[1] < totals[0]) == ("RDMAV_FORK_SAFE" in os.environ) else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

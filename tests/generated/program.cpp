@@ -1,0 +1,294 @@
+// A correct program of memory calls, threads, forks and verbs calls, drawn from a seed.
+//
+//   generated SEED STEPS [raw]
+//
+// It prints the result and errno of each call, whether the right bytes were sent, and the layout of
+// its mappings. None of that depends on timing, so it must be the same under the preload. The last
+// line has the number of kernel registrations. With "raw" it also makes raw system calls.
+#include <malloc.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <fstream>
+#include <iostream>
+#include <random>
+#include <sstream>
+#include <vector>
+
+#include "tests/generated/device.h"
+#include "tests/support/memory.h"
+
+namespace pinwatch::test {
+namespace {
+
+// Each buffer has two places far from all other mappings, and moves between them.
+constexpr uintptr_t kFirstPlace = uintptr_t{0x2000} << 32;
+constexpr size_t kPlaceBytes = 16 * kMiB;
+constexpr size_t kMostPages = 96;
+constexpr size_t kBuffers = 4;
+constexpr size_t kThreads = 3;
+
+enum class Kind : uint8_t { kNone, kPrivate, kShared, kMemfd, kHeap };
+
+struct Buffer {
+  Range places;
+  Kind kind = Kind::kNone;
+  char* start = nullptr;
+  size_t bytes = 0;
+  int file = -1;
+  std::vector<ibv_mr*> regions;
+
+  [[nodiscard]] bool is_mapping() const { return kind != Kind::kNone && kind != Kind::kHeap; }
+};
+
+std::string layout_of(Range places) {
+  std::ifstream maps("/proc/self/maps");
+  std::ostringstream layout;
+  for (std::string range, rights, rest; maps >> range >> rights && std::getline(maps, rest);) {
+    if (places.overlaps(Range::clamped(std::stoull(range, nullptr, 16), 1))) layout << ' ' << range << ' ' << rights;
+  }
+  return layout.str();
+}
+
+// One thread's part of the program. It shares no buffer with another.
+class Worker {
+ public:
+  Worker(uint64_t seed, size_t number, bool raw) : random_(seed * kThreads + number), raw_(raw), forks_(number == 0) {
+    for (size_t index = 0; index < kBuffers; ++index) {
+      buffers_[index].places = Range::clamped(kFirstPlace + (number * kBuffers + index) * 2 * kPlaceBytes, 2 * kPlaceBytes);
+    }
+  }
+
+  void run(size_t steps) {
+    for (size_t step = 0; step < steps; ++step) {
+      Buffer& buffer = buffers_[below(kBuffers)];
+      if (below(16) == 0) {
+        std::thread([&] { act_on(buffer); }).join();
+      } else {
+        act_on(buffer);
+      }
+      log << layout_of(buffer.places) << '\n';
+    }
+    for (Buffer& buffer : buffers_) deregister_all(buffer);
+  }
+
+  std::ostringstream log;
+
+ private:
+  size_t below(size_t limit) { return random_() % limit; }
+  size_t some_pages() { return (1 + below(kMostPages)) * kPage; }
+
+  Range pages_of(const Buffer& buffer) {
+    const size_t first = below(buffer.bytes / kPage);
+    return Range::clamped(address_of(buffer.start) + first * kPage, (1 + below(buffer.bytes / kPage - first)) * kPage);
+  }
+
+  // A call that succeeds must leave errno alone.
+  template <class Call>
+  auto logged(const char* name, Call call) {
+    errno = EDOM;
+    const auto result = call();
+    log << ' ' << name << " errno " << errno;
+    return result;
+  }
+
+  // Through libc's function, through syscall(), or by the instruction.
+  template <class Function, class... Arguments>
+  long call(const char* name, Function function, long number, Arguments... arguments) {
+    const size_t route = below(raw_ ? 3 : 2);
+    const long result = logged(name, [&] {
+      if (route == 0) return sys::word(function(arguments...));
+      return route == 1 ? syscall(number, sys::word(arguments)...) : sys::call(number, arguments...);
+    });
+    log << " by " << route << " gives " << std::hex << result << std::dec;
+    return result;
+  }
+
+  // No hook can join what a raw mmap makes to its neighbour, so this one is never raw.
+  void map_at(void* address, size_t bytes, int flags, int file = -1) {
+    log << ' ' << logged("mmap", [&] { return mmap(address, bytes, kReadWrite, flags, file, 0); });
+  }
+
+  void fill(const Buffer& buffer) { std::memset(buffer.start, static_cast<int>(1 + below(255)), buffer.bytes); }
+
+  void act_on(Buffer& buffer) {
+    const size_t choice = below(20);
+    if (buffer.kind == Kind::kNone) return make(buffer);
+    if (choice < 10) return transfer(buffer);
+    if (choice == 10) return make_mistakes(buffer);
+    if (choice == 11) return forks_ ? fork_and_look(buffer) : transfer(buffer);
+    deregister_all(buffer);
+    if (choice < 14) return destroy(buffer);
+    if (buffer.kind == Kind::kHeap) {
+      buffer.bytes = 1 + below(some_pages());
+      buffer.start = static_cast<char*>(std::realloc(buffer.start, buffer.bytes));
+    } else if (choice < 17) {
+      replace_pages(buffer);
+    } else {
+      resize_or_move(buffer);
+    }
+    fill(buffer);
+  }
+
+  void make(Buffer& buffer) {
+    buffer.kind = std::array{Kind::kPrivate, Kind::kPrivate, Kind::kShared, Kind::kMemfd, Kind::kHeap, Kind::kHeap}[below(6)];
+    buffer.bytes = some_pages();
+    buffer.start = pointer_to<char>(buffer.places.start);
+    if (buffer.kind == Kind::kHeap) {
+      buffer.bytes = 1 + below(buffer.bytes);
+      buffer.start = static_cast<char*>(std::malloc(buffer.bytes));
+    } else if (buffer.kind == Kind::kMemfd) {
+      buffer.file = memfd_create("generated", 0);
+      must(ftruncate(buffer.file, kPlaceBytes) == 0, "ftruncate");
+      map_at(buffer.start, buffer.bytes, MAP_SHARED | MAP_FIXED_NOREPLACE, buffer.file);
+    } else {
+      map_at(buffer.start, buffer.bytes, (buffer.kind == Kind::kShared ? MAP_SHARED : MAP_PRIVATE) | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE);
+    }
+    fill(buffer);
+  }
+
+  void destroy(Buffer& buffer) {
+    if (buffer.kind == Kind::kHeap) {
+      logged("free", [&] { return std::free(buffer.start), 0; });
+      if (below(4) == 0) malloc_trim(0);
+    } else {
+      call("munmap", munmap, SYS_munmap, buffer.start, buffer.bytes);
+    }
+    if (buffer.file >= 0) close(std::exchange(buffer.file, -1));
+    buffer.kind = Kind::kNone;
+  }
+
+  void replace_pages(Buffer& buffer) {
+    const Range part = pages_of(buffer);
+    const size_t way = below(4);
+    if (way == 0) {
+      call("mprotect", mprotect, SYS_mprotect, part.pointer(), part.size(), PROT_READ);
+      call("mprotect", mprotect, SYS_mprotect, part.pointer(), part.size(), kReadWrite);
+    } else if (buffer.kind == Kind::kMemfd) {
+      // The kernel reports no truncation, so a raw one is a listed limit.
+      log << logged("ftruncate", [&] { return ftruncate(buffer.file, 0) + ftruncate(buffer.file, kPlaceBytes); });
+    } else if (buffer.kind == Kind::kShared) {
+      call("madvise", madvise, SYS_madvise, part.pointer(), part.size(), way == 1 ? MADV_DONTNEED : MADV_REMOVE);
+    } else if (way == 1) {
+      map_at(part.pointer(), part.size(), kAnonymous | MAP_FIXED);
+    } else {
+      call("madvise", madvise, SYS_madvise, part.pointer(), part.size(), way == 2 ? MADV_DONTNEED : MADV_FREE);
+    }
+  }
+
+  // Whether mremap takes a buffer of several mappings depends on the kernel, but not on the preload.
+  void resize_or_move(Buffer& buffer) {
+    const size_t bytes = buffer.kind == Kind::kShared ? buffer.bytes : some_pages();
+    const size_t way = below(3);
+    if (way == 0 && buffer.kind == Kind::kPrivate && bytes > buffer.bytes) {
+      map_at(buffer.start + buffer.bytes, bytes - buffer.bytes, kAnonymous | MAP_FIXED_NOREPLACE);
+      buffer.bytes = bytes;
+      return;
+    }
+    // A move that fails may already have cut the tail off, so only one that grows changes the size.
+    const bool moves = way == 1;
+    const size_t wanted = moves ? std::max(bytes, buffer.bytes + (buffer.kind == Kind::kShared ? 0 : kPage)) : bytes;
+    void* const other_place = pointer_to(address_of(buffer.start) ^ kPlaceBytes);
+    const long result = call("mremap", mremap, SYS_mremap, buffer.start, buffer.bytes, wanted,
+                             moves ? MREMAP_MAYMOVE | MREMAP_FIXED : 0, other_place);
+    if (result < 0) return;
+    buffer.start = pointer_to<char>(static_cast<uintptr_t>(result));
+    buffer.bytes = wanted;
+  }
+
+  void transfer(Buffer& buffer) {
+    constexpr std::array<unsigned, 5> kRights{0, IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_READ,
+                                              IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE};
+    const size_t offset = below(2) == 0 ? 0 : below(buffer.bytes);
+    const size_t length = offset == 0 ? buffer.bytes : 1 + below(buffer.bytes - offset);
+    const unsigned access = kRights.at(below(kRights.size()));
+    ibv_mr* region = logged("ibv_reg_mr", [&] { return ibv_reg_mr(device::domain(), buffer.start + offset, length, access); });
+    must(region != nullptr, "ibv_reg_mr");
+    log << " bounds " << (region->addr == buffer.start + offset) << ' ' << region->length;
+    buffer.regions.push_back(region);
+    fill(buffer);
+    for (const ibv_mr* held : buffer.regions) {
+      const std::string_view own(static_cast<char*>(held->addr), held->length);
+      log << (device::send(held->addr, held->length, held->lkey) == own ? " right" : " WRONG");
+    }
+    if (below(4) != 0) deregister_all(buffer);
+  }
+
+  void deregister_all(Buffer& buffer) {
+    for (ibv_mr* region : std::exchange(buffer.regions, {})) {
+      log << " gives " << logged("ibv_dereg_mr", [&] { return ibv_dereg_mr(region); });
+    }
+  }
+
+  void make_mistakes(const Buffer& buffer) {
+    char* const hole = pointer_to<char>(buffer.places.end - kPage);
+    log << ' ' << logged("ibv_reg_mr", [&] { return ibv_reg_mr(device::domain(), hole, 1, IBV_ACCESS_LOCAL_WRITE); });
+    log << ' ' << logged("ibv_reg_mr", [&] { return ibv_reg_mr(device::domain(), buffer.start, 1, IBV_ACCESS_REMOTE_WRITE); });
+    if (!buffer.is_mapping()) return;
+    call("munmap", munmap, SYS_munmap, buffer.start + 1, kPage);
+    call("madvise", madvise, SYS_madvise, hole, kPage, MADV_DONTNEED);
+    map_at(buffer.start, kPage, MAP_PRIVATE | MAP_FIXED);
+    map_at(buffer.start, kPage, kAnonymous | MAP_FIXED_NOREPLACE);
+  }
+
+  // With fork protection a child lacks what is registered, so there the program lets go first.
+  void fork_and_look(Buffer& buffer) {
+    const bool is_protected = std::getenv("RDMAV_FORK_SAFE") != nullptr;
+    if (is_protected && buffer.kind == Kind::kHeap) return;
+    if (is_protected) deregister_all(buffer);
+    const std::string before(buffer.start, is_protected ? 0 : buffer.bytes);
+    const char first = *buffer.start;
+    const pid_t child = fork();
+    if (child == 0) {
+      const bool same = *buffer.start == first && std::memcmp(before.data(), buffer.start, before.size()) == 0;
+      const bool grows = !buffer.is_mapping() || mremap(buffer.start, buffer.bytes, 2 * buffer.bytes, MREMAP_MAYMOVE) != MAP_FAILED;
+      _exit((same ? 0 : 1) + (grows ? 0 : 2));
+    }
+    int status = 0;
+    must(waitpid(child, &status, 0) == child, "waitpid");
+    log << " the child's status is " << status;
+  }
+
+  std::mt19937_64 random_;
+  bool raw_;
+  bool forks_;
+  std::array<Buffer, kBuffers> buffers_;
+};
+
+// Both devices number their registrations in the upper bytes of the key. A remote one is not cached.
+uint32_t number_of_next_registration() {
+  static char byte = 0;
+  ibv_mr* region = ibv_reg_mr(device::domain(), &byte, 1, IBV_ACCESS_REMOTE_READ);
+  must(region != nullptr, "ibv_reg_mr");
+  const uint32_t number = region->lkey >> 8;
+  ibv_dereg_mr(region);
+  return number;
+}
+
+void run(uint64_t seed, size_t steps, bool raw) {
+  mallopt(M_MMAP_THRESHOLD, 200 * kKiB);
+  const uint32_t first = number_of_next_registration();
+  std::vector<Worker> workers;
+  for (size_t number = 0; number < kThreads; ++number) workers.emplace_back(seed, number, raw);
+  {
+    std::vector<std::jthread> others;
+    for (size_t number = 1; number < kThreads; ++number) {
+      others.emplace_back([&, number] { workers[number].run(steps); });
+    }
+    workers[0].run(steps);
+  }
+  for (const Worker& worker : workers) std::cout << worker.log.str() << '\n';
+  std::cout << number_of_next_registration() - first - 1 << '\n';
+}
+
+}  // namespace
+}  // namespace pinwatch::test
+
+int main(int argc, char** argv) try {
+  if (argc < 3) throw std::invalid_argument("usage: generated SEED STEPS [raw]");
+  pinwatch::test::run(std::stoull(argv[1]), std::stoull(argv[2]), argc > 3);
+  return 0;
+} catch (const std::exception& error) {
+  std::cerr << error.what() << '\n';
+  return 1;
+}

@@ -1,0 +1,218 @@
+// A cache registers and pins no more than it must: merging, eviction, and the shared budget.
+#include <fcntl.h>
+#include <sys/vfs.h>
+#include <linux/magic.h>
+
+#include <numeric>
+#include <random>
+
+#include "base/descriptor.h"
+#include "tests/support/fake_device.h"
+#include "tests/support/pinned_cache.h"
+#include "tests/support/process.h"
+
+namespace pinwatch::test {
+namespace {
+
+pinwatch_cache_options with_limit(size_t bytes) {
+  auto options = default_options();
+  options.max_pinned_bytes = bytes;
+  return options;
+}
+
+TEST(Merging, RegistersASmallMultipleOfWhatIsAskedForInAnyOrder) {
+  const Pages array(8 * kMiB / kPage);
+  std::mt19937 random(1);
+  using Order = std::vector<size_t>;
+  const std::map<std::string, std::function<void(Order&)>> orders{
+      {"forwards", [](Order&) {}},
+      {"backwards", [](Order& order) { std::ranges::reverse(order); }},
+      {"shuffled", [&](Order& order) { std::ranges::shuffle(order, random); }},
+      {"odd ones first",
+       [](Order& order) { std::ranges::stable_partition(order, [](size_t n) { return n % 2; }); }},
+      {"from the middle outwards", [](Order& order) {
+         const auto middle = static_cast<long>(order.size() / 2);
+         std::ranges::sort(order, {}, [&](size_t n) { return std::abs(static_cast<long>(n) - middle); });
+       }}};
+  for (const auto& [name, arrange] : orders) {
+    for (const size_t piece : {5000, 32000, 500000}) {
+      FakeCache cache(with_limit(SIZE_MAX));
+      size_t registered = 0;
+      cache.before_register = [&](const pinwatch_region& region) {
+        registered += region.length;
+        return 0;
+      };
+      Order order((array.bytes() - 16) / piece);
+      std::iota(order.begin(), order.end(), 0);
+      arrange(order);
+      for (const size_t index : order) cache.key(array.at() + 16 + index * piece, piece);
+      EXPECT_LE(registered, 3 * array.bytes()) << name << ", in pieces of " << piece;
+      const uint32_t first_pass = cache.registrations;
+      for (const size_t index : order) cache.key(array.at() + 16 + index * piece, piece);
+      EXPECT_EQ(cache.registrations, first_pass) << name << ", in pieces of " << piece;
+    }
+  }
+}
+
+TEST(Merging, CanBeTurnedOff) {
+  auto options = default_options();
+  options.flags = PINWATCH_NO_MERGING;
+  const Pages pages(3);
+  FakeCache cache(options);
+  cache.key(pages.at(0), 2 * kPage);
+  EXPECT_EQ(Lease(cache, pages.at(1), 2 * kPage)->address, pages.at(1));
+}
+
+TEST(Eviction, ARegionThatCannotStayEvictsNothing) {
+  const Pages pages(64);
+  auto options = with_limit(8 * kPage);
+  options.max_regions = 8;
+  options.max_region_bytes = 32 * kPage;
+  FakeCache cache(options);
+  for (size_t page = 0; page < 8; ++page) cache.key(pages.at(page));
+  const pinwatch_acquire_options bypass{sizeof(bypass), PINWATCH_BYPASS_CACHE, nullptr};
+  pinwatch_lease uncached;
+  ASSERT_EQ(pinwatch_acquire_ex(cache, pages.at(60), kPage, 0, &bypass, &uncached), 0);
+  cache.key(pages.at(), 64 * kPage);  // above the largest region
+  {
+    const Lease above_the_limit(cache, pages.at(), 16 * kPage);
+    EXPECT_EQ(cache.key(pages.at(12)), above_the_limit->lkey);
+    pinwatch_fence(cache);
+  }
+  pinwatch_release(&uncached);
+  pinwatch_fence(cache);
+  EXPECT_EQ(cache.live(), 8U);
+  for (size_t page = 0; page < 8; ++page) EXPECT_EQ(cache.key(pages.at(page)), page + 1);
+}
+
+TEST(Eviction, ARequestAboveTheMemlockLimitEvictsNothing) {
+  SKIP_WITHOUT_IO_URING();
+  SKIP_WITHOUT_ROOT();
+  in_child([] {
+    ASSERT_TRUE(set_memlock(4 * kMiB));
+    become_a_new_user();
+    const Pages pages(5 * kMiB / kPage);
+    PinnedCache cache;
+    ASSERT_TRUE(cache.delivers(pages.at(), kPage));
+    pinwatch_lease lease;
+    EXPECT_EQ(pinwatch_acquire(cache, pages.at(), pages.bytes(), 0, &lease), -ENOMEM);
+    EXPECT_EQ(cache.stats().evictions, 0U);
+  });
+}
+
+TEST(PinBudget, IsSharedByTheCachesThatHaveNoLimitOfTheirOwn) {
+  in_child([] {
+    ASSERT_TRUE(set_memlock(64 * kPage));
+    const Pages pages(48);
+    std::array<FakeCache, 3> caches;
+    FakeCache apart(with_limit(kMiB));
+    apart.key(pages.at(), pages.bytes());
+    const auto pinned = [&] { return caches[0].live() + caches[1].live() + caches[2].live(); };
+    for (FakeCache& cache : caches) {
+      for (size_t page = 0; page < 48; ++page) cache.key(pages.at(page));
+      EXPECT_TRUE(eventually([&] { return pinned() == 48; })) << pinned();
+    }
+    // The cache with the most gives way.
+    for (FakeCache& cache : caches) EXPECT_NEAR(static_cast<double>(cache.live()), 16, 2);
+    EXPECT_EQ(apart.live(), 1U);
+  });
+}
+
+TEST(PinBudget, HoldsAgainWhenTheLeasesThatExceededItEnd) {
+  in_child([] {
+    ASSERT_TRUE(set_memlock(64 * kPage));
+    const Pages pages(40);
+    FakeCache one;
+    FakeCache other;
+    {
+      const Lease first(one, pages.at(), pages.bytes());
+      const Lease second(other, pages.at(), pages.bytes());
+    }
+    EXPECT_TRUE(eventually([&] { return one.live() + other.live() == 1; }));
+  });
+}
+
+// Returns whether a local region is still there when a later remote one has expired.
+bool a_local_region_stays() {
+  auto options = default_options();
+  options.idle_ms = 20;
+  const Pages pages(3);
+  FakeCache cache(options);
+  const uint32_t local = cache.key(pages.at());
+  for (const size_t page : {1, 2}) {
+    const uint32_t remote = cache.key(pages.at(page), 1, PINWATCH_REMOTE_READ);
+    EXPECT_TRUE(eventually([&] { return !cache.is_live(remote); }));
+  }
+  return cache.is_live(local);
+}
+
+TEST(PinBudget, UnderAFiniteLimitIdleRegionsExpireWhateverTheirRights) {
+  in_child([] {
+    ASSERT_TRUE(set_memlock(64 * kPage));
+    EXPECT_FALSE(a_local_region_stays());
+  });
+}
+
+TEST(PinBudget, WithoutALimitLocalRegionsStay) {
+  if (!set_memlock(RLIM_INFINITY)) GTEST_SKIP() << "cannot lift RLIMIT_MEMLOCK; the guest can";
+  EXPECT_TRUE(a_local_region_stays());
+}
+
+class FileMappings : public testing::Test {
+ protected:
+  static Descriptor file_in(const char* folder) {
+    Descriptor file(open(folder, O_TMPFILE | O_RDWR, 0600));
+    must(file.valid() && ftruncate(file.get(), static_cast<off_t>(kPage)) == 0, folder);
+    return file;
+  }
+
+  static uint32_t kind_of(pinwatch_cache* cache, const Descriptor& file, int flags) {
+    return Lease(cache, Pages(1, flags, file.get()).at(), 1)->kind;
+  }
+
+  void SetUp() override { SKIP_WITHOUT(PINWATCH_HAS_HOOKS); }
+};
+
+TEST_F(FileMappings, OfADiskAreCachedPinnedOnlyOnRequest) {
+  const Descriptor file = Descriptor::open("/usr/bin/env", O_RDONLY);
+  struct statfs system {};
+  if (fstatfs(file.get(), &system) != 0 || system.f_type == TMPFS_MAGIC) {
+    GTEST_SKIP() << "/usr is not on a disk";
+  }
+  const auto kind_with = [&](uint64_t flags, bool has_odp, int sharing) {
+    auto options = default_options();
+    options.flags = flags;
+    FakeCache cache(options);
+    cache.has_odp = has_odp;
+    char* page = map(nullptr, kPage, sharing, file.get(), PROT_READ);
+    const uint32_t kind = Lease(cache, page, 1)->kind;
+    munmap(page, kPage);
+    return kind;
+  };
+  for (const int sharing : {MAP_SHARED, MAP_PRIVATE}) {
+    EXPECT_EQ(kind_with(0, false, sharing), PINWATCH_KIND_UNCACHED);
+    EXPECT_EQ(kind_with(0, true, sharing), PINWATCH_KIND_ODP);
+    EXPECT_EQ(kind_with(PINWATCH_CACHE_DISK_FILES, false, sharing), PINWATCH_KIND_PINNED);
+  }
+}
+
+TEST_F(FileMappings, InMemoryAndTheProgramsOwnDataAreCached) {
+  static std::array<char, 16> data{1};
+  const FakeCache cache;
+  const Descriptor anonymous(memfd_create("test", 0));
+  ASSERT_EQ(ftruncate(anonymous.get(), static_cast<off_t>(kPage)), 0);
+  EXPECT_EQ(kind_of(cache, anonymous, MAP_SHARED), PINWATCH_KIND_PINNED);
+  EXPECT_EQ(kind_of(cache, file_in("/dev/shm"), MAP_SHARED), PINWATCH_KIND_PINNED);
+  EXPECT_EQ(Lease(cache, data.data(), 1)->kind, PINWATCH_KIND_PINNED);
+}
+
+TEST_F(FileMappings, OfAnyTmpfsAreCached) {
+  SKIP_WITHOUT_MOUNTS();
+  in_child([] {
+    ASSERT_TRUE(hide_folder("/var/tmp"));
+    EXPECT_EQ(kind_of(FakeCache(), file_in("/var/tmp"), MAP_SHARED), PINWATCH_KIND_PINNED);
+  });
+}
+
+}  // namespace
+}  // namespace pinwatch::test

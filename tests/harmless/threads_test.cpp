@@ -1,0 +1,153 @@
+// Our threads keep a program neither from ending nor from entering a namespace.
+#include <threads.h>
+#include <ucontext.h>
+
+#include <semaphore>
+
+#include "tests/support/notifier.h"
+#include "tests/support/pinned_cache.h"
+#include "tests/support/process.h"
+
+namespace pinwatch::test {
+namespace {
+
+int status_of_child(void (*body)()) {
+  std::fflush(nullptr);
+  const pid_t child = fork();
+  if (child == 0) {
+    body();
+    _exit(0);
+  }
+  int status = -1;
+  if (!eventually([&] { return waitpid(child, &status, WNOHANG) == child; })) kill(child, SIGKILL);
+  return status;
+}
+
+// pthread_exit would unwind through the test framework, so the main thread ends without that.
+[[noreturn]] void end_main_thread() {
+  static std::array<char, 64 * kKiB> stack;
+  static ucontext_t context;
+  getcontext(&context);
+  context.uc_stack = {.ss_sp = stack.data(), .ss_flags = 0, .ss_size = stack.size()};
+  makecontext(&context, [] { pthread_exit(nullptr); }, 0);
+  setcontext(&context);
+  std::abort();
+}
+
+TEST(LastThread, IsNotOneThatTheKernelRunsForAnIoUring) {
+  SKIP_WITHOUT_IO_URING();
+  if (kSanitized) GTEST_SKIP() << "a sanitizer has a thread of its own";
+  EXPECT_EQ(status_of_child([] {
+              io_uring ring{};
+              if (io_uring_queue_init(8, &ring, IORING_SETUP_SQPOLL) != 0) _exit(1);
+              new FakeCache;
+              end_main_thread();
+            }),
+            0);
+}
+
+TEST(LastThread, MayBeOneThatABackendStartedOnAThreadOfOurs) {
+  if (kSanitized) GTEST_SKIP() << "a sanitizer has a thread of its own";
+  const int status = status_of_child([] {
+    auto* cache = new FakeCache;
+    cache->before_deregister = [](const pinwatch_region&) {
+      std::thread([] { sys::sleep_for(200 * sys::kMillisecond), _exit(7); }).detach();
+      return 0;
+    };
+    cache->key(Pages(1).at());
+    eventually([&] { return cache->live() == 0; });
+    end_main_thread();
+  });
+  EXPECT_EQ(WEXITSTATUS(status), 7);
+}
+
+class UserNamespace : public testing::Test {
+ protected:
+  void SetUp() override {
+    SKIP_WITHOUT(PINWATCH_HAS_HOOKS);
+    if (status_of_child([] { _exit(unshare(CLONE_NEWUSER) == 0 ? 0 : 1); }) != 0) {
+      GTEST_SKIP() << "this machine allows no user namespace";
+    }
+  }
+};
+
+TEST_F(UserNamespace, CanBeEnteredAfterTheLastCacheIsClosed) {
+  in_child([] {
+    FakeCache().key(Pages(1).at());
+    errno = 0;
+    EXPECT_EQ(unshare(CLONE_NEWUSER), 0);
+    EXPECT_EQ(errno, 0);
+    EXPECT_EQ(Lease(FakeCache(), Pages(1).at(), 1)->kind, PINWATCH_KIND_PINNED);
+  });
+}
+
+TEST_F(UserNamespace, CanBeEnteredWithEverythingOpenWhichThenGoesOnWorking) {
+  SKIP_WITHOUT(kBothSources);
+  in_child([] {
+    const Pages pages(1);
+    FakeCache cache;
+    const Notifier notifier;
+    cache.key(pages.at());
+    ASSERT_EQ(syscall(SYS_unshare, CLONE_NEWUSER), 0);
+    const uint32_t key = cache.key(pages.at());
+    EXPECT_EQ(cache.key(pages.at()), key);
+    ASSERT_EQ(pinwatch_watch(notifier, pages.at(), 1, 1), 0);
+    raw_munmap(pages.at(), kPage);
+    EXPECT_TRUE(notifier.readable(30000));
+    EXPECT_TRUE(eventually([&] { return cache.live() == 0; }));
+  });
+}
+
+// No thread can be started after that.
+TEST_F(UserNamespace, WithAPidNamespaceLeavesTheHooksAlone) {
+  in_child([] {
+    const Pages pages(1);
+    FakeCache cache;
+    cache.key(pages.at());
+    ASSERT_EQ(unshare(CLONE_NEWUSER | CLONE_NEWPID), 0);
+    EXPECT_EQ(pinwatch_features() & kBothSources, PINWATCH_HAS_HOOKS);
+    const uint32_t key = cache.key(pages.at());
+    madvise(pages.at(), kPage, MADV_DONTNEED);
+    EXPECT_NE(cache.key(pages.at()), key);
+  });
+}
+
+TEST_F(UserNamespace, IsStillRefusedToAProgramWithThreadsOfItsOwn) {
+  in_child([] {
+    const Pages pages(1);
+    FakeCache cache;
+    const uint32_t key = cache.key(pages.at());
+    std::thread(pause).detach();
+    EXPECT_EQ(unshare(CLONE_NEWUSER), -1);
+    EXPECT_EQ(errno, EINVAL);
+    EXPECT_EQ(cache.key(pages.at()), key);
+  });
+}
+
+TEST(C11Thread, HasAStackThatHooksAloneDoNotCache) {
+  SKIP_WITHOUT(PINWATCH_HAS_HOOKS);
+  with_sources("hooks", [] {
+    struct Meeting {
+      std::atomic<char*> buffer{nullptr};
+      std::binary_semaphore used{0};
+    } meeting;
+    const auto offer_stack = [](void* argument) {
+      std::array<char, 64 * kKiB> local{};
+      static_cast<Meeting*>(argument)->buffer = local.data();
+      static_cast<Meeting*>(argument)->used.acquire();
+      return 5;
+    };
+    const FakeCache cache;
+    thrd_t thread{};
+    ASSERT_EQ(thrd_create(&thread, offer_stack, &meeting), thrd_success);
+    ASSERT_TRUE(eventually([&] { return meeting.buffer != nullptr; }));
+    EXPECT_EQ(Lease(cache, meeting.buffer, 1)->kind, PINWATCH_KIND_UNCACHED);
+    meeting.used.release();
+    int result = 0;
+    thrd_join(thread, &result);
+    EXPECT_EQ(result, 5);
+  });
+}
+
+}  // namespace
+}  // namespace pinwatch::test

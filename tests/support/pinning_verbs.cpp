@@ -1,0 +1,188 @@
+#include "tests/support/pinning_verbs.h"
+
+#include <linux/io_uring.h>
+
+#include <map>
+#include <mutex>
+#include <numeric>
+#include <vector>
+
+#include "examples/loopback/io_uring.h"
+#include "tests/support/memory.h"
+
+namespace pinwatch::test::pinning_verbs {
+namespace {
+
+// It makes raw system calls, so that the preload sees nothing below the verbs.
+class Device {
+ public:
+  Device() {
+    io_uring_rsrc_register table{};
+    table.nr = static_cast<uint32_t>(free_slots_.size());
+    table.flags = IORING_RSRC_REGISTER_SPARSE;
+    must(sys::call(SYS_io_uring_register, ring_.descriptor(), IORING_REGISTER_BUFFERS2, &table,
+                   sizeof(table)) == 0, "making the buffer table");
+    std::iota(free_slots_.begin(), free_slots_.end(), 0);
+  }
+
+  // Returns a key, or 0 with errno set. Like Soft-RoCE's, keys are numbered above their low byte.
+  uint32_t pin(void* address, size_t length) {
+    const std::lock_guard guard(mutex_);
+    if (const long error = set(free_slots_.back(), {address, length}); error < 0) {
+      errno = static_cast<int>(-error);
+      return 0;
+    }
+    slots_[++last_index_ << 8] = free_slots_.back();
+    free_slots_.pop_back();
+    return last_index_ << 8;
+  }
+
+  void unpin(uint32_t key) {
+    const std::lock_guard guard(mutex_);
+    set(slots_.at(key), {});
+    free_slots_.push_back(slots_.extract(key).mapped());
+  }
+
+  std::string read(const void* address, size_t length, uint32_t key) {
+    const std::lock_guard guard(mutex_);
+    return ring_.send(address, length, slots_.at(key));
+  }
+
+  bool has(uint32_t key) {
+    const std::lock_guard guard(mutex_);
+    return slots_.contains(key);
+  }
+
+  std::atomic<size_t> registrations{0}, registered_bytes{0}, paged_registrations{0};
+  std::atomic<bool> reregisters{false};
+
+ private:
+  long set(uint32_t slot, iovec buffer) const {
+    io_uring_rsrc_update2 update{};
+    update.offset = slot;
+    update.data = address_of(&buffer);
+    update.nr = 1;
+    return sys::call(SYS_io_uring_register, ring_.descriptor(), IORING_REGISTER_BUFFERS_UPDATE,
+                     &update, sizeof(update));
+  }
+
+  std::mutex mutex_;
+  loopback::IoUring ring_;
+  std::vector<uint32_t> free_slots_ = std::vector<uint32_t>(8192);
+  std::map<uint32_t, uint32_t> slots_;  // by key
+  uint32_t last_index_ = 0;
+};
+
+Device& device() {
+  static auto* const only = new Device;
+  return *only;
+}
+
+// A queue takes 64 bytes for each entry, and is never destroyed.
+template <class Queue>
+Queue* make_queue(size_t entries) {
+  return device().pin(map(nullptr, 64 * entries), 64 * entries) != 0 ? new Queue{} : nullptr;
+}
+
+// It pages on demand for RC, but not through a shared receive queue.
+int query(ibv_context* /*context*/, const ibv_query_device_ex_input* /*input*/,
+          ibv_device_attr_ex* attributes, size_t /*size*/) {
+  attributes->odp_caps.general_caps = IBV_ODP_SUPPORT;
+  attributes->odp_caps.per_transport_caps.rc_odp_caps = ~uint32_t{IBV_ODP_SUPPORT_SRQ_RECV};
+  return 0;
+}
+
+}  // namespace
+
+ibv_pd* open_domain() {
+  device();
+  auto* domain = new ibv_pd{};
+  domain->context = ibv_open_device(nullptr);
+  return domain;
+}
+
+std::string read(const void* address, size_t length, uint32_t key) {
+  return device().read(address, length, key);
+}
+
+bool is_registered(uint32_t key) { return device().has(key); }
+
+Counts counts() {
+  return {device().registrations, device().registered_bytes, device().paged_registrations};
+}
+
+void allow_reregistration(bool allowed) { device().reregisters = allowed; }
+
+// The names in brackets are macros too.
+#pragma GCC visibility push(default)
+extern "C" {
+
+ibv_context* ibv_open_device(ibv_device* /*device*/) {
+  auto* table = new verbs_context{};
+  table->sz = sizeof(*table);
+  table->context.abi_compat = __VERBS_ABI_IS_EXTENDED;
+  table->query_device_ex = query;
+  table->create_cq_ex = [](ibv_context*, ibv_cq_init_attr_ex* shape) { return make_queue<ibv_cq_ex>(shape->cqe); };
+  table->create_qp_ex = [](ibv_context*, ibv_qp_init_attr_ex* shape) { return make_queue<ibv_qp>(shape->cap.max_send_wr); };
+  return &table->context;
+}
+
+ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uint64_t /*iova*/, unsigned access) {
+  if (length == 0 || (access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE)) == IBV_ACCESS_REMOTE_WRITE) {
+    errno = EINVAL;
+    return nullptr;
+  }
+  const uint32_t key = device().pin(addr, length);
+  if (key == 0) return nullptr;
+  ++device().registrations;
+  device().registered_bytes += length;
+  device().paged_registrations += (access & IBV_ACCESS_ON_DEMAND) != 0 ? 1 : 0;
+  return new ibv_mr{pd->context, pd, addr, length, key, key, key};
+}
+
+ibv_mr*(ibv_reg_mr)(ibv_pd* pd, void* addr, size_t length, int access) {
+  return ibv_reg_mr_iova2(pd, addr, length, address_of(addr), static_cast<unsigned>(access));
+}
+
+int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* /*pd*/, void* addr, size_t length, int /*access*/) {
+  if ((flags & ~IBV_REREG_MR_FLAGS_SUPPORTED) != 0) return errno = EINVAL, IBV_REREG_MR_ERR_INPUT;
+  if (!device().reregisters) return errno = EOPNOTSUPP, IBV_REREG_MR_ERR_CMD;
+  if ((flags & IBV_REREG_MR_CHANGE_TRANSLATION) == 0) return 0;
+  const uint32_t key = device().pin(addr, length);
+  if (key == 0) return IBV_REREG_MR_ERR_CMD;
+  device().unpin(mr->lkey);
+  *mr = {mr->context, mr->pd, addr, length, key, key, key};
+  return 0;
+}
+
+int ibv_dereg_mr(ibv_mr* mr) {
+  device().unpin(mr->lkey);
+  delete mr;
+  return 0;
+}
+
+ibv_cq* ibv_create_cq(ibv_context* /*context*/, int cqe, void* /*cq_context*/, ibv_comp_channel* /*channel*/, int /*comp_vector*/) {
+  return make_queue<ibv_cq>(static_cast<size_t>(cqe));
+}
+
+int ibv_resize_cq(ibv_cq* /*cq*/, int cqe) {
+  return make_queue<ibv_cq>(static_cast<size_t>(cqe)) != nullptr ? 0 : errno;
+}
+
+ibv_srq* ibv_create_srq(ibv_pd* /*pd*/, ibv_srq_init_attr* srq_init_attr) {
+  return make_queue<ibv_srq>(srq_init_attr->attr.max_wr);
+}
+
+ibv_qp* ibv_create_qp(ibv_pd* /*pd*/, ibv_qp_init_attr* qp_init_attr) {
+  return make_queue<ibv_qp>(qp_init_attr->cap.max_send_wr);
+}
+
+int ibv_dealloc_pd(ibv_pd* pd) {
+  delete pd;
+  return 0;
+}
+
+}  // extern "C"
+#pragma GCC visibility pop
+
+}  // namespace pinwatch::test::pinning_verbs
