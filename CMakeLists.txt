@@ -42,6 +42,7 @@ pinwatch_interposing_library(pinwatch ${PROJECT_SOURCE_DIR}/cmake/libpinwatch.ma
 # Only the hooks can be interposed. So a second copy of the library keeps to its own state, and
 # our own calls of free still reach the program's allocator.
 file(READ hooks/symbols.h hook_names)
+string(REGEX MATCHALL "Symbols =[^;]*" hook_names "${hook_names}")
 string(REGEX MATCHALL "\"[a-z0-9_]+\"" hook_names "${hook_names}")
 file(CONFIGURE OUTPUT hooks.list CONTENT "{ ${hook_names}; };\n")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS hooks/symbols.h)

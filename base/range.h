@@ -91,6 +91,11 @@ struct Range {
   }
   [[nodiscard]] Range pages() const { return aligned(page_size()); }
 
+  // With one more byte at each end, so that it overlaps whatever lies right beside it.
+  [[nodiscard]] constexpr Range with_edges() const {
+    return {start - (start != 0 ? 1 : 0), end + (end != UINTPTR_MAX ? 1 : 0)};
+  }
+
   // The numbers of the table units that the range touches.
   [[nodiscard]] constexpr Range units() const {
     return empty() ? Range{} : Range{start >> kUnitShift, ((end - 1) >> kUnitShift) + 1};

@@ -12,7 +12,7 @@ class RangeSet {
  public:
   void add(Range range, Arena& arena) {
     if (range.empty() || contains(range)) return;
-    while (Run* run = runs_.first(with_edges(range))) {
+    while (Run* run = runs_.first(range.with_edges())) {
       range = range.hull(run->key);
       erase(*run);
     }
@@ -46,17 +46,12 @@ class RangeSet {
   }
 
   // Whether a run overlaps `range` or lies right beside it.
-  [[nodiscard]] bool touches(Range range) const { return runs_.first(with_edges(range)); }
+  [[nodiscard]] bool touches(Range range) const { return runs_.first(range.with_edges()); }
 
  private:
   struct Run : IntervalNode<Run> {
     Run* next_spare = nullptr;
   };
-
-  static Range with_edges(Range range) {
-    return Range::clamped(range.start - (range.start != 0 ? 1 : 0), range.size())
-        .hull(Range::clamped(range.end, 1));
-  }
 
   void insert(Range range, Arena& arena) {
     Run* run = range.empty() ? nullptr : spares_.take(arena);

@@ -84,7 +84,7 @@ Range cut_off_by(off_t length) {
 
 template <class Identify>
 long changing_file(Range offsets, Identify identify, Call call) {
-  Release release(offsets.empty() ? Range{} : Release::kFiles);
+  Release release(offsets.empty() ? Range{} : notifier::Announcements::kFiles);
   if (!offsets.empty() && Release::files_are_watched()) {
     if (const uint64_t inode = identify()) {
       release.expect_in_file(static_cast<FileId>(inode), offsets);
@@ -168,7 +168,7 @@ long on_madvise(uintptr_t address, size_t length, int advice, Call call) {
   const Range pages = whole_pages(address, length);
   const auto discard = [&] {
     if (advice != MADV_REMOVE) return call();
-    Release files(Release::kFiles);
+    Release files(notifier::Announcements::kFiles);
     expect_punch(files, pages);
     return call();
   };
@@ -188,7 +188,7 @@ long on_process_madvise(const iovec* ranges, size_t count, int advice, Call call
   Range scope;
   for_each_range([&](Range pages) { scope = scope.hull(pages); });
   Release release(scope);
-  Release files(advice == MADV_REMOVE ? Release::kFiles : Range{});
+  Release files(advice == MADV_REMOVE ? notifier::Announcements::kFiles : Range{});
   for_each_range([&](Range pages) {
     release.expect(pages, PINWATCH_DISCARDED);
     if (advice == MADV_REMOVE) expect_punch(files, pages);

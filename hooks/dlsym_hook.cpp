@@ -107,30 +107,14 @@ bool follows_us_as_a_wrapper(const link_map& caller, std::string_view name) {
          LoadedObject(caller).definition(name) != nullptr;
 }
 
-// Whether the lookup could give its caller glibc's function for a hooked name.
-bool may_bypass_hook(void* handle, std::string_view name, const void* address) {
-  const link_map& ours = search_order::this_library();
-  if (name.empty() || !search_order::precedes(ours, search_order::glibc()) || is_patcher(address)) {
-    return false;
-  }
-  const link_map* caller = object_at(address);
-  if (handle == RTLD_NEXT && (caller == nullptr || !search_order::precedes(ours, *caller))) {
-    return false;
-  }
-  if (handle == RTLD_DEFAULT &&
-      search_order::first_definition(name) != LoadedObject(ours).definition(name)) {
-    return false;
-  }
-  if (caller != nullptr && follows_us_as_a_wrapper(*caller, name)) return false;
-  return notifier::hooks_wanted() && (handle != RTLD_DEFAULT || notifier::has_deep_objects());
+void* own_hook(std::string_view name) {
+  return LoadedObject(search_order::this_library()).definition(name);
 }
 
 // Our hook, if a call of it ends in glibc's function with no other wrapper on the way. Otherwise
 // null, and the hooks no longer count.
 void* hook_for_glibcs(std::string_view name) {
-  if (search_order::only_hooks_follow(name)) {
-    return LoadedObject(search_order::this_library()).definition(name);
-  }
+  if (search_order::only_hooks_follow(name)) return own_hook(name);
   if (find_name(kHarmless, name.data()).empty()) notifier::note_bypass();
   return nullptr;
 }
@@ -159,7 +143,7 @@ void* look_in_glibc(void* /*handle*/, const char* name) noexcept {
 
 void* look_for_hook(void* /*handle*/, const char* name) noexcept {
   next_dlsym()(RTLD_DEFAULT, name);
-  return LoadedObject(search_order::this_library()).definition(hooked_name(name));
+  return own_hook(hooked_name(name));
 }
 
 void* look_for_versioned_hook(void* /*handle*/, const char* name, const char* version) noexcept {
@@ -169,34 +153,56 @@ void* look_for_versioned_hook(void* /*handle*/, const char* name, const char* ve
 
 enum class Answer : uint8_t { kLoaders, kStandIn, kHook };
 
-Answer answer_to(void* handle, const char* name, const void* caller) {
+// What a search finds depends on its caller, so it cannot be made from here and then looked at. One
+// for a version passes the hooks by, because they have none.
+Answer answer_to_search(void* handle, std::string_view name, const link_map* caller,
+                        bool versioned) {
+  if (handle == RTLD_DEFAULT) {
+    if (search_order::first_definition(name) != own_hook(name)) return Answer::kLoaders;
+    if (versioned) return Answer::kHook;
+    if (!notifier::has_deep_objects()) return Answer::kLoaders;
+  } else if (caller == nullptr || !search_order::precedes(search_order::this_library(), *caller)) {
+    const bool skips_us = versioned && caller != nullptr &&
+                          search_order::definition_after(*caller, name) == own_hook(name);
+    return skips_us ? Answer::kHook : Answer::kLoaders;
+  }
+  if (!notifier::hooks_wanted()) return Answer::kLoaders;
+  if (handle == RTLD_NEXT && is_allocator_symbol(name)) {
+    notifier::note_bypass();  // a plugin's next free may be that of an allocator of its own
+    return Answer::kLoaders;
+  }
+  return hook_for_glibcs(name) != nullptr ? Answer::kHook : Answer::kLoaders;
+}
+
+Answer answer_to(void* handle, const char* name, const void* address, bool versioned) {
   const bool searches = handle == RTLD_NEXT || handle == RTLD_DEFAULT;
-  if (after_prefix(file_name_of(caller), "libpinwatch") != nullptr) return Answer::kLoaders;
+  if (after_prefix(file_name_of(address), "libpinwatch") != nullptr) return Answer::kLoaders;
   if (!searches) notifier::rebind_deep_objects();  // a dlopen of this thread's has ended
   if (!searches && stand_in != nullptr && after_prefix(name, "ibv_") != nullptr) {
     return Answer::kStandIn;
   }
   const std::string_view hooked = hooked_name(name);
-  if (!may_bypass_hook(handle, hooked, caller)) return Answer::kLoaders;
-  // What a search finds depends on its caller, so it cannot be made from here and looked at.
-  // A plugin's next free may be that of an allocator that it brings along.
-  if (handle == RTLD_NEXT && is_allocator_symbol(hooked))
-    return notifier::note_bypass(), Answer::kLoaders;
-  if (searches) return hook_for_glibcs(hooked) != nullptr ? Answer::kHook : Answer::kLoaders;
-  return Answer::kStandIn;
+  const link_map* caller = object_at(address);
+  if (hooked.empty() || is_patcher(address) ||
+      !search_order::precedes(search_order::this_library(), search_order::glibc()) ||
+      (caller != nullptr && follows_us_as_a_wrapper(*caller, hooked))) {
+    return Answer::kLoaders;
+  }
+  if (searches) return answer_to_search(handle, hooked, caller, versioned);
+  return notifier::hooks_wanted() ? Answer::kStandIn : Answer::kLoaders;
 }
 
 [[gnu::noinline]] Lookup* choose(void* handle, const char* name, const void* caller) {
   const bool searches = handle == RTLD_NEXT || handle == RTLD_DEFAULT;
   if (searches && !find_name(kPatched, name).empty() && is_patcher(caller)) return look_in_glibc;
-  const Answer answer = answer_to(handle, name, caller);
+  const Answer answer = answer_to(handle, name, caller, false);
   if (answer == Answer::kLoaders) return next_dlsym();
   return answer == Answer::kHook ? look_for_hook : look_for_stand_in;
 }
 
 [[gnu::noinline]] VersionedLookup* choose_versioned(void* handle, const char* name,
                                                     const void* caller) {
-  const Answer answer = answer_to(handle, name, caller);
+  const Answer answer = answer_to(handle, name, caller, true);
   if (answer == Answer::kLoaders) return next_dlvsym();
   return answer == Answer::kHook ? look_for_versioned_hook : look_for_versioned_stand_in;
 }

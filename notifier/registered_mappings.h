@@ -45,7 +45,8 @@ class RegisteredMappings {
   void apply_kernel_event(const Change& change, Arena& arena) {
     if (change.cause == PINWATCH_UNMAPPED) remove(change.range, arena);
     if (change.cause != PINWATCH_MOVED) return;
-    add(change.range.rebased(change.range.start, change.moved_to), false, arena);
+    add(change.range.rebased(change.range.start, change.moved_to),
+        !anonymous_.first_part(change.range).empty(), arena);
   }
 
  private:

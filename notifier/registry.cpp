@@ -100,7 +100,8 @@ bool Registry::apply(Watch& watch, Change change) {
     if (watch.after_free() == Watch::AfterFree::kKeep) return false;
   }
   // A widened watch may have taken the new pages in before the hook could tell of them.
-  if (change.reach == Change::Reach::kUntold && !watch.widened_ && unexplained(watch, change.range)) {
+  if (change.reach == Change::Reach::kUntold && !watch.widened_ &&
+      unexplained(watch, change.range)) {
     process.gate.raise(Gate::kAlwaysProbe);
   }
   if (change.source == PINWATCH_FROM_KERNEL && change.cause != PINWATCH_REQUESTED) {
@@ -262,11 +263,11 @@ Range Registry::unwatched_run_at(uintptr_t address) {
 }
 
 // Under the lock, because a new watch is listed before it registers its mappings. A hook that has
-// announced a call there may be about to register a part again.
+// announced a call there or beside them may be about to register a part again.
 void Registry::unregister(Range run, Range mappings) {
   const std::lock_guard guard(*this);
   if (registered_.all().run_at(run.start) != run || watches_.first(mappings) != nullptr ||
-      process.announcements.overlaps(mappings)) {
+      process.announcements.overlaps(mappings.with_edges())) {
     return;
   }
   kernel::remove_if_ours(mappings);

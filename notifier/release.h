@@ -26,8 +26,6 @@ PINWATCH_EXPORT extern const std::atomic<bool>& confirmations_wanted;
 // is armed.
 class PINWATCH_EXPORT Release {
  public:
-  static constexpr Range kFiles = Announcements::kFiles;
-
   explicit Release(Range scope);
   ~Release();
   Release(const Release&) = delete;

@@ -57,17 +57,22 @@ void record(Range pages, bool anonymous) {
   });
 }
 
-bool touches_anonymous(Range pages) {
-  bool touches = false;
-  with_record(Registry::kHookPatience, [&](const RegisteredMappings& registered, Arena&) {
-    touches = registered.anonymous().touches(pages) && !registered.all().contains(pages);
-  });
-  return touches;
+bool needs_joining(const RegisteredMappings& registered, Range pages) {
+  return registered.anonymous().touches(pages) && !registered.all().contains(pages);
 }
 
-void add_if_anonymous(Range pages) {
-  const Survey memory = Survey::of(pages);
-  if (memory.is_anonymous() && kernel::add(memory.mappings) == 0) record(memory.mappings, true);
+// Under the lock, so that the neighbour is not unregistered in between.
+void join(Range anonymous_pages) {
+  process.gate.wait_for_reader();  // or the event of an earlier unmap could erase the new record
+  with_record(Registry::kHookPatience, [&](RegisteredMappings& registered, Arena& arena) {
+    if (needs_joining(registered, anonymous_pages) && kernel::add(anonymous_pages) == 0) {
+      registered.add(anonymous_pages, true, arena);
+    }
+  });
+}
+
+void join_if_anonymous(Range pages) {
+  if (const Survey memory = Survey::of(pages); memory.is_anonymous()) join(memory.mappings);
 }
 
 // glibc grows a heap by calls that reach no hook. If the heap's end is registered, each step
@@ -103,8 +108,8 @@ bool add(Watch& watch, const Survey& memory, uint64_t version_of_survey) {
   // Another thread may have put a new mapping across an end of these since the survey.
   if (mappings == memory.mappings && mappings != watch.range().pages() && memory.is_anonymous() &&
       (version() != version_of_survey || process.announcements.overlaps(mappings))) {
-    add_if_anonymous({mappings.start - page_size(), mappings.start});
-    add_if_anonymous(Range::clamped(mappings.end, page_size()));
+    join_if_anonymous({mappings.start - page_size(), mappings.start});
+    join_if_anonymous(Range::clamped(mappings.end, page_size()));
   }
   return true;
 }
@@ -175,26 +180,27 @@ void Pause::resume() {
 
 }  // namespace whole_mappings
 
-void join_new_mapping(Range pages) {
-  if (whole_mappings::touches_anonymous(pages) && kernel::add(pages) == 0) {
-    whole_mappings::record(pages, true);
-  }
-}
+void join_new_mapping(Range pages) { whole_mappings::join(pages); }
 
 void join_writable_pages(Range pages) {
-  if (whole_mappings::touches_anonymous(pages)) whole_mappings::add_if_anonymous(pages);
+  bool needed = false;
+  whole_mappings::with_record(Registry::kHookPatience,
+                              [&](const RegisteredMappings& registered, Arena&) {
+                                needed = whole_mappings::needs_joining(registered, pages);
+                              });
+  if (needed) whole_mappings::join_if_anonymous(pages);
 }
 
 void join_resized_mapping(Range pages) {
   process.gate.wait_for_reader();  // which records where a registered mapping has moved
-  bool grew = false;
-  bool anonymous = false;
   whole_mappings::with_record(
-      Registry::kHookPatience, [&](const RegisteredMappings& registered, Arena&) {
-        grew = !registered.all().run_at(pages.start).empty() && !registered.all().contains(pages);
-        anonymous = !registered.anonymous().run_at(pages.start).empty();
+      Registry::kHookPatience, [&](RegisteredMappings& registered, Arena& arena) {
+        const bool grew =
+            !registered.all().run_at(pages.start).empty() && !registered.all().contains(pages);
+        if (grew && kernel::add(pages) == 0) {
+          registered.add(pages, !registered.anonymous().run_at(pages.start).empty(), arena);
+        }
       });
-  if (grew && kernel::add(pages) == 0) whole_mappings::record(pages, anonymous);
 }
 
 }  // namespace pinwatch::notifier

@@ -41,7 +41,7 @@ need_test_packages() {
     dpkg-dev file groff-base \
     libjemalloc2 libmimalloc2.0 libtcmalloc-minimal4 python3 binutils ibverbs-utils \
     spin valgrind git perl nodejs default-jdk-headless \
-    qemu-system-x86 busybox-static kmod cpio xz-utils iproute2 debian-archive-keyring
+    qemu-system-x86 busybox-static kmod cpio xz-utils iproute2 debian-archive-keyring "$@"
 }
 
 # Configures a preset of CMakePresets.json with the tests, and builds it.
@@ -49,3 +49,16 @@ build_with_tests() {
   cmake --preset "$1" -D PINWATCH_BUILD_TESTS=ON >/dev/null
   cmake --build --preset "$1"
 }
+
+# Runs a command. The times of all phases are printed when the script ends, however it does.
+phase() {
+  local start=$SECONDS
+  trap 'printf "%s\n" "${phase_times[@]}" "$(printf "%5d s  in all" "$SECONDS")"' EXIT
+  echo "== $1"
+  "${@:2}"
+  phase_times+=("$(printf '%5d s  %s' $((SECONDS - start)) "$1")")
+}
+phase_times=()
+
+# Runs tests of the release build, one on each core. A guest runs alone.
+run_tests() { ctest --test-dir build/release --output-on-failure --no-tests=error -j "$(nproc)" "$@"; }

@@ -14,13 +14,15 @@ namespace pinwatch::test {
 namespace {
 
 bool has_kernel_source() {
-  return (reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "pinwatch_features"))() & PINWATCH_HAS_KERNEL) != 0;
+  return (reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "pinwatch_features"))() &
+          PINWATCH_HAS_KERNEL) != 0;
 }
 
 bool has_own_hooks() { return std::string_view(std::getenv("UCX_MEM_MMAP_HOOK_MODE")) == "bistro"; }
 
 auto* unseen_lookup() {
-  return reinterpret_cast<decltype(ucs_rcache_get)*>(dlsym(dlopen("libucs.so.0", RTLD_LAZY), "ucs_rcache_get"));
+  return reinterpret_cast<decltype(ucs_rcache_get)*>(
+      dlsym(dlopen("libucs.so.0", RTLD_LAZY), "ucs_rcache_get"));
 }
 
 // UCX patches glibc as it is loaded, so only glibc's file shows what the code was.
@@ -34,14 +36,17 @@ TEST(UcxPreload, UcxPatchesGlibcInItsDefaultModeOnly) {
   while (segment->p_type != PT_LOAD || (segment->p_flags & PF_X) == 0) ++segment;
   std::string on_disk(segment->p_filesz, '\0');
   const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(loaded.dli_fname, "re"), std::fclose);
-  ASSERT_EQ(pread(fileno(file.get()), on_disk.data(), on_disk.size(), static_cast<off_t>(segment->p_offset)),
+  ASSERT_EQ(pread(fileno(file.get()), on_disk.data(), on_disk.size(),
+                  static_cast<off_t>(segment->p_offset)),
             static_cast<ssize_t>(on_disk.size()));
-  const std::string_view in_memory(pointer_to<char>(address_of(header) + segment->p_vaddr), on_disk.size());
+  const std::string_view in_memory(pointer_to<char>(address_of(header) + segment->p_vaddr),
+                                   on_disk.size());
   EXPECT_EQ(in_memory != on_disk, has_own_hooks());
 }
 
 TEST(UcxPreload, AFreeThatLeavesThePagesIsNoUnmap) {
-  if (!has_own_hooks() && !has_kernel_source()) GTEST_SKIP() << "nothing would see glibc trim the heap";
+  if (!has_own_hooks() && !has_kernel_source())
+    GTEST_SKIP() << "nothing would see glibc trim the heap";
   Ucx cache;
   const std::unique_ptr<void, void (*)(void*)> warm(std::malloc(100 * kKiB), std::free);
   cache.hits(warm.get(), 100 * kKiB);
@@ -99,10 +104,10 @@ TEST(UcxPreload, MemoryThatCannotBeWatchedIsNeverStale) {
   for (int round = 0; round < 20; ++round) {
     std::thread([&] {
       std::array<char, 256 * kKiB> local{};
-      EXPECT_FALSE(cache.hits(local.data(), kPage, round % 2 == 0 ? ucs_rcache_get : unseen_lookup()));
-      EXPECT_EQ(cache.hits(local.data(), kPage), round % 2 != 0 || has_own_hooks() || has_kernel_source());
+      EXPECT_FALSE(cache.hits(local.data(), kPage));
+      EXPECT_EQ(cache.hits(local.data(), kPage, unseen_lookup()),
+                has_own_hooks() || has_kernel_source());
     }).join();
-    cache.hits(Pages(1).at(), kPage);  // a lookup that the preload sees, and so waits for the reader
   }
 }
 

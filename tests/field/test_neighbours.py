@@ -23,7 +23,8 @@ REAL = {
 WRAPPER = """
 #include <dlfcn.h>
 #include <unistd.h>
-void *{name}(void *first, void *second) {{
+void *wrapper(void *first, void *second) __asm__("{name}");
+void *wrapper(void *first, void *second) {{
   static void *(*real)(void *, void *);
   if (!real && write(1, "wrapped ", 8)) real = {real};
   return real(first, second);

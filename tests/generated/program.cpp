@@ -9,6 +9,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <array>
 #include <fstream>
 #include <iostream>
 #include <random>
@@ -36,6 +37,7 @@ struct Buffer {
   char* start = nullptr;
   size_t bytes = 0;
   int file = -1;
+  bool in_pieces = false;  // more than one call of mmap made it
   std::vector<ibv_mr*> regions;
 
   [[nodiscard]] bool is_mapping() const { return kind != Kind::kNone && kind != Kind::kHeap; }
@@ -45,7 +47,8 @@ std::string layout_of(Range places) {
   std::ifstream maps("/proc/self/maps");
   std::ostringstream layout;
   for (std::string range, rights, rest; maps >> range >> rights && std::getline(maps, rest);) {
-    if (places.overlaps(Range::clamped(std::stoull(range, nullptr, 16), 1))) layout << ' ' << range << ' ' << rights;
+    if (places.overlaps(Range::clamped(std::stoull(range, nullptr, 16), 1)))
+      layout << ' ' << range << ' ' << rights;
   }
   return layout.str();
 }
@@ -53,9 +56,11 @@ std::string layout_of(Range places) {
 // One thread's part of the program. It shares no buffer with another.
 class Worker {
  public:
-  Worker(uint64_t seed, size_t number, bool raw) : random_(seed * kThreads + number), raw_(raw), forks_(number == 0) {
+  Worker(uint64_t seed, size_t number, bool raw)
+      : random_(seed * kThreads + number), raw_(raw), forks_(number == 0) {
     for (size_t index = 0; index < kBuffers; ++index) {
-      buffers_[index].places = Range::clamped(kFirstPlace + (number * kBuffers + index) * 2 * kPlaceBytes, 2 * kPlaceBytes);
+      buffers_[index].places = Range::clamped(
+          kFirstPlace + (number * kBuffers + index) * 2 * kPlaceBytes, 2 * kPlaceBytes);
     }
   }
 
@@ -80,7 +85,8 @@ class Worker {
 
   Range pages_of(const Buffer& buffer) {
     const size_t first = below(buffer.bytes / kPage);
-    return Range::clamped(address_of(buffer.start) + first * kPage, (1 + below(buffer.bytes / kPage - first)) * kPage);
+    return Range::clamped(address_of(buffer.start) + first * kPage,
+                          (1 + below(buffer.bytes / kPage - first)) * kPage);
   }
 
   // A call that succeeds must leave errno alone.
@@ -88,17 +94,18 @@ class Worker {
   auto logged(const char* name, Call call) {
     errno = EDOM;
     const auto result = call();
-    log << ' ' << name << " errno " << errno;
+    log << ' ' << name << " errno " << errno << ' ';
     return result;
   }
 
   // Through libc's function, through syscall(), or by the instruction.
-  template <class Function, class... Arguments>
+  template <bool MayBeRaw = true, class Function, class... Arguments>
   long call(const char* name, Function function, long number, Arguments... arguments) {
-    const size_t route = below(raw_ ? 3 : 2);
+    const size_t route = below(raw_ && MayBeRaw ? 3 : 2);
     const long result = logged(name, [&] {
       if (route == 0) return sys::word(function(arguments...));
-      return route == 1 ? syscall(number, sys::word(arguments)...) : sys::call(number, arguments...);
+      return route == 1 ? syscall(number, sys::word(arguments)...)
+                        : sys::call(number, arguments...);
     });
     log << " by " << route << " gives " << std::hex << result << std::dec;
     return result;
@@ -109,7 +116,9 @@ class Worker {
     log << ' ' << logged("mmap", [&] { return mmap(address, bytes, kReadWrite, flags, file, 0); });
   }
 
-  void fill(const Buffer& buffer) { std::memset(buffer.start, static_cast<int>(1 + below(255)), buffer.bytes); }
+  void fill(const Buffer& buffer) {
+    std::memset(buffer.start, static_cast<int>(1 + below(255)), buffer.bytes);
+  }
 
   void act_on(Buffer& buffer) {
     const size_t choice = below(20);
@@ -131,7 +140,8 @@ class Worker {
   }
 
   void make(Buffer& buffer) {
-    buffer.kind = std::array{Kind::kPrivate, Kind::kPrivate, Kind::kShared, Kind::kMemfd, Kind::kHeap, Kind::kHeap}[below(6)];
+    buffer.kind = std::array{Kind::kPrivate, Kind::kPrivate, Kind::kShared,
+                             Kind::kMemfd,   Kind::kHeap,    Kind::kHeap}[below(6)];
     buffer.bytes = some_pages();
     buffer.start = pointer_to<char>(buffer.places.start);
     if (buffer.kind == Kind::kHeap) {
@@ -142,7 +152,9 @@ class Worker {
       must(ftruncate(buffer.file, kPlaceBytes) == 0, "ftruncate");
       map_at(buffer.start, buffer.bytes, MAP_SHARED | MAP_FIXED_NOREPLACE, buffer.file);
     } else {
-      map_at(buffer.start, buffer.bytes, (buffer.kind == Kind::kShared ? MAP_SHARED : MAP_PRIVATE) | MAP_ANONYMOUS | MAP_FIXED_NOREPLACE);
+      map_at(buffer.start, buffer.bytes,
+             (buffer.kind == Kind::kShared ? MAP_SHARED : MAP_PRIVATE) | MAP_ANONYMOUS |
+                 MAP_FIXED_NOREPLACE);
     }
     fill(buffer);
   }
@@ -156,6 +168,7 @@ class Worker {
     }
     if (buffer.file >= 0) close(std::exchange(buffer.file, -1));
     buffer.kind = Kind::kNone;
+    buffer.in_pieces = false;
   }
 
   void replace_pages(Buffer& buffer) {
@@ -166,43 +179,58 @@ class Worker {
       call("mprotect", mprotect, SYS_mprotect, part.pointer(), part.size(), kReadWrite);
     } else if (buffer.kind == Kind::kMemfd) {
       // The kernel reports no truncation, so a raw one is a listed limit.
-      log << logged("ftruncate", [&] { return ftruncate(buffer.file, 0) + ftruncate(buffer.file, kPlaceBytes); });
+      log << logged("ftruncate", [&] {
+        return ftruncate(buffer.file, 0) + ftruncate(buffer.file, kPlaceBytes);
+      });
     } else if (buffer.kind == Kind::kShared) {
-      call("madvise", madvise, SYS_madvise, part.pointer(), part.size(), way == 1 ? MADV_DONTNEED : MADV_REMOVE);
+      call("madvise", madvise, SYS_madvise, part.pointer(), part.size(),
+           way == 1 ? MADV_DONTNEED : MADV_REMOVE);
     } else if (way == 1) {
       map_at(part.pointer(), part.size(), kAnonymous | MAP_FIXED);
+      buffer.in_pieces = true;
     } else {
-      call("madvise", madvise, SYS_madvise, part.pointer(), part.size(), way == 2 ? MADV_DONTNEED : MADV_FREE);
+      call("madvise", madvise, SYS_madvise, part.pointer(), part.size(),
+           way == 2 ? MADV_DONTNEED : MADV_FREE);
     }
   }
 
-  // Whether mremap takes a buffer of several mappings depends on the kernel, but not on the preload.
+  // Whether mremap takes a buffer of several mappings depends on the kernel, but not on the
+  // preload.
   void resize_or_move(Buffer& buffer) {
     const size_t bytes = buffer.kind == Kind::kShared ? buffer.bytes : some_pages();
     const size_t way = below(3);
     if (way == 0 && buffer.kind == Kind::kPrivate && bytes > buffer.bytes) {
       map_at(buffer.start + buffer.bytes, bytes - buffer.bytes, kAnonymous | MAP_FIXED_NOREPLACE);
       buffer.bytes = bytes;
+      buffer.in_pieces = true;
       return;
     }
-    // A move that fails may already have cut the tail off, so only one that grows changes the size.
+    // A move that fails may already have cut the tail off, so none shrinks the buffer.
     const bool moves = way == 1;
-    const size_t wanted = moves ? std::max(bytes, buffer.bytes + (buffer.kind == Kind::kShared ? 0 : kPage)) : bytes;
+    const size_t wanted = moves ? std::max(bytes, buffer.bytes) : bytes;
+    const int flags = moves ? MREMAP_MAYMOVE | MREMAP_FIXED : 0;
     void* const other_place = pointer_to(address_of(buffer.start) ^ kPlaceBytes);
-    const long result = call("mremap", mremap, SYS_mremap, buffer.start, buffer.bytes, wanted,
-                             moves ? MREMAP_MAYMOVE | MREMAP_FIXED : 0, other_place);
+    // What a raw one does to the boundaries between mappings is a listed limit.
+    const long result = wanted > buffer.bytes || buffer.in_pieces
+                            ? call<false>("mremap", mremap, SYS_mremap, buffer.start, buffer.bytes,
+                                          wanted, flags, other_place)
+                            : call("mremap", mremap, SYS_mremap, buffer.start, buffer.bytes, wanted,
+                                   flags, other_place);
     if (result < 0) return;
     buffer.start = pointer_to<char>(static_cast<uintptr_t>(result));
     buffer.bytes = wanted;
   }
 
   void transfer(Buffer& buffer) {
-    constexpr std::array<unsigned, 5> kRights{0, IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_READ,
+    constexpr std::array<unsigned, 5> kRights{0, IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_LOCAL_WRITE,
+                                              IBV_ACCESS_REMOTE_READ,
                                               IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE};
     const size_t offset = below(2) == 0 ? 0 : below(buffer.bytes);
     const size_t length = offset == 0 ? buffer.bytes : 1 + below(buffer.bytes - offset);
     const unsigned access = kRights.at(below(kRights.size()));
-    ibv_mr* region = logged("ibv_reg_mr", [&] { return ibv_reg_mr(device::domain(), buffer.start + offset, length, access); });
+    ibv_mr* region = logged("ibv_reg_mr", [&] {
+      return ibv_reg_mr(device::domain(), buffer.start + offset, length, access);
+    });
     must(region != nullptr, "ibv_reg_mr");
     log << " bounds " << (region->addr == buffer.start + offset) << ' ' << region->length;
     buffer.regions.push_back(region);
@@ -222,8 +250,12 @@ class Worker {
 
   void make_mistakes(const Buffer& buffer) {
     char* const hole = pointer_to<char>(buffer.places.end - kPage);
-    log << ' ' << logged("ibv_reg_mr", [&] { return ibv_reg_mr(device::domain(), hole, 1, IBV_ACCESS_LOCAL_WRITE); });
-    log << ' ' << logged("ibv_reg_mr", [&] { return ibv_reg_mr(device::domain(), buffer.start, 1, IBV_ACCESS_REMOTE_WRITE); });
+    log << ' ' << logged("ibv_reg_mr", [&] {
+      return ibv_reg_mr(device::domain(), hole, 1, IBV_ACCESS_LOCAL_WRITE);
+    });
+    log << ' ' << logged("ibv_reg_mr", [&] {
+      return ibv_reg_mr(device::domain(), buffer.start, 1, IBV_ACCESS_REMOTE_WRITE);
+    });
     if (!buffer.is_mapping()) return;
     call("munmap", munmap, SYS_munmap, buffer.start + 1, kPage);
     call("madvise", madvise, SYS_madvise, hole, kPage, MADV_DONTNEED);
@@ -240,8 +272,11 @@ class Worker {
     const char first = *buffer.start;
     const pid_t child = fork();
     if (child == 0) {
-      const bool same = *buffer.start == first && std::memcmp(before.data(), buffer.start, before.size()) == 0;
-      const bool grows = !buffer.is_mapping() || mremap(buffer.start, buffer.bytes, 2 * buffer.bytes, MREMAP_MAYMOVE) != MAP_FAILED;
+      const bool same =
+          *buffer.start == first && std::memcmp(before.data(), buffer.start, before.size()) == 0;
+      const bool grows =
+          !buffer.is_mapping() ||
+          mremap(buffer.start, buffer.bytes, 2 * buffer.bytes, MREMAP_MAYMOVE) != MAP_FAILED;
       _exit((same ? 0 : 1) + (grows ? 0 : 2));
     }
     int status = 0;
@@ -255,7 +290,8 @@ class Worker {
   std::array<Buffer, kBuffers> buffers_;
 };
 
-// Both devices number their registrations in the upper bytes of the key. A remote one is not cached.
+// Both devices number their registrations in the upper bytes of the key. A remote one is not
+// cached.
 uint32_t number_of_next_registration() {
   static char byte = 0;
   ibv_mr* region = ibv_reg_mr(device::domain(), &byte, 1, IBV_ACCESS_REMOTE_READ);

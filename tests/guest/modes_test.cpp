@@ -69,8 +69,9 @@ TEST_F(Linger, AKeyIsStillRevokedAfterARefusedChange) {
   munmap(pages.at(8), kPage);
   for (const int flags : {int{IBV_REREG_MR_CHANGE_TRANSLATION}, 1 << 20}) {
     const auto region = reg(0, 1, kRemote);
-    EXPECT_EQ(ibv_rereg_mr(region.get(), flags, nullptr, pages.at(8), kPage, 0),
-              IBV_REREG_MR_ERR_INPUT);
+    EXPECT_EQ(
+        ibv_rereg_mr(region.get(), flags, nullptr, pages.at(8), kPage, 0),
+        flags == IBV_REREG_MR_CHANGE_TRANSLATION ? IBV_REREG_MR_ERR_CMD : IBV_REREG_MR_ERR_INPUT);
     EXPECT_EQ(write(0, region->rkey), IBV_WC_SUCCESS);
     munmap(pages.at(), kPage);
     EXPECT_EQ(write(0, region->rkey), IBV_WC_REM_ACCESS_ERR);

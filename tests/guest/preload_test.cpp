@@ -1,4 +1,6 @@
 // A plain libibverbs program. It does not link pinwatch, and runs with the preload.
+#include "base/loader.h"
+#include "hooks/loaded_object.h"
 #include "tests/guest/device_test.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
@@ -188,18 +190,42 @@ TEST_F(Preload, ADeviceMayBeClosedWithEverythingStillRegistered) {
   EXPECT_EQ(status_bytes("VmPin:"), pinned);
 }
 
-TEST_F(Preload, ACachedOrRevokedRegionCanBeRegisteredAgain) {
-  const Region region = reg(pages.at(0), kPage, kLocal);
-  ASSERT_EQ(ibv_rereg_mr(region.get(), IBV_REREG_MR_CHANGE_ACCESS, nullptr, nullptr, 0, kRemote),
-            0);
-  EXPECT_EQ(write(0, region), IBV_WC_SUCCESS);
-  munmap(pages.at(0), kPage);
-  ASSERT_EQ(
-      ibv_rereg_mr(region.get(), IBV_REREG_MR_CHANGE_TRANSLATION, nullptr, pages.at(1), kPage, 0),
-      0);
-  EXPECT_EQ(region->addr, pages.at(1));
-  EXPECT_EQ(write(1, region), IBV_WC_SUCCESS);
-  EXPECT_EQ(*pages.at(1), 'x');
+// Soft-RoCE has no ibv_rereg_mr. tests/adapters has a device that does.
+TEST_F(Preload, ReregistrationFailsAsItDoesAloneAndLeavesTheRegionUsable) {
+  const Region region = reg(pages.at(), kPage, kLocal);
+  EXPECT_EQ(ibv_rereg_mr(region.get(), IBV_REREG_MR_CHANGE_ACCESS, nullptr, nullptr, 0, kRemote),
+            IBV_REREG_MR_ERR_CMD);
+  EXPECT_EQ(errno, EOPNOTSUPP);
+  EXPECT_TRUE(arrives(*device, pages.at(), kPage, region->lkey));
+}
+
+TEST_F(Preload, APeersWriteStillShowsInAnotherAliasOfSharedMemory) {
+  const Pages shared(1, MAP_SHARED | MAP_ANONYMOUS);
+  auto* const alias = static_cast<char*>(mremap(shared.at(), 0, kPage, MREMAP_MAYMOVE));
+  const Region region = reg(shared.at(), kPage, kRemote);
+  munmap(shared.at(), kPage);
+  wait_for_revocations();
+  EXPECT_EQ(device->write_as_peer(shared.at(), region->rkey, "x"), IBV_WC_SUCCESS);
+  EXPECT_EQ(*alias, 'x');
+  munmap(alias, kPage);
+}
+
+// libibverbs' own function stands for a vendor's own verb: the preload sees only its ioctl.
+TEST_F(Preload, IdlePinsGiveWayToAVerbThatIsNotInterposed) {
+  in_child([] {
+    const auto own = loopback::Verbs::open();
+    ASSERT_TRUE(set_memlock(8 * kMiB));
+    become_a_new_user();
+    const Pages idle(5 * kMiB / kPage);
+    const Pages wanted(5 * kMiB / kPage);
+    ibv_dereg_mr(ibv_reg_mr(own->domain(), idle.at(), idle.bytes(), kLocal));
+    ASSERT_GE(status_bytes("VmPin:"), idle.bytes());
+    const hooks::LoadedObject library(*object_of(&ibv_alloc_pd));
+    auto* const unseen =
+        reinterpret_cast<decltype(ibv_reg_mr_iova2)*>(library.definition("ibv_reg_mr_iova2"));
+    EXPECT_NE(unseen(own->domain(), wanted.at(), wanted.bytes(), wanted.range().start, kLocal),
+              nullptr);
+  });
 }
 
 TEST_F(Preload, ErrorsAreTheLibrarysOwn) {

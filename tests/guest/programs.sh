@@ -54,6 +54,13 @@ check_pyverbs() {
     printed '6 messages arrived, under 3 keys' && printed ' 3 invalidations \(3 unmapped'
 }
 
+check_rdma_core_tests_of_regions() { /usr/bin/python3 -B "$here/rdma_core_suite.py" "$preload" test_mr test_pd test_shared_pd; }
+check_rdma_core_tests() { /usr/bin/python3 -B "$here/rdma_core_suite.py" "$preload"; }
+
+generated() { /usr/bin/python3 -B "$here/../generated/compare.py" tests/generated-on-soft-roce "$preload" "$@"; }
+check_generated_programs() { generated 5 25; }
+check_generated_programs_with_fork_protection() { RDMAV_FORK_SAFE=1 generated 5 60; }
+
 check_use_after_unmap() {
   local line
   line=$(grep -n 'the guilty line' "$here/use_after_unmap.cpp")
@@ -126,13 +133,8 @@ END
 
 check_verbs_example() { shown examples/verbs-cache && printed '12 messages, 3 registrations, 0 wrong'; }
 
-mpirun=(mpirun --allow-run-as-root -np 2 --oversubscribe --bind-to none --mca mpi_yield_when_idle 1
-  --mca btl self --mca osc ^ucx)
-# UCX would drop the datagrams that Soft-RoCE loops back, and libfabric ask for too large a queue.
-# shellcheck disable=SC2054
-over_ucx=(--mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_NET_DEVICES=rxe0:1
-  -x UCX_TLS=rc_verbs,ud_verbs,self -x UCX_IB_GID_INDEX=1 -x UCX_UD_ETH_DGID_CHECK=n)
-over_libfabric=(--mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include verbs -x FI_UNIVERSE_SIZE=4)
+# shellcheck source=tests/guest/mpi.sh
+source "$here/mpi.sh"
 
 # Each of two ranks has four buffers, and uses each for two messages. So the middleware's cache was hit
 # if it registered fewer than 16 times. As a rule it does 8 times, and pinwatch invalidates 8 entries.

@@ -54,7 +54,8 @@ void expect_never_stale(Load load, bool frees_our_blocks = true) {
   const Pages in_file(1, MAP_SHARED, file.get());
   constexpr size_t kOwnMapping = 64 * kMiB;
   auto* block = static_cast<char*>(std::malloc(kOwnMapping));
-  for (char* buffer : {anonymous.at(), in_file.at(), block}) ASSERT_TRUE(cache.delivers(buffer, kPage));
+  for (char* buffer : {anonymous.at(), in_file.at(), block})
+    ASSERT_TRUE(cache.delivers(buffer, kPage));
 
   const Calls calls = load();
   calls.unmap(anonymous.at(), kPage);
@@ -101,7 +102,8 @@ TEST_P(Bypass, ADeepBoundPluginThatAnotherLoadsIsSeen) {
     void* outer = dlopen(kLazy, RTLD_LAZY | RTLD_DEEPBIND);
     expect_never_stale([&] {
       void* inner = nullptr;
-      function_of<void*(const char*, int, void**)>(outer, "call_dlopen")(kSealed, RTLD_NOW | RTLD_DEEPBIND, &inner);
+      function_of<void*(const char*, int, void**)>(outer, "call_dlopen")(
+          kSealed, RTLD_NOW | RTLD_DEEPBIND, &inner);
       return calls_of(inner);
     });
     EXPECT_TRUE(has_hooks());
@@ -131,8 +133,14 @@ TEST_P(Bypass, APointerFromLibcsHandleIsSeen) {
     void* found = dlvsym(dlopen(LIBC_SO, RTLD_LAZY), name, "GLIBC_2.2.5");
     return found != nullptr ? found : dlvsym(dlopen(LIBC_SO, RTLD_LAZY), name, "GLIBC_2.17");
   };
-  const auto through_a_dependent = [](const char* name) { return dlsym(dlopen(kLazy, RTLD_LAZY), name); };
-  for (const auto find : {+by_name, +by_version, +through_a_dependent}) {
+  const auto through_a_dependent = [](const char* name) {
+    return dlsym(dlopen(kLazy, RTLD_LAZY), name);
+  };
+  const auto by_version_anywhere = [](const char* name) {
+    void* found = dlvsym(RTLD_DEFAULT, name, "GLIBC_2.2.5");
+    return found != nullptr ? found : dlvsym(RTLD_DEFAULT, name, "GLIBC_2.17");
+  };
+  for (const auto find : {+by_name, +by_version, +through_a_dependent, +by_version_anywhere}) {
     run([&] {
       expect_never_stale([&] { return libcs_calls(find); });
       EXPECT_TRUE(has_hooks());
@@ -146,7 +154,9 @@ TEST_P(Bypass, APointerThatAPluginSearchesForIsSeenOrEndsTheTrust) {
       void* plugin = dlopen(kLazy, RTLD_LAZY | (scope == RTLD_DEFAULT ? RTLD_DEEPBIND : 0));
       auto* const search = function_of<void*(void*, const char*, void**)>(plugin, "call_dlsym");
       void* found = nullptr;
-      expect_never_stale([&] { return libcs_calls([&](const char* name) { return search(scope, name, &found); }); });
+      expect_never_stale([&] {
+        return libcs_calls([&](const char* name) { return search(scope, name, &found); });
+      });
       EXPECT_EQ(has_hooks(), scope == RTLD_DEFAULT);
     });
   }

@@ -327,7 +327,7 @@ end:
        if :: wanted = LOW :: !(taken & HIGH) -> wanted = HIGH :: !(taken & HIGH) -> wanted = BOTH fi;
        taken = taken | wanted;
 #ifdef REUSE
-       is_new = wanted & ~mapped;
+       is_new = (wanted & ~mapped) != 0;
 #endif
        mapped = mapped | wanted;
        in_heap = in_heap && !(wanted & HIGH)

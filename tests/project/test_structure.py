@@ -60,7 +60,8 @@ class Structure(unittest.TestCase):
     def test_exports_are_the_header_and_the_hooks(self):
         header = re.sub(r"/\*.*?\*/", "", "".join(path.read_text() for path in TOP.glob("include/pinwatch/*.h")), flags=re.S)
         declared = set(re.findall(r"\b(pinwatch_\w+)\(", header)) - {"pinwatch_release_inline"}
-        hooks = set(re.findall(r'"(\w+)"', (TOP / "hooks/symbols.h").read_text()))
+        tables = re.findall(r"Symbols =.*?\}\);", (TOP / "hooks/symbols.h").read_text(), re.S)
+        hooks = set(re.findall(r'"(\w+)"', "".join(tables)))
         symbols = exported("libpinwatch.so")
         self.assertEqual({name.split("@@")[0] for name in symbols if re.search(r"@@PINWATCH_\d", name)}, declared)
         self.assertEqual({name for name in symbols if "PINWATCH_" not in name}, hooks)
