@@ -3,6 +3,7 @@
 #include <new>
 
 #include "base/range.h"
+#include "cache/fork_protection.h"
 #include "cache/libibverbs.h"
 #include "cache/setup.h"
 
@@ -21,9 +22,7 @@ int supports_odp(void* context, uint32_t access) {
 }
 
 // A cached region outlives its buffer, and a child must not lack whatever comes to lie there.
-bool may_keep_pins() {
-  return !libibverbs::protects_from_fork() || libibverbs::kernel_copies_pinned_pages();
-}
+bool may_keep_pins() { return !fork_protection::is_on() || fork_protection::is_unneeded(); }
 
 // hugetlbfs takes advice only for whole huge pages.
 void give_back_to_children(const pinwatch_region& region) {
@@ -40,7 +39,7 @@ int register_range(void* context, pinwatch_region* region) {
       static_cast<Verbs*>(context)->domain, region->address, region->length,
       address_of(region->address), region->access | paging, registered);
   if (error != 0) return error;
-  if (region->kind == PINWATCH_KIND_PINNED && libibverbs::protects_from_fork()) {
+  if (region->kind == PINWATCH_KIND_PINNED && fork_protection::is_on()) {
     give_back_to_children(*region);
   }
   region->lkey = registered->lkey;

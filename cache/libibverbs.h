@@ -8,10 +8,7 @@
 #include <array>
 #include <cerrno>
 
-#include <atomic>
 #include "base/loader.h"
-#include "base/range.h"
-#include "base/saved_errno.h"
 
 namespace pinwatch::libibverbs {
 
@@ -28,37 +25,6 @@ inline constinit LazyFunction<decltype(ibv_close_device)> close_device{kLibrary,
                                                                        "ibv_close_device"};
 inline constinit LazyFunction<decltype(ibv_unimport_pd)> unimport_pd{kLibrary, "ibv_unimport_pd"};
 inline constinit LazyFunction<decltype(ibv_qp_to_qp_ex)> qp_to_qp_ex{kLibrary, "ibv_qp_to_qp_ex"};
-
-inline constinit LazyFunction<int(void*, size_t)> dontfork_range{kLibrary, "ibv_dontfork_range"};
-inline constinit LazyFunction<decltype(ibv_is_fork_initialized)> fork_status{
-    kLibrary, "ibv_is_fork_initialized"};
-
-// Whether libibverbs keeps registered pages from children, with MADV_DONTFORK. ibv_fork_init and
-// two environment variables turn that on, and ibv_is_fork_initialized may say "unneeded" all the
-// same. So it is asked to protect a page that is never mapped, which fails only if it tries.
-//
-// Like a registration, the question makes it too late to turn protection on. So the answer stays
-// true, and it must be asked only just before one.
-inline bool protects_from_fork() {
-  static constinit std::atomic<int> known{-1};
-  if (known.load(std::memory_order_relaxed) < 0) {
-    const SavedErrno saved;
-    auto* const protect = dontfork_range.get();
-    const bool fails = protect != nullptr && protect(pointer_to(page_size()), page_size()) != 0;
-    known.store(fails ? 1 : 0, std::memory_order_relaxed);
-  }
-  return known.load(std::memory_order_relaxed) == 1;
-}
-
-// From Linux 5.12 a child gets a copy of each pinned page, so that no protection is needed.
-inline bool kernel_copies_pinned_pages() {
-  static constinit std::atomic<int> known{-1};  // each question is a netlink request
-  if (known.load(std::memory_order_relaxed) < 0) {
-    const bool copies = fork_status.get() != nullptr && fork_status.get()() == IBV_FORK_UNNEEDED;
-    known.store(copies ? 1 : 0, std::memory_order_relaxed);
-  }
-  return known.load(std::memory_order_relaxed) == 1;
-}
 
 // All zero if the device does not answer. ibv_query_device_ex is inline, and would link us to the
 // library for its fallback.

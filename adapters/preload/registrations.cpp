@@ -14,6 +14,7 @@
 #include "base/lock.h"
 #include "base/saved_errno.h"
 #include "base/threads.h"
+#include "cache/fork_protection.h"
 #include "cache/janitor.h"
 #include "cache/libibverbs.h"
 #include "cache/pin_budget.h"
@@ -252,7 +253,7 @@ int back(const MemoryRequest& request, Backing& backing) {
     if (backing.paged) return 0;
   }
   // With fork protection, only a real deregistration gives the pages back to children.
-  const Domain* domain = is_cacheable(request) && !libibverbs::protects_from_fork()
+  const Domain* domain = is_cacheable(request) && !cache::fork_protection::is_on()
                              ? domain_of(request.domain)
                              : nullptr;
   if (domain != nullptr && lease_within_limit(*domain, request, backing)) return 0;

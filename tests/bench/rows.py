@@ -37,6 +37,9 @@ ROWS = {
     "map_1gib": Row("Map round of 1 GiB", "map_round_1gib", with_peers=False, beside="map_1mib"),
     "small": Row("malloc and free of 64 bytes", "small_blocks", with_peers=False),
     "munmap": Row("munmap of unwatched memory", "unwatched_munmap", with_peers=False),
+    "discard": Row("Discard beside a cached buffer", "discard_beside_a_region", with_peers=False),
+    "purging": Row("jemalloc purges beside a cached buffer", "purging", with_peers=False,
+                   environment={"LD_PRELOAD": "libjemalloc.so.2", "MALLOC_CONF": "dirty_decay_ms:0,muzzy_decay_ms:0"}),
 }
 
 

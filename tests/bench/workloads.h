@@ -44,6 +44,8 @@ class Workloads {
     add("map_round_1gib", map_round, kGiB);
     add("small_blocks", small_blocks);
     add("unwatched_munmap", unwatched_munmap);
+    add("discard_beside_a_region", discard_beside_a_region);
+    add("purging", purging);
     add("idle", idle)->Iterations(1);
     return run_added(argc, argv);
   }
@@ -176,6 +178,29 @@ class Workloads {
       for (char*& buffer : buffers) *(buffer = test::map(nullptr, 64 * kKiB)) = 1;
       state.ResumeTiming();
       for (char* buffer : buffers) munmap(buffer, 64 * kKiB);
+    }
+  }
+
+  // The pages are not cached, but they lie in the mapping of one that is.
+  static void discard_beside_a_region(State& state) {
+    static Cache cache;
+    static const Pages pages(64);
+    use(cache, pages.at(), kPage);
+    for ([[maybe_unused]] auto step : state) {
+      *pages.at(16) = 1;
+      madvise(pages.at(16), 16 * kPage, MADV_DONTNEED);
+    }
+  }
+
+  // The same as an allocator does it, if it is set to give back each block at once.
+  static void purging(State& state) {
+    static Cache cache;
+    static void* const cached = std::malloc(64 * kKiB);
+    use(cache, cached, 64 * kKiB);
+    for ([[maybe_unused]] auto step : state) {
+      void* block = std::malloc(64 * kKiB);
+      *static_cast<volatile char*>(block) = 1;
+      std::free(block);
     }
   }
 

@@ -29,6 +29,11 @@ constexpr size_t kMostPages = 96;
 constexpr size_t kBuffers = 4;
 constexpr size_t kThreads = 3;
 
+// A child then lacks all that shares a page with a registered block, so the program has no buffers
+// in the heap and runs one thread at a time. And libibverbs miscounts protected pages once it has
+// failed to protect a hole.
+const bool kForkProtection = std::getenv("RDMAV_FORK_SAFE") != nullptr;
+
 enum class Kind : uint8_t { kNone, kPrivate, kShared, kMemfd, kHeap };
 
 struct Buffer {
@@ -140,8 +145,9 @@ class Worker {
   }
 
   void make(Buffer& buffer) {
-    buffer.kind = std::array{Kind::kPrivate, Kind::kPrivate, Kind::kShared,
-                             Kind::kMemfd,   Kind::kHeap,    Kind::kHeap}[below(6)];
+    buffer.kind =
+        std::array{Kind::kPrivate, Kind::kPrivate, Kind::kShared,
+                   Kind::kMemfd,   Kind::kHeap,    Kind::kHeap}[below(kForkProtection ? 4 : 6)];
     buffer.bytes = some_pages();
     buffer.start = pointer_to<char>(buffer.places.start);
     if (buffer.kind == Kind::kHeap) {
@@ -250,9 +256,11 @@ class Worker {
 
   void make_mistakes(const Buffer& buffer) {
     char* const hole = pointer_to<char>(buffer.places.end - kPage);
-    log << ' ' << logged("ibv_reg_mr", [&] {
-      return ibv_reg_mr(device::domain(), hole, 1, IBV_ACCESS_LOCAL_WRITE);
-    });
+    if (!kForkProtection) {
+      log << ' ' << logged("ibv_reg_mr", [&] {
+        return ibv_reg_mr(device::domain(), hole, 1, IBV_ACCESS_LOCAL_WRITE);
+      });
+    }
     log << ' ' << logged("ibv_reg_mr", [&] {
       return ibv_reg_mr(device::domain(), buffer.start, 1, IBV_ACCESS_REMOTE_WRITE);
     });
@@ -265,15 +273,11 @@ class Worker {
 
   // With fork protection a child lacks what is registered, so there the program lets go first.
   void fork_and_look(Buffer& buffer) {
-    const bool is_protected = std::getenv("RDMAV_FORK_SAFE") != nullptr;
-    if (is_protected && buffer.kind == Kind::kHeap) return;
-    if (is_protected) deregister_all(buffer);
-    const std::string before(buffer.start, is_protected ? 0 : buffer.bytes);
-    const char first = *buffer.start;
+    if (kForkProtection) deregister_all(buffer);
+    const std::string before(buffer.start, buffer.bytes);
     const pid_t child = fork();
     if (child == 0) {
-      const bool same =
-          *buffer.start == first && std::memcmp(before.data(), buffer.start, before.size()) == 0;
+      const bool same = std::memcmp(before.data(), buffer.start, before.size()) == 0;
       const bool grows =
           !buffer.is_mapping() ||
           mremap(buffer.start, buffer.bytes, 2 * buffer.bytes, MREMAP_MAYMOVE) != MAP_FAILED;
@@ -310,6 +314,7 @@ void run(uint64_t seed, size_t steps, bool raw) {
     std::vector<std::jthread> others;
     for (size_t number = 1; number < kThreads; ++number) {
       others.emplace_back([&, number] { workers[number].run(steps); });
+      if (kForkProtection) others.back().join();
     }
     workers[0].run(steps);
   }

@@ -67,15 +67,16 @@ static void one_buffer(void) {
   for (int round = 0; round < kRounds; ++round) exchange(buffer, 96);
 }
 
-/* A block that stays keeps glibc from trimming the heap under them. */
-static void heap_buffers(int smallest, int sizes) {
+/* A block that stays keeps glibc from trimming the heap under them. All have one size, so that
+ * the count does not depend on where malloc puts them, and the messages use a part. */
+static void heap_buffers(int largest, int sizes) {
   static char* stays;
   char* room = allocate(127);
   stays = allocate(127);
   free(room);
   for (int round = 0; round < kRounds && stays != NULL; ++round) {
-    char* buffer = allocate(smallest + round * 7 % sizes);
-    exchange(buffer, smallest + round * 7 % sizes);
+    char* buffer = allocate(largest);
+    exchange(buffer, largest - round * 7 % sizes);
     free(buffer);
   }
 }
@@ -111,7 +112,7 @@ int main(int argc, char** argv) {
     registrations = wrong = 0;
     if (strcmp(*phase, "one") == 0) one_buffer();
     if (strcmp(*phase, "heap") == 0) heap_buffers(96, 1);
-    if (strcmp(*phase, "sizes") == 0) heap_buffers(64, 63);
+    if (strcmp(*phase, "sizes") == 0) heap_buffers(126, 63);
     if (strcmp(*phase, "large") == 0) large_buffers();
     if (strcmp(*phase, "raw") == 0) raw_unmaps();
     const long own[2] = {wrong, registrations};

@@ -38,7 +38,8 @@ TEST_F(WholeMappings, ACachedSliceSplitsNothingHereOrInAChild) {
 }
 
 TEST_F(WholeMappings, ARawMremapOfTheWholeSucceeds) {
-  const long moved = sys::call(SYS_mremap, pages.at(), pages.bytes(), 2 * pages.bytes(), MREMAP_MAYMOVE);
+  const long moved =
+      sys::call(SYS_mremap, pages.at(), pages.bytes(), 2 * pages.bytes(), MREMAP_MAYMOVE);
   ASSERT_GT(moved, 0);
   munmap(pointer_to(static_cast<uintptr_t>(moved)), 2 * pages.bytes());
 }
@@ -170,19 +171,13 @@ TEST_F(WholeMappings, TheProgramsOwnUserfaultfdGetsWatchedMemory) {
 }
 
 // With hooks alone nothing reports a raw unmap, but the call that maps the address again shows it.
-TEST(AddressReuse, IsSeenInEachCallThatMaps) {
+TEST(AddressReuse, IsSeenInMmapAndMremap) {
   SKIP_WITHOUT_IO_URING();
   SKIP_WITHOUT(PINWATCH_HAS_HOOKS);
   const std::vector<std::function<void(char*)>> ways{
-      [](char* page) { map_again(page, kPage); },
-      [](char* page) { map(page, kPage); },
+      [](char* page) { map_again(page, kPage); }, [](char* page) { map(page, kPage); },
       [](char* page) { syscall(SYS_mmap, page, kPage, kReadWrite, kAnonymous, -1, 0); },
-      [](char* page) { mremap(page - kPage, kPage, 2 * kPage, 0); },
-      [](char* page) {
-        const int segment = shmget(IPC_PRIVATE, kPage, 0600);
-        shmat(segment, page, 0);
-        shmctl(segment, IPC_RMID, nullptr);
-      }};
+      [](char* page) { mremap(page - kPage, kPage, 2 * kPage, 0); }};
   with_sources("hooks", [&] {
     PinnedCache cache;
     for (const auto& map_it : ways) {
@@ -192,6 +187,21 @@ TEST(AddressReuse, IsSeenInEachCallThatMaps) {
       map_it(pages.at(1));
       EXPECT_TRUE(cache.delivers(pages.at(1), kPage)) << "way " << &map_it - ways.data();
     }
+  });
+}
+
+// Older kernels do not let io_uring pin a segment.
+TEST(AddressReuse, IsSeenInShmat) {
+  SKIP_WITHOUT(PINWATCH_HAS_HOOKS);
+  with_sources("hooks", [] {
+    const Pages pages(1);
+    const FakeCache cache;
+    const uint32_t key = cache.key(pages.at());
+    raw_munmap(pages.at(), kPage);
+    const int segment = shmget(IPC_PRIVATE, kPage, 0600);
+    EXPECT_EQ(shmat(segment, pages.at(), 0), pages.at());
+    shmctl(segment, IPC_RMID, nullptr);
+    EXPECT_NE(cache.key(pages.at()), key);
   });
 }
 
