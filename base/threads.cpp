@@ -2,6 +2,8 @@
 
 #include <array>
 
+#include <algorithm>
+#include <span>
 #include "base/sys.h"
 
 namespace pinwatch {
@@ -13,33 +15,28 @@ struct Launch {
   std::atomic<uint32_t> begun{0};
 };
 
-// A thread that can end and start again. An entry of another process was inherited through fork.
+// A thread that can end and start again.
 struct Restartable {
-  std::atomic<int> process{0};
   const char* name = nullptr;
   void (*run)() = nullptr;
   void (*wake)() = nullptr;
   std::atomic<bool> running{false};
 };
 constinit std::array<Restartable, 8> restartable;
+constinit std::atomic<size_t> restartable_count{0};
 constinit std::atomic<bool> must_end{false};
 
-template <class Visit>
-void for_each_restartable(Visit visit) {
-  for (Restartable& thread : restartable) {
-    if (thread.process.load() == sys::process_id()) visit(thread);
-  }
+std::span<Restartable> restartable_threads() {
+  return std::span(restartable).first(std::min(restartable_count.load(), restartable.size()));
 }
 
 void remember(const char* name, void (*run)(), void (*wake)()) {
-  for (Restartable& thread : restartable) {
-    if (thread.process.exchange(sys::process_id()) == sys::process_id()) continue;
-    thread.name = name;
-    thread.run = run;
-    thread.wake = wake;
-    thread.running.store(true);
-    return;
-  }
+  const size_t index = restartable_count++;
+  if (index >= restartable.size()) return;
+  restartable[index].name = name;
+  restartable[index].run = run;
+  restartable[index].wake = wake;
+  restartable[index].running.store(true);
 }
 
 void* enter(void* argument) {
@@ -51,9 +48,9 @@ void* enter(void* argument) {
   run();
   --background_threads;
   if (!must_end.load()) return nullptr;
-  for_each_restartable([&](Restartable& thread) {
+  for (Restartable& thread : restartable_threads()) {
     if (thread.run == run) thread.running.store(false);
-  });
+  }
   return nullptr;
 }
 
@@ -77,20 +74,28 @@ bool start_background_thread(const char* name, void (*run)(), void (*wake)()) {
 
 bool background_threads_must_end() { return must_end.load(); }
 
-void end_background_threads() {
+// The wait has an end, because a thread may be inside a callback that wants a lock of our caller's.
+bool end_background_threads() {
   must_end.store(true);
-  for_each_restartable([](Restartable& thread) {
+  const bool ended = std::ranges::all_of(restartable_threads(), [](Restartable& thread) {
     thread.wake();
-    sys::poll_until(sys::kNever, [&] { return !thread.running.load(); });
+    return sys::poll_until(5 * sys::kSecond, [&] { return !thread.running.load(); });
   });
   must_end.store(false);
+  return ended;
 }
 
 void restart_background_threads() {
-  for_each_restartable([](Restartable& thread) {
+  for (Restartable& thread : restartable_threads()) {
+    if (thread.running.load()) continue;
     thread.running.store(start_background_thread(thread.name, thread.run));
     thread.wake();  // for work that came meanwhile
-  });
+  }
+}
+
+void forget_background_threads() {
+  background_threads.store(0);
+  restartable_count.store(0);
 }
 
 }  // namespace pinwatch

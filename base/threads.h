@@ -14,8 +14,11 @@ bool start_background_thread(const char* name, void (*run)(), void (*wake)() = n
 bool background_threads_must_end();
 
 // For the threads that have a `wake`. The caller must be the program's only thread.
-void end_background_threads();
+bool end_background_threads();
 void restart_background_threads();
+
+// In the child of a fork.
+void forget_background_threads();
 
 // How many of those are running. It is never too high.
 extern std::atomic<int> background_threads;

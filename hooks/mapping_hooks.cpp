@@ -1,9 +1,8 @@
-// The libc functions that change mappings or files, and those that our threads or our userfaultfd
-// could be in the way of.
+// The libc functions that change mappings or files, and ioctl, which can give a mapping a
+// userfaultfd.
 #include "hooks/mapping_hooks.h"
 
 #include <fcntl.h>
-#include <sched.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
@@ -15,8 +14,8 @@
 #include "base/export.h"
 #include "base/range.h"
 #include "hooks/calls.h"
+#include "hooks/forward.h"
 #include "hooks/symbols.h"
-#include "notifier/thread_stacks.h"
 
 namespace pinwatch::hooks {
 
@@ -25,15 +24,7 @@ constinit IoctlHook* adapter_ioctl = nullptr;
 
 namespace {
 
-// With no next definition it makes the system call itself.
-template <class Function, class... Arguments>
-long forward(Symbol symbol, long number, Arguments... arguments) {
-  if (auto* function = next<Function>(symbol)) return sys::word(function(arguments...));
-  return like_libc(sys::call(number, arguments...));
-}
-
 void* as_pointer(long result) { return pointer_to(static_cast<uintptr_t>(result)); }
-int as_int(long result) { return static_cast<int>(result); }
 
 [[gnu::noinline]] void* map_with_care(void* address, size_t length, int protection, int flags,
                                       int descriptor, off_t offset, Symbol symbol) noexcept {
@@ -220,17 +211,6 @@ PINWATCH_EXPORT int fallocate64(int descriptor, int mode, off64_t offset, off64_
   return allocate("fallocate64", descriptor, mode, offset, length);
 }
 
-PINWATCH_EXPORT int pthread_create(pthread_t* thread, const pthread_attr_t* attributes,
-                                   void* (*routine)(void*), void* argument) noexcept {
-  return notifier::create_thread(next<notifier::CreateThread>("pthread_create"), thread, attributes,
-                                 routine, argument);
-}
-
-PINWATCH_EXPORT int thrd_create(thrd_t* thread, thrd_start_t routine, void* argument) {
-  return notifier::create_c11_thread(next<decltype(thrd_create)>("thrd_create"), thread, routine,
-                                     argument);
-}
-
 PINWATCH_EXPORT int mprotect(void* address, size_t length, int protection) noexcept {
   return as_int(on_mprotect(address_of(address), length, protection, [&] {
     return forward<decltype(mprotect)>("mprotect", SYS_mprotect, address, length, protection);
@@ -251,16 +231,6 @@ PINWATCH_EXPORT int mprotect(void* address, size_t length, int protection) noexc
   };
   return as_int(adapter_ioctl != nullptr ? adapter_ioctl(descriptor, request, argument, call)
                                          : call());
-}
-
-PINWATCH_EXPORT int unshare(int flags) noexcept {
-  return as_int(on_namespace_change(
-      [&] { return forward<decltype(unshare)>("unshare", SYS_unshare, flags); }));
-}
-
-PINWATCH_EXPORT int setns(int descriptor, int kind) noexcept {
-  return as_int(on_namespace_change(
-      [&] { return forward<decltype(setns)>("setns", SYS_setns, descriptor, kind); }));
 }
 
 }  // extern "C"

@@ -37,7 +37,7 @@ void note_main_thread() {
   static constinit pthread_key_t key = 0;
   static constinit bool has_key = false;
   facts.store(0);
-  background_threads.store(0);
+  forget_background_threads();
   has_key = has_key || pthread_key_create(&key, [](void*) { learn(kMainHasEnded); }) == 0;
   if (has_key && sys::thread_id() == sys::process_id()) pthread_setspecific(key, &key);
 }

@@ -31,7 +31,7 @@ bool has_only_our_threads() {
 SingleThread::SingleThread() : ended_(has_only_our_threads()), had_reader_(kernel::alive()) {
   if (!ended_) return;
   const SavedErrno saved;
-  end_background_threads();
+  if (!end_background_threads()) return;
   wait_until_left_with(background_threads.load());
   kernel::end();
   wait_until_left_with(0);
@@ -40,7 +40,7 @@ SingleThread::SingleThread() : ended_(has_only_our_threads()), had_reader_(kerne
 SingleThread::~SingleThread() {
   if (!ended_) return;
   const SavedErrno saved;
-  if (had_reader_) kernel::start();
+  if (had_reader_ && !kernel::alive()) kernel::start();
   restart_background_threads();
 }
 

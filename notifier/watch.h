@@ -110,7 +110,7 @@ class PINWATCH_EXPORT Watch : public IntervalNode<Watch> {
   Bits::Word small_doubt_{0};
   bool named_ = false;      // it can change with no kernel event
   bool had_holes_ = false;  // when it was armed
-  bool widened_ = false;  // it has pages that its owner did not ask for
+  bool widened_ = false;    // it has pages that its owner did not ask for
   Sharing sharing_;
   std::array<std::byte, 8> padding_{};  // puts the state at the start of a cache line
   uint64_t file_offset_ = 0;

@@ -89,8 +89,8 @@ Range without_growing_end(const Survey& memory, Range pages) {
     is_new = !registered.all().contains(all);
   });
   if (below.empty() || !is_new) return all;
-  const bool in_arena = below.start <= round_down(all.start, kArenaHeap) &&
-                        !Survey::of(Range::clamped(all.end, page_size())).is_anonymous();
+  const bool in_arena = below.start == round_down(all.start, kArenaHeap) &&
+                        Survey::of(Range::clamped(all.end, page_size())).foreign;
   const auto end_of_break = round_up(static_cast<uintptr_t>(sys::call(SYS_brk, 0)), page_size());
   if (!in_arena && all.end != end_of_break) return all;
   return ++process.heap_pieces > kToleratedHeapPieces && shorter.contains(pages) ? shorter : all;

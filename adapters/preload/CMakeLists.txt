@@ -1,8 +1,8 @@
 # It has hooks of its own, because the loader puts the dependencies of a preloaded library after
 # libc. They announce to the one notifier in libpinwatch.so.
 add_library(pinwatch-preload SHARED
-  blindness.cpp files.cpp guard.cpp io_uring.cpp libfabric.cpp posts.cpp queues.cpp registrations.cpp
-  ucx.cpp ucx_library.cpp verbs.cpp
+  backing.cpp blindness.cpp files.cpp guard.cpp io_uring.cpp libfabric.cpp posts.cpp queues.cpp
+  registrations.cpp ucx.cpp ucx_library.cpp verbs.cpp
   ../ummunotify/device.cpp)
 target_link_libraries(pinwatch-preload PRIVATE pinwatch pinwatch_base pinwatch_hooks)
 set_target_properties(pinwatch-preload PROPERTIES INSTALL_RPATH $ORIGIN)

@@ -4,20 +4,18 @@
 
 #include <mutex>
 
+#include "adapters/preload/backing.h"
 #include "adapters/preload/guard.h"
 #include "adapters/preload/out_of_memory.h"
 #include "adapters/preload/posts.h"
-#include "adapters/preload/queues.h"
 #include "adapters/preload/settings.h"
 #include "base/arena.h"
 #include "base/index.h"
 #include "base/lock.h"
 #include "base/saved_errno.h"
 #include "base/threads.h"
-#include "cache/fork_protection.h"
 #include "cache/janitor.h"
 #include "cache/libibverbs.h"
-#include "cache/pin_budget.h"
 #include "cache/region.h"
 #include "notifier/companions.h"
 #include "notifier/notifier.h"
@@ -28,46 +26,7 @@ namespace {
 
 namespace janitor = cache::janitor;
 
-constexpr unsigned kRemote =
-    IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
-constexpr unsigned kCacheable = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING;
-
-using Protect = notifier::Settings::Protect;
-
-bool is_cacheable(const MemoryRequest& request) {
-  // libibverbs refuses remote write without local write, where the cache would add it.
-  const bool lingers =
-      settings().linger && cache::rights::with_implied(request.access) == request.access;
-  // To check its uses, each registration needs a key of its own.
-  return settings().protect != Protect::kReport && !settings().check_keys &&
-         (request.access & ~(kCacheable | (lingers ? kRemote : 0))) == 0 &&
-         request.iova == address_of(request.address);
-}
-
-// A window is bound through the provider's own struct, so the program must hold that.
-bool is_revocable(const MemoryRequest& request) {
-  return settings().protect != Protect::kReport && (request.access & kRemote) != 0 &&
-         (request.access & (IBV_ACCESS_MW_BIND | IBV_ACCESS_ON_DEMAND)) == 0;
-}
-
 Range key_of(const void* pointer) { return Range::clamped(address_of(pointer), 1); }
-
-// What backs a region: a lease, or a registration of its own. With neither it has been revoked.
-struct Backing {
-  pinwatch_lease lease{};
-  ibv_mr* own = nullptr;
-  bool paged = false;  // though the program did not ask for that
-  size_t surplus = 0;  // its part of State::surplus_bytes
-
-  void end_lease();
-
-  int end() {
-    end_lease();
-    const int error = own != nullptr ? -libibverbs::dereg_mr.get()(own) : 0;
-    if (error == 0) own = nullptr;
-    return error;
-  }
-};
 
 struct ByKey;
 
@@ -89,26 +48,16 @@ struct Registration final : Guard, IntervalNode<Registration>, IntervalNode<ByKe
   void all_gone() override;
 };
 
-struct Domain : IntervalNode<Domain> {
-  ibv_context* device = nullptr;
-  pinwatch_cache* cache = nullptr;
-  size_t memlock = 0;  // the limit that is enforced, or SIZE_MAX
-  Domain* next_spare = nullptr;
-};
-
 struct State {
   // No hook takes it. It is held around a revocation, so whoever gets it knows that none is half
   // done.
   Lock lock;
   IntervalTree<Registration> registrations;  // by the pointer that the program holds
   Index<Registration, ByKey> checked;        // by lkey
-  IntervalTree<Domain> domains;
   Pool<Registration> spare_registrations{};
-  Pool<Domain> spare_domains{};
   std::atomic<Registration*> doomed{nullptr};
   std::atomic<size_t> unrevoked{0};  // doomed, or being revoked
   std::atomic<bool> has_revoker{false};
-  std::atomic<size_t> surplus_bytes{0};  // see lease_within_limit()
 };
 constinit ForkWiped<State> state;
 
@@ -118,11 +67,6 @@ constinit Arena arena(Arena::InChild::kInherited);
 [[gnu::constructor]] void load() { state.arm_wipe(); }
 
 PINWATCH_THREAD_LOCAL bool doomed_one = false;
-
-void Backing::end_lease() {
-  pinwatch_release(&lease);
-  if (surplus != 0) state.surplus_bytes -= std::exchange(surplus, 0);
-}
 
 void Registration::all_gone() {
   doomed_one = true;
@@ -139,10 +83,7 @@ void revoke_doomed() {
        doomed = doomed->next_doomed) {
     const bool leased = doomed->backing.own == nullptr;
     doomed->backing.end();
-    if (const Domain* domain =
-            leased ? state.domains.first(key_of(doomed->request.domain)) : nullptr) {
-      pinwatch_fence(domain->cache);
-    }
+    if (leased) fence_cache_of(doomed->request.domain);
     state.unrevoked.fetch_sub(1);
   }
 }
@@ -173,91 +114,6 @@ bool start_revoker() {
   const std::lock_guard guard(state.lock);
   if (!state.has_revoker.load()) state.has_revoker.store(janitor::add(revoker));
   return state.has_revoker.load();
-}
-
-// It stays as long as the protection domain does. Null if no cache can be opened.
-const Domain* domain_of(ibv_pd* pd) {
-  // These two take the loader's lock, which a caller of ours may hold.
-  if (libibverbs::reg_mr.get() == nullptr || !notifier_runs()) return nullptr;
-  const std::lock_guard guard(state.lock);
-  if (const Domain* known = state.domains.first(key_of(pd))) return known;
-  Domain* domain = state.spare_domains.take(arena);
-  if (domain == nullptr) return nullptr;
-  pinwatch_cache_options options{};
-  options.size = sizeof(options);
-  options.odp = PINWATCH_ODP_OFF;  // we cannot know which transports the program uses
-  options.max_pinned_bytes = settings().max_pinned_bytes;
-  domain->memlock = cache::pin_budget::enforced_memlock();
-  if (domain->memlock != SIZE_MAX) options.flags = PINWATCH_NO_MERGING;
-  if (pinwatch_cache_open_verbs(pd, &options, &domain->cache) != 0) {
-    state.spare_domains.give_back(domain);
-    return nullptr;
-  }
-  domain->key = key_of(pd);
-  domain->device = pd->context;
-  state.domains.insert(*domain);
-  follow_queues_of(*pd->context);
-  return domain;
-}
-
-// Under the lock.
-int close(Domain& domain) {
-  if (const int error = pinwatch_cache_close(domain.cache)) return error;
-  state.domains.remove(domain);
-  state.spare_domains.give_back(&domain);
-  return 0;
-}
-
-int register_own(const MemoryRequest& request, ibv_mr*& region) {
-  return janitor::retry_with_eviction(janitor::Eviction(request.length), [&] {
-    return libibverbs::register_memory(request.domain, request.address, request.length,
-                                       request.iova, request.access, region);
-  });
-}
-
-// Paging would accept memory that pinning refuses, and fail only at the transfer.
-bool can_page(const MemoryRequest& request) {
-  const std::optional<Range> bytes = Range::checked(request.address, request.length);
-  const auto memory = bytes ? notifier::Survey::of(bytes->pages()) : notifier::Survey{};
-  const std::optional<uint64_t> transports = transports_in_use();
-  return transports && memory.all_mapped && !memory.unknown && !memory.foreign &&
-         !(memory.read_only && (request.access & IBV_ACCESS_LOCAL_WRITE) != 0) &&
-         libibverbs::can_page(libibverbs::attributes_of(request.domain->context), *transports,
-                              request.access);
-}
-
-// A small buffer that lies in a large cached region keeps all of that pinned for as long as the
-// program holds it. Under a limit, such surplus pins may take a sixty-fourth of it in all.
-bool lease_within_limit(const Domain& domain, const MemoryRequest& request, Backing& backing) {
-  if (pinwatch_acquire(domain.cache, request.address, request.length, request.access,
-                       &backing.lease) != 0) {
-    return false;
-  }
-  if (domain.memlock == SIZE_MAX) return true;
-  const Range asked = Range::clamped(address_of(request.address), request.length).pages();
-  backing.surplus =
-      static_cast<const cache::Region*>(backing.lease.region)->pinned_bytes() - asked.size();
-  if (backing.surplus == 0 || (state.surplus_bytes += backing.surplus) <= domain.memlock / 64) {
-    return true;
-  }
-  backing.end_lease();
-  return false;
-}
-
-// Whatever the cache refuses goes to the library, so that the program gets the library's answer.
-int back(const MemoryRequest& request, Backing& backing) {
-  if (settings().protect == Protect::kOdp && is_revocable(request) && can_page(request)) {
-    MemoryRequest paged = request;
-    paged.access |= IBV_ACCESS_ON_DEMAND;
-    backing.paged = register_own(paged, backing.own) == 0;
-    if (backing.paged) return 0;
-  }
-  // With fork protection, only a real deregistration gives the pages back to children.
-  const Domain* domain = is_cacheable(request) && !cache::fork_protection::is_on()
-                             ? domain_of(request.domain)
-                             : nullptr;
-  if (domain != nullptr && lease_within_limit(*domain, request, backing)) return 0;
-  return register_own(request, backing.own);
 }
 
 void activate(Registration& registration, const MemoryRequest& request, const Backing& backing,
@@ -448,8 +304,7 @@ int close_domain(ibv_pd* domain) {
   notifier::settle();
   const std::lock_guard guard(state.lock);
   revoke_doomed();
-  Domain* known = state.domains.first(key_of(domain));
-  return known != nullptr ? close(*known) : 0;
+  return close_cache_of(domain);
 }
 
 // A program may close a device with its regions still registered. Nothing may use them after that.
@@ -466,10 +321,7 @@ void close_device(ibv_context* device) {
     state.registrations.remove(*registration);
     state.spare_registrations.give_back(registration);
   }
-  while (Domain* domain = state.domains.find(
-             Range::everything(), [&](const Domain& other) { return other.device == device; })) {
-    if (close(*domain) != 0) state.domains.remove(*domain);
-  }
+  close_caches_of(device);
 }
 
 }  // namespace pinwatch::preload

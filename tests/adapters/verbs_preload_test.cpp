@@ -45,7 +45,9 @@ class VerbsPreload : public testing::Test {
 TEST_F(VerbsPreload, IdlePinsGiveWayToEachCallThatPins) {
   SKIP_WITHOUT_ROOT();
   const std::vector<std::function<bool(ibv_pd*)>> calls{
-      [](ibv_pd* domain) { return ibv_create_cq(domain->context, kEntriesOf4MiB, nullptr, nullptr, 0); },
+      [](ibv_pd* domain) {
+        return ibv_create_cq(domain->context, kEntriesOf4MiB, nullptr, nullptr, 0);
+      },
       [](ibv_pd*) { return ibv_resize_cq(nullptr, kEntriesOf4MiB) == 0; },
       [](ibv_pd* domain) {
         ibv_cq_init_attr_ex shape{};
@@ -70,9 +72,12 @@ TEST_F(VerbsPreload, IdlePinsGiveWayToEachCallThatPins) {
       [](ibv_pd*) {
         io_uring ring{};
         const iovec buffer{map(nullptr, 4 * kMiB), 4 * kMiB};
-        return io_uring_queue_init(1, &ring, 0) == 0 && io_uring_register_buffers(&ring, &buffer, 1) == 0;
+        return io_uring_queue_init(1, &ring, 0) == 0 &&
+               io_uring_register_buffers(&ring, &buffer, 1) == 0;
       },
-      [](ibv_pd*) { return reg(pinning_verbs::open_domain(), map(nullptr, 4 * kMiB), 4 * kMiB) != nullptr; }};
+      [](ibv_pd*) {
+        return reg(pinning_verbs::open_domain(), map(nullptr, 4 * kMiB), 4 * kMiB) != nullptr;
+      }};
   for (const auto& call : calls) {
     with_8_mib_to_lock([&](ibv_pd* domain) {
       const uint32_t key = reg(domain, pages.at(), pages.bytes())->lkey;
@@ -120,7 +125,8 @@ TEST_F(VerbsPreload, UnmappingOneAliasOfSharedMemoryRevokesNoKey) {
     const Pages one(1, MAP_SHARED, file.get());
     const Pages other(1, MAP_SHARED, file.get());
     const Pages own(1);
-    const std::array regions{reg(domain, one.at(), kPage, kRemote), reg(domain, other.at(), kPage, kRemote),
+    const std::array regions{reg(domain, one.at(), kPage, kRemote),
+                             reg(domain, other.at(), kPage, kRemote),
                              reg(domain, own.at(), kPage, kRemote)};
     munmap(one.at(), kPage);
     munmap(own.at(), kPage);
@@ -137,7 +143,9 @@ TEST_F(VerbsPreload, ReregistrationOfACachedRegionHasTheDevicesAnswer) {
     *pages.at(1) = 'b';
     const Region region = reg(domain, pages.at(), kPage);
     const uint32_t key = region->lkey;
-    const auto move = [&](int flags) { return ibv_rereg_mr(region.get(), flags, nullptr, pages.at(1), kPage, 0); };
+    const auto move = [&](int flags) {
+      return ibv_rereg_mr(region.get(), flags, nullptr, pages.at(1), kPage, 0);
+    };
     EXPECT_EQ(move(IBV_REREG_MR_CHANGE_TRANSLATION), IBV_REREG_MR_ERR_CMD);
     EXPECT_EQ(errno, EOPNOTSUPP);
     EXPECT_EQ(move(1 << 20), IBV_REREG_MR_ERR_INPUT);
@@ -159,15 +167,21 @@ TEST_F(VerbsPreload, ARevokedRegionCanBeGivenNewMemory) {
     munmap(pages.at(), kPage);
     ASSERT_TRUE(eventually([&] { return !pinning_verbs::is_registered(region->lkey); }));
     *pages.at(1) = 'b';
-    ASSERT_EQ(ibv_rereg_mr(region.get(), IBV_REREG_MR_CHANGE_TRANSLATION, nullptr, pages.at(1), kPage, 0), 0);
+    ASSERT_EQ(
+        ibv_rereg_mr(region.get(), IBV_REREG_MR_CHANGE_TRANSLATION, nullptr, pages.at(1), kPage, 0),
+        0);
     EXPECT_EQ(pinning_verbs::read(pages.at(1), 1, region->lkey), "b");
   });
 }
 
 TEST_F(VerbsPreload, OdpIsUsedOnlyWhileEveryTransportInUseHasIt) {
   ibv_srq shared_queue{};
-  for (const auto& [type, queue, is_paged] : std::initializer_list<std::tuple<ibv_qp_type, ibv_srq*, size_t>>{
-           {IBV_QPT_RC, nullptr, 1}, {IBV_QPT_RC, &shared_queue, 0}, {IBV_QPT_UC, nullptr, 0}, {IBV_QPT_DRIVER, nullptr, 0}}) {
+  for (const auto& [type, queue, is_paged] :
+       std::initializer_list<std::tuple<ibv_qp_type, ibv_srq*, size_t>>{
+           {IBV_QPT_RC, nullptr, 1},
+           {IBV_QPT_RC, &shared_queue, 0},
+           {IBV_QPT_UC, nullptr, 0},
+           {IBV_QPT_DRIVER, nullptr, 0}}) {
     ibv_qp_init_attr shape{};
     shape.qp_type = type;
     shape.srq = queue;

@@ -13,14 +13,17 @@ namespace {
 class KeysBySize {
  public:
   KeysBySize() {
-    const pinwatch_backend backend{
-        sizeof(backend),
-        this,
-        [](void* self, pinwatch_region* region) { return static_cast<KeysBySize*>(self)->take(*region); },
-        [](void* self, const pinwatch_region* region) { return static_cast<KeysBySize*>(self)->give(*region); },
-        nullptr,
-        nullptr,
-        0};
+    const pinwatch_backend backend{sizeof(backend),
+                                   this,
+                                   [](void* self, pinwatch_region* region) {
+                                     return static_cast<KeysBySize*>(self)->take(*region);
+                                   },
+                                   [](void* self, const pinwatch_region* region) {
+                                     return static_cast<KeysBySize*>(self)->give(*region);
+                                   },
+                                   nullptr,
+                                   nullptr,
+                                   0};
     must(pinwatch_cache_open(&backend, nullptr, &cache) == 0, "pinwatch_cache_open");
   }
   ~KeysBySize() {
@@ -90,7 +93,8 @@ TEST(Mlx5, ParkedKeysGiveWayToARegistrationThatNeedsTheirMemory) {
 }
 
 TEST(OdpTransports, AReceiveThroughASharedQueueNeedsItsOwnCapability) {
-  constexpr uint32_t kPlain = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ;
+  constexpr uint32_t kPlain =
+      IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ;
   ibv_device_attr_ex device{};
   device.odp_caps.general_caps = IBV_ODP_SUPPORT;
   for (const uint32_t shared : {0U, uint32_t{IBV_ODP_SUPPORT_SRQ_RECV}}) {

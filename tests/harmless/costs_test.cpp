@@ -1,7 +1,7 @@
 // A cache registers and pins no more than it must: merging, eviction, and the shared budget.
 #include <fcntl.h>
-#include <sys/vfs.h>
 #include <linux/magic.h>
+#include <sys/vfs.h>
 
 #include <numeric>
 #include <random>
@@ -32,7 +32,8 @@ TEST(Merging, RegistersASmallMultipleOfWhatIsAskedForInAnyOrder) {
        [](Order& order) { std::ranges::stable_partition(order, [](size_t n) { return n % 2; }); }},
       {"from the middle outwards", [](Order& order) {
          const auto middle = static_cast<long>(order.size() / 2);
-         std::ranges::sort(order, {}, [&](size_t n) { return std::abs(static_cast<long>(n) - middle); });
+         std::ranges::sort(order, {},
+                           [&](size_t n) { return std::abs(static_cast<long>(n) - middle); });
        }}};
   for (const auto& [name, arrange] : orders) {
     for (const size_t piece : {5000, 32000, 500000}) {

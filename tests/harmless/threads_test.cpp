@@ -29,7 +29,8 @@ int status_of_child(void (*body)()) {
   static ucontext_t context;
   getcontext(&context);
   context.uc_stack = {.ss_sp = stack.data(), .ss_flags = 0, .ss_size = stack.size()};
-  makecontext(&context, [] { pthread_exit(nullptr); }, 0);
+  makecontext(
+      &context, [] { pthread_exit(nullptr); }, 0);
   setcontext(&context);
   std::abort();
 }

@@ -14,9 +14,13 @@ int call_through_data(void* address, size_t length) {
 
 int call_truncate(int file, off_t length) { return ftruncate(file, length); }
 
-void* call_dlsym(void* handle, const char* name, void** found) { return *found = dlsym(handle, name); }
+void* call_dlsym(void* handle, const char* name, void** found) {
+  return *found = dlsym(handle, name);
+}
 
-void* call_dlopen(const char* file, int flags, void** handle) { return *handle = dlopen(file, flags); }
+void* call_dlopen(const char* file, int flags, void** handle) {
+  return *handle = dlopen(file, flags);
+}
 
 int pointers_agree(void) { return stored_advise == madvise; }
 

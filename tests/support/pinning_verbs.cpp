@@ -21,7 +21,8 @@ class Device {
     table.nr = static_cast<uint32_t>(free_slots_.size());
     table.flags = IORING_RSRC_REGISTER_SPARSE;
     must(sys::call(SYS_io_uring_register, ring_.descriptor(), IORING_REGISTER_BUFFERS2, &table,
-                   sizeof(table)) == 0, "making the buffer table");
+                   sizeof(table)) == 0,
+         "making the buffer table");
     std::iota(free_slots_.begin(), free_slots_.end(), 0);
   }
 
@@ -122,13 +123,19 @@ ibv_context* ibv_open_device(ibv_device* /*device*/) {
   table->sz = sizeof(*table);
   table->context.abi_compat = __VERBS_ABI_IS_EXTENDED;
   table->query_device_ex = query;
-  table->create_cq_ex = [](ibv_context*, ibv_cq_init_attr_ex* shape) { return make_queue<ibv_cq_ex>(shape->cqe); };
-  table->create_qp_ex = [](ibv_context*, ibv_qp_init_attr_ex* shape) { return make_queue<ibv_qp>(shape->cap.max_send_wr); };
+  table->create_cq_ex = [](ibv_context*, ibv_cq_init_attr_ex* shape) {
+    return make_queue<ibv_cq_ex>(shape->cqe);
+  };
+  table->create_qp_ex = [](ibv_context*, ibv_qp_init_attr_ex* shape) {
+    return make_queue<ibv_qp>(shape->cap.max_send_wr);
+  };
   return &table->context;
 }
 
-ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uint64_t /*iova*/, unsigned access) {
-  if (length == 0 || (access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE)) == IBV_ACCESS_REMOTE_WRITE) {
+ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uint64_t /*iova*/,
+                         unsigned access) {
+  if (length == 0 ||
+      (access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_LOCAL_WRITE)) == IBV_ACCESS_REMOTE_WRITE) {
     errno = EINVAL;
     return nullptr;
   }
@@ -161,7 +168,8 @@ int ibv_dereg_mr(ibv_mr* mr) {
   return 0;
 }
 
-ibv_cq* ibv_create_cq(ibv_context* /*context*/, int cqe, void* /*cq_context*/, ibv_comp_channel* /*channel*/, int /*comp_vector*/) {
+ibv_cq* ibv_create_cq(ibv_context* /*context*/, int cqe, void* /*cq_context*/,
+                      ibv_comp_channel* /*channel*/, int /*comp_vector*/) {
   return make_queue<ibv_cq>(static_cast<size_t>(cqe));
 }
 

@@ -1,0 +1,184 @@
+#include "adapters/preload/backing.h"
+
+#include <mutex>
+
+#include "adapters/preload/guard.h"
+#include "adapters/preload/queues.h"
+#include "adapters/preload/settings.h"
+#include "base/arena.h"
+#include "base/index.h"
+#include "base/lock.h"
+#include "cache/fork_protection.h"
+#include "cache/janitor.h"
+#include "cache/libibverbs.h"
+#include "cache/pin_budget.h"
+#include "cache/region.h"
+#include "notifier/survey.h"
+
+namespace pinwatch::preload {
+namespace {
+
+namespace janitor = cache::janitor;
+
+constexpr unsigned kRemote =
+    IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
+constexpr unsigned kCacheable = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING;
+
+using Protect = notifier::Settings::Protect;
+
+bool is_cacheable(const MemoryRequest& request) {
+  // libibverbs refuses remote write without local write, where the cache would add it.
+  const bool lingers =
+      settings().linger && cache::rights::with_implied(request.access) == request.access;
+  // To check its uses, each registration needs a key of its own.
+  return settings().protect != Protect::kReport && !settings().check_keys &&
+         (request.access & ~(kCacheable | (lingers ? kRemote : 0))) == 0 &&
+         request.iova == address_of(request.address);
+}
+
+struct Domain : IntervalNode<Domain> {
+  const ibv_context* device = nullptr;
+  pinwatch_cache* cache = nullptr;
+  size_t memlock = 0;  // the limit that is enforced, or SIZE_MAX
+  Domain* next_spare = nullptr;
+};
+
+struct State {
+  Lock lock;  // no hook takes it; it comes after the lock of registrations.cpp
+  Arena arena;
+  Index<Domain> domains;
+  Pool<Domain> spare_domains{};
+  std::atomic<size_t> surplus_bytes{0};
+};
+constinit ForkWiped<State> state;
+
+[[gnu::constructor]] void load() { state.arm_wipe(); }
+
+Domain* find(const ibv_pd* pd) {
+  const std::lock_guard guard(state.lock);
+  return state.domains.find(address_of(pd));
+}
+
+// It stays as long as the protection domain does. Null if no cache can be opened.
+const Domain* find_or_open(ibv_pd* pd) {
+  // These two take the loader's lock, which a caller of ours may hold.
+  if (libibverbs::reg_mr.get() == nullptr || !notifier_runs()) return nullptr;
+  const std::lock_guard guard(state.lock);
+  if (const Domain* known = state.domains.find(address_of(pd))) return known;
+  Domain* domain = state.spare_domains.take(state.arena);
+  if (domain == nullptr) return nullptr;
+  pinwatch_cache_options options{};
+  options.size = sizeof(options);
+  options.odp = PINWATCH_ODP_OFF;  // we cannot know which transports the program will use
+  options.max_pinned_bytes = settings().max_pinned_bytes;
+  domain->memlock = cache::pin_budget::enforced_memlock();
+  if (domain->memlock != SIZE_MAX) options.flags = PINWATCH_NO_MERGING;
+  if (pinwatch_cache_open_verbs(pd, &options, &domain->cache) != 0) {
+    state.spare_domains.give_back(domain);
+    return nullptr;
+  }
+  domain->device = pd->context;
+  state.domains.insert(*domain, address_of(pd));
+  follow_queues_of(*pd->context);
+  return domain;
+}
+
+// Under the lock.
+int close(Domain& domain) {
+  if (const int error = pinwatch_cache_close(domain.cache)) return error;
+  state.domains.remove(domain);
+  state.spare_domains.give_back(&domain);
+  return 0;
+}
+
+// Paging would accept memory that pinning refuses, and fail only at the transfer.
+bool can_page(const MemoryRequest& request) {
+  const std::optional<Range> bytes = Range::checked(request.address, request.length);
+  const auto memory = bytes ? notifier::Survey::of(bytes->pages()) : notifier::Survey{};
+  const std::optional<uint64_t> transports = transports_in_use();
+  return transports && memory.all_mapped && !memory.unknown && !memory.foreign &&
+         !(memory.read_only && (request.access & IBV_ACCESS_LOCAL_WRITE) != 0) &&
+         libibverbs::can_page(libibverbs::attributes_of(request.domain->context), *transports,
+                              request.access);
+}
+
+// A small buffer that lies in a large cached region keeps all of that pinned for as long as the
+// program holds it. Under a limit, such surplus pins may take a sixty-fourth of it in all.
+bool lease_within_limit(const Domain& domain, const MemoryRequest& request, Backing& backing) {
+  if (pinwatch_acquire(domain.cache, request.address, request.length, request.access,
+                       &backing.lease) != 0) {
+    return false;
+  }
+  if (domain.memlock == SIZE_MAX) return true;
+  const Range asked = Range::clamped(address_of(request.address), request.length).pages();
+  backing.surplus =
+      static_cast<const cache::Region*>(backing.lease.region)->pinned_bytes() - asked.size();
+  if (backing.surplus == 0 || (state.surplus_bytes += backing.surplus) <= domain.memlock / 64) {
+    return true;
+  }
+  backing.end_lease();
+  return false;
+}
+
+}  // namespace
+
+void Backing::end_lease() {
+  pinwatch_release(&lease);
+  if (surplus != 0) state.surplus_bytes -= std::exchange(surplus, 0);
+}
+
+int Backing::end() {
+  end_lease();
+  const int error = own != nullptr ? -libibverbs::dereg_mr.get()(own) : 0;
+  if (error == 0) own = nullptr;
+  return error;
+}
+
+// A window is bound through the provider's own struct, so the program must hold that.
+bool is_revocable(const MemoryRequest& request) {
+  return settings().protect != Protect::kReport && (request.access & kRemote) != 0 &&
+         (request.access & (IBV_ACCESS_MW_BIND | IBV_ACCESS_ON_DEMAND)) == 0;
+}
+
+int register_own(const MemoryRequest& request, ibv_mr*& region) {
+  return janitor::retry_with_eviction(janitor::Eviction(request.length), [&] {
+    return libibverbs::register_memory(request.domain, request.address, request.length,
+                                       request.iova, request.access, region);
+  });
+}
+
+// Whatever the cache refuses goes to the library, so that the program gets the library's answer.
+int back(const MemoryRequest& request, Backing& backing) {
+  if (settings().protect == Protect::kOdp && is_revocable(request) && can_page(request)) {
+    MemoryRequest paged = request;
+    paged.access |= IBV_ACCESS_ON_DEMAND;
+    backing.paged = register_own(paged, backing.own) == 0;
+    if (backing.paged) return 0;
+  }
+  // With fork protection, only a real deregistration gives the pages back to children.
+  const Domain* domain = is_cacheable(request) && !cache::fork_protection::is_on()
+                             ? find_or_open(request.domain)
+                             : nullptr;
+  if (domain != nullptr && lease_within_limit(*domain, request, backing)) return 0;
+  return register_own(request, backing.own);
+}
+
+void fence_cache_of(const ibv_pd* domain) {
+  if (const Domain* known = find(domain)) pinwatch_fence(known->cache);
+}
+
+int close_cache_of(const ibv_pd* domain) {
+  const std::lock_guard guard(state.lock);
+  Domain* known = state.domains.find(address_of(domain));
+  return known != nullptr ? close(*known) : 0;
+}
+
+void close_caches_of(const ibv_context* device) {
+  const std::lock_guard guard(state.lock);
+  const auto is_of_device = [&](const Domain& domain) { return domain.device == device; };
+  while (Domain* domain = state.domains.find_if(is_of_device)) {
+    if (close(*domain) != 0) state.domains.remove(*domain);
+  }
+}
+
+}  // namespace pinwatch::preload
