@@ -46,7 +46,9 @@ class RangeSet {
   }
 
   // Whether a run overlaps `range` or lies right beside it.
-  [[nodiscard]] bool touches(Range range) const { return runs_.first(range.with_edges()); }
+  [[nodiscard]] bool touches(Range range) const {
+    return runs_.first(range.with_edges()) != nullptr;
+  }
 
  private:
   struct Run : IntervalNode<Run> {

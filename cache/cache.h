@@ -76,6 +76,7 @@ class Cache final : public janitor::Chore {
   // The same for a cache that was never used.
   void abandon();
   pinwatch_stats stats();
+  [[nodiscard]] bool follows_protection() const { return setup_.follows_protection; }
   [[nodiscard]] const Quarantine& quarantine() const { return keys_.quarantine(); }
 
   sys::Nanos tend() override;
@@ -192,7 +193,7 @@ class Cache final : public janitor::Chore {
   int sweep(std::unique_lock<Lock>& guard, const Sweep& how);
   int deregister(std::unique_lock<Lock>& guard, Batch& batch);
   void wait_for_batches(sys::Nanos patience);
-  void leave_budget(Region& region);
+  static void leave_budget(Region& region);
   void forget_registration(Region& region);
   [[nodiscard]] bool expires(const Region& region) const;
   void make_room(Region& incoming);

@@ -42,8 +42,9 @@ bool keeps_files_in_memory(uint64_t device) {
   char* line = nullptr;
   size_t room = 0;
   bool found = false;
-  while (!found && getline(&line, &room, mounts.get()) > 0)
+  while (!found && getline(&line, &room, mounts.get()) > 0) {
     found = is_mount_in_memory(line, device);
+  }
   std::free(line);
   if (!found) remembered.store(device, std::memory_order_relaxed);
   return found;

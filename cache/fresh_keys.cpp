@@ -91,8 +91,9 @@ bool FreshKeys::place_trial(const pinwatch_region& wanted, pinwatch_region& tria
 // Under the lock, or by the only user.
 void FreshKeys::drop_scratch() {
   for (size_t order = 0; order < scratch_.size(); ++order) {
-    if (scratch_[order] != nullptr)
+    if (scratch_[order] != nullptr) {
       unmap_private(std::exchange(scratch_[order], {}), size_t{1} << order);
+    }
   }
 }
 

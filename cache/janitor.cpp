@@ -148,8 +148,9 @@ bool is_this_thread() { return state.thread.load(std::memory_order_relaxed) == t
 void wait_for_a_round(sys::Nanos patience) {
   const uint64_t begun = state.rounds_begun.load();
   hurry();
-  if (!is_this_thread())
+  if (!is_this_thread()) {
     sys::poll_until(patience, [&] { return state.rounds_ended.load() > begun; });
+  }
 }
 
 bool enforce_pin_budget(size_t budget) {

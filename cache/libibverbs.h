@@ -30,7 +30,7 @@ inline constinit LazyFunction<decltype(ibv_qp_to_qp_ex)> qp_to_qp_ex{kLibrary, "
 // library for its fallback.
 inline ibv_device_attr_ex attributes_of(ibv_context* device) {
   ibv_device_attr_ex attributes{};
-  const verbs_context* extended = verbs_get_ctx_op(device, query_device_ex);
+  const verbs_context* extended = __extension__ verbs_get_ctx_op(device, query_device_ex);
   const bool known = extended != nullptr && extended->query_device_ex(device, nullptr, &attributes,
                                                                       sizeof(attributes)) == 0;
   return known ? attributes : ibv_device_attr_ex{};

@@ -262,8 +262,9 @@ void Cache::release_counted(Region& region) {
     file_by_age(region);
     if (region.transient && retire(region)) ++counts_.evictions;
     if (region.transient || !excess(leaving_, nullptr).empty()) sweep(guard, {});
-    if (setup_.shares_budget && pin_budget::used().load() > setup_.max_pinned_bytes)
+    if (setup_.shares_budget && pin_budget::used().load() > setup_.max_pinned_bytes) {
       janitor::wake();
+    }
   }
 }
 

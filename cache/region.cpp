@@ -10,6 +10,8 @@ bool Region::changed(const notifier::Change& /*change*/, bool first) {
   return first;
 }
 
+bool Region::follows_protection() const { return cache()->follows_protection(); }
+
 trace::Registration Region::describe() const {
   trace::Registration shown = for_the_trace();
   shown.in_use = counted_leases.load(std::memory_order_relaxed) != 0;

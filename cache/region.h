@@ -97,6 +97,7 @@ class Region final : public notifier::Watch,
  private:
   bool changed(const notifier::Change& change, bool first) override;
   [[nodiscard]] trace::Registration describe() const override;
+  [[nodiscard]] bool follows_protection() const override;
 };
 
 }  // namespace pinwatch::cache

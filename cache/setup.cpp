@@ -15,7 +15,8 @@ constexpr uint64_t kDefaultQuarantineMs = 10000;
 constexpr uint64_t kTransports = PINWATCH_TRANSPORT_RC | PINWATCH_TRANSPORT_UC |
                                  PINWATCH_TRANSPORT_UD | PINWATCH_TRANSPORT_XRC |
                                  PINWATCH_TRANSPORT_SRQ;
-constexpr uint64_t kFlags = PINWATCH_CACHE_DISK_FILES | PINWATCH_NO_MERGING;
+constexpr uint64_t kFlags =
+    PINWATCH_CACHE_DISK_FILES | PINWATCH_NO_MERGING | PINWATCH_FOLLOW_MPROTECT;
 
 }  // namespace
 
@@ -34,6 +35,7 @@ int Setup::read_options(const pinwatch_cache_options* theirs) {
   shares_budget = options.max_pinned_bytes == 0;
   pins_expire = pin_budget::memlock_is_finite();
   caches_disk_files = (options.flags & PINWATCH_CACHE_DISK_FILES) != 0;
+  follows_protection = (options.flags & PINWATCH_FOLLOW_MPROTECT) != 0;
   merges = (options.flags & PINWATCH_NO_MERGING) == 0;
   max_region_bytes = value_or(options.max_region_bytes, SIZE_MAX);
   alignment = std::max(options.alignment, page_size());

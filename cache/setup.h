@@ -26,6 +26,7 @@ struct Setup {
   bool pins_expire = false;    // idle_time holds for every pinned region
   bool caches_disk_files = false;
   bool merges = false;
+  bool follows_protection = false;
   pinwatch_odp odp = PINWATCH_ODP_FALLBACK;
   uint64_t odp_transports = 0;
   sys::Nanos quarantine = 0;

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <linux/ioctl.h>
 #include <linux/userfaultfd.h>
+#include <sched.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
 #include <sys/stat.h>
@@ -118,19 +119,37 @@ long on_mmap(uintptr_t address, size_t length, int protection, int flags, Call c
     const int shift = (flags >> MAP_HUGE_SHIFT) & MAP_HUGE_MASK;
     length = round_up(length, size_t{1} << (shift != 0 ? shift : 21));
   }
-  const long result = may_replace(flags)
-                          ? releasing(whole_pages(address, length), PINWATCH_REPLACED, call)
-                          : call();
+  if (!may_replace(flags)) {
+    const long result = call();
+    after_mmap(result, length, protection, flags);
+    return result;
+  }
+  const Range pages = whole_pages(address, length);
+  Release release(pages);
+  release.expect(pages, PINWATCH_REPLACED);
+  const long result = call();
+  if (result != kFailed) release.confirm(pages, PINWATCH_REPLACED);
+  // While the call is still announced, so that the janitor cannot unregister the old mapping on one
+  // side of the new pages and leave it registered on the other.
   after_mmap(result, length, protection, flags);
   return result;
 }
 
-long on_mprotect(uintptr_t address, size_t length, int protection, Call call) {
+long on_flag_change(uintptr_t address, size_t length, Call call) {
   const long result = call();
+  const Range pages = Range::clamped(address, length).pages();
+  if (result != kFailed && !pages.empty() && notifier::registered_mappings.may_touch(pages)) {
+    notifier::join_changed_pages(pages);
+  }
+  return result;
+}
+
+long on_mprotect(uintptr_t address, size_t length, int protection, Call call) {
+  const long result = on_flag_change(address, length, call);
   const Range pages = whole_pages(address, length);
-  if (result != kFailed && (protection & PROT_WRITE) != 0 && !pages.empty() &&
-      notifier::registered_mappings.may_touch(pages)) {
-    notifier::join_writable_pages(pages);
+  if (result != kFailed && (protection & PROT_WRITE) == 0 &&
+      notifier::watched_pages.overlaps(pages)) {
+    notifier::note_write_protection(pages);
   }
   return result;
 }
@@ -164,7 +183,7 @@ long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flag
 }
 
 long on_madvise(uintptr_t address, size_t length, int advice, Call call) {
-  if (keeps_pages(advice)) return call();
+  if (keeps_pages(advice)) return on_flag_change(address, length, call);
   const Range pages = whole_pages(address, length);
   const auto discard = [&] {
     if (advice != MADV_REMOVE) return call();
@@ -252,7 +271,7 @@ long on_ioctl(unsigned long request, const void* argument, Call call) {
   return result;
 }
 
-long on_namespace_change(Call call) {
+long on_setns(Call call) {
   const int previous_error = errno;
   const long result = call();
   if (result != kFailed || (errno != EINVAL && errno != EUSERS)) return result;
@@ -261,6 +280,21 @@ long on_namespace_change(Call call) {
   if (!alone.made_a_difference()) return result;
   errno = previous_error;
   return call();
+}
+
+// Our threads would keep the old descriptor table, and so hold open what the program closes.
+long on_unshare(int flags, Call call) {
+  const long result = on_setns(call);
+  if (result != kFailed && (flags & CLONE_FILES) != 0) notifier::renew_threads();
+  return result;
+}
+
+// Capabilities belong to one thread. glibc aborts if a later setgid succeeds in the caller and
+// fails in one of ours.
+long on_capset(Call call) {
+  const long result = call();
+  if (result != kFailed) notifier::renew_threads();
+  return result;
 }
 
 long on_truncate(const char* path, off_t length, Call call) {

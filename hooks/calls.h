@@ -85,6 +85,8 @@ inline bool may_replace(int map_flags) {
 void after_remap(Range old_pages, Range new_pages);
 
 long on_mmap(uintptr_t address, size_t length, int protection, int flags, Call call);
+// For mlock and munlock.
+long on_flag_change(uintptr_t address, size_t length, Call call);
 long on_mprotect(uintptr_t address, size_t length, int protection, Call call);
 long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flags, uintptr_t target,
                Call call);
@@ -96,8 +98,9 @@ long on_shmat(int segment, uintptr_t address, int flags, Call call);
 long on_shmdt(uintptr_t address, Call call);
 long on_remap_file_pages(uintptr_t address, size_t length, Call call);
 long on_ioctl(unsigned long request, const void* argument, Call call);
-// For unshare and setns.
-long on_namespace_change(Call call);
+long on_unshare(int flags, Call call);
+long on_setns(Call call);
+long on_capset(Call call);
 long on_truncate(const char* path, off_t length, Call call);
 long on_ftruncate(int descriptor, off_t length, Call call);
 long on_fallocate(int descriptor, int mode, off_t offset, off_t length, Call call);

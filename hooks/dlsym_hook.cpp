@@ -37,12 +37,13 @@ using VersionedLookup = void*(void*, const char*, const char*) noexcept;
 constexpr auto kPatched = std::to_array<std::string_view>(
     {"mmap", "munmap", "mremap", "madvise", "brk", "sbrk", "shmat", "shmdt"});
 // No page is lost unseen if a call of these passes its hook by.
-constexpr auto kHarmless =
-    std::to_array<std::string_view>({"mprotect", "ioctl", "unshare", "setns", "dlsym", "dlvsym"});
+constexpr auto kHarmless = std::to_array<std::string_view>(
+    {"mprotect", "ioctl", "unshare", "setns", "capset", "mlock", "munlock", "dlsym", "dlvsym"});
 constexpr std::array kPatchers{"libucm", "libfabric", "libopen-pal", "mca_patcher", "libmpi"};
 
 // A sanitizer calls dlsym to set itself up, so this may use no function that one intercepts.
 const char* after_prefix(const char* text, const char* prefix) {
+  if (text == nullptr) return nullptr;
   for (; *prefix != '\0'; ++text, ++prefix) {
     if (*text != *prefix) return nullptr;
   }

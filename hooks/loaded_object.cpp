@@ -24,8 +24,9 @@ bool is_named(const char* theirs, std::string_view name) {
 
 const Elf64_Dyn* dynamic_section(const dl_phdr_info& info) {
   for (const Elf64_Phdr& segment : std::span(info.dlpi_phdr, info.dlpi_phnum)) {
-    if (segment.p_type == PT_DYNAMIC)
+    if (segment.p_type == PT_DYNAMIC) {
       return pointer_to<Elf64_Dyn>(info.dlpi_addr + segment.p_vaddr);
+    }
   }
   return nullptr;
 }

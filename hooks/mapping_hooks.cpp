@@ -217,6 +217,18 @@ PINWATCH_EXPORT int mprotect(void* address, size_t length, int protection) noexc
   }));
 }
 
+PINWATCH_EXPORT int mlock(const void* address, size_t length) noexcept {
+  return as_int(on_flag_change(address_of(address), length, [&] {
+    return forward<decltype(mlock)>("mlock", SYS_mlock, address, length);
+  }));
+}
+
+PINWATCH_EXPORT int munlock(const void* address, size_t length) noexcept {
+  return as_int(on_flag_change(address_of(address), length, [&] {
+    return forward<decltype(munlock)>("munlock", SYS_munlock, address, length);
+  }));
+}
+
 // Like glibc's, it takes an argument whether or not one was passed.
 [[gnu::no_sanitize_address]] PINWATCH_EXPORT int ioctl(int descriptor, unsigned long request,
                                                        ...) noexcept {

@@ -20,6 +20,7 @@ using Slot = LoadedObject::Slot;
 struct Target {
   void* original = nullptr;  // what a caller that passes the hooks by has
   void* hook = nullptr;      // null if the symbol is left alone
+  bool has_rival = false;    // a later object defines it too
 };
 
 constexpr auto kNames = [] {
@@ -77,16 +78,19 @@ void find_targets_of_deep_objects() {
   }
 }
 
-// An object that was opened with RTLD_DEEPBIND would bind to it, and ours must not free its blocks.
-bool has_second_allocator() {
-  bool found = false;
+// An object that was opened with RTLD_DEEPBIND binds to its own definition or a dependency's, such
+// as another allocator's free. So it is not known what a call that is still unbound would reach.
+void find_rivals() {
+  for (Target& target : targets) target.has_rival = false;
   while_objects([&](const dl_phdr_info& info) {
     const LoadedObject object(info);
-    const void* function = object.definition("free");
-    found = function != nullptr && !in_pinwatch(function) && !was_loaded_with_program(function);
-    return !found;
+    for (size_t index = 0; index < kNames.size(); ++index) {
+      const void* function = object.definition(kNames[index]);
+      targets[index].has_rival |=
+          function != nullptr && !in_pinwatch(function) && !was_loaded_with_program(function);
+    }
+    return true;
   });
-  return found;
 }
 
 // Leaves a word that no longer holds `expected`. `mapping` remembers the last one that was asked
@@ -106,8 +110,19 @@ bool exchange(uintptr_t address, void* expected, void* hook, Mapping& mapping) {
   return true;
 }
 
+enum class Objects : bool {
+  kAll,
+  // Those after glibc. The hooks are trusted in full there, so every call must reach one.
+  kMaybeDeep,
+};
+
+// Such an object may have copied glibc's address, or looked it up, before it could be rebound.
+bool may_have_kept_a_pointer(const Slot& slot) {
+  return slot.kind != Slot::Kind::kCall || slot.name == "dlsym" || slot.name == "dlvsym";
+}
+
 // Returns whether calls through the slot now reach a hook, as far as we answer for them.
-bool rebind(const LoadedObject& object, const Slot& slot, bool second_allocator, Mapping& mapping) {
+bool rebind(const LoadedObject& object, const Slot& slot, Objects which, Mapping& mapping) {
   const auto* symbol = std::find(kNames.begin(), kNames.end(), slot.name);
   if (symbol == kNames.end()) return true;
   const Target target = targets[static_cast<size_t>(symbol - kNames.begin())];
@@ -115,8 +130,11 @@ bool rebind(const LoadedObject& object, const Slot& slot, bool second_allocator,
   void* current = std::atomic_ref(*pointer_to<void*>(slot.address)).load();
   const bool unbound = slot.kind == Slot::Kind::kCall && object.contains(address_of(current)) &&
                        current != object.definition(slot.name);
-  if (current == target.original ||
-      (unbound && !(second_allocator && is_allocator_symbol(slot.name)))) {
+  if (which == Objects::kMaybeDeep && current == target.original && current != target.hook &&
+      may_have_kept_a_pointer(slot)) {
+    return false;
+  }
+  if (current == target.original || (unbound && !target.has_rival)) {
     return object.contains(slot.address, PF_W) &&
            exchange(slot.address, current, target.hook, mapping);
   }
@@ -126,9 +144,10 @@ bool rebind(const LoadedObject& object, const Slot& slot, bool second_allocator,
          in_pinwatch(current) || (!unbound && owner != nullptr && is_main_program(*owner));
 }
 
-// False if an object was not ready for it. Those up to glibc cannot be deep-bound.
-bool rebind_all(bool only_after_glibc = false) {
-  const bool second_allocator = has_second_allocator();
+// False if an object was not ready for it.
+bool rebind_all(Objects which) {
+  find_rivals();
+  bool only_after_glibc = which == Objects::kMaybeDeep;
   bool complete = true;
   while_objects([&](const dl_phdr_info& info) {
     const LoadedObject object(info);
@@ -142,7 +161,7 @@ bool rebind_all(bool only_after_glibc = false) {
     }
     Mapping mapping;
     object.for_each_slot([&](const Slot& slot) {
-      if (!rebind(object, slot, second_allocator, mapping)) missed_a_caller.store(true);
+      if (!rebind(object, slot, which, mapping)) missed_a_caller.store(true);
     });
     return true;
   });
@@ -159,7 +178,7 @@ bool start_rebinding(bool with_allocator) {
     if (!visit.allowed()) return false;
     while_objects([&](const dl_phdr_info& info) {
       late = find_targets(with_allocator);
-      if (late && rebind_all()) loads_seen = info.dlpi_adds;
+      if (late && rebind_all(Objects::kAll)) loads_seen = info.dlpi_adds;
       return false;
     });
     return true;
@@ -170,7 +189,7 @@ bool start_rebinding(bool with_allocator) {
 bool rebind_new_objects() {
   if (const LoaderVisit visit; visit.allowed()) {
     while_objects([](const dl_phdr_info& info) {
-      if (info.dlpi_adds != loads_seen && rebind_all()) loads_seen = info.dlpi_adds;
+      if (info.dlpi_adds != loads_seen && rebind_all(Objects::kAll)) loads_seen = info.dlpi_adds;
       return false;
     });
   }
@@ -185,7 +204,7 @@ notifier::Rebound rebind_deep_objects() {
     if (info.dlpi_adds == loads_seen) return false;
     find_targets_of_deep_objects();
     // An object that is not ready belongs to another thread's dlopen, which answers for it.
-    if (rebind_all(true)) loads_seen = info.dlpi_adds;
+    if (rebind_all(Objects::kMaybeDeep)) loads_seen = info.dlpi_adds;
     return false;
   });
   return missed_a_caller.load() ? notifier::Rebound::kNotAll : notifier::Rebound::kAll;

@@ -56,9 +56,16 @@ long dispatch(long number, const Arguments& arguments) {
       return on_fallocate(integer(0), integer(1), arguments[2], arguments[3], call);
     case SYS_ioctl:
       return on_ioctl(word(1), pointer_to(word(2)), call);
+    case SYS_mlock:
+    case SYS_mlock2:
+    case SYS_munlock:
+      return on_flag_change(word(0), word(1), call);
     case SYS_unshare:
+      return on_unshare(integer(0), call);
     case SYS_setns:
-      return on_namespace_change(call);
+      return on_setns(call);
+    case SYS_capset:
+      return on_capset(call);
     case SYS_io_uring_register:
       return on_io_uring_register != nullptr ? on_io_uring_register(arguments, call) : call();
     default:

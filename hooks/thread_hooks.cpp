@@ -21,13 +21,18 @@ PINWATCH_EXPORT int thrd_create(thrd_t* thread, thrd_start_t routine, void* argu
 }
 
 PINWATCH_EXPORT int unshare(int flags) noexcept {
-  return as_int(on_namespace_change(
-      [&] { return forward<decltype(unshare)>("unshare", SYS_unshare, flags); }));
+  return as_int(
+      on_unshare(flags, [&] { return forward<decltype(unshare)>("unshare", SYS_unshare, flags); }));
 }
 
 PINWATCH_EXPORT int setns(int descriptor, int kind) noexcept {
-  return as_int(on_namespace_change(
-      [&] { return forward<decltype(setns)>("setns", SYS_setns, descriptor, kind); }));
+  return as_int(
+      on_setns([&] { return forward<decltype(setns)>("setns", SYS_setns, descriptor, kind); }));
+}
+
+PINWATCH_EXPORT int capset(void* header, const void* sets) noexcept {
+  return as_int(
+      on_capset([&] { return forward<decltype(capset)>("capset", SYS_capset, header, sets); }));
 }
 
 }  // extern "C"

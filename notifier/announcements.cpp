@@ -5,7 +5,7 @@
 namespace pinwatch::notifier {
 
 Announcements::Ticket Announcements::open(Range range) {
-  for (Ticket ticket = static_cast<Ticket>(hash_of_this_thread(kSpreadBits)); ticket < kSlots;
+  for (auto ticket = static_cast<Ticket>(hash_of_this_thread(kSpreadBits)); ticket < kSlots;
        ++ticket) {
     Ticket used = used_.load();
     while (used <= ticket && !used_.compare_exchange_weak(used, ticket + 1)) {

@@ -25,8 +25,9 @@ struct Change {
   // Which of the watches in the range are told.
   enum class Reach : uint8_t {
     kAll,
-    kUntold,          // those that still take the range for mapped as it was
-    kSeenByHooksOnly  // those that can lose their pages with no kernel event
+    kUntold,               // those that still take the range for mapped as it was
+    kFollowingProtection,  // those whose owner wants to know of mprotect
+    kSeenByHooksOnly       // those that can lose their pages with no kernel event
   };
 
   Range range;  // addresses, or offsets if in_file

@@ -11,6 +11,7 @@ namespace {
 
 enum Fact : unsigned { kMainHasEnded = 1, kWeHaveThreads = 2, kBoth = 3 };
 constinit std::atomic<unsigned> facts{0};
+constinit sigset_t main_threads_mask{};  // published by kMainHasEnded
 
 // A thread that a backend starts from one of ours inherits its name, so the names must agree with
 // our own count. Beside a second copy of the library only the names can tell, and one copy exits.
@@ -22,6 +23,8 @@ bool only_ours_are_left() {
 
 void exit_after_the_last() {
   while (!only_ours_are_left()) sys::sleep_for(20 * sys::kMillisecond);
+  // As on a thread of the program's, an exit handler may raise a signal or write to a broken pipe.
+  pthread_sigmask(SIG_SETMASK, &main_threads_mask, nullptr);
   std::exit(0);
 }
 
@@ -31,6 +34,11 @@ void learn(Fact fact) {
   }
 }
 
+void note_end_of_main_thread(void* /*value*/) {
+  pthread_sigmask(SIG_BLOCK, nullptr, &main_threads_mask);
+  learn(kMainHasEnded);
+}
+
 }  // namespace
 
 void note_main_thread() {
@@ -38,7 +46,7 @@ void note_main_thread() {
   static constinit bool has_key = false;
   facts.store(0);
   forget_background_threads();
-  has_key = has_key || pthread_key_create(&key, [](void*) { learn(kMainHasEnded); }) == 0;
+  has_key = has_key || pthread_key_create(&key, note_end_of_main_thread) == 0;
   if (has_key && sys::thread_id() == sys::process_id()) pthread_setspecific(key, &key);
 }
 

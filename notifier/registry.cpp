@@ -85,7 +85,9 @@ bool Registry::reaches(const Change& change, const Watch& watch) {
     case Change::Reach::kUntold:
       return (watch.flags() & Watch::kInvalid) == 0 && !watch.had_holes_;
     case Change::Reach::kSeenByHooksOnly:
-      return !watch.registered_ || watch.named_;
+      return (!watch.registered_ || watch.named_) && watch.after_free() != Watch::AfterFree::kKeep;
+    case Change::Reach::kFollowingProtection:
+      return watch.follows_protection();
     default:
       return true;
   }

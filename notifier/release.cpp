@@ -130,6 +130,15 @@ void tell_watches_of_reuse(Range pages) {
   companions::call(&Companion::released);
 }
 
+void note_write_protection(Range pages) {
+  trace::Origin origin;
+  process.registry.post({.range = pages,
+                         .cause = PINWATCH_REQUESTED,
+                         .source = PINWATCH_FROM_HOOK,
+                         .origin = trace::captured(origin),
+                         .reach = Change::Reach::kFollowingProtection});
+}
+
 void note_free(Range bytes) {
   if (!hooks_wanted()) return;
   trace::Origin origin;

@@ -81,11 +81,14 @@ inline void note_new_pages(Range pages) {
   if (watched_pages.overlaps(pages)) tell_watches_of_reuse(pages);
 }
 
-// After a call, these register what would have merged with a registered mapping. The first is for a
-// private, anonymous and writable mapping.
+// After a call, these register what would have merged with a registered mapping. A new mapping is
+// private, anonymous and writable. Changed pages have a new protection or other new flags.
 PINWATCH_EXPORT void join_new_mapping(Range pages);
-PINWATCH_EXPORT void join_writable_pages(Range pages);
+PINWATCH_EXPORT void join_changed_pages(Range pages);
 PINWATCH_EXPORT void join_resized_mapping(Range pages);
+
+// These pages can no longer be written. Only the watches that follow protection are told.
+PINWATCH_EXPORT void note_write_protection(Range pages);
 
 // These bytes are about to go to glibc's allocator, which may later release their pages unseen.
 PINWATCH_EXPORT void note_free(Range bytes);

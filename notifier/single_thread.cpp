@@ -18,6 +18,7 @@ void wait_until_left_with(int threads) {
 }
 
 bool has_only_our_threads() {
+  if (background_threads.load() == 0) return false;
   std::optional<ThreadCensus> census;
   sys::poll_until(10 * sys::kMillisecond,
                   [&] { return (census = ThreadCensus::take()).has_value(); });
@@ -42,6 +43,11 @@ SingleThread::~SingleThread() {
   const SavedErrno saved;
   if (had_reader_ && !kernel::alive()) kernel::start();
   restart_background_threads();
+}
+
+void renew_threads() {
+  const NoSignals no_signals;
+  const SingleThread for_a_moment;
 }
 
 }  // namespace pinwatch::notifier

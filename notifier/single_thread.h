@@ -22,4 +22,7 @@ class PINWATCH_EXPORT SingleThread {
   bool had_reader_ = false;
 };
 
+// Under the same condition, replaces our threads with new ones, which inherit the caller's state.
+PINWATCH_EXPORT void renew_threads();
+
 }  // namespace pinwatch::notifier

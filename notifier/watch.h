@@ -82,6 +82,7 @@ class PINWATCH_EXPORT Watch : public IntervalNode<Watch> {
 
   // Under the same rules.
   [[nodiscard]] virtual AfterFree after_free() const { return AfterFree::kRevalidate; }
+  [[nodiscard]] virtual bool follows_protection() const { return false; }
 
  private:
   friend class Registry;
@@ -112,7 +113,8 @@ class PINWATCH_EXPORT Watch : public IntervalNode<Watch> {
   bool had_holes_ = false;  // when it was armed
   bool widened_ = false;    // it has pages that its owner did not ask for
   Sharing sharing_;
-  std::array<std::byte, 8> padding_{};  // puts the state at the start of a cache line
+  // Puts the state at the start of a cache line.
+  [[maybe_unused]] std::array<std::byte, 8> padding_{};
   uint64_t file_offset_ = 0;
   ListLink<Watch> file_link_;
   Notes* notes_ = nullptr;

@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include <tuple>
+
 #include "notifier/kernel_source.h"
 #include "notifier/process.h"
 #include "notifier/release.h"
@@ -73,6 +75,14 @@ void join(Range anonymous_pages) {
 
 void join_if_anonymous(Range pages) {
   if (const Survey memory = Survey::of(pages); memory.is_anonymous()) join(memory.mappings);
+}
+
+bool look_alike(const Survey& one, const Survey& other) {
+  const auto kind = [](const Survey& memory) {
+    return std::tuple(memory.all_mapped, memory.unknown, memory.foreign, memory.read_only,
+                      memory.shared, memory.file);
+  };
+  return kind(one) == kind(other);
 }
 
 // glibc grows a heap by calls that reach no hook. If the heap's end is registered, each step
@@ -182,13 +192,29 @@ void Pause::resume() {
 
 void join_new_mapping(Range pages) { whole_mappings::join(pages); }
 
-void join_writable_pages(Range pages) {
-  bool needed = false;
-  whole_mappings::with_record(Registry::kHookPatience,
-                              [&](const RegisteredMappings& registered, Arena&) {
-                                needed = whole_mappings::needs_joining(registered, pages);
-                              });
-  if (needed) whole_mappings::join_if_anonymous(pages);
+// The program may have split a mapping itself, as with mlock, before a piece was registered.
+void join_changed_pages(Range pages) {
+  bool at_an_edge = false;
+  whole_mappings::with_record(Registry::kHookPatience, [&](const RegisteredMappings& registered,
+                                                           Arena&) {
+    at_an_edge = registered.all().touches(pages) && !registered.all().contains(pages.with_edges());
+  });
+  const Survey changed = at_an_edge ? Survey::of(pages) : Survey{};
+  if (!changed.all_mapped || changed.unknown || changed.foreign) return;
+  const Range own = changed.mappings;
+  // The lower neighbour is tried again, because the upper one may have brought the registration.
+  for (const uintptr_t address : {own.start - page_size(), own.end, own.start - page_size()}) {
+    const Survey other = Survey::of(Range::clamped(address, page_size()));
+    if (!whole_mappings::look_alike(changed, other)) continue;
+    whole_mappings::with_record(Registry::kHookPatience,
+                                [&](RegisteredMappings& registered, Arena& arena) {
+                                  const Range both = own.hull(other.mappings);
+                                  if (!registered.all().first_part(both).empty() &&
+                                      !registered.all().contains(both) && kernel::add(both) == 0) {
+                                    registered.add(both, changed.is_anonymous(), arena);
+                                  }
+                                });
+  }
 }
 
 void join_resized_mapping(Range pages) {

@@ -39,7 +39,7 @@ bool is_cacheable(const MemoryRequest& request) {
 struct Domain : IntervalNode<Domain> {
   const ibv_context* device = nullptr;
   pinwatch_cache* cache = nullptr;
-  size_t memlock = 0;  // the limit that is enforced, or SIZE_MAX
+  bool is_limited = false;  // the kernel enforces RLIMIT_MEMLOCK
   Domain* next_spare = nullptr;
 };
 
@@ -48,7 +48,6 @@ struct State {
   Arena arena;
   Index<Domain> domains;
   Pool<Domain> spare_domains{};
-  std::atomic<size_t> surplus_bytes{0};
 };
 constinit ForkWiped<State> state;
 
@@ -71,8 +70,8 @@ const Domain* find_or_open(ibv_pd* pd) {
   options.size = sizeof(options);
   options.odp = PINWATCH_ODP_OFF;  // we cannot know which transports the program will use
   options.max_pinned_bytes = settings().max_pinned_bytes;
-  domain->memlock = cache::pin_budget::enforced_memlock();
-  if (domain->memlock != SIZE_MAX) options.flags = PINWATCH_NO_MERGING;
+  domain->is_limited = cache::pin_budget::enforced_memlock() != SIZE_MAX;
+  options.flags = PINWATCH_FOLLOW_MPROTECT | (domain->is_limited ? PINWATCH_NO_MERGING : 0);
   if (pinwatch_cache_open_verbs(pd, &options, &domain->cache) != 0) {
     state.spare_domains.give_back(domain);
     return nullptr;
@@ -103,32 +102,22 @@ bool can_page(const MemoryRequest& request) {
 }
 
 // A small buffer that lies in a large cached region keeps all of that pinned for as long as the
-// program holds it. Under a limit, such surplus pins may take a sixty-fourth of it in all.
+// program holds it. Under a limit, that could make a later call fail.
 bool lease_within_limit(const Domain& domain, const MemoryRequest& request, Backing& backing) {
   if (pinwatch_acquire(domain.cache, request.address, request.length, request.access,
                        &backing.lease) != 0) {
     return false;
   }
-  if (domain.memlock == SIZE_MAX) return true;
   const Range asked = Range::clamped(address_of(request.address), request.length).pages();
-  backing.surplus =
-      static_cast<const cache::Region*>(backing.lease.region)->pinned_bytes() - asked.size();
-  if (backing.surplus == 0 || (state.surplus_bytes += backing.surplus) <= domain.memlock / 64) {
-    return true;
-  }
-  backing.end_lease();
+  if (!domain.is_limited || backing.lease.region->length <= asked.size()) return true;
+  pinwatch_release(&backing.lease);
   return false;
 }
 
 }  // namespace
 
-void Backing::end_lease() {
-  pinwatch_release(&lease);
-  if (surplus != 0) state.surplus_bytes -= std::exchange(surplus, 0);
-}
-
 int Backing::end() {
-  end_lease();
+  pinwatch_release(&lease);
   const int error = own != nullptr ? -libibverbs::dereg_mr.get()(own) : 0;
   if (error == 0) own = nullptr;
   return error;

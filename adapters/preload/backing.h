@@ -13,9 +13,7 @@ struct Backing {
   pinwatch_lease lease{};
   ibv_mr* own = nullptr;
   bool paged = false;  // though the program did not ask for that
-  size_t surplus = 0;  // the bytes that the lease keeps pinned beyond the request, under a limit
 
-  void end_lease();
   int end();
 };
 

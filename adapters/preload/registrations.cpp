@@ -228,7 +228,7 @@ int register_memory(const MemoryRequest& request, ibv_mr*& region) {
   Registration* registration = state.spare_registrations.take(arena);
   if (registration == nullptr) {
     guard.unlock();
-    backing.end_lease();
+    pinwatch_release(&backing.lease);
     return region != nullptr ? 0 : register_own(request, region);
   }
   registration->device = request.domain->context;
@@ -317,7 +317,7 @@ void close_device(ibv_context* device) {
     registration->stop();
     stop_checking(*registration);
     revoke_doomed();
-    registration->backing.end_lease();
+    pinwatch_release(&registration->backing.lease);
     state.registrations.remove(*registration);
     state.spare_registrations.give_back(registration);
   }

@@ -156,7 +156,10 @@ enum pinwatch_cache_flag {
    * page cache: nobody writes to them with O_DIRECT, and no other process or machine changes them.
    */
   PINWATCH_CACHE_DISK_FILES = 1,
-  PINWATCH_NO_MERGING = 2 /* a miss registers only the pages asked for, widened to the alignment */
+  PINWATCH_NO_MERGING = 2, /* a miss registers only the pages asked for, widened to the alignment */
+  /* Invalidates a region when a hooked mprotect takes write access away, so that a later acquire
+   * fails where a registration would. */
+  PINWATCH_FOLLOW_MPROTECT = 4
 };
 
 struct pinwatch_cache_options {

@@ -45,8 +45,9 @@ TEST(UcxPreload, UcxPatchesGlibcInItsDefaultModeOnly) {
 }
 
 TEST(UcxPreload, AFreeThatLeavesThePagesIsNoUnmap) {
-  if (!has_own_hooks() && !has_kernel_source())
+  if (!has_own_hooks() && !has_kernel_source()) {
     GTEST_SKIP() << "nothing would see glibc trim the heap";
+  }
   Ucx cache;
   const std::unique_ptr<void, void (*)(void*)> warm(std::malloc(100 * kKiB), std::free);
   cache.hits(warm.get(), 100 * kKiB);

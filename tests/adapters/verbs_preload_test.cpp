@@ -108,6 +108,15 @@ TEST_F(VerbsPreload, ASmallBufferKeepsNoLargeRegionPinnedUnderALimit) {
   });
 }
 
+TEST_F(VerbsPreload, MemoryThatWasCachedAndIsNowReadOnlyIsRefusedForWriting) {
+  on_a_device([&](ibv_pd* domain) {
+    reg(domain, pages.at(), kPage);
+    mprotect(pages.at(), kPage, PROT_READ);
+    EXPECT_EQ(ibv_reg_mr(domain, pages.at(), kPage, kLocal), nullptr);
+    EXPECT_EQ(errno, EFAULT);
+  });
+}
+
 TEST_F(VerbsPreload, AnArrayInPiecesRegistersASmallMultipleOfItsSize) {
   on_a_device([&](ibv_pd* domain) {
     constexpr size_t kPiece = 32000;

@@ -34,6 +34,10 @@ constexpr size_t kThreads = 3;
 // failed to protect a hole.
 const bool kForkProtection = std::getenv("RDMAV_FORK_SAFE") != nullptr;
 
+constexpr unsigned kLocalWrite = IBV_ACCESS_LOCAL_WRITE;
+constexpr unsigned kRemoteWrite = IBV_ACCESS_REMOTE_WRITE;
+constexpr unsigned kRemoteRead = IBV_ACCESS_REMOTE_READ;
+
 enum class Kind : uint8_t { kNone, kPrivate, kShared, kMemfd, kHeap };
 
 struct Buffer {
@@ -52,8 +56,9 @@ std::string layout_of(Range places) {
   std::ifstream maps("/proc/self/maps");
   std::ostringstream layout;
   for (std::string range, rights, rest; maps >> range >> rights && std::getline(maps, rest);) {
-    if (places.overlaps(Range::clamped(std::stoull(range, nullptr, 16), 1)))
+    if (places.overlaps(Range::clamped(std::stoull(range, nullptr, 16), 1))) {
       layout << ' ' << range << ' ' << rights;
+    }
   }
   return layout.str();
 }
@@ -228,9 +233,8 @@ class Worker {
   }
 
   void transfer(Buffer& buffer) {
-    constexpr std::array<unsigned, 5> kRights{0, IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_LOCAL_WRITE,
-                                              IBV_ACCESS_REMOTE_READ,
-                                              IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE};
+    constexpr std::array<unsigned, 5> kRights{0, kLocalWrite, kLocalWrite, kRemoteRead,
+                                              kLocalWrite | kRemoteWrite};
     const size_t offset = below(2) == 0 ? 0 : below(buffer.bytes);
     const size_t length = offset == 0 ? buffer.bytes : 1 + below(buffer.bytes - offset);
     const unsigned access = kRights.at(below(kRights.size()));
@@ -258,11 +262,11 @@ class Worker {
     char* const hole = pointer_to<char>(buffer.places.end - kPage);
     if (!kForkProtection) {
       log << ' ' << logged("ibv_reg_mr", [&] {
-        return ibv_reg_mr(device::domain(), hole, 1, IBV_ACCESS_LOCAL_WRITE);
+        return ibv_reg_mr(device::domain(), hole, 1, kLocalWrite);
       });
     }
     log << ' ' << logged("ibv_reg_mr", [&] {
-      return ibv_reg_mr(device::domain(), buffer.start, 1, IBV_ACCESS_REMOTE_WRITE);
+      return ibv_reg_mr(device::domain(), buffer.start, 1, kRemoteWrite);
     });
     if (!buffer.is_mapping()) return;
     call("munmap", munmap, SYS_munmap, buffer.start + 1, kPage);
@@ -298,7 +302,7 @@ class Worker {
 // cached.
 uint32_t number_of_next_registration() {
   static char byte = 0;
-  ibv_mr* region = ibv_reg_mr(device::domain(), &byte, 1, IBV_ACCESS_REMOTE_READ);
+  ibv_mr* region = ibv_reg_mr(device::domain(), &byte, 1, kRemoteRead);
   must(region != nullptr, "ibv_reg_mr");
   const uint32_t number = region->lkey >> 8;
   ibv_dereg_mr(region);

@@ -29,14 +29,16 @@ TEST(Merging, RegistersASmallMultipleOfWhatIsAskedForInAnyOrder) {
       {"backwards", [](Order& order) { std::ranges::reverse(order); }},
       {"shuffled", [&](Order& order) { std::ranges::shuffle(order, random); }},
       {"odd ones first",
-       [](Order& order) { std::ranges::stable_partition(order, [](size_t n) { return n % 2; }); }},
+       [](Order& order) {
+         std::stable_partition(order.begin(), order.end(), [](size_t n) { return n % 2 != 0; });
+       }},
       {"from the middle outwards", [](Order& order) {
          const auto middle = static_cast<long>(order.size() / 2);
          std::ranges::sort(order, {},
                            [&](size_t n) { return std::abs(static_cast<long>(n) - middle); });
        }}};
   for (const auto& [name, arrange] : orders) {
-    for (const size_t piece : {5000, 32000, 500000}) {
+    for (const size_t piece : {5000U, 32000U, 500000U}) {
       FakeCache cache(with_limit(SIZE_MAX));
       size_t registered = 0;
       cache.before_register = [&](const pinwatch_region& region) {
@@ -140,7 +142,7 @@ bool a_local_region_stays() {
   const Pages pages(3);
   FakeCache cache(options);
   const uint32_t local = cache.key(pages.at());
-  for (const size_t page : {1, 2}) {
+  for (const size_t page : {1U, 2U}) {
     const uint32_t remote = cache.key(pages.at(page), 1, PINWATCH_REMOTE_READ);
     EXPECT_TRUE(eventually([&] { return !cache.is_live(remote); }));
   }

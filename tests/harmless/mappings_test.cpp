@@ -91,6 +91,21 @@ TEST_F(WholeMappings, APartThatIsMappedOverMergesAsItWould) {
   EXPECT_EQ(count_mappings_in(pages.range()), 1U);
 }
 
+// The call invalidates the only region of the mapping, which the janitor then unregisters.
+TEST_F(WholeMappings, APartThatIsMappedOverMergesWhileTheJanitorRuns) {
+  for (int round = 0; round < 3000; ++round) {
+    const Pages other(64);
+    *other.at() = 1;
+    cache.key(other.at(20), 20 * kPage);
+    // So that the janitor comes at any time during the call.
+    pinwatch_invalidate(cache, other.at(20), kPage);
+    for (const sys::Nanos end = sys::now() + round % 300 * 500; sys::now() < end;) {
+    }
+    ASSERT_NE(mmap(other.at(16), 8 * kPage, kReadWrite, kAnonymous | MAP_FIXED, -1, 0), MAP_FAILED);
+    ASSERT_EQ(count_mappings_in(other.range()), 1U) << "round " << round;
+  }
+}
+
 TEST_F(WholeMappings, AReservationThatIsMadeWritableMergesAsItWould) {
   map(pages.at(32), 32 * kPage, kAnonymous | MAP_FIXED, -1, PROT_NONE);
   mprotect(pages.at(32), 32 * kPage, kReadWrite);
@@ -110,6 +125,23 @@ TEST_F(WholeMappings, PartsWithOtherProtectionsMergeAgainAfterTheBufferHasGone) 
   pinwatch_flush(cache);
   mprotect(pages.at(40), kPage, kReadWrite);
   EXPECT_EQ(count_mappings_in(pages.range()), 1U);
+}
+
+TEST_F(WholeMappings, APieceThatTheProgramHadSplitOffMergesAgain) {
+  const std::vector<std::function<int(char*, bool)>> changes{
+      [](char* page, bool on) { return on ? mlock(page, kPage) : munlock(page, kPage); },
+      [](char* page, bool on) { return madvise(page, kPage, on ? MADV_DONTFORK : MADV_DOFORK); },
+      [](char* page, bool on) { return mprotect(page, kPage, on ? PROT_READ : kReadWrite); }};
+  for (const int sharing : {MAP_PRIVATE, MAP_SHARED}) {
+    for (const auto& change : changes) {
+      const Pages other(8, sharing | MAP_ANONYMOUS);
+      std::memset(other.at(), 1, other.bytes());
+      ASSERT_EQ(change(other.at(3), true), 0);
+      cache.key(other.at(3));
+      ASSERT_EQ(change(other.at(3), false), 0);
+      EXPECT_EQ(count_mappings_in(other.range()), 1U) << "change " << &change - changes.data();
+    }
+  }
 }
 
 TEST_F(WholeMappings, TheMainStackKeepsItsSize) {
@@ -159,7 +191,7 @@ TEST_F(WholeMappings, TheProgramsOwnUserfaultfdGetsWatchedMemory) {
   const Descriptor own(sys::status(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY));
   uffdio_api handshake{.api = UFFD_API, .features = 0, .ioctls = 0};
   ASSERT_EQ(ioctl(own.get(), UFFDIO_API, &handshake), 0);
-  for (const size_t page : {40, 16}) {
+  for (const size_t page : {40U, 16U}) {
     uffdio_register request{.range = {address_of(pages.at(page)), kPage},
                             .mode = UFFDIO_REGISTER_MODE_MISSING,
                             .ioctls = 0};

@@ -1,4 +1,6 @@
 // Our threads keep a program neither from ending nor from entering a namespace.
+#include <fcntl.h>
+#include <linux/capability.h>
 #include <threads.h>
 #include <ucontext.h>
 
@@ -60,6 +62,44 @@ TEST(LastThread, MayBeOneThatABackendStartedOnAThreadOfOurs) {
     end_main_thread();
   });
   EXPECT_EQ(WEXITSTATUS(status), 7);
+}
+
+TEST(LastThread, RunsTheExitHandlersWithTheProgramsSignals) {
+  if (kSanitized) GTEST_SKIP() << "a sanitizer has a thread of its own";
+  const int status = status_of_child([] {
+    new FakeCache;
+    std::atexit([] { raise(SIGTERM); });
+    end_main_thread();
+  });
+  EXPECT_EQ(status, SIGTERM);
+}
+
+TEST(OurThreads, FollowAProgramThatKeepsItsCapabilitiesAsItDropsRoot) {
+  SKIP_WITHOUT(PINWATCH_HAS_HOOKS);
+  SKIP_WITHOUT_ROOT();
+  in_child([] {
+    const FakeCache cache;
+    __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3, .pid = 0};
+    std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};
+    sets[0].effective = sets[0].permitted = 1U << CAP_SETGID;
+    ASSERT_EQ(prctl(PR_SET_KEEPCAPS, 1), 0);
+    ASSERT_EQ(setuid(65534), 0);
+    ASSERT_EQ(syscall(SYS_capset, &header, sets.data()), 0);
+    EXPECT_EQ(setgid(65534), 0);
+  });
+}
+
+TEST(OurThreads, KeepNoDescriptorTableThatTheProgramHasLeft) {
+  SKIP_WITHOUT(PINWATCH_HAS_HOOKS);
+  in_child([] {
+    const FakeCache cache;
+    std::array<int, 2> ends{};
+    ASSERT_EQ(pipe2(ends.data(), O_NONBLOCK), 0);
+    ASSERT_EQ(unshare(CLONE_FILES), 0);
+    close(ends[1]);
+    char byte = 0;
+    EXPECT_EQ(read(ends[0], &byte, 1), 0);
+  });
 }
 
 class UserNamespace : public testing::Test {

@@ -10,8 +10,9 @@
 namespace pinwatch::test {
 namespace {
 
-constexpr const char* kLazy = LIBRARY_FOLDER "/libcaller-lazy.so";
-constexpr const char* kSealed = LIBRARY_FOLDER "/libcaller-sealed.so";
+constexpr const char* kLazy = LIBRARY_FOLDER "/libplain-caller-lazy.so";
+constexpr const char* kSealed = LIBRARY_FOLDER "/libplain-caller-now.so";
+constexpr const char* kKeepsPointers = LIBRARY_FOLDER "/libcaller-lazy.so";
 
 struct Calls {
   int (*unmap)(void*, size_t);
@@ -54,8 +55,9 @@ void expect_never_stale(Load load, bool frees_our_blocks = true) {
   const Pages in_file(1, MAP_SHARED, file.get());
   constexpr size_t kOwnMapping = 64 * kMiB;
   auto* block = static_cast<char*>(std::malloc(kOwnMapping));
-  for (char* buffer : {anonymous.at(), in_file.at(), block})
+  for (char* buffer : {anonymous.at(), in_file.at(), block}) {
     ASSERT_TRUE(cache.delivers(buffer, kPage));
+  }
 
   const Calls calls = load();
   calls.unmap(anonymous.at(), kPage);
@@ -102,11 +104,26 @@ TEST_P(Bypass, ADeepBoundPluginThatAnotherLoadsIsSeen) {
     void* outer = dlopen(kLazy, RTLD_LAZY | RTLD_DEEPBIND);
     expect_never_stale([&] {
       void* inner = nullptr;
-      function_of<void*(const char*, int, void**)>(outer, "call_dlopen")(
+      function_of<void(const char*, int, void**)>(outer, "call_dlopen")(
           kSealed, RTLD_NOW | RTLD_DEEPBIND, &inner);
       return calls_of(inner);
     });
     EXPECT_TRUE(has_hooks());
+  });
+}
+
+TEST_P(Bypass, ADeepBoundPluginWhoseConstructorKeepsAPointerEndsTheTrust) {
+  run([] {
+    expect_never_stale([] { return calls_of(dlopen(kKeepsPointers, RTLD_LAZY | RTLD_DEEPBIND)); });
+    EXPECT_FALSE(has_hooks());
+  });
+}
+
+TEST_P(Bypass, ADeepBoundPluginKeepsItsOwnFunctionOfAHookedName) {
+  run([] {
+    ASSERT_TRUE(has_hooks());
+    void* plugin = dlopen(LIBRARY_FOLDER "/libplain-caller-own.so", RTLD_LAZY | RTLD_DEEPBIND);
+    EXPECT_EQ(function_of<int()>(plugin, "call_own_truncate")(), 42);
   });
 }
 
@@ -148,16 +165,17 @@ TEST_P(Bypass, APointerFromLibcsHandleIsSeen) {
   }
 }
 
-TEST_P(Bypass, APointerThatAPluginSearchesForIsSeenOrEndsTheTrust) {
+TEST_P(Bypass, APointerThatAPluginSearchesForEndsTheTrust) {
   for (void* scope : {RTLD_DEFAULT, RTLD_NEXT}) {
     run([&] {
-      void* plugin = dlopen(kLazy, RTLD_LAZY | (scope == RTLD_DEFAULT ? RTLD_DEEPBIND : 0));
+      void* plugin =
+          dlopen(kKeepsPointers, RTLD_LAZY | (scope == RTLD_DEFAULT ? RTLD_DEEPBIND : 0));
       auto* const search = function_of<void*(void*, const char*, void**)>(plugin, "call_dlsym");
       void* found = nullptr;
       expect_never_stale([&] {
         return libcs_calls([&](const char* name) { return search(scope, name, &found); });
       });
-      EXPECT_EQ(has_hooks(), scope == RTLD_DEFAULT);
+      EXPECT_FALSE(has_hooks());
     });
   }
 }

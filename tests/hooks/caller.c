@@ -12,14 +12,16 @@ int call_through_data(void* address, size_t length) {
   return stored_advise(address, length, MADV_DONTNEED);
 }
 
-int call_truncate(int file, off_t length) { return ftruncate(file, length); }
+static int (*kept_truncate)(int, off_t);
+
+__attribute__((constructor)) static void keep_a_pointer(void) {
+  *(void**)&kept_truncate = dlsym(RTLD_DEFAULT, "ftruncate");
+}
+
+int call_truncate(int file, off_t length) { return kept_truncate(file, length); }
 
 void* call_dlsym(void* handle, const char* name, void** found) {
   return *found = dlsym(handle, name);
-}
-
-void* call_dlopen(const char* file, int flags, void** handle) {
-  return *handle = dlopen(file, flags);
 }
 
 int pointers_agree(void) { return stored_advise == madvise; }
