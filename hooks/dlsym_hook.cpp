@@ -9,7 +9,7 @@
 // caches go stale. So they are given glibc's function, which our hook calls in turn.
 //
 // A lookup in libibverbs passes by every interposer. The preload may put its own in place of what
-// that finds.
+// that finds. But a program that asks whether it has libibverbs must not find an interposer alone.
 //
 // RTLD_NEXT and the search path of dlopen depend on the return address, so the hooks must end in a
 // jump. CMakeLists.txt sees to it that this file is optimised and not instrumented.
@@ -39,6 +39,7 @@ constexpr auto kPatched = std::to_array<std::string_view>(
 // No page is lost unseen if a call of these passes its hook by.
 constexpr auto kHarmless = std::to_array<std::string_view>(
     {"mprotect", "ioctl", "unshare", "setns", "capset", "mlock", "munlock", "dlsym", "dlvsym"});
+constexpr std::array kAdaptedPrefixes{"ibv_", "fi_", "ucs_", "io_uring_"};
 constexpr std::array kPatchers{"libucm", "libfabric", "libopen-pal", "mca_patcher", "libmpi"};
 
 // A sanitizer calls dlsym to set itself up, so this may use no function that one intercepts.
@@ -193,7 +194,26 @@ Answer answer_to(void* handle, const char* name, const void* address, bool versi
   return notifier::hooks_wanted() ? Answer::kStandIn : Answer::kLoaders;
 }
 
+// Whether a search of the global scope would find an adapter's interposer. A plugin's search is not
+// one: it goes on in the plugin's own scope, which cannot be seen from here.
+bool finds_interposer(void* handle, const char* name, const void* address) {
+  bool is_adapted = false;
+  for (const char* prefix : kAdaptedPrefixes) is_adapted |= after_prefix(name, prefix) != nullptr;
+  if (!is_adapted) return false;
+  const link_map* caller = object_at(address);
+  const bool is_global = handle == &search_order::program() ||
+                         (handle == RTLD_DEFAULT && caller != nullptr &&
+                          search_order::precedes(*caller, search_order::glibc()));
+  void* const interposer = is_global ? own_hook(name) : nullptr;
+  return interposer != nullptr && interposer == search_order::first_definition(name);
+}
+
+void* look_behind_interposer(void* /*handle*/, const char* name) noexcept {
+  return next_dlsym()(RTLD_NEXT, name) != nullptr ? own_hook(name) : nullptr;
+}
+
 [[gnu::noinline]] Lookup* choose(void* handle, const char* name, const void* caller) {
+  if (finds_interposer(handle, name, caller)) return look_behind_interposer;
   const bool searches = handle == RTLD_NEXT || handle == RTLD_DEFAULT;
   if (searches && !find_name(kPatched, name).empty() && is_patcher(caller)) return look_in_glibc;
   const Answer answer = answer_to(handle, name, caller, false);

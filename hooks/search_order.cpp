@@ -21,15 +21,15 @@ void* find_from(const link_map* object, std::string_view name, Accept accept) {
 
 bool any_object(const link_map& /*object*/) { return true; }
 
-const link_map* program() {
-  const link_map* object = &glibc();
-  while (object->l_prev != nullptr) object = object->l_prev;
-  return object;
-}
-
 }  // namespace
 
 const link_map& glibc() { return *object_at(gnu_get_libc_version()); }
+
+const link_map& program() {
+  const link_map* object = &glibc();
+  while (object->l_prev != nullptr) object = object->l_prev;
+  return *object;
+}
 
 const link_map& this_library() { return *object_of(&any_object); }
 
@@ -45,7 +45,7 @@ bool precedes(const link_map& first, const link_map& second) {
   return depth(first) > depth(second);
 }
 
-void* first_definition(std::string_view name) { return find_from(program(), name, any_object); }
+void* first_definition(std::string_view name) { return find_from(&program(), name, any_object); }
 
 void* definition_after(const link_map& object, std::string_view name) {
   return precedes(object, glibc()) ? find_from(object.l_next, name, any_object) : nullptr;

@@ -13,6 +13,7 @@
 namespace pinwatch::hooks::search_order {
 
 const link_map& glibc();
+const link_map& program();
 const link_map& this_library();
 
 // Whether the first is searched before the second. All that follow glibc count as equal.

@@ -63,6 +63,24 @@ int main(int argc, char **argv) {
 }
 """
 
+# Prints where two searches find a function, before and after its library is loaded.
+ASKS_FOR_A_LIBRARY = """
+#include <dlfcn.h>
+#include <stdio.h>
+#include <string.h>
+static void ask(void *scope, const char *name) {
+  Dl_info place;
+  void *found = dlsym(scope, name);
+  printf("%s ", dlerror() ? "error" : dladdr(found, &place) ? basename(place.dli_fname) : "nothing");
+}
+int main(int argc, char **argv) {
+  for (int round = 0; round < 2; ++round, dlopen(argv[1], RTLD_NOW | RTLD_GLOBAL)) {
+    ask(RTLD_DEFAULT, argv[2]);
+    ask(dlopen(NULL, RTLD_NOW), argv[2]);
+  }
+}
+"""
+
 
 class Neighbours(unittest.TestCase):
     def setUp(self):
@@ -91,6 +109,15 @@ class Neighbours(unittest.TestCase):
                         self.assertIn("never stale", checked)
                         self.assertTrue(int(checked.split()[-1]) & HAS_HOOKS)
                         self.assertIn("wrapped", checked if name == "munmap" else self.output(lookups, preloads=preloads))
+
+    def test_a_program_finds_a_library_by_dlsym_only_once_it_is_loaded(self):
+        asker = self.compile("asker", ASKS_FOR_A_LIBRARY)
+        for library, name in (("libibverbs.so.1", "ibv_reg_mr"), ("libfabric.so.1", "fi_fabric"),
+                              ("libucs.so.0", "ucs_rcache_create"), ("liburing.so.2", "io_uring_register_buffers")):
+            with self.subTest(name):
+                self.assertEqual(self.output(asker, library, name), f"error error {library} {library} ")
+                self.assertEqual(self.output(asker, library, name, preloads=(PRELOAD,)),
+                                 f"error error {PRELOAD.name} {PRELOAD.name} ")
 
     def test_glibcs_heap_checking_in_either_order_and_under_the_tool(self):
         checking = "libc_malloc_debug.so.0"

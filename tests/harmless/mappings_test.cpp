@@ -93,7 +93,7 @@ TEST_F(WholeMappings, APartThatIsMappedOverMergesAsItWould) {
 
 // The call invalidates the only region of the mapping, which the janitor then unregisters.
 TEST_F(WholeMappings, APartThatIsMappedOverMergesWhileTheJanitorRuns) {
-  for (int round = 0; round < 3000; ++round) {
+  for (sys::Nanos round = 0; round < 3000; ++round) {
     const Pages other(64);
     *other.at() = 1;
     cache.key(other.at(20), 20 * kPage);
