@@ -126,6 +126,9 @@ long on_mmap(uintptr_t address, size_t length, int protection, int flags, Call c
   }
   const Range pages = whole_pages(address, length);
   Release release(pages);
+  if (!pages.empty() && may_merge_with_registered(pages, protection, flags)) {
+    notifier::prepare_new_mapping(pages);
+  }
   release.expect(pages, PINWATCH_REPLACED);
   const long result = call();
   if (result != kFailed) release.confirm(pages, PINWATCH_REPLACED);

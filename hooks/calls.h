@@ -67,6 +67,12 @@ inline bool may_replace(int map_flags) {
   return (map_flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == MAP_FIXED;
 }
 
+inline bool may_merge_with_registered(Range pages, int protection, int map_flags) {
+  constexpr int kKind = MAP_TYPE | MAP_ANONYMOUS | MAP_HUGETLB | MAP_GROWSDOWN;
+  return (map_flags & kKind) == (MAP_PRIVATE | MAP_ANONYMOUS) && (protection & PROT_WRITE) != 0 &&
+         notifier::registered_mappings.may_touch(pages);
+}
+
 // `result` is mmap's. The kernel may have put the mapping where a watch has lost its pages unseen,
 // or beside a mapping that it would have merged with if that were not registered.
 [[gnu::always_inline]] inline void after_mmap(long result, size_t length, int protection,
@@ -74,11 +80,7 @@ inline bool may_replace(int map_flags) {
   if (result == kFailed) return;
   const Range pages = whole_pages(static_cast<uintptr_t>(result), length);
   if (!may_replace(flags)) notifier::note_new_pages(pages);
-  constexpr int kKind = MAP_TYPE | MAP_ANONYMOUS | MAP_HUGETLB | MAP_GROWSDOWN;
-  if ((flags & kKind) == (MAP_PRIVATE | MAP_ANONYMOUS) && (protection & PROT_WRITE) != 0 &&
-      notifier::registered_mappings.may_touch(pages)) {
-    notifier::join_new_mapping(pages);
-  }
+  if (may_merge_with_registered(pages, protection, flags)) notifier::join_new_mapping(pages);
 }
 
 // A mapping has changed its size, its address, or both.

@@ -86,6 +86,8 @@ inline void note_new_pages(Range pages) {
 PINWATCH_EXPORT void join_new_mapping(Range pages);
 PINWATCH_EXPORT void join_changed_pages(Range pages);
 PINWATCH_EXPORT void join_resized_mapping(Range pages);
+// Before a call that makes such a new mapping at a known address.
+PINWATCH_EXPORT void prepare_new_mapping(Range pages);
 
 // These pages can no longer be written. Only the watches that follow protection are told.
 PINWATCH_EXPORT void note_write_protection(Range pages);

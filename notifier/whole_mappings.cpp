@@ -1,6 +1,7 @@
 #include "notifier/whole_mappings.h"
 
 #include <pthread.h>
+#include <sys/mman.h>
 
 #include <tuple>
 
@@ -75,6 +76,28 @@ void join(Range anonymous_pages) {
 
 void join_if_anonymous(Range pages) {
   if (const Survey memory = Survey::of(pages); memory.is_anonymous()) join(memory.mappings);
+}
+
+// New pages between a registered mapping and an unregistered one would merge with the second,
+// whichever the kernel prefers, and registering them would split them off again. So the second is
+// registered too.
+void register_other_neighbour(Range pages) {
+  const Range below{pages.start - page_size(), pages.start};
+  const Range above = Range::clamped(pages.end, page_size());
+  Range other;
+  with_record(Registry::kHookPatience, [&](const RegisteredMappings& registered, Arena&) {
+    if (registered.anonymous().contains(below) && !registered.all().contains(above)) other = above;
+    if (registered.anonymous().contains(above) && !registered.all().contains(below)) other = below;
+  });
+  // As a rule nothing is mapped there, and this is far cheaper than a survey before Linux 6.11.
+  if (other.empty() || sys::call(SYS_msync, other.start, other.size(), MS_ASYNC) != 0) return;
+  const Survey memory = Survey::of(other);
+  if (!memory.is_anonymous()) return;
+  with_record(Registry::kHookPatience, [&](RegisteredMappings& registered, Arena& arena) {
+    if (registered.anonymous().touches(pages) && kernel::add(memory.mappings) == 0) {
+      registered.add(memory.mappings, true, arena);
+    }
+  });
 }
 
 bool look_alike(const Survey& one, const Survey& other) {
@@ -190,7 +213,15 @@ void Pause::resume() {
 
 }  // namespace whole_mappings
 
-void join_new_mapping(Range pages) { whole_mappings::join(pages); }
+void prepare_new_mapping(Range pages) {
+  process.gate.wait_for_reader();
+  whole_mappings::register_other_neighbour(pages);
+}
+
+void join_new_mapping(Range pages) {
+  prepare_new_mapping(pages);
+  whole_mappings::join(pages);
+}
 
 // The program may have split a mapping itself, as with mlock, before a piece was registered.
 void join_changed_pages(Range pages) {

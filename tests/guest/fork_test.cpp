@@ -33,6 +33,8 @@ TEST_F(ForkProtection, AChildLacksExactlyWhatTheProgramHasRegistered) {
 }
 
 TEST_F(ForkProtection, AChildHasWhatACacheKeepsAndTheParentsRegionStaysRight) {
+  // Linux 6.1 never merges the pieces that fork protection makes of an untouched mapping.
+  *pages.at() = 1;
   pinwatch_cache* cache = nullptr;
   ASSERT_EQ(pinwatch_cache_open_verbs(device->domain(), nullptr, &cache), 0);
   for (int round = 0; round < 2; ++round) {

@@ -91,6 +91,30 @@ TEST_F(WholeMappings, APartThatIsMappedOverMergesAsItWould) {
   EXPECT_EQ(count_mappings_in(pages.range()), 1U);
 }
 
+// Two neighbours that were first written apart stay two mappings. Only one of them is watched.
+TEST_F(WholeMappings, NewPagesBetweenAWatchedMappingAndAnotherAddNoBoundary) {
+  for (const size_t watched : {0U, 15U}) {
+    for (const int placing : {MAP_FIXED, MAP_FIXED_NOREPLACE}) {
+      const Pages other(16);
+      munmap(other.at(), other.bytes());
+      const auto map = [&](size_t first, size_t count, int flags) {
+        ASSERT_NE(mmap(other.at(first), count * kPage, kReadWrite, kAnonymous | flags, -1, 0),
+                  MAP_FAILED);
+        *other.at(first) = 1;
+      };
+      map(0, 6, MAP_FIXED);
+      map(10, 6, MAP_FIXED);
+      if (placing == MAP_FIXED) map(6, 4, MAP_FIXED);
+      cache.key(other.at(watched));
+      map(6, 4, placing);
+      EXPECT_EQ(count_mappings_in(other.range()), 2U) << watched << ' ' << placing;
+      if (placing == MAP_FIXED) {
+        EXPECT_EQ(count_mappings_in(Range::clamped(address_of(other.at()), 10 * kPage)), 1U);
+      }
+    }
+  }
+}
+
 // The call invalidates the only region of the mapping, which the janitor then unregisters.
 TEST_F(WholeMappings, APartThatIsMappedOverMergesWhileTheJanitorRuns) {
   for (sys::Nanos round = 0; round < 3000; ++round) {
