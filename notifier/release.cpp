@@ -45,6 +45,7 @@ Release::~Release() {
 
 void Release::pause_kernel_events(Range pages, uint32_t cause) {
   if (pages != scope_ || nested_ || !kernel::alive()) return;
+  process.gate.wait_for_reader();  // so that the record has no mapping that a raw call has ended
   if (cause == PINWATCH_DISCARDED) pause_.for_discard(pages);
   if (cause == PINWATCH_UNMAPPED || cause == PINWATCH_REPLACED) pause_.for_unmap(pages);
 }

@@ -155,7 +155,10 @@ void remove_unwatched(Range pages) {
       continue;
     }
     const Survey memory = Survey::of(run);
-    if (memory.all_mapped && !memory.unknown) process.registry.unregister(run, memory.mappings);
+    // The late event of a raw move to here would record the pages as registered again.
+    if (!memory.all_mapped || memory.unknown || !kernel::probe()) continue;
+    process.gate.wait_for_reader();
+    process.registry.unregister(run, memory.mappings);
   }
 }
 

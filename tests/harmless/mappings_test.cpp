@@ -130,6 +130,25 @@ TEST_F(WholeMappings, APartThatIsMappedOverMergesWhileTheJanitorRuns) {
   }
 }
 
+TEST_F(WholeMappings, RawMovesWhileTheJanitorRunsLeadToNoSplit) {
+  for (sys::Nanos round = 0; round < 1500; ++round) {
+    const Pages here(8);
+    const Pages there(8);
+    *here.at() = 1;
+    cache.key(here.at());
+    pinwatch_invalidate(cache, here.at(), kPage);
+    for (const sys::Nanos end = sys::now() + round % 300 * 500; sys::now() < end;) {
+    }
+    for (const auto& [from, to] : {std::pair(&here, &there), std::pair(&there, &here)}) {
+      ASSERT_GT(sys::call(SYS_mremap, from->at(), from->bytes(), from->bytes(),
+                          MREMAP_MAYMOVE | MREMAP_FIXED, to->at()),
+                0);
+    }
+    madvise(here.at(2), kPage, MADV_DONTNEED);
+    ASSERT_EQ(count_mappings_in(here.range()), 1U) << "round " << round;
+  }
+}
+
 TEST_F(WholeMappings, AReservationThatIsMadeWritableMergesAsItWould) {
   map(pages.at(32), 32 * kPage, kAnonymous | MAP_FIXED, -1, PROT_NONE);
   mprotect(pages.at(32), 32 * kPage, kReadWrite);
