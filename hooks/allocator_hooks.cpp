@@ -69,6 +69,7 @@ void* remap_block(Realloc* next_realloc, void* block, size_t size, Range pages) 
   release.expect(pages, cause);
   void* result = next_realloc(block, size);
   if (result == block) {
+    release.note_resized(Chunk(result).mapping());
     release.confirm(pages.after(Chunk(result).mapping()), PINWATCH_UNMAPPED);
   } else if (result != nullptr || size == 0) {
     release.confirm(pages, cause);

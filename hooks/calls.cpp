@@ -171,6 +171,7 @@ long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flag
     release.prepare_remap((flags & MREMAP_FIXED) != 0);
     release.expect(old_pages, PINWATCH_MOVED);
     const long result = call();
+    if (result == sys::word(address)) release.note_resized(new_pages);
     if (result == kFailed || result == sys::word(address)) return result;
     if (keeps_mapping) release.resume_kernel_events();
     release.confirm(old_pages, PINWATCH_MOVED);

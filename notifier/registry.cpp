@@ -266,14 +266,15 @@ Range Registry::unwatched_run_at(uintptr_t address) {
 
 // Under the lock, because a new watch is listed before it registers its mappings. A hook that has
 // announced a call there or beside them may be about to register a part again.
-void Registry::unregister(Range run, Range mappings) {
+bool Registry::unregister(Range run, Range mappings) {
   const std::lock_guard guard(*this);
   if (registered_.all().run_at(run.start) != run || watches_.first(mappings) != nullptr ||
       process.announcements.overlaps(mappings.with_edges())) {
-    return;
+    return false;
   }
   kernel::remove_if_ours(mappings);
   registered_.remove(mappings, arena_);
+  return true;
 }
 
 void Registry::forget_registered_mappings() {

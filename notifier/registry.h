@@ -68,7 +68,8 @@ class Registry {
   // The run of registered pages at an address, or an empty range if a watch needs any of it.
   Range unwatched_run_at(uintptr_t address);
   // Unregisters `mappings`, the whole mappings of such a run, unless that has changed meanwhile.
-  void unregister(Range run, Range mappings);
+  // The run is empty for mappings that the record lacks.
+  bool unregister(Range run, Range mappings);
 
   // These take no lock.
   static bool doubts(const Watch& watch, Range part);

@@ -58,6 +58,10 @@ void Release::prepare_remap(bool to_fixed_address) {
 
 void Release::resume_kernel_events() { pause_.resume(); }
 
+void Release::note_resized(Range pages) const {
+  if (!scope_.empty() && registered_mappings.may_touch(scope_)) join_resized_mapping(pages);
+}
+
 bool Release::leave_to_the_program() {
   if (scope_.empty() || kernel::add(scope_) != 0) return false;
   post_expected(scope_, PINWATCH_REQUESTED);

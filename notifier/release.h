@@ -51,6 +51,9 @@ class PINWATCH_EXPORT Release {
 
   // For a move that leaves the old mapping in place.
   void resume_kernel_events();
+  // The mapping has been resized in place. Its new end is recorded while the call is still
+  // announced, or another thread could unregister it up to the old end, and so split it.
+  void note_resized(Range pages) const;
 
   // Leaves the scope to a userfaultfd of the program's own. False if ours was not in the way.
   bool leave_to_the_program();

@@ -60,6 +60,9 @@ void record(Range pages, bool anonymous) {
   });
 }
 
+// This is far cheaper than a survey before Linux 6.11.
+bool is_mapped(uintptr_t page) { return sys::call(SYS_msync, page, page_size(), MS_ASYNC) == 0; }
+
 bool needs_joining(const RegisteredMappings& registered, Range pages) {
   return registered.anonymous().touches(pages) && !registered.all().contains(pages);
 }
@@ -89,8 +92,7 @@ void register_other_neighbour(Range pages) {
     if (registered.anonymous().contains(below) && !registered.all().contains(above)) other = above;
     if (registered.anonymous().contains(above) && !registered.all().contains(below)) other = below;
   });
-  // As a rule nothing is mapped there, and this is far cheaper than a survey before Linux 6.11.
-  if (other.empty() || sys::call(SYS_msync, other.start, other.size(), MS_ASYNC) != 0) return;
+  if (other.empty() || !is_mapped(other.start)) return;  // as a rule nothing is mapped there
   const Survey memory = Survey::of(other);
   if (!memory.is_anonymous()) return;
   with_record(Registry::kHookPatience, [&](RegisteredMappings& registered, Arena& arena) {
@@ -129,6 +131,16 @@ Range without_growing_end(const Survey& memory, Range pages) {
   return ++process.heap_pieces > kToleratedHeapPieces && shorter.contains(pages) ? shorter : all;
 }
 
+// A raw mremap may have grown a mapping between its survey and its unregistration. The new part is
+// then still registered, and split off until it is unregistered too.
+void unregister_growth(uintptr_t old_end) {
+  if (!is_mapped(old_end)) return;
+  const Survey growth = Survey::of(Range::clamped(old_end, page_size()));
+  if (growth.all_mapped && !growth.unknown && growth.mappings.start == old_end) {
+    process.registry.unregister({}, growth.mappings);
+  }
+}
+
 }  // namespace
 
 uint64_t version() { return process.ended_releases.load(); }
@@ -154,11 +166,15 @@ void remove_unwatched(Range pages) {
     if (run.empty() || run.size() > kLargestUnregistered || std::exchange(previous, run) == run) {
       continue;
     }
+    const bool can_grow = !is_mapped(run.end);
     const Survey memory = Survey::of(run);
     // The late event of a raw move to here would record the pages as registered again.
     if (!memory.all_mapped || memory.unknown || !kernel::probe()) continue;
     process.gate.wait_for_reader();
-    process.registry.unregister(run, memory.mappings);
+    if (process.registry.unregister(run, memory.mappings) &&
+        (can_grow || memory.mappings.end != run.end)) {
+      unregister_growth(memory.mappings.end);
+    }
   }
 }
 

@@ -50,7 +50,8 @@ add_dependencies(library-test plugin)
 register_tests(library-test)
 
 test_program(harmless-test
-  SOURCES harmless/cards_test.cpp harmless/costs_test.cpp harmless/mappings_test.cpp harmless/threads_test.cpp
+  SOURCES harmless/cards_test.cpp harmless/costs_test.cpp harmless/growth_test.cpp harmless/mappings_test.cpp
+          harmless/threads_test.cpp
   LIBRARIES pinwatch loopback)
 register_tests(harmless-test)
 
