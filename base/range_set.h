@@ -33,6 +33,8 @@ class RangeSet {
     return run != nullptr && run->key.contains(range);
   }
 
+  [[nodiscard]] bool overlaps(Range range) const { return runs_.first(range) != nullptr; }
+
   // The lowest part of `range` that is in the set, or an empty range.
   [[nodiscard]] Range first_part(Range range) const {
     const Run* run = runs_.first(range);
@@ -46,9 +48,7 @@ class RangeSet {
   }
 
   // Whether a run overlaps `range` or lies right beside it.
-  [[nodiscard]] bool touches(Range range) const {
-    return runs_.first(range.with_edges()) != nullptr;
-  }
+  [[nodiscard]] bool touches(Range range) const { return overlaps(range.with_edges()); }
 
  private:
   struct Run : IntervalNode<Run> {

@@ -1,9 +1,9 @@
 #include "base/threads.h"
 
-#include <array>
-
 #include <algorithm>
+#include <array>
 #include <span>
+
 #include "base/sys.h"
 
 namespace pinwatch {

@@ -1,9 +1,9 @@
 #include "cache/fresh_keys.h"
 
+#include <bit>
 #include <cerrno>
 #include <mutex>
 
-#include <bit>
 #include "base/saved_errno.h"
 #include "base/threads.h"
 #include "cache/janitor.h"

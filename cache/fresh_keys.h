@@ -9,9 +9,9 @@
 // a key repeats right after a good trial, and from then on a trial is as long as its registration.
 #pragma once
 
+#include <array>
 #include <atomic>
 
-#include <array>
 #include "base/arena.h"
 #include "base/list.h"
 #include "base/lock.h"

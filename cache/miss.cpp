@@ -13,7 +13,7 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
   const NoCancellation no_cancellation;
   const SavedErrno saved;
   const trace::Stopwatch stopwatch;
-  const Plan exact{request.bytes.pages(), request.access, request.bytes.size()};
+  const Plan exact{request.bytes.pages(), request.access};
   const bool cacheable =
       (request.flags & PINWATCH_BYPASS_CACHE) == 0 && exact.pages.size() <= setup_.max_region_bytes;
 

@@ -43,7 +43,10 @@ size_t default_bytes() {
 
 bool memlock_is_finite() { return memlock() != SIZE_MAX; }
 
-size_t enforced_memlock() { return !memlock_is_finite() || is_exempt() ? SIZE_MAX : memlock(); }
+size_t enforced_memlock() {
+  const size_t limit = memlock();
+  return limit == SIZE_MAX || is_exempt() ? SIZE_MAX : limit;
+}
 
 std::atomic<size_t>& used() { return shared; }
 

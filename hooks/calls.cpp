@@ -12,7 +12,6 @@
 #include <optional>
 
 #include "base/descriptor.h"
-#include "base/threads.h"
 #include "notifier/release.h"
 #include "notifier/single_thread.h"
 #include "notifier/survey.h"
@@ -279,7 +278,6 @@ long on_setns(Call call) {
   const int previous_error = errno;
   const long result = call();
   if (result != kFailed || (errno != EINVAL && errno != EUSERS)) return result;
-  const NoSignals no_signals;
   const notifier::SingleThread alone;
   if (!alone.made_a_difference()) return result;
   errno = previous_error;

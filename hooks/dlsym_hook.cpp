@@ -96,10 +96,7 @@ constexpr auto next_dlvsym = successor<VersionedLookup, 1>;
 constexpr auto next_dlopen = successor<decltype(dlopen), 2>;
 constexpr auto next_dlmopen = successor<decltype(dlmopen), 3>;
 
-std::string_view hooked_name(const char* name) {
-  const std::string_view found = find_name(kSymbols, name);
-  return found.empty() ? find_name(kLoaderSymbols, name) : found;
-}
+std::string_view hooked_name(const char* name) { return find_name(kHookedNames, name); }
 
 // A wrapper that we call must get the function that follows it. One that comes before us may have
 // our hook, which does not lead back to it.

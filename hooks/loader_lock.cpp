@@ -1,5 +1,6 @@
 #include "hooks/loader_lock.h"
 
+#include "base/fork_delay.h"
 #include "base/sys.h"
 #include "base/threads.h"
 #include "hooks/loaded_object.h"
@@ -7,22 +8,13 @@
 namespace pinwatch::hooks {
 namespace {
 
-// A visitor counts itself and then reads the forks. A fork does the opposite.
-constinit std::atomic<int> visitors{0};
-constinit std::atomic<int> forks{0};
-
+constinit ForkDelay visits;
 constinit std::atomic<int> lock_works_in{0};  // a process id
-
-void before_fork() {
-  ++forks;
-  // The visitor may be this very thread, interrupted by a signal.
-  sys::poll_until(sys::kSecond, [] { return visitors.load() == 0; });
-}
 
 [[gnu::constructor]] void load() {
   lock_works_in.store(sys::process_id());
-  pthread_atfork(
-      before_fork, [] { --forks; }, [] { visitors = forks = 0; });
+  pthread_atfork([] { visits.before_fork(sys::kSecond); }, [] { visits.after_fork_in_parent(); },
+                 [] { visits.after_fork_in_child(); });
 }
 
 void try_the_lock() {
@@ -38,8 +30,8 @@ bool prepare_loader_visits() {
          sys::poll_until(sys::kSecond, [] { return sys::process_id() == lock_works_in.load(); });
 }
 
-LoaderVisit::LoaderVisit() : allowed_((++visitors, forks.load() == 0)) {}
+LoaderVisit::LoaderVisit() : allowed_(visits.enter()) {}
 
-LoaderVisit::~LoaderVisit() { --visitors; }
+LoaderVisit::~LoaderVisit() { visits.leave(); }
 
 }  // namespace pinwatch::hooks

@@ -3,6 +3,7 @@
 #include <sys/types.h>
 
 #include <atomic>
+
 #include "hooks/calls.h"
 
 namespace pinwatch::hooks {

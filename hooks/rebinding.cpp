@@ -23,14 +23,8 @@ struct Target {
   bool has_rival = false;    // a later object defines it too
 };
 
-constexpr auto kNames = [] {
-  std::array<std::string_view, kSymbols.size() + kLoaderSymbols.size()> names;
-  std::ranges::copy(kLoaderSymbols, std::ranges::copy(kSymbols, names.begin()).out);
-  return names;
-}();
-
 // The loader's lock guards these two. A child inherits them, as it does the rebound words.
-constinit std::array<Target, kNames.size()> targets;
+constinit std::array<Target, kHookedNames.size()> targets;
 constinit unsigned long long loads_seen = 0;
 
 constinit std::atomic<bool> missed_a_caller{false};
@@ -72,9 +66,9 @@ bool was_loaded_with_program(const void* address) {
 
 // An object that was opened with RTLD_DEEPBIND finds glibc first. It gets what the program has.
 void find_targets_of_deep_objects() {
-  for (size_t index = 0; index < kNames.size(); ++index) {
-    targets[index] = {search_order::in_glibc(kNames[index]),
-                      search_order::first_definition(kNames[index])};
+  for (size_t index = 0; index < kHookedNames.size(); ++index) {
+    targets[index] = {search_order::in_glibc(kHookedNames[index]),
+                      search_order::first_definition(kHookedNames[index])};
   }
 }
 
@@ -84,8 +78,8 @@ void find_rivals() {
   for (Target& target : targets) target.has_rival = false;
   while_objects([&](const dl_phdr_info& info) {
     const LoadedObject object(info);
-    for (size_t index = 0; index < kNames.size(); ++index) {
-      const void* function = object.definition(kNames[index]);
+    for (size_t index = 0; index < kHookedNames.size(); ++index) {
+      const void* function = object.definition(kHookedNames[index]);
       targets[index].has_rival |=
           function != nullptr && !in_pinwatch(function) && !was_loaded_with_program(function);
     }
@@ -123,9 +117,9 @@ bool may_have_kept_a_pointer(const Slot& slot) {
 
 // Returns whether calls through the slot now reach a hook, as far as we answer for them.
 bool rebind(const LoadedObject& object, const Slot& slot, Objects which, Mapping& mapping) {
-  const auto* symbol = std::find(kNames.begin(), kNames.end(), slot.name);
-  if (symbol == kNames.end()) return true;
-  const Target target = targets[static_cast<size_t>(symbol - kNames.begin())];
+  const auto* symbol = std::find(kHookedNames.begin(), kHookedNames.end(), slot.name);
+  if (symbol == kHookedNames.end()) return true;
+  const Target target = targets[static_cast<size_t>(symbol - kHookedNames.begin())];
   if (target.hook == nullptr) return true;
   void* current = std::atomic_ref(*pointer_to<void*>(slot.address)).load();
   const bool unbound = slot.kind == Slot::Kind::kCall && object.contains(address_of(current)) &&

@@ -19,9 +19,7 @@ constinit std::array<Successor, kSymbols.size()> successors;
 
 const void* in_glibc_for_certain() { return gnu_get_libc_version(); }
 
-bool in_glibc(const void* function) {
-  return object_at(function) == object_at(in_glibc_for_certain());
-}
+bool in_glibc(const void* function) { return object_at(function) == &search_order::glibc(); }
 
 bool in_pinwatch(const void* function) {
   const link_map* object = object_at(function);

@@ -1,6 +1,7 @@
 // The hooked symbols, and the definition that each forwards to.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <string_view>
@@ -19,6 +20,13 @@ inline constexpr auto kSymbols = std::to_array<std::string_view>({
 // The hooks on the dynamic loader. They end in a jump, and find their successors themselves.
 inline constexpr auto kLoaderSymbols =
     std::to_array<std::string_view>({"dlsym", "dlvsym", "dlopen", "dlmopen"});
+
+// Both lists, in that order.
+inline constexpr auto kHookedNames = [] {
+  std::array<std::string_view, kSymbols.size() + kLoaderSymbols.size()> names;
+  std::ranges::copy(kLoaderSymbols, std::ranges::copy(kSymbols, names.begin()).out);
+  return names;
+}();
 
 constexpr bool is_allocator_symbol(std::string_view name) {
   return name.ends_with("free") || name.ends_with("realloc");

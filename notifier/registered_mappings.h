@@ -36,7 +36,7 @@ class RegisteredMappings {
   void remove(Range pages, Arena& arena) {
     all_.remove(pages, arena);
     anonymous_.remove(pages, arena);
-    if (!all_.first_part(Range::everything()).empty()) return;
+    if (all_.overlaps(Range::everything())) return;
     inverted_start_.store(0, std::memory_order_relaxed);
     end_.store(0, std::memory_order_relaxed);
   }
@@ -46,7 +46,7 @@ class RegisteredMappings {
     if (change.cause == PINWATCH_UNMAPPED) remove(change.range, arena);
     if (change.cause != PINWATCH_MOVED) return;
     add(change.range.rebased(change.range.start, change.moved_to),
-        !anonymous_.first_part(change.range).empty(), arena);
+        anonymous_.overlaps(change.range), arena);
   }
 
  private:

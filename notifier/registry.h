@@ -1,6 +1,7 @@
 #pragma once
 
 #include <mutex>
+
 #include "base/arena.h"
 #include "base/interval_tree.h"
 #include "base/list.h"

@@ -45,9 +45,6 @@ SingleThread::~SingleThread() {
   restart_background_threads();
 }
 
-void renew_threads() {
-  const NoSignals no_signals;
-  const SingleThread for_a_moment;
-}
+void renew_threads() { const SingleThread for_a_moment; }
 
 }  // namespace pinwatch::notifier

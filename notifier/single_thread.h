@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/export.h"
+#include "base/threads.h"
 
 namespace pinwatch::notifier {
 
@@ -18,6 +19,7 @@ class PINWATCH_EXPORT SingleThread {
   [[nodiscard]] bool made_a_difference() const { return ended_; }
 
  private:
+  NoSignals no_signals_;  // first, so that it covers the counting and the restart
   bool ended_ = false;
   bool had_reader_ = false;
 };

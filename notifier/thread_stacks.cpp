@@ -1,6 +1,7 @@
 #include "notifier/thread_stacks.h"
 
 #include <cerrno>
+
 #include "notifier/process.h"
 
 namespace pinwatch::notifier {
@@ -60,33 +61,37 @@ size_t stack_size(const pthread_attr_t* attributes) {
   return size;
 }
 
+// `create` takes a routine and its argument, and returns 0 if the thread has started.
+template <class Routine, class Create>
+int start_through(Routine* ours, Routine* ThreadStack::*kept, Routine* routine, void* argument,
+                  const pthread_attr_t* attributes, Create create) {
+  // Both of our libraries can be in the chain of hooks.
+  Records::Record* record = routine == ours ? nullptr : process.stacks.claim();
+  if (record == nullptr) return create(routine, argument);
+  record->*kept = routine;
+  record->argument = argument;
+  record->size = stack_size(attributes);
+  const int error = create(ours, record);
+  if (error != 0) Records::give_up(*record);
+  return error;
+}
+
 }  // namespace
 
 void ThreadStack::thread_ends() { end.store(0, std::memory_order_relaxed); }
 
 int create_thread(CreateThread* create, pthread_t* thread, const pthread_attr_t* attributes,
                   void* (*routine)(void*), void* argument) {
-  // Both of our libraries can be in the chain of hooks.
-  Records::Record* record = routine == enter ? nullptr : process.stacks.claim();
-  if (record == nullptr) return create(thread, attributes, routine, argument);
-  record->routine = routine;
-  record->argument = argument;
-  record->size = stack_size(attributes);
-  const int error = create(thread, attributes, enter, record);
-  if (error != 0) Records::give_up(*record);
-  return error;
+  return start_through(
+      enter, &ThreadStack::routine, routine, argument, attributes,
+      [&](auto* first, void* given) { return create(thread, attributes, first, given); });
 }
 
 int create_c11_thread(decltype(thrd_create)* create, thrd_t* thread, thrd_start_t routine,
                       void* argument) {
-  Records::Record* record = routine == enter_c11 ? nullptr : process.stacks.claim();
-  if (record == nullptr) return create(thread, routine, argument);
-  record->c11_routine = routine;
-  record->argument = argument;
-  record->size = stack_size(nullptr);
-  const int result = create(thread, enter_c11, record);
-  if (result != thrd_success) Records::give_up(*record);
-  return result;
+  static_assert(thrd_success == 0);
+  return start_through(enter_c11, &ThreadStack::c11_routine, routine, argument, nullptr,
+                       [&](auto* first, void* given) { return create(thread, first, given); });
 }
 
 bool overlaps_thread_stack(Range range) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+
 #include "base/export.h"
 #include "base/per_thread.h"
 #include "base/sys.h"

@@ -1,9 +1,9 @@
 #pragma once
 
+#include <array>
 #include <atomic>
 #include <cstdint>
 
-#include <array>
 #include "base/bits.h"
 #include "base/export.h"
 #include "base/hot_atomics.h"

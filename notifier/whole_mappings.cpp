@@ -5,6 +5,7 @@
 
 #include <tuple>
 
+#include "base/fork_delay.h"
 #include "notifier/kernel_source.h"
 #include "notifier/process.h"
 #include "notifier/release.h"
@@ -20,24 +21,13 @@ constexpr size_t kLargestUnregistered = size_t{32} << 20;
 constexpr size_t kArenaHeap = size_t{64} << 20;
 constexpr size_t kToleratedHeapPieces = 16;
 
-// Each of these counts itself and then reads the other. So no child inherits a mapping that a
-// discard has split for the moment.
-struct Forks {
-  std::atomic<int> forks{0};
-  std::atomic<int> paused_discards{0};
-};
-constinit ForkWiped<Forks> state;
-
-void before_fork() {
-  ++state.forks;
-  // The discard may be this very thread's, interrupted by a signal.
-  sys::poll_until(100 * sys::kMillisecond, [] { return state.paused_discards.load() <= 0; });
-}
+// No child may inherit a mapping that a discard has split for the moment.
+constinit ForkWiped<ForkDelay> paused_discards;
 
 [[gnu::constructor]] void load() {
-  state.arm_wipe();
-  pthread_atfork(
-      before_fork, [] { --state.forks; }, nullptr);
+  paused_discards.arm_wipe();
+  pthread_atfork([] { paused_discards.before_fork(100 * sys::kMillisecond); },
+                 [] { paused_discards.after_fork_in_parent(); }, nullptr);
 }
 
 // Unregistering walks every resident page. For many, the trip through the reader is cheaper.
@@ -200,8 +190,7 @@ void Pause::for_discard(Range pages) {
     inside = registered.anonymous().contains(pages);
   });
   if (!inside || !cheaper_to_pause(pages)) return;
-  ++state.paused_discards;
-  if (state.forks.load() != 0) return void(--state.paused_discards);
+  if (!paused_discards.enter()) return paused_discards.leave();
   kernel::remove(pages);
   pages_ = pages;
   discards_ = true;
@@ -210,10 +199,10 @@ void Pause::for_discard(Range pages) {
 void Pause::for_remap(Range pages, bool to_fixed_address) {
   bool needed = true;
   with_record(Registry::kHookPatience, [&](RegisteredMappings& registered, Arena& arena) {
-    needed = !registered.all().first_part(pages).empty() &&
-             (to_fixed_address || !registered.all().contains(pages));
+    needed =
+        registered.all().overlaps(pages) && (to_fixed_address || !registered.all().contains(pages));
     if (!needed) return;
-    anonymous_ = !registered.anonymous().first_part(pages).empty();
+    anonymous_ = registered.anonymous().overlaps(pages);
     registered.remove(pages, arena);
   });
   if (needed && kernel::remove_if_ours(pages)) pages_ = pages;
@@ -224,7 +213,7 @@ void Pause::resume() {
   const Range pages = std::exchange(pages_, {});
   const bool registered = kernel::add(pages) == 0;
   if (discards_) {
-    --state.paused_discards;
+    paused_discards.leave();
   } else if (registered) {
     record(pages, anonymous_);
   }
@@ -259,7 +248,7 @@ void join_changed_pages(Range pages) {
     whole_mappings::with_record(Registry::kHookPatience,
                                 [&](RegisteredMappings& registered, Arena& arena) {
                                   const Range both = own.hull(other.mappings);
-                                  if (!registered.all().first_part(both).empty() &&
+                                  if (registered.all().overlaps(both) &&
                                       !registered.all().contains(both) && kernel::add(both) == 0) {
                                     registered.add(both, changed.is_anonymous(), arena);
                                   }

@@ -51,7 +51,7 @@ mode_t mode_of(int flags, va_list rest) {
 // here.
 long control(int descriptor, unsigned long request, void* argument, hooks::Call call) {
   if (static_cast<uint32_t>(request) == static_cast<uint32_t>(RDMA_VERBS_IOCTL)) {
-    return until_it_fits(call, [](long result) { return result < 0 && errno == ENOMEM; });
+    return until_it_fits(call, failed_with_enomem);
   }
   ummunotify::Device* device = _IOC_TYPE(request) == 'U' ? ummunotify::find(descriptor) : nullptr;
   return device != nullptr ? hooks::like_libc(ummunotify::control(*device, request, argument))

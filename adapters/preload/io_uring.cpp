@@ -88,7 +88,7 @@ void registered(int ring, unsigned operation, const void* argument, unsigned cou
 
 long through_syscall(const hooks::Arguments& arguments, hooks::Call call) {
   const trace::Stopwatch stopwatch;
-  const long result = until_it_fits(call, [](long given) { return given < 0 && errno == ENOMEM; });
+  const long result = until_it_fits(call, failed_with_enomem);
   if (result >= 0) {
     registered(static_cast<int>(arguments[0]), static_cast<unsigned>(arguments[1]),
                pointer_to(static_cast<uintptr_t>(arguments[2])),

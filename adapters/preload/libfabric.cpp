@@ -4,8 +4,8 @@
 #include <strings.h>
 
 #include <cstdlib>
-
 #include <cstring>
+
 #include "adapters/preload/next.h"
 #include "adapters/preload/settings.h"
 #include "base/export.h"

@@ -1,8 +1,8 @@
 #pragma once
 
 #include <cerrno>
-
 #include <utility>
+
 #include "base/export.h"
 #include "cache/janitor.h"
 
@@ -30,12 +30,16 @@ template <class Call, class LacksMemory>
 auto until_it_fits(Call call, LacksMemory lacks_memory) {
   const OuterCallEvicts scope;
   const int previous_error = errno;
-  cache::janitor::Eviction eviction(0);
-  while (true) {
-    const auto result = call();
-    if (!lacks_memory(result) || scope.is_nested() || !eviction.make_room()) return result;
+  decltype(call()) result{};
+  cache::janitor::retry_with_eviction(cache::janitor::Eviction(0), [&] {
     errno = previous_error;
-  }
+    result = call();
+    return lacks_memory(result) && !scope.is_nested() ? -ENOMEM : 0;
+  });
+  return result;
 }
+
+// For a system call that is made through libc.
+inline bool failed_with_enomem(long result) { return result < 0 && errno == ENOMEM; }
 
 }  // namespace pinwatch::preload

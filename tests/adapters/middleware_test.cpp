@@ -8,15 +8,11 @@
 #include "tests/support/fabric_domain.h"
 #include "tests/support/idle_verbs.h"
 #include "tests/support/memory.h"
+#include "tests/support/preloaded.h"
 #include "tests/support/ucx_cache.h"
 
 namespace pinwatch::test {
 namespace {
-
-// pinwatch comes by LD_PRELOAD.
-int call(const char* name) { return reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, name))(); }
-
-bool has_kernel_source() { return (call("pinwatch_features") & PINWATCH_HAS_KERNEL) != 0; }
 
 class Libfabric {
  public:
@@ -33,7 +29,7 @@ class Libfabric {
  private:
   static bool attach_unless_preloaded() {
     return dlsym(RTLD_DEFAULT, "__open64_2") != dlsym(dlopen(LIBC_SO, RTLD_LAZY), "__open64_2") ||
-           call("pinwatch_attach_libfabric") == 0;
+           call_preloaded("pinwatch_attach_libfabric") == 0;
   }
 
   bool attached_ = attach_unless_preloaded();

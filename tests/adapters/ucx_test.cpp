@@ -8,15 +8,11 @@
 
 #include <string_view>
 
+#include "tests/support/preloaded.h"
 #include "tests/support/ucx_cache.h"
 
 namespace pinwatch::test {
 namespace {
-
-bool has_kernel_source() {
-  return (reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "pinwatch_features"))() &
-          PINWATCH_HAS_KERNEL) != 0;
-}
 
 bool has_own_hooks() { return std::string_view(std::getenv("UCX_MEM_MMAP_HOOK_MODE")) == "bistro"; }
 

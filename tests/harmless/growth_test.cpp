@@ -36,8 +36,7 @@ class GrowingMapping : public testing::TestWithParam<bool> {
         acquires ? void(cache.key(pages.at())) : void(pinwatch_flush(cache));
       });
       while (!started) sched_yield();
-      for (const sys::Nanos end = sys::now() + round % 100 * 300; sys::now() < end;) {
-      }
+      spin_for(round % 100 * 300);
       const bool grew = grows(pages.at());
       other.join();
       ASSERT_TRUE(grew);

@@ -123,8 +123,7 @@ TEST_F(WholeMappings, APartThatIsMappedOverMergesWhileTheJanitorRuns) {
     cache.key(other.at(20), 20 * kPage);
     // So that the janitor comes at any time during the call.
     pinwatch_invalidate(cache, other.at(20), kPage);
-    for (const sys::Nanos end = sys::now() + round % 300 * 500; sys::now() < end;) {
-    }
+    spin_for(round % 300 * 500);
     ASSERT_NE(mmap(other.at(16), 8 * kPage, kReadWrite, kAnonymous | MAP_FIXED, -1, 0), MAP_FAILED);
     ASSERT_EQ(count_mappings_in(other.range()), 1U) << "round " << round;
   }
@@ -137,8 +136,7 @@ TEST_F(WholeMappings, RawMovesWhileTheJanitorRunsLeadToNoSplit) {
     *here.at() = 1;
     cache.key(here.at());
     pinwatch_invalidate(cache, here.at(), kPage);
-    for (const sys::Nanos end = sys::now() + round % 300 * 500; sys::now() < end;) {
-    }
+    spin_for(round % 300 * 500);
     for (const auto& [from, to] : {std::pair(&here, &there), std::pair(&there, &here)}) {
       ASSERT_GT(sys::call(SYS_mremap, from->at(), from->bytes(), from->bytes(),
                           MREMAP_MAYMOVE | MREMAP_FIXED, to->at()),

@@ -76,6 +76,12 @@ class Pages {
   char* start_;
 };
 
+// Keeps the core, so that a race can be timed to less than a sleep.
+inline void spin_for(sys::Nanos time) {
+  for (const sys::Nanos end = sys::now() + time; sys::now() < end;) {
+  }
+}
+
 // For what another thread does in its own time. The limit is far beyond what any machine needs.
 template <class Condition>
 bool eventually(Condition holds) {
