@@ -129,6 +129,7 @@ include(hooks/Rebinding.cmake)
 pkg_check_modules(libfabric REQUIRED IMPORTED_TARGET libfabric)
 include(adapters/Adapters.cmake)
 include(generated/Generated.cmake)
+include(gpu/Gpu.cmake)
 
 add_executable(subject tool/subject.c)
 target_compile_options(subject PRIVATE -g)

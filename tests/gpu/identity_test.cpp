@@ -1,0 +1,289 @@
+// How the driver names the memory at an address, and each way in which that memory goes.
+
+#include <set>
+#include <thread>
+
+#include "tests/gpu/fixture.h"
+
+namespace pinwatch::test::cuda {
+namespace {
+
+using Identity = Gpu;
+using Loss = Gpu;
+using Mapped = Gpu;
+using Pool = Gpu;
+
+TEST_F(Identity, AFreedAddressComesBackWithAnIdThatWasNeverUsed) {
+  const Address first = allocate();
+  std::set<uint64_t> ids{buffer_id(first)};
+  for (int round = 0; round < 1000; ++round) {
+    run("cuMemFree_v2", first);
+    ASSERT_EQ(allocate(), first);
+    ASSERT_TRUE(ids.insert(buffer_id(first)).second);
+  }
+}
+
+TEST_F(Identity, EveryByteOfAnAllocationGivesItsIdAndBounds) {
+  const Address start = allocate(3 * kBlock);
+  const Address last = start + 3 * kBlock - 1;
+  EXPECT_NE(buffer_id(start), kNoBuffer);
+  EXPECT_EQ(buffer_id(last), buffer_id(start));
+  EXPECT_EQ(attribute(last, kRangeStart), start);
+  EXPECT_EQ(attribute(last, kRangeSize), 3 * kBlock);
+}
+
+TEST_F(Identity, SmallAllocationsShareAPageAndABlockButNotAnId) {
+  const Address first = allocate(256);
+  const Address second = allocate(256);
+  EXPECT_EQ(first / kPage, second / kPage);
+  EXPECT_EQ(attribute(first, kBlockId), attribute(second, kBlockId));
+  EXPECT_NE(buffer_id(first), buffer_id(second));
+}
+
+TEST_F(Identity, AThreadWithoutAContextMayAsk) {
+  const Address address = allocate();
+  uint64_t seen = kNoBuffer;
+  std::thread([&] { seen = buffer_id(address); }).join();
+  EXPECT_NE(seen, kNoBuffer);
+  EXPECT_EQ(seen, buffer_id(address));
+}
+
+TEST_F(Identity, OrdinaryMemoryIsAnErrorForOneAttributeAndZeroForSeveral) {
+  const Pages pages(1);
+  uint64_t type = 0;
+  EXPECT_EQ(call("cuPointerGetAttribute", &type, kMemoryType, pages.at()), kInvalidValue);
+  const int name = kMemoryType;
+  uint32_t listed = 7;
+  void* into = &listed;
+  EXPECT_EQ(call("cuPointerGetAttributes", 1, &name, &into, pages.at()), kSuccess);
+  EXPECT_EQ(listed, kUnknownMemory);
+}
+
+TEST_F(Identity, ManagedMemoryClaimsToBeDeviceMemory) {
+  const Address managed = get("cuMemAllocManaged", kBlock, 1);
+  EXPECT_EQ(attribute(managed, kMemoryType), kDeviceMemory);
+  EXPECT_EQ(attribute(managed, kIsManaged), 1);
+  EXPECT_EQ(attribute(managed, kIsRdmaCapable), 0);
+  EXPECT_EQ(attribute(allocate(), kIsManaged), 0);
+}
+
+TEST_F(Identity, IpcHandlesDifferWhenAnAddressComesBack) {
+  const Address address = allocate();
+  const auto before = get<IpcHandle>("cuIpcGetMemHandle", address);
+  EXPECT_EQ(get<IpcHandle>("cuIpcGetMemHandle", address), before);
+  run("cuMemFree_v2", address);
+  ASSERT_EQ(allocate(), address);
+  EXPECT_NE(get<IpcHandle>("cuIpcGetMemHandle", address), before);
+}
+
+template <class... Arguments>
+bool is_lost_by(Address address, const char* name, Arguments... arguments) {
+  EXPECT_NE(buffer_id(address), kNoBuffer);
+  run(name, arguments...);
+  return buffer_id(address) == kNoBuffer;
+}
+
+TEST_F(Loss, ByFree) {
+  const Address address = allocate();
+  EXPECT_TRUE(is_lost_by(address, "cuMemFree_v2", address));
+}
+
+TEST_F(Loss, ByAsynchronousFreeOfAPlainAllocation) {
+  const Address address = allocate();
+  run("cuMemFreeAsync", address, 0);
+  run("cuCtxSynchronize");
+  EXPECT_EQ(buffer_id(address), kNoBuffer);
+}
+
+TEST_F(Loss, ByFreeHost) {
+  const Address address = get("cuMemAllocHost_v2", kBlock);
+  EXPECT_EQ(attribute(address, kMemoryType), kHostMemory);
+  EXPECT_TRUE(is_lost_by(address, "cuMemFreeHost", address));
+}
+
+TEST_F(Loss, ByDestroyingTheContext) {
+  const Handle context = get("cuCtxCreate_v2", 0, 0);
+  EXPECT_TRUE(is_lost_by(allocate(), "cuCtxDestroy_v2", context));
+}
+
+TEST_F(Loss, ByResettingThePrimaryContextAndIdsGoOn) {
+  const Address address = allocate();
+  const uint64_t before = buffer_id(address);
+  EXPECT_TRUE(is_lost_by(address, "cuDevicePrimaryCtxReset_v2", 0));
+  use_primary_context();
+  EXPECT_GT(buffer_id(allocate()), before);
+}
+
+TEST_F(Loss, ByTheLastReleaseOfThePrimaryContextOnly) {
+  use_primary_context();
+  const Address address = allocate();
+  EXPECT_FALSE(is_lost_by(address, "cuDevicePrimaryCtxRelease_v2", 0));
+  EXPECT_TRUE(is_lost_by(address, "cuDevicePrimaryCtxRelease_v2", 0));
+}
+
+TEST_F(Loss, ByUnloadingAModule) {
+  const Handle module = get("cuModuleLoadData", kModule);
+  EXPECT_TRUE(
+      is_lost_by(get("cuModuleGetGlobal_v2", 0, module, "table"), "cuModuleUnload", module));
+}
+
+TEST_F(Loss, ByUnloadingALibrary) {
+  const Handle library = get("cuLibraryLoadData", kModule, 0, 0, 0, 0, 0, 0);
+  EXPECT_TRUE(
+      is_lost_by(get("cuLibraryGetGlobal", 0, library, "table"), "cuLibraryUnload", library));
+}
+
+// Starts this test again, as the process that opens the handle.
+TEST_F(Loss, ByClosingAnIpcHandle) {
+  if (const char* inherited = getenv("IPC_HANDLE_FD")) {
+    IpcHandle handle;
+    ASSERT_EQ(pread(std::stoi(inherited), handle.data(), handle.size(), 0), handle.size());
+    const Address address = get("cuIpcOpenMemHandle_v2", handle, 1);
+    EXPECT_EQ(read_word(address), 7);
+    EXPECT_TRUE(is_lost_by(address, "cuIpcCloseMemHandle", address));
+    return;
+  }
+  const Address address = allocate();
+  write_word(address, 7);
+  const auto handle = get<IpcHandle>("cuIpcGetMemHandle", address);
+  const int file = memfd_create("handle", 0);
+  ASSERT_EQ(write(file, handle.data(), handle.size()), handle.size());
+  const std::string again = "IPC_HANDLE_FD=" + std::to_string(file) + " /proc/" +
+                            std::to_string(getpid()) + "/exe --gtest_filter=*ByClosingAnIpcHandle";
+  EXPECT_EQ(system(again.c_str()), 0);
+}
+
+// The free is a node of a graph, so no call names the address when the memory goes.
+TEST_F(Loss, ByTrimmingAfterAGraphHasFreed) {
+  const Handle stream = get("cuStreamCreate", 0);
+  const auto capture = [&](auto record) {
+    Handle graph = 0;
+    run("cuStreamBeginCapture_v2", stream, 0);
+    record();
+    run("cuStreamEndCapture", stream, &graph);
+    return get("cuGraphInstantiateWithFlags", graph, 0);
+  };
+  const auto launch = [&](Handle graph) {
+    run("cuGraphLaunch", graph, stream);
+    run("cuCtxSynchronize");
+  };
+  Address address = 0;
+  const Handle allocating = capture([&] { address = get("cuMemAllocAsync", 64 * kMiB, stream); });
+  const Handle freeing = capture([&] { run("cuMemFreeAsync", address, stream); });
+  launch(allocating);
+  const uint64_t id = buffer_id(address);
+  const uint64_t block = attribute(address, kBlockId);
+  const size_t before = free_bytes();
+  launch(freeing);
+  run("cuDeviceGraphMemTrim", 0);
+  EXPECT_GE(free_bytes(), before + 64 * kMiB);
+  launch(allocating);
+  EXPECT_NE(id, kNoBuffer);
+  EXPECT_NE(buffer_id(address), id);
+  EXPECT_NE(attribute(address, kBlockId), block);
+}
+
+TEST_F(Mapped, MemoryOutlivesItsHandleAndGoesWithTheUnmap) {
+  const Handle memory = create();
+  const Address address = map_at(reserve(kBlock), memory);
+  write_word(address, 7);
+  EXPECT_FALSE(is_lost_by(address, "cuMemRelease", memory));
+  EXPECT_EQ(read_word(address), 7);
+  EXPECT_TRUE(is_lost_by(address, "cuMemUnmap", address, kBlock));
+}
+
+TEST_F(Mapped, OtherMemoryAtTheSameAddressHasAnotherId) {
+  const Address address = map_blocks(1);
+  const uint64_t before = buffer_id(address);
+  run("cuMemUnmap", address, kBlock);
+  EXPECT_GT(buffer_id(map_at(address, create())), before);
+}
+
+TEST_F(Mapped, TheSameMemoryMappedAgainHasAnotherIdToo) {
+  const Handle memory = create();
+  const Address address = map_at(reserve(kBlock), memory);
+  const uint64_t before = buffer_id(address);
+  run("cuMemUnmap", address, kBlock);
+  EXPECT_GT(buffer_id(map_at(address, memory)), before);
+}
+
+TEST_F(Mapped, TheFirstBytesIdMissesAChangeFurtherOn) {
+  const Address address = map_blocks(2);
+  const uint64_t first = buffer_id(address);
+  const uint64_t second = buffer_id(address + kBlock);
+  EXPECT_NE(first, second);
+  run("cuMemUnmap", address + kBlock, kBlock);
+  map_at(address + kBlock, create());
+  EXPECT_EQ(buffer_id(address), first);
+  EXPECT_NE(buffer_id(address + kBlock), second);
+}
+
+TEST_F(Mapped, TheAddressRangeIsOneMappingAndTheRangeAttributeIsTheReservation) {
+  const Address address = map_blocks(3);
+  const Address inside = address + kBlock + 1;
+  size_t bytes = 0;
+  EXPECT_EQ(get("cuMemGetAddressRange_v2", &bytes, inside), address + kBlock);
+  EXPECT_EQ(bytes, kBlock);
+  EXPECT_EQ(attribute(inside, kMappingStart), address + kBlock);
+  EXPECT_EQ(attribute(inside, kMappingSize), kBlock);
+  EXPECT_EQ(attribute(inside, kRangeStart), address);
+  EXPECT_EQ(attribute(inside, kRangeSize), 3 * kBlock);
+}
+
+TEST_F(Mapped, OneUnmapMayTakeSeveralMappingsButNoPartOfOne) {
+  const Address several = map_blocks(2);
+  EXPECT_TRUE(is_lost_by(several + kBlock, "cuMemUnmap", several, 2 * kBlock));
+  const Address one = map_at(reserve(2 * kBlock), create(2 * kBlock), 2 * kBlock);
+  EXPECT_EQ(call("cuMemUnmap", one, kBlock), kInvalidValue);
+}
+
+TEST_F(Mapped, MemoryOutlivesAResetOfTheContext) {
+  const Address address = map_blocks(1);
+  write_word(address, 7);
+  EXPECT_FALSE(is_lost_by(address, "cuDevicePrimaryCtxReset_v2", 0));
+  use_primary_context();
+  EXPECT_EQ(read_word(address), 7);
+}
+
+// So an alias can stand in for a card's view of a stale registration.
+TEST_F(Mapped, AnAliasKeepsTheOldMemory) {
+  const Address address = map_blocks(1);
+  const Address alias = map_at(reserve(kBlock), get("cuMemRetainAllocationHandle", address));
+  write_word(address, 7);
+  run("cuMemUnmap", address, kBlock);
+  write_word(map_at(address, create()), 8);
+  EXPECT_EQ(read_word(alias), 7);
+}
+
+TEST_F(Pool, AnAddressComesBackWithAnotherIdWithoutASynchronisation) {
+  const Address address = allocate_from_pool();
+  const uint64_t before = buffer_id(address);
+  EXPECT_NE(attribute(address, kPool), 0);
+  EXPECT_TRUE(is_lost_by(address, "cuMemFreeAsync", address, 0));
+  ASSERT_EQ(get("cuMemAllocAsync", kBlock, 0), address);
+  EXPECT_GT(buffer_id(address), before);
+}
+
+TEST_F(Pool, FreedMemoryGoesBackAtASynchronisation) {
+  run("cuMemFreeAsync", allocate_from_pool(64 * kMiB), 0);
+  const size_t before = free_bytes();
+  run("cuCtxSynchronize");
+  EXPECT_GE(free_bytes(), before + 64 * kMiB);
+}
+
+TEST_F(Pool, ALiveAllocationOutlivesTrimmingAndThePool) {
+  const PoolProperties properties;
+  const Handle pool = get("cuMemPoolCreate", &properties);
+  const Address address = get("cuMemAllocFromPoolAsync", kBlock, pool, 0);
+  write_word(address, 7);
+  EXPECT_FALSE(is_lost_by(address, "cuMemPoolTrimTo", pool, 0));
+  EXPECT_FALSE(is_lost_by(address, "cuMemPoolDestroy", pool));
+  EXPECT_EQ(read_word(address), 7);
+}
+
+TEST_F(Pool, ALiveAllocationOutlivesAResetOfTheContext) {
+  EXPECT_FALSE(is_lost_by(allocate_from_pool(), "cuDevicePrimaryCtxReset_v2", 0));
+}
+
+}  // namespace
+}  // namespace pinwatch::test::cuda
