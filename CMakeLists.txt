@@ -6,6 +6,7 @@ option(PINWATCH_BUILD_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LE
 option(PINWATCH_BUILD_TOOL "Build the pinwatch command" ON)
 option(PINWATCH_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(PINWATCH_WERROR "Treat compiler warnings as errors" OFF)
+option(PINWATCH_CHECKS "Assert the lock order, the rules of hooks and other invariants; for development" OFF)
 set(PINWATCH_SANITIZE "" CACHE STRING "The value for -fsanitize=, if any")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -21,19 +22,18 @@ include(cmake/Compiler.cmake)
 # The build tree has the layout of an installed one, so the tool finds its libraries in both.
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_LIBDIR})
 
-add_subdirectory(base)
-add_subdirectory(notifier)
-add_subdirectory(hooks)
-add_subdirectory(cache)
-add_subdirectory(adapters/middleware)
-
-foreach(layer base notifier hooks cache)
+set(layers base trace runtime notifier hooks cache grants adapters)
+foreach(layer ${layers})
+  add_subdirectory(${layer})
   target_compile_options(pinwatch_${layer} PRIVATE -fno-plt)
 endforeach()
+list(TRANSFORM layers PREPEND pinwatch_)
+# The checks keep state for each thread, so the preload must not get a second copy with the rest of base/.
+target_sources(pinwatch_runtime PRIVATE $<$<BOOL:${PINWATCH_CHECKS}>:${PROJECT_SOURCE_DIR}/base/checks.cpp>)
 
 add_library(pinwatch SHARED)
 add_library(pinwatch::pinwatch ALIAS pinwatch)
-target_link_libraries(pinwatch PRIVATE pinwatch_base pinwatch_notifier pinwatch_hooks pinwatch_cache pinwatch_middleware)
+target_link_libraries(pinwatch PRIVATE ${layers})
 target_include_directories(pinwatch PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 set_target_properties(pinwatch PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
@@ -48,7 +48,6 @@ file(CONFIGURE OUTPUT hooks.list CONTENT "{ ${hook_names}; };\n")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS hooks/symbols.h)
 target_link_options(pinwatch PRIVATE LINKER:--dynamic-list=${PROJECT_BINARY_DIR}/hooks.list)
 
-add_subdirectory(adapters/preload)
 # No test under a sanitizer runs the tool.
 if(PINWATCH_BUILD_TOOL OR (PINWATCH_BUILD_TESTS AND NOT PINWATCH_SANITIZE))
   add_subdirectory(tools)

@@ -84,7 +84,7 @@ bool Arena::contains(const void* pointer) const {
   return false;
 }
 
-void Arena::release() {
+void Arena::unmap_all() {
   while (chunks_ != nullptr) {
     Chunk* chunk = chunks_;
     chunks_ = chunk->next;

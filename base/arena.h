@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <new>
+#include <utility>
 
 #include "base/range.h"
 
@@ -22,7 +23,7 @@ struct alignas(kLargestPageSize) ForkWiped : T {
   bool arm_wipe() { return wipe_on_fork(this, sizeof(*this)); }
 };
 
-// Not thread-safe: its owner's lock guards it. Memory stays mapped until release().
+// Not thread-safe: its owner's lock guards it. Memory stays mapped until unmap_all().
 class Arena {
  public:
   enum class InChild : bool { kWiped, kInherited };
@@ -44,7 +45,7 @@ class Arena {
   void give_back(void* block, size_t bytes);
 
   [[nodiscard]] bool contains(const void* pointer) const;
-  void release();
+  void unmap_all();
 
  private:
   struct Chunk {
@@ -62,25 +63,27 @@ class Arena {
 };
 
 // Recycles objects without destroying them, so that a reader with an outdated pointer still finds
-// a T there. T has a member `T* next_spare`. It has no constructor: initialise it with {}, or put
-// it in zeroed memory.
+// a T there. A Pool has no constructor: initialise it with {}, or put it in zeroed memory.
 template <class T>
 class Pool {
  public:
   T* take(Arena& arena) {
-    if (spares_ == nullptr) return arena.create<T>();
-    T* object = spares_;
-    spares_ = object->next_spare;
-    return object;
+    Node* node = spares_ != nullptr ? std::exchange(spares_, spares_->next) : arena.create<Node>();
+    return node != nullptr ? &node->object : nullptr;
   }
 
   void give_back(T* object) {
-    object->next_spare = spares_;
-    spares_ = object;
+    auto* node = reinterpret_cast<Node*>(object);
+    node->next = std::exchange(spares_, node);
   }
 
  private:
-  T* spares_;
+  struct Node {
+    T object;
+    Node* next;
+  };
+
+  Node* spares_;
 };
 
 }  // namespace pinwatch

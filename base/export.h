@@ -5,3 +5,7 @@
 
 // For the preload only, which is loaded with the program. libpinwatch.so uses base/per_thread.h.
 #define PINWATCH_THREAD_LOCAL __attribute__((tls_model("initial-exec"))) constinit thread_local
+
+// Makes a string of its argument, after expanding that if it is a macro.
+#define PINWATCH_QUOTE(text) PINWATCH_QUOTE_UNEXPANDED(text)
+#define PINWATCH_QUOTE_UNEXPANDED(text) #text

@@ -18,9 +18,9 @@ class ForkDelay {
   void leave() { --inside_; }
 
   // The wait has an end: the thread inside may be this very one, interrupted by a signal.
-  void before_fork(sys::Nanos patience) {
+  void before_fork(sys::Nanos timeout) {
     ++forks_;
-    sys::poll_until(patience, [this] { return inside_.load() <= 0; });
+    sys::poll_until(timeout, [this] { return inside_.load() <= 0; });
   }
   void after_fork_in_parent() { --forks_; }
   void after_fork_in_child() { inside_ = forks_ = 0; }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "base/arena.h"
 #include "base/interval_tree.h"
 
 namespace pinwatch {
@@ -43,6 +44,26 @@ class Index {
 
  private:
   IntervalTree<T, Tag> tree_;
+};
+
+// An Index that also allocates its objects, from an arena.
+template <class T>
+class Table : public Index<T> {
+ public:
+  // Returns a new T{}, or null if there is no memory.
+  T* add(uint64_t number, Arena& arena) {
+    T* item = spares_.take(arena);
+    if (item != nullptr) this->insert(*item = T(), number);
+    return item;
+  }
+
+  void erase(T& item) {
+    this->remove(item);
+    spares_.give_back(&item);
+  }
+
+ private:
+  Pool<T> spares_{};
 };
 
 }  // namespace pinwatch

@@ -34,6 +34,13 @@ class List {
     (link.next != nullptr ? (link.next->*Link).previous : last_) = link.previous;
   }
 
+  // Removes the first item and returns it, or returns null.
+  T* take_first() {
+    T* item = first_;
+    if (item != nullptr) remove(*item);
+    return item;
+  }
+
   // `visit` may remove the item that it is given.
   template <class Visit>
   void for_each(Visit visit) const {

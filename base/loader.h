@@ -6,6 +6,8 @@
 
 #include <atomic>
 
+#include "base/export.h"
+
 namespace pinwatch {
 
 // The loaded object that an address lies in, or null. Takes no lock and does not allocate.
@@ -45,5 +47,8 @@ class LazyFunction {
   const char* name_;
   std::atomic<Function*> function_{nullptr};
 };
+
+#define PINWATCH_LAZY(library, name) \
+  pinwatch::LazyFunction<decltype(name)>(library, PINWATCH_QUOTE(name))
 
 }  // namespace pinwatch

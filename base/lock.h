@@ -5,37 +5,45 @@
 #include <atomic>
 #include <cstdint>
 
+#include "base/checks.h"
 #include "base/sys.h"
 
 namespace pinwatch {
 
+template <LockRank kRank>
 class Lock {
  public:
-  // Taking pairs with the exchange in unlock(). Both are sequentially consistent, so that a
-  // thread that fails to take the lock can leave work for the holder to find after unlocking.
-  bool try_lock() {
-    uint32_t expected = kFree;
-    return state_.compare_exchange_strong(expected, kHeld);
-  }
-
   void lock() { try_lock_for(sys::kNever); }
 
-  // With no patience it only spins for a moment.
-  bool try_lock_for(sys::Nanos patience) { return try_lock() || contend(patience); }
+  // With a timeout of zero it only spins for a moment.
+  bool try_lock_for(sys::Nanos timeout) {
+    if (PINWATCH_CHECKS) checks::before_lock(kRank, timeout == sys::kNever);
+    const bool taken = try_once() || contend(timeout);
+    if (PINWATCH_CHECKS && taken) checks::count_held(kRank, 1);
+    return taken;
+  }
 
   void unlock() {
-    if (state_.exchange(kFree) == kContended) sys::futex_wake(state_, 1);
+    if (PINWATCH_CHECKS) checks::count_held(kRank, -1);
+    if (state_.exchange(kFree) == kContended) sys::futex_wake(state_, 1);  // pairs with try_once()
   }
 
  private:
   enum : uint32_t { kFree, kHeld, kContended };
 
-  [[gnu::noinline]] bool contend(sys::Nanos patience) {
+  // Pairs with the exchange in unlock(). Both are sequentially consistent, so a thread that fails
+  // to take the lock can leave work that the holder will find after unlocking.
+  bool try_once() {
+    uint32_t expected = kFree;
+    return state_.compare_exchange_strong(expected, kHeld);
+  }
+
+  [[gnu::noinline]] bool contend(sys::Nanos timeout) {
     for (int spin = 0; spin < 100; ++spin) {
       sys::relax();
-      if (state_.load(std::memory_order_relaxed) == kFree && try_lock()) return true;
+      if (state_.load(std::memory_order_relaxed) == kFree && try_once()) return true;
     }
-    const sys::Nanos deadline = patience == sys::kNever ? patience : sys::now() + patience;
+    const sys::Nanos deadline = timeout == sys::kNever ? timeout : sys::now() + timeout;
     while (state_.exchange(kContended) != kFree) {
       if (sys::now() >= deadline) return false;
       sys::futex_wait(state_, kContended, deadline);
@@ -49,8 +57,8 @@ class Lock {
 // A condition variable. Every call is made with the same Lock held.
 class Condition {
  public:
-  template <class Predicate>
-  bool wait(Lock& lock, Predicate holds, sys::Nanos deadline = sys::kNever) {
+  template <LockRank kRank, class Predicate>
+  bool wait(Lock<kRank>& lock, Predicate holds, sys::Nanos deadline = sys::kNever) {
     while (!holds()) {
       if (sys::now() >= deadline) return false;
       const uint32_t seen = changes_.load(std::memory_order_relaxed);
@@ -75,11 +83,11 @@ class Condition {
 };
 
 // Wakes one worker thread. Ringing is safe anywhere, and is a system call only if it sleeps.
-class Doorbell {
+class WakeUp {
  public:
   // Pairs with the last exchange in wait(): the worker sees what was done before the ring.
-  void ring() {
-    if (state_.exchange(kRung) == kAsleep) sys::futex_wake(state_);
+  void signal() {
+    if (state_.exchange(kSignalled) == kAsleep) sys::futex_wake(state_);
   }
 
   void wait(sys::Nanos deadline = sys::kNever) {
@@ -91,7 +99,7 @@ class Doorbell {
   }
 
  private:
-  enum : uint32_t { kQuiet, kRung, kAsleep };
+  enum : uint32_t { kQuiet, kSignalled, kAsleep };
   std::atomic<uint32_t> state_{kQuiet};
 };
 

@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "base/range.h"
+#include "base/scoped.h"
 
 namespace pinwatch {
 
@@ -60,7 +61,7 @@ class PerThread {
   }
 
   // Sets the thread's value while it lives. Scopes nest.
-  class Scope {
+  class Scope : Immovable {
    public:
     Scope(PerThread& all, T value) : all_(all), own_(all.find()), nested_(own_ != nullptr) {
       if (!nested_) own_ = all.add();
@@ -73,8 +74,6 @@ class PerThread {
         all_.remove(own_);
       }
     }
-    Scope(const Scope&) = delete;
-    Scope& operator=(const Scope&) = delete;
 
     [[nodiscard]] bool has_value() const { return own_ != nullptr; }
     // The value of the enclosing scope, or T{}.

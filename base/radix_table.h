@@ -96,7 +96,6 @@ class RadixTable {
     std::array<Entry, kFanOut> entries{};
     size_t used = 0;
     size_t links = 0;
-    Leaf* next_spare = nullptr;
 
     void fill(Range indexes, uint64_t value) {
       size_t added = 0;

@@ -51,9 +51,7 @@ class RangeSet {
   [[nodiscard]] bool touches(Range range) const { return overlaps(range.with_edges()); }
 
  private:
-  struct Run : IntervalNode<Run> {
-    Run* next_spare = nullptr;
-  };
+  struct Run : IntervalNode<Run> {};
 
   void insert(Range range, Arena& arena) {
     Run* run = range.empty() ? nullptr : spares_.take(arena);

@@ -4,12 +4,18 @@
 
 #include <linux/futex.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
+#include <sys/utsname.h>
 
+#include <array>
 #include <atomic>
 #include <climits>
 #include <cstdint>
+#include <cstdlib>
+#include <cstring>
 #include <ctime>
 #include <type_traits>
+#include <utility>
 
 namespace pinwatch::sys {
 
@@ -105,12 +111,12 @@ inline void relax() {
 #endif
 }
 
-// Waits up to `patience` for a condition that another thread brings about without telling anyone.
+// Waits up to `timeout` for a condition that another thread brings about without telling anyone.
 template <class Condition>
-bool poll_until(Nanos patience, Condition holds) {
+bool poll_until(Nanos timeout, Condition holds) {
   if (holds()) return true;
   const Nanos start = now();
-  for (Nanos waited = 0; waited < patience; waited = now() - start) {
+  for (Nanos waited = 0; waited < timeout; waited = now() - start) {
     if (waited < 50 * kMicrosecond) {
       call(SYS_sched_yield);
     } else {
@@ -119,6 +125,24 @@ bool poll_until(Nanos patience, Condition holds) {
     if (holds()) return true;
   }
   return false;
+}
+
+// Only for behaviour that cannot be tried out.
+inline bool kernel_is_at_least(long major, long minor) {
+  utsname name{};
+  if (call(SYS_uname, &name) != 0) return false;
+  char* rest = nullptr;
+  const long running = std::strtol(name.release, &rest, 10);
+  return std::pair(running, std::strtol(rest + 1, nullptr, 10)) >= std::pair(major, minor);
+}
+
+// Writes "pinwatch: ", the text and a newline to stderr.
+inline void print_error(const char* text) {
+  const auto part = [](const char* piece) {
+    return iovec{const_cast<char*>(piece), std::strlen(piece)};
+  };
+  const std::array parts{part("pinwatch: "), part(text), part("\n")};
+  call(SYS_writev, 2, parts.data(), parts.size());
 }
 
 }  // namespace pinwatch::sys

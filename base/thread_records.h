@@ -6,6 +6,7 @@
 #include <new>
 
 #include "base/arena.h"
+#include "base/handoff_stack.h"
 
 namespace pinwatch {
 
@@ -17,13 +18,13 @@ class ThreadRecords {
  public:
   struct Record : T {
     std::atomic<bool> claimed{true};  // false in a record that was inherited through fork
-    Record* next_record = nullptr;
+    Record* next_in_stack = nullptr;
   };
 
   // Null if there is no memory.
   Record* claim() {
     pthread_once(&once, [] { has_key = pthread_key_create(&key, &end) == 0; });
-    for (Record* record = first(); record != nullptr; record = record->next_record) {
+    for (Record* record = first(); record != nullptr; record = record->next_in_stack) {
       // Pairs with the store in give_up().
       if (!record->claimed.load(std::memory_order_relaxed) &&
           !record->claimed.exchange(true, std::memory_order_acquire)) {
@@ -33,9 +34,7 @@ class ThreadRecords {
     void* memory = map_private(sizeof(Record));
     if (memory == nullptr) return nullptr;
     auto* record = new (memory) Record;
-    record->next_record = first();
-    while (!first_.compare_exchange_weak(record->next_record, record)) {  // pairs with first()
-    }
+    records_.push(*record);
     return record;
   }
 
@@ -52,7 +51,7 @@ class ThreadRecords {
     return has_key.load() ? static_cast<Record*>(pthread_getspecific(key)) : nullptr;
   }
 
-  [[nodiscard]] Record* first() const { return first_.load(); }
+  [[nodiscard]] Record* first() const { return records_.top(); }
 
  private:
   static void end(void* value) {
@@ -65,7 +64,7 @@ class ThreadRecords {
   static inline constinit pthread_key_t key = 0;
   static inline constinit std::atomic<bool> has_key{false};  // publishes `key`
 
-  std::atomic<Record*> first_{nullptr};
+  HandoffStack<Record> records_;
 };
 
 }  // namespace pinwatch

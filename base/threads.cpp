@@ -4,6 +4,7 @@
 #include <array>
 #include <span>
 
+#include "base/scoped.h"
 #include "base/sys.h"
 
 namespace pinwatch {

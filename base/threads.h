@@ -1,9 +1,6 @@
 #pragma once
 
-#include <pthread.h>
-
 #include <atomic>
-#include <csignal>
 
 namespace pinwatch {
 
@@ -22,33 +19,5 @@ void forget_background_threads();
 
 // How many of those are running. It is never too high.
 extern std::atomic<int> background_threads;
-
-// Blocks every signal of the calling thread.
-class NoSignals {
- public:
-  NoSignals() {
-    sigset_t all;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &previous_);
-  }
-  ~NoSignals() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
-  NoSignals(const NoSignals&) = delete;
-  NoSignals& operator=(const NoSignals&) = delete;
-
- private:
-  sigset_t previous_{};
-};
-
-// Keeps the calling thread from being cancelled halfway through our bookkeeping.
-class NoCancellation {
- public:
-  NoCancellation() { pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &previous_); }
-  ~NoCancellation() { pthread_setcancelstate(previous_, nullptr); }
-  NoCancellation(const NoCancellation&) = delete;
-  NoCancellation& operator=(const NoCancellation&) = delete;
-
- private:
-  int previous_ = 0;
-};
 
 }  // namespace pinwatch

@@ -5,13 +5,24 @@
 #include <new>
 
 #include "base/sized_struct.h"
-#include "cache/handle.h"
-#include "notifier/bypass.h"
-#include "notifier/kernel_source.h"
-#include "notifier/ladder.h"
+#include "cache/cache.h"
 
 using namespace pinwatch;         // NOLINT(google-build-using-namespace)
 using namespace pinwatch::cache;  // NOLINT(google-build-using-namespace)
+
+// In the child of a fork, all but the last part is zero. A hit then finds empty tables.
+struct pinwatch_cache {
+  alignas(Cache) std::array<std::byte, sizeof(Cache)> storage;
+  std::atomic<bool> running;  // pairs with the store in run()
+  Lock<LockRank::kStartUp> starting;
+
+  struct alignas(kLargestPageSize) Inherited {
+    Setup setup;
+  } inherited;
+
+  Cache& get() { return *std::launder(reinterpret_cast<Cache*>(storage.data())); }
+  int run();
+};
 
 int pinwatch_cache::run() {
   if (const int error = notifier::start()) return error;
@@ -19,7 +30,7 @@ int pinwatch_cache::run() {
   if (running.load()) return 0;
   prepare_barrier();
   new (storage.data()) Cache(inherited.setup);
-  if (!janitor::add(get())) {
+  if (!worker::add(get())) {
     get().abandon();
     return -EAGAIN;
   }
@@ -28,6 +39,13 @@ int pinwatch_cache::run() {
 }
 
 namespace {
+
+// A child may go on with the caller's own backend. It starts empty.
+int check(pinwatch_cache* cache) {
+  if (cache == nullptr) return -EINVAL;
+  if (cache->running.load()) return 0;
+  return cache->inherited.setup.close_backend != nullptr ? -ESTALE : cache->run();
+}
 
 template <class UseBackend>
 int open(const pinwatch_cache_options* options, pinwatch_cache** cache, UseBackend use_backend) {
@@ -101,21 +119,18 @@ int open(const pinwatch_cache_options* options, pinwatch_cache** cache, UseBacke
 
 }  // namespace
 
+int ClientInterface::of(pinwatch_cache* handle, ClientInterface*& found) {
+  const int error = check(handle);
+  if (error == 0) found = &handle->get();
+  return error;
+}
+
 extern "C" {
 
 PINWATCH_EXPORT int pinwatch_features() {
   if (const int error = notifier::start()) return error;
-  notifier::rebind_new_objects();
   prepare_barrier();
-  const bool kernel = notifier::kernel::alive();
-  const bool probes = kernel && notifier::process.gate.hits_must_probe();
-  const bool hooks = notifier::process.has_hooks &&
-                     !notifier::process.gate.has(notifier::Gate::kHooksBypassed) &&
-                     (kernel || notifier::process.rebind_new_objects == nullptr);
-  return (hooks ? PINWATCH_HAS_HOOKS : 0) | (kernel ? PINWATCH_HAS_KERNEL : 0) |
-         (probes ? PINWATCH_ALWAYS_PROBES : 0) |
-         (notifier::process.rebind_new_objects != nullptr ? PINWATCH_REBOUND : 0) |
-         (has_membarrier() ? PINWATCH_HAS_MEMBARRIER : 0);
+  return notifier::features() | (has_membarrier() ? PINWATCH_HAS_MEMBARRIER : 0);
 }
 
 PINWATCH_EXPORT int pinwatch_cache_open(const pinwatch_backend* backend,
@@ -137,7 +152,7 @@ PINWATCH_EXPORT int pinwatch_cache_open_io_uring(int ring_fd, const pinwatch_cac
 PINWATCH_EXPORT int pinwatch_cache_close(pinwatch_cache* cache) {
   if (cache == nullptr) return -EINVAL;
   if (cache->running.load()) {
-    if (cache->pools.load() != 0) return -EBUSY;
+    if (cache->get().clients.load() != 0) return -EBUSY;
     if (const int error = cache->get().close()) return error;
     const Setup& setup = cache->inherited.setup;
     if (setup.close_backend != nullptr) setup.close_backend(setup.backend.context);
@@ -170,7 +185,9 @@ PINWATCH_EXPORT void(pinwatch_release)(pinwatch_lease* lease) {
   slot->release();
 }
 
-PINWATCH_EXPORT void pinwatch_released_slot(uintptr_t slot) { pointer_to<Slot>(slot)->answer(); }
+PINWATCH_EXPORT void pinwatch_released_slot(uintptr_t slot) {
+  pointer_to<Slot>(slot)->wake_worker();
+}
 
 PINWATCH_EXPORT int pinwatch_invalidate(pinwatch_cache* cache, const void* address, size_t length) {
   const std::optional<Range> bytes = Range::checked(address, length);

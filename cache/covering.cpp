@@ -20,7 +20,7 @@ bool is_in_heap(Range pages) {
 }
 
 // The first thread's stack lies far above all other mappings, and would drag their cover there.
-bool is_on_main_stack(const notifier::Survey& memory) {
+bool is_on_main_stack(const notifier::MappingInfo& memory) {
   return memory.mappings.overlaps(Range::clamped(getauxval(AT_RANDOM), 1));
 }
 
@@ -35,7 +35,7 @@ Range with_room(Range needed, bool upwards, size_t largest) {
 }  // namespace
 
 // Empty if the pages are in no allocator's memory, or too far from the rest of it.
-Range Cache::widen_cover(const notifier::Survey& memory, Range pages) {
+Range Cache::widen_cover(const notifier::MappingInfo& memory, Range pages) {
   if (memory.has_inode || object_at(pages.pointer()) != nullptr || is_on_main_stack(memory)) {
     return {};
   }
@@ -54,7 +54,7 @@ Range Cache::widen_cover(const notifier::Survey& memory, Range pages) {
 
 // On failure the request is registered by itself.
 int Cache::build_cover(Region& region, const Request& request) {
-  const notifier::Survey memory = notifier::Survey::of(request.bytes.pages());
+  const notifier::MappingInfo memory = notifier::MappingInfo::of(request.bytes.pages());
   if (!memory.all_mapped || !can_page(memory, request.access)) return -EOPNOTSUPP;
   const auto cover = [&](Range pages) {
     if (pages.empty()) return -EOPNOTSUPP;

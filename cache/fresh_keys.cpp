@@ -4,10 +4,10 @@
 #include <cerrno>
 #include <mutex>
 
-#include "base/saved_errno.h"
-#include "base/threads.h"
-#include "cache/janitor.h"
+#include "base/scoped.h"
 #include "cache/rights.h"
+#include "runtime/pin_budget.h"
+#include "runtime/worker.h"
 
 namespace pinwatch::cache {
 namespace {
@@ -99,7 +99,7 @@ void FreshKeys::drop_scratch() {
 
 void FreshKeys::abandon() {
   drop_scratch();
-  arena_.release();
+  arena_.unmap_all();
 }
 
 // Ends with the driver about to give a key that is not in quarantine, if it goes by any rule.
@@ -144,7 +144,7 @@ void FreshKeys::drop(Parked& reserved) {
 
 void FreshKeys::park(Parked& reserved, sys::Nanos duration) {
   const std::lock_guard guard(lock_);
-  if (parked_.empty() || duration == 0) janitor::wake();
+  if (parked_.empty() || duration == 0) worker::wake();
   reserved.until = sys::now() + std::max(duration, kRetryDelay);
   if (duration == 0) {
     parked_.prepend(reserved);
@@ -159,8 +159,7 @@ int FreshKeys::unpark(sys::Nanos due_by) {
   std::unique_lock guard(lock_);
   if (due_by == sys::kNever) unparked_.wait(lock_, [&] { return unparking_ == 0; });
   while (!parked_.empty() && parked_.first()->until <= due_by) {
-    Parked& first = *parked_.first();
-    parked_.remove(first);
+    Parked& first = *parked_.take_first();
     ++unparking_;
     guard.unlock();
     const int error = call_deregister(first.region);
@@ -168,7 +167,7 @@ int FreshKeys::unpark(sys::Nanos due_by) {
       park(first, 0);
     } else {
       drop(first);
-      ++janitor::deregistrations;
+      ++pin_budget::deregistrations;
     }
     guard.lock();
     --unparking_;
@@ -178,7 +177,7 @@ int FreshKeys::unpark(sys::Nanos due_by) {
   return 0;
 }
 
-sys::Nanos FreshKeys::tend() {
+sys::Nanos FreshKeys::run() {
   unpark(sys::now());
   const std::lock_guard guard(lock_);
   return parked_.empty() ? sys::kNever : parked_.first()->until;

@@ -34,7 +34,7 @@ class FreshKeys {
   // For when locked memory is short. The keys stay in quarantine.
   void unpark_some() { unpark(sys::kNever - 1); }
   // Returns when it is due again.
-  sys::Nanos tend();
+  sys::Nanos run();
 
   void add_to(pinwatch_stats& stats);
   void abandon();
@@ -44,7 +44,6 @@ class FreshKeys {
     pinwatch_region region{};
     sys::Nanos until = 0;
     ListLink<Parked> link;
-    Parked* next_spare = nullptr;
   };
 
   int call_register(pinwatch_region& region) const;
@@ -63,7 +62,7 @@ class FreshKeys {
   std::atomic<uint64_t> repeats_{0};
   std::atomic<bool> keys_go_by_size_{false};
 
-  Lock lock_;  // never held around the backend, and its holder takes no other
+  Lock<LockRank::kLeaf> lock_;  // never held around the backend, and its holder takes no other
   Arena arena_;
   Pool<Parked> pool_{};
   List<Parked, &Parked::link> parked_;

@@ -1,11 +1,10 @@
 // Builds a region: watch first, pin second, publish last.
 #include <cerrno>
 
-#include "base/saved_errno.h"
-#include "base/threads.h"
+#include "base/scoped.h"
 #include "cache/cache.h"
 #include "cache/file_systems.h"
-#include "notifier/trace.h"
+#include "trace/trace.h"
 
 namespace pinwatch::cache {
 
@@ -60,7 +59,7 @@ Cache::Plan Cache::plan(const Request& request, size_t alignment) {
   Plan plan{request.bytes.aligned(alignment), request.access, request.bytes.size()};
   if (plan.pages.size() > largest) plan.pages = request.bytes.pages();
   if (!setup_.merges) return plan;
-  by_address_.for_each(plan.pages, [&](const Region& other) {
+  index_.for_each(plan.pages, [&](const Region& other) {
     const Range both = plan.pages.hull(other.extent());
     const size_t cost = both.size() - plan.pages.size();
     const size_t credit = plan.merge_credit + other.merge_credit;
@@ -110,21 +109,22 @@ int Cache::build_exact(Region& region, const Request& request) {
 int Cache::build_uncached(Region& region, const Request& request) {
   const Plan plan{request.bytes.pages(), request.access};
   if ((request.flags & PINWATCH_BYPASS_CACHE) == 0 &&
-      !notifier::Survey::of(plan.pages).all_mapped) {
+      !notifier::MappingInfo::of(plan.pages).all_mapped) {
     return -EFAULT;
   }
   return register_as(PINWATCH_KIND_UNCACHED, region, request, plan, true);
 }
 
 // Writing to read-only memory would register, and fail only at the transfer.
-bool Cache::can_page(const notifier::Survey& memory, uint32_t access) const {
+bool Cache::can_page(const notifier::MappingInfo& memory, uint32_t access) const {
   const pinwatch_backend& backend = setup_.backend;
-  return setup_.odp != PINWATCH_ODP_OFF && backend.supports_odp != nullptr && !memory.foreign &&
-         !memory.unknown && !(memory.read_only && (access & PINWATCH_LOCAL_WRITE) != 0) &&
+  return setup_.odp != PINWATCH_ODP_OFF && backend.supports_odp != nullptr &&
+         !memory.device_memory && !memory.unknown &&
+         !(memory.read_only && (access & PINWATCH_LOCAL_WRITE) != 0) &&
          backend.supports_odp(backend.context, access) != 0;
 }
 
-bool Cache::is_on_a_disk(const notifier::Survey& memory) const {
+bool Cache::is_on_a_disk(const notifier::MappingInfo& memory) const {
   return memory.device != 0 && !setup_.caches_disk_files && !keeps_files_in_memory(memory.device);
 }
 
@@ -136,12 +136,12 @@ bool Cache::may_keep_pinned(const notifier::Armed& armed) const {
 // Another process can truncate a shared file, and no source here would see it.
 bool Cache::prefers_paging(const notifier::Armed& armed) const {
   return setup_.odp == PINWATCH_ODP_PREFER || setup_.odp == PINWATCH_ODP_COVER ||
-         armed.error == -EOPNOTSUPP || (armed.memory.shared && armed.memory.named) ||
+         armed.error == -EOPNOTSUPP || (armed.memory.shared && armed.memory.file_backed) ||
          is_on_a_disk(armed.memory);
 }
 
 int Cache::register_as(pinwatch_kind kind, Region& region, const Request& request, Plan plan,
-                       bool insist) {
+                       bool evicts_on_enomem) {
   const Range extent = kind == PINWATCH_KIND_UNCACHED ? request.bytes : plan.pages;
   const pinwatch_region wanted{.address = extent.pointer(),
                                .length = extent.size(),
@@ -164,10 +164,10 @@ int Cache::register_as(pinwatch_kind kind, Region& region, const Request& reques
     return keys_.register_range(shown);
   };
   // A remote region would only have the parked keys parked again.
-  using Reserves = janitor::Eviction::Reserves;
-  const janitor::Eviction eviction(region.pinned_bytes(),
-                                   region.is_remote() ? Reserves::kKeep : Reserves::kGiveUp);
-  const int error = insist ? janitor::retry_with_eviction(eviction, attempt) : attempt();
+  using Reserves = pin_budget::Eviction::Reserves;
+  pin_budget::Eviction eviction(region.pinned_bytes(),
+                                region.is_remote() ? Reserves::kKeep : Reserves::kGiveUp);
+  const int error = evicts_on_enomem ? eviction.retry(attempt) : attempt();
   if (error != 0) {
     const std::lock_guard guard(lock_);
     forget_registration(region);
@@ -177,21 +177,27 @@ int Cache::register_as(pinwatch_kind kind, Region& region, const Request& reques
 }
 
 // A region whose pages changed while it was built still has the caller's. It is used once.
-void Cache::publish(std::unique_lock<Lock>& guard, Region& region, const Request& request) {
-  region.counted_leases.store(1, std::memory_order_relaxed);
-  ++counted_leases_;
+void Cache::publish(CacheGuard& guard, Region& region, const Request& request) {
+  PINWATCH_ASSERT(!region.has_counted_lease());
+  leases_.add_counted(region);
   ++counts_.registrations;
   if (trace::active()) trace::count_registration();
   if (region.kind == PINWATCH_KIND_UNCACHED || !region.publish_for_hits()) {
     region.kind = PINWATCH_KIND_UNCACHED;
-    leave_budget(region);
+    region.leave_budget();
     ++counts_.uncached_registrations;
     return;
   }
   if (region.on_demand) ++counts_.odp_registrations;
   const bool merged = !region.transient && retire_covered_by(region);
-  index(region, request);
-  if (merged) sweep(guard, {});
+  index_.insert(region, request, arena_);
+  lru_.set_near_limit(kept_.regions >= setup_.max_regions / 2 ||
+                      kept_.bytes >= setup_.max_pinned_bytes / 2);
+  if (region.is_remote() && region.unwatched) ++unwatched_remote_regions_;
+  if (expires(region) && expiring_regions_++ == 0 && next_idle_check_ == sys::kNever) {
+    worker::wake();
+  }
+  if (merged) reclaim(guard, {});
 }
 
 }  // namespace pinwatch::cache

@@ -26,14 +26,12 @@ struct Record : IntervalNode<Record> {
   Generation older;
   Generation younger;
   ListLink<Record> link;
-  Record* next_spare = nullptr;
 };
 
-struct Table {
-  Lock lock;  // its holder takes no other
+struct State {
+  Lock<LockRank::kLeaf> lock;  // its holder takes no other
   Arena arena;
-  Pool<Record> pool{};
-  Index<Record> by_index;
+  Table<Record> by_index;
   List<Record, &Record::link> by_age;
   sys::Nanos holds_all_until = 0;  // after there was no memory for a record
   std::atomic<uintptr_t> private_domains{0};
@@ -46,12 +44,11 @@ struct Table {
     for (Record* first = by_age.first(); first != nullptr; first = by_age.first()) {
       if (now < first->older.ends || now < first->younger.ends) return;
       by_age.remove(*first);
-      by_index.remove(*first);
-      pool.give_back(first);
+      by_index.erase(*first);
     }
   }
 };
-constinit ForkWiped<Table> table;
+constinit ForkWiped<State> table;
 
 [[gnu::constructor]] void load() { table.arm_wipe(); }
 
@@ -70,10 +67,8 @@ void Quarantine::add(uint32_t key) const {
   Record* record = table.find(domain_, key);
   if (record != nullptr) {
     table.by_age.remove(*record);
-  } else if ((record = table.pool.take(table.arena)) != nullptr) {
-    *record = {};
+  } else if ((record = table.by_index.add(key >> 8, table.arena)) != nullptr) {
     record->domain = domain_;
-    table.by_index.insert(*record, key >> 8);
   } else {
     table.holds_all_until = std::max(table.holds_all_until, now + duration_);
     return;

@@ -4,12 +4,14 @@
 
 #include <atomic>
 
+#include "base/checks.h"
 #include "base/interval_tree.h"
 #include "base/list.h"
 #include "base/sys.h"
 #include "cache/rights.h"
-#include "notifier/gate.h"
 #include "notifier/watch.h"
+#include "runtime/pin_budget.h"
+#include "runtime/slow_path.h"
 
 namespace pinwatch::cache {
 
@@ -17,11 +19,19 @@ class Cache;
 struct ByAddress;
 struct ByAge;
 
+struct Request {
+  Range bytes;
+  uint32_t asked = 0;   // the rights as the caller gave them
+  uint32_t access = 0;  // those, and the rights that they imply
+  uint64_t flags = 0;
+  void* argument = nullptr;
+};
+
 // With the watch's state before it and the keys after it, this is the one cache line that a hit
 // reads.
 struct HitFields {
   // The gate's word, while that is open and the region needs no new stamp.
-  hot::Word gate_seen{notifier::Gate::kNeverSeen};
+  hot::Word flags_seen{SlowPathFlags::kNeverSeen};
   uintptr_t end = 0;
   std::atomic<uint32_t> optional_rights{0};
 };
@@ -45,8 +55,12 @@ class Region final : public notifier::Watch,
   void set_cache(Cache& cache) { set_owner(&cache); }
   [[nodiscard]] Cache* cache() const { return static_cast<Cache*>(owner()); }
 
+  void leave_budget() {
+    if (std::exchange(in_budget, false)) pin_budget::used -= pinned_bytes();
+  }
+
   bool publish_for_hits() {
-    gate_seen.store(notifier::Gate::kNeverSeen, std::memory_order_relaxed);
+    flags_seen.store(SlowPathFlags::kNeverSeen, std::memory_order_relaxed);
     end = extent().end;
     optional_rights.store(access & PINWATCH_LOCAL_WRITE, std::memory_order_relaxed);
     return publish(access);
@@ -55,7 +69,7 @@ class Region final : public notifier::Watch,
   // Valid, beyond doubt and good for the request, which may be empty, wrap or have unknown rights.
   [[nodiscard, gnu::always_inline]] bool ready_for(uintptr_t start, size_t bytes,
                                                    uint32_t asked) const {
-    return beyond_doubt_with(asked | optional_rights.load(std::memory_order_relaxed)) &&
+    return usable_with(asked | optional_rights.load(std::memory_order_relaxed)) &&
            start >= address_of(address) && start + bytes > start && start + bytes <= end;
   }
 
@@ -63,6 +77,12 @@ class Region final : public notifier::Watch,
     return extent().contains(bytes) && rights::serve(access, asked);
   }
 
+  [[nodiscard]] bool matches(const Request& request) const {
+    return valid() && serves(request.bytes, request.access);
+  }
+  [[nodiscard]] bool has_counted_lease() const {
+    return counted_leases.load(std::memory_order_relaxed) != 0;
+  }
   [[nodiscard]] Range extent() const { return Range::clamped(address_of(address), length); }
   [[nodiscard]] size_t pinned_bytes() const { return on_demand ? 0 : extent().pages().size(); }
   [[nodiscard]] bool is_remote() const { return (access & rights::kRemote) != 0; }
@@ -78,7 +98,7 @@ class Region final : public notifier::Watch,
   // Leases that have no slot. It changes under the cache's lock, and only the trace reads it
   // without.
   std::atomic<size_t> counted_leases{0};
-  Region* next_invalid = nullptr;
+  Region* next_in_stack = nullptr;
 
   // The rest is under the cache's lock.
   Stage stage = Stage::kPrivate;
@@ -86,18 +106,30 @@ class Region final : public notifier::Watch,
   bool unwatched = false;     // on demand, and no source would see it go
   bool covers = false;        // on demand, and meant to outlive its memory
   bool transient = false;     // it goes with its leases, and so counts against no limit
-  bool in_budget = false;     // its bytes are in pin_budget::used()
+  bool in_budget = false;     // its bytes are in pin_budget::used
   size_t merge_credit = 0;    // see Cache::plan()
   uint64_t seen_in_slot = 0;  // the number of the last scan that found it in one
   uint64_t last_used_when_checked = 0;
   sys::Nanos idle_since = 0;
   ListLink<Region> link;
-  Region* next_spare = nullptr;
 
  private:
   bool changed(const notifier::Change& change, bool first) override;
   [[nodiscard]] trace::Registration describe() const override;
   [[nodiscard]] bool follows_protection() const override;
+};
+
+// What some regions count against a cache's limits.
+struct Amount {
+  size_t regions = 0;
+  size_t bytes = 0;
+
+  [[nodiscard]] bool empty() const { return regions == 0 && bytes == 0; }
+  void add(const Region& region) { *this = {regions + 1, bytes + region.pinned_bytes()}; }
+  void remove(const Region& region) {
+    PINWATCH_ASSERT(regions != 0 && bytes >= region.pinned_bytes());
+    *this = {regions - 1, bytes - region.pinned_bytes()};
+  }
 };
 
 }  // namespace pinwatch::cache

@@ -4,7 +4,7 @@
 
 #include "base/range.h"
 #include "base/sized_struct.h"
-#include "cache/pin_budget.h"
+#include "runtime/pin_budget.h"
 
 namespace pinwatch::cache {
 namespace {

@@ -9,6 +9,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion
                     $<$<BOOL:${PINWATCH_WERROR}>:-Werror>)
+add_compile_definitions(PINWATCH_CHECKS=$<BOOL:${PINWATCH_CHECKS}>)
 include_directories(${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
 
 if(PINWATCH_SANITIZE)

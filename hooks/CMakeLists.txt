@@ -1,6 +1,7 @@
 add_library(pinwatch_hooks OBJECT
-  allocator_hooks.cpp calls.cpp dlsym_hook.cpp effect.cpp loaded_object.cpp loader_lock.cpp
-  mapping_hooks.cpp rebinding.cpp search_order.cpp symbols.cpp syscall_hook.cpp thread_hooks.cpp)
+  allocator_hooks.cpp calls.cpp dlsym_hook.cpp loaded_object.cpp loader_lock.cpp
+  mapping_hooks.cpp rebinding.cpp search_order.cpp self_test.cpp symbols.cpp syscall_hook.cpp thread_hooks.cpp)
 
 set_source_files_properties(dlsym_hook.cpp loaded_object.cpp search_order.cpp PROPERTIES
   COMPILE_OPTIONS "-O2;-foptimize-sibling-calls;-fno-sanitize=all")
+target_link_options(pinwatch_hooks INTERFACE $<$<BOOL:${PINWATCH_CHECKS}>:LINKER:--wrap=malloc$<COMMA>--wrap=_Znwm>)

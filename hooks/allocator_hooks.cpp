@@ -8,8 +8,8 @@
 #include "base/range.h"
 #include "hooks/calls.h"
 #include "hooks/symbols.h"
-#include "notifier/release.h"
-#include "notifier/trace.h"
+#include "notifier/hooked_call.h"
+#include "trace/trace.h"
 
 extern "C" void* __curbrk;  // NOLINT(bugprone-reserved-identifier): glibc's copy of the break
 
@@ -47,32 +47,32 @@ class Chunk {
 template <class Call>
 void give_to_heap(Chunk chunk, Call call) {
   if (notifier::watched_pages.overlaps(chunk.bytes())) notifier::note_free(chunk.bytes());
-  if (!trace::wants_all_releases()) return call();
+  if (!trace::wants_all_changes()) return call();
   const auto end_of_heap = [] {
     return round_up(address_of(__atomic_load_n(&__curbrk, __ATOMIC_RELAXED)), page_size());
   };
   const uintptr_t before = end_of_heap();
   call();
-  notifier::note_unhooked_release({end_of_heap(), before});
+  notifier::note_unhooked_unmap({end_of_heap(), before});
 }
 
 [[gnu::noinline]] void free_mapping(Free* next_free, void* block, Range pages) {
-  notifier::Release release(pages);
-  release.expect(pages, PINWATCH_UNMAPPED);
-  next_free(block);
-  release.confirm(pages, PINWATCH_UNMAPPED);
+  notifier::HookedCall hooked(pages);
+  hooked.expect(pages, PINWATCH_UNMAPPED);
+  call_out(next_free, block);
+  hooked.confirm(pages, PINWATCH_UNMAPPED);
 }
 
 void* remap_block(Realloc* next_realloc, void* block, size_t size, Range pages) {
   const uint32_t cause = size == 0 ? PINWATCH_UNMAPPED : PINWATCH_MOVED;
-  notifier::Release release(pages);
-  release.expect(pages, cause);
-  void* result = next_realloc(block, size);
+  notifier::HookedCall hooked(pages);
+  hooked.expect(pages, cause);
+  void* result = call_out(next_realloc, block, size);
   if (result == block) {
-    release.note_resized(Chunk(result).mapping());
-    release.confirm(pages.after(Chunk(result).mapping()), PINWATCH_UNMAPPED);
+    hooked.note_resized(Chunk(result).mapping());
+    hooked.confirm(pages.after(Chunk(result).mapping()), PINWATCH_UNMAPPED);
   } else if (result != nullptr || size == 0) {
-    release.confirm(pages, cause);
+    hooked.confirm(pages, cause);
   }
   return result;
 }
@@ -96,10 +96,11 @@ void* remap_block(Realloc* next_realloc, void* block, size_t size, Range pages) 
 
 // Nearly every block is of no concern to us, and goes on by a jump.
 [[gnu::always_inline]] inline void free_block(Symbol symbol, void* block) {
+  if (PINWATCH_CHECKS) checks::before_allocation();
   auto* next_free = next_if_known<Free>(symbol);
   const auto matters = [](Chunk chunk) {
     return chunk.has_own_mapping() || !notifier::watched_pages.surely_lacks(chunk.bytes()) ||
-           trace::wants_all_releases();
+           trace::wants_all_changes();
   };
   if (next_free == nullptr || (block != nullptr && next_is_glibc(symbol) && matters(Chunk(block))))
       [[unlikely]] {
@@ -134,6 +135,14 @@ PINWATCH_EXPORT void* realloc(void* block, size_t size) noexcept {
 PINWATCH_EXPORT void* __libc_realloc(void* block, size_t size) noexcept {
   return resize_block("__libc_realloc", block, size);
 }
+
+// In a build with checks, the linker sends our own calls of malloc and operator new here.
+#if PINWATCH_CHECKS
+void* __real_malloc(size_t size);
+void* __real__Znwm(size_t size);
+void* __wrap_malloc(size_t size) { return checks::before_allocation(), __real_malloc(size); }
+void* __wrap__Znwm(size_t size) { return checks::before_allocation(), __real__Znwm(size); }
+#endif
 
 }  // extern "C"
 // NOLINTEND(bugprone-reserved-identifier)

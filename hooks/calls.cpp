@@ -12,15 +12,15 @@
 #include <optional>
 
 #include "base/descriptor.h"
-#include "notifier/release.h"
+#include "notifier/hooked_call.h"
+#include "notifier/mapping_info.h"
 #include "notifier/single_thread.h"
-#include "notifier/survey.h"
 
 namespace pinwatch::hooks {
 namespace {
 
 using notifier::FileId;
-using notifier::Release;
+using notifier::HookedCall;
 
 bool keeps_pages(int advice) {
   constexpr int kCollapse = 25;
@@ -58,9 +58,9 @@ bool drops_pages_at_once(int advice) {
 }
 
 // MADV_REMOVE punches the file, so other mappings of it lose their pages too.
-void expect_punch(Release& files, Range pages) {
-  if (pages.empty() || !Release::files_are_watched()) return;
-  const notifier::Survey memory = notifier::Survey::of(pages);
+void expect_punch(HookedCall& files, Range pages) {
+  if (pages.empty() || !HookedCall::files_are_watched()) return;
+  const notifier::MappingInfo memory = notifier::MappingInfo::of(pages);
   const bool known = memory.all_mapped && !memory.unknown;
   files.expect_in_file(known ? memory.file : notifier::kAnyFile,
                        pages.rebased(pages.start, memory.file_offset));
@@ -84,10 +84,10 @@ Range cut_off_by(off_t length) {
 
 template <class Identify>
 long changing_file(Range offsets, Identify identify, Call call) {
-  Release release(offsets.empty() ? Range{} : notifier::Announcements::kFiles);
-  if (!offsets.empty() && Release::files_are_watched()) {
+  HookedCall hooked(offsets.empty() ? Range{} : notifier::InFlightUnmaps::kFiles);
+  if (!offsets.empty() && HookedCall::files_are_watched()) {
     if (const uint64_t inode = identify()) {
-      release.expect_in_file(static_cast<FileId>(inode), offsets);
+      hooked.expect_in_file(static_cast<FileId>(inode), offsets);
     }
   }
   return call();
@@ -98,10 +98,10 @@ uintptr_t current_break() { return static_cast<uintptr_t>(sys::call(SYS_brk, 0))
 long lowering_break(uintptr_t from, uintptr_t to, Call call) {
   const Range pages =
       to == 0 ? Range{} : Range{round_up(to, page_size()), round_up(from, page_size())};
-  Release release(pages);
-  release.expect(pages, PINWATCH_UNMAPPED);
+  HookedCall hooked(pages);
+  hooked.expect(pages, PINWATCH_UNMAPPED);
   const long result = call();
-  if (!pages.empty() && current_break() == to) release.confirm(pages, PINWATCH_UNMAPPED);
+  if (!pages.empty() && current_break() == to) hooked.confirm(pages, PINWATCH_UNMAPPED);
   return result;
 }
 
@@ -124,13 +124,13 @@ long on_mmap(uintptr_t address, size_t length, int protection, int flags, Call c
     return result;
   }
   const Range pages = whole_pages(address, length);
-  Release release(pages);
+  HookedCall hooked(pages);
   if (!pages.empty() && may_merge_with_registered(pages, protection, flags)) {
     notifier::prepare_new_mapping(pages);
   }
-  release.expect(pages, PINWATCH_REPLACED);
+  hooked.expect(pages, PINWATCH_REPLACED);
   const long result = call();
-  if (result != kFailed) release.confirm(pages, PINWATCH_REPLACED);
+  if (result != kFailed) hooked.confirm(pages, PINWATCH_REPLACED);
   // While the call is still announced, so that the janitor cannot unregister the old mapping on one
   // side of the new pages and leave it registered on the other.
   after_mmap(result, length, protection, flags);
@@ -161,24 +161,24 @@ long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flag
   const Range old_pages = whole_pages(address, old_length);
   const Range new_pages = whole_pages(address, new_length);
   if ((flags & (MREMAP_FIXED | MREMAP_DONTUNMAP)) == 0 && new_pages.size() <= old_pages.size()) {
-    return releasing(new_pages.empty() ? Range{} : old_pages.after(new_pages), PINWATCH_UNMAPPED,
-                     call);
+    return changing_memory(new_pages.empty() ? Range{} : old_pages.after(new_pages),
+                           PINWATCH_UNMAPPED, call);
   }
   const auto move = [&] {
-    Release release(old_pages);
+    HookedCall hooked(old_pages);
     const bool keeps_mapping = (flags & MREMAP_DONTUNMAP) != 0;
-    release.prepare_remap((flags & MREMAP_FIXED) != 0);
-    release.expect(old_pages, PINWATCH_MOVED);
+    hooked.prepare_remap((flags & MREMAP_FIXED) != 0);
+    hooked.expect(old_pages, PINWATCH_MOVED);
     const long result = call();
-    if (result == sys::word(address)) release.note_resized(new_pages);
+    if (result == sys::word(address)) hooked.note_resized(new_pages);
     if (result == kFailed || result == sys::word(address)) return result;
-    if (keeps_mapping) release.resume_kernel_events();
-    release.confirm(old_pages, PINWATCH_MOVED);
+    if (keeps_mapping) hooked.resume_kernel_events();
+    hooked.confirm(old_pages, PINWATCH_MOVED);
     return result;
   };
-  const long result = (flags & MREMAP_FIXED) == 0
-                          ? move()
-                          : releasing(whole_pages(target, new_length), PINWATCH_REPLACED, move);
+  const long result = (flags & MREMAP_FIXED) == 0 ? move()
+                                                  : changing_memory(whole_pages(target, new_length),
+                                                                    PINWATCH_REPLACED, move);
   if (result != kFailed) {
     after_remap(old_pages, whole_pages(static_cast<uintptr_t>(result), new_length));
   }
@@ -190,11 +190,11 @@ long on_madvise(uintptr_t address, size_t length, int advice, Call call) {
   const Range pages = whole_pages(address, length);
   const auto discard = [&] {
     if (advice != MADV_REMOVE) return call();
-    Release files(notifier::Announcements::kFiles);
+    HookedCall files(notifier::InFlightUnmaps::kFiles);
     expect_punch(files, pages);
     return call();
   };
-  return releasing(pages, PINWATCH_DISCARDED, discard, drops_pages_at_once(advice));
+  return changing_memory(pages, PINWATCH_DISCARDED, discard, drops_pages_at_once(advice));
 }
 
 // Advice that drops pages is allowed only for the caller's own process.
@@ -209,16 +209,16 @@ long on_process_madvise(const iovec* ranges, size_t count, int advice, Call call
   };
   Range scope;
   for_each_range([&](Range pages) { scope = scope.hull(pages); });
-  Release release(scope);
-  Release files(advice == MADV_REMOVE ? notifier::Announcements::kFiles : Range{});
+  HookedCall hooked(scope);
+  HookedCall files(advice == MADV_REMOVE ? notifier::InFlightUnmaps::kFiles : Range{});
   for_each_range([&](Range pages) {
-    release.expect(pages, PINWATCH_DISCARDED);
+    hooked.expect(pages, PINWATCH_DISCARDED);
     if (advice == MADV_REMOVE) expect_punch(files, pages);
   });
   const long result = call();
   if (result == kFailed) return result;
   // The call may have stopped early, and the array itself may be among what it dropped.
-  for_each_range([&](Range pages) { release.confirm(pages, PINWATCH_DISCARDED, false); });
+  for_each_range([&](Range pages) { hooked.confirm(pages, PINWATCH_DISCARDED, false); });
   return result;
 }
 
@@ -241,7 +241,7 @@ long on_shmat(int segment, uintptr_t address, int flags, Call call) {
   };
   if ((flags & SHM_REMAP) != 0 && address != 0) {
     if ((flags & SHM_RND) != 0) address = round_down(address, page_size());
-    return releasing(pages_at(address), PINWATCH_REPLACED, call);
+    return changing_memory(pages_at(address), PINWATCH_REPLACED, call);
   }
   const long result = call();
   if (result != kFailed) notifier::note_new_pages(pages_at(static_cast<uintptr_t>(result)));
@@ -250,12 +250,13 @@ long on_shmat(int segment, uintptr_t address, int flags, Call call) {
 
 long on_shmdt(uintptr_t address, Call call) {
   const auto attached = notifier::Attachment::at(address);
-  return releasing(attached.range, PINWATCH_UNMAPPED, call, attached.exact);
+  return changing_memory(attached.range, PINWATCH_UNMAPPED, call, attached.exact);
 }
 
 long on_remap_file_pages(uintptr_t address, size_t length, Call call) {
-  return releasing(whole_pages(round_down(address, page_size()), round_down(length, page_size())),
-                   PINWATCH_REPLACED, call);
+  return changing_memory(
+      whole_pages(round_down(address, page_size()), round_down(length, page_size())),
+      PINWATCH_REPLACED, call);
 }
 
 // A mapping can have one userfaultfd, and the program's own comes first.
@@ -265,9 +266,9 @@ long on_ioctl(unsigned long request, const void* argument, Call call) {
   const long result = call();
   if (result != kFailed || errno != EBUSY) return result;
   const uffdio_range wanted = static_cast<const uffdio_register*>(argument)->range;
-  Release release(whole_pages(wanted.start, wanted.len));
+  HookedCall hooked(whole_pages(wanted.start, wanted.len));
   // A miss in another thread may register the mapping again at once.
-  for (int attempt = 0; attempt < 8 && release.leave_to_the_program(); ++attempt) {
+  for (int attempt = 0; attempt < 8 && hooked.leave_to_the_program(); ++attempt) {
     errno = previous_error;
     if (const long again = call(); again != kFailed || errno != EBUSY) return again;
   }

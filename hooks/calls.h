@@ -10,26 +10,15 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "base/function_ref.h"
 #include "base/sys.h"
-#include "notifier/release.h"
+#include "hooks/symbols.h"
+#include "notifier/hooked_call.h"
 
 namespace pinwatch::hooks {
 
-// Refers to a lambda. It returns what the libc function does, which is -1 for a failure.
-class Call {
- public:
-  template <class Lambda>
-  Call(const Lambda& lambda)  // NOLINT(google-explicit-constructor)
-      : lambda_(&lambda), invoke_([](const void* target) {
-          return sys::word((*static_cast<const Lambda*>(target))());
-        }) {}
-
-  long operator()() const { return invoke_(lambda_); }
-
- private:
-  const void* lambda_;
-  long (*invoke_)(const void*);
-};
+// Returns what the libc function does, which is -1 for a failure.
+using Call = FunctionRef<long()>;
 
 // Turns the kernel's result into libc's.
 inline long like_libc(long result) {
@@ -40,6 +29,15 @@ inline long like_libc(long result) {
 
 inline constexpr long kFailed = -1;
 
+// Calls the next definition of a hooked function, or makes the system call if there is none.
+template <class Function, class... Arguments>
+long forward(Symbol symbol, long number, Arguments... arguments) {
+  if (auto* function = next<Function>(symbol)) return sys::word(call_out(function, arguments...));
+  return like_libc(sys::call(number, arguments...));
+}
+
+inline int as_int(long result) { return static_cast<int>(result); }
+
 // Empty if the kernel will refuse the range.
 inline Range whole_pages(uintptr_t address, size_t length) {
   const Range pages = Range::clamped(address, length).pages();
@@ -49,18 +47,18 @@ inline Range whole_pages(uintptr_t address, size_t length) {
 // The processor mispredicts each return that was pending across a system call. So the commonest
 // hooks have these inline, and go through no Call.
 template <class Forward>
-[[gnu::always_inline]] inline long releasing(Range pages, uint32_t cause, Forward call,
-                                             bool certain = true) {
-  notifier::Release release(pages);
-  release.expect(pages, cause);
+[[gnu::always_inline]] inline long changing_memory(Range pages, uint32_t cause, Forward call,
+                                                   bool certain = true) {
+  notifier::HookedCall hooked(pages);
+  hooked.expect(pages, cause);
   const long result = call();
-  if (result != kFailed) release.confirm(pages, cause, certain);
+  if (result != kFailed) hooked.confirm(pages, cause, certain);
   return result;
 }
 
 template <class Forward>
 [[gnu::always_inline]] inline long on_munmap(uintptr_t address, size_t length, Forward call) {
-  return releasing(whole_pages(address, length), PINWATCH_UNMAPPED, call);
+  return changing_memory(whole_pages(address, length), PINWATCH_UNMAPPED, call);
 }
 
 inline bool may_replace(int map_flags) {

@@ -13,7 +13,7 @@
 //
 // RTLD_NEXT and the search path of dlopen depend on the return address, so the hooks must end in a
 // jump. CMakeLists.txt sees to it that this file is optimised and not instrumented.
-#include "hooks/dlsym_hook.h"
+#include "hooks/extensions.h"
 
 #include <array>
 
@@ -22,12 +22,9 @@
 #include "hooks/loaded_object.h"
 #include "hooks/search_order.h"
 #include "hooks/symbols.h"
-#include "notifier/bypass.h"
-#include "notifier/ladder.h"
+#include "notifier/hook_status.h"
 
 namespace pinwatch::hooks {
-
-constinit StandIn* stand_in = nullptr;
 
 namespace {
 

@@ -1,6 +1,6 @@
 // The libc functions that change mappings or files, and ioctl, which can give a mapping a
 // userfaultfd.
-#include "hooks/mapping_hooks.h"
+#include "hooks/extensions.h"
 
 #include <fcntl.h>
 #include <sys/ioctl.h>
@@ -14,13 +14,9 @@
 #include "base/export.h"
 #include "base/range.h"
 #include "hooks/calls.h"
-#include "hooks/forward.h"
 #include "hooks/symbols.h"
 
 namespace pinwatch::hooks {
-
-constinit std::atomic<DescriptorToMap*> descriptor_to_map{nullptr};
-constinit IoctlHook* adapter_ioctl = nullptr;
 
 namespace {
 
@@ -65,7 +61,7 @@ int advise(Symbol symbol, void* address, size_t length, int advice) {
 // glibc keeps its own copy of the break, so this one cannot go to the kernel directly.
 void* move_break(Symbol symbol, intptr_t increment) {
   return as_pointer(on_sbrk(increment, [&] {
-    if (auto* function = next<decltype(sbrk)>(symbol)) return function(increment);
+    if (auto* function = next<decltype(sbrk)>(symbol)) return call_out(function, increment);
     errno = ENOMEM;
     return MAP_FAILED;
   }));
@@ -141,11 +137,11 @@ PINWATCH_EXPORT int __madvise(void* address, size_t length, int advice) noexcept
 // glibc ignores POSIX_MADV_DONTNEED, and gives any other number to the kernel as it is.
 PINWATCH_EXPORT int posix_madvise(void* address, size_t length, int advice) noexcept {
   int error = 0;
-  on_madvise(address_of(address), length, advice == POSIX_MADV_DONTNEED ? MADV_NORMAL : advice,
-             [&] {
-               error = next<decltype(posix_madvise)>("posix_madvise")(address, length, advice);
-               return error == 0 ? 0 : -1;
-             });
+  on_madvise(
+      address_of(address), length, advice == POSIX_MADV_DONTNEED ? MADV_NORMAL : advice, [&] {
+        error = call_out(next<decltype(posix_madvise)>("posix_madvise"), address, length, advice);
+        return error == 0 ? 0 : -1;
+      });
   return error;
 }
 
@@ -158,8 +154,8 @@ PINWATCH_EXPORT ssize_t process_madvise(int process, const iovec* ranges, size_t
 }
 
 PINWATCH_EXPORT int brk(void* new_break) noexcept {
-  return as_int(
-      on_brk(address_of(new_break), [&] { return next<decltype(brk)>("brk")(new_break); }));
+  return as_int(on_brk(address_of(new_break),
+                       [&] { return call_out(next<decltype(brk)>("brk"), new_break); }));
 }
 
 PINWATCH_EXPORT void* sbrk(intptr_t increment) noexcept { return move_break("sbrk", increment); }

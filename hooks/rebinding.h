@@ -2,7 +2,7 @@
 // the words through which the loaded objects call. That changes data, and never code.
 #pragma once
 
-#include "notifier/bypass.h"
+#include "notifier/hook_status.h"
 
 namespace pinwatch::hooks {
 

@@ -4,7 +4,7 @@
 
 #include "base/loader.h"
 #include "hooks/loaded_object.h"
-#include "notifier/ladder.h"
+#include "notifier/hook_status.h"
 
 namespace pinwatch::hooks::search_order {
 namespace {
@@ -55,8 +55,8 @@ void* in_glibc(std::string_view name) { return LoadedObject(glibc()).definition(
 
 bool only_hooks_follow(std::string_view name) {
   const link_map* const notifier = object_of(&notifier::set_hook_test);
-  const auto is_foreign = [&](const link_map& object) { return &object != notifier; };
-  return find_from(this_library().l_next, name, is_foreign) == in_glibc(name);
+  const auto is_not_ours = [&](const link_map& object) { return &object != notifier; };
+  return find_from(this_library().l_next, name, is_not_ours) == in_glibc(name);
 }
 
 }  // namespace pinwatch::hooks::search_order

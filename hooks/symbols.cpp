@@ -4,7 +4,7 @@
 
 #include "base/loader.h"
 #include "hooks/search_order.h"
-#include "notifier/ladder.h"
+#include "notifier/hook_status.h"
 
 namespace pinwatch::hooks {
 namespace {

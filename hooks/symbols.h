@@ -6,6 +6,8 @@
 #include <atomic>
 #include <string_view>
 
+#include "base/checks.h"
+
 namespace pinwatch::hooks {
 
 inline constexpr auto kSymbols = std::to_array<std::string_view>({
@@ -65,6 +67,13 @@ template <class Function>
 Function* next(Symbol symbol) {
   auto* function = next_if_known<Function>(symbol);
   return function != nullptr ? function : reinterpret_cast<Function*>(resolve(symbol.index()));
+}
+
+// Calls a function that is not ours, and so need not keep the rules of a hook.
+template <class Function, class... Arguments>
+auto call_out(Function* function, Arguments... arguments) {
+  const checks::NotInHook not_in_hook;
+  return function(arguments...);
 }
 
 // False until next() has been called for it.

@@ -1,5 +1,5 @@
 // The same system calls, made through syscall().
-#include "hooks/syscall_hook.h"
+#include "hooks/extensions.h"
 
 #include <unistd.h>
 
@@ -12,13 +12,11 @@
 
 namespace pinwatch::hooks {
 
-constinit SyscallHook* on_io_uring_register = nullptr;
-
 namespace {
 
 long forward(long number, const Arguments& a) {
   if (auto* function = next<long(long, ...)>("syscall")) {
-    return function(number, a[0], a[1], a[2], a[3], a[4], a[5]);
+    return call_out(function, number, a[0], a[1], a[2], a[3], a[4], a[5]);
   }
   return like_libc(sys::call6(number, a[0], a[1], a[2], a[3], a[4], a[5]));
 }

@@ -2,7 +2,7 @@
 #include <sched.h>
 
 #include "base/export.h"
-#include "hooks/forward.h"
+#include "hooks/calls.h"
 #include "notifier/thread_stacks.h"
 
 namespace pinwatch::hooks {

@@ -1,7 +1,6 @@
 add_library(pinwatch_notifier OBJECT
-  announcements.cpp api.cpp bypass.cpp companions.cpp kernel_source.cpp ladder.cpp last_thread.cpp notifier.cpp
-  registry.cpp release.cpp settings.cpp single_thread.cpp status.cpp survey.cpp thread_census.cpp
-  thread_stacks.cpp trace.cpp trace_file.cpp unwind.cpp userfaultfd.cpp whole_mappings.cpp)
-
+  api.cpp bypass.cpp hooked_call.cpp in_flight_unmaps.cpp mapping_info.cpp notifier.cpp registry.cpp
+  running_sources.cpp single_thread.cpp start.cpp thread_stacks.cpp whole_mappings.cpp)
+target_sources(pinwatch_notifier PRIVATE sources/userfaultfd.cpp)
 # Its start routine runs before a sanitizer's.
 set_source_files_properties(thread_stacks.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")

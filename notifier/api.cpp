@@ -10,10 +10,8 @@
 
 #include "base/descriptor.h"
 #include "base/threads.h"
-#include "notifier/kernel_source.h"
-#include "notifier/ladder.h"
 #include "notifier/notifier.h"
-#include "notifier/process.h"
+#include "notifier/running_sources.h"
 
 namespace pinwatch::notifier {
 namespace {
@@ -52,26 +50,26 @@ using namespace pinwatch;            // NOLINT(google-build-using-namespace)
 using namespace pinwatch::notifier;  // NOLINT(google-build-using-namespace)
 
 struct pinwatch_notifier {
-  const uint32_t incarnation = notifier::incarnation();
-  Descriptor bell{sys::status(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK)};
+  const uint32_t fork_generation = notifier::fork_generation();
+  Descriptor event_fd{sys::status(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK)};
   std::atomic<uint64_t> generation{1};
 
   // Held around allocations, so no hook takes it. It comes before the registry's lock.
-  Lock lock;
+  Lock<LockRank::kHandle> lock;
   std::unordered_map<uint64_t, CookieWatch> watches;
 
   // Under the registry's lock.
   List<CookieWatch, &CookieWatch::unread_link> unread;
-  bool bell_is_readable = false;
+  bool is_readable = false;
   ListLink<pinwatch_notifier> link;
 
-  [[nodiscard]] bool inherited() const { return incarnation != notifier::incarnation(); }
+  [[nodiscard]] bool inherited() const { return fork_generation != notifier::fork_generation(); }
 
-  void update_bell() {
-    if (bell_is_readable != unread.empty()) return;
-    bell_is_readable = !bell_is_readable;
+  void update_event_fd() {
+    if (is_readable != unread.empty()) return;
+    is_readable = !is_readable;
     uint64_t count = 1;
-    sys::call(bell_is_readable ? SYS_write : SYS_read, bell.get(), &count, sizeof(count));
+    sys::call(is_readable ? SYS_write : SYS_read, event_fd.get(), &count, sizeof(count));
   }
 };
 
@@ -79,30 +77,30 @@ namespace pinwatch::notifier {
 namespace {
 
 // The reader cannot reach the notifiers' descriptors, so this thread rings them for it.
-struct Courier {
-  Doorbell doorbell;
-  Lock starting;
+struct Signaller {
+  WakeUp wake_up;
+  Lock<LockRank::kStartUp> starting;
   bool started = false;
   List<pinwatch_notifier, &pinwatch_notifier::link> notifiers;  // under the registry's lock
 };
-constinit ForkWiped<Courier> courier;
+constinit ForkWiped<Signaller> signaller;
 
-[[gnu::constructor]] void load() { courier.arm_wipe(); }
+[[gnu::constructor]] void load() { signaller.arm_wipe(); }
 
-void ring_bells() {
+void signal_notifiers() {
   while (!background_threads_must_end()) {
-    courier.doorbell.wait();
+    signaller.wake_up.wait();
     const std::lock_guard guard(process.registry);
-    courier.notifiers.for_each([](pinwatch_notifier& notifier) { notifier.update_bell(); });
+    signaller.notifiers.for_each([](pinwatch_notifier& notifier) { notifier.update_event_fd(); });
   }
 }
 
-bool start_courier() {
-  const std::lock_guard guard(courier.starting);
-  if (!courier.started && kernel::alive()) {
-    courier.started =
-        start_background_thread("pinwatch-bell", ring_bells, [] { courier.doorbell.ring(); });
-    return courier.started;
+bool start_signaller() {
+  const std::lock_guard guard(signaller.starting);
+  if (!signaller.started && mode().kernel) {
+    signaller.started = start_background_thread("pinwatch-bell", signal_notifiers,
+                                                [] { signaller.wake_up.signal(); });
+    return signaller.started;
   }
   return true;
 }
@@ -115,10 +113,10 @@ bool CookieWatch::changed(const Change& change, bool first) {
   causes_ |= change.cause;
   sources_ |= change.source;
   notifier.generation.fetch_add(1);  // pairs with the load in pinwatch_generation()
-  if (kernel::on_reader_thread()) {
-    courier.doorbell.ring();
+  if (sources::this_thread_delivers()) {
+    signaller.wake_up.signal();
   } else {
-    notifier.update_bell();
+    notifier.update_event_fd();
   }
   return first;
 }
@@ -127,7 +125,7 @@ void forget(pinwatch_notifier& notifier, CookieWatch& watch) {
   disarm(watch);
   const std::lock_guard guard(process.registry);
   if (watch.has_event()) notifier.unread.remove(watch);
-  notifier.update_bell();
+  notifier.update_event_fd();
 }
 
 int check(const pinwatch_notifier* notifier) {
@@ -136,7 +134,7 @@ int check(const pinwatch_notifier* notifier) {
 }
 
 // Unlike the cache, a watch has nothing to fall back on, so it tries for longer.
-int arm_patiently(Watch& watch, Range range) {
+int arm_with_retries(Watch& watch, Range range) {
   int error = -EAGAIN;
   for (int attempt = 0; attempt < 100 && error == -EAGAIN; ++attempt) {
     error = arm(watch, range, range).error;
@@ -155,12 +153,12 @@ PINWATCH_EXPORT int pinwatch_notifier_open(pinwatch_notifier** notifier) {
   if (notifier == nullptr) return -EINVAL;
   *notifier = nullptr;
   if (const int error = start()) return error;
-  if (!start_courier()) return -EAGAIN;
+  if (!start_signaller()) return -EAGAIN;
   std::unique_ptr<pinwatch_notifier> opened(new (std::nothrow) pinwatch_notifier);
   if (opened == nullptr) return -ENOMEM;
-  if (!opened->bell.valid()) return opened->bell.get();
+  if (!opened->event_fd.valid()) return opened->event_fd.get();
   const std::lock_guard guard(process.registry);
-  courier.notifiers.append(*opened);
+  signaller.notifiers.append(*opened);
   *notifier = opened.release();
   return 0;
 }
@@ -169,13 +167,13 @@ PINWATCH_EXPORT void pinwatch_notifier_close(pinwatch_notifier* notifier) {
   if (notifier == nullptr) return;
   if (notifier->inherited()) {
     // A thread that no longer exists may have been changing the rest.
-    notifier->bell = Descriptor();
+    notifier->event_fd = Descriptor();
     return;
   }
   for (auto& entry : notifier->watches) forget(*notifier, entry.second);
   {
     const std::lock_guard guard(process.registry);
-    courier.notifiers.remove(*notifier);
+    signaller.notifiers.remove(*notifier);
   }
   delete notifier;
 }
@@ -189,7 +187,7 @@ PINWATCH_EXPORT int pinwatch_watch(pinwatch_notifier* notifier, const void* addr
   try {
     const auto [entry, is_new] = notifier->watches.try_emplace(cookie, *notifier, cookie);
     if (!is_new) return -EEXIST;
-    const int error = arm_patiently(entry->second, *range);
+    const int error = arm_with_retries(entry->second, *range);
     if (error != 0) notifier->watches.erase(entry);
     return error;
   } catch (const std::bad_alloc&) {
@@ -218,7 +216,7 @@ PINWATCH_EXPORT int pinwatch_valid(pinwatch_notifier* notifier, uint64_t cookie)
 
 PINWATCH_EXPORT uint64_t pinwatch_generation(pinwatch_notifier* notifier) {
   if (check(notifier) != 0) return 0;
-  settle();
+  wait_for_events();
   return notifier->generation.load();
 }
 
@@ -226,7 +224,7 @@ PINWATCH_EXPORT int pinwatch_read(pinwatch_notifier* notifier, pinwatch_event* e
                                   size_t capacity) {
   if (const int error = check(notifier)) return error;
   if (events == nullptr && capacity != 0) return -EINVAL;
-  settle();
+  wait_for_events();
   size_t count = 0;
   for (; count < std::min<size_t>(capacity, INT_MAX); ++count) {
     std::unique_lock guard(process.registry);
@@ -234,7 +232,7 @@ PINWATCH_EXPORT int pinwatch_read(pinwatch_notifier* notifier, pinwatch_event* e
     if (watch == nullptr) break;
     notifier->unread.remove(*watch);
     const pinwatch_event event = watch->take_event();
-    notifier->update_bell();
+    notifier->update_event_fd();
     guard.unlock();  // the caller's memory may fault, and its handler may do anything
     events[count] = event;
   }
@@ -243,7 +241,7 @@ PINWATCH_EXPORT int pinwatch_read(pinwatch_notifier* notifier, pinwatch_event* e
 
 PINWATCH_EXPORT int pinwatch_notifier_fd(const pinwatch_notifier* notifier) {
   if (const int error = check(notifier)) return error;
-  return notifier->bell.get();
+  return notifier->event_fd.get();
 }
 
 }  // extern "C"

@@ -4,7 +4,7 @@
 #include <atomic>
 
 #include "notifier/change.h"
-#include "notifier/gate.h"
+#include "runtime/slow_path.h"
 
 namespace pinwatch::notifier {
 
@@ -13,8 +13,8 @@ namespace pinwatch::notifier {
 class Backlog {
  public:
   // Never waits and never fails: a change that does not fit stands for every page.
-  void push(const Change& change, Gate& gate) {
-    gate.add_to_backlog();
+  void push(const Change& change) {
+    slow_path.add_to_backlog();
     if (!store(change)) overflowed_.fetch_add(1);
     pending_.store(true);
   }
@@ -23,7 +23,7 @@ class Backlog {
   [[nodiscard]] bool pending() const { return pending_.load(); }
 
   template <class Apply>
-  void drain(Gate& gate, Apply apply) {
+  void drain(Apply apply) {
     if (!pending() || !pending_.exchange(false)) return;
     uint32_t applied = overflowed_.exchange(0);
     if (applied != 0) apply(Change::everything());
@@ -37,7 +37,7 @@ class Backlog {
         ++applied;
       }
     }
-    gate.take_from_backlog(applied);
+    slow_path.take_from_backlog(applied);
   }
 
  private:

@@ -1,9 +1,9 @@
-#include "notifier/bypass.h"
+#include "notifier/hook_status.h"
 
 #include <mutex>
 
-#include "base/saved_errno.h"
-#include "notifier/companions.h"
+#include "base/scoped.h"
+#include "notifier/hook_callbacks.h"
 #include "notifier/process.h"
 
 namespace pinwatch::notifier {
@@ -16,7 +16,8 @@ constinit std::atomic<bool> deep_objects{false};
 struct State {
   std::atomic<RebindDeepObjects*> rebind{nullptr};
   PerThread<bool> loading;
-  Lock lock;  // comes before the registry's; no hook that a signal handler may call takes it
+  Lock<LockRank::kBypass>
+      lock;  // comes before the registry's; no hook that a signal handler may call takes it
   size_t bypasses = 0;
 };
 constinit ForkWiped<State> state;
@@ -28,27 +29,27 @@ void begin_bypass() {
     const std::lock_guard guard(state.lock);
     if (state.bypasses++ != 0) return;
     // The flag comes first. A miss lists its watch and then reads it, so one sees the other.
-    process.gate.raise(Gate::kHooksBypassed);
+    observe(kHooksBypassed);
     process.registry.post({.range = Range::everything(),
                            .cause = PINWATCH_REQUESTED,
                            .source = PINWATCH_FROM_HOOK,
                            .stage = Change::Stage::kBefore,
                            .reach = Change::Reach::kSeenByHooksOnly});
   }
-  companions::call(&Companion::posted);
+  hook_callbacks::call(&HookCallbacks::before_call);
 }
 
 void end_bypass() {
   const std::lock_guard guard(state.lock);
   if (--state.bypasses != 0) return;
   // Any block may have gone to glibc's free unseen meanwhile.
-  if (process.incarnation.load() != 0 && process.frees_raise_doubt) {
+  if (mode().follows_free) {
     process.registry.post({.range = Range::everything(),
                            .cause = PINWATCH_FREED,
                            .source = PINWATCH_FROM_HOOK,
                            .stage = Change::Stage::kBefore});
   }
-  process.gate.lower(Gate::kHooksBypassed);
+  end_of_bypass();
 }
 
 }  // namespace

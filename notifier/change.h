@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "base/range.h"
-#include "notifier/trace_format.h"
+#include "trace/format.h"
 
 namespace pinwatch::notifier {
 
@@ -16,16 +16,16 @@ inline constexpr FileId kAnyFile = 0;
 // One item of the event stream.
 struct Change {
   enum class Stage : uint8_t {
-    kOnly,    // nothing else will tell of it
-    kBefore,  // a hook is about to make the call, which may fail
-    kAfter,   // that call has succeeded
-    kEcho,    // the kernel's report of a call that a hook announced
+    kOnly,       // nothing else will tell of it
+    kBefore,     // a hook is about to make the call, which may fail
+    kAfter,      // that call has succeeded
+    kDuplicate,  // the kernel's report of a call that a hook announced
   };
 
   // Which of the watches in the range are told.
   enum class Reach : uint8_t {
     kAll,
-    kUntold,               // those that still take the range for mapped as it was
+    kStillValid,           // those that still take the range for mapped as it was
     kFollowingProtection,  // those whose owner wants to know of mprotect
     kSeenByHooksOnly       // those that can lose their pages with no kernel event
   };
@@ -41,6 +41,8 @@ struct Change {
   Reach reach = Reach::kAll;
   uintptr_t moved_to = 0;  // in the kernel's report of a move
 
+  [[nodiscard]] trace::MemoryChange traced() const { return {range, cause, source, origin}; }
+
   [[nodiscard]] bool ends_mapping() const {
     return (cause & (PINWATCH_UNMAPPED | PINWATCH_REPLACED | PINWATCH_MOVED)) != 0;
   }
@@ -48,7 +50,7 @@ struct Change {
   // Whether a registration of the pages is now wrong for certain. A discard leaves those of shared
   // memory in their file.
   [[nodiscard]] bool takes_pages(bool in_a_file) const {
-    return stage != Stage::kBefore && stage != Stage::kEcho && certain &&
+    return stage != Stage::kBefore && stage != Stage::kDuplicate && certain &&
            (ends_mapping() || !in_a_file);
   }
 

@@ -3,56 +3,67 @@
 #include <cerrno>
 #include <mutex>
 
-#include "notifier/bypass.h"
-#include "notifier/kernel_source.h"
-#include "notifier/process.h"
-#include "notifier/trace.h"
+#include "notifier/hook_status.h"
+#include "notifier/running_sources.h"
 #include "notifier/whole_mappings.h"
+#include "trace/trace.h"
 
 namespace pinwatch::notifier {
 namespace {
 
-bool wait_for_announcements(Range range) {
-  // Pairs with the exchange in Announcements::open().
+bool wait_for_in_flight_unmaps(Range range) {
+  // Pairs with the exchange in InFlightUnmaps::open().
   std::atomic_thread_fence(std::memory_order_seq_cst);
-  return sys::poll_until(kBriefWait, [&] { return !process.announcements.overlaps(range); });
+  return sys::poll_until(kBriefWait, [&] { return !process.in_flight.overlaps(range); });
 }
 
 // Lets every release pass that began before the watch was listed. One that hits the watch meanwhile
 // is the previous owner's, so the watch starts afresh.
-bool wait_for_earlier_releases(Watch& watch) {
+bool wait_for_earlier_changes(Watch& watch) {
   for (int attempt = 0; attempt < 4; ++attempt) {
-    if (!wait_for_announcements(watch.range().pages())) return false;
-    if (!kernel::probe() && kernel::alive()) return false;
-    settle();
+    if (!wait_for_in_flight_unmaps(watch.range().pages())) return false;
+    for (const Source::Memory memory : {Source::kHost, Source::kDevice}) {
+      Source* const source = sources::running(memory);
+      if (source != nullptr && !sources::probe(*source) && sources::running(memory) != nullptr) {
+        return false;
+      }
+    }
+    wait_for_events();
     if (!process.registry.forget_changes(watch)) return true;
   }
   return false;
 }
 
-int connect_sources(Watch& watch, Range handed, const Survey& memory, uint64_t version) {
+bool add_to(Source& source, Watch& watch, const MappingInfo& memory, uint64_t version) {
+  if (source.traits.splits_mappings) return whole_mappings::add(watch, source, memory, version);
+  if (source.add(watch.range().pages()) != 0) return false;
+  process.registry.note_source(watch, source, {}, false);
+  return true;
+}
+
+int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory,
+                    uint64_t version) {
   const Range pages = watch.range().pages();
   if (!memory.all_mapped) {
     process.registry.note_holes(watch);
     return -EFAULT;
   }
-  if (memory.unknown || memory.foreign) return -EOPNOTSUPP;
+  Source* const source = sources::running(memory.device_memory ? Source::kDevice : Source::kHost);
+  if (memory.unknown || (memory.device_memory && source == nullptr)) return -EOPNOTSUPP;
   // Listed first: a hook that sees a file change, or a way past the hooks, then finds the watch.
-  if (memory.has_inode) process.registry.list_file(watch, memory);
-  if (memory.named && (!process.symbols_hooked || process.gate.has(Gate::kHooksBypassed))) {
+  if (memory.has_inode) process.registry.insert_in_file_list(watch, memory);
+  if (memory.file_backed && !mode().watches_files) return -EOPNOTSUPP;
+  if (memory.has_inode && !wait_for_in_flight_unmaps(InFlightUnmaps::kFiles)) return -EAGAIN;
+  const bool always_revalidate = memory.loaded_image || overlaps_thread_stack(pages);
+  if ((source == nullptr || !add_to(*source, watch, memory, version)) &&
+      (always_revalidate || memory.device_memory || !mode().hooks_suffice)) {
     return -EOPNOTSUPP;
   }
-  if (memory.has_inode && !wait_for_announcements(Announcements::kFiles)) return -EAGAIN;
-  const bool always_doubtful = memory.loaded_image || overlaps_thread_stack(pages);
-  if (!whole_mappings::add(watch, memory, version) &&
-      (always_doubtful || process.gate.hits_must_probe() ||
-       process.rebind_new_objects != nullptr)) {
-    return -EOPNOTSUPP;
-  }
-  const Registry::Extra extra = process.registry.trust(watch, handed, always_doubtful);
+  const Registry::Extra extra =
+      process.registry.check_extra_pages(watch, callers_range, always_revalidate);
   if (extra == Registry::Extra::kRefused) return -EAGAIN;
   // Registering skips holes, and unseen pages can come and go. One mapping has none.
-  if (extra == Registry::Extra::kUnseen && !Survey::of(pages).first_mapping.contains(pages)) {
+  if (extra == Registry::Extra::kUnseen && !MappingInfo::of(pages).first_mapping.contains(pages)) {
     return -EAGAIN;
   }
   return 0;
@@ -60,18 +71,18 @@ int connect_sources(Watch& watch, Range handed, const Survey& memory, uint64_t v
 
 }  // namespace
 
-Armed arm(Watch& watch, Range range, Range handed) {
+Armed arm(Watch& watch, Range range, Range callers_range) {
   rebind_new_objects();
   trace::Origin room;
   const trace::Origin* origin = trace::captured(room);
-  const bool listed =
-      process.registry.list(watch, range, origin != nullptr ? &origin->stack : nullptr);
-  const bool quiet = listed && wait_for_earlier_releases(watch);
+  const bool inserted =
+      process.registry.insert(watch, range, origin != nullptr ? &origin->stack : nullptr);
+  const bool quiet = inserted && wait_for_earlier_changes(watch);
   const uint64_t version = whole_mappings::version();
-  Armed armed{.memory = Survey::of(range.pages())};
+  Armed armed{.memory = MappingInfo::of(range.pages())};
   if (quiet || !armed.memory.all_mapped) {
-    armed.error = connect_sources(watch, handed.pages(), armed.memory, version);
-  } else if (listed) {
+    armed.error = connect_sources(watch, callers_range.pages(), armed.memory, version);
+  } else if (inserted) {
     armed.error = -EAGAIN;
   } else {
     armed.error = range.end > PageSet::kLimit ? -EOPNOTSUPP : -ENOMEM;
@@ -89,40 +100,41 @@ void arm_guard(Watch& watch, Range range, Sharing& sharing) {
 }
 
 void arm_guard_within(Watch& watch, Range range) {
-  process.registry.list(watch, range, nullptr);
+  process.registry.insert(watch, range, nullptr);
   // Only a neighbour's free can have come in between.
   while (!watch.publish()) process.registry.forget_changes(watch);
 }
 
 void disarm(Watch& watch) {
-  if (trace::active()) settle();  // or a release that has returned could go unreported
-  if (process.registry.unlist(watch)) whole_mappings::remove_unwatched(watch.range().pages());
+  if (trace::active()) wait_for_events();  // or a release that has returned could go unreported
+  if (process.registry.erase(watch)) whole_mappings::remove_unwatched(watch.range().pages());
 }
 
 void want_confirmations() { process.wants_confirmations.store(true); }
 
-void settle() {
-  process.gate.wait_for_reader();
-  if (process.gate.has_backlog() && !process.registry.interrupted_its_holder()) {
+void wait_for_events() {
+  sources::wait_for_delivery();
+  if (slow_path.has_backlog() && !process.registry.interrupted_its_holder()) {
     const std::lock_guard apply_it(process.registry);
   }
 }
 
-bool may_use(Watch& watch, Range part, bool handed) {
-  settle();
+bool may_use(Watch& watch, Range part, bool caller_owns_it) {
+  wait_for_events();
   if (!watch.valid()) return false;
-  if (process.gate.hits_must_probe() || Registry::doubts(watch, part)) {
-    if (!Registry::has_kernel_events(watch) || !kernel::probe()) return false;
-    settle();
-    if (handed) process.registry.clear_doubt(watch, part);
+  if (mode().always_probes || Registry::needs_revalidation(watch, part)) {
+    Source* const source = Registry::source_of(watch);
+    if (source == nullptr || !sources::probe(*source)) return false;
+    wait_for_events();
+    if (caller_owns_it) process.registry.mark_revalidated(watch, part);
   }
-  std::atomic_thread_fence(std::memory_order_acquire);  // pairs with the fence in clear_doubt()
+  std::atomic_thread_fence(
+      std::memory_order_acquire);  // pairs with the fence in mark_revalidated()
   return watch.valid();
 }
 
-Standstill::Standstill() { process.registry.lock(); }
-
-Standstill::~Standstill() { process.registry.unlock(); }
+void EventLock::lock() { process.registry.lock(); }
+void EventLock::unlock() { process.registry.unlock(); }
 
 void request_invalidation(Range range) {
   trace::Origin origin;
@@ -130,7 +142,8 @@ void request_invalidation(Range range) {
                       .cause = PINWATCH_REQUESTED,
                       .source = PINWATCH_FROM_CALLER,
                       .origin = trace::captured(origin)};
-  if (!process.registry.post(change) && trace::wants_all_releases()) trace::release(change);
+  if (!process.registry.post(change) && trace::wants_all_changes())
+    trace::memory_change(change.traced());
 }
 
 }  // namespace pinwatch::notifier

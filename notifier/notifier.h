@@ -1,54 +1,60 @@
-// The notifier as the owners of watches use it. start() in ladder.h comes first.
+// The notifier as the owners of watches use it: the cache, grants and the adapters.
 #pragma once
 
 #include "base/export.h"
-#include "notifier/survey.h"
+#include "notifier/mapping_info.h"
 #include "notifier/watch.h"
 
 namespace pinwatch::notifier {
 
+// Starts the event sources, once in each process, and must come before every other call here.
+// Returns -EINVAL if an environment variable has a bad value.
+PINWATCH_EXPORT int start();
+// Zero before start(), and different in the child of a fork.
+uint32_t fork_generation();
+// The notifier's bits of enum pinwatch_feature.
+int features();
+
 struct Armed {
-  // -EFAULT: part is not mapped. -EOPNOTSUPP: no source can watch it. -EAGAIN: it is changing, or
-  // pages that were not handed over cannot be trusted. -ENOMEM.
+  // -EFAULT: part of the range is not mapped. -EOPNOTSUPP: no source can watch it. -EAGAIN: it is
+  // changing, or the pages outside the caller's range cannot be trusted. -ENOMEM: there is no
+  // memory.
   int error = 0;
-  Survey memory;
+  MappingInfo memory;
 };
 
-// Starts to watch `range`, of which the caller owns `handed`. Pages pinned after a success are
-// the mapped ones for as long as may_use() says so. disarm() must follow, whatever the result.
-PINWATCH_EXPORT Armed arm(Watch& watch, Range range, Range handed);
+// Starts to watch `range`, which may be wider than the part that the caller owns. After a success,
+// pages that are pinned there are the mapped ones for as long as may_use() returns true. disarm()
+// must follow, whatever the result.
+PINWATCH_EXPORT Armed arm(Watch& watch, Range range, Range callers_range);
 
-// Arms and publishes a watch that acts on what it is told, and so must hear nothing of the
-// address's previous owner. Memory that cannot be watched in full is watched as far as it can.
-// `sharing` is set before the watch can be told anything.
-PINWATCH_EXPORT void arm_guard(Watch& watch, Range range, Sharing& sharing);
+// Arms and publishes a watch that revokes a key when it is notified, and so must not be notified of
+// an unmap by the address's previous owner. Memory that cannot be watched in full is watched as far
+// as it can be. `sharing` is set before the watch's first notification.
+void arm_guard(Watch& watch, Range range, Sharing& sharing);
+// Does the same with no system call, for a part of another watch that stays armed for longer.
+void arm_guard_within(Watch& watch, Range range);
 
-// The same with no system call, for a part of another watch that stays armed for longer.
-PINWATCH_EXPORT void arm_guard_within(Watch& watch, Range range);
-
-// Once it has returned, the watch is told nothing more. Does nothing to one that is not armed.
+// Once it has returned, the watch is not notified again. It does nothing to an unarmed watch.
 PINWATCH_EXPORT void disarm(Watch& watch);
 
-// From now on watches are also told, in Stage::kAfter, what a hooked call really did.
+// From now on, watches are also notified of what a hooked call really did, with Stage::kAfter.
 PINWATCH_EXPORT void want_confirmations();
 
-// Returns once every release whose call has returned is applied to the watches.
-PINWATCH_EXPORT void settle();
+// Returns once every memory change whose call has returned is applied to the watches.
+PINWATCH_EXPORT void wait_for_events();
 
-// Whether `part` of a watch still has its pages. With `handed` the caller owns that part, so that
-// it is beyond doubt from here on.
-PINWATCH_EXPORT bool may_use(Watch& watch, Range part, bool handed);
+// Returns whether `part` of the watch still has its pages. If the caller owns that part, it needs
+// no further revalidation until it is freed again.
+bool may_use(Watch& watch, Range part, bool caller_owns_it);
 
-// While it lives, no watch is told anything. For reading what a callback has written.
-class PINWATCH_EXPORT Standstill {
- public:
-  Standstill();
-  ~Standstill();
-  Standstill(const Standstill&) = delete;
-  Standstill& operator=(const Standstill&) = delete;
+// While it is held no watch is notified, so its holder can read what Watch::changed() has written.
+struct EventLock {
+  PINWATCH_EXPORT static void lock();
+  PINWATCH_EXPORT static void unlock();
 };
 
-// A release that the caller knows of.
+// Invalidates the watches in a range, for pinwatch_invalidate().
 void request_invalidation(Range range);
 
 }  // namespace pinwatch::notifier

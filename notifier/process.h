@@ -1,54 +1,44 @@
+// Private to this folder.
 #pragma once
 
-#include <atomic>
-
-#include "base/arena.h"
-#include "base/export.h"
-#include "base/lock.h"
-#include "base/per_thread.h"
 #include "base/thread_records.h"
-#include "notifier/announcements.h"
-#include "notifier/gate.h"
+#include "notifier/in_flight_unmaps.h"
+#include "notifier/mode.h"
 #include "notifier/registry.h"
+#include "notifier/sources/source.h"
 #include "notifier/thread_stacks.h"
-#include "notifier/trace.h"
 
 namespace pinwatch::notifier {
 
-// How long an acquire waits for another thread's release before it registers uncached.
+// How long an acquire waits for another thread's unmap before it registers without caching.
 inline constexpr sys::Nanos kBriefWait = 10 * sys::kMillisecond;
 
 // The notifier's state. It needs no constructor, so hooks work before any has run, and the child
 // of a fork starts with it empty.
 struct Process {
-  Gate gate;
-
-  // The rung of the ladder. start() sets it, and publishes it with `incarnation`.
-  alignas(64) std::atomic<uint32_t> incarnation{0};
-  Lock starting;
-  bool symbols_hooked = false;
-  bool has_hooks = false;  // that or rebinding, and the allocator's releases do not get past them
-  // Set if the hooks are in effect by rebinding. An object that is loaded later gets past them
-  // until this is called, so they count only beside the kernel source.
+  // start() sets these three, and its store of the first pairs with the load in fork_generation().
+  std::atomic<uint32_t> fork_generation{0};
+  const Settings* settings = nullptr;
   bool (*rebind_new_objects)() = nullptr;
-  bool frees_raise_doubt = false;
-  std::atomic<bool> has_kernel{false};
-  std::atomic<bool> wants_confirmations{false};
+  Lock<LockRank::kStartUp> starting;
 
-  // Values of this_thread(), or 0. Each is only compared by the thread that stored it.
-  std::atomic<uintptr_t> main_thread{0};
-  std::atomic<uintptr_t> reader_thread{0};
+  std::atomic<uint32_t> facts{0};                 // observe() pairs with mode()
+  std::array<std::atomic<Source*>, 2> sources{};  // sources::start() pairs with sources::running()
+  std::atomic<bool> wants_confirmations{false};   // a flag that publishes nothing
+  std::atomic<uintptr_t> main_thread{0};          // relaxed: only that thread compares it
 
-  alignas(64) std::atomic<uint64_t> ended_releases{0};
-  std::atomic<size_t> heap_pieces{0};  // see whole_mappings.cpp
+  alignas(64) Lock<LockRank::kDelivery> delivery_lock;
+  std::atomic<uintptr_t> delivering_thread{0};  // relaxed: only that thread compares it
+  std::atomic<uint32_t> deliveries{0};  // odd during a Delivery; pairs with wait_for_delivery()
 
-  PerThread<Range> releasing;   // the scope of the innermost Release
-  PerThread<bool> hook_trials;  // whether the call under trial has reached a hook
-  PerThread<bool> unwinding;
-  PerThread<trace::Timing> timings;
+  alignas(64) std::atomic<uint64_t> ended_calls{0};  // ~HookedCall() pairs with version()
+  std::atomic<size_t> heap_pieces{0};                // a counter that publishes nothing
+
+  PerThread<Range> innermost_call;  // the scope of the thread's innermost HookedCall
+  PerThread<bool> hook_trials;      // whether the call under trial has reached a hook
 
   ThreadRecords<ThreadStack> stacks;
-  Announcements announcements;
+  InFlightUnmaps in_flight;
   alignas(64) Registry registry;
 };
 

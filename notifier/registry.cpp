@@ -2,24 +2,23 @@
 
 #include <mutex>
 
-#include "notifier/kernel_source.h"
 #include "notifier/process.h"
-#include "notifier/status.h"
-#include "notifier/trace.h"
+#include "notifier/whole_mappings.h"
+#include "trace/trace.h"
 
 namespace pinwatch::notifier {
 namespace {
 
 using Stage = Change::Stage;
 
-size_t doubt_bytes(Range pages) { return Bits::bytes_for(pages.units().size()); }
+size_t bitmap_bytes(Range pages) { return Bits::bytes_for(pages.units().size()); }
 
 }  // namespace
 
-bool Registry::lock_for(sys::Nanos patience) {
+bool Registry::lock_for(sys::Nanos timeout) {
   if (interrupted_its_holder()) return false;
   bool* const near = near_lock_.add();
-  if (!lock_.try_lock_for(patience)) {
+  if (!lock_.try_lock_for(timeout)) {
     near_lock_.remove(near);
     return false;
   }
@@ -33,20 +32,20 @@ void Registry::unlock() {
   do {
     lock_.unlock();
     near_lock_.remove(near_lock_.find());
-  } while (backlog_.pending() && lock_for(kNoPatience));
+  } while (backlog_.pending() && lock_for(kNoWait));
 }
 
 void Registry::apply_backlog() {
-  backlog_.drain(process.gate, [this](const Change& change) { apply(change); });
+  backlog_.drain([this](const Change& change) { apply(change); });
 }
 
-bool Registry::post(const Change& change, sys::Nanos patience) {
-  if (lock_for(patience)) {
+bool Registry::post(const Change& change, sys::Nanos timeout) {
+  if (lock_for(timeout)) {
     const std::lock_guard guard(*this, std::adopt_lock);
     return apply(change);
   }
-  backlog_.push(change, process.gate);
-  if (lock_for(kNoPatience)) unlock();  // the holder may have left before the push
+  backlog_.push(change);
+  if (lock_for(kNoWait)) unlock();  // the holder may have left before the push
   return false;
 }
 
@@ -68,13 +67,15 @@ bool Registry::apply(const Change& change) {
   watches_.for_each(change.range, [&](Watch& watch) {
     if (reaches(change, watch)) shown |= apply(watch, change);
   });
-  if (change.source == PINWATCH_FROM_KERNEL) registered_.apply_kernel_event(change, arena_);
+  if (change.source == PINWATCH_FROM_KERNEL && whole_mappings::in_use()) {
+    registered_.apply_kernel_event(change, arena_);
+  }
   if (change.source == PINWATCH_FROM_KERNEL && change.stage == Stage::kOnly) {
     if (change.cause == PINWATCH_DISCARDED) {
       discards_unknown_ |= !discarding_.add(change.range, arena_);
     }
-    if (!shown && change.cause != PINWATCH_REQUESTED && trace::wants_all_releases()) {
-      trace::release(change);
+    if (!shown && change.cause != PINWATCH_REQUESTED && trace::wants_all_changes()) {
+      trace::memory_change(change.traced());
     }
   }
   return shown;
@@ -82,10 +83,11 @@ bool Registry::apply(const Change& change) {
 
 bool Registry::reaches(const Change& change, const Watch& watch) {
   switch (change.reach) {
-    case Change::Reach::kUntold:
+    case Change::Reach::kStillValid:
       return (watch.flags() & Watch::kInvalid) == 0 && !watch.had_holes_;
     case Change::Reach::kSeenByHooksOnly:
-      return (!watch.registered_ || watch.named_) && watch.after_free() != Watch::AfterFree::kKeep;
+      return (watch.source_ == nullptr || watch.file_backed_) &&
+             watch.after_free() != Watch::AfterFree::kKeep;
     case Change::Reach::kFollowingProtection:
       return watch.follows_protection();
     default:
@@ -98,21 +100,22 @@ bool Registry::apply(Watch& watch, Change change) {
     if (watch.notes_ != nullptr && change.origin != nullptr) {
       watch.notes_->last_free = *change.origin;
     }
-    if (watch.registered_ && doubt(watch, change.range)) return false;
+    if (watch.source_ != nullptr && mark_for_revalidation(watch, change.range)) return false;
     if (watch.after_free() == Watch::AfterFree::kKeep) return false;
   }
   // A widened watch may have taken the new pages in before the hook could tell of them.
-  if (change.reach == Change::Reach::kUntold && !watch.widened_ &&
-      unexplained(watch, change.range)) {
-    process.gate.raise(Gate::kAlwaysProbe);
+  if (change.reach == Change::Reach::kStillValid && !watch.widened_ &&
+      was_usable_without_probe(watch, change.range)) {
+    observe(kRawUnmapSeen);
   }
   if (change.source == PINWATCH_FROM_KERNEL && change.cause != PINWATCH_REQUESTED) {
-    if (change.stage == Stage::kOnly && unexplained(watch, change.range)) {
-      process.gate.raise(Gate::kAlwaysProbe);
-    } else if (watch.notes_ != nullptr && doubts(watch, change.range)) {
+    if (change.stage == Stage::kOnly && was_usable_without_probe(watch, change.range)) {
+      observe(kRawUnmapSeen);
+    } else if (watch.notes_ != nullptr && needs_revalidation(watch, change.range)) {
       change.origin = &watch.notes_->last_free;  // the kernel does not say who did it
     }
   }
+  PINWATCH_ASSERT(watch.inserted_);
   const uint64_t before = watch.state_.fetch_or(Watch::kInvalid);
   if ((before & Watch::kUnpublished) != 0) return false;
   if (!watch.changed(change, (before & Watch::kInvalid) == 0)) return false;
@@ -120,52 +123,54 @@ bool Registry::apply(Watch& watch, Change change) {
     status->invalidations.fetch_add(1, std::memory_order_relaxed);
   }
   if (!trace::active()) return false;
-  trace::invalidation(change, watch.describe(),
+  trace::invalidation(change.traced(), watch.describe(),
                       watch.notes_ != nullptr ? &watch.notes_->registered_at : nullptr);
   return true;
 }
 
 // Whether a hit could have used these pages without a probe. If so, someone makes raw calls.
-bool Registry::unexplained(const Watch& watch, Range part) {
+bool Registry::was_usable_without_probe(const Watch& watch, Range part) {
   const uint64_t state = watch.flags();
-  if (!watch.registered_ || (state & ~Watch::kDoubtful) != 0) return false;
-  return state == 0 || !Bits(watch.doubt_.load()).all(watch.doubt_bits(part));
+  if (watch.source_ == nullptr || (state & ~Watch::kNeedsRevalidation) != 0) return false;
+  return state == 0 || !Bits(watch.revalidate_.load()).all(watch.page_bits(part));
 }
 
-bool Registry::doubt(Watch& watch, Range part) {
-  if (watch.doubt_.load(std::memory_order_relaxed) == nullptr) {
-    const size_t bytes = doubt_bytes(watch.pages());
-    void* words = bytes > sizeof(Bits::Word) ? arena_.borrow(bytes) : &watch.small_doubt_;
+bool Registry::mark_for_revalidation(Watch& watch, Range part) {
+  if (watch.revalidate_.load(std::memory_order_relaxed) == nullptr) {
+    const size_t bytes = bitmap_bytes(watch.pages());
+    void* words = bytes > sizeof(Bits::Word) ? arena_.borrow(bytes) : &watch.small_revalidate_;
     if (words == nullptr) return false;
-    watch.doubt_.store(static_cast<Bits::Word*>(words));
+    watch.revalidate_.store(static_cast<Bits::Word*>(words));
   }
-  Bits(watch.doubt_.load(std::memory_order_relaxed)).assign(watch.doubt_bits(part), true);
-  watch.state_.fetch_or(Watch::kDoubtful);  // pairs with the load in doubts()
+  Bits(watch.revalidate_.load(std::memory_order_relaxed)).assign(watch.page_bits(part), true);
+  watch.state_.fetch_or(Watch::kNeedsRevalidation);  // pairs with the load in needs_revalidation()
   return true;
 }
 
-bool Registry::doubts(const Watch& watch, Range part) {
+bool Registry::needs_revalidation(const Watch& watch, Range part) {
   const uint64_t state = watch.flags();
-  if ((state & Watch::kAlwaysDoubtful) != 0) return true;
-  return (state & Watch::kDoubtful) != 0 && Bits(watch.doubt_.load()).any(watch.doubt_bits(part));
+  if ((state & Watch::kAlwaysRevalidate) != 0) return true;
+  return (state & Watch::kNeedsRevalidation) != 0 &&
+         Bits(watch.revalidate_.load()).any(watch.page_bits(part));
 }
 
-void Registry::clear_doubt(Watch& watch, Range handed) {
-  if ((watch.state_.load() & Watch::kDoubtful) == 0) return;
+void Registry::mark_revalidated(Watch& watch, Range callers_range) {
+  if ((watch.state_.load() & Watch::kNeedsRevalidation) == 0) return;
   const std::lock_guard guard(*this);
-  const Bits bits(watch.doubt_.load(std::memory_order_relaxed));
+  const Bits bits(watch.revalidate_.load(std::memory_order_relaxed));
   // Pairs with the fence in may_use(): whoever finds a bit cleared sees what our probe let in.
   std::atomic_thread_fence(std::memory_order_release);
-  bits.assign(watch.doubt_bits(handed), false);
-  if (!bits.any(watch.doubt_bits(watch.range()))) watch.state_.fetch_and(~Watch::kDoubtful);
+  bits.assign(watch.page_bits(callers_range), false);
+  if (!bits.any(watch.page_bits(watch.range()))) watch.state_.fetch_and(~Watch::kNeedsRevalidation);
 }
 
-bool Registry::list(Watch& watch, Range range, const trace::Stack* registered_at) {
+bool Registry::insert(Watch& watch, Range range, const trace::Stack* registered_at) {
   const std::lock_guard guard(*this);
+  PINWATCH_ASSERT(!watch.inserted_ && watch.source_ == nullptr);
   watch.state_.store(Watch::kUnpublished);
   watch.key = range;
-  watch.listed_ = true;
-  watch.trusted_ = watch.named_ = watch.had_holes_ = false;
+  watch.inserted_ = true;
+  watch.connected_ = watch.file_backed_ = watch.had_holes_ = false;
   watch.sharing_ = {};
   watches_.insert(watch);
   if (registered_at != nullptr) {
@@ -182,11 +187,11 @@ bool Registry::forget_changes(Watch& watch) {
   return true;
 }
 
-void Registry::list_file(Watch& watch, const Survey& memory) {
+void Registry::insert_in_file_list(Watch& watch, const MappingInfo& memory) {
   const std::lock_guard guard(*this);
   watch.file_ = memory.file;
   watch.file_offset_ = memory.file_offset;
-  watch.named_ = memory.named;
+  watch.file_backed_ = memory.file_backed;
   watch.sharing_ = memory.sharing();
   watch.in_file_list_ = true;
   in_files_.append(watch);
@@ -198,64 +203,73 @@ void Registry::note_holes(Watch& watch) {
   watch.had_holes_ = true;
 }
 
-void Registry::note_registered(Watch& watch, Range mappings, bool anonymous) {
+void Registry::note_source(Watch& watch, Source& source, Range mappings, bool anonymous) {
   const std::lock_guard guard(*this);
-  watch.registered_ = true;
-  registered_.add(mappings, anonymous, arena_);
+  watch.source_ = &source;
+  if (!mappings.empty()) registered_.add(mappings, anonymous, arena_);
 }
 
 // Pages that the caller did not hand over may be free memory of the allocator. A valid watch
 // vouches for those that it covers. The others are unseen, and good only if no discard can be under
 // way. Under glibc any of them may be released with no further call of free.
-Registry::Extra Registry::trust(Watch& watch, Range handed, bool always_doubtful) {
+Registry::Extra Registry::check_extra_pages(Watch& watch, Range callers_range,
+                                            bool always_revalidate) {
   const std::lock_guard guard(*this);
-  discarding_.remove(handed);
-  if (always_doubtful) watch.state_.fetch_or(Watch::kAlwaysDoubtful);
-  watch.trusted_ = true;
-  watch.widened_ = !handed.contains(watch.pages());
+  discarding_.remove(callers_range);
+  if (always_revalidate) watch.state_.fetch_or(Watch::kAlwaysRevalidate);
+  watch.connected_ = true;
+  watch.widened_ = !callers_range.contains(watch.pages());
   if (!watch.widened_) return Extra::kNone;
   bool unseen = false;
   bool refused = false;
-  const auto vouched = [](const Watch& other) {
-    return other.trusted_ && other.valid() ? other.pages() : Range{};
+  const auto covered_by = [](const Watch& other) {
+    return other.connected_ && other.valid() ? other.pages() : Range{};
   };
-  const auto undoubted = [&](const Watch& other) {
-    return other.flags() == 0 ? vouched(other) : Range{};
+  const auto covered_and_current = [&](const Watch& other) {
+    return other.flags() == 0 ? covered_by(other) : Range{};
   };
-  for (const Range extra : {watch.pages().before(handed), watch.pages().after(handed)}) {
-    watches_.for_each_gap(extra, vouched, [&](Range gap) {
+  for (const Range extra :
+       {watch.pages().before(callers_range), watch.pages().after(callers_range)}) {
+    watches_.for_each_gap(extra, covered_by, [&](Range gap) {
       unseen = true;
       refused |= discards_unknown_ || discarding_.overlaps(gap);
     });
-    if (!process.frees_raise_doubt) continue;
-    watches_.for_each_gap(extra, undoubted,
-                          [&](Range gap) { refused |= !watch.registered_ || !doubt(watch, gap); });
+    if (!mode().follows_free) continue;
+    watches_.for_each_gap(extra, covered_and_current, [&](Range gap) {
+      refused |= watch.source_ == nullptr || !mark_for_revalidation(watch, gap);
+    });
   }
   if (refused) return Extra::kRefused;
   return unseen ? Extra::kUnseen : Extra::kNone;
 }
 
-bool Registry::unlist(Watch& watch) {
-  if (!watch.listed_) return false;
+bool Registry::erase(Watch& watch) {
+  if (!watch.inserted_) return false;
   const std::lock_guard guard(*this);
   const Range pages = watch.pages();
   watch.state_.store(Watch::kUnpublished | Watch::kInvalid);
-  watch.listed_ = false;
+  watch.inserted_ = false;
   watches_.remove(watch);
+  Source* const source = std::exchange(watch.source_, nullptr);
+  const bool has_whole_mappings = source != nullptr && source->traits.splits_mappings;
   watches_.for_each_gap(
       pages, [](const Watch& other) { return other.pages(); },
-      [&](Range gap) { watched_.remove(gap); });
+      [&](Range gap) {
+        watched_.remove(gap);
+        if (source != nullptr && !has_whole_mappings) source->remove(gap);
+      });
   if (std::exchange(watch.in_file_list_, false)) {
     in_files_.remove(watch);
     file_watches_.fetch_sub(1);
   }
-  Bits::Word* words = watch.doubt_.exchange(nullptr, std::memory_order_relaxed);
-  if (words != nullptr && words != &watch.small_doubt_) arena_.give_back(words, doubt_bytes(pages));
-  watch.small_doubt_.store(0, std::memory_order_relaxed);
+  Bits::Word* words = watch.revalidate_.exchange(nullptr, std::memory_order_relaxed);
+  if (words != nullptr && words != &watch.small_revalidate_)
+    arena_.give_back(words, bitmap_bytes(pages));
+  watch.small_revalidate_.store(0, std::memory_order_relaxed);
   if (watch.notes_ != nullptr) {
     arena_.give_back(std::exchange(watch.notes_, nullptr), sizeof(Watch::Notes));
   }
-  return std::exchange(watch.registered_, false);
+  return has_whole_mappings;
 }
 
 Range Registry::unwatched_run_at(uintptr_t address) {
@@ -269,10 +283,10 @@ Range Registry::unwatched_run_at(uintptr_t address) {
 bool Registry::unregister(Range run, Range mappings) {
   const std::lock_guard guard(*this);
   if (registered_.all().run_at(run.start) != run || watches_.first(mappings) != nullptr ||
-      process.announcements.overlaps(mappings.with_edges())) {
+      process.in_flight.overlaps(mappings.with_edges())) {
     return false;
   }
-  kernel::remove_if_ours(mappings);
+  whole_mappings::remove_if_ours(mappings);
   registered_.remove(mappings, arena_);
   return true;
 }

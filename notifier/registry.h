@@ -9,8 +9,8 @@
 #include "base/page_set.h"
 #include "base/per_thread.h"
 #include "notifier/backlog.h"
+#include "notifier/mapping_info.h"
 #include "notifier/registered_mappings.h"
-#include "notifier/survey.h"
 #include "notifier/watch.h"
 
 namespace pinwatch::notifier {
@@ -26,8 +26,8 @@ namespace pinwatch::notifier {
 // 3. Whoever locks or unlocks applies the backlog.
 class Registry {
  public:
-  static constexpr sys::Nanos kNoPatience = 0;
-  static constexpr sys::Nanos kHookPatience = 20 * sys::kMillisecond;
+  static constexpr sys::Nanos kNoWait = 0;
+  static constexpr sys::Nanos kHookTimeout = 20 * sys::kMillisecond;
 
   // For std::lock_guard. Not for hooks.
   void lock();
@@ -41,12 +41,12 @@ class Registry {
   [[nodiscard]] bool watches_files() const { return file_watches_.load() != 0; }
 
   // Applies a change, or leaves it in the backlog. True if the trace showed an invalidation.
-  bool post(const Change& change, sys::Nanos patience = kHookPatience);
+  bool post(const Change& change, sys::Nanos timeout = kHookTimeout);
 
   // For a hook: runs `use` on the record of registered mappings, unless the lock is not to be had.
   template <class Use>
-  void with_registered_mappings(sys::Nanos patience, Use use) {
-    if (!lock_for(patience)) return;
+  void with_registered_mappings(sys::Nanos timeout, Use use) {
+    if (!lock_for(timeout)) return;
     const std::lock_guard guard(*this, std::adopt_lock);
     use(registered_, arena_);
   }
@@ -56,16 +56,17 @@ class Registry {
   void forget_registered_mappings();
 
   // The steps of arm(), in their order.
-  bool list(Watch& watch, Range range, const trace::Stack* registered_at);
+  bool insert(Watch& watch, Range range, const trace::Stack* registered_at);
   bool forget_changes(Watch& watch);
-  void list_file(Watch& watch, const Survey& memory);
+  void insert_in_file_list(Watch& watch, const MappingInfo& memory);
   void note_holes(Watch& watch);
-  void note_registered(Watch& watch, Range mappings, bool anonymous);
+  // `mappings` is empty unless the source was given whole ones.
+  void note_source(Watch& watch, Source& source, Range mappings, bool anonymous);
   enum class Extra : uint8_t { kNone, kUnseen, kRefused };
-  Extra trust(Watch& watch, Range handed, bool always_doubtful);
+  Extra check_extra_pages(Watch& watch, Range callers_range, bool always_revalidate);
 
-  // Returns whether it had kernel events.
-  bool unlist(Watch& watch);
+  // Returns whether whole mappings were registered for the watch.
+  bool erase(Watch& watch);
   // The run of registered pages at an address, or an empty range if a watch needs any of it.
   Range unwatched_run_at(uintptr_t address);
   // Unregisters `mappings`, the whole mappings of such a run, unless that has changed meanwhile.
@@ -73,21 +74,21 @@ class Registry {
   bool unregister(Range run, Range mappings);
 
   // These take no lock.
-  static bool doubts(const Watch& watch, Range part);
-  static bool has_kernel_events(const Watch& watch) { return watch.registered_; }
+  static bool needs_revalidation(const Watch& watch, Range part);
+  static Source* source_of(const Watch& watch) { return watch.source_; }
 
-  void clear_doubt(Watch& watch, Range handed);
+  void mark_revalidated(Watch& watch, Range callers_range);
 
  private:
-  bool lock_for(sys::Nanos patience);
+  bool lock_for(sys::Nanos timeout);
   void apply_backlog();
   bool apply(const Change& change);
   bool apply(Watch& watch, Change change);
-  bool doubt(Watch& watch, Range part);
-  static bool unexplained(const Watch& watch, Range part);
+  bool mark_for_revalidation(Watch& watch, Range part);
+  static bool was_usable_without_probe(const Watch& watch, Range part);
   static bool reaches(const Change& change, const Watch& watch);
 
-  Lock lock_;
+  Lock<LockRank::kRegistry> lock_;
   PerThread<bool> near_lock_;  // from before a thread tries for the lock until it has let go
   Backlog backlog_;
   Arena arena_;

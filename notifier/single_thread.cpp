@@ -1,10 +1,10 @@
 #include "notifier/single_thread.h"
 
-#include "base/saved_errno.h"
+#include "base/scoped.h"
 #include "base/sys.h"
 #include "base/threads.h"
-#include "notifier/kernel_source.h"
-#include "notifier/thread_census.h"
+#include "notifier/running_sources.h"
+#include "runtime/process_threads.h"
 
 namespace pinwatch::notifier {
 namespace {
@@ -12,36 +12,40 @@ namespace {
 // A thread is counted for a moment after it has returned.
 void wait_until_left_with(int threads) {
   sys::poll_until(sys::kSecond, [&] {
-    const std::optional<ThreadCensus> census = ThreadCensus::take();
-    return census && census->pinwatch <= threads;
+    const std::optional<ThreadCounts> counts = ThreadCounts::take();
+    return counts && counts->pinwatch <= threads;
   });
 }
 
 bool has_only_our_threads() {
   if (background_threads.load() == 0) return false;
-  std::optional<ThreadCensus> census;
+  std::optional<ThreadCounts> counts;
   sys::poll_until(10 * sys::kMillisecond,
-                  [&] { return (census = ThreadCensus::take()).has_value(); });
-  return census && census->program == 1 && census->kernel == 0 && census->pinwatch != 0 &&
-         census->pinwatch == background_threads.load() && sys::thread_id() == sys::process_id();
+                  [&] { return (counts = ThreadCounts::take()).has_value(); });
+  return counts && counts->program == 1 && counts->kernel == 0 && counts->pinwatch != 0 &&
+         counts->pinwatch == background_threads.load() && sys::thread_id() == sys::process_id();
 }
 
 }  // namespace
 
 // The reader ends last: the others may unmap watched memory as they end.
-SingleThread::SingleThread() : ended_(has_only_our_threads()), had_reader_(kernel::alive()) {
+SingleThread::SingleThread() : ended_(has_only_our_threads()) {
   if (!ended_) return;
   const SavedErrno saved;
   if (!end_background_threads()) return;
   wait_until_left_with(background_threads.load());
-  kernel::end();
+  had_sources_ = sources::stop();
+  if (had_sources_) {
+    process.registry.post(Change::everything());
+    process.registry.forget_registered_mappings();
+  }
   wait_until_left_with(0);
 }
 
 SingleThread::~SingleThread() {
   if (!ended_) return;
   const SavedErrno saved;
-  if (had_reader_ && !kernel::alive()) kernel::start();
+  if (had_sources_) sources::start();
   restart_background_threads();
 }
 

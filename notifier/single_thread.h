@@ -2,18 +2,16 @@
 #pragma once
 
 #include "base/export.h"
-#include "base/threads.h"
+#include "base/scoped.h"
 
 namespace pinwatch::notifier {
 
 // While it lives, our threads are gone, if they were all that kept the caller from being the only
 // thread. Every watch is invalidated then, because the userfaultfd goes with its reader.
-class PINWATCH_EXPORT SingleThread {
+class SingleThread : Immovable {
  public:
-  SingleThread();
-  ~SingleThread();
-  SingleThread(const SingleThread&) = delete;
-  SingleThread& operator=(const SingleThread&) = delete;
+  PINWATCH_EXPORT SingleThread();
+  PINWATCH_EXPORT ~SingleThread();
 
   // Whether it has ended any thread.
   [[nodiscard]] bool made_a_difference() const { return ended_; }
@@ -21,7 +19,7 @@ class PINWATCH_EXPORT SingleThread {
  private:
   NoSignals no_signals_;  // first, so that it covers the counting and the restart
   bool ended_ = false;
-  bool had_reader_ = false;
+  bool had_sources_ = false;
 };
 
 // Under the same condition, replaces our threads with new ones, which inherit the caller's state.

@@ -97,7 +97,7 @@ int create_c11_thread(decltype(thrd_create)* create, thrd_t* thread, thrd_start_
 bool overlaps_thread_stack(Range range) {
   note_own_stack();
   for (const auto* record = process.stacks.first(); record != nullptr;
-       record = record->next_record) {
+       record = record->next_in_stack) {
     if (range.overlaps({record->start.load(std::memory_order_relaxed),
                         record->end.load(std::memory_order_relaxed)})) {
       return true;

@@ -1,17 +1,18 @@
 #pragma once
 
-#include <array>
 #include <atomic>
 #include <cstdint>
 
 #include "base/bits.h"
-#include "base/export.h"
 #include "base/hot_atomics.h"
 #include "base/interval_tree.h"
 #include "base/list.h"
+#include "base/scoped.h"
 #include "notifier/change.h"
 
 namespace pinwatch::notifier {
+
+class Source;
 
 // Who else can reach the pages of some memory.
 struct Sharing {
@@ -21,16 +22,16 @@ struct Sharing {
 
 // A range whose owner is told when its pages change. It goes through arm(), publish() and
 // disarm() in notifier.h, and can then be used again.
-class PINWATCH_EXPORT Watch : public IntervalNode<Watch> {
+class Watch : public IntervalNode<Watch>, Immovable {
  public:
   // The flags of its state. The low half is a label of the owner's, so that one comparison checks
   // both.
   static constexpr uint64_t kUnpublished = uint64_t{1} << 32;
   static constexpr uint64_t kInvalid = kUnpublished << 1;
   // Some pages were given to glibc's free since they were last handed over.
-  static constexpr uint64_t kDoubtful = kUnpublished << 2;
+  static constexpr uint64_t kNeedsRevalidation = kUnpublished << 2;
   // glibc may release it without calling any hook.
-  static constexpr uint64_t kAlwaysDoubtful = kUnpublished << 3;
+  static constexpr uint64_t kAlwaysRevalidate = kUnpublished << 3;
 
   // What it means to the owner when watched bytes go to glibc's free.
   enum class AfterFree : uint8_t {
@@ -39,14 +40,10 @@ class PINWATCH_EXPORT Watch : public IntervalNode<Watch> {
     kKeep,        // it sees for itself if glibc releases the pages
   };
 
-  Watch() = default;
-  Watch(const Watch&) = delete;
-  Watch& operator=(const Watch&) = delete;
-
   [[nodiscard]] Range range() const { return IntervalNode<Watch>::key; }
 
   // The loads pair with publish() and with every other change of the state.
-  [[nodiscard]] bool beyond_doubt_with(uint32_t label) const { return hot::equals(state_, label); }
+  [[nodiscard]] bool usable_with(uint32_t label) const { return hot::equals(state_, label); }
   [[nodiscard]] bool valid() const { return (state_.load() & (kUnpublished | kInvalid)) == 0; }
 
   [[nodiscard]] Sharing sharing() const { return sharing_; }
@@ -97,24 +94,23 @@ class PINWATCH_EXPORT Watch : public IntervalNode<Watch> {
   [[nodiscard]] Range pages() const { return range().pages(); }
 
   // The numbers of the doubt bits for the part of `part` that is watched.
-  [[nodiscard]] Range doubt_bits(Range part) const {
+  [[nodiscard]] Range page_bits(Range part) const {
     return part.pages().intersection(pages()).units().rebased(pages().units().start, 0);
   }
 
   FileId file_ = kAnyFile;
   // These change only under the registry's lock.
-  bool listed_ = false;
+  bool inserted_ = false;
   bool in_file_list_ = false;
-  bool registered_ = false;  // with userfaultfd
-  bool trusted_ = false;     // the sources see every release of it that they can see at all
-  std::atomic<Bits::Word*> doubt_{nullptr};  // a bit for each unit; set before kDoubtful is
-  Bits::Word small_doubt_{0};
-  bool named_ = false;      // it can change with no kernel event
-  bool had_holes_ = false;  // when it was armed
-  bool widened_ = false;    // it has pages that its owner did not ask for
+  bool connected_ = false;  // the sources see every release of it that they can see at all
+  std::atomic<Bits::Word*> revalidate_{
+      nullptr};  // a bit for each unit; set before kNeedsRevalidation is
+  Bits::Word small_revalidate_{0};
+  bool file_backed_ = false;  // it can change with no kernel event
+  bool had_holes_ = false;    // when it was armed
+  bool widened_ = false;      // it has pages that its owner did not ask for
   Sharing sharing_;
-  // Puts the state at the start of a cache line.
-  [[maybe_unused]] std::array<std::byte, 8> padding_{};
+  Source* source_ = nullptr;  // null if only the hooks watch it
   uint64_t file_offset_ = 0;
   ListLink<Watch> file_link_;
   Notes* notes_ = nullptr;

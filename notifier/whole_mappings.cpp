@@ -6,9 +6,8 @@
 #include <tuple>
 
 #include "base/fork_delay.h"
-#include "notifier/kernel_source.h"
-#include "notifier/process.h"
-#include "notifier/release.h"
+#include "notifier/hooked_call.h"
+#include "notifier/running_sources.h"
 
 namespace pinwatch::notifier {
 namespace whole_mappings {
@@ -39,13 +38,23 @@ bool cheaper_to_pause(Range pages) {
   return (resident & 1) == 0;
 }
 
+Source* source() {
+  Source* const host = sources::running(Source::kHost);
+  return host != nullptr && host->traits.splits_mappings ? host : nullptr;
+}
+
+bool probe_source() {
+  Source* const own = source();
+  return own != nullptr && sources::probe(*own);
+}
+
 template <class Use>
-void with_record(sys::Nanos patience, Use use) {
-  process.registry.with_registered_mappings(patience, use);
+void with_record(sys::Nanos timeout, Use use) {
+  process.registry.with_registered_mappings(timeout, use);
 }
 
 void record(Range pages, bool anonymous) {
-  with_record(Registry::kHookPatience, [&](RegisteredMappings& registered, Arena& arena) {
+  with_record(Registry::kHookTimeout, [&](RegisteredMappings& registered, Arena& arena) {
     registered.add(pages, anonymous, arena);
   });
 }
@@ -59,16 +68,17 @@ bool needs_joining(const RegisteredMappings& registered, Range pages) {
 
 // Under the lock, so that the neighbour is not unregistered in between.
 void join(Range anonymous_pages) {
-  process.gate.wait_for_reader();  // or the event of an earlier unmap could erase the new record
-  with_record(Registry::kHookPatience, [&](RegisteredMappings& registered, Arena& arena) {
-    if (needs_joining(registered, anonymous_pages) && kernel::add(anonymous_pages) == 0) {
+  sources::wait_for_delivery();  // or the event of an earlier unmap could erase the new record
+  with_record(Registry::kHookTimeout, [&](RegisteredMappings& registered, Arena& arena) {
+    if (needs_joining(registered, anonymous_pages) && add_to_source(anonymous_pages) == 0) {
       registered.add(anonymous_pages, true, arena);
     }
   });
 }
 
 void join_if_anonymous(Range pages) {
-  if (const Survey memory = Survey::of(pages); memory.is_anonymous()) join(memory.mappings);
+  if (const MappingInfo memory = MappingInfo::of(pages); memory.is_anonymous())
+    join(memory.mappings);
 }
 
 // New pages between a registered mapping and an unregistered one would merge with the second,
@@ -78,23 +88,23 @@ void register_other_neighbour(Range pages) {
   const Range below{pages.start - page_size(), pages.start};
   const Range above = Range::clamped(pages.end, page_size());
   Range other;
-  with_record(Registry::kHookPatience, [&](const RegisteredMappings& registered, Arena&) {
+  with_record(Registry::kHookTimeout, [&](const RegisteredMappings& registered, Arena&) {
     if (registered.anonymous().contains(below) && !registered.all().contains(above)) other = above;
     if (registered.anonymous().contains(above) && !registered.all().contains(below)) other = below;
   });
   if (other.empty() || !is_mapped(other.start)) return;  // as a rule nothing is mapped there
-  const Survey memory = Survey::of(other);
+  const MappingInfo memory = MappingInfo::of(other);
   if (!memory.is_anonymous()) return;
-  with_record(Registry::kHookPatience, [&](RegisteredMappings& registered, Arena& arena) {
-    if (registered.anonymous().touches(pages) && kernel::add(memory.mappings) == 0) {
+  with_record(Registry::kHookTimeout, [&](RegisteredMappings& registered, Arena& arena) {
+    if (registered.anonymous().touches(pages) && add_to_source(memory.mappings) == 0) {
       registered.add(memory.mappings, true, arena);
     }
   });
 }
 
-bool look_alike(const Survey& one, const Survey& other) {
-  const auto kind = [](const Survey& memory) {
-    return std::tuple(memory.all_mapped, memory.unknown, memory.foreign, memory.read_only,
+bool look_alike(const MappingInfo& one, const MappingInfo& other) {
+  const auto kind = [](const MappingInfo& memory) {
+    return std::tuple(memory.all_mapped, memory.unknown, memory.device_memory, memory.read_only,
                       memory.shared, memory.file);
   };
   return kind(one) == kind(other);
@@ -103,7 +113,7 @@ bool look_alike(const Survey& one, const Survey& other) {
 // glibc grows a heap by calls that reach no hook. If the heap's end is registered, each step
 // becomes a mapping of its own for good, and a large heap would reach vm.max_map_count. So once
 // that has happened often, the last page is left out, and the next step merges with that.
-Range without_growing_end(const Survey& memory, Range pages) {
+Range without_growing_end(const MappingInfo& memory, Range pages) {
   const Range all = memory.mappings;
   const Range shorter{all.start, all.end - page_size()};
   Range below;
@@ -115,7 +125,7 @@ Range without_growing_end(const Survey& memory, Range pages) {
   });
   if (below.empty() || !is_new) return all;
   const bool in_arena = below.start == round_down(all.start, kArenaHeap) &&
-                        Survey::of(Range::clamped(all.end, page_size())).foreign;
+                        MappingInfo::of(Range::clamped(all.end, page_size())).device_memory;
   const auto end_of_break = round_up(static_cast<uintptr_t>(sys::call(SYS_brk, 0)), page_size());
   if (!in_arena && all.end != end_of_break) return all;
   return ++process.heap_pieces > kToleratedHeapPieces && shorter.contains(pages) ? shorter : all;
@@ -125,7 +135,7 @@ Range without_growing_end(const Survey& memory, Range pages) {
 // then still registered, and split off until it is unregistered too.
 void unregister_growth(uintptr_t old_end) {
   if (!is_mapped(old_end)) return;
-  const Survey growth = Survey::of(Range::clamped(old_end, page_size()));
+  const MappingInfo growth = MappingInfo::of(Range::clamped(old_end, page_size()));
   if (growth.all_mapped && !growth.unknown && growth.mappings.start == old_end) {
     process.registry.unregister({}, growth.mappings);
   }
@@ -133,16 +143,32 @@ void unregister_growth(uintptr_t old_end) {
 
 }  // namespace
 
-uint64_t version() { return process.ended_releases.load(); }
+bool in_use() { return source() != nullptr; }
 
-bool add(Watch& watch, const Survey& memory, uint64_t version_of_survey) {
-  if (!kernel::alive()) return false;
+int add_to_source(Range pages) {
+  Source* const own = source();
+  return own != nullptr ? own->add(pages) : -EBADF;
+}
+
+void remove_from_source(Range pages) {
+  if (Source* const own = source(); own != nullptr && !pages.empty()) own->remove(pages);
+}
+
+bool remove_if_ours(Range pages) {
+  if (add_to_source(pages) != 0) return false;
+  remove_from_source(pages);
+  return true;
+}
+
+uint64_t version() { return process.ended_calls.load(); }
+
+bool add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_of_info) {
   const Range mappings = without_growing_end(memory, watch.range().pages());
-  if (kernel::add(mappings) != 0) return false;
-  process.registry.note_registered(watch, mappings, memory.is_anonymous());
+  if (add_to_source(mappings) != 0) return false;
+  process.registry.note_source(watch, own, mappings, memory.is_anonymous());
   // Another thread may have put a new mapping across an end of these since the survey.
   if (mappings == memory.mappings && mappings != watch.range().pages() && memory.is_anonymous() &&
-      (version() != version_of_survey || process.announcements.overlaps(mappings))) {
+      (version() != version_of_info || process.in_flight.overlaps(mappings))) {
     join_if_anonymous({mappings.start - page_size(), mappings.start});
     join_if_anonymous(Range::clamped(mappings.end, page_size()));
   }
@@ -157,10 +183,10 @@ void remove_unwatched(Range pages) {
       continue;
     }
     const bool can_grow = !is_mapped(run.end);
-    const Survey memory = Survey::of(run);
+    const MappingInfo memory = MappingInfo::of(run);
     // The late event of a raw move to here would record the pages as registered again.
-    if (!memory.all_mapped || memory.unknown || !kernel::probe()) continue;
-    process.gate.wait_for_reader();
+    if (!memory.all_mapped || memory.unknown || !probe_source()) continue;
+    sources::wait_for_delivery();
     if (process.registry.unregister(run, memory.mappings) &&
         (can_grow || memory.mappings.end != run.end)) {
       unregister_growth(memory.mappings.end);
@@ -171,14 +197,14 @@ void remove_unwatched(Range pages) {
 void Pause::for_unmap(Range pages) {
   for (Range rest = pages; !rest.empty();) {
     Range part;
-    with_record(Registry::kNoPatience, [&](RegisteredMappings& registered, Arena& arena) {
+    with_record(Registry::kNoWait, [&](RegisteredMappings& registered, Arena& arena) {
       part = registered.all().first_part(rest);
       if (part.empty() || !cheaper_to_pause(part)) return void(part = {});
       anonymous_ = registered.anonymous().contains(part);
       registered.remove(part, arena);
     });
     if (part.empty()) return;
-    kernel::remove(part);
+    remove_from_source(part);
     pages_ = pages_.hull(part);
     rest = rest.after(part);
   }
@@ -186,32 +212,32 @@ void Pause::for_unmap(Range pages) {
 
 void Pause::for_discard(Range pages) {
   bool inside = false;
-  with_record(Registry::kNoPatience, [&](const RegisteredMappings& registered, Arena&) {
+  with_record(Registry::kNoWait, [&](const RegisteredMappings& registered, Arena&) {
     inside = registered.anonymous().contains(pages);
   });
   if (!inside || !cheaper_to_pause(pages)) return;
   if (!paused_discards.enter()) return paused_discards.leave();
-  kernel::remove(pages);
+  remove_from_source(pages);
   pages_ = pages;
   discards_ = true;
 }
 
 void Pause::for_remap(Range pages, bool to_fixed_address) {
   bool needed = true;
-  with_record(Registry::kHookPatience, [&](RegisteredMappings& registered, Arena& arena) {
+  with_record(Registry::kHookTimeout, [&](RegisteredMappings& registered, Arena& arena) {
     needed =
         registered.all().overlaps(pages) && (to_fixed_address || !registered.all().contains(pages));
     if (!needed) return;
     anonymous_ = registered.anonymous().overlaps(pages);
     registered.remove(pages, arena);
   });
-  if (needed && kernel::remove_if_ours(pages)) pages_ = pages;
+  if (needed && remove_if_ours(pages)) pages_ = pages;
 }
 
 void Pause::resume() {
   if (!is_on()) return;
   const Range pages = std::exchange(pages_, {});
-  const bool registered = kernel::add(pages) == 0;
+  const bool registered = add_to_source(pages) == 0;
   if (discards_) {
     paused_discards.leave();
   } else if (registered) {
@@ -222,7 +248,7 @@ void Pause::resume() {
 }  // namespace whole_mappings
 
 void prepare_new_mapping(Range pages) {
-  process.gate.wait_for_reader();
+  sources::wait_for_delivery();
   whole_mappings::register_other_neighbour(pages);
 }
 
@@ -234,35 +260,35 @@ void join_new_mapping(Range pages) {
 // The program may have split a mapping itself, as with mlock, before a piece was registered.
 void join_changed_pages(Range pages) {
   bool at_an_edge = false;
-  whole_mappings::with_record(Registry::kHookPatience, [&](const RegisteredMappings& registered,
-                                                           Arena&) {
+  whole_mappings::with_record(Registry::kHookTimeout, [&](const RegisteredMappings& registered,
+                                                          Arena&) {
     at_an_edge = registered.all().touches(pages) && !registered.all().contains(pages.with_edges());
   });
-  const Survey changed = at_an_edge ? Survey::of(pages) : Survey{};
-  if (!changed.all_mapped || changed.unknown || changed.foreign) return;
+  const MappingInfo changed = at_an_edge ? MappingInfo::of(pages) : MappingInfo{};
+  if (!changed.all_mapped || changed.unknown || changed.device_memory) return;
   const Range own = changed.mappings;
   // The lower neighbour is tried again, because the upper one may have brought the registration.
   for (const uintptr_t address : {own.start - page_size(), own.end, own.start - page_size()}) {
-    const Survey other = Survey::of(Range::clamped(address, page_size()));
+    const MappingInfo other = MappingInfo::of(Range::clamped(address, page_size()));
     if (!whole_mappings::look_alike(changed, other)) continue;
-    whole_mappings::with_record(Registry::kHookPatience,
-                                [&](RegisteredMappings& registered, Arena& arena) {
-                                  const Range both = own.hull(other.mappings);
-                                  if (registered.all().overlaps(both) &&
-                                      !registered.all().contains(both) && kernel::add(both) == 0) {
-                                    registered.add(both, changed.is_anonymous(), arena);
-                                  }
-                                });
+    whole_mappings::with_record(
+        Registry::kHookTimeout, [&](RegisteredMappings& registered, Arena& arena) {
+          const Range both = own.hull(other.mappings);
+          if (registered.all().overlaps(both) && !registered.all().contains(both) &&
+              whole_mappings::add_to_source(both) == 0) {
+            registered.add(both, changed.is_anonymous(), arena);
+          }
+        });
   }
 }
 
 void join_resized_mapping(Range pages) {
-  process.gate.wait_for_reader();  // which records where a registered mapping has moved
+  sources::wait_for_delivery();  // which records where a registered mapping has moved
   whole_mappings::with_record(
-      Registry::kHookPatience, [&](RegisteredMappings& registered, Arena& arena) {
+      Registry::kHookTimeout, [&](RegisteredMappings& registered, Arena& arena) {
         const bool grew =
             !registered.all().run_at(pages.start).empty() && !registered.all().contains(pages);
-        if (grew && kernel::add(pages) == 0) {
+        if (grew && whole_mappings::add_to_source(pages) == 0) {
           registered.add(pages, !registered.anonymous().run_at(pages.start).empty(), arena);
         }
       });

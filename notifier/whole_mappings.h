@@ -6,7 +6,7 @@
 // neighbours that would have merged.
 #pragma once
 
-#include "notifier/survey.h"
+#include "notifier/mapping_info.h"
 #include "notifier/watch.h"
 
 namespace pinwatch::notifier::whole_mappings {
@@ -14,8 +14,16 @@ namespace pinwatch::notifier::whole_mappings {
 // Changes whenever a hooked call that may have unmapped something ends. Read it before a Survey.
 uint64_t version();
 
+// Whether the source for host memory is one that splits mappings. If not, the next three do
+// nothing.
+bool in_use();
+int add_to_source(Range pages);
+void remove_from_source(Range pages);
+// For pages that may have the program's own userfaultfd, which older kernels would let us remove.
+bool remove_if_ours(Range pages);
+
 // Registers the mappings of a listed watch. False if the kernel refuses.
-bool add(Watch& watch, const Survey& memory, uint64_t version_of_survey);
+bool add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_of_info);
 
 // Unregisters the mappings at and beside these pages that no watch needs any more.
 void remove_unwatched(Range pages);

@@ -35,7 +35,7 @@ test_program(base-test
 register_tests(base-test)
 
 test_program(kernel-test
-  SOURCES kernel/assumptions_test.cpp ${PROJECT_SOURCE_DIR}/notifier/userfaultfd.cpp
+  SOURCES kernel/assumptions_test.cpp
   LIBRARIES pinwatch_base)
 register_tests(kernel-test)
 
@@ -44,7 +44,7 @@ test_program(library-test
   SOURCES cache/bad_input_test.cpp cache/cxx_header_test.cpp
           cache/io_uring_test.cpp cache/lookup_test.cpp cache/odp_test.cpp
           cache/reclaim_test.cpp field/behaviour_test.cpp model/properties_test.cpp
-          notifier/events_test.cpp notifier/ladder_test.cpp
+          notifier/events_test.cpp notifier/modes_test.cpp
   LIBRARIES pinwatch loopback ${rapidcheck_library})
 add_dependencies(library-test plugin)
 register_tests(library-test)

@@ -6,10 +6,13 @@ pkg_check_modules(libdw REQUIRED IMPORTED_TARGET libdw)
 
 # It does not link the library: the tool itself runs without hooks.
 add_executable(pinwatch-tool
-  analysis.cpp attach.cpp doctor.cpp examination.cpp findings.cpp main.cpp output_file.cpp page.cpp
-  pinned.cpp preload_path.cpp program.cpp report.cpp ring_reader.cpp run.cpp symbolizer.cpp target.cpp
-  text.cpp text_report.cpp timeline.cpp top.cpp trace_parser.cpp trace_writer.cpp
-  ${PROJECT_SOURCE_DIR}/notifier/settings.cpp ${PROJECT_SOURCE_DIR}/notifier/userfaultfd.cpp)
+  main.cpp ${PROJECT_SOURCE_DIR}/runtime/settings.cpp
+  commands/attach.cpp commands/doctor.cpp commands/examination.cpp commands/preload_path.cpp commands/program.cpp
+  commands/report.cpp commands/run.cpp commands/target.cpp commands/top.cpp
+  analysis/analysis.cpp analysis/findings.cpp analysis/pinned.cpp analysis/ring_reader.cpp analysis/symbolizer.cpp
+  analysis/trace_parser.cpp
+  output/output_file.cpp output/page.cpp output/text.cpp output/text_report.cpp output/timeline.cpp
+  output/trace_writer.cpp)
 target_link_libraries(pinwatch-tool PRIVATE
   pinwatch_base CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json PkgConfig::libdw)
 cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR BASE_DIRECTORY ${CMAKE_INSTALL_FULL_BINDIR}

@@ -3,11 +3,11 @@
 #include <charconv>
 #include <string_view>
 
-#include "notifier/settings.h"
-#include "tools/commands.h"
-#include "tools/examination.h"
+#include "runtime/settings.h"
+#include "tools/commands/commands.h"
+#include "tools/commands/examination.h"
 #include "tools/failure.h"
-#include "tools/text.h"
+#include "tools/output/text.h"
 
 namespace pinwatch::tool {
 namespace {
@@ -52,7 +52,7 @@ void add_analysis_options(CLI::App& command, AnalysisOptions& options) {
           CLI::IsMember(std::vector<std::string>(trace::kCauses.begin(), trace::kCauses.end())));
   add_text_option(command, "--min-size", "BYTES", "Only events of this size or more, such as 1M",
                   [&](const std::string& text) {
-                    if (!notifier::read_bytes(text, filter.least_bytes)) {
+                    if (!read_bytes(text, filter.least_bytes)) {
                       throw CLI::ValidationError("--min-size",
                                                  text + " is not a size such as 4096 or 1M");
                     }
@@ -65,8 +65,8 @@ void add_analysis_options(CLI::App& command, AnalysisOptions& options) {
       [&](const std::string& text) { filter.key = to_number<uint32_t>("--key", text); });
 }
 
-void add_live_options(CLI::App& command, bool& all_releases, AnalysisOptions& options) {
-  command.add_flag("--all", all_releases, "Show every release, registered or not");
+void add_live_options(CLI::App& command, bool& all_changes, AnalysisOptions& options) {
+  command.add_flag("--all", all_changes, "Show every release, registered or not");
   command.add_flag("--quiet", options.quiet, "Print only the findings and the summary");
   command.add_option("--json", options.json_path, "Also write the events as JSON Lines")
       ->type_name("FILE");
@@ -102,7 +102,7 @@ int dispatch(int argc, char** argv) {
 
   RunOptions run_options;
   CLI::App& run_command = *app.add_subcommand("run", "Run a program, and end with what matters");
-  add_live_options(run_command, run_options.all_releases, analysis);
+  add_live_options(run_command, run_options.all_changes, analysis);
   add_preload_options(run_command, run_options);
   run_command.footer(
       "The program and its arguments follow --:\n  pinwatch run [OPTIONS] -- PROGRAM [ARGS...]\n"
@@ -115,7 +115,7 @@ int dispatch(int argc, char** argv) {
       ->required()
       ->check(CLI::Range(1, INT_MAX))
       ->option_text(" ");
-  add_live_options(attach_command, run_options.all_releases, analysis);
+  add_live_options(attach_command, run_options.all_changes, analysis);
 
   std::vector<std::string> traces;
   bool shows_events = false;
@@ -164,7 +164,7 @@ int dispatch(int argc, char** argv) {
     analysis.quiet = !shows_events;
     return report(traces, analysis);
   }
-  if (attach_command.parsed()) return attach(process, run_options.all_releases, analysis);
+  if (attach_command.parsed()) return attach(process, run_options.all_changes, analysis);
   if (top_command.parsed()) return top(top_options);
   if (doctor_command.parsed()) return features ? show_features() : doctor(as_json);
   throw Failure(kBadUsage, "usage: pinwatch run|attach|report|top|doctor; see --help");

@@ -11,16 +11,15 @@
 
 #include "base/arena.h"
 #include "base/descriptor.h"
+#include "base/handoff_stack.h"
 #include "base/index.h"
 #include "base/lock.h"
 #include "base/page_set.h"
-#include "base/saved_errno.h"
-#include "base/threads.h"
-#include "cache/janitor.h"
-#include "hooks/mapping_hooks.h"
-#include "notifier/companions.h"
-#include "notifier/ladder.h"
+#include "base/scoped.h"
+#include "hooks/extensions.h"
+#include "notifier/hook_callbacks.h"
 #include "notifier/notifier.h"
+#include "runtime/worker.h"
 
 namespace pinwatch::ummunotify {
 namespace {
@@ -31,15 +30,14 @@ class Region final : public notifier::Watch, public IntervalNode<Region> {
  public:
   void start(Device& device, Range range, uint64_t cookie);
   ummunotify_event take_event();
-  [[nodiscard]] bool has_event() const { return news_.load() != kNone; }
+  [[nodiscard]] bool has_event() const { return pending_.load() != kNone; }
   [[nodiscard]] uint64_t cookie() const { return cookie_; }
 
-  Region* next_changed = nullptr;
+  Region* next_in_stack = nullptr;
   ListLink<Region> link;
-  Region* next_spare = nullptr;
 
  private:
-  enum News : uint8_t { kNone, kOneChange, kMore };
+  enum Pending : uint8_t { kNone, kOneChange, kMore };
 
   bool changed(const notifier::Change& change, bool first) override;
   [[nodiscard]] trace::Registration describe() const override { return {.range = range()}; }
@@ -49,7 +47,7 @@ class Region final : public notifier::Watch, public IntervalNode<Region> {
   }
 
   uint64_t cookie_ = 0;
-  std::atomic<News> news_{kNone};
+  std::atomic<Pending> pending_{kNone};
   Range hint_;  // written only while there is no news
   bool was_unmapped_ = false;
 };
@@ -59,14 +57,14 @@ class Region final : public notifier::Watch, public IntervalNode<Region> {
 struct Device {
   std::atomic<int> descriptor_plus_one{0};
   std::atomic<uint64_t> inode{0};
-  std::atomic<Region*> changed{nullptr};
+  HandoffStack<Region> changed;
   // The page stays mapped for the next device here, since the reader may be about to write to it.
   std::atomic<std::atomic<uint64_t>*> counter{nullptr};
 
-  Lock lock;  // taken only with signals blocked
+  Lock<LockRank::kUmmunotifyDevice> lock;  // taken only with signals blocked
   int counter_file = 0;
   std::array<int, 2> pipe{};  // our own descriptors
-  bool rung = false;
+  bool is_readable = false;
   bool owes_last = false;
   uint64_t counter_told = 0;
   Arena arena;
@@ -80,8 +78,8 @@ namespace {
 struct State {
   std::atomic<size_t> used{0};
   std::array<Device, 64> devices;
-  Lock opening;
-  bool has_chore = false;
+  Lock<LockRank::kHandle> opening;
+  bool has_task = false;
 };
 constinit ForkWiped<State> state;
 
@@ -92,7 +90,7 @@ std::span<Device> devices() { return std::span(state.devices).first(state.used.l
 void Region::start(Device& device, Range range, uint64_t cookie) {
   set_owner(&device);
   cookie_ = cookie;
-  news_.store(kNone);
+  pending_.store(kNone);
   // As with the module, the memory need not be mapped. Only the hooks then see it go.
   do {
     notifier::disarm(*this);
@@ -102,25 +100,23 @@ void Region::start(Device& device, Range range, uint64_t cookie) {
 
 bool Region::changed(const notifier::Change& change, bool first) {
   using Stage = notifier::Change::Stage;
-  if (change.stage == Stage::kAfter || change.stage == Stage::kEcho) return false;
+  if (change.stage == Stage::kAfter || change.stage == Stage::kDuplicate) return false;
   was_unmapped_ |= change.ends_mapping();
   auto& device = *static_cast<Device*>(owner());
-  News unread = kOneChange;
-  if (!news_.compare_exchange_strong(unread, kMore) && unread == kNone) {
+  Pending unread = kOneChange;
+  if (!pending_.compare_exchange_strong(unread, kMore) && unread == kNone) {
     hint_ = change.range.intersection(range());
-    news_.store(kOneChange);
-    next_changed = device.changed.load(std::memory_order_relaxed);
-    while (!device.changed.compare_exchange_weak(next_changed, this)) {  // pairs with collect()
-    }
+    pending_.store(kOneChange);
+    device.changed.push(*this);
   }
   device.counter.load()->fetch_add(1);
-  cache::janitor::wake();
+  worker::wake();
   return first;
 }
 
 ummunotify_event Region::take_event() {
   const Range hint = hint_;
-  const bool exact = news_.exchange(kNone) == kOneChange;
+  const bool exact = pending_.exchange(kNone) == kOneChange;
   return {UMMUNOTIFY_EVENT_TYPE_INVAL, exact ? uint32_t{UMMUNOTIFY_EVENT_FLAG_HINT} : 0U,
           exact ? hint.start : range().start, exact ? hint.end : range().end, cookie_};
 }
@@ -128,20 +124,14 @@ ummunotify_event Region::take_event() {
 // The rest need the device's lock. The stack has the newest first.
 void collect(Device& device) {
   List<Region, &Region::link> in_order;
-  for (Region* region = device.changed.exchange(nullptr); region != nullptr;
-       region = region->next_changed) {
-    in_order.prepend(*region);
-  }
-  while (Region* region = in_order.first()) {
-    in_order.remove(*region);
-    device.unread.append(*region);
-  }
+  device.changed.drain([&](Region& region) { in_order.prepend(region); });
+  while (Region* region = in_order.take_first()) device.unread.append(*region);
 }
 
 void update_pipe(Device& device) {
   collect(device);
   const bool readable = !device.unread.empty() || device.owes_last;
-  if (std::exchange(device.rung, readable) == readable) return;
+  if (std::exchange(device.is_readable, readable) == readable) return;
   char byte = 0;
   pollfd waiting{device.pipe[0], POLLIN, 0};
   timespec at_once{};
@@ -161,19 +151,19 @@ void remove(Device& device, Region& region) {
 }
 
 // A hook leaves a busy device to the janitor.
-void ring_all(sys::Nanos patience) {
+void update_pipes(sys::Nanos timeout) {
   for (Device& device : devices()) {
-    if (device.changed.load() == nullptr) continue;
+    if (device.changed.top() == nullptr) continue;
     const NoSignals blocked;
-    if (!device.lock.try_lock_for(patience)) continue;
+    if (!device.lock.try_lock_for(timeout)) continue;
     const std::lock_guard guard(device.lock, std::adopt_lock);
     update_pipe(device);
   }
 }
 
-struct Ringer final : cache::janitor::Chore {
-  sys::Nanos tend() override {
-    ring_all(sys::kNever);
+struct PipeUpdater final : worker::Task {
+  sys::Nanos run() override {
+    update_pipes(sys::kNever);
     return sys::kNever;
   }
 };
@@ -194,12 +184,12 @@ int descriptor_to_map(int descriptor, size_t length, off_t offset) {
 }
 
 int start() {
-  static constinit Ringer ringer;
-  static constinit notifier::Companion companion{.posted = [] { ring_all(0); },
-                                                 .draining = move_counters};
-  if (!state.has_chore) state.has_chore = cache::janitor::add(ringer);
-  if (!state.has_chore) return -EAGAIN;
-  notifier::companions::add(companion);
+  static constinit PipeUpdater updater;
+  static constinit notifier::HookCallbacks callbacks{.before_call = [] { update_pipes(0); },
+                                                     .before_delivery = move_counters};
+  if (!state.has_task) state.has_task = worker::add(updater);
+  if (!state.has_task) return -EAGAIN;
+  notifier::hook_callbacks::add(callbacks);
   hooks::descriptor_to_map.store(descriptor_to_map);
   return 0;
 }
@@ -221,16 +211,16 @@ int prepare_counter(Device& device) {
 
 // Returns the number of events.
 size_t take_events(Device& device, std::span<ummunotify_event> events) {
+  const checks::NotInHook not_in_hook;  // a SIGIO handler may have interrupted one
   const uint64_t counter = device.counter.load()->load();
-  notifier::settle();
+  notifier::wait_for_events();
   const NoSignals blocked;
   const std::lock_guard guard(device.lock);
   if (device.descriptor_plus_one.load() == 0) return 0;
   collect(device);
   size_t count = 0;
   for (; count < events.size() && !device.unread.empty(); device.owes_last = true) {
-    Region& region = *device.unread.first();
-    device.unread.remove(region);
+    Region& region = *device.unread.take_first();
     events[count++] = region.take_event();
   }
   if (count < events.size() && (device.owes_last || counter != device.counter_told)) {
@@ -266,7 +256,7 @@ int open(int flags) {
   if (const int error = prepare_counter(*device)) return error;
   if ((flags & O_CLOEXEC) == 0) sys::call(SYS_fcntl, theirs.get(), F_SETFD, 0);
   device->pipe = {reading.release(), writing.release()};
-  device->rung = device->owes_last = false;
+  device->is_readable = device->owes_last = false;
   device->counter_told = 0;
   device->inode.store(inode_of(theirs.get()));
   device->descriptor_plus_one.store(theirs.get() + 1);

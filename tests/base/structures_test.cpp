@@ -23,7 +23,7 @@ Range some_pages(uintptr_t boundary) {
 }
 
 struct ScopedArena : Arena {
-  ~ScopedArena() { release(); }
+  ~ScopedArena() { unmap_all(); }
 };
 
 struct Item : IntervalNode<Item> {};

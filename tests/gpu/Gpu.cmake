@@ -2,7 +2,6 @@
 add_library(cuda-interposer SHARED gpu/interposer.cpp)
 test_program(gpu-conformance
   SOURCES gpu/host_view_test.cpp gpu/identity_test.cpp gpu/interception_test.cpp gpu/registration_test.cpp
-          ${PROJECT_SOURCE_DIR}/notifier/userfaultfd.cpp
   LIBRARIES cuda-interposer pinwatch_base)
 target_link_options(gpu-conformance PRIVATE LINKER:--export-dynamic-symbol=cuMemFree_v2)
 # Some tests compare the GPU's free memory before and after a call.

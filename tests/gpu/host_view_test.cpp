@@ -1,8 +1,8 @@
 // How the driver's memory looks to the CPU, and what the driver makes of a userfaultfd.
 
 #include "base/mappings.h"
-#include "notifier/nvidia_hmm.h"
-#include "notifier/userfaultfd.h"
+#include "base/nvidia_hmm.h"
+#include "base/userfaultfd.h"
 #include "tests/gpu/fixture.h"
 
 namespace pinwatch::test::cuda {
@@ -36,7 +36,7 @@ TEST_F(HostView, PinnedHostMemoryIsSharedAnonymousMemoryThatIsMappedOverWhenFree
 }
 
 TEST_F(HostView, TheCheckForHmmAgreesWithTheDriver) {
-  EXPECT_EQ(notifier::gpu_shares_page_tables(), device_has(kHasPageableAccess));
+  EXPECT_EQ(gpu_shares_page_tables(), device_has(kHasPageableAccess));
 }
 
 class WithUserfaultfd : public Gpu {
@@ -46,11 +46,9 @@ class WithUserfaultfd : public Gpu {
     if (!IsSkipped() && descriptor_.get() < 0) GTEST_SKIP() << "needs userfaultfd";
   }
   // An unmap would wait for a reader.
-  void TearDown() override { notifier::userfaultfd::remove(descriptor_.get(), pages_.range()); }
+  void TearDown() override { userfaultfd::remove(descriptor_.get(), pages_.range()); }
 
-  void watch() {
-    must(notifier::userfaultfd::add(descriptor_.get(), pages_.range()) == 0, "registering");
-  }
+  void watch() { must(userfaultfd::add(descriptor_.get(), pages_.range()) == 0, "registering"); }
 
   static int store_from_gpu(void* target) {
     const Handle kernel = get("cuModuleGetFunction", get("cuModuleLoadData", kModule), "store");
@@ -60,7 +58,7 @@ class WithUserfaultfd : public Gpu {
   }
 
   Pages pages_{1024};
-  Descriptor descriptor_ = notifier::userfaultfd::open();
+  Descriptor descriptor_ = userfaultfd::open();
 };
 
 TEST_F(WithUserfaultfd, HostMemoryCanBeRegisteredWithTheDriver) {

@@ -2,7 +2,7 @@
 #include <bit>
 #include <set>
 
-#include "cache/libibverbs.h"
+#include "base/libibverbs.h"
 #include "tests/support/fake_device.h"
 #include "tests/support/process.h"
 

@@ -8,14 +8,13 @@
 #include <future>
 
 #include "base/mappings.h"
-#include "notifier/userfaultfd.h"
+#include "base/userfaultfd.h"
 #include "tests/support/process.h"
 
 namespace pinwatch::test {
 namespace {
 
-namespace uffd = notifier::userfaultfd;
-using notifier::Change;
+namespace uffd = userfaultfd;
 
 class Kernel : public testing::Test {
  protected:
@@ -32,11 +31,16 @@ class Kernel : public testing::Test {
     return poll(&waiting, 1, milliseconds) == 1;
   }
 
-  static Change next_event(int number) {
-    std::array<Change, 1> change;
+  struct Event {
+    int kind;
+    Range range;  // of an unmap or a discard
+  };
+
+  static Event next_event(int number) {
+    std::array<uffd_msg, 1> message{};
     EXPECT_TRUE(has_event(number, 30000));
-    EXPECT_EQ(uffd::read(number, change).size(), 1U);
-    return change[0];
+    EXPECT_EQ(uffd::read(number, message).size(), 1U);
+    return {message[0].event, {message[0].arg.remove.start, message[0].arg.remove.end}};
   }
 
   [[nodiscard]] Range page(size_t index, size_t count = 1) const {
@@ -59,13 +63,13 @@ class Kernel : public testing::Test {
 
 TEST_F(Kernel, ProbeIsBusyExactlyWhileAnEventIsUnread) {
   ASSERT_EQ(uffd::add(fd(), pages.range()), 0);
-  EXPECT_EQ(uffd::probe(fd()), uffd::Probe::kQuiet);
+  EXPECT_EQ(uffd::probe(fd()), 0);
   auto unmapped = unmap_in_background(0);
   ASSERT_TRUE(has_event(fd(), 30000));
-  EXPECT_EQ(uffd::probe(fd()), uffd::Probe::kBusy);
+  EXPECT_EQ(uffd::probe(fd()), -EAGAIN);
   EXPECT_EQ(next_event(fd()).range, page(0));
   EXPECT_EQ(unmapped.get(), 0);
-  EXPECT_EQ(uffd::probe(fd()), uffd::Probe::kQuiet);
+  EXPECT_EQ(uffd::probe(fd()), 0);
 }
 
 TEST_F(Kernel, ProbeCountsConcurrentReleases) {
@@ -73,13 +77,13 @@ TEST_F(Kernel, ProbeCountsConcurrentReleases) {
   std::array unmapped{unmap_in_background(0), unmap_in_background(2)};
   ASSERT_TRUE(eventually([&] { return !is_mapped(pages.at(0)) && !is_mapped(pages.at(2)); }));
   unmapped.at(next_event(fd()).range == page(0) ? 0 : 1).wait();
-  EXPECT_EQ(uffd::probe(fd()), uffd::Probe::kBusy);
+  EXPECT_EQ(uffd::probe(fd()), -EAGAIN);
   next_event(fd());
 }
 
 TEST_F(Kernel, ProbeOfAnotherDescriptorSaysLost) {
-  EXPECT_EQ(uffd::probe(-1), uffd::Probe::kLost);
-  EXPECT_EQ(uffd::probe(Descriptor::open("/dev/null", O_RDWR).get()), uffd::Probe::kLost);
+  EXPECT_EQ(uffd::probe(-1), -EBADF);
+  EXPECT_EQ(uffd::probe(Descriptor::open("/dev/null", O_RDWR).get()), -EBADF);
 }
 
 TEST_F(Kernel, AnAddressIsFreeBeforeItsUnmapIsReported) {
@@ -98,7 +102,7 @@ TEST_F(Kernel, ADiscardIsReportedBeforeThePagesAreDropped) {
       std::async(std::launch::async, [&] { return madvise(pages.at(), kPage, MADV_DONTNEED); });
   ASSERT_TRUE(has_event(fd(), 30000));
   EXPECT_EQ(*static_cast<volatile char*>(pages.at()), 'x');
-  EXPECT_EQ(next_event(fd()).cause, PINWATCH_DISCARDED);
+  EXPECT_EQ(next_event(fd()).kind, UFFD_EVENT_REMOVE);
   EXPECT_EQ(discarded.get(), 0);
   EXPECT_EQ(*static_cast<volatile char*>(pages.at()), 0);
 }
@@ -163,8 +167,8 @@ TEST_F(Kernel, ARegistrationMovesWithItsMapping) {
   auto moved = std::async(std::launch::async, [&] {
     return mremap(pages.at(0), kPage, kPage, MREMAP_MAYMOVE | MREMAP_FIXED, pages.at(4));
   });
-  EXPECT_EQ(next_event(fd()).cause, PINWATCH_MOVED);
-  EXPECT_EQ(next_event(fd()).cause, PINWATCH_UNMAPPED);
+  EXPECT_EQ(next_event(fd()).kind, UFFD_EVENT_REMAP);
+  EXPECT_EQ(next_event(fd()).kind, UFFD_EVENT_UNMAP);
   EXPECT_EQ(moved.get(), pages.at(4));
   EXPECT_EQ(uffd::add(uffd::open().get(), page(4)), -EBUSY);
 }

@@ -71,7 +71,7 @@ class Installed(unittest.TestCase):
         for command in ("run", "attach", "report", "top", "doctor"):
             for option in re.findall(r"--[a-z-]+", output(tool, command, "--help")):
                 self.assertIn(option, pages["pinwatch.1"])
-        for variable in re.findall(r'"(PINWATCH_[A-Z_]+)"', (TOP / "notifier/settings.cpp").read_text()):
+        for variable in re.findall(r'"(PINWATCH_[A-Z_]+)"', (TOP / "runtime/settings.cpp").read_text()):
             self.assertIn(variable, pages["pinwatch-preload.7"])
         for symbol in (TOP / "tests/project/released-symbols.txt").read_text().split():
             self.assertIn(symbol.split("@")[0], pages["pinwatch.3"])

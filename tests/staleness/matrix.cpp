@@ -7,7 +7,7 @@
 
 #include <cstdio>
 
-#include "base/kernel_version.h"
+#include "base/sys.h"
 #include "tests/staleness/scene.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
@@ -17,7 +17,7 @@ namespace {
 
 enum Outcome : uint8_t { kRight, kUndetectable, kNotPlayed, kWrong };
 
-bool kernel_watches_any_file() { return kernel_is_at_least(6, 7); }
+bool kernel_watches_any_file() { return sys::kernel_is_at_least(6, 7); }
 
 // The table of limits in docs/guarantees.md.
 bool is_a_listed_limit(const Cell& cell, int features) {

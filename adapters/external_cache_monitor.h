@@ -1,0 +1,67 @@
+// Watches for the entries of a middleware's cache, which never says when it drops one. A watch
+// stays until its pages change, or until it is the oldest of too many. The middleware is then told
+// to drop whatever it has there, and only after that is the watch forgotten.
+#pragma once
+
+#include <atomic>
+
+#include "base/arena.h"
+#include "base/lock.h"
+#include "notifier/watch.h"
+#include "runtime/worker.h"
+
+namespace pinwatch::middleware {
+
+// A global. No hook takes its lock, and the middleware may hold any of its own around a call.
+class ExternalCacheMonitor : public worker::Task {
+ public:
+  constexpr explicit ExternalCacheMonitor(trace::Kind kind) : kind_(kind) {}
+
+  // Once in each process before any other call. Returns 0 or a negative errno value.
+  PINWATCH_EXPORT int start();
+
+  // For a cache that says when it adds an entry, and asks before it uses one.
+  bool subscribe(Range entry);
+  bool is_valid(Range entry);
+
+  // For a cache that we see only around a lookup, which includes each of its misses. It has nothing
+  // stale there after the first call, and keeps nothing that could go stale after the second.
+  struct Lookup {
+    Range bytes;
+    uint64_t changes = 0;
+    bool watched = false;
+  };
+  PINWATCH_EXPORT Lookup prepare_lookup(Range bytes);
+  PINWATCH_EXPORT void finish_lookup(const Lookup& lookup);
+
+  // Returns once the middleware has dropped what has changed. A hook may call it.
+  PINWATCH_EXPORT void notify();
+
+  PINWATCH_EXPORT sys::Nanos run() override;
+  PINWATCH_EXPORT void add_to(worker::Totals& totals) override;
+
+ protected:
+  ~ExternalCacheMonitor() = default;
+
+  // Has the middleware drop its entries there. It runs on the janitor, and wherever notify() is
+  // called.
+  virtual void drop(Range pages) = 0;
+
+  // Under the registry's lock. kKeep also means that the middleware has hooks of its own that see
+  // every call of glibc's, so that it may keep what we cannot watch in full.
+  [[nodiscard]] virtual notifier::Watch::AfterFree after_free() const = 0;
+
+ private:
+  class Entry;
+  struct State;
+
+  Entry* add(Range bytes, bool even_in_part);
+  Range first_unwatched(Range bytes);
+  void forget(Entry& entry);
+  [[nodiscard]] State* current_state() const;
+
+  const trace::Kind kind_;
+  std::atomic<State*> state_{nullptr};  // its memory is wiped by fork
+};
+
+}  // namespace pinwatch::middleware

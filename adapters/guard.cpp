@@ -1,0 +1,103 @@
+#include "adapters/guard.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <mutex>
+
+#include "adapters/preload.h"
+#include "cache/client.h"
+#include "notifier/notifier.h"
+#include "trace/trace.h"
+
+namespace pinwatch::preload {
+
+bool Remainder::remove(Range gone) {
+  bool overlapped = false;
+  for (Range& piece : pieces_) {
+    if (!piece.overlaps(gone)) continue;
+    overlapped = true;
+    const Range low = piece.before(gone);
+    const Range high = piece.after(gone);
+    if (low.empty() || high.empty()) {
+      piece = low.hull(high);
+    } else if (auto* spare = std::find_if(pieces_.begin(), pieces_.end(),
+                                          [](Range other) { return other.empty(); });
+               spare != pieces_.end()) {
+      piece = low;
+      *spare = high;
+    }
+  }
+  return overlapped;
+}
+
+bool Remainder::empty() const {
+  return std::all_of(pieces_.begin(), pieces_.end(), [](Range piece) { return piece.empty(); });
+}
+
+bool Remainder::contains(Range bytes) const {
+  return std::any_of(pieces_.begin(), pieces_.end(),
+                     [&](Range piece) { return piece.contains(bytes); });
+}
+
+bool notifier_runs() {
+  static constinit std::atomic<bool> failed{false};
+  if (!failed.load(std::memory_order_relaxed) && notifier::start() == 0) return true;
+  failed.store(true, std::memory_order_relaxed);
+  return false;
+}
+
+void Guard::start(const trace::Registration& registration, bool revocable,
+                  const pinwatch_region* leased) {
+  if (registration.range.empty() || !notifier_runs()) return;
+  if (trace::active() && leased == nullptr) trace::count_registration();
+  notifier::want_confirmations();
+  registration_ = registration;
+  registration_.in_use = true;
+  revocable_ = revocable;
+  has_lost_.store(false);
+  registered_at_ = {};
+  if (settings().check_keys) trace::captured(registered_at_);
+  unreported_ = present_ = Remainder(registration.range);
+  cache::arm_guard(*this, registration.range, leased, memory_);
+}
+
+void Guard::stop() { notifier::disarm(*this); }
+
+void Guard::check_use(Range bytes) const {
+  bytes = bytes.intersection(registration_.range);
+  if (!has_lost_.load() || bytes.empty()) return;
+  notifier::Change loss;
+  trace::Origin origin;
+  trace::Registration registration;
+  {
+    notifier::EventLock events;
+    const std::lock_guard guard(events);
+    if (present_.contains(bytes)) return;
+    loss = last_loss_;
+    origin = lost_at_;
+    registration = registration_;
+  }
+  loss.range = bytes;
+  loss.origin = &origin;
+  trace::stale_key(loss.traced(), registration, registered_at_.stack);
+}
+
+bool Guard::changed(const notifier::Change& change, bool /*first*/) {
+  using Stage = notifier::Change::Stage;
+  if (change.stage == Stage::kBefore || change.stage == Stage::kDuplicate) return false;
+  const bool lost = change.takes_pages(memory_.in_a_file) && present_.remove(change.range);
+  if (lost) {
+    last_loss_ = change;
+    lost_at_ = change.origin != nullptr ? *change.origin : trace::Origin{};
+    has_lost_.store(true);
+  }
+  // Another mapping of shared memory, here or in another process, still shows what a peer writes.
+  const bool revoke = lost && revocable_ && !memory_.shared && present_.empty();
+  if (revoke) {
+    registration_.revoked = true;
+    all_gone();
+  }
+  return unreported_.remove(change.range) || revoke;
+}
+
+}  // namespace pinwatch::preload

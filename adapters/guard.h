@@ -1,0 +1,62 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+
+#include "base/range.h"
+#include "notifier/watch.h"
+
+namespace pinwatch::preload {
+
+// Bytes that are left of a range. With too many holes it keeps bytes that it should have lost.
+class Remainder {
+ public:
+  explicit Remainder(Range whole = {}) : pieces_{whole} {}
+
+  // Returns whether any of `gone` was still there.
+  bool remove(Range gone);
+  [[nodiscard]] bool empty() const;
+  [[nodiscard]] bool contains(Range bytes) const;
+
+ private:
+  std::array<Range, 8> pieces_;
+};
+
+// Watches a registration that the program made itself, and reports each loss of its memory.
+class Guard : public notifier::Watch {
+ public:
+  Guard() = default;
+  virtual ~Guard() { stop(); }
+
+  // Does nothing where the notifier cannot start. `leased` is the cached region that serves the
+  // registration, if one does.
+  void start(const trace::Registration& registration, bool revocable,
+             const pinwatch_region* leased = nullptr);
+  void stop();
+
+  // A work request names these bytes. Tells the trace if any of them were lost.
+  void check_use(Range bytes) const;
+
+ protected:
+  // For a revocable one: all of its memory is gone for certain. Under the rules of changed().
+  virtual void all_gone() {}
+
+ private:
+  bool changed(const notifier::Change& change, bool first) final;
+  [[nodiscard]] trace::Registration describe() const final { return registration_; }
+
+  trace::Registration registration_;
+  bool revocable_ = false;
+  notifier::Sharing memory_;
+  Remainder unreported_;
+  Remainder present_;
+  std::atomic<bool> has_lost_{false};
+  notifier::Change last_loss_;
+  trace::Origin lost_at_{};
+  trace::Origin registered_at_{};
+};
+
+// Whether the notifier runs. After a failure, which it has explained, it is not tried again.
+bool notifier_runs();
+
+}  // namespace pinwatch::preload

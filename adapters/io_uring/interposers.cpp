@@ -1,0 +1,158 @@
+// Follows the fixed buffers of a program's own rings, so that the trace can report their loss.
+// liburing makes its system calls inline, so its functions are interposed as well as syscall().
+#include <liburing.h>
+
+#include <map>
+#include <mutex>
+#include <new>
+
+#include "adapters/guard.h"
+#include "adapters/preload.h"
+#include "base/arena.h"
+#include "base/lock.h"
+#include "base/scoped.h"
+#include "hooks/extensions.h"
+#include "trace/trace.h"
+
+namespace pinwatch::preload {
+namespace {
+
+struct Buffer final : Guard {
+  explicit Buffer(const trace::Registration& registration) : shown(registration) {
+    trace::registered(shown, true);
+    start(shown, false);
+  }
+  ~Buffer() override {
+    stop();
+    trace::deregistered(shown, true);
+  }
+
+  const trace::Registration shown;
+};
+
+struct State {
+  Lock<LockRank::kHandle> lock;                                   // no hook takes it
+  std::map<std::pair<int, uint32_t>, Buffer>* buffers = nullptr;  // by ring and index; never freed
+};
+constinit ForkWiped<State> state;
+
+constexpr uint32_t kAll = UINT32_MAX;
+
+// Buffers [first, end) of the ring now are `now`, or none where that is null.
+void replace(int ring, uint32_t first, uint32_t end, const iovec* now) {
+  const SavedErrno saved;
+  if (now != nullptr && (!trace::active() || !notifier_runs())) now = nullptr;
+  const std::lock_guard guard(state.lock);
+  if (now == nullptr && state.buffers == nullptr) return;
+  try {
+    if (state.buffers == nullptr) {
+      state.buffers = new std::remove_pointer_t<decltype(state.buffers)>;
+    }
+    auto& buffers = *state.buffers;
+    buffers.erase(buffers.lower_bound({ring, first}), buffers.lower_bound({ring, end}));
+    for (uint32_t index = first; now != nullptr && index < end; ++index, ++now) {
+      const Range range = Range::clamped(address_of(now->iov_base), now->iov_len);
+      if (range.empty()) continue;
+      buffers.try_emplace(
+          {ring, index},
+          trace::Registration{.range = range, .lkey = index, .kind = trace::Kind::kIoUring});
+    }
+  } catch (const std::bad_alloc&) {
+    return;  // the rest goes unreported, and the program goes on
+  }
+}
+
+void set_table(int ring, const iovec* buffers, uint32_t count) {
+  replace(ring, 0, kAll, nullptr);  // the number may have been another ring's
+  replace(ring, 0, count, buffers);
+}
+
+// After io_uring_register has succeeded, which shows that its argument can be read.
+void registered(int ring, unsigned operation, const void* argument, unsigned count, long result) {
+  if (operation == IORING_REGISTER_BUFFERS) {
+    set_table(ring, static_cast<const iovec*>(argument), count);
+  } else if (operation == IORING_REGISTER_BUFFERS2) {
+    const auto* table = static_cast<const io_uring_rsrc_register*>(argument);
+    set_table(ring, pointer_to<iovec>(table->data), table->nr);
+  } else if (operation == IORING_REGISTER_BUFFERS_UPDATE) {
+    const auto* update = static_cast<const io_uring_rsrc_update2*>(argument);
+    replace(ring, update->offset, update->offset + static_cast<uint32_t>(result),
+            pointer_to<iovec>(update->data));
+  } else if (operation == IORING_UNREGISTER_BUFFERS) {
+    set_table(ring, nullptr, 0);
+  }
+}
+
+long through_syscall(const hooks::Arguments& arguments, hooks::Call call) {
+  const trace::Stopwatch stopwatch;
+  const long result = until_it_fits(call, failed_with_enomem);
+  if (result >= 0) {
+    registered(static_cast<int>(arguments[0]), static_cast<unsigned>(arguments[1]),
+               pointer_to(static_cast<uintptr_t>(arguments[2])),
+               static_cast<unsigned>(arguments[3]), result);
+  }
+  return result;
+}
+
+[[gnu::constructor]] void load() {
+  state.arm_wipe();
+  hooks::on_io_uring_register = through_syscall;
+}
+
+}  // namespace
+
+#define PINWATCH_CALL_NEXT(name, ...) call_next<name>("liburing.so.2", #name, __VA_ARGS__)
+#define PINWATCH_PIN_WITH_NEXT(name, ...)                              \
+  until_it_fits([&] { return PINWATCH_CALL_NEXT(name, __VA_ARGS__); }, \
+                [](int given) { return given == -ENOMEM; })
+
+extern "C" {
+
+PINWATCH_EXPORT int io_uring_register(unsigned fd, unsigned opcode, const void* arg,
+                                      unsigned nr_args) {
+  const trace::Stopwatch stopwatch;
+  const int result = PINWATCH_PIN_WITH_NEXT(io_uring_register, fd, opcode, arg, nr_args);
+  if (result >= 0) registered(static_cast<int>(fd), opcode, arg, nr_args, result);
+  return result;
+}
+
+PINWATCH_EXPORT int io_uring_register_buffers(io_uring* ring, const iovec* iovecs,
+                                              unsigned nr_iovecs) {
+  const trace::Stopwatch stopwatch;
+  const int result = PINWATCH_PIN_WITH_NEXT(io_uring_register_buffers, ring, iovecs, nr_iovecs);
+  if (result >= 0) set_table(ring->ring_fd, iovecs, nr_iovecs);
+  return result;
+}
+
+PINWATCH_EXPORT int io_uring_register_buffers_tags(io_uring* ring, const iovec* iovecs,
+                                                   const __u64* tags, unsigned nr) {
+  const trace::Stopwatch stopwatch;
+  const int result = PINWATCH_PIN_WITH_NEXT(io_uring_register_buffers_tags, ring, iovecs, tags, nr);
+  if (result >= 0) set_table(ring->ring_fd, iovecs, nr);
+  return result;
+}
+
+PINWATCH_EXPORT int io_uring_register_buffers_update_tag(io_uring* ring, unsigned off,
+                                                         const iovec* iovecs, const __u64* tags,
+                                                         unsigned nr) {
+  const trace::Stopwatch stopwatch;
+  const int result =
+      PINWATCH_PIN_WITH_NEXT(io_uring_register_buffers_update_tag, ring, off, iovecs, tags, nr);
+  if (result > 0) replace(ring->ring_fd, off, off + static_cast<unsigned>(result), iovecs);
+  return result;
+}
+
+PINWATCH_EXPORT int io_uring_unregister_buffers(io_uring* ring) {
+  const int result = PINWATCH_CALL_NEXT(io_uring_unregister_buffers, ring);
+  if (result >= 0) set_table(ring->ring_fd, nullptr, 0);
+  return result;
+}
+
+PINWATCH_EXPORT void io_uring_queue_exit(io_uring* ring) {
+  set_table(ring->ring_fd, nullptr, 0);
+  PINWATCH_CALL_NEXT(io_uring_queue_exit, ring);
+}
+
+}  // extern "C"
+
+}  // namespace pinwatch::preload

@@ -1,0 +1,57 @@
+// Imports our monitor just before libfabric could make a cache, or anyone else could import one.
+#include <pinwatch/pinwatch.h>
+#include <rdma/fabric.h>
+#include <strings.h>
+
+#include <cstdlib>
+#include <cstring>
+
+#include "adapters/preload.h"
+#include "base/export.h"
+#include "hooks/search_order.h"
+#include "hooks/symbols.h"
+
+namespace pinwatch::preload {
+namespace {
+
+constexpr const char* kLibrary = "libfabric.so.1";
+
+constinit std::atomic<bool> uses_opx{false};
+
+// Without hooks, its own monitor may well see more than we do. Without the kernel source we take
+// each of glibc's frees for an unmap, where its own monitor keeps the registration.
+bool attach() {
+  if (!settings().libfabric || uses_opx.load() || std::getenv("FI_MR_CACHE_MONITOR") != nullptr) {
+    return false;
+  }
+  const int features = pinwatch_features();
+  if (features < 0 || (features & PINWATCH_HAS_HOOKS) == 0) return false;
+  const bool frees_invalidate = (features & PINWATCH_HAS_KERNEL) == 0 &&
+                                hooks::in_glibc(hooks::search_order::first_definition("malloc"));
+  return !frees_invalidate && pinwatch_attach_libfabric() == 0;
+}
+
+}  // namespace
+
+extern "C" {
+
+PINWATCH_EXPORT int fi_fabric(fi_fabric_attr* attr, fid_fabric** fabric, void* context) {
+  if (attr != nullptr && attr->prov_name != nullptr &&
+      strcasestr(attr->prov_name, "opx") != nullptr) {
+    uses_opx.store(true);
+  }
+  attach();
+  return call_next<fi_fabric>(kLibrary, "fi_fabric", attr, fabric, context);
+}
+
+// To a middleware that has a monitor of its own, libfabric then looks like one that takes none.
+PINWATCH_EXPORT int fi_open(uint32_t version, const char* name, void* attr, size_t attr_len,
+                            uint64_t flags, fid** fid, void* context) {
+  if (name != nullptr && strcasecmp(name, "mr_cache") == 0 && attach()) return -ENOSYS;
+  return call_next<fi_open>(kLibrary, "fi_open", version, name, attr, attr_len, flags, fid,
+                            context);
+}
+
+}  // extern "C"
+
+}  // namespace pinwatch::preload

@@ -1,0 +1,73 @@
+// What the preload's interposers share.
+#pragma once
+
+#include <cerrno>
+#include <utility>
+
+#include "base/loader.h"
+#include "base/scoped.h"
+#include "runtime/pin_budget.h"
+#include "runtime/settings.h"
+
+namespace pinwatch::preload {
+
+// With a bad value the preload changes nothing, and notifier::start() says what is wrong.
+inline const Settings& settings() {
+  static const auto at_first_use = Settings::from_environment();
+  return at_first_use;
+}
+
+// The definition after ours, or null. A plug-in's library is not in the global scope, and is found
+// by name.
+template <auto& Ours>
+auto* find_next(const char* library, const char* name) {
+  using Function = std::remove_reference_t<decltype(Ours)>;
+  static constinit std::atomic<Function*> next{nullptr};  // pairs with its own store
+  Function* function = next.load();
+  if (function == nullptr) {
+    function = reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
+    if (function == nullptr) function = LazyFunction<Function>(library, name).get();
+    next.store(function);
+  }
+  return function;
+}
+
+template <auto& Ours, class... Arguments>
+auto call_next(const char* library, const char* name, Arguments... arguments) {
+  auto* function = find_next<Ours>(library, name);
+  using Result = decltype(function(arguments...));
+  return function != nullptr ? function(arguments...) : static_cast<Result>(-ENOSYS);
+}
+
+// While it is set, an outer call deals with a lack of locked memory, or wants none dealt with.
+inline PINWATCH_THREAD_LOCAL bool outer_call_evicts = false;
+
+class OuterCallEvicts : Immovable {
+ public:
+  ~OuterCallEvicts() { outer_call_evicts = outer_; }
+
+  [[nodiscard]] bool is_nested() const { return outer_; }
+
+ private:
+  bool outer_ = std::exchange(outer_call_evicts, true);
+};
+
+// Makes a call of the program's that pins memory. While it lacks memory and the caches have idle
+// regions, they give some up and it is made again. errno is that of the last call alone.
+template <class Call, class LacksMemory>
+auto until_it_fits(Call call, LacksMemory lacks_memory) {
+  const OuterCallEvicts scope;
+  const int previous_error = errno;
+  decltype(call()) result{};
+  pin_budget::Eviction(0).retry([&] {
+    errno = previous_error;
+    result = call();
+    return lacks_memory(result) && !scope.is_nested() ? -ENOMEM : 0;
+  });
+  return result;
+}
+
+// For a system call that is made through libc.
+inline bool failed_with_enomem(long result) { return result < 0 && errno == ENOMEM; }
+
+}  // namespace pinwatch::preload

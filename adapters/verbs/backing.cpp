@@ -1,0 +1,164 @@
+#include "adapters/verbs/backing.h"
+
+#include <mutex>
+
+#include "adapters/guard.h"
+#include "adapters/preload.h"
+#include "adapters/verbs/queues.h"
+#include "base/index.h"
+#include "base/libibverbs.h"
+#include "base/lock.h"
+#include "cache/client.h"
+#include "cache/rights.h"
+#include "notifier/mapping_info.h"
+
+namespace pinwatch::preload {
+namespace {
+
+constexpr unsigned kRemote =
+    IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
+constexpr unsigned kCacheable = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING;
+
+using Protect = Settings::Protect;
+
+bool is_cacheable(const MemoryRequest& request) {
+  // libibverbs refuses remote write without local write, where the cache would add it.
+  const bool lingers =
+      settings().linger && cache::rights::with_implied(request.access) == request.access;
+  // To check its uses, each registration needs a key of its own.
+  return settings().protect != Protect::kReport && !settings().check_keys &&
+         (request.access & ~(kCacheable | (lingers ? kRemote : 0))) == 0 &&
+         request.iova == address_of(request.address);
+}
+
+struct Domain : IntervalNode<Domain> {
+  const ibv_context* device = nullptr;
+  pinwatch_cache* cache = nullptr;
+  bool is_limited = false;  // the kernel enforces RLIMIT_MEMLOCK
+};
+
+struct State {
+  Lock<LockRank::kDomains> lock;  // no hook takes it; it comes after the lock of registrations.cpp
+  Arena arena;
+  Table<Domain> domains;
+};
+constinit ForkWiped<State> state;
+
+[[gnu::constructor]] void load() { state.arm_wipe(); }
+
+Domain* find(const ibv_pd* pd) {
+  const std::lock_guard guard(state.lock);
+  return state.domains.find(address_of(pd));
+}
+
+// It stays as long as the protection domain does. Null if no cache can be opened.
+const Domain* find_or_open(ibv_pd* pd) {
+  // These two take the loader's lock, which a caller of ours may hold.
+  if (libibverbs::reg_mr.get() == nullptr || !notifier_runs()) return nullptr;
+  const std::lock_guard guard(state.lock);
+  if (const Domain* known = state.domains.find(address_of(pd))) return known;
+  Domain* domain = state.domains.add(address_of(pd), state.arena);
+  if (domain == nullptr) return nullptr;
+  pinwatch_cache_options options{};
+  options.size = sizeof(options);
+  options.odp = PINWATCH_ODP_OFF;  // we cannot know which transports the program will use
+  options.max_pinned_bytes = settings().max_pinned_bytes;
+  domain->is_limited = pin_budget::enforced_memlock() != SIZE_MAX;
+  options.flags = PINWATCH_FOLLOW_MPROTECT | (domain->is_limited ? PINWATCH_NO_MERGING : 0);
+  if (pinwatch_cache_open_verbs(pd, &options, &domain->cache) != 0) {
+    state.domains.erase(*domain);
+    return nullptr;
+  }
+  domain->device = pd->context;
+  follow_queues_of(*pd->context);
+  return domain;
+}
+
+// Under the lock.
+int close(Domain& domain) {
+  if (const int error = pinwatch_cache_close(domain.cache)) return error;
+  state.domains.erase(domain);
+  return 0;
+}
+
+// Paging would accept memory that pinning refuses, and fail only at the transfer.
+bool can_page(const MemoryRequest& request) {
+  const std::optional<Range> bytes = Range::checked(request.address, request.length);
+  const auto memory = bytes ? notifier::MappingInfo::of(bytes->pages()) : notifier::MappingInfo{};
+  const std::optional<uint64_t> transports = transports_in_use();
+  return transports && memory.all_mapped && !memory.unknown && !memory.device_memory &&
+         !(memory.read_only && (request.access & IBV_ACCESS_LOCAL_WRITE) != 0) &&
+         libibverbs::can_page(libibverbs::attributes_of(request.domain->context), *transports,
+                              request.access);
+}
+
+// A small buffer that lies in a large cached region keeps all of that pinned for as long as the
+// program holds it. Under a limit, that could make a later call fail.
+bool lease_within_limit(const Domain& domain, const MemoryRequest& request, Backing& backing) {
+  if (pinwatch_acquire(domain.cache, request.address, request.length, request.access,
+                       &backing.lease) != 0) {
+    return false;
+  }
+  const Range asked = Range::clamped(address_of(request.address), request.length).pages();
+  if (!domain.is_limited || backing.lease.region->length <= asked.size()) return true;
+  pinwatch_release(&backing.lease);
+  return false;
+}
+
+}  // namespace
+
+int Backing::end() {
+  pinwatch_release(&lease);
+  const int error = own != nullptr ? -libibverbs::dereg_mr.get()(own) : 0;
+  if (error == 0) own = nullptr;
+  return error;
+}
+
+// A window is bound through the provider's own struct, so the program must hold that.
+bool is_revocable(const MemoryRequest& request) {
+  return settings().protect != Protect::kReport && (request.access & kRemote) != 0 &&
+         (request.access & (IBV_ACCESS_MW_BIND | IBV_ACCESS_ON_DEMAND)) == 0;
+}
+
+int register_own(const MemoryRequest& request, ibv_mr*& region) {
+  return pin_budget::Eviction(request.length).retry([&] {
+    return libibverbs::register_memory(request.domain, request.address, request.length,
+                                       request.iova, request.access, region);
+  });
+}
+
+// Whatever the cache refuses goes to the library, so that the program gets the library's answer.
+int back(const MemoryRequest& request, Backing& backing) {
+  if (settings().protect == Protect::kOdp && is_revocable(request) && can_page(request)) {
+    MemoryRequest paged = request;
+    paged.access |= IBV_ACCESS_ON_DEMAND;
+    backing.paged = register_own(paged, backing.own) == 0;
+    if (backing.paged) return 0;
+  }
+  // With fork protection, only a real deregistration gives the pages back to children.
+  const Domain* domain = is_cacheable(request) && !cache::fork_protection_is_on()
+                             ? find_or_open(request.domain)
+                             : nullptr;
+  if (domain != nullptr && lease_within_limit(*domain, request, backing)) return 0;
+  return register_own(request, backing.own);
+}
+
+void fence_cache_of(const ibv_pd* domain) {
+  if (const Domain* known = find(domain)) pinwatch_fence(known->cache);
+}
+
+int close_cache_of(const ibv_pd* domain) {
+  const std::lock_guard guard(state.lock);
+  Domain* known = state.domains.find(address_of(domain));
+  return known != nullptr ? close(*known) : 0;
+}
+
+void close_caches_of(const ibv_context* device) {
+  const std::lock_guard guard(state.lock);
+  const auto is_of_device = [&](const Domain& domain) { return domain.device == device; };
+  while (Domain* domain = state.domains.find_if(is_of_device)) {
+    if (close(*domain) != 0) state.domains.remove(*domain);
+  }
+}
+
+}  // namespace pinwatch::preload

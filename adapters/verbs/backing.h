@@ -1,0 +1,30 @@
+// What stands behind a region of the program's: a lease from the cache of its protection domain, or
+// a registration of its own. Errors are negative errno values.
+#pragma once
+
+#include <pinwatch/pinwatch.h>
+
+#include "adapters/verbs/registrations.h"
+
+namespace pinwatch::preload {
+
+// With neither a lease nor a registration, the region has been revoked.
+struct Backing {
+  pinwatch_lease lease{};
+  ibv_mr* own = nullptr;
+  bool paged = false;  // though the program did not ask for that
+
+  int end();
+};
+
+bool is_revocable(const MemoryRequest& request);
+
+int back(const MemoryRequest& request, Backing& backing);
+int register_own(const MemoryRequest& request, ibv_mr*& region);
+
+// These do nothing where there is no cache. No two of them may run at once.
+void fence_cache_of(const ibv_pd* domain);
+int close_cache_of(const ibv_pd* domain);
+void close_caches_of(const ibv_context* device);
+
+}  // namespace pinwatch::preload

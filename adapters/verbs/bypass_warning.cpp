@@ -1,0 +1,43 @@
+#include "adapters/verbs/bypass_warning.h"
+
+#include <link.h>
+
+#include <atomic>
+#include <string_view>
+
+#include "notifier/notifier.h"
+#include "trace/trace.h"
+
+namespace pinwatch::preload {
+namespace {
+
+constinit std::atomic<bool> seen{false};
+constinit std::atomic<bool> opened{false};
+
+// Under RTLD_DEEPBIND even its open passes us by. But libibverbs loads its providers only when it
+// is asked for devices.
+bool has_a_provider() {
+  for (const link_map* object = _r_debug.r_map; object != nullptr; object = object->l_next) {
+    if (std::string_view(object->l_name).find("-rdmav") != std::string_view::npos) return true;
+  }
+  return false;
+}
+
+[[gnu::destructor]] void unload() {
+  if (seen.load() || !(opened.load() || has_a_provider())) return;
+  sys::print_error(
+      "an RDMA device was opened and no registration was seen: libibverbs is linked statically or "
+      "opened with RTLD_DEEPBIND");
+}
+
+}  // namespace
+
+void note_that_verbs_are_seen() { seen.store(true, std::memory_order_relaxed); }
+
+void note_opened(const char* path) {
+  if (!std::string_view(path).starts_with("/dev/infiniband/uverbs")) return;
+  opened.store(true);
+  if (trace::active()) trace::ring().devices_opened.fetch_add(1, std::memory_order_relaxed);
+}
+
+}  // namespace pinwatch::preload

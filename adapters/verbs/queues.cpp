@@ -1,0 +1,106 @@
+#include "adapters/verbs/queues.h"
+
+#include <pinwatch/pinwatch.h>
+
+#include "adapters/preload.h"
+#include "adapters/verbs/detours.h"
+#include "base/libibverbs.h"
+
+namespace pinwatch::preload {
+namespace {
+
+constexpr uint64_t kOtherTransport = uint64_t{1} << 63;
+constinit std::atomic<uint64_t> transports{PINWATCH_TRANSPORT_RC};
+
+uint64_t transport_of(ibv_qp_type type) {
+  switch (type) {
+    case IBV_QPT_RC:
+      return PINWATCH_TRANSPORT_RC;
+    case IBV_QPT_UC:
+      return PINWATCH_TRANSPORT_UC;
+    case IBV_QPT_UD:
+      return PINWATCH_TRANSPORT_UD;
+    case IBV_QPT_XRC_SEND:
+    case IBV_QPT_XRC_RECV:
+      return PINWATCH_TRANSPORT_XRC;
+    default:
+      return kOtherTransport;
+  }
+}
+
+void note_transport(const ibv_qp* made, const auto* attributes) {
+  if (made == nullptr) return;
+  transports |= transport_of(attributes->qp_type) |
+                (attributes->srq != nullptr ? uint64_t{PINWATCH_TRANSPORT_SRQ} : 0);
+}
+
+struct MakeQueue {
+  auto* operator()(auto* make, auto... arguments) const {
+    return until_it_fits([&] { return make(arguments...); },
+                         [](const void* queue) { return queue == nullptr && errno == ENOMEM; });
+  }
+};
+
+struct MakeQueuePair {
+  ibv_qp* operator()(auto* make, auto* owner, auto* attributes) const {
+    ibv_qp* made = MakeQueue{}(make, owner, attributes);
+    note_transport(made, attributes);
+    return made;
+  }
+};
+
+}  // namespace
+
+void follow_queues_of(ibv_context& device) {
+  constexpr size_t kProviders = 8;
+  if (auto* table = verbs_get_ctx_op(&device, create_cq_ex)) {
+    divert_through<MakeQueue, kProviders>(table->create_cq_ex);
+  }
+  if (auto* table = verbs_get_ctx_op(&device, create_srq_ex)) {
+    divert_through<MakeQueue, kProviders>(table->create_srq_ex);
+  }
+  if (auto* table = verbs_get_ctx_op(&device, create_wq)) {
+    divert_through<MakeQueue, kProviders>(table->create_wq);
+  }
+  if (auto* table = verbs_get_ctx_op(&device, create_qp_ex)) {
+    divert_through<MakeQueuePair, kProviders>(table->create_qp_ex);
+  }
+}
+
+std::optional<uint64_t> transports_in_use() {
+  const uint64_t seen = transports.load();
+  return (seen & kOtherTransport) == 0 ? std::optional(seen) : std::nullopt;
+}
+
+#define PINWATCH_NEXT(name) find_next<name>(libibverbs::kLibrary, #name)
+
+extern "C" {
+
+PINWATCH_EXPORT ibv_context* ibv_open_device(ibv_device* device) {
+  ibv_context* context = PINWATCH_NEXT(ibv_open_device)(device);
+  if (context != nullptr) follow_queues_of(*context);
+  return context;
+}
+
+PINWATCH_EXPORT ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_context,
+                                      ibv_comp_channel* channel, int comp_vector) {
+  return MakeQueue{}(PINWATCH_NEXT(ibv_create_cq), context, cqe, cq_context, channel, comp_vector);
+}
+
+// Providers give the error with either sign.
+PINWATCH_EXPORT int ibv_resize_cq(ibv_cq* cq, int cqe) {
+  return until_it_fits([&] { return PINWATCH_NEXT(ibv_resize_cq)(cq, cqe); },
+                       [](int error) { return error == ENOMEM || error == -ENOMEM; });
+}
+
+PINWATCH_EXPORT ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* srq_init_attr) {
+  return MakeQueue{}(PINWATCH_NEXT(ibv_create_srq), pd, srq_init_attr);
+}
+
+PINWATCH_EXPORT ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
+  return MakeQueuePair{}(PINWATCH_NEXT(ibv_create_qp), pd, qp_init_attr);
+}
+
+}  // extern "C"
+
+}  // namespace pinwatch::preload

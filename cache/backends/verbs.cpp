@@ -1,0 +1,131 @@
+#include <sys/mman.h>
+
+#include <new>
+
+#include "base/arena.h"
+#include "base/libibverbs.h"
+#include "base/mappings.h"
+#include "base/scoped.h"
+#include "cache/client.h"
+
+namespace pinwatch::cache {
+namespace {
+
+constinit LazyFunction<int(void*, size_t)> protect{libibverbs::kLibrary, "ibv_dontfork_range"};
+constinit LazyFunction<int(void*, size_t)> unprotect{libibverbs::kLibrary, "ibv_dofork_range"};
+constinit auto status = PINWATCH_LAZY(libibverbs::kLibrary, ibv_is_fork_initialized);
+
+// Not a guarded static: that is a lock, and would be held around calls of the loader.
+template <bool (*Ask)()>
+bool remembered() {
+  static constinit std::atomic<int> known{-1};
+  if (known.load(std::memory_order_relaxed) < 0) {
+    const SavedErrno saved;
+    known.store(Ask() ? 1 : 0, std::memory_order_relaxed);
+  }
+  return known.load(std::memory_order_relaxed) == 1;
+}
+
+// ibv_is_fork_initialized may say "unneeded" while protection is on. So the library is asked to
+// protect one of two pages, which splits their mapping if it does anything. Any doubt counts as on.
+bool splits_a_mapping() {
+  if (protect.get() == nullptr || unprotect.get() == nullptr) return false;
+  void* const pages = map_private(2 * page_size());
+  if (pages == nullptr) return true;
+  bool split = true;
+  if (protect.get()(pages, page_size()) == 0) {
+    Mapping first;
+    split = MappingReader().find(address_of(pages), first) != 0 ||
+            first.range.end == address_of(pages) + page_size();
+    unprotect.get()(pages, page_size());
+  }
+  unmap_private(pages, 2 * page_size());
+  return split;
+}
+
+// From Linux 5.12 a child gets a copy of each pinned page, and needs no protection.
+bool says_unneeded() { return status.get() != nullptr && status.get()() == IBV_FORK_UNNEEDED; }
+
+struct Verbs {
+  ibv_pd* domain;
+  uint64_t transports;
+  ibv_device_attr_ex device{};
+};
+
+int supports_odp(void* context, uint32_t access) {
+  const Verbs& verbs = *static_cast<Verbs*>(context);
+  return libibverbs::can_page(verbs.device, verbs.transports, access) ? 1 : 0;
+}
+
+// A cached region outlives its buffer, and a child must not lack whatever comes to lie there.
+bool may_keep_pins() { return !fork_protection_is_on() || remembered<says_unneeded>(); }
+
+// hugetlbfs takes advice only for whole huge pages.
+void give_back_to_children(const pinwatch_region& region) {
+  for (const size_t unit : {page_size(), size_t{2} << 20, size_t{1} << 30}) {
+    const Range pages = Range::clamped(address_of(region.address), region.length).aligned(unit);
+    if (sys::call(SYS_madvise, pages.start, pages.size(), MADV_DOFORK) != -EINVAL) return;
+  }
+}
+
+int register_range(void* context, pinwatch_region* region) {
+  const unsigned paging = region->kind == PINWATCH_KIND_ODP ? IBV_ACCESS_ON_DEMAND : 0;
+  ibv_mr* registered = nullptr;
+  const int error = libibverbs::register_memory(
+      static_cast<Verbs*>(context)->domain, region->address, region->length,
+      address_of(region->address), region->access | paging, registered);
+  if (error != 0) return error;
+  if (region->kind == PINWATCH_KIND_PINNED && fork_protection_is_on()) {
+    give_back_to_children(*region);
+  }
+  region->lkey = registered->lkey;
+  region->rkey = registered->rkey;
+  region->handle = registered;
+  return 0;
+}
+
+int deregister(void* /*context*/, const pinwatch_region* region) {
+  return -libibverbs::dereg_mr.get()(static_cast<ibv_mr*>(region->handle));
+}
+
+int prefetch(void* context, const pinwatch_region* region, const void* address, size_t length) {
+  constexpr size_t kLargestPiece = size_t{1} << 30;
+  const ibv_advise_mr_advice advice = (region->access & PINWATCH_LOCAL_WRITE) != 0
+                                          ? IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE
+                                          : IBV_ADVISE_MR_ADVICE_PREFETCH;
+  for (size_t done = 0; done < length; done += kLargestPiece) {
+    ibv_sge piece{address_of(address) + done,
+                  static_cast<uint32_t>(std::min(length - done, kLargestPiece)), region->lkey};
+    const int error = ibv_advise_mr(static_cast<Verbs*>(context)->domain, advice, 0, &piece, 1);
+    if (error != 0) return -error;
+  }
+  return 0;
+}
+
+}  // namespace
+
+bool fork_protection_is_on() { return remembered<splits_a_mapping>(); }
+
+int use_verbs(ibv_pd* domain, Setup& setup) {
+  if (domain == nullptr || domain->context == nullptr) return -EINVAL;
+  if (libibverbs::reg_mr.get() == nullptr) return -ELIBACC;
+  auto* verbs = new (std::nothrow) Verbs{domain, setup.odp_transports};
+  if (verbs == nullptr) return -ENOMEM;
+  verbs->device = libibverbs::attributes_of(domain->context);
+  if (const uint64_t largest = verbs->device.orig_attr.max_mr_size) {
+    setup.max_region_bytes = std::min<size_t>(setup.max_region_bytes, largest);
+  }
+  setup.backend = {sizeof(pinwatch_backend),
+                   verbs,
+                   register_range,
+                   deregister,
+                   supports_odp,
+                   prefetch,
+                   verbs->device.odp_caps.general_caps & IBV_ODP_SUPPORT_IMPLICIT};
+  setup.domain = domain;
+  setup.may_keep_pins = may_keep_pins;
+  setup.close_backend = [](void* context) { delete static_cast<Verbs*>(context); };
+  return 0;
+}
+
+}  // namespace pinwatch::cache

@@ -1,0 +1,41 @@
+// What grants and the preload need of a cache beyond its C interface.
+#pragma once
+
+#include "cache/quarantine.h"
+#include "cache/setup.h"
+#include "notifier/watch.h"
+#include "runtime/worker.h"
+
+namespace pinwatch::cache {
+
+class ClientInterface : public worker::Task {
+ public:
+  // Returns 0 and sets `found`, or the error that a call on this handle would give.
+  static int of(pinwatch_cache* handle, ClientInterface*& found);
+
+  [[nodiscard]] virtual const Setup& setup() const = 0;
+  [[nodiscard]] virtual const Quarantine& quarantine() const = 0;
+  // Tries the failed deregistrations again, and returns 0 if none is left.
+  virtual int retry_deregistrations() = 0;
+
+  // The cache cannot be closed while it has clients. Their changes pair with
+  // pinwatch_cache_close().
+  std::atomic<size_t> clients{0};
+
+ protected:
+  ~ClientInterface() = default;
+};
+
+size_t pinned_bytes(const pinwatch_region& region);
+
+// Does what notifier::arm_guard() does, for some bytes of a leased region, or of none. It makes no
+// system call if that region is watched.
+PINWATCH_EXPORT void arm_guard(notifier::Watch& watch, Range bytes, const pinwatch_region* leased,
+                               notifier::Sharing& sharing);
+
+// Whether libibverbs keeps registered pages from children, as it does after ibv_fork_init. Asking
+// makes it too late to turn that on, just as registering does, so ask only right before a
+// registration.
+PINWATCH_EXPORT bool fork_protection_is_on();
+
+}  // namespace pinwatch::cache

@@ -1,0 +1,78 @@
+#pragma once
+
+#include "cache/region.h"
+
+namespace pinwatch::cache {
+
+// The LRU order of a cache's indexed regions that have no counted lease. Only stamp() may be called
+// without the cache's lock.
+//
+// The order is approximate. The clock advances at each miss, and a hit stamps its region once
+// between two misses, so that threads that share a region do not keep writing to it. All hits
+// between two misses therefore count as equally recent, except when a single thread uses a cache
+// near its limits.
+class EvictionOrder {
+ public:
+  void add(Region& region) {
+    region.IntervalNode<ByAge>::key = Range::clamped(region.last_used.load(kRelaxed), 1);
+    by_age_.insert(region);
+    bytes_ += region.pinned_bytes();
+  }
+
+  void remove(Region& region) {
+    PINWATCH_ASSERT(bytes_ >= region.pinned_bytes());
+    by_age_.remove(region);
+    bytes_ -= region.pinned_bytes();
+  }
+
+  [[nodiscard]] size_t bytes() const { return bytes_; }
+  void set_near_limit(bool is_near) { near_limit_.store(is_near, kRelaxed); }
+
+  template <class Visit>
+  void for_each(Visit visit) const {
+    by_age_.for_each(Range::everything(), visit);
+  }
+
+  // Returns a stamp that is later than that of every earlier hit, and earlier than every later
+  // one's.
+  uint64_t advance_clock() {
+    const uint64_t clock = clock_.load(kRelaxed) + kClockStep;
+    clock_.store(clock, kRelaxed);
+    slow_path.next_epoch();
+    return clock - 1;
+  }
+
+  // `flags` is the slow-path word from before this call, and `hits` is the calling thread's count.
+  void stamp(Region& region, uint64_t flags, uint64_t hits, bool is_only_thread) const {
+    const uint64_t clock = clock_.load(kRelaxed);
+    const bool every_time = near_limit_.load(kRelaxed) && is_only_thread;
+    if (every_time || region.last_used.load(kRelaxed) < clock) {
+      region.last_used.store(clock + hits % kClockStep, kRelaxed);
+    }
+    if (!every_time && SlowPathFlags::all_clear(flags)) region.flags_seen.store(flags, kRelaxed);
+  }
+
+  // A hit changes a region's stamp and not its position, so this first moves the regions that have
+  // been used. It moves none twice after `now`, or a region in constant use would keep it busy.
+  template <class Accept>
+  Region* oldest(uint64_t now, Accept accept) {
+    while (Region* region = by_age_.find(Range::everything(), accept)) {
+      const uint64_t position = region->IntervalNode<ByAge>::key.start;
+      if (position > now || position == region->last_used.load(kRelaxed)) return region;
+      remove(*region);
+      add(*region);
+    }
+    return nullptr;
+  }
+
+ private:
+  static constexpr uint64_t kClockStep = 1 << 24;
+  static constexpr auto kRelaxed = std::memory_order_relaxed;
+
+  alignas(64) std::atomic<uint64_t> clock_{kClockStep};  // relaxed
+  std::atomic<bool> near_limit_{false};                  // relaxed
+  alignas(64) IntervalTree<Region, ByAge> by_age_;
+  size_t bytes_ = 0;
+};
+
+}  // namespace pinwatch::cache

@@ -1,0 +1,291 @@
+// Takes regions out of use, and deregisters them once no lease holds them.
+#include <cerrno>
+
+#include "cache/cache.h"
+#include "trace/trace.h"
+
+namespace pinwatch::cache {
+namespace {
+
+using Stage = Region::Stage;
+
+// Another thread's callback may be waiting for a lock that our caller holds.
+constexpr sys::Nanos kCallbackTimeout = 200 * sys::kMillisecond;
+
+size_t beyond(size_t value, size_t limit) { return value - std::min(value, limit); }
+
+}  // namespace
+
+void Cache::invalidated(Region& region) {
+  invalidations_.fetch_add(1, std::memory_order_relaxed);
+  invalid_.push(region);
+  worker::wake();
+}
+
+bool Cache::retire(Region& region) {
+  if (!region.invalidate()) return false;
+  invalid_.push(region);
+  return true;
+}
+
+bool Cache::retire_covered_by(const Region& cover) {
+  const uint64_t before = counts_.merges;
+  index_.for_each(cover.extent(), [&](Region& other) {
+    if (cover.serves(other.extent(), other.access) && retire(other)) ++counts_.merges;
+  });
+  return counts_.merges != before;
+}
+
+void Cache::unindex_invalid() {
+  invalid_.drain([&](Region& region) {
+    index_.remove(region);
+    region.leave_budget();
+    if (region.is_remote() && region.unwatched) --unwatched_remote_regions_;
+    if (expires(region)) --expiring_regions_;
+    leases_.note_retired();
+    if (region.has_counted_lease()) return;
+    lru_.remove(region);
+    reclaimer_.add_retired(region);
+  });
+}
+
+void Cache::take_unleased(Batch& batch, Scan scan) {
+  unindex_invalid();
+  leases_.barrier_if_needed();
+  if (!reclaimer_.has_retired()) return;
+  leases_.scan(scan);
+  reclaimer_.take_retired(batch, [&](const Region& region) { return leases_.in_slot(region); });
+}
+
+Amount Cache::excess(Amount gone, const Region* incoming) const {
+  Amount staying{kept_.regions - gone.regions, kept_.bytes - gone.bytes};
+  if (incoming != nullptr) staying.add(*incoming);
+  return {beyond(staying.regions, setup_.max_regions),
+          beyond(staying.bytes, setup_.max_pinned_bytes)};
+}
+
+// Least recently used first. Returns whether it retired any.
+bool Cache::evict(Amount amount, Scan scan) {
+  if (amount.empty()) return false;
+  leases_.scan(scan);
+  const uint64_t before = counts_.evictions;
+  const auto wanted = [&](const Region& region) {
+    return region.valid() && !leases_.in_slot(region) && (amount.regions != 0 || !region.on_demand);
+  };
+  const uint64_t now = lru_.advance_clock();
+  while (!amount.empty()) {
+    Region* region = lru_.oldest(now, wanted);
+    if (region == nullptr) break;
+    if (retire(*region)) ++counts_.evictions;
+    amount = {beyond(amount.regions, 1), beyond(amount.bytes, region->pinned_bytes())};
+    unindex_invalid();
+  }
+  return counts_.evictions != before;
+}
+
+int Cache::reclaim(CacheGuard& guard, const Reclaim& how) {
+  Batch batch;
+  reclaimer_.take_failed(batch, how.retries);
+  if (how.evict_bytes != 0) evict({1, how.evict_bytes});
+  // A lease may end just before it is asked, so asking calls for a barrier and another pass.
+  for (int pass = 0; pass == 0 || (leases_.needs_barrier() && pass < 3); ++pass) {
+    take_unleased(batch, how.scan);
+    if (excess(reclaimer_.leaving(), how.incoming).empty()) continue;
+    // What the new region covers is about to go anyway.
+    if (how.incoming != nullptr && retire_covered_by(*how.incoming)) {
+      take_unleased(batch, how.scan);
+    }
+    if (evict(excess(reclaimer_.leaving(), how.incoming))) take_unleased(batch, how.scan);
+    // Leases keep us over a limit, so the end of any of them matters.
+    if (!excess(reclaimer_.leaving(), how.incoming).empty()) {
+      evict(excess(reclaimer_.leaving(), how.incoming), Scan::kWakeOnAny);
+    }
+  }
+  if (leases_.needs_barrier()) worker::wake();
+  return deregister(guard, batch);
+}
+
+int Cache::deregister(CacheGuard& guard, Batch& batch) {
+  const auto unpin = [&](Region& region) {
+    const int error = keys_.deregister(region);
+    notifier::disarm(region);
+    if (error == 0) trace::deregistered(region.for_the_trace(), !region.on_demand);
+    return error;
+  };
+  const int error = reclaimer_.run(guard, batch, unpin, [&](Region& region, int result) {
+    ++(result == 0 ? counts_.deregistrations : counts_.failed_deregistrations);
+    if (result != 0) return;
+    forget_registration(region);
+    ++pin_budget::deregistrations;
+    pool_.give_back(&region);
+  });
+  if (error != 0 && reclaimer_.next_retry() == sys::kNever) worker::wake();
+  return error;
+}
+
+void Cache::forget_registration(Region& region) {
+  region.leave_budget();
+  registered_.remove(region);
+  if (!region.transient) kept_.remove(region);
+}
+
+// Another cache's callbacks run on the janitor: our caller may hold a lock that they take.
+void Cache::make_room(Region& incoming) {
+  std::unique_lock guard(lock_);
+  const Region* const staying = incoming.transient ? nullptr : &incoming;
+  reclaim(guard, {.incoming = staying, .retries = 1});
+  if (!excess({}, staying).empty()) reclaimer_.wait_for_batches(guard, kCallbackTimeout);
+  registered_.add(incoming);
+  if (incoming.transient) return;
+  kept_.add(incoming);
+  incoming.in_budget = setup_.shares_budget;
+  if (!incoming.in_budget) return;
+  pin_budget::used += incoming.pinned_bytes();
+  guard.unlock();
+  if (pin_budget::enforce(setup_.max_pinned_bytes)) {
+    worker::wait_for_a_round(kCallbackTimeout);
+  }
+}
+
+size_t Cache::idle_bytes_in_budget() {
+  if (!setup_.shares_budget) return 0;
+  const std::lock_guard guard(lock_);
+  unindex_invalid();
+  return lru_.bytes() - leases_.scan();
+}
+
+void Cache::retire_idle_bytes(size_t bytes) {
+  const std::lock_guard guard(lock_);
+  evict({0, bytes});
+}
+
+void Cache::release_counted(Region& region) {
+  std::unique_lock guard(lock_);
+  if (!leases_.remove_counted(region)) return;
+  if (region.stage == Stage::kPrivate) {
+    Batch batch;
+    reclaimer_.add_to(batch, region);
+    deregister(guard, batch);
+  } else if (region.stage == Stage::kRetired) {
+    reclaimer_.add_retired(region);
+    worker::wake();
+  } else {
+    region.last_used.store(lru_.advance_clock(), std::memory_order_relaxed);
+    lru_.add(region);
+    if (region.transient && retire(region)) ++counts_.evictions;
+    if (region.transient || !excess(reclaimer_.leaving(), nullptr).empty()) reclaim(guard, {});
+    if (setup_.shares_budget && pin_budget::used.load() > setup_.max_pinned_bytes) {
+      worker::wake();
+    }
+  }
+}
+
+void Cache::evict_idle(size_t bytes) {
+  notifier::wait_for_events();
+  std::unique_lock guard(lock_);
+  reclaim(guard, {.evict_bytes = bytes, .retries = SIZE_MAX});
+  reclaimer_.wait_for_batches(guard, kCallbackTimeout);
+}
+
+int Cache::fence() {
+  notifier::wait_for_events();
+  std::unique_lock guard(lock_);
+  // Nothing tells us whether their memory is gone, and their keys must not outlive it.
+  if (unwatched_remote_regions_ != 0) {
+    leases_.scan();
+    lru_.for_each([&](Region& region) {
+      if (region.unwatched && region.is_remote() && !leases_.in_slot(region) && retire(region)) {
+        ++counts_.evictions;
+      }
+    });
+  }
+  {
+    // A hook may be between marking a region and handing it over.
+    notifier::EventLock events;
+    const std::lock_guard wait_for_it(events);
+  }
+  reclaimer_.wait_for_batches(guard, sys::kNever);
+  const int error = reclaim(guard, {.retries = SIZE_MAX, .scan = Scan::kExact});
+  reclaimer_.wait_for_batches(guard, sys::kNever);
+  return error != 0 ? error : reclaimer_.pending_error();
+}
+
+int Cache::retry_deregistrations() {
+  std::unique_lock guard(lock_);
+  if (counts_.failed_deregistrations == 0) return 0;
+  reclaimer_.wait_for_batches(guard, sys::kNever);
+  const int error = reclaim(guard, {.retries = SIZE_MAX});
+  return error != 0 ? error : reclaimer_.pending_error();
+}
+
+int Cache::flush() {
+  {
+    const std::lock_guard guard(lock_);
+    index_.for_each(Range::everything(), [&](Region& region) { retire(region); });
+  }
+  const int error = fence();
+  return error != 0 ? error : keys_.unpark_all();
+}
+
+int Cache::close() {
+  {
+    const std::lock_guard guard(lock_);
+    if (leases_.any()) return -EBUSY;
+  }
+  if (const int error = flush()) return error;
+  worker::remove(*this);
+  abandon();
+  return 0;
+}
+
+void Cache::abandon() {
+  leases_.close();
+  keys_.abandon();
+  arena_.unmap_all();
+}
+
+// Under a finite limit, another process of the same user may be waiting for the locked memory.
+bool Cache::expires(const Region& region) const {
+  return setup_.idle_time != sys::kNever &&
+         (region.is_remote() || (setup_.pins_expire && !region.on_demand));
+}
+
+// A region counts as idle from the first check that finds it unused since the one before.
+void Cache::retire_idle(sys::Nanos now) {
+  lru_.advance_clock();
+  leases_.scan();
+  lru_.for_each([&](Region& region) {
+    if (!expires(region)) return;
+    const uint64_t used =
+        leases_.in_slot(region) ? 0 : region.last_used.load(std::memory_order_relaxed);
+    if (std::exchange(region.last_used_when_checked, used) != used || used == 0) {
+      region.idle_since = now;
+    } else if (now - region.idle_since >= setup_.idle_time && retire(region)) {
+      ++counts_.evictions;
+    }
+  });
+}
+
+sys::Nanos Cache::run() {
+  const sys::Nanos next_unparking = keys_.run();
+  if (setup_.shares_budget) pin_budget::enforce(setup_.max_pinned_bytes);
+  std::unique_lock guard(lock_);
+  const sys::Nanos now = sys::now();
+  if (now >= next_idle_check_) {
+    retire_idle(now);
+    next_idle_check_ = sys::kNever;
+  }
+  reclaim(guard, {.retries = now >= reclaimer_.next_retry() ? SIZE_MAX : 0});
+  reclaimer_.schedule_retry(now);
+
+  if (next_idle_check_ == sys::kNever && expiring_regions_ != 0) {
+    next_idle_check_ = now + setup_.idle_time / 8;
+  }
+  // Without membarrier a release can miss that it was asked for.
+  const bool polls = !has_membarrier() &&
+                     (reclaimer_.has_retired() || !excess(reclaimer_.leaving(), nullptr).empty());
+  return std::min({next_idle_check_, reclaimer_.next_retry(), next_unparking,
+                   polls ? now + 100 * sys::kMillisecond : sys::kNever});
+}
+
+}  // namespace pinwatch::cache

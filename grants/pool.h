@@ -1,0 +1,128 @@
+#pragma once
+
+#include <mutex>
+
+#include "base/lock.h"
+#include "cache/client.h"
+#include "grants/revoked.h"
+#include "notifier/notifier.h"
+
+namespace pinwatch::grants {
+
+// A grant is active, then dirty or spent, and is forgotten once it is fenced. There are two ways to
+// fence. A chain invalidates windows through the caller's queue pair, and keeps them. Closing them
+// needs no queue pair, so it is the way of every call that blocks, and of the janitor.
+//
+// The work is split by stage: issue.cpp, chains.cpp, fence.cpp and owners.cpp.
+//
+// Rules for its lock:
+// 1. No hook takes it. They hand grants over through `unmapped_`.
+// 2. It is held around the backends' callbacks, and comes before a cache's lock.
+// 3. It is not held around an acquire, which may ask this pool to shed, or around `progress`.
+class GrantPool final : public worker::Task, Immovable {
+ public:
+  GrantPool(pinwatch_cache& handle, cache::ClientInterface& cache, const PoolSetup& setup);
+  ~GrantPool() { arena_.unmap_all(); }
+
+  [[nodiscard]] int descriptor() const { return events_.descriptor.get(); }
+  void drop_descriptor() { events_.descriptor = Descriptor(); }
+
+  // issue.cpp
+  int grant(const pinwatch_grant_request& request, pinwatch_granted& granted);
+  int state_of(uint64_t id);
+  int add_owner(uint64_t name, int pid);
+  bool next_event(pinwatch_pool_event& event);
+  pinwatch_pool_counters counters();
+
+  // chains.cpp
+  int begin_fence(ibv_qp* pair, uint64_t id, pinwatch_chain& requests);
+  int completed(const ibv_wc& completion);
+  int refused(const ibv_send_wr& request);
+  int forget(ibv_qp* pair);
+
+  // fence.cpp
+  int revoke(uint64_t id);
+  int peer_invalidated(uint32_t rkey, std::optional<uint32_t> pair_number = {});
+  int end_owner(uint64_t name);
+  int fence(uint64_t id);
+  int close();
+  sys::Nanos run() override;
+  void evict_idle(size_t bytes) override;
+
+ private:
+  using PoolGuard = std::unique_lock<Lock<LockRank::kHandle>>;
+  using Key = Grant::Key;
+
+  // Holds the lock for a call of the C interface. At its end it wakes the janitor if that has
+  // become due sooner.
+  class CallLock : public PoolGuard {
+   public:
+    explicit CallLock(GrantPool& pool);
+    ~CallLock();
+
+   private:
+    GrantPool& pool_;
+  };
+
+  // issue.cpp
+  [[nodiscard]] pinwatch_method method_for(const pinwatch_grant_request& request) const;
+  int try_grant(const pinwatch_grant_request& request, pinwatch_granted& granted);
+  int admit(const pinwatch_grant_request& request);
+  Grant* create_grant(const pinwatch_grant_request& request, pinwatch_lease& lease);
+  void destroy_grant(Grant& grant);
+  void drop_if_unused(Queue& queue);
+  void count_holders(Pin& pin, int active, int revoked);
+  int find_grant(uint64_t id, Grant*& grant) const;
+
+  // chains.cpp
+  Queue* queue_of(ibv_qp* pair) const;
+  [[nodiscard]] bool has_failed(ibv_qp* pair) const;
+  Chain* open_chain(Queue& queue);
+  size_t add_invalidations(Chain& chain, size_t most);
+  int bind(Grant& grant, pinwatch_chain& requests);
+  int link_requests(Chain& chain, pinwatch_chain& requests);
+  int post_on_type_1(Grant& grant) const;
+  [[nodiscard]] Chain* chain_of(uint64_t wr_id) const;
+  void end_chain(Chain& chain, GrantList& invalid);
+  void take_back(Chain& chain, const ibv_send_wr& first_refused);
+  void fail(Queue& queue);
+
+  // fence.cpp
+  void mark_revoked(Grant& grant, pinwatch_end end);
+  void revoke_urgently(Grant& grant, pinwatch_end end);
+  void end(Owner& owner);
+  void collect_unmapped();
+  template <class Accept>
+  int fence_now(Accept accept);
+  int fence_all_now();
+  int fence_one_now(Grant& grant);
+  int invalidate_keys(GrantList& batch);
+  int confirm(GrantList& batch);
+  template <class Attempt>
+  int retry_until_timeout(PoolGuard& guard, Attempt attempt);
+  sys::Nanos next_run();
+
+  pinwatch_cache& handle_;
+  cache::ClientInterface& cache_;
+  const PoolSetup setup_;
+  Grant::Stack unmapped_;
+
+  Lock<LockRank::kHandle> lock_;
+  Arena arena_;
+  pinwatch_pool_counters counts_{};
+  Windows windows_{setup_, cache_.quarantine(), arena_, counts_};
+  RevokedGrants revoked_{setup_, counts_};
+  Owners owners_;
+  EventQueue events_;
+  Pool<Grant> spare_grants_{};
+  Index<Grant, ById> by_id_;
+  Index<Grant, ByKey> by_key_;
+  Table<Pin> pins_;      // by the address of the region
+  Table<Queue> queues_;  // by the address of the queue pair
+  Table<Chain> chains_;
+  uint64_t last_id_ = 0;
+  uint64_t last_chain_ = 0;
+  sys::Nanos scheduled_ = sys::kNever;  // when the worker runs next
+};
+
+}  // namespace pinwatch::grants

@@ -1,0 +1,81 @@
+#include "notifier/mapping_info.h"
+
+#include <sys/mman.h>
+
+#include <cerrno>
+
+#include "base/loader.h"
+#include "base/mappings.h"
+#include "base/page_set.h"
+#include "base/sys.h"
+
+namespace pinwatch::notifier {
+namespace {
+
+bool in_library(Range part) {
+  // The zeroed data of an image can share a mapping with whatever lies above it.
+  const link_map* object = object_at(part.pointer());
+  return object != nullptr && !is_main_program(*object);
+}
+
+}  // namespace
+
+MappingInfo MappingInfo::of(Range pages) {
+  MappingInfo info;
+  MappingReader reader;
+  Mapping mapping;
+  for (Range rest = pages; !rest.empty(); rest = rest.after(mapping.range)) {
+    const int error = reader.find(rest.start, mapping);
+    if (error != 0 && error != -ENOENT) {
+      info.unknown = true;
+      info.all_mapped = sys::call(SYS_msync, pages.start, pages.size(), MS_ASYNC) != -ENOMEM;
+      return info;
+    }
+    if (error != 0 || mapping.range.start > rest.start) return info;
+    // A segment's inode is its id: a small number, maybe 0, that no file should be taken for.
+    const auto file =
+        static_cast<FileId>(mapping.backing == Backing::kSystemV ? ~mapping.inode : mapping.inode);
+    const uint64_t offset = rest.rebased(mapping.range.start, mapping.offset).start;
+    if (rest == pages) {
+      info.first_mapping = mapping.range;
+      info.file = file;
+      info.file_offset = offset;
+    } else if (file != info.file || offset != rest.rebased(pages.start, info.file_offset).start) {
+      info.file = kAnyFile;
+    }
+    const bool file_backed =
+        mapping.backing == Backing::kFile || mapping.backing == Backing::kSystemV;
+    info.device_memory |=
+        mapping.backing == Backing::kDevice || !(mapping.readable || mapping.writable);
+    info.read_only |= !mapping.writable;
+    info.shared |= mapping.shared;
+    info.has_inode |= file_backed || mapping.inode != 0;
+    info.file_backed |= file_backed;
+    if (mapping.device != 0 && object_at(rest.pointer()) == nullptr) {
+      const bool same = info.device == 0 || info.device == mapping.device;
+      info.device = same ? mapping.device : kSeveralDevices;
+    }
+    info.loaded_image |= in_library(rest);
+    info.mappings = info.mappings.hull(mapping.range);
+  }
+  info.all_mapped = true;
+  return info;
+}
+
+Attachment Attachment::at(uintptr_t address) {
+  Attachment found;
+  MappingReader reader;
+  Mapping mapping;
+  int error = 0;
+  for (uintptr_t next = address; (error = reader.find(next, mapping)) == 0;
+       next = mapping.range.end) {
+    if (mapping.backing != Backing::kSystemV || mapping.range.start != address + mapping.offset) {
+      continue;
+    }
+    found.exact &= found.range.empty() || found.range.end == mapping.range.start;
+    found.range = found.range.hull(mapping.range);
+  }
+  return error == -ENOENT ? found : Attachment{{address, PageSet::kLimit}, false};
+}
+
+}  // namespace pinwatch::notifier

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+
+#include "base/export.h"
+#include "base/range.h"
+#include "notifier/change.h"
+#include "notifier/watch.h"
+
+namespace pinwatch::notifier {
+
+// What kind of memory some pages are. A flag is set if it holds for any of them, unless it says
+// all.
+struct MappingInfo {
+  bool all_mapped = false;
+  bool unknown = false;        // /proc cannot be read
+  bool device_memory = false;  // PROT_NONE or a device's. A GPU pointer looks so.
+  bool read_only = false;
+  bool shared = false;
+  bool has_inode = false;
+  bool file_backed = false;   // a file or System V segment: it can change with no kernel event
+  bool loaded_image = false;  // of a library, which dlclose unmaps without calling any hook
+  Range mappings;             // the whole mappings that the pages lie in
+  Range first_mapping;
+  FileId file = kAnyFile;  // set if the pages are one stretch of one file
+  uint64_t file_offset = 0;
+
+  uint64_t device = 0;  // see Mapping::device; the images of loaded objects do not count
+
+  static constexpr uint64_t kSeveralDevices = UINT64_MAX;
+
+  [[nodiscard]] Sharing sharing() const { return {has_inode, shared}; }
+  // The kernel merges such a mapping with a neighbour of the same kind.
+  [[nodiscard]] bool is_anonymous() const {
+    return all_mapped && !unknown && !device_memory && !has_inode && !read_only;
+  }
+
+  // Does not allocate, so a hook may call it.
+  PINWATCH_EXPORT static MappingInfo of(Range pages);
+};
+
+// Covers what shmdt(address) would detach. If the mappings cannot be read, all above the address.
+struct Attachment {
+  Range range;
+  bool exact = true;
+  PINWATCH_EXPORT static Attachment at(uintptr_t address);
+};
+
+}  // namespace pinwatch::notifier

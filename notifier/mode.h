@@ -1,0 +1,55 @@
+// The monitoring mode: which memory this process can watch, and what a hit must do to be safe.
+#pragma once
+
+#include <cstdint>
+
+namespace pinwatch::notifier {
+
+// What is known about the process. start() finds most of these, and the last three can come later.
+enum Fact : uint32_t {
+  kStarted = 1,
+  kCallsReachHooks = 2,   // the loader binds every hooked symbol to us
+  kRebound = 4,           // it does not, and we have written the hooks into the callers' tables
+  kAllocatorIsKnown = 8,  // it is glibc's, or one that unmaps through libc's symbols
+  kGlibcAllocator = 16,
+  kKernelSource = 32,  // an event source for host memory is running
+  kStrict = 64,        // PINWATCH_STRICT is set, or the kernel source is stopping at exit
+  kRawUnmapSeen = 128,
+  kHooksBypassed = 256,  // some code calls glibc directly; see hook_status.h
+};
+
+struct Mode {
+  bool hooks;          // the hooks are trusted to see every call of libc's functions
+  bool kernel;         // the kernel source is running
+  bool rebound;        // objects that are loaded later must be rebound too
+  bool always_probes;  // every hit must ask its event source whether an unmap is in flight
+  bool hooks_suffice;  // memory that the kernel source cannot watch may be cached all the same
+  bool watches_files;  // the hooks see every truncation that this process makes
+  bool follows_free;   // glibc may unmap freed pages unseen, so they need revalidation
+
+  bool operator==(const Mode&) const = default;
+};
+
+constexpr Mode decide_mode(uint32_t facts) {
+  const auto has = [facts](uint32_t any) { return (facts & any) != 0; };
+  const bool hooked = has(kAllocatorIsKnown) && has(kCallsReachHooks | kRebound);
+  const bool always_probes = !hooked || has(kStrict | kRawUnmapSeen | kHooksBypassed);
+  // An object that is loaded after rebinding bypasses the hooks until the next miss. So rebound
+  // hooks count only beside the kernel source.
+  return {.hooks = hooked && !has(kHooksBypassed) && (has(kKernelSource) || !has(kRebound)),
+          .kernel = has(kKernelSource),
+          .rebound = has(kRebound),
+          .always_probes = always_probes,
+          .hooks_suffice = !always_probes && !has(kRebound),
+          .watches_files = has(kCallsReachHooks) && !has(kHooksBypassed),
+          .follows_free = hooked && has(kGlibcAllocator)};
+}
+
+Mode mode();
+
+// Adds a mask of facts, and sends hits to the slow path if the new mode needs that.
+void observe(uint32_t facts);
+// The opposite for kHooksBypassed, which is the only observed fact that can end.
+void end_of_bypass();
+
+}  // namespace pinwatch::notifier

@@ -1,0 +1,33 @@
+// The event sources that are running in this process, as the rest of the notifier uses them.
+#pragma once
+
+#include "notifier/process.h"
+
+namespace pinwatch::notifier::sources {
+
+// Null if none is running.
+inline Source* running(Source::Memory memory) { return process.sources[memory].load(); }
+
+// Starts a source for each kind of memory that has none, with the settings in `process`.
+void start();
+// Returns whether any was running. Watches stay as they are, and their probes fail.
+bool stop();
+void drop_inherited();
+
+// Waits briefly until the source has begun to deliver every change so far. Returns false if that
+// took too long, or if the source no longer runs. The caller must hold no lock that a hook takes.
+bool probe(Source& source);
+
+// Waits only for the Delivery in progress, so that a stream of events cannot starve the caller.
+inline void wait_for_delivery() {
+  const uint32_t seen = process.deliveries.load();
+  if (seen % 2 != 0)
+    sys::poll_until(sys::kNever, [&] { return process.deliveries.load() != seen; });
+}
+
+// A source's thread may have a descriptor table of its own, and then cannot use ours.
+inline bool this_thread_delivers() {
+  return process.delivering_thread.load(std::memory_order_relaxed) == this_thread();
+}
+
+}  // namespace pinwatch::notifier::sources

@@ -1,0 +1,92 @@
+#include "runtime/pin_budget.h"
+
+#include <linux/capability.h>
+#include <sys/resource.h>
+#include <sys/sysinfo.h>
+
+#include <array>
+
+#include "base/descriptor.h"
+#include "base/scoped.h"
+#include "runtime/worker.h"
+
+namespace pinwatch::pin_budget {
+namespace {
+
+[[gnu::constructor]] void load() { used.arm_wipe(); }
+
+size_t memlock() {
+  static_assert(RLIM_INFINITY == SIZE_MAX);
+  rlimit locked{};
+  getrlimit(RLIMIT_MEMLOCK, &locked);
+  return locked.rlim_cur;
+}
+
+// The capability counts only in the first user namespace, whose inode number is fixed.
+bool is_exempt() {
+  constexpr uint64_t kFirstNamespace = 0xeffffffd;
+  __user_cap_header_struct header{.version = _LINUX_CAPABILITY_VERSION_3, .pid = 0};
+  std::array<__user_cap_data_struct, _LINUX_CAPABILITY_U32S_3> sets{};
+  return sys::call(SYS_capget, &header, sets.data()) == 0 &&
+         (sets[0].effective & (1U << CAP_IPC_LOCK)) != 0 &&
+         inode_of(Descriptor::open("/proc/thread-self/ns/user", O_RDONLY).get()) == kFirstNamespace;
+}
+
+}  // namespace
+
+constinit ForkWiped<std::atomic<size_t>> used;
+constinit std::atomic<uint64_t> deregistrations{0};
+
+size_t default_bytes() {
+  struct sysinfo machine {};
+  sysinfo(&machine);
+  return std::min<size_t>(memlock() / 4 * 3, machine.totalram / 4 * machine.mem_unit);
+}
+
+bool memlock_is_finite() { return memlock() != SIZE_MAX; }
+
+size_t enforced_memlock() {
+  const size_t limit = memlock();
+  return limit == SIZE_MAX || is_exempt() ? SIZE_MAX : limit;
+}
+
+bool enforce(size_t budget) {
+  bool retired = false;
+  for (size_t pinned = used.load(); pinned > budget;) {
+    const worker::Task* largest = nullptr;
+    size_t most = 0;
+    worker::for_each_task([&](worker::Task& task) {
+      const size_t bytes = task.idle_bytes_in_budget();
+      if (bytes > most) largest = &task;
+      most = std::max(most, bytes);
+    });
+    worker::for_each_task([&](worker::Task& task) {
+      if (&task == largest) task.retire_idle_bytes(pinned - budget);
+    });
+    if (const size_t before = std::exchange(pinned, used.load()); pinned >= before) break;
+    retired = true;
+  }
+  if (retired) worker::wake();
+  return retired;
+}
+
+Eviction::Eviction(size_t bytes, Reserves reserves)
+    : needed_(bytes),
+      next_(bytes != 0 ? bytes : size_t{256} << 10),
+      reserves_(reserves),
+      seen_(deregistrations.load()) {}
+
+bool Eviction::make_room() {
+  const NoCancellation no_cancellation;
+  const SavedErrno saved;
+  if (++rounds_ > 64 || needed_ > enforced_memlock()) return false;
+  worker::for_each_task([&](worker::Task& task) { task.evict_idle(next_); });
+  if (deregistrations.load() == seen_ && reserves_ == Reserves::kGiveUp) {
+    worker::for_each_task([](worker::Task& task) { task.evict_reserves(); });
+  }
+  next_ = std::min(next_, SIZE_MAX / 2) * 2;
+  const uint64_t now = deregistrations.load();
+  return std::exchange(seen_, now) != now;
+}
+
+}  // namespace pinwatch::pin_budget

@@ -1,0 +1,55 @@
+// RLIMIT_MEMLOCK is one limit for all the registrations and queues of a process. So the caches that
+// have no limit of their own share one budget, and all caches evict when any call hits the limit.
+#pragma once
+
+#include <atomic>
+#include <cerrno>
+
+#include "base/arena.h"
+#include "base/export.h"
+
+namespace pinwatch::pin_budget {
+
+// Leaves part of the limit to the program's queues and its own registrations.
+size_t default_bytes();
+bool memlock_is_finite();
+// Returns the limit that the kernel applies to this process, or SIZE_MAX.
+PINWATCH_EXPORT size_t enforced_memlock();
+
+// The bytes that the caches which share the budget have pinned, or are about to pin.
+extern ForkWiped<std::atomic<size_t>> used;  // a counter that publishes nothing
+
+// Retires idle regions until the caches are within the budget, starting with the cache that has the
+// most idle bytes. Returns whether it retired any.
+bool enforce(size_t budget);
+
+// Counts the deregistrations of all caches, so that an Eviction can tell whether it has made room.
+extern std::atomic<uint64_t> deregistrations;  // a counter that publishes nothing
+
+// Unpins memory for a call that has failed with ENOMEM, twice as much after each further failure.
+class Eviction {
+ public:
+  enum class Reserves : bool { kKeep, kGiveUp };
+
+  // `bytes` is what the call pins, or 0 if that is not known.
+  PINWATCH_EXPORT explicit Eviction(size_t bytes, Reserves reserves = Reserves::kGiveUp);
+
+  // Calls `attempt` until it stops returning -ENOMEM, or no cache has anything left to unpin.
+  template <class Attempt>
+  int retry(Attempt attempt) {
+    int error = attempt();
+    while (error == -ENOMEM && make_room()) error = attempt();
+    return error;
+  }
+
+ private:
+  PINWATCH_EXPORT bool make_room();
+
+  size_t needed_;
+  size_t next_;
+  Reserves reserves_;
+  int rounds_ = 0;
+  uint64_t seen_;
+};
+
+}  // namespace pinwatch::pin_budget

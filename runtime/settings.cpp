@@ -1,0 +1,98 @@
+#include "runtime/settings.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cstdlib>
+#include <string_view>
+
+namespace pinwatch {
+namespace {
+
+std::string_view variable(const char* name) {
+  const char* value = secure_getenv(name);
+  return value != nullptr ? value : "";
+}
+
+bool read_flag(const char* name, bool& flag) {
+  flag = variable(name) == "1";
+  return flag || variable(name).empty() || variable(name) == "0";
+}
+
+bool read_protect(std::string_view text, Settings::Protect& protect) {
+  if (text == "odp") protect = Settings::Protect::kOdp;
+  if (text == "report") protect = Settings::Protect::kReport;
+  return protect != Settings::Protect::kRevoke || text.empty() || text == "revoke";
+}
+
+bool read_adapters(std::string_view text, Settings& settings) {
+  if (text.empty() || text == "all") return true;
+  settings.libfabric = settings.ucx = settings.ummunotify = false;
+  while (!text.empty() && text != "none") {
+    const std::string_view name(text.data(), std::min(text.find(','), text.size()));
+    if (name != "libfabric" && name != "ucx" && name != "ummunotify") return false;
+    settings.libfabric |= name == "libfabric";
+    settings.ucx |= name == "ucx";
+    settings.ummunotify |= name == "ummunotify";
+    text.remove_prefix(std::min(name.size() + 1, text.size()));
+  }
+  return true;
+}
+
+void read_preloads(Settings& settings) {
+  if (!read_protect(variable("PINWATCH_PROTECT"), settings.protect)) {
+    settings.error = "PINWATCH_PROTECT must be revoke, odp or report";
+  }
+  if (!read_flag("PINWATCH_LINGER", settings.linger)) {
+    settings.error = "PINWATCH_LINGER must be 0 or 1";
+  }
+  if (!read_flag("PINWATCH_CHECK_KEYS", settings.check_keys)) {
+    settings.error = "PINWATCH_CHECK_KEYS must be 0 or 1";
+  }
+  if (!read_bytes(variable("PINWATCH_MAX_PINNED"), settings.max_pinned_bytes)) {
+    settings.error =
+        "PINWATCH_MAX_PINNED must be a number of bytes above 0, such as 4096, 64M or 2G";
+  }
+  if (!read_adapters(variable("PINWATCH_ADAPTERS"), settings)) {
+    settings.error = "PINWATCH_ADAPTERS must be all, none, or some of libfabric,ucx,ummunotify";
+  }
+  if (settings.protect != Settings::Protect::kReport) return;
+  settings.libfabric = settings.ucx = settings.ummunotify = false;
+  if (settings.linger) {
+    settings.error = "PINWATCH_LINGER needs a PINWATCH_PROTECT other than report";
+  }
+}
+
+}  // namespace
+
+bool read_bytes(std::string_view text, size_t& bytes) {
+  if (text.empty()) return true;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), bytes);
+  std::string_view unit(end, text.end());
+  constexpr std::string_view kLetters = "KMGTkmgt";
+  const size_t letter = kLetters.find_first_of(unit.substr(0, 1));
+  const size_t shift = letter < kLetters.size() ? 10 * (letter % 4 + 1) : 0;
+  if (shift != 0) unit.remove_prefix(1);
+  if (error != std::errc() || bytes == 0 || bytes > SIZE_MAX >> shift) return false;
+  bytes <<= shift;
+  return unit.empty() || unit == "B" || (shift != 0 && unit == "iB");
+}
+
+Settings Settings::from_environment() {
+  Settings settings;
+  const std::string_view sources = variable("PINWATCH_SOURCES");
+  const bool both = sources.empty() || sources == "both";
+  settings.kernel_by_default = sources.empty();
+  settings.hooks = both || sources == "hooks";
+  settings.kernel = both || sources == "kernel";
+  if (!settings.hooks && !settings.kernel && sources != "none") {
+    settings.error = "PINWATCH_SOURCES must be both, hooks, kernel or none";
+  }
+  if (!read_flag("PINWATCH_STRICT", settings.strict)) {
+    settings.error = "PINWATCH_STRICT must be 0 or 1";
+  }
+  if (!variable("PINWATCH_TRACE").empty()) settings.trace_file = variable("PINWATCH_TRACE").data();
+  read_preloads(settings);
+  return settings;
+}
+
+}  // namespace pinwatch

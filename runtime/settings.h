@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string_view>
+
+#include "base/export.h"
+
+namespace pinwatch {
+
+// What the environment asks for.
+struct Settings {
+  enum class Protect : uint8_t { kRevoke, kOdp, kReport };
+
+  bool hooks = true;
+  bool kernel = true;
+  bool kernel_by_default = true;  // the environment names no source
+  bool strict = false;
+  const char* trace_file = nullptr;
+
+  // For the preload.
+  Protect protect = Protect::kRevoke;
+  bool linger = false;
+  bool check_keys = false;
+  size_t max_pinned_bytes = 0;
+  bool libfabric = true;
+  bool ucx = true;
+  bool ummunotify = true;
+
+  const char* error = nullptr;  // a sentence for the user, if a variable has a bad value
+
+  PINWATCH_EXPORT static Settings from_environment();
+};
+
+// Such as 4096, 64M or 2GiB. Empty text leaves `bytes` as it is.
+bool read_bytes(std::string_view text, size_t& bytes);
+
+}  // namespace pinwatch

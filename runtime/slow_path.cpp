@@ -1,0 +1,3 @@
+#include "runtime/slow_path.h"
+
+constinit pinwatch::ForkWiped<pinwatch::SlowPathFlags> pinwatch::slow_path;

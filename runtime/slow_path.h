@@ -1,0 +1,48 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+
+#include "base/arena.h"
+
+namespace pinwatch {
+
+// The one shared word that every cache hit reads. Its low half holds the reasons why a hit must
+// take the slow path: some flags, and the number of changes in the notifier's backlog. Its high
+// half is an epoch that the cache advances when LRU stamps go out of date. The notifier and the
+// cache share the word so that a hit can check all of this with one comparison.
+class SlowPathFlags {
+ public:
+  enum Flag : uint32_t {
+    kDelivering = 1,  // an event source has events that are not applied to the watches yet
+    kAlwaysProbe = 2,
+    kNoMembarrier = 4,
+    kHooksBypassed = 8,
+  };
+  static constexpr uint64_t kNeverSeen = UINT64_MAX;  // differs from every value of the word
+
+  // The loads pair with the read-modify-writes below. So a thread that finds a flag lowered, or the
+  // backlog empty, also sees the changes that were applied before.
+  [[nodiscard]] uint64_t word() const { return word_.load(std::memory_order_acquire); }
+  [[nodiscard]] bool has(Flag flag) const { return (word_.load() & flag) != 0; }
+  [[nodiscard]] bool has_backlog() const {
+    return static_cast<uint32_t>(word_.load()) >= kOneChange;
+  }
+  static bool all_clear(uint64_t word) { return static_cast<uint32_t>(word) == 0; }
+
+  void next_epoch() { word_.fetch_add(uint64_t{1} << 32); }
+  void raise(Flag flag) { word_.fetch_or(flag); }
+  void lower(Flag flag) { word_.fetch_and(~uint64_t{flag}); }
+  void add_to_backlog() { word_.fetch_add(kOneChange); }
+  void take_from_backlog(uint32_t changes) { word_.fetch_sub(changes * kOneChange); }
+
+ private:
+  static constexpr uint64_t kOneChange = 16;
+
+  std::atomic<uint64_t> word_{0};  // its loads pair with its read-modify-writes
+};
+
+// Hidden, so that code outside libpinwatch.so fails to link rather than getting a copy of its own.
+[[gnu::visibility("hidden")]] extern ForkWiped<SlowPathFlags> slow_path;
+
+}  // namespace pinwatch

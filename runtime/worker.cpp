@@ -1,0 +1,151 @@
+#include "runtime/worker.h"
+
+#include <atomic>
+#include <cstdlib>
+#include <mutex>
+
+#include "base/arena.h"
+#include "base/lock.h"
+#include "base/per_thread.h"
+#include "base/threads.h"
+#include "trace/trace.h"
+
+namespace pinwatch::worker {
+namespace {
+
+// While it rests, wake() needs no system call. So a stream of releases pays for one wake-up.
+constexpr sys::Nanos kRest = sys::kMillisecond;
+
+struct State {
+  WakeUp wake_up;
+  WakeUp urgent;
+  Lock<LockRank::kLeaf> lock;  // never held around a chore
+  Condition left;
+  List<Task, &Task::link> tasks;
+  bool started = false;
+  std::atomic<bool> has_heap{false};
+  std::atomic<bool> exiting{false};
+  std::atomic<bool> running_tasks{false};
+  std::atomic<uint64_t> rounds_begun{0};
+  std::atomic<uint64_t> rounds_ended{0};
+  std::atomic<uintptr_t> thread{0};
+};
+constinit ForkWiped<State> state;
+
+[[gnu::constructor]] void load() { state.arm_wipe(); }
+
+// Backends allocate, and an allocator maps a heap at a thread's first call. Left until the first
+// deregistration, that would land in the hole that the program has just made, and may be about to
+// fill with MAP_FIXED.
+void make_heap() {
+  void* volatile block = std::malloc(1);
+  std::free(block);
+  state.has_heap.store(true);  // pairs with the load in add()
+}
+
+void work() {
+  state.thread.store(this_thread(), std::memory_order_relaxed);
+  make_heap();
+  sys::Nanos due = sys::kNever;
+  while (!background_threads_must_end()) {
+    state.wake_up.wait(due);
+    due = sys::kNever;
+    // These two pair with stop(): it sees us tending, or we see it exiting.
+    state.running_tasks.store(true);
+    ++state.rounds_begun;
+    if (!state.exiting.load()) {
+      for_each_task([&](Task& task) { due = std::min(due, task.run()); });
+    }
+    state.running_tasks.store(false);
+    ++state.rounds_ended;
+    state.urgent.wait(sys::now() + kRest);
+  }
+  state.thread.store(0, std::memory_order_relaxed);
+}
+
+// A thread of its own, because only a tool wakes it, and through shared memory.
+void answer_tools() {
+  trace::Status& status = *trace::own_status();
+  for (uint32_t asked = 0; !state.exiting.load() && !background_threads_must_end();) {
+    sys::call(SYS_futex, &status.asked, FUTEX_WAIT, asked, nullptr);
+    asked = status.asked.load();
+    Totals totals;
+    for_each_task([&](Task& task) { task.add_to(totals); });
+    status.totals.hits.store(totals.hits);
+    status.totals.misses.store(totals.misses);
+    status.totals.regions.store(totals.regions);
+    status.totals.cached_bytes.store(totals.bytes);
+    status.answered.store(asked);
+    sys::sleep_for(20 * sys::kMillisecond);  // however often it is asked
+  }
+}
+
+void wake_answerer() {
+  trace::Status& status = *trace::own_status();
+  ++status.asked;
+  sys::call(SYS_futex, &status.asked, FUTEX_WAKE, 1);
+}
+
+// The destructors that run next may take a backend's state with them. The kernel unpins the rest.
+void stop() {
+  state.exiting.store(true);
+  sys::poll_until(100 * sys::kMillisecond, [] { return !state.running_tasks.load(); });
+}
+
+}  // namespace
+
+bool add(Task& task) {
+  const std::lock_guard guard(state.lock);
+  if (!state.started) {
+    state.started = start_background_thread("pinwatch-tidy", work, wake_now);
+    if (!state.started) return false;
+    // Not for ever: the allocator may want a lock that our caller holds, such as the loader's.
+    sys::poll_until(sys::kSecond, [] { return state.has_heap.load(); });
+    std::atexit(stop);
+    if (trace::own_status() != nullptr) {
+      start_background_thread("pinwatch-status", answer_tools, wake_answerer);
+    }
+  }
+  task.visitors = 0;  // a static one may have had some in the parent
+  state.tasks.append(task);
+  return true;
+}
+
+void remove(Task& task) {
+  const std::lock_guard guard(state.lock);
+  task.leaving = true;
+  state.left.wait(state.lock, [&] { return task.visitors == 0; });
+  state.tasks.remove(task);
+}
+
+void wake() { state.wake_up.signal(); }
+
+void wake_now() {
+  wake();
+  state.urgent.signal();
+}
+
+bool is_this_thread() { return state.thread.load(std::memory_order_relaxed) == this_thread(); }
+
+void wait_for_a_round(sys::Nanos timeout) {
+  const uint64_t begun = state.rounds_begun.load();
+  wake_now();
+  if (!is_this_thread()) {
+    sys::poll_until(timeout, [&] { return state.rounds_ended.load() > begun; });
+  }
+}
+
+void for_each_task(FunctionRef<void(Task&)> visit) {
+  std::unique_lock guard(state.lock);
+  for (Task* task = state.tasks.first(); task != nullptr; task = task->link.next) {
+    if (task->leaving) continue;
+    ++task->visitors;
+    guard.unlock();
+    visit(*task);
+    guard.lock();
+    --task->visitors;
+    state.left.notify_all();
+  }
+}
+
+}  // namespace pinwatch::worker

@@ -1,0 +1,63 @@
+// The worker thread. Hooks and event sources may only mark a registration as invalid, and this
+// thread then deregisters it.
+#pragma once
+
+#include <cstddef>
+
+#include "base/export.h"
+#include "base/function_ref.h"
+#include "base/list.h"
+#include "base/sys.h"
+
+namespace pinwatch::worker {
+
+struct Totals {
+  uint64_t hits = 0, misses = 0, regions = 0, bytes = 0;
+};
+
+// Something that needs the worker thread: a cache, a pool of grants or an adapter.
+class Task {
+ public:
+  // Runs on the worker thread after each wake(). Returns the time at which it wants to run next.
+  virtual sys::Nanos run() = 0;
+
+  // These two run on any thread whose call has failed with ENOMEM. The first unpins this many idle
+  // bytes. The second unpins what is not idle but can be done without.
+  virtual void evict_idle(size_t /*bytes*/) {}
+  virtual void evict_reserves() {}
+
+  // These two enforce the pin budget, on any thread. The second only retires regions, and leaves
+  // their deregistration to run().
+  virtual size_t idle_bytes_in_budget() { return 0; }
+  virtual void retire_idle_bytes(size_t /*bytes*/) {}
+
+  // Adds its counters to what `pinwatch top` shows.
+  virtual void add_to(Totals& /*totals*/) {}
+
+  // Only worker.cpp uses these, under its lock.
+  ListLink<Task> link;
+  unsigned visitors = 0;
+  bool leaving = false;
+
+ protected:
+  ~Task() = default;
+};
+
+// Returns false if the thread cannot be started.
+PINWATCH_EXPORT bool add(Task& task);
+// Waits until no thread is inside one of the task's functions.
+void remove(Task& task);
+
+// Both are safe in a hook and in a signal handler. The worker pauses for 1 ms after each round, and
+// wake_now() also ends that pause.
+PINWATCH_EXPORT void wake();
+PINWATCH_EXPORT void wake_now();
+PINWATCH_EXPORT bool is_this_thread();
+
+// Waits until every task has run once more, or until the timeout.
+void wait_for_a_round(sys::Nanos timeout);
+
+// Calls `visit` on the calling thread, with no lock held.
+void for_each_task(FunctionRef<void(Task&)> visit);
+
+}  // namespace pinwatch::worker

@@ -1,0 +1,64 @@
+// Takes the events of `run`, `attach` or `report`, and makes every output of them.
+#pragma once
+
+#include <optional>
+
+#include "tools/output/output_file.h"
+#include "tools/output/text_report.h"
+#include "tools/output/timeline.h"
+
+namespace pinwatch::tool {
+
+struct Filter {
+  std::vector<std::string> causes;
+  size_t least_bytes = 0;
+  std::optional<uint64_t> address;
+  std::optional<uint32_t> key;
+
+  [[nodiscard]] bool accepts(const Event& event) const;
+};
+
+struct AnalysisOptions {
+  Filter filter;
+  bool quiet = false;  // no line for each event
+  std::optional<int> error_status;
+  std::optional<std::string> json_path;
+  std::optional<std::string> timeline_path;
+  std::optional<std::string> page_path;
+};
+
+class Analysis {
+ public:
+  Analysis(const AnalysisOptions& options, FILE* stream);
+
+  [[nodiscard]] std::vector<std::string> output_paths() const;
+
+  // The events are about to come.
+  void begin();
+  void add(const Event& event);
+  void flush();
+
+  struct Ending {
+    std::optional<uint64_t> registrations;  // if they were counted apart from the events
+    uint64_t lost = 0;
+    bool saw_every_start = true;  // and every end, of the processes
+  };
+  struct Outcome {
+    std::optional<int> status;  // that --error-exitcode calls for
+    bool written = true;
+  };
+  Outcome finish(const Ending& ending);
+
+ private:
+  const AnalysisOptions& options_;
+  TextReport text_;
+  std::optional<OutputFile> json_;
+  std::optional<Timeline> timeline_;
+  std::optional<OutputFile> page_;
+  Processes processes_;
+  Findings findings_;
+  uint64_t events_ = 0;
+  uint64_t registrations_ = 0;
+};
+
+}  // namespace pinwatch::tool

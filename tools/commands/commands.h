@@ -1,0 +1,29 @@
+// Each returns the status to exit with.
+#pragma once
+
+#include <map>
+#include <string>
+#include <vector>
+
+#include "tools/analysis/analysis.h"
+
+namespace pinwatch::tool {
+
+struct RunOptions {
+  bool all_changes = false;
+  std::map<std::string, std::string> settings;  // by the name of their variable
+  std::vector<std::string> command;
+};
+
+struct TopOptions {
+  double interval = 1;
+  unsigned count = 0;  // of tables; 0 is no end
+};
+
+int run(const RunOptions& options, AnalysisOptions analysis_options);
+int attach(int process, bool all_changes, const AnalysisOptions& options);
+int report(const std::vector<std::string>& paths, const AnalysisOptions& options);
+int top(const TopOptions& options);
+int doctor(bool as_json);
+
+}  // namespace pinwatch::tool

@@ -1,0 +1,40 @@
+// Text for people. Names and paths come from the traced program, so none of it is trusted.
+#pragma once
+
+#include <cstdio>
+#include <string>
+#include <string_view>
+
+#include "tools/analysis/event.h"
+
+namespace pinwatch::tool {
+
+inline constexpr size_t kColumns = 100;
+
+// Control characters, those that reorder text and bytes that are not UTF-8 become escapes.
+std::string printable(std::string_view text);
+
+// These three take printable text. The first two put "..." where they cut it.
+std::string keep_start(std::string_view text, size_t columns);
+std::string keep_end(std::string_view text, size_t columns);
+// Each line ends with a newline, and all but the first start with `indent`.
+std::string wrapped(std::string_view text, std::string_view indent);
+
+enum class Colour : uint8_t { kRed = 31, kYellow = 33, kCyan = 36 };
+// As it is, unless the stream is a terminal and NO_COLOR is not set.
+std::string coloured(std::string_view text, Colour colour, FILE* stream);
+
+// Writes "pinwatch: " and a sentence to stderr.
+void say(std::string_view sentence);
+
+// In one piece, because the program writes there too.
+void put(FILE* stream, std::string_view text);
+
+std::string counted(uint64_t count, std::string_view noun);
+std::string format_bytes(uint64_t bytes);
+std::string format_time(int64_t nanoseconds);
+std::string format_range(Range range);
+std::string format_frame(const Frame& frame, size_t columns);
+std::string format_stack(const Stack& stack, size_t most = SIZE_MAX);
+
+}  // namespace pinwatch::tool

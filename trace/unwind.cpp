@@ -1,0 +1,112 @@
+#include "trace/internal.h"
+
+#define UNW_LOCAL_ONLY
+#include <libunwind.h>
+#include <unwind.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/arena.h"
+#include "base/descriptor.h"
+#include "base/loader.h"
+#include "base/per_thread.h"
+#include "base/scoped.h"
+
+namespace pinwatch::trace {
+namespace {
+
+// Never linked: it exports _Unwind_*, and would take over the program's exceptions.
+constexpr const char* kLibrary = "libunwind.so.8";
+constinit auto init_local = PINWATCH_LAZY(kLibrary, unw_init_local);
+constinit auto step = PINWATCH_LAZY(kLibrary, unw_step);
+constinit auto get_register = PINWATCH_LAZY(kLibrary, unw_get_reg);
+#if defined(__x86_64__)
+constinit LazyFunction<int(unw_context_t*)> get_context{kLibrary,
+                                                        PINWATCH_QUOTE(unw_tdep_getcontext)};
+#endif
+
+// libunwind keeps a pipe, and reads, writes and closes those numbers whatever they have become.
+struct Pipe {
+  int descriptor = -1;
+  uint64_t inode = 0;
+};
+constinit std::array<Pipe, 2> pipe_ends;
+constinit int loaded_in = 0;
+constinit ForkWiped<PerThread<bool>> unwinding_threads;
+
+[[gnu::constructor]] void load() { unwinding_threads.arm_wipe(); }
+
+size_t with_libunwind(std::span<uintptr_t> addresses) {
+  unw_context_t context;
+  unw_cursor_t cursor;
+#if defined(__x86_64__)
+  get_context.get()(&context);
+#else
+  unw_getcontext(&context);
+#endif
+  if (init_local.get()(&cursor, &context) != 0) return 0;
+  size_t depth = 0;
+  unw_word_t address = 0;
+  while (depth < addresses.size() && step.get()(&cursor) > 0 &&
+         get_register.get()(&cursor, UNW_REG_IP, &address) == 0) {
+    addresses[depth++] = address;
+  }
+  return depth;
+}
+
+size_t with_compiler_runtime(std::span<uintptr_t> addresses) {
+  std::span<uintptr_t> rest = addresses;
+  _Unwind_Backtrace(
+      [](_Unwind_Context* context, void* argument) {
+        auto& room = *static_cast<std::span<uintptr_t>*>(argument);
+        if (room.empty() || _Unwind_GetIP(context) == 0) return _URC_END_OF_STACK;
+        room.front() = _Unwind_GetIP(context);
+        room = room.subspan(1);
+        return _URC_NO_REASON;
+      },
+      &rest);
+  return addresses.size() - rest.size();
+}
+
+// In a child, a thread that no longer exists may hold libunwind's locks.
+bool libunwind_is_safe() {
+  return loaded_in == sys::process_id() &&
+         std::all_of(pipe_ends.begin(), pipe_ends.end(), [](Pipe end) {
+           return end.inode == 0 || inode_of(end.descriptor) == end.inode;
+         });
+}
+
+}  // namespace
+
+void load_unwinder() {
+  const SavedErrno saved;
+  if (init_local.get() == nullptr || step.get() == nullptr || get_register.get() == nullptr) return;
+#if defined(__x86_64__)
+  if (get_context.get() == nullptr) return;
+#endif
+  // Its first use opens the pipe. With the low numbers taken, that lands out of the program's way.
+  std::array<Descriptor, 128> taken;
+  for (Descriptor& placeholder : taken) {
+    placeholder = Descriptor::open("/", O_PATH);
+    if (placeholder.get() >= out_of_the_way()) break;
+  }
+  {
+    const std::array next{Descriptor::open("/", O_PATH), Descriptor::open("/", O_PATH)};
+    pipe_ends = {Pipe{next[0].get()}, Pipe{next[1].get()}};
+  }
+  std::array<uintptr_t, 1> address{};
+  with_libunwind(address);
+  for (Pipe& end : pipe_ends) end.inode = inode_of(end.descriptor);
+  loaded_in = sys::process_id();
+}
+
+size_t unwind(std::span<uintptr_t> addresses) {
+  const PerThread<bool>::Scope unwinding(unwinding_threads, true);
+  if (!unwinding.has_value() || unwinding.outer()) return 0;  // the unwinder has come into a hook
+  const SavedErrno saved;
+  const NoCancellation no_cancellation;
+  return libunwind_is_safe() ? with_libunwind(addresses) : with_compiler_runtime(addresses);
+}
+
+}  // namespace pinwatch::trace
