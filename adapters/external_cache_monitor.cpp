@@ -21,7 +21,7 @@ class ExternalCacheMonitor::Entry final : public notifier::Watch, public Interva
  public:
   void belong_to(ExternalCacheMonitor& cache_monitor) { set_owner(&cache_monitor); }
 
-  bool in_part = false;  // the sources cannot see every release of it
+  bool in_part = false;  // it can be unmapped without any event
   Entry* next_in_stack = nullptr;
   ListLink<Entry> age_link;
 
@@ -38,11 +38,11 @@ class ExternalCacheMonitor::Entry final : public notifier::Watch, public Interva
 
 // All bytes zero is its initial state.
 struct ExternalCacheMonitor::State {
-  std::atomic<bool> started;
+  std::atomic<bool> started;  // start() pairs with current_state()
   HandoffStack<Entry> unnotified;
   HandoffStack<Entry> notified;
-  std::atomic<uint64_t> changes;           // entries that have become invalid
-  std::atomic<uint64_t> notified_changes;  // those of them that the middleware has dropped
+  std::atomic<uint64_t> changes;           // invalid entries; report() pairs with notify()
+  std::atomic<uint64_t> notified_changes;  // dropped ones; notify() pairs with itself
   PerThread<bool> notifying;
   Lock<LockRank::kExternalCache> lock;
   Arena arena;
@@ -101,7 +101,7 @@ ExternalCacheMonitor::Entry* ExternalCacheMonitor::add(Range bytes, bool even_in
   if (entry == nullptr) return nullptr;
   entry->belong_to(*this);
   const notifier::Armed armed = notifier::arm(*entry, bytes, bytes);
-  // A device's memory the middleware follows by itself.
+  // The middleware follows device memory by itself.
   entry->in_part = armed.error != 0;
   const bool keeps = armed.memory.device_memory ||
                      (armed.error == -EOPNOTSUPP && after_free() == Entry::AfterFree::kKeep);
@@ -122,7 +122,8 @@ ExternalCacheMonitor::Entry* ExternalCacheMonitor::add(Range bytes, bool even_in
 }
 
 // Several caches share the one watch of a range. While a changed one is still here, some of them
-// may have a stale entry, which a new watch would vouch for. So the range goes uncached until then.
+// may have a stale entry, which a new watch would make look valid. So the range goes uncached until
+// then.
 bool ExternalCacheMonitor::subscribe(Range entry) {
   if (start() != 0) return false;
   State& state = *state_.load();
@@ -132,7 +133,7 @@ bool ExternalCacheMonitor::subscribe(Range entry) {
   return known != nullptr ? notifier::may_use(*known, entry, true) : add(entry, false) != nullptr;
 }
 
-// Which part of the entry is wanted is not said, so no doubt is cleared.
+// libfabric does not say which part of the entry it wants, so no page counts as revalidated.
 bool ExternalCacheMonitor::is_valid(Range entry) {
   State* state = current_state();
   if (state == nullptr) return false;
@@ -144,7 +145,7 @@ bool ExternalCacheMonitor::is_valid(Range entry) {
   return true;
 }
 
-// Under the lock. Entries vouch for whole pages: a page stays while an entry's bytes on it do.
+// Under the lock. An entry covers whole pages, since a page stays while any of its bytes do.
 Range ExternalCacheMonitor::first_unwatched(Range bytes) {
   Range first;
   const auto covered_by = [&](Entry& entry) {
@@ -158,8 +159,8 @@ Range ExternalCacheMonitor::first_unwatched(Range bytes) {
   return first;
 }
 
-// The middleware has nothing that we have not watched since before it was registered, and drops it
-// before the watch is forgotten. So a new watch is no reason to drop anything.
+// Every entry of the middleware has been watched since before it was registered, and is dropped
+// before its watch is forgotten. So starting a new watch needs no drop().
 ExternalCacheMonitor::Lookup ExternalCacheMonitor::prepare_lookup(Range bytes) {
   Lookup lookup{.bytes = bytes};
   if (start() == 0) {
@@ -187,7 +188,7 @@ ExternalCacheMonitor::Lookup ExternalCacheMonitor::prepare_lookup(Range bytes) {
 void ExternalCacheMonitor::finish_lookup(const Lookup& lookup) {
   bool watched = lookup.watched;
   if (State* state = current_state(); watched && state->changes.load() != lookup.changes) {
-    // A watch may have ended, and been told of, before the middleware registered.
+    // A watch may have ended, and the middleware been notified, before it registered the range.
     const std::lock_guard guard(state->lock);
     watched = first_unwatched(lookup.bytes).empty();
   }
@@ -211,8 +212,8 @@ void ExternalCacheMonitor::notify() {
     });
     return state->notified_changes.load() >= state->changes.load();
   };
-  // Another thread may have taken an entry and not yet told of it. It may be waiting for a lock
-  // that our caller holds, so the wait has an end.
+  // Another thread may have taken an entry and not yet notified the middleware. It may be waiting
+  // for a lock that our caller holds, so the wait has an end.
   sys::poll_until(notifying.outer() ? 0 : kNotifyTimeout, notify_the_rest);
 }
 

@@ -12,7 +12,8 @@
 
 namespace pinwatch::middleware {
 
-// A global. No hook takes its lock, and the middleware may hold any of its own around a call.
+// Each is a global. No hook takes its lock, and the middleware may hold any of its own around a
+// call.
 class ExternalCacheMonitor : public worker::Task {
  public:
   constexpr explicit ExternalCacheMonitor(trace::Kind kind) : kind_(kind) {}
@@ -24,8 +25,9 @@ class ExternalCacheMonitor : public worker::Task {
   bool subscribe(Range entry);
   bool is_valid(Range entry);
 
-  // For a cache that we see only around a lookup, which includes each of its misses. It has nothing
-  // stale there after the first call, and keeps nothing that could go stale after the second.
+  // For a cache that we see only around a lookup, which includes each of its misses. After
+  // prepare_lookup() it has no stale entry in the range. After finish_lookup() it has no unwatched
+  // one there.
   struct Lookup {
     Range bytes;
     uint64_t changes = 0;
@@ -43,8 +45,7 @@ class ExternalCacheMonitor : public worker::Task {
  protected:
   ~ExternalCacheMonitor() = default;
 
-  // Has the middleware drop its entries there. It runs on the janitor, and wherever notify() is
-  // called.
+  // Has the middleware drop its entries there. It runs wherever notify() is called.
   virtual void drop(Range pages) = 0;
 
   // Under the registry's lock. kKeep also means that the middleware has hooks of its own that see
@@ -61,7 +62,7 @@ class ExternalCacheMonitor : public worker::Task {
   [[nodiscard]] State* current_state() const;
 
   const trace::Kind kind_;
-  std::atomic<State*> state_{nullptr};  // its memory is wiped by fork
+  std::atomic<State*> state_{nullptr};  // wiped by fork; start() pairs with current_state()
 };
 
 }  // namespace pinwatch::middleware

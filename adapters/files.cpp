@@ -11,8 +11,6 @@
 
 #include "adapters/preload.h"
 #include "adapters/ummunotify/device.h"
-#include "adapters/verbs/bypass_warning.h"
-#include "base/export.h"
 #include "base/scoped.h"
 #include "hooks/calls.h"
 #include "hooks/extensions.h"

@@ -1,7 +1,6 @@
 #include "adapters/guard.h"
 
 #include <algorithm>
-#include <cerrno>
 #include <mutex>
 
 #include "adapters/preload.h"
@@ -40,7 +39,7 @@ bool Remainder::contains(Range bytes) const {
 }
 
 bool notifier_runs() {
-  static constinit std::atomic<bool> failed{false};
+  static constinit std::atomic<bool> failed{false};  // relaxed
   if (!failed.load(std::memory_order_relaxed) && notifier::start() == 0) return true;
   failed.store(true, std::memory_order_relaxed);
   return false;

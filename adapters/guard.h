@@ -3,12 +3,11 @@
 #include <array>
 #include <atomic>
 
-#include "base/range.h"
 #include "notifier/watch.h"
 
 namespace pinwatch::preload {
 
-// Bytes that are left of a range. With too many holes it keeps bytes that it should have lost.
+// The bytes of a range that are still mapped. Beyond seven holes, further ones are ignored.
 class Remainder {
  public:
   explicit Remainder(Range whole = {}) : pieces_{whole} {}
@@ -38,7 +37,7 @@ class Guard : public notifier::Watch {
   void check_use(Range bytes) const;
 
  protected:
-  // For a revocable one: all of its memory is gone for certain. Under the rules of changed().
+  // Called when a revocable registration has lost all its memory. The rules of changed() hold.
   virtual void all_gone() {}
 
  private:
@@ -50,7 +49,7 @@ class Guard : public notifier::Watch {
   notifier::Sharing memory_;
   Remainder unreported_;
   Remainder present_;
-  std::atomic<bool> has_lost_{false};
+  std::atomic<bool> has_lost_{false};  // changed() pairs with check_use()
   notifier::Change last_loss_;
   trace::Origin lost_at_{};
   trace::Origin registered_at_{};

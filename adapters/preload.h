@@ -70,4 +70,8 @@ auto until_it_fits(Call call, LacksMemory lacks_memory) {
 // For a system call that is made through libc.
 inline bool failed_with_enomem(long result) { return result < 0 && errno == ENOMEM; }
 
+// For the warning at exit that an RDMA device was opened and its verbs calls bypassed the preload.
+void note_that_verbs_are_seen();
+void note_opened(const char* path);  // after any successful open
+
 }  // namespace pinwatch::preload

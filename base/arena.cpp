@@ -20,7 +20,7 @@ constexpr size_t kLargestChunk = size_t{4} << 20;
 uintptr_t next_hint(size_t bytes) {
   constexpr size_t kDistance = size_t{64} << 30;
   constexpr size_t kWindow = size_t{16} << 30;
-  static constinit std::atomic<size_t> used{0};
+  static constinit std::atomic<size_t> used{0};  // relaxed
   const uintptr_t here = round_down(address_of(&used), kLargestPageSize);
   if (here < 2 * kDistance) return 0;
   return here - kDistance + used.fetch_add(bytes, std::memory_order_relaxed) % kWindow;

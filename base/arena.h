@@ -2,7 +2,6 @@
 #pragma once
 
 #include <array>
-#include <cstddef>
 #include <new>
 #include <utility>
 
@@ -22,6 +21,12 @@ template <class T>
 struct alignas(kLargestPageSize) ForkWiped : T {
   bool arm_wipe() { return wipe_on_fork(this, sizeof(*this)); }
 };
+
+// Defines such a global, and has it wiped by every fork after the library has been loaded.
+#define PINWATCH_FORK_WIPED(Type, name)                                      \
+  constinit ForkWiped<Type> name;                                            \
+  [[gnu::constructor(101)]] static void wipe_##name() { (name).arm_wipe(); } \
+  static_assert(true)
 
 // Not thread-safe: its owner's lock guards it. Memory stays mapped until unmap_all().
 class Arena {

@@ -3,7 +3,6 @@
 #include <fcntl.h>
 
 #include <atomic>
-#include <cstdint>
 #include <utility>
 
 #include "base/sys.h"
@@ -55,8 +54,8 @@ class KeptDescriptor {
   void close_if_ours();
 
  private:
-  std::atomic<int> number_{-1};
-  std::atomic<uint64_t> inode_{0};
+  std::atomic<int> number_{-1};     // keep() pairs with get()
+  std::atomic<uint64_t> inode_{0};  // relaxed
 };
 
 }  // namespace pinwatch

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cstdint>
-
 #include "base/arena.h"
 #include "base/interval_tree.h"
 

@@ -45,7 +45,7 @@ class LazyFunction {
  private:
   const char* library_;
   const char* name_;
-  std::atomic<Function*> function_{nullptr};
+  std::atomic<Function*> function_{nullptr};  // get() pairs with itself
 };
 
 #define PINWATCH_LAZY(library, name) \

@@ -3,7 +3,6 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
 
 #include "base/checks.h"
 #include "base/sys.h"
@@ -51,7 +50,7 @@ class Lock {
     return true;
   }
 
-  std::atomic<uint32_t> state_{kFree};
+  std::atomic<uint32_t> state_{kFree};  // unlock() pairs with try_once() and contend()
 };
 
 // A condition variable. Every call is made with the same Lock held.
@@ -78,14 +77,14 @@ class Condition {
   }
 
  private:
-  std::atomic<uint32_t> changes_{0};
+  std::atomic<uint32_t> changes_{0};  // relaxed
   uint32_t waiters_ = 0;
 };
 
-// Wakes one worker thread. Ringing is safe anywhere, and is a system call only if it sleeps.
+// Wakes one worker thread. signal() is safe anywhere, and makes a system call only if it sleeps.
 class WakeUp {
  public:
-  // Pairs with the last exchange in wait(): the worker sees what was done before the ring.
+  // Pairs with the last exchange in wait(): the worker sees what was done before the signal.
   void signal() {
     if (state_.exchange(kSignalled) == kAsleep) sys::futex_wake(state_);
   }
@@ -100,7 +99,32 @@ class WakeUp {
 
  private:
   enum : uint32_t { kQuiet, kSignalled, kAsleep };
-  std::atomic<uint32_t> state_{kQuiet};
+  std::atomic<uint32_t> state_{kQuiet};  // signal() pairs with wait()
+};
+
+// Keeps fork waiting while a thread is in a state that no child may inherit. That thread counts
+// itself and then reads the number of forks, and a fork does the opposite. All bytes zero is its
+// initial state.
+class ForkDelay {
+ public:
+  // False if a fork has begun, and so will not wait. Call leave() either way.
+  [[nodiscard]] bool enter() {
+    ++inside_;
+    return forks_.load() == 0;
+  }
+  void leave() { --inside_; }
+
+  // There is a timeout, because the thread inside may be this one, interrupted by a signal.
+  void before_fork(sys::Nanos timeout) {
+    ++forks_;
+    sys::poll_until(timeout, [this] { return inside_.load() <= 0; });
+  }
+  void after_fork_in_parent() { --forks_; }
+  void after_fork_in_child() { inside_ = forks_ = 0; }
+
+ private:
+  std::atomic<int> inside_{0};  // enter() pairs with before_fork()
+  std::atomic<int> forks_{0};   // the same
 };
 
 }  // namespace pinwatch

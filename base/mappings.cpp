@@ -6,8 +6,6 @@
 #include <cerrno>
 #include <charconv>
 
-#include "base/sys.h"
-
 namespace pinwatch {
 namespace {
 
@@ -24,7 +22,7 @@ constexpr uint64_t kReadable = 1, kWritable = 2, kShared = 8, kCoveringOrNext = 
 constexpr const char* kPath = "/proc/thread-self/maps";  // /proc/self is empty once main has ended
 
 constinit KeptDescriptor kept;
-constinit std::atomic<bool> no_query{false};
+constinit std::atomic<bool> no_query{false};  // relaxed
 
 Backing classify(std::string_view name, const Mapping& mapping) {
   if (name.starts_with("/SYSV")) return Backing::kSystemV;  // its inode is its id, which can be 0

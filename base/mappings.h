@@ -1,7 +1,6 @@
 #pragma once
 
 #include <array>
-#include <cstdint>
 #include <string_view>
 
 #include "base/descriptor.h"
@@ -58,5 +57,9 @@ class MappingReader {
   std::array<char, 160> line_;  // the rest of a longer line does not matter
   std::array<char, 2048> buffer_;
 };
+
+// Whether the file system with this device number keeps its files in memory alone, as tmpfs does.
+// Any other can drop a page from the page cache while it is pinned, and no source reports that.
+bool keeps_files_in_memory(uint64_t device);
 
 }  // namespace pinwatch

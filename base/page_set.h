@@ -5,7 +5,6 @@
 
 #include "base/arena.h"
 #include "base/bits.h"
-#include "base/range.h"
 
 namespace pinwatch {
 
@@ -19,7 +18,7 @@ class PageSet {
   bool add(Range range, Arena& arena);
   void remove(Range range);
 
-  // With no call and no loop. False is no answer, and comes for any range beyond one word of bits.
+  // A quick test with no call and no loop. False means "unknown", as for any range over 64 pages.
   [[nodiscard, gnu::always_inline]] bool surely_lacks(Range range) const {
     const uintptr_t first = range.start >> kUnitShift;
     const uintptr_t last = (range.end - 1) >> kUnitShift;
@@ -56,6 +55,7 @@ class PageSet {
 
   [[nodiscard]] bool overlaps_many(Range range) const;
 
+  // add() pairs with leaf_of().
   std::array<std::atomic<Branch*>, (kLimit >> kUnitShift) / kPerBranch> branches_{};
 };
 

@@ -5,7 +5,7 @@
 
 #include <array>
 #include <atomic>
-#include <cstdint>
+#include <utility>
 
 #include "base/range.h"
 #include "base/scoped.h"
@@ -91,7 +91,7 @@ class PerThread {
   static constexpr unsigned kBucketBits = 6;
 
   struct alignas(64) Bucket {
-    std::array<std::atomic<uintptr_t>, kWays> threads{};
+    std::array<std::atomic<uintptr_t>, kWays> threads{};  // remove() pairs with add()
     std::array<T, kWays> values{};
   };
 

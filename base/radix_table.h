@@ -2,12 +2,10 @@
 
 #include <array>
 #include <atomic>
-#include <cstdint>
 #include <span>
 
 #include "base/arena.h"
 #include "base/hot_atomics.h"
-#include "base/range.h"
 
 namespace pinwatch {
 

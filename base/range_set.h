@@ -10,21 +10,21 @@ namespace pinwatch {
 // is an empty one. Not thread-safe.
 class RangeSet {
  public:
-  void add(Range range, Arena& arena) {
+  void add(Range range) {
     if (range.empty() || contains(range)) return;
     while (Run* run = runs_.first(range.with_edges())) {
       range = range.hull(run->key);
       erase(*run);
     }
-    insert(range, arena);
+    insert(range);
   }
 
-  void remove(Range range, Arena& arena) {
+  void remove(Range range) {
     while (Run* run = runs_.first(range)) {
       const Range old = run->key;
       erase(*run);
-      insert(old.before(range), arena);
-      insert(old.after(range), arena);
+      insert(old.before(range));
+      insert(old.after(range));
     }
   }
 
@@ -53,8 +53,8 @@ class RangeSet {
  private:
   struct Run : IntervalNode<Run> {};
 
-  void insert(Range range, Arena& arena) {
-    Run* run = range.empty() ? nullptr : spares_.take(arena);
+  void insert(Range range) {
+    Run* run = range.empty() ? nullptr : spares_.take(arena_);
     if (run == nullptr) return;
     run->key = range;
     runs_.insert(*run);
@@ -65,6 +65,7 @@ class RangeSet {
     spares_.give_back(&run);
   }
 
+  Arena arena_;
   IntervalTree<Run> runs_;
   Pool<Run> spares_{};
 };

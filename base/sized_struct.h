@@ -11,7 +11,8 @@ namespace pinwatch {
 // No version of any struct will be this large: such a size was never set.
 inline constexpr size_t kLargestStruct = 4096;
 
-// `oldest` is the size of the struct's first release. Fields that the caller lacks become zero.
+// `oldest` is the size of the struct in its first version. Fields that the caller lacks become
+// zero.
 template <class T>
 int copy_in(const T* theirs, size_t oldest, T& ours) {
   ours = {};

@@ -17,7 +17,7 @@ template <class T>
 class ThreadRecords {
  public:
   struct Record : T {
-    std::atomic<bool> claimed{true};  // false in a record that was inherited through fork
+    std::atomic<bool> claimed{true};  // give_up() pairs with claim(); a fork wipes it to false
     Record* next_in_stack = nullptr;
   };
 
@@ -62,7 +62,7 @@ class ThreadRecords {
 
   static inline constinit pthread_once_t once = PTHREAD_ONCE_INIT;
   static inline constinit pthread_key_t key = 0;
-  static inline constinit std::atomic<bool> has_key{false};  // publishes `key`
+  static inline constinit std::atomic<bool> has_key{false};  // claim() pairs with own(), for `key`
 
   HandoffStack<Record> records_;
 };

@@ -13,7 +13,7 @@ namespace {
 // On the stack of the thread that starts another.
 struct Launch {
   void (*run)();
-  std::atomic<uint32_t> begun{0};
+  std::atomic<uint32_t> begun{0};  // enter() pairs with start_background_thread()
 };
 
 // A thread that can end and start again.
@@ -21,11 +21,11 @@ struct Restartable {
   const char* name = nullptr;
   void (*run)() = nullptr;
   void (*wake)() = nullptr;
-  std::atomic<bool> running{false};
+  std::atomic<bool> running{false};  // enter() pairs with end_background_threads()
 };
 constinit std::array<Restartable, 8> restartable;
-constinit std::atomic<size_t> restartable_count{0};
-constinit std::atomic<bool> must_end{false};
+constinit std::atomic<size_t> restartable_count{0};  // publishes nothing
+constinit std::atomic<bool> must_end{false};         // publishes nothing
 
 std::span<Restartable> restartable_threads() {
   return std::span(restartable).first(std::min(restartable_count.load(), restartable.size()));
@@ -75,7 +75,7 @@ bool start_background_thread(const char* name, void (*run)(), void (*wake)()) {
 
 bool background_threads_must_end() { return must_end.load(); }
 
-// The wait has an end, because a thread may be inside a callback that wants a lock of our caller's.
+// There is a timeout, because a thread may be inside a callback that wants a lock of our caller's.
 bool end_background_threads() {
   must_end.store(true);
   const bool ended = std::ranges::all_of(restartable_threads(), [](Restartable& thread) {

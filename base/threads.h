@@ -18,6 +18,6 @@ void restart_background_threads();
 void forget_background_threads();
 
 // How many of those are running. It is never too high.
-extern std::atomic<int> background_threads;
+extern std::atomic<int> background_threads;  // publishes nothing
 
 }  // namespace pinwatch

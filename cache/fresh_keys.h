@@ -58,7 +58,7 @@ class FreshKeys {
 
   const Setup& setup_;
   const Quarantine quarantine_;
-  std::atomic<sys::Nanos> tries_until_{0};
+  std::atomic<sys::Nanos> tries_until_{0};  // all three are relaxed
   std::atomic<uint64_t> repeats_{0};
   std::atomic<bool> keys_go_by_size_{false};
 
@@ -66,9 +66,8 @@ class FreshKeys {
   Arena arena_;
   Pool<Parked> pool_{};
   List<Parked, &Parked::link> parked_;
-  size_t reserved_ = 0;  // includes the parked
-  std::array<void*, 64>
-      scratch_{};  // by the logarithm of its size; all trials of a size pin the same
+  size_t reserved_ = 0;              // includes the parked
+  std::array<void*, 64> scratch_{};  // the memory for trials, by the logarithm of its size
   size_t unparking_ = 0;
   Condition unparked_;
 };

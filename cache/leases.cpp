@@ -11,16 +11,11 @@ constexpr size_t kUnreadCounter = ThreadSlots::kCounters - 1;
 
 struct State {
   SlotRecords threads;
-  std::array<std::atomic<bool>, kUnreadCounter> counter_taken{};
-  std::atomic<bool> prepared{false};
+  std::array<std::atomic<bool>, kUnreadCounter> counter_taken{};  // close() pairs with Leases()
+  std::atomic<bool> prepared{false};  // prepare_barrier() pairs with itself
 };
-constinit ForkWiped<State> state;
+PINWATCH_FORK_WIPED(State, state);
 constinit ThreadSlots no_slots;
-
-[[gnu::constructor]] void load() {
-  state.arm_wipe();
-  slot_directory.arm_wipe();
-}
 
 // If two threads race here, either result only changes how exactly recency is kept.
 void update_alone(const ThreadSlots* ending) {
@@ -51,7 +46,7 @@ bool claim_own_slots() {
 
 }  // namespace
 
-constinit ForkWiped<SlotDirectory> slot_directory;
+PINWATCH_FORK_WIPED(SlotDirectory, slot_directory);
 
 ThreadSlots& own_slots() {
   const SlotDirectory::Entry& entry = slot_directory.own_entry();
@@ -85,7 +80,7 @@ Slot* find_free_slot() {
   }
   auto& slots = own->slots;
   const size_t used = own->used.load(std::memory_order_relaxed);
-  // Onwards from the last one: leases tend to end in the order in which they began.
+  // Search onwards from the last one, because leases mostly end in the order in which they began.
   size_t& next = own->next;
   for (size_t tried = 0; tried < used; ++tried, next = next + 1 < used ? next + 1 : 0) {
     if (slots[next].is_free()) return &slots[next];
@@ -107,15 +102,16 @@ void prepare_barrier() {
 
 void Leases::barrier_if_needed() {
   if (!std::exchange(needs_barrier_, false)) return;
-  // A thread publishes its record with a full barrier before it first takes a slot.
+  // A thread publishes its record with a full barrier before it first takes a slot. This
+  // fence pairs with that, and with the one in hit_with_checks().
   std::atomic_thread_fence(std::memory_order_seq_cst);
   const SlotRecords::Record* first = first_thread();
   if (first == nullptr || (first == &own_slots() && first->next_in_stack == nullptr)) return;
   if (!has_membarrier() || sys::call(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) == 0) {
     return;
   }
-  // A seccomp filter came later. Hits take a fence from now on, and the stores of those that are
-  // already past the gate leave their processors' buffers in far less time than this.
+  // A seccomp filter came later. Hits take a fence from now on, and the stores of those that have
+  // checked the flags already leave their processors' buffers in far less time than this.
   slow_path.raise(SlowPathFlags::kNoMembarrier);
   sys::poll_until(20 * sys::kMillisecond, [] { return false; });
 }

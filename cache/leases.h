@@ -1,13 +1,12 @@
 // Where a thread records its leases, so that taking and releasing one writes nothing shared.
 //
 // A hit stores the region in a slot and then reads the region's state. A reclaimer marks the region
-// invalid, calls barrier() and then reads the slots. So one of them sees the other, and only the
+// invalid, runs a membarrier and then reads the slots. So one of them sees the other, and only the
 // reclaimer pays for it.
 #pragma once
 
 #include <array>
 #include <atomic>
-#include <cstdint>
 #include <span>
 
 #include "base/hot_atomics.h"
@@ -25,22 +24,21 @@ class Slot {
   // Keeps the region from being reclaimed while the thread checks it.
   void reserve(const pinwatch_region* region) {
     value_.store(address_of(region), std::memory_order_relaxed);
-    std::atomic_signal_fence(std::memory_order_seq_cst);  // pairs with barrier()
+    std::atomic_signal_fence(std::memory_order_seq_cst);  // pairs with barrier_if_needed()
   }
 
   void confirm() { hot::set_top_bit(value_); }
 
   // pinwatch.h has these steps inline, so they and the two words are part of the ABI.
   void release() {
-    value_.store(kFree, std::memory_order_release);  // pairs with the load in look()
-    std::atomic_signal_fence(
-        std::memory_order_seq_cst);  // pairs with barrier() after request_wake_up()
+    value_.store(kFree, std::memory_order_release);       // pairs with the load in look()
+    std::atomic_signal_fence(std::memory_order_seq_cst);  // pairs with barrier_if_needed()
     if (!hot::equals(wake_request_, kNoRequest)) [[unlikely]] {
       wake_worker();
     }
   }
 
-  // The rest of a release that was asked for.
+  // The end of a release for which a wake-up was requested.
   [[gnu::cold]] void wake_worker();
 
   struct Contents {
@@ -52,7 +50,7 @@ class Slot {
     return {pointer_to<pinwatch_region>(value & ~(kFree | hot::kTopBit)), value < hot::kTopBit};
   }
 
-  // Makes the next release wake the janitor. False if that was so already.
+  // Makes the next release wake the worker. Returns false if that was requested already.
   bool request_wake_up() { return wake_request_.exchange(kWakeRequested) != kWakeRequested; }
 
   void prepare() {
@@ -66,8 +64,8 @@ class Slot {
   static constexpr uint64_t kNoRequest = 1;
   static constexpr uint64_t kWakeRequested = 2;
 
-  hot::Word value_{0};
-  hot::Word wake_request_{0};
+  hot::Word value_{0};         // release() pairs with look() and is_free()
+  hot::Word wake_request_{0};  // request_wake_up() pairs with release(), through a membarrier
 };
 
 struct ThreadSlots {
@@ -77,8 +75,8 @@ struct ThreadSlots {
   std::array<Slot, 120> slots;
   std::array<hot::Word, kCounters> hits{};
   size_t next = 0;                 // the slot to try when the first is taken
-  std::atomic<size_t> used{0};     // the slots beyond are not prepared
-  std::atomic<bool> alone{false};  // no other thread takes leases
+  std::atomic<size_t> used{0};     // prepared slots; find_free_slot() pairs with for_each_slot()
+  std::atomic<bool> alone{false};  // relaxed; no other thread takes leases
 
   void thread_ends() const;
 };
@@ -118,7 +116,7 @@ void for_each_slot(Visit visit) {
   }
 }
 
-// Asks for membarrier. Without it, the gate makes each hit take a fence.
+// Asks for membarrier. Without it, a slow-path flag makes each hit take a fence.
 void prepare_barrier();
 inline bool has_membarrier() { return !slow_path.has(SlowPathFlags::kNoMembarrier); }
 

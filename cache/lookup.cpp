@@ -1,4 +1,4 @@
-// Hits that need more than Cache::try_first_slot(), and the indexes that they search.
+// Hits that need more than Cache::try_first_slot(), and the counters.
 #include <cerrno>
 
 #include "base/scoped.h"
@@ -69,7 +69,7 @@ bool Cache::hit_with_checks(const Request& request, pinwatch_lease& lease) {
   Slot* slot = region != nullptr ? find_free_slot() : nullptr;
   if (slot == nullptr) return false;
   slot->reserve(region);
-  std::atomic_thread_fence(std::memory_order_seq_cst);  // pairs with the one in barrier()
+  std::atomic_thread_fence(std::memory_order_seq_cst);  // pairs with barrier_if_needed()
   if (!region->matches(request) || !usable(*region, request.bytes)) {
     slot->release();
     return false;

@@ -1,9 +1,9 @@
 // Builds a region: watch first, pin second, publish last.
 #include <cerrno>
 
+#include "base/mappings.h"
 #include "base/scoped.h"
 #include "cache/cache.h"
-#include "cache/file_systems.h"
 #include "trace/trace.h"
 
 namespace pinwatch::cache {
@@ -115,7 +115,7 @@ int Cache::build_uncached(Region& region, const Request& request) {
   return register_as(PINWATCH_KIND_UNCACHED, region, request, plan, true);
 }
 
-// Writing to read-only memory would register, and fail only at the transfer.
+// With ODP, registering read-only memory for writing would succeed, and the transfer would fail.
 bool Cache::can_page(const notifier::MappingInfo& memory, uint32_t access) const {
   const pinwatch_backend& backend = setup_.backend;
   return setup_.odp != PINWATCH_ODP_OFF && backend.supports_odp != nullptr &&
@@ -176,7 +176,7 @@ int Cache::register_as(pinwatch_kind kind, Region& region, const Request& reques
   return error;
 }
 
-// A region whose pages changed while it was built still has the caller's. It is used once.
+// A region whose pages changed while it was built still pins the caller's, and is used just once.
 void Cache::publish(CacheGuard& guard, Region& region, const Request& request) {
   PINWATCH_ASSERT(!region.has_counted_lease());
   leases_.add_counted(region);

@@ -33,8 +33,8 @@ struct State {
   Arena arena;
   Table<Record> by_index;
   List<Record, &Record::link> by_age;
-  sys::Nanos holds_all_until = 0;  // after there was no memory for a record
-  std::atomic<uintptr_t> private_domains{0};
+  sys::Nanos holds_all_until = 0;             // after there was no memory for a record
+  std::atomic<uintptr_t> private_domains{0};  // publishes nothing
 
   Record* find(uintptr_t domain, uint32_t key) const {
     return by_index.find(key >> 8, [&](const Record& record) { return record.domain == domain; });
@@ -48,9 +48,7 @@ struct State {
     }
   }
 };
-constinit ForkWiped<State> table;
-
-[[gnu::constructor]] void load() { table.arm_wipe(); }
+PINWATCH_FORK_WIPED(State, table);
 
 }  // namespace
 

@@ -2,7 +2,6 @@
 // memory.
 #pragma once
 
-#include <cstdint>
 #include <optional>
 
 #include "base/sys.h"

@@ -30,14 +30,15 @@ struct Request {
 // With the watch's state before it and the keys after it, this is the one cache line that a hit
 // reads.
 struct HitFields {
-  // The gate's word, while that is open and the region needs no new stamp.
-  hot::Word flags_seen{SlowPathFlags::kNeverSeen};
+  // The slow-path word when the region got its LRU stamp, if no flag was raised then.
+  hot::Word flags_seen{SlowPathFlags::kNeverSeen};  // relaxed
   uintptr_t end = 0;
-  std::atomic<uint32_t> optional_rights{0};
+  std::atomic<uint32_t> optional_rights{0};  // relaxed
 };
 
 // One registration. Its memory stays a Region of the same cache until that is closed, so a hit may
-// look at one that has been recycled. Its state says so, and comes before any other member.
+// look at one that has been recycled. Its state shows that, so a hit reads the state before any
+// other member.
 class Region final : public notifier::Watch,
                      public HitFields,
                      public pinwatch_region,
@@ -66,7 +67,7 @@ class Region final : public notifier::Watch,
     return publish(access);
   }
 
-  // Valid, beyond doubt and good for the request, which may be empty, wrap or have unknown rights.
+  // Whether it is valid, needs no revalidation and serves the request, which is not checked yet.
   [[nodiscard, gnu::always_inline]] bool ready_for(uintptr_t start, size_t bytes,
                                                    uint32_t asked) const {
     return usable_with(asked | optional_rights.load(std::memory_order_relaxed)) &&
@@ -94,16 +95,16 @@ class Region final : public notifier::Watch,
             .kind = on_demand ? trace::Kind::kOdp : trace::Kind::kPinned};
   }
 
-  std::atomic<uint64_t> last_used{0};  // on the cache's clock
+  std::atomic<uint64_t> last_used{0};  // relaxed; on the cache's clock
   // Leases that have no slot. It changes under the cache's lock, and only the trace reads it
   // without.
-  std::atomic<size_t> counted_leases{0};
+  std::atomic<size_t> counted_leases{0};  // relaxed
   Region* next_in_stack = nullptr;
 
   // The rest is under the cache's lock.
   Stage stage = Stage::kPrivate;
   bool on_demand = false;
-  bool unwatched = false;     // on demand, and no source would see it go
+  bool unwatched = false;     // on demand, and no source would see it unmapped
   bool covers = false;        // on demand, and meant to outlive its memory
   bool transient = false;     // it goes with its leases, and so counts against no limit
   bool in_budget = false;     // its bytes are in pin_budget::used

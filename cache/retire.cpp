@@ -64,7 +64,7 @@ Amount Cache::excess(Amount gone, const Region* incoming) const {
           beyond(staying.bytes, setup_.max_pinned_bytes)};
 }
 
-// Least recently used first. Returns whether it retired any.
+// Retires the least recently used regions. Returns whether it retired any.
 bool Cache::evict(Amount amount, Scan scan) {
   if (amount.empty()) return false;
   leases_.scan(scan);
@@ -87,7 +87,7 @@ int Cache::reclaim(CacheGuard& guard, const Reclaim& how) {
   Batch batch;
   reclaimer_.take_failed(batch, how.retries);
   if (how.evict_bytes != 0) evict({1, how.evict_bytes});
-  // A lease may end just before it is asked, so asking calls for a barrier and another pass.
+  // A lease may end just before its wake-up is requested, so that needs a barrier and another pass.
   for (int pass = 0; pass == 0 || (leases_.needs_barrier() && pass < 3); ++pass) {
     take_unleased(batch, how.scan);
     if (excess(reclaimer_.leaving(), how.incoming).empty()) continue;
@@ -129,7 +129,7 @@ void Cache::forget_registration(Region& region) {
   if (!region.transient) kept_.remove(region);
 }
 
-// Another cache's callbacks run on the janitor: our caller may hold a lock that they take.
+// The worker deregisters other caches' regions, since our caller may hold their backends' locks.
 void Cache::make_room(Region& incoming) {
   std::unique_lock guard(lock_);
   const Region* const staying = incoming.transient ? nullptr : &incoming;
@@ -200,7 +200,7 @@ int Cache::fence() {
     });
   }
   {
-    // A hook may be between marking a region and handing it over.
+    // A hook may be between marking a region and pushing it on the stack.
     notifier::EventLock events;
     const std::lock_guard wait_for_it(events);
   }
@@ -281,7 +281,7 @@ sys::Nanos Cache::run() {
   if (next_idle_check_ == sys::kNever && expiring_regions_ != 0) {
     next_idle_check_ = now + setup_.idle_time / 8;
   }
-  // Without membarrier a release can miss that it was asked for.
+  // Without membarrier a release can miss a request to wake the worker.
   const bool polls = !has_membarrier() &&
                      (reclaimer_.has_retired() || !excess(reclaimer_.leaving(), nullptr).empty());
   return std::min({next_idle_check_, reclaimer_.next_retry(), next_unparking,

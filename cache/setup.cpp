@@ -2,7 +2,6 @@
 
 #include <bit>
 
-#include "base/range.h"
 #include "base/sized_struct.h"
 #include "runtime/pin_budget.h"
 

@@ -3,7 +3,6 @@
 #include <pinwatch/pinwatch.h>
 
 #include <cstddef>
-#include <cstdint>
 
 #include "base/sys.h"
 

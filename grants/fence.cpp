@@ -1,4 +1,4 @@
-// Revoking, the fence that needs no queue pair, and when each kind of fence is due.
+// Revoking, the fence that needs no queue pair.
 #include <cerrno>
 
 #include "grants/pool.h"
@@ -71,7 +71,8 @@ int GrantPool::invalidate_keys(GrantList& batch) {
       grant.key_state = Key::kInvalid;
     }
   });
-  // A release has no result. The cache keeps what it failed to deregister, and tries it again here.
+  // pinwatch_release returns no error. The cache keeps what it failed to deregister, and tries it
+  // again here.
   if (const int failure = deregistered ? cache_.retry_deregistrations() : 0) {
     error = failure;
     batch.for_each([&](Grant& grant) {
@@ -174,7 +175,7 @@ int GrantPool::peer_invalidated(uint32_t rkey, std::optional<uint32_t> pair_numb
   if (grant->method != PINWATCH_METHOD_WINDOW_2 || grant->key_state == Key::kUnknown) return 0;
   // A posted invalidation still names the window, so that is not free for another grant yet.
   if (grant->key_state == Key::kLive) grant->key_state = Key::kInvalid;
-  // With a sync to pay for, it waits for company.
+  // If each fence costs a sync, this grant waits to share one with others.
   if (grant->key_state == Key::kInvalid && setup_.backend.sync == nullptr) fence_one_now(*grant);
   return 0;
 }

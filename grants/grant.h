@@ -73,7 +73,7 @@ class Grant final : public notifier::Watch,
   // The grant pushes itself there, once, when its memory goes.
   void watch(Stack& unmapped);
 
-  std::atomic<bool> in_stack{false};  // hooks write it
+  std::atomic<bool> in_stack{false};  // changed() pairs with destroy_grant()
   Grant* next_in_stack = nullptr;
 
   ListLink<Grant> revoked_link;  // among the dirty or the spent

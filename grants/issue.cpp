@@ -168,7 +168,7 @@ Grant* GrantPool::create_grant(const pinwatch_grant_request& request, pinwatch_l
   return &grant;
 }
 
-// Its key does not work, or was never handed out. It is in no stage.
+// Its key does not work, or was never given out. It is in no GrantList.
 void GrantPool::destroy_grant(Grant& grant) {
   notifier::disarm(grant);
   if (grant.in_stack.load()) collect_unmapped();

@@ -11,14 +11,14 @@ namespace pinwatch::grants {
 
 // A grant is active, then dirty or spent, and is forgotten once it is fenced. There are two ways to
 // fence. A chain invalidates windows through the caller's queue pair, and keeps them. Closing them
-// needs no queue pair, so it is the way of every call that blocks, and of the janitor.
+// needs no queue pair, so blocking calls and the worker do that.
 //
-// The work is split by stage: issue.cpp, chains.cpp, fence.cpp and owners.cpp.
+// The work is split by stage: issue.cpp, chains.cpp and fence.cpp.
 //
 // Rules for its lock:
-// 1. No hook takes it. They hand grants over through `unmapped_`.
+// 1. No hook takes it. Hooks pass grants on through `unmapped_`.
 // 2. It is held around the backends' callbacks, and comes before a cache's lock.
-// 3. It is not held around an acquire, which may ask this pool to shed, or around `progress`.
+// 3. It is not held around an acquire, which may ask this pool to evict, or around `progress`.
 class GrantPool final : public worker::Task, Immovable {
  public:
   GrantPool(pinwatch_cache& handle, cache::ClientInterface& cache, const PoolSetup& setup);
@@ -53,8 +53,8 @@ class GrantPool final : public worker::Task, Immovable {
   using PoolGuard = std::unique_lock<Lock<LockRank::kHandle>>;
   using Key = Grant::Key;
 
-  // Holds the lock for a call of the C interface. At its end it wakes the janitor if that has
-  // become due sooner.
+  // Holds the lock for a call of the C interface. At its end it wakes the worker if work is now due
+  // sooner.
   class CallLock : public PoolGuard {
    public:
     explicit CallLock(GrantPool& pool);

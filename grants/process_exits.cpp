@@ -19,12 +19,10 @@ struct State {
   Lock<LockRank::kStartUp> starting;
   bool started = false;
   int poller = 0;
-  int interrupter = 0;  // an eventfd, made when it is first needed
-  std::atomic<uint64_t> count{0};
+  int interrupter = 0;             // an eventfd, made when it is first needed
+  std::atomic<uint64_t> count{0};  // wait_for_exits() pairs with count()
 };
-constinit ForkWiped<State> state;
-
-[[gnu::constructor]] void load() { state.arm_wipe(); }
+PINWATCH_FORK_WIPED(State, state);
 
 void wait_for_exits() {
   while (!background_threads_must_end()) {

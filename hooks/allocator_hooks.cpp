@@ -4,8 +4,6 @@
 
 #include <cstdlib>
 
-#include "base/export.h"
-#include "base/range.h"
 #include "hooks/calls.h"
 #include "hooks/symbols.h"
 #include "notifier/hooked_call.h"

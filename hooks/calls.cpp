@@ -4,15 +4,12 @@
 #include <linux/ioctl.h>
 #include <linux/userfaultfd.h>
 #include <sched.h>
-#include <sys/mman.h>
 #include <sys/shm.h>
 #include <sys/stat.h>
 
-#include <cerrno>
 #include <optional>
 
 #include "base/descriptor.h"
-#include "notifier/hooked_call.h"
 #include "notifier/mapping_info.h"
 #include "notifier/single_thread.h"
 
@@ -25,32 +22,16 @@ using notifier::HookedCall;
 bool keeps_pages(int advice) {
   constexpr int kCollapse = 25;
   constexpr int kGuardRemove = 103;
-  switch (advice) {
-    case MADV_NORMAL:
-    case MADV_RANDOM:
-    case MADV_SEQUENTIAL:
-    case MADV_WILLNEED:
-    case MADV_DONTFORK:
-    case MADV_DOFORK:
-    case MADV_DONTDUMP:
-    case MADV_DODUMP:
-    case MADV_WIPEONFORK:
-    case MADV_KEEPONFORK:
-    case MADV_POPULATE_READ:
-    case MADV_POPULATE_WRITE:
-    case kGuardRemove:
-    // These let the kernel move or reclaim pages, which it does not do to pinned ones.
-    case MADV_MERGEABLE:
-    case MADV_UNMERGEABLE:
-    case MADV_HUGEPAGE:
-    case MADV_NOHUGEPAGE:
-    case MADV_COLD:
-    case MADV_PAGEOUT:
-    case kCollapse:
-      return true;
-    default:
-      return false;
-  }
+  constexpr std::array kOnlyFlags{
+      MADV_NORMAL,        MADV_RANDOM,         MADV_SEQUENTIAL, MADV_WILLNEED,   MADV_DONTFORK,
+      MADV_DOFORK,        MADV_DONTDUMP,       MADV_DODUMP,     MADV_WIPEONFORK, MADV_KEEPONFORK,
+      MADV_POPULATE_READ, MADV_POPULATE_WRITE, kGuardRemove};
+  // These let the kernel move or reclaim pages, which it does not do to pinned ones.
+  constexpr std::array kSparePinnedPages{MADV_MERGEABLE,  MADV_UNMERGEABLE, MADV_HUGEPAGE,
+                                         MADV_NOHUGEPAGE, MADV_COLD,        MADV_PAGEOUT,
+                                         kCollapse};
+  return std::ranges::count(kOnlyFlags, advice) + std::ranges::count(kSparePinnedPages, advice) !=
+         0;
 }
 
 bool drops_pages_at_once(int advice) {
@@ -131,7 +112,7 @@ long on_mmap(uintptr_t address, size_t length, int protection, int flags, Call c
   hooked.expect(pages, PINWATCH_REPLACED);
   const long result = call();
   if (result != kFailed) hooked.confirm(pages, PINWATCH_REPLACED);
-  // While the call is still announced, so that the janitor cannot unregister the old mapping on one
+  // The unmap is still in flight here, so the worker cannot unregister the old mapping on one
   // side of the new pages and leave it registered on the other.
   after_mmap(result, length, protection, flags);
   return result;

@@ -7,11 +7,8 @@
 #include <sys/uio.h>
 
 #include <cerrno>
-#include <cstddef>
-#include <cstdint>
 
 #include "base/function_ref.h"
-#include "base/sys.h"
 #include "hooks/symbols.h"
 #include "notifier/hooked_call.h"
 

@@ -1,14 +1,14 @@
 // The hooks on the dynamic loader.
 //
-// A language runtime that asks dlsym for glibc's own munmap would pass the hooks by, so it is given
+// A language runtime that asks dlsym for glibc's own munmap would bypass the hooks, so it is given
 // the hook. So are objects that are opened with RTLD_DEEPBIND, by rebinding. Where neither can be
 // done, as after dlmopen, the notifier stops trusting the hooks.
 //
-// UCX, libfabric and Open MPI are the exception. They see releases by writing a jump over the
-// function that dlsym gives them. If that is our hook, glibc's own calls pass them by, and their
+// UCX, libfabric and Open MPI are the exception. They see unmaps by writing a jump over the
+// function that dlsym gives them. If that is our hook, glibc's own calls bypass them, and their
 // caches go stale. So they are given glibc's function, which our hook calls in turn.
 //
-// A lookup in libibverbs passes by every interposer. The preload may put its own in place of what
+// A lookup in libibverbs bypasses every interposer. The preload may put its own in place of what
 // that finds. But a program that asks whether it has libibverbs must not find an interposer alone.
 //
 // RTLD_NEXT and the search path of dlopen depend on the return address, so the hooks must end in a
@@ -17,7 +17,6 @@
 
 #include <array>
 
-#include "base/export.h"
 #include "base/loader.h"
 #include "hooks/loaded_object.h"
 #include "hooks/search_order.h"
@@ -33,7 +32,7 @@ using VersionedLookup = void*(void*, const char*, const char*) noexcept;
 
 constexpr auto kPatched = std::to_array<std::string_view>(
     {"mmap", "munmap", "mremap", "madvise", "brk", "sbrk", "shmat", "shmdt"});
-// No page is lost unseen if a call of these passes its hook by.
+// No page is lost unseen if a call of these bypasses its hook.
 constexpr auto kHarmless = std::to_array<std::string_view>(
     {"mprotect", "ioctl", "unshare", "setns", "capset", "mlock", "munlock", "dlsym", "dlvsym"});
 constexpr std::array kAdaptedPrefixes{"ibv_", "fi_", "ucs_", "io_uring_"};
@@ -74,7 +73,7 @@ bool is_patcher(const void* caller) {
   return found;
 }
 
-// Every thread would store the same in `known`.
+// Relaxed accesses suffice, because every thread would store the same value.
 template <class Function, size_t Index>
 Function* successor() {
   static void* known = nullptr;
@@ -150,7 +149,7 @@ void* look_for_versioned_hook(void* /*handle*/, const char* name, const char* ve
 enum class Answer : uint8_t { kLoaders, kStandIn, kHook };
 
 // What a search finds depends on its caller, so it cannot be made from here and then looked at. One
-// for a version passes the hooks by, because they have none.
+// for a version bypasses the hooks, because they have none.
 Answer answer_to_search(void* handle, std::string_view name, const link_map* caller,
                         bool versioned) {
   if (handle == RTLD_DEFAULT) {

@@ -1,15 +1,13 @@
-#include "hooks/loader_lock.h"
-
-#include "base/fork_delay.h"
-#include "base/sys.h"
-#include "base/threads.h"
 #include "hooks/loaded_object.h"
+
+#include "base/lock.h"
+#include "base/threads.h"
 
 namespace pinwatch::hooks {
 namespace {
 
 constinit ForkDelay visits;
-constinit std::atomic<int> lock_works_in{0};  // a process id
+constinit std::atomic<int> lock_works_in{0};  // a process id; publishes nothing
 
 [[gnu::constructor]] void load() {
   lock_works_in.store(sys::process_id());

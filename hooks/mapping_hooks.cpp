@@ -11,8 +11,6 @@
 #include <cerrno>
 #include <cstdarg>
 
-#include "base/export.h"
-#include "base/range.h"
 #include "hooks/calls.h"
 #include "hooks/symbols.h"
 

@@ -6,9 +6,7 @@
 
 #include "base/loader.h"
 #include "base/mappings.h"
-#include "base/sys.h"
 #include "hooks/loaded_object.h"
-#include "hooks/loader_lock.h"
 #include "hooks/search_order.h"
 #include "hooks/symbols.h"
 
@@ -18,7 +16,7 @@ namespace {
 using Slot = LoadedObject::Slot;
 
 struct Target {
-  void* original = nullptr;  // what a caller that passes the hooks by has
+  void* original = nullptr;  // what a caller that bypasses the hooks has
   void* hook = nullptr;      // null if the symbol is left alone
   bool has_rival = false;    // a later object defines it too
 };
@@ -27,7 +25,7 @@ struct Target {
 constinit std::array<Target, kHookedNames.size()> targets;
 constinit unsigned long long loads_seen = 0;
 
-constinit std::atomic<bool> missed_a_caller{false};
+constinit std::atomic<bool> missed_a_caller{false};  // publishes nothing
 
 // The objects up to libc were loaded with the program, and are searched in this order.
 bool find_targets(bool with_allocator) {
@@ -58,7 +56,7 @@ bool find_targets(bool with_allocator) {
   return true;
 }
 
-// At least: it is glibc, or is searched before it.
+// True for glibc and the objects that are searched before it, which is enough here.
 bool was_loaded_with_program(const void* address) {
   const link_map* object = object_at(address);
   return object != nullptr && !search_order::precedes(search_order::glibc(), *object);
@@ -115,7 +113,7 @@ bool may_have_kept_a_pointer(const Slot& slot) {
   return slot.kind != Slot::Kind::kCall || slot.name == "dlsym" || slot.name == "dlvsym";
 }
 
-// Returns whether calls through the slot now reach a hook, as far as we answer for them.
+// Returns whether calls through the slot now reach a hook, where they need to.
 bool rebind(const LoadedObject& object, const Slot& slot, Objects which, Mapping& mapping) {
   const auto* symbol = std::find(kHookedNames.begin(), kHookedNames.end(), slot.name);
   if (symbol == kHookedNames.end()) return true;
@@ -197,7 +195,8 @@ notifier::Rebound rebind_deep_objects() {
   while_objects([](const dl_phdr_info& info) {
     if (info.dlpi_adds == loads_seen) return false;
     find_targets_of_deep_objects();
-    // An object that is not ready belongs to another thread's dlopen, which answers for it.
+    // An object that is not ready belongs to another thread's dlopen, and that thread will rebind
+    // it.
     if (rebind_all(Objects::kMaybeDeep)) loads_seen = info.dlpi_adds;
     return false;
   });

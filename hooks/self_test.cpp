@@ -3,7 +3,6 @@
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/shm.h>
-#include <sys/syscall.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -18,13 +17,13 @@
 namespace pinwatch::hooks {
 namespace {
 
-// What the program gets.
+// The definition that the program's calls reach.
 template <class Function = void>
 Function* in_effect(std::string_view name) {
   return reinterpret_cast<Function*>(search_order::first_definition(name));
 }
 
-// Calls that the kernel refuses, or that change nothing, but that a hook announces all the same.
+// Calls that the kernel refuses, or that change nothing, but that make a HookedCall all the same.
 struct Trial {
   Symbol symbol;
   long first, second, third, fourth;
@@ -79,7 +78,7 @@ bool hooks_glibc_allocator() {
          });
 }
 
-// jemalloc, mimalloc and tcmalloc release pages through libc's symbols. Others, such as those of
+// jemalloc, mimalloc and tcmalloc unmap pages through libc's symbols. Others, such as those of
 // the sanitizers, make raw system calls.
 bool allocator_calls_symbols() {
   const link_map* allocator = object_at(in_effect("posix_memalign"));

@@ -3,11 +3,8 @@
 
 #include <unistd.h>
 
-#include <cerrno>
 #include <cstdarg>
 
-#include "base/export.h"
-#include "base/range.h"
 #include "hooks/symbols.h"
 
 namespace pinwatch::hooks {

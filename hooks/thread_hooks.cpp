@@ -1,7 +1,6 @@
 // The libc functions that start threads, and those that our own threads could be in the way of.
 #include <sched.h>
 
-#include "base/export.h"
 #include "hooks/calls.h"
 #include "notifier/thread_stacks.h"
 

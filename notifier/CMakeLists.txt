@@ -1,5 +1,5 @@
 add_library(pinwatch_notifier OBJECT
-  api.cpp bypass.cpp hooked_call.cpp in_flight_unmaps.cpp mapping_info.cpp notifier.cpp registry.cpp
+  api.cpp bypass.cpp hooked_call.cpp mapping_info.cpp notifier.cpp registry.cpp
   running_sources.cpp single_thread.cpp start.cpp thread_stacks.cpp whole_mappings.cpp)
 target_sources(pinwatch_notifier PRIVATE sources/userfaultfd.cpp)
 # Its start routine runs before a sanitizer's.

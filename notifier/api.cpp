@@ -52,7 +52,7 @@ using namespace pinwatch::notifier;  // NOLINT(google-build-using-namespace)
 struct pinwatch_notifier {
   const uint32_t fork_generation = notifier::fork_generation();
   Descriptor event_fd{sys::status(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK)};
-  std::atomic<uint64_t> generation{1};
+  std::atomic<uint64_t> generation{1};  // changed() pairs with pinwatch_generation()
 
   // Held around allocations, so no hook takes it. It comes before the registry's lock.
   Lock<LockRank::kHandle> lock;
@@ -76,16 +76,14 @@ struct pinwatch_notifier {
 namespace pinwatch::notifier {
 namespace {
 
-// The reader cannot reach the notifiers' descriptors, so this thread rings them for it.
+// A source's thread cannot use the notifiers' descriptors, so this thread writes to them for it.
 struct Signaller {
   WakeUp wake_up;
   Lock<LockRank::kStartUp> starting;
   bool started = false;
   List<pinwatch_notifier, &pinwatch_notifier::link> notifiers;  // under the registry's lock
 };
-constinit ForkWiped<Signaller> signaller;
-
-[[gnu::constructor]] void load() { signaller.arm_wipe(); }
+PINWATCH_FORK_WIPED(Signaller, signaller);
 
 void signal_notifiers() {
   while (!background_threads_must_end()) {

@@ -8,11 +8,11 @@
 
 namespace pinwatch::notifier {
 
-// Changes left for the holder of the registry's lock by threads that may not wait for it. The gate
-// counts them, and so keeps every hit off its fast path until they are applied.
+// Changes left for the holder of the registry's lock by threads that may not wait for it. The
+// slow-path word counts them, and so keeps every hit off its fast path until they are applied.
 class Backlog {
  public:
-  // Never waits and never fails: a change that does not fit stands for every page.
+  // It never waits and never fails. If a change does not fit, every watch is invalidated.
   void push(const Change& change) {
     slow_path.add_to_backlog();
     if (!store(change)) overflowed_.fetch_add(1);
@@ -27,7 +27,7 @@ class Backlog {
     if (!pending() || !pending_.exchange(false)) return;
     uint32_t applied = overflowed_.exchange(0);
     if (applied != 0) apply(Change::everything());
-    // Hooks first: a kernel event that overtook its hook would look like a raw release.
+    // Hooks first: a kernel event that overtook its hook would look like a raw unmap.
     for (const bool with_kernel : {false, true}) {
       for (Entry& entry : entries_) {
         if (entry.state.load() != kFull) continue;
@@ -44,7 +44,7 @@ class Backlog {
   enum State : uint32_t { kFree, kFilling, kFull };
 
   struct Entry {
-    std::atomic<uint32_t> state;  // hands `change` from one side to the other
+    std::atomic<uint32_t> state;  // store() pairs with drain() in both directions, for `change`
     Change change;
   };
 
@@ -64,8 +64,8 @@ class Backlog {
   }
 
   std::array<Entry, 256> entries_{};
-  std::atomic<uint32_t> overflowed_{0};
-  std::atomic<bool> pending_{false};
+  std::atomic<uint32_t> overflowed_{0};  // push() pairs with drain()
+  std::atomic<bool> pending_{false};     // push() pairs with pending()
 };
 
 }  // namespace pinwatch::notifier

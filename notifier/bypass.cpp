@@ -3,32 +3,31 @@
 #include <mutex>
 
 #include "base/scoped.h"
-#include "notifier/hook_callbacks.h"
+#include "notifier/notifier.h"
 #include "notifier/process.h"
 
 namespace pinwatch::notifier {
 namespace {
 
 // A child inherits these two, as it does the code that they stand for.
+// note_bypass() pairs with follow_deep_objects().
 constinit std::atomic<bool> bypassed_for_good{false};
-constinit std::atomic<bool> deep_objects{false};
+constinit std::atomic<bool> deep_objects{false};  // note_deep_load() pairs with has_deep_objects()
 
 struct State {
-  std::atomic<RebindDeepObjects*> rebind{nullptr};
+  std::atomic<RebindDeepObjects*> rebind{nullptr};  // follow_deep_objects() pairs with its users
   PerThread<bool> loading;
   Lock<LockRank::kBypass>
       lock;  // comes before the registry's; no hook that a signal handler may call takes it
   size_t bypasses = 0;
 };
-constinit ForkWiped<State> state;
-
-[[gnu::constructor(102)]] void load() { state.arm_wipe(); }
+PINWATCH_FORK_WIPED(State, state);
 
 void begin_bypass() {
   {
     const std::lock_guard guard(state.lock);
     if (state.bypasses++ != 0) return;
-    // The flag comes first. A miss lists its watch and then reads it, so one sees the other.
+    // This comes first. A miss inserts its watch and then reads the mode, so one sees the other.
     observe(kHooksBypassed);
     process.registry.post({.range = Range::everything(),
                            .cause = PINWATCH_REQUESTED,

@@ -2,9 +2,6 @@
 
 #include <pinwatch/pinwatch.h>
 
-#include <cstdint>
-
-#include "base/range.h"
 #include "trace/format.h"
 
 namespace pinwatch::notifier {
@@ -16,16 +13,16 @@ inline constexpr FileId kAnyFile = 0;
 // One item of the event stream.
 struct Change {
   enum class Stage : uint8_t {
-    kOnly,       // nothing else will tell of it
+    kOnly,       // no other event reports this change
     kBefore,     // a hook is about to make the call, which may fail
     kAfter,      // that call has succeeded
-    kDuplicate,  // the kernel's report of a call that a hook announced
+    kDuplicate,  // the kernel's report of a call that a hook has reported too
   };
 
-  // Which of the watches in the range are told.
+  // Which of the watches in the range are notified.
   enum class Reach : uint8_t {
     kAll,
-    kStillValid,           // those that still take the range for mapped as it was
+    kStillValid,           // those that have seen no unmap yet
     kFollowingProtection,  // those whose owner wants to know of mprotect
     kSeenByHooksOnly       // those that can lose their pages with no kernel event
   };

@@ -1,9 +1,8 @@
 #include "notifier/hooked_call.h"
 
-#include "notifier/hook_callbacks.h"
 #include "notifier/hook_status.h"
+#include "notifier/notifier.h"
 #include "notifier/running_sources.h"
-#include "trace/trace.h"
 
 namespace pinwatch::notifier {
 namespace {
@@ -51,7 +50,7 @@ HookedCall::HookedCall(Range scope)
 HookedCall::~HookedCall() {
   if (scope_.empty()) return;
   pause_.resume();
-  // While the announcement is open, the reader can tell that its event is an echo.
+  // While the unmap is in flight, a source can see that its event is a duplicate.
   if (trace::active()) sources::wait_for_delivery();
   process.ended_calls.fetch_add(1);
   process.in_flight.close(ticket_);
@@ -81,9 +80,7 @@ void HookedCall::note_resized(Range pages) const {
 bool HookedCall::leave_to_the_program() {
   if (scope_.empty() || whole_mappings::add_to_source(scope_) != 0) return false;
   post_expected(scope_, PINWATCH_REQUESTED);
-  process.registry.with_registered_mappings(
-      Registry::kHookTimeout,
-      [&](RegisteredMappings& registered, Arena& arena) { registered.remove(scope_, arena); });
+  if (const auto record = process.registry.try_lock_mappings()) record->remove(scope_);
   whole_mappings::remove_from_source(scope_);
   return true;
 }
@@ -140,13 +137,13 @@ bool HookedCall::files_are_watched() { return process.registry.watches_files(); 
 
 void invalidate_reused_pages(Range pages) {
   if (!hooks_wanted()) return;
-  sources::wait_for_delivery();  // its report is the better one, if it has one
+  sources::wait_for_delivery();  // the source's event, if there is one, is more exact
   process.registry.post({.range = pages,
                          .cause = PINWATCH_UNMAPPED,
                          .source = PINWATCH_FROM_HOOK,
                          .certain = true,
                          .reach = Change::Reach::kStillValid});
-  // The reader may have told the watches, but it cannot tell a middleware.
+  // A source may have notified the watches already, but it cannot notify a middleware.
   hook_callbacks::call(&HookCallbacks::before_call);
   hook_callbacks::call(&HookCallbacks::after_call);
 }
@@ -171,7 +168,7 @@ void note_free(Range bytes) {
 }
 
 void note_unhooked_unmap(Range pages) {
-  // For watched pages, the kernel or note_free() has spoken.
+  // For watched pages, the kernel or note_free() has reported it.
   if (!hooks_wanted() || pages.empty() || watched_pages.overlaps(pages)) return;
   trace::Origin origin;
   trace::capture(origin);

@@ -2,10 +2,7 @@
 // before any constructor has run. None of it changes errno.
 #pragma once
 
-#include <cstdint>
-
 #include "base/checks.h"
-#include "base/export.h"
 #include "base/page_set.h"
 #include "base/per_thread.h"
 #include "notifier/change.h"
@@ -23,14 +20,14 @@ PINWATCH_EXPORT extern const RegisteredMappings& registered_mappings;
 
 PINWATCH_EXPORT extern const std::atomic<bool>& confirmations_wanted;
 
-// Lives from before a call that may release pages until after it. Meanwhile no watch of its scope
-// is armed.
+// Lives from before a call that may unmap or discard pages until after it. Meanwhile its scope is
+// an in-flight unmap, and a miss there waits before it arms a watch.
 class HookedCall : Immovable {
  public:
   PINWATCH_EXPORT explicit HookedCall(Range scope);
   PINWATCH_EXPORT ~HookedCall();
 
-  // Before the call: what it may change, within the scope.
+  // Before the call: reports what it may change, within the scope.
   void expect(Range pages, uint32_t cause) {
     if (scope_.empty()) return;
     if (registered_mappings.may_touch(pages)) pause_kernel_events(pages, cause);
@@ -38,7 +35,7 @@ class HookedCall : Immovable {
   }
   PINWATCH_EXPORT void expect_in_file(FileId file, Range offsets);
 
-  // After the call: what it did change.
+  // After the call: reports what it did change.
   void confirm(Range pages, uint32_t cause, bool certain = true) {
     if (pause_.is_on() || trace::active() || confirmations_wanted.load(std::memory_order_relaxed)) {
       post_confirmed(pages, cause, certain);
@@ -50,14 +47,14 @@ class HookedCall : Immovable {
 
   // For a move that leaves the old mapping in place.
   PINWATCH_EXPORT void resume_kernel_events();
-  // The mapping has been resized in place. Its new end is recorded while the call is still
-  // announced, or another thread could unregister it up to the old end, and so split it.
+  // The mapping has been resized in place. Its new end is recorded while the call is still in
+  // flight, or another thread could unregister it up to the old end, and so split it.
   PINWATCH_EXPORT void note_resized(Range pages) const;
 
   // Leaves the scope to a userfaultfd of the program's own. False if ours was not in the way.
   PINWATCH_EXPORT bool leave_to_the_program();
 
-  // Whether expect_in_file() has anyone to tell.
+  // Whether expect_in_file() has any watch to notify.
   PINWATCH_EXPORT static bool files_are_watched();
 
  private:
@@ -78,7 +75,7 @@ class HookedCall : Immovable {
   trace::Origin origin_;
 };
 
-// A call has mapped these pages where nothing was. A valid watch there has lost its own unseen.
+// A call has mapped these pages where nothing was. A valid watch there has missed an unmap.
 PINWATCH_EXPORT void invalidate_reused_pages(Range pages);
 inline void note_new_pages(Range pages) {
   if (watched_pages.overlaps(pages)) invalidate_reused_pages(pages);
@@ -92,16 +89,16 @@ PINWATCH_EXPORT void join_resized_mapping(Range pages);
 // Before a call that makes such a new mapping at a known address.
 PINWATCH_EXPORT void prepare_new_mapping(Range pages);
 
-// These pages can no longer be written. Only the watches that follow protection are told.
+// These pages can no longer be written. Only the watches that follow protection are notified.
 PINWATCH_EXPORT void note_write_protection(Range pages);
 
-// These bytes are about to go to glibc's allocator, which may later release their pages unseen.
+// These bytes are about to go to glibc's allocator, which may later unmap their pages unseen.
 PINWATCH_EXPORT void note_free(Range bytes);
 
-// Pages that went inside a call with no hook of its own. Only the trace is told.
+// Pages that went inside a call with no hook of its own. This only writes to the trace.
 PINWATCH_EXPORT void note_unhooked_unmap(Range pages);
 
-// Whether `call` leads to a Release.
+// Whether `call` leads to a HookedCall.
 PINWATCH_EXPORT bool reaches_a_hooked_call(void (*call)(const void*), const void* argument);
 
 // Whether `call` leads to note_free() for `bytes`.

@@ -2,9 +2,8 @@
 
 #include <array>
 #include <atomic>
-#include <cstdint>
 
-#include "base/range.h"
+#include "base/per_thread.h"
 
 namespace pinwatch::notifier {
 
@@ -14,14 +13,44 @@ class InFlightUnmaps {
  public:
   using Ticket = uint32_t;
 
-  // A truncation has no address, so it announces this range, which no mapping can have.
+  // A truncation has no address, so it uses this range, which no mapping can have.
   static constexpr Range kFiles{UINTPTR_MAX - 2, UINTPTR_MAX - 1};
 
-  // A hook opens, then looks for watches. A miss lists its watch, then calls overlaps(). Each has a
-  // full barrier in between, so at least one of them sees the other.
-  Ticket open(Range range);
-  void close(Ticket ticket);
-  [[nodiscard]] bool overlaps(Range range) const;
+  // A hook opens, then looks for watches. A miss inserts its watch, then calls overlaps(). Each has
+  // a full barrier in between, so at least one of them sees the other.
+  Ticket open(Range range) {
+    for (auto ticket = static_cast<Ticket>(hash_of_this_thread(kSpreadBits)); ticket < kSlots;
+         ++ticket) {
+      Ticket used = used_.load();
+      while (used <= ticket && !used_.compare_exchange_weak(used, ticket + 1)) {
+      }
+      uintptr_t free = 0;
+      if (slots_[ticket].start.compare_exchange_strong(free, ~range.start)) {
+        slots_[ticket].end.store(~range.end, std::memory_order_relaxed);
+        return ticket;
+      }
+    }
+    without_slot_.fetch_add(1);
+    return kSlots;
+  }
+
+  void close(Ticket ticket) {
+    if (ticket == kSlots) {
+      without_slot_.fetch_sub(1);
+      return;
+    }
+    // Both pair with the loads in overlaps().
+    slots_[ticket].end.store(0, std::memory_order_release);
+    slots_[ticket].start.store(0, std::memory_order_release);
+  }
+
+  [[nodiscard]] bool overlaps(Range range) const {
+    if (without_slot_.load() != 0) return true;
+    return std::any_of(slots_.begin(), slots_.begin() + used_.load(), [&](const Slot& slot) {
+      const uintptr_t start = ~slot.start.load();
+      return range.overlaps({start, ~slot.end.load()});
+    });
+  }
 
  private:
   static constexpr Ticket kSlots = 256;
@@ -29,13 +58,13 @@ class InFlightUnmaps {
 
   // Both ends are stored inverted. So zero is a free slot, and a half-written one reaches upwards.
   struct alignas(64) Slot {
-    std::atomic<uintptr_t> start;
+    std::atomic<uintptr_t> start;  // for both, open() and close() pair with overlaps()
     std::atomic<uintptr_t> end;
   };
 
   std::array<Slot, kSlots> slots_{};
-  std::atomic<Ticket> used_{0};
-  std::atomic<uint32_t> without_slot_{0};  // each of these overlaps everything
+  std::atomic<Ticket> used_{0};            // open() pairs with overlaps()
+  std::atomic<uint32_t> without_slot_{0};  // the same; each of these overlaps everything
 };
 
 }  // namespace pinwatch::notifier

@@ -7,7 +7,6 @@
 #include "base/loader.h"
 #include "base/mappings.h"
 #include "base/page_set.h"
-#include "base/sys.h"
 
 namespace pinwatch::notifier {
 namespace {

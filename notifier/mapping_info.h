@@ -1,9 +1,6 @@
 #pragma once
 
-#include <cstdint>
-
 #include "base/export.h"
-#include "base/range.h"
 #include "notifier/change.h"
 #include "notifier/watch.h"
 

@@ -17,8 +17,8 @@ bool wait_for_in_flight_unmaps(Range range) {
   return sys::poll_until(kBriefWait, [&] { return !process.in_flight.overlaps(range); });
 }
 
-// Lets every release pass that began before the watch was listed. One that hits the watch meanwhile
-// is the previous owner's, so the watch starts afresh.
+// Waits for every unmap that began before the watch was inserted. One that reaches the watch
+// meanwhile belongs to the address's previous owner, so the watch starts afresh.
 bool wait_for_earlier_changes(Watch& watch) {
   for (int attempt = 0; attempt < 4; ++attempt) {
     if (!wait_for_in_flight_unmaps(watch.range().pages())) return false;
@@ -50,7 +50,7 @@ int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory
   }
   Source* const source = sources::running(memory.device_memory ? Source::kDevice : Source::kHost);
   if (memory.unknown || (memory.device_memory && source == nullptr)) return -EOPNOTSUPP;
-  // Listed first: a hook that sees a file change, or a way past the hooks, then finds the watch.
+  // Inserted before the checks, so that a hook that sees a truncation or a bypass finds the watch.
   if (memory.has_inode) process.registry.insert_in_file_list(watch, memory);
   if (memory.file_backed && !mode().watches_files) return -EOPNOTSUPP;
   if (memory.has_inode && !wait_for_in_flight_unmaps(InFlightUnmaps::kFiles)) return -EAGAIN;
@@ -62,7 +62,7 @@ int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory
   const Registry::Extra extra =
       process.registry.check_extra_pages(watch, callers_range, always_revalidate);
   if (extra == Registry::Extra::kRefused) return -EAGAIN;
-  // Registering skips holes, and unseen pages can come and go. One mapping has none.
+  // Registering skips holes, and unwatched pages can come and go. A single mapping has no holes.
   if (extra == Registry::Extra::kUnseen && !MappingInfo::of(pages).first_mapping.contains(pages)) {
     return -EAGAIN;
   }
@@ -106,7 +106,7 @@ void arm_guard_within(Watch& watch, Range range) {
 }
 
 void disarm(Watch& watch) {
-  if (trace::active()) wait_for_events();  // or a release that has returned could go unreported
+  if (trace::active()) wait_for_events();  // or the trace could miss an unmap
   if (process.registry.erase(watch)) whole_mappings::remove_unwatched(watch.range().pages());
 }
 
@@ -128,8 +128,8 @@ bool may_use(Watch& watch, Range part, bool caller_owns_it) {
     wait_for_events();
     if (caller_owns_it) process.registry.mark_revalidated(watch, part);
   }
-  std::atomic_thread_fence(
-      std::memory_order_acquire);  // pairs with the fence in mark_revalidated()
+  // Pairs with the fence in mark_revalidated().
+  std::atomic_thread_fence(std::memory_order_acquire);
   return watch.valid();
 }
 

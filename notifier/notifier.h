@@ -1,7 +1,8 @@
 // The notifier as the owners of watches use it: the cache, grants and the adapters.
 #pragma once
 
-#include "base/export.h"
+#include <atomic>
+
 #include "notifier/mapping_info.h"
 #include "notifier/watch.h"
 
@@ -56,5 +57,21 @@ struct EventLock {
 
 // Invalidates the watches in a range, for pinwatch_invalidate().
 void request_invalidation(Range range);
+
+// For adapters that must do work that Watch::changed() may not do under the registry's lock.
+// Each may be null. They may run inside an allocator or a signal handler.
+struct HookCallbacks {
+  void (*before_call)() = nullptr;      // in a hook that has just notified the watches
+  void (*after_call)() = nullptr;       // in that hook, after it has forwarded the call
+  void (*before_delivery)() = nullptr;  // at the start of a source's Delivery; it must not wait
+  std::atomic<bool> added{false};       // publishes nothing
+  HookCallbacks* next_in_stack = nullptr;
+};
+
+namespace hook_callbacks {
+// They are never removed, and a child inherits them. Adding the same ones again does nothing.
+PINWATCH_EXPORT void add(HookCallbacks& callbacks);
+void call(void (*HookCallbacks::*which)());
+}  // namespace hook_callbacks
 
 }  // namespace pinwatch::notifier

@@ -24,7 +24,7 @@ struct Process {
 
   std::atomic<uint32_t> facts{0};                 // observe() pairs with mode()
   std::array<std::atomic<Source*>, 2> sources{};  // sources::start() pairs with sources::running()
-  std::atomic<bool> wants_confirmations{false};   // a flag that publishes nothing
+  std::atomic<bool> wants_confirmations{false};   // publishes nothing
   std::atomic<uintptr_t> main_thread{0};          // relaxed: only that thread compares it
 
   alignas(64) Lock<LockRank::kDelivery> delivery_lock;
@@ -32,7 +32,7 @@ struct Process {
   std::atomic<uint32_t> deliveries{0};  // odd during a Delivery; pairs with wait_for_delivery()
 
   alignas(64) std::atomic<uint64_t> ended_calls{0};  // ~HookedCall() pairs with version()
-  std::atomic<size_t> heap_pieces{0};                // a counter that publishes nothing
+  std::atomic<size_t> heap_pieces{0};                // publishes nothing
 
   PerThread<Range> innermost_call;  // the scope of the thread's innermost HookedCall
   PerThread<bool> hook_trials;      // whether the call under trial has reached a hook

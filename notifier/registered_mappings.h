@@ -25,35 +25,35 @@ class RegisteredMappings {
   // kind.
   [[nodiscard]] const RangeSet& anonymous() const { return anonymous_; }
 
-  void add(Range pages, bool anonymous, Arena& arena) {
-    all_.add(pages, arena);
-    if (anonymous) anonymous_.add(pages, arena);
+  void add(Range pages, bool anonymous) {
+    all_.add(pages);
+    if (anonymous) anonymous_.add(pages);
     constexpr auto kRelaxed = std::memory_order_relaxed;
     inverted_start_.store(std::max(inverted_start_.load(kRelaxed), ~pages.start), kRelaxed);
     end_.store(std::max(end_.load(kRelaxed), pages.end), kRelaxed);
   }
 
-  void remove(Range pages, Arena& arena) {
-    all_.remove(pages, arena);
-    anonymous_.remove(pages, arena);
+  void remove(Range pages) {
+    all_.remove(pages);
+    anonymous_.remove(pages);
     if (all_.overlaps(Range::everything())) return;
     inverted_start_.store(0, std::memory_order_relaxed);
     end_.store(0, std::memory_order_relaxed);
   }
 
   // A moved mapping stays registered. The kernel then reports its old place as unmapped.
-  void apply_kernel_event(const Change& change, Arena& arena) {
-    if (change.cause == PINWATCH_UNMAPPED) remove(change.range, arena);
+  void apply_kernel_event(const Change& change) {
+    if (change.cause == PINWATCH_UNMAPPED) remove(change.range);
     if (change.cause != PINWATCH_MOVED) return;
     add(change.range.rebased(change.range.start, change.moved_to),
-        anonymous_.overlaps(change.range), arena);
+        anonymous_.overlaps(change.range));
   }
 
  private:
   RangeSet all_;
   RangeSet anonymous_;
-  std::atomic<uintptr_t> inverted_start_{0};  // so that all bytes zero touch nothing
-  std::atomic<uintptr_t> end_{0};
+  std::atomic<uintptr_t> inverted_start_{0};  // relaxed; inverted so that zero is empty
+  std::atomic<uintptr_t> end_{0};             // relaxed
 };
 
 }  // namespace pinwatch::notifier

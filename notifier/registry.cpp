@@ -1,7 +1,5 @@
 #include "notifier/registry.h"
 
-#include <mutex>
-
 #include "notifier/process.h"
 #include "notifier/whole_mappings.h"
 #include "trace/trace.h"
@@ -68,7 +66,7 @@ bool Registry::apply(const Change& change) {
     if (reaches(change, watch)) shown |= apply(watch, change);
   });
   if (change.source == PINWATCH_FROM_KERNEL && whole_mappings::in_use()) {
-    registered_.apply_kernel_event(change, arena_);
+    registered_.apply_kernel_event(change);
   }
   if (change.source == PINWATCH_FROM_KERNEL && change.stage == Stage::kOnly) {
     if (change.cause == PINWATCH_DISCARDED) {
@@ -103,7 +101,7 @@ bool Registry::apply(Watch& watch, Change change) {
     if (watch.source_ != nullptr && mark_for_revalidation(watch, change.range)) return false;
     if (watch.after_free() == Watch::AfterFree::kKeep) return false;
   }
-  // A widened watch may have taken the new pages in before the hook could tell of them.
+  // A widened watch may have taken the new pages in before the hook could report them.
   if (change.reach == Change::Reach::kStillValid && !watch.widened_ &&
       was_usable_without_probe(watch, change.range)) {
     observe(kRawUnmapSeen);
@@ -128,7 +126,7 @@ bool Registry::apply(Watch& watch, Change change) {
   return true;
 }
 
-// Whether a hit could have used these pages without a probe. If so, someone makes raw calls.
+// Whether a hit could have used these pages without a probe. If so, the program makes raw calls.
 bool Registry::was_usable_without_probe(const Watch& watch, Range part) {
   const uint64_t state = watch.flags();
   if (watch.source_ == nullptr || (state & ~Watch::kNeedsRevalidation) != 0) return false;
@@ -206,12 +204,12 @@ void Registry::note_holes(Watch& watch) {
 void Registry::note_source(Watch& watch, Source& source, Range mappings, bool anonymous) {
   const std::lock_guard guard(*this);
   watch.source_ = &source;
-  if (!mappings.empty()) registered_.add(mappings, anonymous, arena_);
+  if (!mappings.empty()) registered_.add(mappings, anonymous);
 }
 
-// Pages that the caller did not hand over may be free memory of the allocator. A valid watch
-// vouches for those that it covers. The others are unseen, and good only if no discard can be under
-// way. Under glibc any of them may be released with no further call of free.
+// Pages outside the caller's range may be free memory of the allocator. Those that a valid watch
+// covers are safe. The others are safe only if no discard can be under way. glibc may also unmap
+// any of them with no further call of free, so they need revalidation.
 Registry::Extra Registry::check_extra_pages(Watch& watch, Range callers_range,
                                             bool always_revalidate) {
   const std::lock_guard guard(*this);
@@ -278,8 +276,8 @@ Range Registry::unwatched_run_at(uintptr_t address) {
   return watches_.first(run) == nullptr ? run : Range{};
 }
 
-// Under the lock, because a new watch is listed before it registers its mappings. A hook that has
-// announced a call there or beside them may be about to register a part again.
+// Under the lock, because a new watch is inserted before it registers its mappings. A hook whose
+// call is in flight there or beside them may be about to register a part again.
 bool Registry::unregister(Range run, Range mappings) {
   const std::lock_guard guard(*this);
   if (registered_.all().run_at(run.start) != run || watches_.first(mappings) != nullptr ||
@@ -287,13 +285,8 @@ bool Registry::unregister(Range run, Range mappings) {
     return false;
   }
   whole_mappings::remove_if_ours(mappings);
-  registered_.remove(mappings, arena_);
+  registered_.remove(mappings);
   return true;
-}
-
-void Registry::forget_registered_mappings() {
-  const std::lock_guard guard(*this);
-  registered_.remove(Range::everything(), arena_);
 }
 
 }  // namespace pinwatch::notifier

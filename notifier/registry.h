@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <mutex>
 
 #include "base/arena.h"
@@ -18,9 +19,9 @@ namespace pinwatch::notifier {
 // Every watch of the process, and the one place where changes are applied to them.
 //
 // Rules for its lock:
-// 1. The holder calls no allocator, no backend and no unwinder, releases no watched memory, and
+// 1. The holder calls no allocator, no backend and no unwinder, unmaps no watched memory, and
 //    takes no other lock.
-// 2. Hooks and the reader never depend on getting it. The holder may be the very thread that a
+// 2. Hooks and event sources never depend on getting it. The holder may be the very thread that a
 //    signal handler interrupted, or one that a collector has suspended. They wait briefly or not at
 //    all, and then leave their change in the backlog.
 // 3. Whoever locks or unlocks applies the backlog.
@@ -29,31 +30,29 @@ class Registry {
   static constexpr sys::Nanos kNoWait = 0;
   static constexpr sys::Nanos kHookTimeout = 20 * sys::kMillisecond;
 
-  // For std::lock_guard. Not for hooks.
+  // These are for std::lock_guard. A hook must not call lock().
   void lock();
   void unlock();
 
   // Whether this is a signal handler whose thread may hold the lock.
   bool interrupted_its_holder() { return near_lock_.find() != nullptr; }
 
-  // These two take no lock. Every page of a listed watch is in the set.
+  // These two take no lock. Every page of an inserted watch is in the set.
   [[nodiscard]] constexpr const PageSet& watched_pages() const { return watched_; }
   [[nodiscard]] bool watches_files() const { return file_watches_.load() != 0; }
 
   // Applies a change, or leaves it in the backlog. True if the trace showed an invalidation.
   bool post(const Change& change, sys::Nanos timeout = kHookTimeout);
 
-  // For a hook: runs `use` on the record of registered mappings, unless the lock is not to be had.
-  template <class Use>
-  void with_registered_mappings(sys::Nanos timeout, Use use) {
-    if (!lock_for(timeout)) return;
-    const std::lock_guard guard(*this, std::adopt_lock);
-    use(registered_, arena_);
+  // Returns the record of registered mappings, with the lock held, or null after the timeout.
+  auto try_lock_mappings(sys::Nanos timeout = kHookTimeout) {
+    const auto unlocks = [this](RegisteredMappings*) { unlock(); };
+    return std::unique_ptr<RegisteredMappings, decltype(unlocks)>(
+        lock_for(timeout) ? &registered_ : nullptr, unlocks);
   }
   [[nodiscard]] constexpr const RegisteredMappings& registered_mappings() const {
     return registered_;
   }
-  void forget_registered_mappings();
 
   // The steps of arm(), in their order.
   bool insert(Watch& watch, Range range, const trace::Stack* registered_at);
@@ -94,11 +93,11 @@ class Registry {
   Arena arena_;
   IntervalTree<Watch> watches_;
   List<Watch, &Watch::file_link_> in_files_;
-  std::atomic<size_t> file_watches_{0};
+  std::atomic<size_t> file_watches_{0};  // insert_in_file_list() pairs with watches_files()
   RegisteredMappings registered_;
   PageSet watched_;
-  // The kernel reports a discard before it drops the pages, and never says when it has. Until such
-  // a page is handed over again, pinning it could catch the old one.
+  // The kernel reports a discard before it drops the pages, and never says when it has. Until a
+  // caller asks for such a page again, pinning it could pin the old one.
   PageSet discarding_;
   bool discards_unknown_ = false;
 };

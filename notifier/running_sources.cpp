@@ -1,6 +1,6 @@
 #include "notifier/running_sources.h"
 
-#include "notifier/hook_callbacks.h"
+#include "notifier/notifier.h"
 
 namespace pinwatch::notifier {
 

@@ -1,7 +1,5 @@
 #include "notifier/single_thread.h"
 
-#include "base/scoped.h"
-#include "base/sys.h"
 #include "base/threads.h"
 #include "notifier/running_sources.h"
 #include "runtime/process_threads.h"
@@ -28,7 +26,7 @@ bool has_only_our_threads() {
 
 }  // namespace
 
-// The reader ends last: the others may unmap watched memory as they end.
+// The event sources stop last, because the other threads may unmap watched memory as they end.
 SingleThread::SingleThread() : ended_(has_only_our_threads()) {
   if (!ended_) return;
   const SavedErrno saved;
@@ -37,7 +35,8 @@ SingleThread::SingleThread() : ended_(has_only_our_threads()) {
   had_sources_ = sources::stop();
   if (had_sources_) {
     process.registry.post(Change::everything());
-    process.registry.forget_registered_mappings();
+    if (const auto record = process.registry.try_lock_mappings())
+      record->remove(Range::everything());
   }
   wait_until_left_with(0);
 }

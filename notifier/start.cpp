@@ -24,7 +24,7 @@ namespace {
 
 // These are inherited by a child.
 constinit HookTest* hook_test = nullptr;
-constinit std::atomic<bool> hooks_turned_off{false};
+constinit std::atomic<bool> hooks_turned_off{false};  // relaxed
 constinit Settings settings_at_start;
 constinit uint32_t starts = 0;
 constinit bool wiped_by_fork = false;
@@ -51,7 +51,7 @@ void stop_at_exit() {
   trace::attach(settings.trace_file);
 }
 
-// The kernel lets a releasing thread go on before its event is in the trace. The wait has an end,
+// The kernel lets an unmapping thread go on before its event is in the trace. There is a timeout,
 // because the backlog may be waiting for a thread that is suspended, or for this one.
 [[gnu::destructor]] void unload() {
   if (trace::active()) {

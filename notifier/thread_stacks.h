@@ -37,7 +37,7 @@ PINWATCH_EXPORT int create_c11_thread(decltype(thrd_create)* create, thrd_t* thr
                                       thrd_start_t routine, void* argument);
 
 // Knows the threads that the two functions above started, and those that have called it themselves.
-// It may allocate. The main thread's stack does not count, because it is never released.
+// It may allocate. The main thread's stack does not count, because it is never unmapped.
 bool overlaps_thread_stack(Range range);
 
 }  // namespace pinwatch::notifier

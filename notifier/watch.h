@@ -1,7 +1,6 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
 
 #include "base/bits.h"
 #include "base/hot_atomics.h"
@@ -20,24 +19,24 @@ struct Sharing {
   bool shared = false;     // they outlive an unmap, if another mapping or process has them
 };
 
-// A range whose owner is told when its pages change. It goes through arm(), publish() and
-// disarm() in notifier.h, and can then be used again.
+// A range whose owner is notified when its pages change. It goes through notifier::arm(), publish()
+// and notifier::disarm(), and can then be used again.
 class Watch : public IntervalNode<Watch>, Immovable {
  public:
   // The flags of its state. The low half is a label of the owner's, so that one comparison checks
   // both.
   static constexpr uint64_t kUnpublished = uint64_t{1} << 32;
   static constexpr uint64_t kInvalid = kUnpublished << 1;
-  // Some pages were given to glibc's free since they were last handed over.
+  // Some pages were given to glibc's free since a caller last asked for them.
   static constexpr uint64_t kNeedsRevalidation = kUnpublished << 2;
-  // glibc may release it without calling any hook.
+  // glibc may unmap it without calling any hook.
   static constexpr uint64_t kAlwaysRevalidate = kUnpublished << 3;
 
   // What it means to the owner when watched bytes go to glibc's free.
   enum class AfterFree : uint8_t {
-    kRevalidate,  // it calls may_use() before each use; without kernel events it is told at once
-    kInvalidate,  // it does not, and so is told as of an unmap
-    kKeep,        // it sees for itself if glibc releases the pages
+    kRevalidate,  // it calls may_use() before each use; without a source it is notified at once
+    kInvalidate,  // it does not, and so is notified as for an unmap
+    kKeep,        // it sees for itself if glibc unmaps the pages
   };
 
   [[nodiscard]] Range range() const { return IntervalNode<Watch>::key; }
@@ -48,7 +47,7 @@ class Watch : public IntervalNode<Watch>, Immovable {
 
   [[nodiscard]] Sharing sharing() const { return sharing_; }
 
-  // In place of arm(), for an owner that wants the state and no news.
+  // In place of arm(), for an owner that needs the state and no notification.
   void leave_unarmed() { state_.store(kUnpublished); }
 
   // False if the pages changed since arm(). The watch then stays silent.
@@ -71,7 +70,7 @@ class Watch : public IntervalNode<Watch>, Immovable {
 
   // A change overlaps the published watch. `first` if that made it invalid. Returns whether the
   // trace should show it. It runs under the registry's lock, maybe inside a hook or a signal
-  // handler: it must not allocate, block or release memory.
+  // handler: it must not allocate, block or unmap memory.
   virtual bool changed(const Change& change, bool first) = 0;
 
   // Under the same rules.
@@ -93,7 +92,7 @@ class Watch : public IntervalNode<Watch>, Immovable {
   [[nodiscard]] uint64_t flags() const { return state_.load() & ~uint64_t{UINT32_MAX}; }
   [[nodiscard]] Range pages() const { return range().pages(); }
 
-  // The numbers of the doubt bits for the part of `part` that is watched.
+  // The numbers of the bits in `revalidate_` for the part of `part` that is watched.
   [[nodiscard]] Range page_bits(Range part) const {
     return part.pages().intersection(pages()).units().rebased(pages().units().start, 0);
   }
@@ -102,9 +101,9 @@ class Watch : public IntervalNode<Watch>, Immovable {
   // These change only under the registry's lock.
   bool inserted_ = false;
   bool in_file_list_ = false;
-  bool connected_ = false;  // the sources see every release of it that they can see at all
-  std::atomic<Bits::Word*> revalidate_{
-      nullptr};  // a bit for each unit; set before kNeedsRevalidation is
+  bool connected_ = false;  // arm() has connected it to the sources
+  // A bit for each page. Its store in mark_for_revalidation() pairs with needs_revalidation().
+  std::atomic<Bits::Word*> revalidate_{nullptr};
   Bits::Word small_revalidate_{0};
   bool file_backed_ = false;  // it can change with no kernel event
   bool had_holes_ = false;    // when it was armed
@@ -118,7 +117,7 @@ class Watch : public IntervalNode<Watch>, Immovable {
 
   // Last, and at the start of a cache line if the watch is, to lie beside what its owner's hit
   // reads.
-  hot::Word state_{kUnpublished};
+  hot::Word state_{kUnpublished};  // every change pairs with valid() and usable_with()
 };
 
 }  // namespace pinwatch::notifier

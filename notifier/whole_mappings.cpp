@@ -5,7 +5,7 @@
 
 #include <tuple>
 
-#include "base/fork_delay.h"
+#include "base/lock.h"
 #include "notifier/hooked_call.h"
 #include "notifier/running_sources.h"
 
@@ -21,15 +21,14 @@ constexpr size_t kArenaHeap = size_t{64} << 20;
 constexpr size_t kToleratedHeapPieces = 16;
 
 // No child may inherit a mapping that a discard has split for the moment.
-constinit ForkWiped<ForkDelay> paused_discards;
+PINWATCH_FORK_WIPED(ForkDelay, paused_discards);
 
 [[gnu::constructor]] void load() {
-  paused_discards.arm_wipe();
   pthread_atfork([] { paused_discards.before_fork(100 * sys::kMillisecond); },
                  [] { paused_discards.after_fork_in_parent(); }, nullptr);
 }
 
-// Unregistering walks every resident page. For many, the trip through the reader is cheaper.
+// Unregistering walks every resident page. For many, waiting for the reader thread is cheaper.
 bool cheaper_to_pause(Range pages) {
   constexpr size_t kFew = size_t{4} << 20;
   if (pages.size() <= kFew) return true;
@@ -48,32 +47,21 @@ bool probe_source() {
   return own != nullptr && sources::probe(*own);
 }
 
-template <class Use>
-void with_record(sys::Nanos timeout, Use use) {
-  process.registry.with_registered_mappings(timeout, use);
+auto lock_record(sys::Nanos timeout = Registry::kHookTimeout) {
+  return process.registry.try_lock_mappings(timeout);
 }
 
-void record(Range pages, bool anonymous) {
-  with_record(Registry::kHookTimeout, [&](RegisteredMappings& registered, Arena& arena) {
-    registered.add(pages, anonymous, arena);
-  });
-}
-
-// This is far cheaper than a survey before Linux 6.11.
+// This is far cheaper than MappingInfo::of() before Linux 6.11.
 bool is_mapped(uintptr_t page) { return sys::call(SYS_msync, page, page_size(), MS_ASYNC) == 0; }
-
-bool needs_joining(const RegisteredMappings& registered, Range pages) {
-  return registered.anonymous().touches(pages) && !registered.all().contains(pages);
-}
 
 // Under the lock, so that the neighbour is not unregistered in between.
 void join(Range anonymous_pages) {
   sources::wait_for_delivery();  // or the event of an earlier unmap could erase the new record
-  with_record(Registry::kHookTimeout, [&](RegisteredMappings& registered, Arena& arena) {
-    if (needs_joining(registered, anonymous_pages) && add_to_source(anonymous_pages) == 0) {
-      registered.add(anonymous_pages, true, arena);
-    }
-  });
+  const auto record = lock_record();
+  if (record && record->anonymous().touches(anonymous_pages) &&
+      !record->all().contains(anonymous_pages) && add_to_source(anonymous_pages) == 0) {
+    record->add(anonymous_pages, true);
+  }
 }
 
 void join_if_anonymous(Range pages) {
@@ -88,18 +76,17 @@ void register_other_neighbour(Range pages) {
   const Range below{pages.start - page_size(), pages.start};
   const Range above = Range::clamped(pages.end, page_size());
   Range other;
-  with_record(Registry::kHookTimeout, [&](const RegisteredMappings& registered, Arena&) {
-    if (registered.anonymous().contains(below) && !registered.all().contains(above)) other = above;
-    if (registered.anonymous().contains(above) && !registered.all().contains(below)) other = below;
-  });
+  if (const auto record = lock_record()) {
+    if (record->anonymous().contains(below) && !record->all().contains(above)) other = above;
+    if (record->anonymous().contains(above) && !record->all().contains(below)) other = below;
+  }
   if (other.empty() || !is_mapped(other.start)) return;  // as a rule nothing is mapped there
   const MappingInfo memory = MappingInfo::of(other);
   if (!memory.is_anonymous()) return;
-  with_record(Registry::kHookTimeout, [&](RegisteredMappings& registered, Arena& arena) {
-    if (registered.anonymous().touches(pages) && add_to_source(memory.mappings) == 0) {
-      registered.add(memory.mappings, true, arena);
-    }
-  });
+  const auto record = lock_record();
+  if (record && record->anonymous().touches(pages) && add_to_source(memory.mappings) == 0) {
+    record->add(memory.mappings, true);
+  }
 }
 
 bool look_alike(const MappingInfo& one, const MappingInfo& other) {
@@ -117,13 +104,11 @@ Range without_growing_end(const MappingInfo& memory, Range pages) {
   const Range all = memory.mappings;
   const Range shorter{all.start, all.end - page_size()};
   Range below;
-  bool is_new = false;
   if (!memory.is_anonymous() || !process.registry.registered_mappings().may_touch(all)) return all;
-  with_record(sys::kNever, [&](const RegisteredMappings& registered, Arena&) {
-    below = registered.anonymous().run_at(all.start - 1);
-    is_new = !registered.all().contains(all);
-  });
-  if (below.empty() || !is_new) return all;
+  if (const auto record = lock_record(sys::kNever); record && !record->all().contains(all)) {
+    below = record->anonymous().run_at(all.start - 1);
+  }
+  if (below.empty()) return all;
   const bool in_arena = below.start == round_down(all.start, kArenaHeap) &&
                         MappingInfo::of(Range::clamped(all.end, page_size())).device_memory;
   const auto end_of_break = round_up(static_cast<uintptr_t>(sys::call(SYS_brk, 0)), page_size());
@@ -131,8 +116,8 @@ Range without_growing_end(const MappingInfo& memory, Range pages) {
   return ++process.heap_pieces > kToleratedHeapPieces && shorter.contains(pages) ? shorter : all;
 }
 
-// A raw mremap may have grown a mapping between its survey and its unregistration. The new part is
-// then still registered, and split off until it is unregistered too.
+// A raw mremap may have grown a mapping between our look at it and its unregistration. The new part
+// is then still registered, and split off until it is unregistered too.
 void unregister_growth(uintptr_t old_end) {
   if (!is_mapped(old_end)) return;
   const MappingInfo growth = MappingInfo::of(Range::clamped(old_end, page_size()));
@@ -166,7 +151,7 @@ bool add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_
   const Range mappings = without_growing_end(memory, watch.range().pages());
   if (add_to_source(mappings) != 0) return false;
   process.registry.note_source(watch, own, mappings, memory.is_anonymous());
-  // Another thread may have put a new mapping across an end of these since the survey.
+  // Another thread may have put a new mapping across an end of these since we looked.
   if (mappings == memory.mappings && mappings != watch.range().pages() && memory.is_anonymous() &&
       (version() != version_of_info || process.in_flight.overlaps(mappings))) {
     join_if_anonymous({mappings.start - page_size(), mappings.start});
@@ -196,14 +181,12 @@ void remove_unwatched(Range pages) {
 
 void Pause::for_unmap(Range pages) {
   for (Range rest = pages; !rest.empty();) {
-    Range part;
-    with_record(Registry::kNoWait, [&](RegisteredMappings& registered, Arena& arena) {
-      part = registered.all().first_part(rest);
-      if (part.empty() || !cheaper_to_pause(part)) return void(part = {});
-      anonymous_ = registered.anonymous().contains(part);
-      registered.remove(part, arena);
-    });
-    if (part.empty()) return;
+    auto record = lock_record(Registry::kNoWait);
+    const Range part = record ? record->all().first_part(rest) : Range{};
+    if (part.empty() || !cheaper_to_pause(part)) return;
+    anonymous_ = record->anonymous().contains(part);
+    record->remove(part);
+    record.reset();
     remove_from_source(part);
     pages_ = pages_.hull(part);
     rest = rest.after(part);
@@ -211,11 +194,11 @@ void Pause::for_unmap(Range pages) {
 }
 
 void Pause::for_discard(Range pages) {
-  bool inside = false;
-  with_record(Registry::kNoWait, [&](const RegisteredMappings& registered, Arena&) {
-    inside = registered.anonymous().contains(pages);
-  });
-  if (!inside || !cheaper_to_pause(pages)) return;
+  if (const auto record = lock_record(Registry::kNoWait);
+      !record || !record->anonymous().contains(pages)) {
+    return;
+  }
+  if (!cheaper_to_pause(pages)) return;
   if (!paused_discards.enter()) return paused_discards.leave();
   remove_from_source(pages);
   pages_ = pages;
@@ -223,15 +206,13 @@ void Pause::for_discard(Range pages) {
 }
 
 void Pause::for_remap(Range pages, bool to_fixed_address) {
-  bool needed = true;
-  with_record(Registry::kHookTimeout, [&](RegisteredMappings& registered, Arena& arena) {
-    needed =
-        registered.all().overlaps(pages) && (to_fixed_address || !registered.all().contains(pages));
-    if (!needed) return;
-    anonymous_ = registered.anonymous().overlaps(pages);
-    registered.remove(pages, arena);
-  });
-  if (needed && remove_if_ours(pages)) pages_ = pages;
+  if (const auto record = lock_record()) {
+    if (!record->all().overlaps(pages) || (!to_fixed_address && record->all().contains(pages)))
+      return;
+    anonymous_ = record->anonymous().overlaps(pages);
+    record->remove(pages);
+  }
+  if (remove_if_ours(pages)) pages_ = pages;
 }
 
 void Pause::resume() {
@@ -241,7 +222,7 @@ void Pause::resume() {
   if (discards_) {
     paused_discards.leave();
   } else if (registered) {
-    record(pages, anonymous_);
+    if (const auto record = lock_record()) record->add(pages, anonymous_);
   }
 }
 
@@ -259,39 +240,34 @@ void join_new_mapping(Range pages) {
 
 // The program may have split a mapping itself, as with mlock, before a piece was registered.
 void join_changed_pages(Range pages) {
-  bool at_an_edge = false;
-  whole_mappings::with_record(Registry::kHookTimeout, [&](const RegisteredMappings& registered,
-                                                          Arena&) {
-    at_an_edge = registered.all().touches(pages) && !registered.all().contains(pages.with_edges());
-  });
-  const MappingInfo changed = at_an_edge ? MappingInfo::of(pages) : MappingInfo{};
+  if (const auto record = whole_mappings::lock_record();
+      !record || !record->all().touches(pages) || record->all().contains(pages.with_edges())) {
+    return;
+  }
+  const MappingInfo changed = MappingInfo::of(pages);
   if (!changed.all_mapped || changed.unknown || changed.device_memory) return;
   const Range own = changed.mappings;
   // The lower neighbour is tried again, because the upper one may have brought the registration.
   for (const uintptr_t address : {own.start - page_size(), own.end, own.start - page_size()}) {
     const MappingInfo other = MappingInfo::of(Range::clamped(address, page_size()));
     if (!whole_mappings::look_alike(changed, other)) continue;
-    whole_mappings::with_record(
-        Registry::kHookTimeout, [&](RegisteredMappings& registered, Arena& arena) {
-          const Range both = own.hull(other.mappings);
-          if (registered.all().overlaps(both) && !registered.all().contains(both) &&
-              whole_mappings::add_to_source(both) == 0) {
-            registered.add(both, changed.is_anonymous(), arena);
-          }
-        });
+    const Range both = own.hull(other.mappings);
+    const auto record = whole_mappings::lock_record();
+    if (record && record->all().overlaps(both) && !record->all().contains(both) &&
+        whole_mappings::add_to_source(both) == 0) {
+      record->add(both, changed.is_anonymous());
+    }
   }
 }
 
 void join_resized_mapping(Range pages) {
   sources::wait_for_delivery();  // which records where a registered mapping has moved
-  whole_mappings::with_record(
-      Registry::kHookTimeout, [&](RegisteredMappings& registered, Arena& arena) {
-        const bool grew =
-            !registered.all().run_at(pages.start).empty() && !registered.all().contains(pages);
-        if (grew && whole_mappings::add_to_source(pages) == 0) {
-          registered.add(pages, !registered.anonymous().run_at(pages.start).empty(), arena);
-        }
-      });
+  const auto record = whole_mappings::lock_record();
+  const bool grew =
+      record && !record->all().run_at(pages.start).empty() && !record->all().contains(pages);
+  if (grew && whole_mappings::add_to_source(pages) == 0) {
+    record->add(pages, !record->anonymous().run_at(pages.start).empty());
+  }
 }
 
 }  // namespace pinwatch::notifier

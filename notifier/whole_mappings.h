@@ -11,7 +11,8 @@
 
 namespace pinwatch::notifier::whole_mappings {
 
-// Changes whenever a hooked call that may have unmapped something ends. Read it before a Survey.
+// Changes whenever a hooked call that may have unmapped something ends. Read it before
+// MappingInfo::of().
 uint64_t version();
 
 // Whether the source for host memory is one that splits mappings. If not, the next three do
@@ -22,7 +23,7 @@ void remove_from_source(Range pages);
 // For pages that may have the program's own userfaultfd, which older kernels would let us remove.
 bool remove_if_ours(Range pages);
 
-// Registers the mappings of a listed watch. False if the kernel refuses.
+// Registers the mappings of an inserted watch. False if the kernel refuses.
 bool add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_of_info);
 
 // Unregisters the mappings at and beside these pages that no watch needs any more.
@@ -30,8 +31,9 @@ void remove_unwatched(Range pages);
 
 // The rest is for hooks.
 
-// A call in a registered mapping waits for the reader, which takes longer than the call. This
-// unregisters the call's pages for its duration. They must be announced until it has resumed.
+// A call in a registered mapping waits for the reader thread, which takes longer than the call.
+// This unregisters the call's pages for its duration. They must stay an in-flight unmap until
+// resume().
 class Pause {
  public:
   void for_unmap(Range pages);

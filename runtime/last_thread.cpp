@@ -12,8 +12,8 @@ namespace pinwatch {
 namespace {
 
 enum Fact : unsigned { kMainHasEnded = 1, kWeHaveThreads = 2, kBoth = 3 };
-constinit std::atomic<unsigned> facts{0};
-constinit sigset_t main_threads_mask{};  // published by kMainHasEnded
+constinit std::atomic<unsigned> facts{0};  // learn() pairs with itself
+constinit sigset_t main_threads_mask{};    // published by kMainHasEnded
 
 // A thread that a backend starts from one of ours inherits its name, so the names must agree with
 // our own count. Beside a second copy of the library only the names can tell, and one copy exits.

@@ -13,8 +13,6 @@
 namespace pinwatch::pin_budget {
 namespace {
 
-[[gnu::constructor]] void load() { used.arm_wipe(); }
-
 size_t memlock() {
   static_assert(RLIM_INFINITY == SIZE_MAX);
   rlimit locked{};
@@ -34,7 +32,7 @@ bool is_exempt() {
 
 }  // namespace
 
-constinit ForkWiped<std::atomic<size_t>> used;
+PINWATCH_FORK_WIPED(std::atomic<size_t>, used);
 constinit std::atomic<uint64_t> deregistrations{0};
 
 size_t default_bytes() {

@@ -17,14 +17,14 @@ bool memlock_is_finite();
 PINWATCH_EXPORT size_t enforced_memlock();
 
 // The bytes that the caches which share the budget have pinned, or are about to pin.
-extern ForkWiped<std::atomic<size_t>> used;  // a counter that publishes nothing
+extern ForkWiped<std::atomic<size_t>> used;  // publishes nothing
 
 // Retires idle regions until the caches are within the budget, starting with the cache that has the
 // most idle bytes. Returns whether it retired any.
 bool enforce(size_t budget);
 
 // Counts the deregistrations of all caches, so that an Eviction can tell whether it has made room.
-extern std::atomic<uint64_t> deregistrations;  // a counter that publishes nothing
+extern std::atomic<uint64_t> deregistrations;  // publishes nothing
 
 // Unpins memory for a call that has failed with ENOMEM, twice as much after each further failure.
 class Eviction {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <charconv>
 #include <cstdlib>
-#include <string_view>
 
 namespace pinwatch {
 namespace {
@@ -38,30 +37,6 @@ bool read_adapters(std::string_view text, Settings& settings) {
   return true;
 }
 
-void read_preloads(Settings& settings) {
-  if (!read_protect(variable("PINWATCH_PROTECT"), settings.protect)) {
-    settings.error = "PINWATCH_PROTECT must be revoke, odp or report";
-  }
-  if (!read_flag("PINWATCH_LINGER", settings.linger)) {
-    settings.error = "PINWATCH_LINGER must be 0 or 1";
-  }
-  if (!read_flag("PINWATCH_CHECK_KEYS", settings.check_keys)) {
-    settings.error = "PINWATCH_CHECK_KEYS must be 0 or 1";
-  }
-  if (!read_bytes(variable("PINWATCH_MAX_PINNED"), settings.max_pinned_bytes)) {
-    settings.error =
-        "PINWATCH_MAX_PINNED must be a number of bytes above 0, such as 4096, 64M or 2G";
-  }
-  if (!read_adapters(variable("PINWATCH_ADAPTERS"), settings)) {
-    settings.error = "PINWATCH_ADAPTERS must be all, none, or some of libfabric,ucx,ummunotify";
-  }
-  if (settings.protect != Settings::Protect::kReport) return;
-  settings.libfabric = settings.ucx = settings.ummunotify = false;
-  if (settings.linger) {
-    settings.error = "PINWATCH_LINGER needs a PINWATCH_PROTECT other than report";
-  }
-}
-
 }  // namespace
 
 bool read_bytes(std::string_view text, size_t& bytes) {
@@ -82,16 +57,29 @@ Settings Settings::from_environment() {
   const std::string_view sources = variable("PINWATCH_SOURCES");
   const bool both = sources.empty() || sources == "both";
   settings.kernel_by_default = sources.empty();
+  const auto require = [&](bool holds, const char* error) {
+    if (!holds) settings.error = error;
+  };
   settings.hooks = both || sources == "hooks";
   settings.kernel = both || sources == "kernel";
-  if (!settings.hooks && !settings.kernel && sources != "none") {
-    settings.error = "PINWATCH_SOURCES must be both, hooks, kernel or none";
-  }
-  if (!read_flag("PINWATCH_STRICT", settings.strict)) {
-    settings.error = "PINWATCH_STRICT must be 0 or 1";
-  }
+  require(settings.hooks || settings.kernel || sources == "none",
+          "PINWATCH_SOURCES must be both, hooks, kernel or none");
+  require(read_flag("PINWATCH_STRICT", settings.strict), "PINWATCH_STRICT must be 0 or 1");
   if (!variable("PINWATCH_TRACE").empty()) settings.trace_file = variable("PINWATCH_TRACE").data();
-  read_preloads(settings);
+
+  require(read_protect(variable("PINWATCH_PROTECT"), settings.protect),
+          "PINWATCH_PROTECT must be revoke, odp or report");
+  require(read_flag("PINWATCH_LINGER", settings.linger), "PINWATCH_LINGER must be 0 or 1");
+  require(read_flag("PINWATCH_CHECK_KEYS", settings.check_keys),
+          "PINWATCH_CHECK_KEYS must be 0 or 1");
+  require(read_bytes(variable("PINWATCH_MAX_PINNED"), settings.max_pinned_bytes),
+          "PINWATCH_MAX_PINNED must be a number of bytes above 0, such as 4096, 64M or 2G");
+  require(read_adapters(variable("PINWATCH_ADAPTERS"), settings),
+          "PINWATCH_ADAPTERS must be all, none, or some of libfabric,ucx,ummunotify");
+  if (settings.protect == Protect::kReport) {
+    settings.libfabric = settings.ucx = settings.ummunotify = false;
+    require(!settings.linger, "PINWATCH_LINGER needs a PINWATCH_PROTECT other than report");
+  }
   return settings;
 }
 

@@ -13,26 +13,24 @@
 namespace pinwatch::worker {
 namespace {
 
-// While it rests, wake() needs no system call. So a stream of releases pays for one wake-up.
-constexpr sys::Nanos kRest = sys::kMillisecond;
+// During this pause after each round wake() makes no system call, so many unmaps share one wake-up.
+constexpr sys::Nanos kPause = sys::kMillisecond;
 
 struct State {
   WakeUp wake_up;
   WakeUp urgent;
-  Lock<LockRank::kLeaf> lock;  // never held around a chore
+  Lock<LockRank::kLeaf> lock;  // never held around a task
   Condition left;
   List<Task, &Task::link> tasks;
   bool started = false;
-  std::atomic<bool> has_heap{false};
-  std::atomic<bool> exiting{false};
-  std::atomic<bool> running_tasks{false};
-  std::atomic<uint64_t> rounds_begun{0};
-  std::atomic<uint64_t> rounds_ended{0};
-  std::atomic<uintptr_t> thread{0};
+  std::atomic<bool> has_heap{false};       // make_heap() pairs with add()
+  std::atomic<bool> exiting{false};        // stop() pairs with work()
+  std::atomic<bool> running_tasks{false};  // work() pairs with stop()
+  std::atomic<uint64_t> rounds_begun{0};   // work() pairs with wait_for_a_round()
+  std::atomic<uint64_t> rounds_ended{0};   // the same
+  std::atomic<uintptr_t> thread{0};        // relaxed
 };
-constinit ForkWiped<State> state;
-
-[[gnu::constructor]] void load() { state.arm_wipe(); }
+PINWATCH_FORK_WIPED(State, state);
 
 // Backends allocate, and an allocator maps a heap at a thread's first call. Left until the first
 // deregistration, that would land in the hole that the program has just made, and may be about to
@@ -50,7 +48,7 @@ void work() {
   while (!background_threads_must_end()) {
     state.wake_up.wait(due);
     due = sys::kNever;
-    // These two pair with stop(): it sees us tending, or we see it exiting.
+    // These two pair with stop(): it sees us running tasks, or we see it exiting.
     state.running_tasks.store(true);
     ++state.rounds_begun;
     if (!state.exiting.load()) {
@@ -58,7 +56,7 @@ void work() {
     }
     state.running_tasks.store(false);
     ++state.rounds_ended;
-    state.urgent.wait(sys::now() + kRest);
+    state.urgent.wait(sys::now() + kPause);
   }
   state.thread.store(0, std::memory_order_relaxed);
 }

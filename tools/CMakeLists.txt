@@ -7,7 +7,7 @@ pkg_check_modules(libdw REQUIRED IMPORTED_TARGET libdw)
 # It does not link the library: the tool itself runs without hooks.
 add_executable(pinwatch-tool
   main.cpp ${PROJECT_SOURCE_DIR}/runtime/settings.cpp
-  commands/attach.cpp commands/doctor.cpp commands/examination.cpp commands/preload_path.cpp commands/program.cpp
+  commands/attach.cpp commands/doctor.cpp commands/program.cpp
   commands/report.cpp commands/run.cpp commands/target.cpp commands/top.cpp
   analysis/analysis.cpp analysis/findings.cpp analysis/pinned.cpp analysis/ring_reader.cpp analysis/symbolizer.cpp
   analysis/trace_parser.cpp

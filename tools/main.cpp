@@ -5,7 +5,6 @@
 
 #include "runtime/settings.h"
 #include "tools/commands/commands.h"
-#include "tools/commands/examination.h"
 #include "tools/failure.h"
 #include "tools/output/text.h"
 
@@ -66,7 +65,8 @@ void add_analysis_options(CLI::App& command, AnalysisOptions& options) {
 }
 
 void add_live_options(CLI::App& command, bool& all_changes, AnalysisOptions& options) {
-  command.add_flag("--all", all_changes, "Show every release, registered or not");
+  command.add_flag("--all", all_changes,
+                   "Show every unmap and discard, of registered memory or not");
   command.add_flag("--quiet", options.quiet, "Print only the findings and the summary");
   command.add_option("--json", options.json_path, "Also write the events as JSON Lines")
       ->type_name("FILE");

@@ -4,7 +4,6 @@
 #include <sys/utsname.h>
 
 #include <climits>
-#include <cstring>
 #include <mutex>
 #include <span>
 

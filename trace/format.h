@@ -5,7 +5,6 @@
 #include <array>
 #include <atomic>
 #include <bit>
-#include <cstdint>
 #include <string_view>
 
 #include "base/range.h"
@@ -100,7 +99,7 @@ struct Event {
   uint32_t source;
   Range range;
   Origin origin;
-  Registration registration;  // unless it is a plain release
+  Registration registration;  // unless the type is kMemoryChange
   Cost cost;
   Stack registered_at;
   Stack lost_at;  // of a stale key, whose origin is the post
@@ -112,19 +111,19 @@ struct Ring {
   static constexpr size_t kSlots = 32768;
 
   struct Slot {
-    std::atomic<uint64_t> written;  // the position plus one, stored last
+    std::atomic<uint64_t> written;  // the position plus one; write() pairs with the ring's reader
     Event event;
   };
 
   struct Module {
-    std::atomic<uint64_t> hash;  // of the path; claims the entry
-    std::atomic<bool> written;
+    std::atomic<uint64_t> hash;  // of the path; claims the entry, and publishes nothing
+    std::atomic<bool> written;   // intern() pairs with RingReader::resolve()
     std::array<char, 1015> path;
   };
 
   uint64_t magic;
   // A tool that attaches keeps moving the time on. If it is killed, the writers stop by themselves.
-  std::atomic<bool> listening;
+  std::atomic<bool> listening;    // this and the next seven publish nothing
   std::atomic<bool> all_changes;  // only while listening
   std::atomic<int64_t> listens_until;
   std::atomic<uint64_t> processes;
@@ -132,8 +131,8 @@ struct Ring {
   std::atomic<uint64_t> devices_opened;
   std::atomic<uint64_t> lookups_confirmed;  // for the cache of a middleware
   std::atomic<uint64_t> lost;
-  alignas(64) std::atomic<uint64_t> head;  // the next position to claim
-  alignas(64) std::atomic<uint64_t> tail;  // the next position to read
+  alignas(64) std::atomic<uint64_t> head;  // relaxed; the next position to claim
+  alignas(64) std::atomic<uint64_t> tail;  // the next to read; the reader pairs with write()
   std::array<Module, 2048> modules;
   std::array<Slot, kSlots> slots;
 };
@@ -144,18 +143,19 @@ struct Status {
   static constexpr const char* kFileName = "pinwatch-status";
 
   struct Totals {
+    // their stores pair with the load of `answered`.
     std::atomic<uint64_t> hits, misses, regions, cached_bytes;
   };
 
   uint64_t magic;
   int32_t process;
   int32_t rank;
-  bool ring_is_free;  // no other trace takes the events
-  std::atomic<uint64_t> invalidations;
+  bool ring_is_free;                    // no other trace takes the events
+  std::atomic<uint64_t> invalidations;  // relaxed
   // A tool counts `asked` up and wakes it as a futex. The process copies it once the totals are
   // new.
-  std::atomic<uint32_t> asked;
-  std::atomic<uint32_t> answered;
+  std::atomic<uint32_t> asked;     // publishes nothing
+  std::atomic<uint32_t> answered;  // answer_tools() pairs with ask_for_totals()
   Totals totals;
   Ring ring;
 };

@@ -10,7 +10,7 @@ namespace pinwatch::trace {
 namespace {
 
 constinit KeptDescriptor status_file;
-constinit std::atomic<Status*> status{nullptr};
+constinit std::atomic<Status*> status{nullptr};  // offer_status() pairs with own_status()
 
 }  // namespace
 

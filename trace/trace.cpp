@@ -11,7 +11,6 @@
 #include "base/descriptor.h"
 #include "base/file_name.h"
 #include "base/loader.h"
-#include "base/sys.h"
 #include "trace/internal.h"
 
 namespace pinwatch::trace {
@@ -21,7 +20,7 @@ namespace {
 // The head of a ring that nobody listens to. Nothing beyond that is reached in such a one.
 alignas(Ring) constinit std::array<std::byte, offsetof(Ring, modules)> unheard{};
 constinit int32_t rank = -1;
-constinit ForkWiped<PerThread<Timing>> timings;
+PINWATCH_FORK_WIPED(PerThread<Timing>, timings);
 
 constinit decltype(Ring::Module::path) program_path{};
 
@@ -116,7 +115,6 @@ Ring* tools_ring() {
 constinit std::atomic<void*> current_ring{&unheard};
 
 void attach(const char* file_name) {
-  timings.arm_wipe();
   const std::string_view text = rank_of_this_process();
   std::from_chars(text.begin(), text.end(), rank);
   Ring* found = tools_ring();

@@ -60,7 +60,7 @@ class Stopwatch {
 // These do nothing unless a tool listens. The first and the last unwind.
 PINWATCH_EXPORT void registered(const Registration& registration, bool pins);
 PINWATCH_EXPORT void deregistered(const Registration& registration, bool pins);
-// `loss` has the bytes that the request names, and the origin of their release.
+// `loss` has the bytes that the request names, and the origin of their unmap.
 PINWATCH_EXPORT void stale_key(const MemoryChange& loss, const Registration& registration,
                                const Stack& registered_at);
 

@@ -33,9 +33,7 @@ struct Pipe {
 };
 constinit std::array<Pipe, 2> pipe_ends;
 constinit int loaded_in = 0;
-constinit ForkWiped<PerThread<bool>> unwinding_threads;
-
-[[gnu::constructor]] void load() { unwinding_threads.arm_wipe(); }
+PINWATCH_FORK_WIPED(PerThread<bool>, unwinding_threads);
 
 size_t with_libunwind(std::span<uintptr_t> addresses) {
   unw_context_t context;

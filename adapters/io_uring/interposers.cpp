@@ -34,7 +34,7 @@ struct State {
   Lock<LockRank::kHandle> lock;                                   // no hook takes it
   std::map<std::pair<int, uint32_t>, Buffer>* buffers = nullptr;  // by ring and index; never freed
 };
-constinit ForkWiped<State> state;
+PINWATCH_FORK_WIPED(State, state);
 
 constexpr uint32_t kAll = UINT32_MAX;
 
@@ -94,10 +94,7 @@ long through_syscall(const hooks::Arguments& arguments, hooks::Call call) {
   return result;
 }
 
-[[gnu::constructor]] void load() {
-  state.arm_wipe();
-  hooks::on_io_uring_register = through_syscall;
-}
+[[gnu::constructor]] void load() { hooks::on_io_uring_register = through_syscall; }
 
 }  // namespace
 

@@ -7,7 +7,6 @@
 #include <cstring>
 
 #include "adapters/preload.h"
-#include "base/export.h"
 #include "hooks/search_order.h"
 #include "hooks/symbols.h"
 
@@ -16,9 +15,9 @@ namespace {
 
 constexpr const char* kLibrary = "libfabric.so.1";
 
-constinit std::atomic<bool> uses_opx{false};
+constinit std::atomic<bool> uses_opx{false};  // publishes nothing
 
-// Without hooks, its own monitor may well see more than we do. Without the kernel source we take
+// Without hooks, libfabric's own monitor may see more than we do. Without the kernel source we take
 // each of glibc's frees for an unmap, where its own monitor keeps the registration.
 bool attach() {
   if (!settings().libfabric || uses_opx.load() || std::getenv("FI_MR_CACHE_MONITOR") != nullptr) {

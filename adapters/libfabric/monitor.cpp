@@ -1,5 +1,5 @@
-// A memory monitor for libfabric's cache. That asks it before each hit, so nothing depends on how
-// soon it is notified. The opx provider has a cache that does not ask, so it is left its own
+// A memory monitor for libfabric's cache. libfabric asks the monitor before each hit, so a late
+// notification does no harm. The opx provider has a cache that does not ask, so it is left its own
 // monitor.
 #include <glob.h>
 #include <pinwatch/pinwatch.h>
@@ -60,8 +60,8 @@ constinit fi_ops_mem_monitor operations{
     .valid = [](fid_mem_monitor*, const void* address,
                 size_t length) { return cache_monitor.is_valid(range_of(address, length)); }};
 
-// Setting itself up, libfabric chooses a monitor whatever was imported before. Asking for its
-// parameters has it do that now.
+// When libfabric initialises itself, it replaces any monitor that was imported before. Asking for
+// its parameters makes it initialise now.
 void have_it_set_up() {
   static constinit auto get = PINWATCH_LAZY("libfabric.so.1", fi_getparams);
   static constinit auto give_back = PINWATCH_LAZY("libfabric.so.1", fi_freeparams);

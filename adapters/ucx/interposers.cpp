@@ -12,7 +12,7 @@ constexpr int kUnsupported = -22;  // UCS_ERR_UNSUPPORTED
 
 // What we know of one of its caches. An entry is replaced when its address is used again.
 struct KnownCache {
-  std::atomic<void*> cache{nullptr};  // publishes the rest
+  std::atomic<void*> cache{nullptr};  // for all four, remember() pairs with ucs_rcache_get()
   std::atomic<UcxLibrary*> library{nullptr};
   std::atomic<size_t> alignment{0};
   std::atomic<bool> is_followed{false};

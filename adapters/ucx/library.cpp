@@ -9,7 +9,7 @@
 #include "base/loader.h"
 #include "base/scoped.h"
 #include "hooks/search_order.h"
-#include "notifier/hook_callbacks.h"
+#include "notifier/notifier.h"
 
 namespace pinwatch::preload {
 namespace {
@@ -107,7 +107,7 @@ void UcxLibrary::notify_all() {
   }
 }
 
-// Without hooks, its own may well see more than we do.
+// Without our hooks, UCX's own may see more than we do.
 bool UcxLibrary::attach() {
   static constinit notifier::HookCallbacks callbacks{.before_call = notify_all};
   if (attached_.load()) return true;
@@ -117,7 +117,7 @@ bool UcxLibrary::attach() {
       (pinwatch_features() & PINWATCH_HAS_HOOKS) == 0) {
     return false;
   }
-  // It then installs no further hooks. Those of its mode "reloc" would pass ours by.
+  // UCX then installs no further hooks. Those of its mode "reloc" would bypass ours.
   declare_external_(kUnmappedEvent);
   using AfterFree = notifier::Watch::AfterFree;
   const AfterFree if_unpatched = looks_up_inline_ ? AfterFree::kInvalidate : AfterFree::kRevalidate;

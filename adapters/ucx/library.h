@@ -4,7 +4,6 @@
 #pragma once
 
 #include <atomic>
-#include <cstdint>
 
 #include "adapters/external_cache_monitor.h"
 
@@ -46,9 +45,9 @@ class UcxLibrary final : public middleware::ExternalCacheMonitor {
   bool looks_up_inline_ = false;
   notifier::Watch::AfterFree after_free_{};
 
-  std::atomic<void*> identity_{nullptr};  // claims the object: the address of its create_cache
-  std::atomic<bool> found_{false};        // publishes the functions
-  std::atomic<bool> attached_{false};     // publishes after_free_
+  std::atomic<void*> identity_{nullptr};  // its create_cache; claims it, and publishes nothing
+  std::atomic<bool> found_{false};        // find_functions() pairs with used_by()
+  std::atomic<bool> attached_{false};     // attach() pairs with notify_all()
 };
 
 }  // namespace pinwatch::preload

@@ -17,15 +17,14 @@
 #include "base/page_set.h"
 #include "base/scoped.h"
 #include "hooks/extensions.h"
-#include "notifier/hook_callbacks.h"
 #include "notifier/notifier.h"
 #include "runtime/worker.h"
 
 namespace pinwatch::ummunotify {
 namespace {
 
-// A hook or the reader changes it under the registry's lock, which a SIGIO handler cannot take to
-// read it. So the two sides meet in atomics.
+// A hook or an event source changes it under the registry's lock, which a SIGIO handler cannot take
+// to read it. So they share only atomics.
 class Region final : public notifier::Watch, public IntervalNode<Region> {
  public:
   void start(Device& device, Range range, uint64_t cookie);
@@ -47,19 +46,19 @@ class Region final : public notifier::Watch, public IntervalNode<Region> {
   }
 
   uint64_t cookie_ = 0;
-  std::atomic<Pending> pending_{kNone};
-  Range hint_;  // written only while there is no news
+  std::atomic<Pending> pending_{kNone};  // changed() pairs with take_event(), for `hint_`
+  Range hint_;                           // written only while no event is pending
   bool was_unmapped_ = false;
 };
 
 }  // namespace
 
 struct Device {
-  std::atomic<int> descriptor_plus_one{0};
-  std::atomic<uint64_t> inode{0};
+  std::atomic<int> descriptor_plus_one{0};  // open() pairs with find()
+  std::atomic<uint64_t> inode{0};           // the same
   HandoffStack<Region> changed;
-  // The page stays mapped for the next device here, since the reader may be about to write to it.
-  std::atomic<std::atomic<uint64_t>*> counter{nullptr};
+  // The page stays mapped for the next device here, since a source may be about to write to it.
+  std::atomic<std::atomic<uint64_t>*> counter{nullptr};  // prepare_counter() pairs with changed()
 
   Lock<LockRank::kUmmunotifyDevice> lock;  // taken only with signals blocked
   int counter_file = 0;
@@ -76,14 +75,12 @@ struct Device {
 namespace {
 
 struct State {
-  std::atomic<size_t> used{0};
+  std::atomic<size_t> used{0};  // open() pairs with devices()
   std::array<Device, 64> devices;
   Lock<LockRank::kHandle> opening;
   bool has_task = false;
 };
-constinit ForkWiped<State> state;
-
-[[gnu::constructor]] void load() { state.arm_wipe(); }
+PINWATCH_FORK_WIPED(State, state);
 
 std::span<Device> devices() { return std::span(state.devices).first(state.used.load()); }
 
@@ -121,7 +118,7 @@ ummunotify_event Region::take_event() {
           exact ? hint.start : range().start, exact ? hint.end : range().end, cookie_};
 }
 
-// The rest need the device's lock. The stack has the newest first.
+// This function and the next two need the device's lock.
 void collect(Device& device) {
   List<Region, &Region::link> in_order;
   device.changed.drain([&](Region& region) { in_order.prepend(region); });
@@ -150,7 +147,7 @@ void remove(Device& device, Region& region) {
   device.pool.give_back(&region);
 }
 
-// A hook leaves a busy device to the janitor.
+// A hook leaves a busy device to the worker.
 void update_pipes(sys::Nanos timeout) {
   for (Device& device : devices()) {
     if (device.changed.top() == nullptr) continue;

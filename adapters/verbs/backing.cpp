@@ -42,9 +42,7 @@ struct State {
   Arena arena;
   Table<Domain> domains;
 };
-constinit ForkWiped<State> state;
-
-[[gnu::constructor]] void load() { state.arm_wipe(); }
+PINWATCH_FORK_WIPED(State, state);
 
 Domain* find(const ibv_pd* pd) {
   const std::lock_guard guard(state.lock);

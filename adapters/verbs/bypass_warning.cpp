@@ -1,4 +1,4 @@
-#include "adapters/verbs/bypass_warning.h"
+#include "adapters/preload.h"
 
 #include <link.h>
 
@@ -11,11 +11,11 @@
 namespace pinwatch::preload {
 namespace {
 
-constinit std::atomic<bool> seen{false};
-constinit std::atomic<bool> opened{false};
+constinit std::atomic<bool> seen{false};    // publishes nothing
+constinit std::atomic<bool> opened{false};  // publishes nothing
 
-// Under RTLD_DEEPBIND even its open passes us by. But libibverbs loads its providers only when it
-// is asked for devices.
+// Under RTLD_DEEPBIND even the call of open bypasses us. But libibverbs loads its providers only
+// when it is asked for devices.
 bool has_a_provider() {
   for (const link_map* object = _r_debug.r_map; object != nullptr; object = object->l_next) {
     if (std::string_view(object->l_name).find("-rdmav") != std::string_view::npos) return true;

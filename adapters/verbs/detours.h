@@ -31,6 +31,7 @@ class Detours {
   }
 
  private:
+  // divert() pairs with call().
   static constinit inline std::array<std::atomic<Function*>, Functions> originals{};
 
   [[gnu::noinline]] static Result call(Arguments... arguments, size_t index) {

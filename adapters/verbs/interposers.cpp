@@ -2,12 +2,9 @@
 #include <cerrno>
 
 #include "adapters/preload.h"
-#include "adapters/verbs/bypass_warning.h"
 #include "adapters/verbs/queues.h"
 #include "adapters/verbs/registrations.h"
-#include "base/export.h"
 #include "base/libibverbs.h"
-#include "base/range.h"
 #include "base/scoped.h"
 #include "hooks/extensions.h"
 #include "hooks/loaded_object.h"

@@ -10,22 +10,14 @@ namespace pinwatch::preload {
 namespace {
 
 constexpr uint64_t kOtherTransport = uint64_t{1} << 63;
-constinit std::atomic<uint64_t> transports{PINWATCH_TRANSPORT_RC};
+constinit std::atomic<uint64_t> transports{PINWATCH_TRANSPORT_RC};  // publishes nothing
 
 uint64_t transport_of(ibv_qp_type type) {
-  switch (type) {
-    case IBV_QPT_RC:
-      return PINWATCH_TRANSPORT_RC;
-    case IBV_QPT_UC:
-      return PINWATCH_TRANSPORT_UC;
-    case IBV_QPT_UD:
-      return PINWATCH_TRANSPORT_UD;
-    case IBV_QPT_XRC_SEND:
-    case IBV_QPT_XRC_RECV:
-      return PINWATCH_TRANSPORT_XRC;
-    default:
-      return kOtherTransport;
-  }
+  if (type == IBV_QPT_RC) return PINWATCH_TRANSPORT_RC;
+  if (type == IBV_QPT_UC) return PINWATCH_TRANSPORT_UC;
+  if (type == IBV_QPT_UD) return PINWATCH_TRANSPORT_UD;
+  const bool is_xrc = type == IBV_QPT_XRC_SEND || type == IBV_QPT_XRC_RECV;
+  return is_xrc ? uint64_t{PINWATCH_TRANSPORT_XRC} : kOtherTransport;
 }
 
 void note_transport(const ibv_qp* made, const auto* attributes) {

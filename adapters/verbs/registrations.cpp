@@ -14,15 +14,12 @@
 #include "base/libibverbs.h"
 #include "base/lock.h"
 #include "base/scoped.h"
-#include "notifier/hook_callbacks.h"
 #include "notifier/notifier.h"
 #include "runtime/worker.h"
 #include "trace/trace.h"
 
 namespace pinwatch::preload {
 namespace {
-
-Range key_of(const void* pointer) { return Range::clamped(address_of(pointer), 1); }
 
 struct ByKey;
 
@@ -47,19 +44,17 @@ struct State {
   // No hook takes it. It is held around a revocation, so whoever gets it knows that none is half
   // done.
   Lock<LockRank::kRegistrations> lock;
-  IntervalTree<Registration> registrations;  // by the pointer that the program holds
-  Index<Registration, ByKey> checked;        // by lkey
+  Index<Registration> registrations;   // by the pointer that the program holds
+  Index<Registration, ByKey> checked;  // by lkey
   Pool<Registration> spare_registrations{};
   HandoffStack<Registration> pending_revocation;
-  std::atomic<size_t> unrevoked{0};  // doomed, or being revoked
-  std::atomic<bool> has_revoker{false};
+  std::atomic<size_t> unrevoked{0};      // revoke_pending() pairs with wait_for_revocations()
+  std::atomic<bool> has_revoker{false};  // start_revoker() pairs with itself
 };
-constinit ForkWiped<State> state;
+PINWATCH_FORK_WIPED(State, state);
 
 // Under the lock. A child can still read the proxies of its parent, and know them for proxies.
 constinit Arena arena(Arena::InChild::kInherited);
-
-[[gnu::constructor]] void load() { state.arm_wipe(); }
 
 PINWATCH_THREAD_LOCAL bool queued_a_revocation = false;
 
@@ -80,8 +75,9 @@ void revoke_pending() {
   });
 }
 
-// So that a key is dead when the call that unmapped its memory returns. The hook cannot deregister,
-// and the janitor may need a lock that its caller holds, so the wait has an end.
+// Makes a key stop working before the call that unmapped its memory returns. A hook cannot
+// deregister, so it waits for the worker. The wait has a timeout, because the worker may need a
+// lock that the hook's caller holds.
 void wait_for_revocations() {
   if (!std::exchange(queued_a_revocation, false) || worker::is_this_thread()) return;
   worker::wake_now();
@@ -164,7 +160,7 @@ struct Found {
 
 Found find(const ibv_mr* region) {
   const std::lock_guard guard(state.lock);
-  Registration* registration = state.registrations.first(key_of(region));
+  Registration* registration = state.registrations.find(address_of(region));
   return {registration, registration == nullptr && arena.contains(region)};
 }
 
@@ -225,8 +221,7 @@ int register_memory(const MemoryRequest& request, ibv_mr*& region) {
   }
   registration->device = request.domain->context;
   if (has_proxy) region = &registration->proxy;
-  registration->IntervalNode<Registration>::key = key_of(region);
-  state.registrations.insert(*registration);
+  state.registrations.insert(*registration, address_of(region));
   guard.unlock();
   activate(*registration, request, backing, has_proxy);
   return 0;
@@ -254,7 +249,7 @@ int deregister_memory(ibv_mr* region) {
   }
   const std::lock_guard guard(state.lock);
   if (error != 0) {
-    state.registrations.insert(*registration);
+    state.registrations.insert(*registration, address_of(region));
   } else {
     state.spare_registrations.give_back(registration);
   }
@@ -303,9 +298,8 @@ int close_domain(ibv_pd* domain) {
 void close_device(ibv_context* device) {
   const NoCancellation no_cancellation;
   const std::lock_guard guard(state.lock);
-  while (
-      Registration* registration = state.registrations.find(
-          Range::everything(), [&](const Registration& other) { return other.device == device; })) {
+  const auto is_of_device = [&](const Registration& other) { return other.device == device; };
+  while (Registration* registration = state.registrations.find_if(is_of_device)) {
     registration->stop();
     stop_checking(*registration);
     revoke_pending();

@@ -12,7 +12,6 @@
 
 #include "base/lock.h"
 #include "base/range.h"
-#include "base/sys.h"
 #include "cache/setup.h"
 
 namespace pinwatch::cache {
@@ -24,7 +23,7 @@ constexpr size_t kLargestBuffer = size_t{1} << 30;
 
 // Older kernels unpin a removed buffer about a second later, and count it as locked until then.
 constexpr sys::Nanos kUnpinDelay = 2 * sys::kSecond;
-constinit std::atomic<sys::Nanos> all_unpinned_by{0};
+constinit std::atomic<sys::Nanos> all_unpinned_by{0};  // relaxed
 
 class BufferTable {
  public:

@@ -18,7 +18,7 @@ constinit auto status = PINWATCH_LAZY(libibverbs::kLibrary, ibv_is_fork_initiali
 // Not a guarded static: that is a lock, and would be held around calls of the loader.
 template <bool (*Ask)()>
 bool remembered() {
-  static constinit std::atomic<int> known{-1};
+  static constinit std::atomic<int> known{-1};  // relaxed
   if (known.load(std::memory_order_relaxed) < 0) {
     const SavedErrno saved;
     known.store(Ask() ? 1 : 0, std::memory_order_relaxed);
@@ -27,7 +27,8 @@ bool remembered() {
 }
 
 // ibv_is_fork_initialized may say "unneeded" while protection is on. So the library is asked to
-// protect one of two pages, which splits their mapping if it does anything. Any doubt counts as on.
+// protect one of two pages, which splits their mapping if it does anything. If the test fails,
+// protection counts as on.
 bool splits_a_mapping() {
   if (protect.get() == nullptr || unprotect.get() == nullptr) return false;
   void* const pages = map_private(2 * page_size());

@@ -61,8 +61,7 @@ struct pinwatch_pool_options {
   uint32_t idle_ms;      /* a revoked grant is fenced after this time at most. Default: 10 s. */
   uint32_t patience_ms;  /* of a blocking call, for a completion. Default: 1 s. */
   uint64_t wr_id_tag;    /* the top 16 bits of the pool's wr_id values. Default: 0xfe77. */
-  /* Optional. A blocking call runs it while it waits. It should poll and call pinwatch_completed.
-   */
+  /* Optional. A blocking call runs it while waiting. It should poll and call pinwatch_completed. */
   void (*progress)(void* argument);
   void* progress_argument;
   const struct pinwatch_window_backend* backend; /* Default: libibverbs if the cache is over it */

@@ -21,11 +21,11 @@
 extern "C" {
 #endif
 
-/* Ladder: how this process watches memory. */
+/* The monitoring mode: how this process watches memory. */
 
 enum pinwatch_feature {
-  PINWATCH_HAS_HOOKS = 1,      /* every hook is in effect, and no known code passes them by */
-  PINWATCH_HAS_KERNEL = 2,     /* userfaultfd reports releases */
+  PINWATCH_HAS_HOOKS = 1,      /* every hook is in effect, and no known code bypasses them */
+  PINWATCH_HAS_KERNEL = 2,     /* userfaultfd reports unmaps and discards */
   PINWATCH_ALWAYS_PROBES = 4,  /* every hit asks the kernel first */
   PINWATCH_HAS_MEMBARRIER = 8, /* a hit needs no memory fence */
   PINWATCH_REBOUND = 16        /* it was loaded after libc, and put the hooks in effect itself */
@@ -178,7 +178,7 @@ struct pinwatch_cache_options {
   /* Verbs: a mask of enum pinwatch_transport. ODP is used only if all of them have it. Default: RC.
    */
   uint64_t odp_transports;
-  /* An rkey that has stopped working is not handed out again within this time. An rkey of 0 counts
+  /* An rkey that has stopped working is not used again within this time. An rkey of 0 counts
    * as none. Default: 10 s. UINT64_MAX: no quarantine. */
   uint64_t quarantine_ms;
   uint64_t flags; /* a mask of enum pinwatch_cache_flag */
@@ -254,7 +254,7 @@ static __inline__ void pinwatch_release_inline(struct pinwatch_lease* lease) {
 #define pinwatch_release(lease) pinwatch_release_inline(lease)
 #endif
 
-/* For a release that no source can see, such as a device allocator's. It reaches every cache and
+/* Reports an unmap that no source can see, such as a device allocator's. It reaches every cache and
  * every watch of the process. */
 int pinwatch_invalidate(pinwatch_cache* cache, const void* address, size_t length);
 /* Returns once every invalidated region that no lease holds has been deregistered. */
@@ -277,8 +277,7 @@ struct pinwatch_stats {
   uint64_t idle_pinned_bytes; /* in cached regions that no lease holds */
   uint64_t max_regions, max_pinned_bytes;
   uint64_t repeated_keys; /* so far: registrations that were undone for a key in quarantine */
-  uint64_t
-      parked_keys; /* now: registrations of our own memory that keep such keys from the driver */
+  uint64_t parked_keys;   /* now: registrations of our own memory that hold such keys */
 };
 
 /* Set stats->size first. */

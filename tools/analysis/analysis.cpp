@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "tools/output/page.h"
-#include "tools/output/trace_writer.h"
+#include "tools/output/outputs.h"
 
 namespace pinwatch::tool {
 

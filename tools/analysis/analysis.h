@@ -4,8 +4,7 @@
 #include <optional>
 
 #include "tools/output/output_file.h"
-#include "tools/output/text_report.h"
-#include "tools/output/timeline.h"
+#include "tools/output/outputs.h"
 
 namespace pinwatch::tool {
 

@@ -1,7 +1,8 @@
 // An event as reports show it.
 #pragma once
 
-#include <cstdint>
+#include <algorithm>
+#include <limits>
 #include <string>
 #include <vector>
 
@@ -33,10 +34,16 @@ struct Event {
   std::string source;
   Range range;
   Stack stack;
-  trace::Registration registration;  // unless it is a plain release
+  trace::Registration registration;  // unless the type is kMemoryChange
   trace::Cost cost;
   Stack registered_at;
   Stack lost_at;
 };
+
+// A trace can hold any number, so sums stop at the largest.
+template <class Number>
+void add_at_most(Number& sum, Number more) {
+  sum += std::min(more, std::numeric_limits<Number>::max() - sum);
+}
 
 }  // namespace pinwatch::tool

@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
+#include "tools/analysis/event.h"
 #include "tools/output/text.h"
-#include "tools/sums.h"
 
 namespace pinwatch::tool {
 namespace {
@@ -117,7 +117,7 @@ Finding Findings::describe(Topic topic, const Group& group) const {
       group.processes.size() > 1 ? " in " + counted(group.processes.size(), "process") : "";
   const std::string times = counted(group.count, "time") + where;
   const std::string churn =
-      fmt::format("If the allocator released it, {} makes that keep its pages.",
+      fmt::format("If the allocator gave the pages back to the kernel, {} makes it keep them.",
                   uses_jemalloc_ ? kJemallocSetting : kGlibcSetting);
   switch (topic) {
     case Topic::kStaleKey:
@@ -127,9 +127,8 @@ Finding Findings::describe(Topic topic, const Group& group) const {
               {{"posted at", first.stack},
                {"released at", first.lost_at},
                {"registered at", first.registered_at}},
-              "The device used the old pages. Deregister before the memory is released, or take "
-              "keys from "
-              "pinwatch_acquire."};
+              "The device used the old pages. Deregister before the memory is freed or unmapped, "
+              "or take keys from pinwatch_acquire."};
     case Topic::kRepeated:
       return {
           Level::kWarning,
@@ -142,10 +141,9 @@ Finding Findings::describe(Topic topic, const Group& group) const {
           {{"registered at", first.stack}},
           is_the_programs(first.registration.kind)
               ? "Keep the registration, or cache it with pinwatch_acquire. The preload caches "
-                "verbs "
-                "registrations, and with --linger also those with remote rights. If a cache is in "
-                "use, its memory "
-                "may be going away between uses. " +
+                "verbs registrations, and with --linger also those with remote rights. If a cache "
+                "is in "
+                "use, its memory may be going away between uses. " +
                     churn
               : "Its memory goes away between uses, or the cache's limits are too low. " + churn};
     case Topic::kLeaked:
@@ -164,8 +162,7 @@ Finding Findings::describe(Topic topic, const Group& group) const {
           fmt::format("memory was {} under a live registration, {}", first.cause, times),
           {{"released at", first.stack}, {"registered at", first.registered_at}},
           "A lazy cache does this by design. Anything else should deregister first, and "
-          "--check-keys shows whether "
-          "the key is used again. " +
+          "--check-keys shows whether the key is used again. " +
               churn};
 }
 

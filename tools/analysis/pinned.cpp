@@ -3,7 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include "tools/sums.h"
+#include <utility>
 
 namespace pinwatch::tool {
 namespace {

@@ -9,7 +9,6 @@
 
 #include "tools/failure.h"
 #include "tools/output/text.h"
-#include "tools/sums.h"
 
 namespace pinwatch::tool {
 namespace {

@@ -14,7 +14,7 @@ namespace pinwatch::tool {
 namespace {
 
 // After this time without a word from us, the process takes no more stacks.
-constexpr sys::Nanos kLease = 5 * sys::kSecond;
+constexpr sys::Nanos kListenTime = 5 * sys::kSecond;
 
 volatile std::sig_atomic_t interrupted = 0;
 
@@ -59,7 +59,7 @@ int attach(int process, bool all_changes, const AnalysisOptions& options) {
   RingReader reader(ring, analysis);
   const uint64_t registrations_before = ring.registrations;
   const auto listen = [&] {
-    ring.listens_until = sys::now(CLOCK_REALTIME) + kLease;
+    ring.listens_until = sys::now(CLOCK_REALTIME) + kListenTime;
     ring.all_changes = all_changes;
     return ring.listening.exchange(true);
   };

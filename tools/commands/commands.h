@@ -25,5 +25,6 @@ int attach(int process, bool all_changes, const AnalysisOptions& options);
 int report(const std::vector<std::string>& paths, const AnalysisOptions& options);
 int top(const TopOptions& options);
 int doctor(bool as_json);
+int show_features();  // in the process that doctor() starts under the preload
 
 }  // namespace pinwatch::tool

@@ -1,4 +1,5 @@
 #include <filesystem>
+#include <utility>
 
 #include "tools/analysis/ring_reader.h"
 #include "tools/analysis/trace_parser.h"

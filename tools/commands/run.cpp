@@ -1,15 +1,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <cstdlib>
-
 #include "runtime/settings.h"
 #include "tools/analysis/ring_reader.h"
 #include "tools/commands/commands.h"
-#include "tools/commands/preload_path.h"
 #include "tools/commands/program.h"
+#include "tools/commands/target.h"
 #include "tools/output/text.h"
-#include "tools/shared.h"
 
 namespace pinwatch::tool {
 namespace {

@@ -1,13 +1,28 @@
-// A running process that offers its status.
+// Shared memory with a traced process, and how the tool finds such a process.
 #pragma once
 
+#include <cerrno>
+#include <memory>
 #include <optional>
 #include <string>
 
-#include "tools/shared.h"
+#include <sys/mman.h>
+
+#include "base/descriptor.h"
+#include "tools/failure.h"
 #include "trace/format.h"
 
 namespace pinwatch::tool {
+
+template <class T>
+using Shared = std::unique_ptr<T, void (*)(T*)>;
+
+template <class T>
+Shared<T> map_shared(const Descriptor& file) {
+  void* memory = mmap(nullptr, sizeof(T), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
+  if (memory == MAP_FAILED) throw Failure(kToolFailed, "cannot map shared memory", errno);
+  return {static_cast<T*>(memory), [](T* mapped) { munmap(mapped, sizeof(T)); }};
+}
 
 struct Target {
   Descriptor file;

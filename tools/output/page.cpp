@@ -1,4 +1,4 @@
-#include "tools/output/page.h"
+#include "tools/output/outputs.h"
 
 #include <fmt/format.h>
 

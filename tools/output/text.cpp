@@ -4,7 +4,6 @@
 #include <unistd.h>
 
 #include <cstdlib>
-#include <span>
 
 #include "base/utf8.h"
 

@@ -1,4 +1,4 @@
-#include "tools/output/text_report.h"
+#include "tools/output/outputs.h"
 
 #include <fmt/format.h>
 

@@ -1,10 +1,9 @@
-#include "tools/output/timeline.h"
+#include "tools/output/outputs.h"
 
 #include <fmt/format.h>
 
 #include "tools/failure.h"
 #include "tools/output/text.h"
-#include "tools/output/trace_writer.h"
 
 namespace pinwatch::tool {
 namespace {

@@ -1,4 +1,4 @@
-#include "tools/output/trace_writer.h"
+#include "tools/output/outputs.h"
 
 #include <fmt/format.h>
 

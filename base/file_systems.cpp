@@ -1,4 +1,4 @@
-#include "cache/file_systems.h"
+#include "base/mappings.h"
 
 #include <sys/sysmacros.h>
 
@@ -10,7 +10,7 @@
 #include <memory>
 #include <string_view>
 
-namespace pinwatch::cache {
+namespace pinwatch {
 namespace {
 
 // A line is "36 35 0:24 / /dev/shm rw shared:4 - tmpfs tmpfs rw". Paths have their spaces escaped.
@@ -33,7 +33,7 @@ bool is_mount_in_memory(const char* line, uint64_t device) {
 // statfs would need the file's path, and can hang on a network file system.
 bool keeps_files_in_memory(uint64_t device) {
   // A number is used again after an unmount, so only the safe answer is remembered.
-  static constinit std::array<std::atomic<uint64_t>, 8> on_disk{};
+  static constinit std::array<std::atomic<uint64_t>, 8> on_disk{};  // relaxed
   std::atomic<uint64_t>& remembered = on_disk[device % on_disk.size()];
   if (major(device) != 0 || remembered.load(std::memory_order_relaxed) == device) return false;
   const std::unique_ptr<FILE, int (*)(FILE*)> mounts(
@@ -50,4 +50,4 @@ bool keeps_files_in_memory(uint64_t device) {
   return found;
 }
 
-}  // namespace pinwatch::cache
+}  // namespace pinwatch
