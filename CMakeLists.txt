@@ -48,8 +48,8 @@ file(CONFIGURE OUTPUT hooks.list CONTENT "{ ${hook_names}; };\n")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS hooks/symbols.h)
 target_link_options(pinwatch PRIVATE LINKER:--dynamic-list=${PROJECT_BINARY_DIR}/hooks.list)
 
-# No test under a sanitizer runs the tool.
-if(PINWATCH_BUILD_TOOL OR (PINWATCH_BUILD_TESTS AND NOT PINWATCH_SANITIZE))
+# No test under AddressSanitizer or ThreadSanitizer runs the tool.
+if(PINWATCH_BUILD_TOOL OR (PINWATCH_BUILD_TESTS AND NOT PINWATCH_SANITIZE MATCHES "address|thread"))
   add_subdirectory(tools)
 endif()
 if(PINWATCH_BUILD_EXAMPLES OR PINWATCH_BUILD_TESTS)

@@ -57,7 +57,7 @@ void* enter(void* argument) {
 
 }  // namespace
 
-constinit std::atomic<int> background_threads{0};
+constinit std::atomic<int> background_threads{0};  // publishes nothing
 
 bool start_background_thread(const char* name, void (*run)(), void (*wake)()) {
   const NoSignals no_signals;

@@ -33,7 +33,7 @@ bool is_exempt() {
 }  // namespace
 
 PINWATCH_FORK_WIPED(std::atomic<size_t>, used);
-constinit std::atomic<uint64_t> deregistrations{0};
+constinit std::atomic<uint64_t> deregistrations{0};  // publishes nothing
 
 size_t default_bytes() {
   struct sysinfo machine {};

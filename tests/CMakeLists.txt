@@ -39,6 +39,19 @@ test_program(kernel-test
   LIBRARIES pinwatch_base)
 register_tests(kernel-test)
 
+# The layers below the hooks, linked in, so that their private classes can be tested alone.
+test_program(internal-test
+  SOURCES internal/cache_parts_test.cpp internal/fake_source_test.cpp internal/mode_test.cpp
+  LIBRARIES pinwatch_base pinwatch_trace pinwatch_runtime pinwatch_notifier pinwatch_cache)
+register_tests(internal-test)
+
+if(PINWATCH_CHECKS)
+  test_program(checks-test SOURCES base/checks_test.cpp LIBRARIES pinwatch)
+  register_tests(checks-test)
+else()
+  add_library(checks-test OBJECT EXCLUDE_FROM_ALL base/checks_test.cpp ../base/checks.cpp)  # for clang-tidy
+endif()
+
 add_library(plugin MODULE staleness/plugin.c)
 test_program(library-test
   SOURCES cache/bad_input_test.cpp cache/cxx_header_test.cpp
@@ -78,8 +91,10 @@ soak_test(aligned 2 PINWATCH_SOURCES=both)
 soak_test(strict 3 PINWATCH_STRICT=1)
 soak_test(kernel 5 PINWATCH_SOURCES=kernel)
 
-# The rest measures memory, or brings an allocator, a runtime or a kernel of its own.
-if(PINWATCH_SANITIZE)
+include(adapters/Preload.cmake)
+
+# The rest brings an allocator or a runtime of its own, or needs the hooks.
+if(PINWATCH_SANITIZE MATCHES "address|thread")
   return()
 endif()
 
@@ -87,9 +102,6 @@ soak_test(hooks 4 PINWATCH_SOURCES=hooks)
 soak_test(mimalloc 7 "LD_PRELOAD=libmimalloc.so.2;MIMALLOC_DECOMMIT_DELAY=0")
 soak_test(tcmalloc 8 "LD_PRELOAD=libtcmalloc_minimal.so.4;TCMALLOC_RELEASE_RATE=1000")
 soak_test(jemalloc 6 "LD_PRELOAD=libjemalloc.so.2;MALLOC_CONF=dirty_decay_ms:0")
-
-test_program(scale-test SOURCES field/scale_test.cpp LIBRARIES pinwatch)
-register_tests(scale-test)
 
 pkg_check_modules(ucs REQUIRED IMPORTED_TARGET ucx-ucs)
 test_program(two-hookers-test SOURCES field/two_hookers_test.cpp LIBRARIES pinwatch PkgConfig::ucs)
@@ -110,9 +122,6 @@ add_executable(user field/user.c)
 target_link_libraries(user PRIVATE pinwatch)
 add_executable(loader field/loader.c)
 add_test(NAME Behaviour.TheLibraryMayBeClosed COMMAND loader $<TARGET_FILE:pinwatch>)
-python_test(programs field/test_programs.py)
-python_test(neighbours field/test_neighbours.py)
-python_test(spin model/test_spin.py)
 
 # See host.cpp. The libraries are linked although it calls none of them.
 function(host_program name)
@@ -129,7 +138,6 @@ include(hooks/Rebinding.cmake)
 pkg_check_modules(libfabric REQUIRED IMPORTED_TARGET libfabric)
 include(adapters/Adapters.cmake)
 include(generated/Generated.cmake)
-include(gpu/Gpu.cmake)
 
 add_executable(subject tool/subject.c)
 target_compile_options(subject PRIVATE -g)
@@ -142,6 +150,20 @@ target_link_libraries(without PRIVATE GTest::gtest)
 foreach(name run findings report live doctor)
   python_test(tool.${name} tool/test_${name}.py)
 endforeach()
+add_library(fuzz-trace OBJECT EXCLUDE_FROM_ALL tool/fuzz_trace.cpp)  # for clang-tidy; scripts/fuzz builds it
+
+# The rest measures the libraries, or checks them as they are released.
+if(PINWATCH_SANITIZE OR PINWATCH_CHECKS)
+  return()
+endif()
+
+test_program(scale-test SOURCES field/scale_test.cpp LIBRARIES pinwatch)
+register_tests(scale-test)
+python_test(programs field/test_programs.py)
+python_test(neighbours field/test_neighbours.py)
+python_test(spin model/test_spin.py)
+python_test(released-headers project/test_released_headers.py)
+include(gpu/Gpu.cmake)
 python_test(packaging.deb packaging/test_packaging.py Installed.test_from_the_deb)
 python_test(packaging.fetchcontent packaging/test_packaging.py Installed.test_by_fetchcontent)
 set_tests_properties(packaging.fetchcontent PROPERTIES LABELS wide)

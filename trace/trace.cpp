@@ -112,7 +112,7 @@ Ring* tools_ring() {
 
 }  // namespace
 
-constinit std::atomic<void*> current_ring{&unheard};
+constinit std::atomic<void*> current_ring{&unheard};  // use() pairs with ring()
 
 void attach(const char* file_name) {
   const std::string_view text = rank_of_this_process();

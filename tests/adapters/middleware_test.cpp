@@ -61,19 +61,19 @@ struct Name {
 using Caches = testing::Types<Ucx, Libfabric>;
 TYPED_TEST_SUITE(Middleware, Caches, Name);
 
-TYPED_TEST(Middleware, MissesAfterEachKindOfRelease) {
+TYPED_TEST(Middleware, MissesAfterEachKindOfUnmap) {
   char* page = this->pages.at();
-  std::vector<std::function<void()>> releases{[&] { munmap(page, kPage), map_again(page, kPage); },
-                                              [&] { madvise(page, kPage, MADV_DONTNEED); },
-                                              [&] { map(page, kPage, kAnonymous | MAP_FIXED); }};
+  std::vector<std::function<void()>> unmaps{[&] { munmap(page, kPage), map_again(page, kPage); },
+                                            [&] { madvise(page, kPage, MADV_DONTNEED); },
+                                            [&] { map(page, kPage, kAnonymous | MAP_FIXED); }};
   if (has_kernel_source()) {
-    releases.emplace_back([&] { sys::call(SYS_madvise, page, kPage, MADV_DONTNEED); });
-    releases.emplace_back([&] { raw_munmap(page, kPage), map_again(page, kPage); });
+    unmaps.emplace_back([&] { sys::call(SYS_madvise, page, kPage, MADV_DONTNEED); });
+    unmaps.emplace_back([&] { raw_munmap(page, kPage), map_again(page, kPage); });
   }
-  for (const auto& release : releases) {
+  for (const auto& unmap : unmaps) {
     this->warm(this->cache, page);
     this->warm(this->cache, this->pages.at(2));
-    release();
+    unmap();
     EXPECT_FALSE(this->cache.hits(page, kPage));
     EXPECT_TRUE(this->cache.hits(this->pages.at(2), kPage));
   }

@@ -1,4 +1,4 @@
-// Leases, the janitor, fences, limits and a backend that fails.
+// Leases, the worker, fences, limits and a backend that fails.
 #include <sys/resource.h>
 
 #include <deque>
@@ -24,7 +24,7 @@ class Reclaim : public testing::Test {
   FakeCache cache;
 };
 
-TEST_F(Reclaim, TheJanitorDeregistersWithNoFurtherCall) {
+TEST_F(Reclaim, TheWorkerDeregistersWithNoFurtherCall) {
   cache.key(pages.at());
   munmap(pages.at(), kPage);
   EXPECT_TRUE(eventually([&] { return cache.live() == 0; }));
@@ -45,7 +45,7 @@ TEST_F(Reclaim, ALeaseKeepsAnInvalidRegionUntilItEnds) {
   }
 }
 
-TEST_F(Reclaim, AFenceWaitsForTheJanitorsCallback) {
+TEST_F(Reclaim, AFenceWaitsForTheWorkersCallback) {
   std::atomic<bool> entered{false};
   cache.before_deregister = [&](const pinwatch_region&) {
     entered = true;
@@ -209,7 +209,7 @@ TEST_F(Reclaim, AFailedDeregistrationIsReportedAndTriedAgain) {
   EXPECT_EQ(cache.close(), 0);
 }
 
-TEST_F(Reclaim, CallbacksMayReleaseWatchedMemoryAndUseAnotherCache) {
+TEST_F(Reclaim, CallbacksMayUnmapWatchedMemoryAndUseAnotherCache) {
   FakeCache inner;
   const auto churn = [&](const pinwatch_region&) {
     const Pages own(1);

@@ -1,4 +1,4 @@
-// Each thing that pinwatch depends on fails in turn. The result must be a safe rung or a clear
+// Each thing that pinwatch depends on fails in turn. The result must be a safe mode or a clear
 // error.
 #include <grp.h>
 #include <linux/userfaultfd.h>

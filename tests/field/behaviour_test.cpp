@@ -15,7 +15,7 @@ class Behaviour : public testing::Test {
   FakeCache cache;
 };
 
-TEST_F(Behaviour, ErrnoSurvivesEverySuccessfulRelease) {
+TEST_F(Behaviour, ErrnoSurvivesEverySuccessfulUnmap) {
   for (const size_t bytes : {size_t{100}, 64 * kMiB}) {
     void* block = std::malloc(bytes);
     errno = 0;
@@ -43,7 +43,7 @@ TEST_F(Behaviour, FailedCallsGiveTheKernelsErrors) {
 }
 
 // The backend frees memory as it deregisters, and glibc maps 128 MiB at a thread's first call.
-TEST_F(Behaviour, TheJanitorLeavesAHoleForTheProgramToFill) {
+TEST_F(Behaviour, TheWorkerLeavesAHoleForTheProgramToFill) {
   if (kSanitized) GTEST_SKIP() << "a sanitizer maps memory of its own at any time";
   constexpr size_t kBytes = 256 * kMiB;
   char* buffer = map(nullptr, kBytes);
@@ -79,7 +79,7 @@ TEST_F(Behaviour, MremapOfAPartlyWatchedMappingWorksAndTakesItsFifthArgument) {
   }
 }
 
-TEST_F(Behaviour, AlignedBlocksAreAlignedAndTheirReleaseIsSeen) {
+TEST_F(Behaviour, AlignedBlocksAreAlignedAndTheirUnmapIsSeen) {
   SKIP_WITHOUT(kBothSources);
   void* block = std::aligned_alloc(2 * kMiB, 64 * kMiB);
   EXPECT_EQ(address_of(block) % (2 * kMiB), 0U);

@@ -1,5 +1,5 @@
 /* Preloaded into real programs, to have pinwatch at work in them. Its constructor watches the heap,
- * and regions of its own, so that the program's releases meet watches and the threads run. */
+ * and regions of its own, so that the program's unmaps meet watches and the threads run. */
 #include <pinwatch/pinwatch.h>
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-/* Opens pinwatch, uses it, closes it while its threads run, and then releases watched memory. */
+/* Opens pinwatch, uses it, closes it while its threads run, and then unmaps watched memory. */
 #define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier) */
 #include <dlfcn.h>
 #include <pinwatch/pinwatch.h>

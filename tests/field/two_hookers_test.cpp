@@ -1,4 +1,4 @@
-// UCX patches libc's code to see releases. Both it and pinwatch must go on seeing them.
+// UCX patches libc's code to see unmaps. Both it and pinwatch must go on seeing them.
 #include <ucm/api/ucm.h>
 
 #include "tests/support/fake_device.h"
@@ -19,20 +19,20 @@ void start_ucx() {
   ASSERT_EQ(ucm_set_event_handler(UCM_EVENT_VM_UNMAPPED, 0, on_unmap, nullptr), UCS_OK);
 }
 
-template <class Release>
-void expect_both_see(const FakeCache& cache, char* buffer, Release release) {
+template <class Unmap>
+void expect_both_see(const FakeCache& cache, char* buffer, Unmap unmap) {
   ASSERT_EQ(cache.key(buffer), cache.key(buffer));
   const uint64_t before = cache.stats().invalidations;
   wanted = address_of(buffer);
   ucx_saw_it = false;
-  release();
+  unmap();
   EXPECT_TRUE(ucx_saw_it);
   EXPECT_EQ(cache.stats().invalidations, before + 1);
 }
 
 class TwoHookers : public testing::TestWithParam<bool> {};
 
-TEST_P(TwoHookers, BothSeeEveryReleaseAndTheBreakStaysRight) {
+TEST_P(TwoHookers, BothSeeEveryUnmapAndTheBreakStaysRight) {
   if (GetParam()) start_ucx();
   const FakeCache cache;
   if (!GetParam()) start_ucx();

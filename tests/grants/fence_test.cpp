@@ -126,7 +126,7 @@ TEST_P(Grants, NoByteChangesOnceAKilledOwnersSliceIsReportedFree) {
   pinwatch_grant_request request = request_for(slice);
   request.owner = 1;
   request.cookie = 11;
-  const pinwatch_granted doomed = grant(request);
+  const pinwatch_granted killed_owners = grant(request);
   pinwatch_grant_request next_door = request_for(slice + 8);
   next_door.owner = 2;
   const pinwatch_granted kept = grant(next_door);
@@ -135,7 +135,7 @@ TEST_P(Grants, NoByteChangesOnceAKilledOwnersSliceIsReportedFree) {
   std::atomic<bool> give_up{false};
   ibv_wc_status status = IBV_WC_SUCCESS;
   std::jthread peer([&] {
-    while (!give_up && (status = fabric->peer_writes(slice, doomed.rkey, "scribble")) == 0) {
+    while (!give_up && (status = fabric->peer_writes(slice, killed_owners.rkey, "scribble")) == 0) {
       if (++arrived % 16 == 0) std::this_thread::yield();
     }
   });

@@ -74,12 +74,12 @@ TEST_F(GrantPool, AtAFifthOfThePoolTheNextGrantsChainFlushes) {
   EXPECT_EQ(grant(pages.at()).chain.count, 1U);
   pinwatch_revoke(pool, grants[9].id);
   const uint64_t count = grant(pages.at()).chain.count;
-  if (counts().windows_closed != 0) GTEST_SKIP() << "held up for so long that the janitor flushed";
+  if (counts().windows_closed != 0) GTEST_SKIP() << "held up for so long that the worker flushed";
   EXPECT_EQ(count, 8U);
   EXPECT_EQ(counts().dirty, 3U);
 }
 
-TEST_F(GrantPool, WithNoNextGrantTheJanitorDoes) {
+TEST_F(GrantPool, WithNoNextGrantTheWorkerDoes) {
   simulate();
   options.max_grants = 50;
   options.idle_ms = UINT32_MAX;

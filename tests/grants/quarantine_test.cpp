@@ -1,4 +1,4 @@
-// No key is handed out twice within the quarantine.
+// No key is given out twice within the quarantine.
 #include <unordered_map>
 
 #include "tests/grants/rig.h"

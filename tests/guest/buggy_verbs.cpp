@@ -50,7 +50,7 @@ int main(int argc, char** argv) try {
   ibv_sge to{start + (bug == "stale_receive" ? 0 : kPage), 8, region->lkey};
   ibv_sge from{start + (bug.starts_with("stale_send") ? 0 : kPage), 8, region->lkey};
   if (bug.starts_with("stale") || bug.starts_with("other_half")) {
-    munmap(buffer, kPage);  // the releasing line
+    munmap(buffer, kPage);  // the unmapping line
   }
 
   ibv_recv_wr receive{0, nullptr, &to, 1};

@@ -1,4 +1,4 @@
-/* A plain two-rank MPI program. Rank 0 sends each large buffer twice, releases it and allocates
+/* A plain two-rank MPI program. Rank 0 sends each large buffer twice, frees it and allocates
  * again. Rank 1 checks what arrives. The argument says how buffers go: "free", or "raw" for a
  * system call that no hook sees. */
 #include <mpi.h>

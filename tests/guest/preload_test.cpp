@@ -141,7 +141,7 @@ TEST_F(Preload, ARemoteKeyIsRevokedOnlyWhenAllOfItsMemoryIsGone) {
   EXPECT_EQ(ibv_dereg_mr(region.release()), 0);
 }
 
-TEST_F(Preload, DoubtAndCallsThatKeepThePagesNeverRevoke) {
+TEST_F(Preload, FreesAndCallsThatKeepThePagesNeverRevoke) {
   void* block = std::malloc(1000);
   const Region on_heap = reg(block, 1000, kRemote);
   void* same = std::realloc(block, 900);

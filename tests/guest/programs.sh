@@ -81,7 +81,7 @@ check_findings() {
   for bug in stale_send stale_receive stale_send_wr stale_send_wr_list; do
     shown "${checked[@]}" tests/buggy-verbs "$bug"
     (($? == 9)) && printed 'error: a work request used lkey' && names_line posted "$bug" &&
-      names_line released releasing && names_line registered registering || return
+      names_line released unmapping && names_line registered registering || return
   done
   for bug in other_half other_half_wr; do
     shown "${checked[@]}" tests/buggy-verbs "$bug" && printed 'notice: memory was unmapped' && ! printed 'error:' || return
@@ -96,7 +96,7 @@ check_findings() {
 check_doctor() {
   local odp=no
   [[ $flavour == odp ]] && odp=yes
-  shown bin/pinwatch doctor && printed 'ladder: both' &&
+  shown bin/pinwatch doctor && printed 'mode: both' &&
     printed "rxe0 +ODP $odp, implicit ODP no, type 1 windows yes, type 2 windows yes"
 }
 

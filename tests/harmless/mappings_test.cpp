@@ -115,13 +115,13 @@ TEST_F(WholeMappings, NewPagesBetweenAWatchedMappingAndAnotherAddNoBoundary) {
   }
 }
 
-// The call invalidates the only region of the mapping, which the janitor then unregisters.
-TEST_F(WholeMappings, APartThatIsMappedOverMergesWhileTheJanitorRuns) {
+// The call invalidates the only region of the mapping, which the worker then unregisters.
+TEST_F(WholeMappings, APartThatIsMappedOverMergesWhileTheWorkerRuns) {
   for (sys::Nanos round = 0; round < 3000; ++round) {
     const Pages other(64);
     *other.at() = 1;
     cache.key(other.at(20), 20 * kPage);
-    // So that the janitor comes at any time during the call.
+    // So that the worker comes at any time during the call.
     pinwatch_invalidate(cache, other.at(20), kPage);
     spin_for(round % 300 * 500);
     ASSERT_NE(mmap(other.at(16), 8 * kPage, kReadWrite, kAnonymous | MAP_FIXED, -1, 0), MAP_FAILED);
@@ -129,7 +129,7 @@ TEST_F(WholeMappings, APartThatIsMappedOverMergesWhileTheJanitorRuns) {
   }
 }
 
-TEST_F(WholeMappings, RawMovesWhileTheJanitorRunsLeadToNoSplit) {
+TEST_F(WholeMappings, RawMovesWhileTheWorkerRunsLeadToNoSplit) {
   for (sys::Nanos round = 0; round < 1500; ++round) {
     const Pages here(8);
     const Pages there(8);

@@ -13,7 +13,7 @@ namespace {
 
 constexpr int kRebound = kBothSources | PINWATCH_REBOUND;
 
-int rung() { return pinwatch_features() & ~PINWATCH_HAS_MEMBARRIER; }
+int mode() { return pinwatch_features() & ~PINWATCH_HAS_MEMBARRIER; }
 
 class Caller {
  public:
@@ -30,7 +30,7 @@ class Caller {
     return reinterpret_cast<T*>(dlsym(handle_, name));
   }
 
-  // The first source to tell of a release that this library makes. Watching is a miss.
+  // The first source to report an unmap that this library makes. Watching is a miss.
   uint32_t source_of(const char* function) const {
     const Notifier notifier;
     const Pages pages(1);
@@ -54,7 +54,7 @@ TEST(Rebinding, AHitMakesNoSystemCall) {
     mark();
     const bool hit = cache.key(pages.at()) == key;
     mark();
-    if (!hit || rung() != kRebound) _exit(1);
+    if (!hit || mode() != kRebound) _exit(1);
   };
   EXPECT_EQ(count_system_calls(hits), 0);
 }
@@ -68,7 +68,7 @@ TEST(Rebinding, ReachesEachKindOfCallerWheneverItWasLoaded) {
         EXPECT_EQ(caller.source_of("call_through_data"), PINWATCH_FROM_HOOK) << name;
         EXPECT_TRUE(caller.symbol<int()>("pointers_agree")());
       }
-      EXPECT_EQ(rung(), kRebound);
+      EXPECT_EQ(mode(), kRebound);
     });
   }
 }
@@ -133,7 +133,7 @@ TEST(Rebinding, FreeRaisesDoubt) {
 TEST(Rebinding, AnotherAllocatorKeepsItsFreeAndHitsProbe) {
   in_child([] {
     const Caller caller("own-allocator", RTLD_DEEPBIND);
-    EXPECT_NE(rung() & PINWATCH_ALWAYS_PROBES, 0);
+    EXPECT_NE(mode() & PINWATCH_ALWAYS_PROBES, 0);
     int block = 0;
     caller.symbol<void(void*)>("call_free")(&block);
     EXPECT_EQ(*caller.symbol<int>("own_frees"), 1);
@@ -142,12 +142,12 @@ TEST(Rebinding, AnotherAllocatorKeepsItsFreeAndHitsProbe) {
     FakeCache cache;
     const Caller caller("own-allocator", RTLD_DEEPBIND);
     cache.key(Pages(1).at());
-    EXPECT_EQ(rung(), PINWATCH_HAS_KERNEL | PINWATCH_REBOUND | PINWATCH_ALWAYS_PROBES);
+    EXPECT_EQ(mode(), PINWATCH_HAS_KERNEL | PINWATCH_REBOUND | PINWATCH_ALWAYS_PROBES);
   });
 }
 
 TEST(Rebinding, CountsOnlyBesideTheKernelSource) {
-  with_sources("hooks", [] { EXPECT_EQ(rung(), 0); });
+  with_sources("hooks", [] { EXPECT_EQ(mode(), 0); });
   in_child([] {
     FakeCache cache;
     close_range(3, UINT_MAX, 0);
@@ -163,7 +163,7 @@ TEST(Rebinding, IsOffWithTheHooks) {
 TEST(Rebinding, WithoutMprotectHitsProbe) {
   in_child([] {
     refuse_with(SYS_mprotect, 1, static_cast<uint32_t>(kPage));
-    EXPECT_EQ(rung(), PINWATCH_HAS_KERNEL | PINWATCH_ALWAYS_PROBES);
+    EXPECT_EQ(mode(), PINWATCH_HAS_KERNEL | PINWATCH_ALWAYS_PROBES);
   });
 }
 
@@ -177,7 +177,7 @@ TEST(Rebinding, GoesOnBesideLoadsAndUnloads) {
       const Caller caller(round % 2 == 0 ? "lazy" : "sealed");
       caller.symbol<void(void*)>("call_free")(std::malloc(1));
     }
-    EXPECT_EQ(rung(), kRebound);
+    EXPECT_EQ(mode(), kRebound);
   });
 }
 
@@ -211,7 +211,7 @@ TEST(Rebinding, AChildThatInheritsTheLoadersLockProbes) {
     ASSERT_TRUE(eventually([] { return holding.load(); }));
     in_child([] {
       EXPECT_EQ(Lease(FakeCache(), Pages(1).at(), 1)->kind, PINWATCH_KIND_PINNED);
-      EXPECT_EQ(rung(), PINWATCH_HAS_KERNEL | PINWATCH_ALWAYS_PROBES);
+      EXPECT_EQ(mode(), PINWATCH_HAS_KERNEL | PINWATCH_ALWAYS_PROBES);
     });
   });
 }

@@ -72,7 +72,7 @@ TEST_F(Kernel, ProbeIsBusyExactlyWhileAnEventIsUnread) {
   EXPECT_EQ(uffd::probe(fd()), 0);
 }
 
-TEST_F(Kernel, ProbeCountsConcurrentReleases) {
+TEST_F(Kernel, ProbeCountsConcurrentUnmaps) {
   ASSERT_EQ(uffd::add(fd(), pages.range()), 0);
   std::array unmapped{unmap_in_background(0), unmap_in_background(2)};
   ASSERT_TRUE(eventually([&] { return !is_mapped(pages.at(0)) && !is_mapped(pages.at(2)); }));
@@ -205,9 +205,9 @@ TEST_F(Kernel, ShmdtAndTruncationRaiseNoEvent) {
   ASSERT_EQ(ftruncate(file.get(), static_cast<off_t>(kPage)), 0);
   *map(pages.at(0), kPage, MAP_SHARED | MAP_FIXED, file.get()) = 1;
   ASSERT_EQ(uffd::add(fd(), page(0)), 0);
-  auto released =
+  auto unmapped =
       std::async(std::launch::async, [&] { return shmdt(attached) | ftruncate(file.get(), 0); });
-  EXPECT_EQ(released.wait_for(std::chrono::seconds(30)), std::future_status::ready);
+  EXPECT_EQ(unmapped.wait_for(std::chrono::seconds(30)), std::future_status::ready);
   EXPECT_FALSE(has_event(fd(), 0));
   descriptor = Descriptor();
 }

@@ -1,5 +1,5 @@
 /* Lease slots and reclaim, for spin. It checks that no leased region is deregistered, that the
- * janitor never sleeps for good on a retired one, and that a fence is exact. Each BREAK_ macro
+ * worker never sleeps for good on a retired one, and that a fence is exact. Each BREAK_ macro
  * takes out one rule, and must make it fail.
  *
  * A hit has no fence, so its stores wait in a store buffer while its loads go ahead. */
@@ -100,7 +100,7 @@ active proctype hook_then_fence() {
   if :: sweep(true) :: skip fi
 }
 
-active proctype janitor() {
+active proctype worker() {
   mtype seen;
   bool was_asked;
   /* It must get to the end: being stuck at the doorbell is the lost wake-up. */

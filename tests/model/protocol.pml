@@ -34,10 +34,10 @@ bool in_heap; /* HIGH is free memory of glibc's */
 #define REGIONS 2
 mtype state[REGIONS] = UNUSED;
 byte pages[REGIONS];
-byte doubt[REGIONS];
+byte revalidate[REGIONS];
 bool held[REGIONS];
-byte announced;
-byte discarding; /* an unannounced discard was reported, and the page not handed over since */
+byte in_flight;
+byte discarding; /* a raw discard was reported, and the page not asked for since */
 bool draining;
 bool always_probe;
 
@@ -45,8 +45,8 @@ bool always_probe;
 byte fresh[REGIONS];
 
 #define WATCHED (pages[0] | pages[1])
-#define VOUCHED(r) (state[r] == VALID -> pages[r] : 0)
-#define UNDOUBTED(r) (state[r] == VALID && doubt[r] == 0 -> pages[r] : 0)
+#define COVERED(r) (state[r] == VALID -> pages[r] : 0)
+#define CURRENT(r) (state[r] == VALID && revalidate[r] == 0 -> pages[r] : 0)
 #define SERVES(r) (state[r] == VALID && (pages[r] & wanted) == wanted)
 
 inline drop_page() {
@@ -98,11 +98,11 @@ inline kernel_discard() {
   if :: changing -> wait_for_the_reader_to_take_it(); d_step { drop_page() } :: else fi
 }
 
-inline announce() {
-#ifdef BREAK_ANNOUNCE_ALWAYS
-  announced = WATCHED & HIGH;
+inline begin_unmap() {
+#ifdef BREAK_ALWAYS_MARK_IN_FLIGHT
+  in_flight = WATCHED & HIGH;
 #else
-  announced = HIGH;
+  in_flight = HIGH;
 #endif
 #ifndef BREAK_INVALIDATE_BEFORE_THE_CALL
   invalidate()
@@ -113,19 +113,19 @@ inline close_announcement() {
 #ifdef BREAK_INVALIDATE_BEFORE_THE_CALL
   invalidate();
 #endif
-  announced = 0
+  in_flight = 0
 }
 
 inline raise_doubt() {
   d_step {
-    doubt[0] = doubt[0] | (pages[0] & HIGH);
-    doubt[1] = doubt[1] | (pages[1] & HIGH)
+    revalidate[0] = revalidate[0] | (pages[0] & HIGH);
+    revalidate[1] = revalidate[1] | (pages[1] & HIGH)
   }
 }
 
 #define TAKE_HIGH (mapped & ~taken & HIGH) -> taken = taken | HIGH
 
-active proctype releaser() {
+active proctype unmapper() {
   byte paused; /* unregistered for the time of a discard */
 #ifdef STRICT
 #ifndef BREAK_STRICT_PROBES
@@ -136,14 +136,14 @@ end:
   do
 #ifdef UNMAP
   :: atomic { TAKE_HIGH };
-     announce();
+     begin_unmap();
      if :: registered = registered & ~HIGH :: skip fi; /* a small one saves the event */
      kernel_unmap(true);
      close_announcement()
 #endif
 #ifdef DISCARD
   :: atomic { TAKE_HIGH };
-     announce();
+     begin_unmap();
      atomic { if :: paused = registered & HIGH :: skip fi; registered = registered & ~paused };
      kernel_discard();
      atomic { registered = registered | paused; paused = 0 };
@@ -152,11 +152,11 @@ end:
 #endif
 #ifdef FREE
   :: atomic { !in_heap && TAKE_HIGH };
-#ifndef BREAK_DOUBT_BEFORE_THE_FREE
+#ifndef BREAK_MARK_BEFORE_THE_FREE
      raise_doubt();
 #endif
      atomic { in_heap = true; taken = taken & ~HIGH };
-#ifdef BREAK_DOUBT_BEFORE_THE_FREE
+#ifdef BREAK_MARK_BEFORE_THE_FREE
      raise_doubt();
 #endif
 #endif
@@ -197,7 +197,7 @@ end:
      atomic { discards = event_discards; event_waiting = false };
      draining = true;
      atomic {
-       if :: discards && !announced -> discarding = HIGH :: else fi;
+       if :: discards && !in_flight -> discarding = HIGH :: else fi;
        discards = false;
        invalidate()
      };
@@ -216,16 +216,16 @@ inline hit() {
     held[r] = true
   };
   if
-#ifndef BREAK_PROBE_ON_DOUBT
-  :: always_probe || (doubt[r] & wanted) ->
+#ifndef BREAK_PROBE_TO_REVALIDATE
+  :: always_probe || (revalidate[r] & wanted) ->
      !changing;
 #ifndef BREAK_WAIT_AFTER_THE_PROBE
      !draining;
 #endif
-#ifdef BREAK_CLEAR_ONLY_WHAT_WAS_HANDED_OVER
-     doubt[r] = 0
+#ifdef BREAK_CLEAR_ONLY_THE_CALLERS_RANGE
+     revalidate[r] = 0
 #else
-     doubt[r] = doubt[r] & ~wanted
+     revalidate[r] = revalidate[r] & ~wanted
 #endif
 #endif
   :: else
@@ -241,21 +241,21 @@ inline pin() {
   if :: covered & ~mapped -> state[r] = INVALID; goto done :: else -> fresh[r] = covered fi
 }
 
-/* Registry::trust(), and the second survey that follows it. */
+/* Registry::check_extra_pages(), and the second look at the mappings that follows it. */
 inline trust_the_extra_page() {
   discarding = discarding & ~wanted;
   extra = covered & ~wanted;
   if
 #ifndef BREAK_DISTRUST_DISCARDED_PAGES
-  :: extra & ~VOUCHED(1 - r) & discarding -> state[r] = INVALID; goto done
+  :: extra & ~COVERED(1 - r) & discarding -> state[r] = INVALID; goto done
 #endif
 #ifndef BREAK_CHECK_UNSEEN_PAGES_ARE_REGISTERED
-  :: extra & ~VOUCHED(1 - r) & ~registered -> state[r] = INVALID; goto done
+  :: extra & ~COVERED(1 - r) & ~registered -> state[r] = INVALID; goto done
 #endif
   :: else
   fi;
-#ifndef BREAK_DOUBT_EXTRA_PAGES
-  doubt[r] = doubt[r] | (extra & ~UNDOUBTED(1 - r));
+#ifndef BREAK_MARK_EXTRA_PAGES
+  revalidate[r] = revalidate[r] | (extra & ~CURRENT(1 - r));
 #endif
   extra = 0
 }
@@ -276,14 +276,14 @@ inline miss() {
   do
   ::
 #ifndef BREAK_WAIT_FOR_ANNOUNCEMENTS
-     (announced & covered) == 0;
+     (in_flight & covered) == 0;
 #endif
      !changing;
      !draining;
      atomic {
        if
 #ifndef BREAK_WATCH_BEFORE_THE_PIN
-       :: state[r] == INVALID -> state[r] = UNPUBLISHED; doubt[r] = 0 /* the previous owner's event */
+       :: state[r] == INVALID -> state[r] = UNPUBLISHED; revalidate[r] = 0 /* the previous owner's event */
 #endif
        :: else -> break
        fi
@@ -357,7 +357,7 @@ inline reclaim(r) {
   atomic {
     state[r] != UNUSED && !held[r] ->
     unneeded = pages[r] & ~pages[1 - r];
-    state[r] = UNUSED; pages[r] = 0; doubt[r] = 0; fresh[r] = 0;
+    state[r] = UNUSED; pages[r] = 0; revalidate[r] = 0; fresh[r] = 0;
 #ifdef BREAK_UNREGISTER_UNDER_THE_LOCK
   };
   atomic {
@@ -368,7 +368,7 @@ inline reclaim(r) {
 }
 
 /* It also stands for eviction, so it takes valid regions too. */
-active proctype janitor() {
+active proctype worker() {
   byte unneeded;
 end:
   do :: reclaim(0) :: reclaim(1) od

@@ -8,11 +8,11 @@
 namespace pinwatch::test {
 namespace {
 
-class Ladder : public testing::Test {
+class Modes : public testing::Test {
  protected:
   void SetUp() override { SKIP_WITHOUT(kBothSources | PINWATCH_HAS_MEMBARRIER); }
 
-  static int rung() { return pinwatch_features() & ~PINWATCH_HAS_MEMBARRIER; }
+  static int mode() { return pinwatch_features() & ~PINWATCH_HAS_MEMBARRIER; }
 
   // System calls made by a hundred hits, after `prepare` and with `between` before each.
   template <class Prepare, class Between>
@@ -35,17 +35,17 @@ class Ladder : public testing::Test {
   static void* same(void* buffer) { return buffer; }
 };
 
-TEST_F(Ladder, TheEnvironmentTurnsSourcesOff) {
-  with_sources("both", [] { EXPECT_EQ(rung(), kBothSources); });
-  with_sources("hooks", [] { EXPECT_EQ(rung(), PINWATCH_HAS_HOOKS); });
-  with_sources("kernel", [] { EXPECT_EQ(rung(), PINWATCH_HAS_KERNEL | PINWATCH_ALWAYS_PROBES); });
+TEST_F(Modes, TheEnvironmentTurnsSourcesOff) {
+  with_sources("both", [] { EXPECT_EQ(mode(), kBothSources); });
+  with_sources("hooks", [] { EXPECT_EQ(mode(), PINWATCH_HAS_HOOKS); });
+  with_sources("kernel", [] { EXPECT_EQ(mode(), PINWATCH_HAS_KERNEL | PINWATCH_ALWAYS_PROBES); });
   with_sources("none", [] {
-    EXPECT_EQ(rung(), 0);
+    EXPECT_EQ(mode(), 0);
     EXPECT_EQ(pinwatch_watch(Notifier(), Pages(1).at(), 1, 1), -EOPNOTSUPP);
   });
 }
 
-TEST_F(Ladder, ABadVariableIsNamedAndNothingOpens) {
+TEST_F(Modes, ABadVariableIsNamedAndNothingOpens) {
   for (const char* name : {"PINWATCH_SOURCES", "PINWATCH_STRICT"}) {
     in_child([&] {
       setenv(name, "maybe", 1);
@@ -58,16 +58,16 @@ TEST_F(Ladder, ABadVariableIsNamedAndNothingOpens) {
   }
 }
 
-TEST_F(Ladder, AHitMakesNoSystemCall) { EXPECT_EQ(cost_of_hits(new_page, same), 0); }
+TEST_F(Modes, AHitMakesNoSystemCall) { EXPECT_EQ(cost_of_hits(new_page, same), 0); }
 
-TEST_F(Ladder, AHitOnStaticDataOrTheMainStackMakesNoneEither) {
+TEST_F(Modes, AHitOnStaticDataOrTheMainStackMakesNoneEither) {
   static std::array<char, 100000> data;
   EXPECT_EQ(cost_of_hits([] { return &data[50000]; }, same), 0);
   std::array<char, 100> local{};
   EXPECT_EQ(cost_of_hits([&] { return local.data(); }, same), 0);
 }
 
-TEST_F(Ladder, AHitAfterGlibcsFreeProbesOnce) {
+TEST_F(Modes, AHitAfterGlibcsFreeProbesOnce) {
   const auto block = [] { return std::malloc(100); };
   const auto recycle = [](void* old) {
     std::free(old);
@@ -78,7 +78,7 @@ TEST_F(Ladder, AHitAfterGlibcsFreeProbesOnce) {
   EXPECT_EQ(cost_of_hits(block, [&](void* old) { return round++ == 0 ? recycle(old) : old; }), 1);
 }
 
-TEST_F(Ladder, StrictAlwaysProbes) {
+TEST_F(Modes, StrictAlwaysProbes) {
   const auto strictly = [] {
     setenv("PINWATCH_STRICT", "1", 1);
     return new_page();
@@ -86,7 +86,7 @@ TEST_F(Ladder, StrictAlwaysProbes) {
   EXPECT_EQ(cost_of_hits(strictly, same), 100);
 }
 
-TEST_F(Ladder, ARawReleaseTurnsProbingOnAndGlibcsOwnDoNot) {
+TEST_F(Modes, ARawUnmapTurnsProbingOnAndGlibcsOwnDoNot) {
   in_child([] {
     FakeCache cache;
     for (const size_t bytes : {100 * kKiB, 2 * kMiB, 64 * kMiB}) {
@@ -99,15 +99,15 @@ TEST_F(Ladder, ARawReleaseTurnsProbingOnAndGlibcsOwnDoNot) {
     cache.key(pages.at(), 2 * kPage);
     munmap(pages.at(1), 1999 * kPage);
     EXPECT_EQ(cache.stats().invalidations, 4U);
-    EXPECT_EQ(rung(), kBothSources);
+    EXPECT_EQ(mode(), kBothSources);
     cache.key(pages.at());
     raw_munmap(pages.at(), kPage);
     EXPECT_EQ(cache.stats().invalidations, 5U);
-    EXPECT_EQ(rung(), kBothSources | PINWATCH_ALWAYS_PROBES);
+    EXPECT_EQ(mode(), kBothSources | PINWATCH_ALWAYS_PROBES);
   });
 }
 
-TEST_F(Ladder, AThreadsStackIsCachedOnlyWithTheKernelSource) {
+TEST_F(Modes, AThreadsStackIsCachedOnlyWithTheKernelSource) {
   const auto kind_of_other_threads_stack = [] {
     FakeCache cache;
     std::atomic<char*> buffer{nullptr};
@@ -126,7 +126,7 @@ TEST_F(Ladder, AThreadsStackIsCachedOnlyWithTheKernelSource) {
   with_sources("hooks", [&] { EXPECT_EQ(kind_of_other_threads_stack(), PINWATCH_KIND_UNCACHED); });
 }
 
-TEST_F(Ladder, AFileIsCachedOnlyWithHooks) {
+TEST_F(Modes, AFileIsCachedOnlyWithHooks) {
   const auto kind_of_file = [] {
     const int file = memfd_create("test", 0);
     must(ftruncate(file, static_cast<off_t>(kPage)) == 0, "ftruncate");

@@ -1,4 +1,4 @@
-"""The layers, and what the libraries need and export."""
+"""The layers, the conventions of the source, and what the libraries need and export."""
 import os
 import re
 import subprocess
@@ -10,13 +10,36 @@ LIB = Path(os.environ["PINWATCH_BUILD"]) / "lib"
 
 MAY_INCLUDE = {
     "base": set(),
-    "notifier": {"base"},
-    "hooks": {"base", "notifier"},
-    "cache": {"base", "notifier"},
-    "adapters": {"base", "notifier", "hooks", "cache"},
-    "tools": {"base", "notifier", "cache"},
+    "trace": {"base"},
+    "runtime": {"base", "trace"},
+    "notifier": {"base", "trace", "runtime"},
+    "hooks": {"base", "trace", "notifier"},
+    "cache": {"base", "trace", "runtime", "notifier"},
+    "grants": {"base", "trace", "runtime", "notifier", "cache"},
+    "adapters": {"base", "trace", "runtime", "notifier", "hooks", "cache"},
+    "tools": {"base", "trace", "runtime"},
     "examples": set(),
 }
+LIBRARY_LAYERS = [layer for layer in MAY_INCLUDE if layer not in ("tools", "examples")]
+
+# The headers that other layers may include. All those of base/ and runtime/ are public.
+PUBLIC = {
+    "trace": {"format.h", "trace.h"},
+    "notifier": {"notifier.h", "watch.h", "mapping_info.h",
+                 "hooked_call.h", "hook_status.h", "single_thread.h", "thread_stacks.h"},
+    "hooks": {"calls.h", "extensions.h", "loaded_object.h", "search_order.h", "symbols.h"},
+    "cache": {"client.h", "rights.h"},
+}
+
+# Words that mean nothing to an RDMA engineer. docs/glossary.md has those that we use.
+PRIVATE_WORDS = re.compile(r"(?<![a-z])(ladders?|rungs?|gates?|(un)?doubt[a-z]*|(un)?announc[a-z]*|janitors?|chores?|tend(s|ed|ing)?|shed(s|ding)?|"
+                           r"companions?|survey[a-z]*|foreign|mirror[a-z]*|bait|blind[a-z]*|handed|vouch[a-z]*|doomed|moods?)(?![a-z])")
+
+
+def sources(*layers):
+    files = [path for layer in layers for path in (TOP / layer).rglob("*") if path.suffix in (".h", ".hpp", ".cpp", ".c")]
+    assert files, layers
+    return files
 
 
 def output(*command):
@@ -30,13 +53,47 @@ def exported(library):
 class Structure(unittest.TestCase):
     def test_includes_follow_the_layers(self):
         for layer, below in MAY_INCLUDE.items():
-            files = [path for path in (TOP / layer).rglob("*") if path.suffix in (".h", ".cpp", ".c")]
-            self.assertTrue(files, layer)
-            for path in files:
+            for path in sources(layer):
                 for name in re.findall(r'#\s*include\s*["<]([^">]+)', path.read_text()):
                     first = name.split("/")[0]
                     if first in (*MAY_INCLUDE, "tests", ".."):
                         self.assertIn(first, below | {layer}, f"{path} includes {name}")
+                    if first in PUBLIC and first != layer:
+                        self.assertIn(name.split("/", 1)[1], PUBLIC[first], f"{path} includes the private {name}")
+
+    def test_only_its_own_file_and_the_doctor_use_userfaultfd(self):
+        users = {str(path.relative_to(TOP)) for path in sources(*MAY_INCLUDE) if "userfaultfd::" in path.read_text()}
+        self.assertEqual(users, {"notifier/sources/userfaultfd.cpp", "tools/commands/doctor.cpp"})
+
+    def test_each_atomic_says_what_it_pairs_with(self):
+        """The comment is beside the declaration, or on or above an earlier one of the same run."""
+        declaration = re.compile(r"(std::atomic<.*>|hot::Word) \w+(, \w+)*(\{.*\})?;")
+        explained = re.compile(r"//.*(pairs? with|relaxed|publish(es)? nothing)", re.I)
+        found, unexplained = 0, []
+        for path in sources(*LIBRARY_LAYERS):
+            holds = False
+            for line in path.read_text().splitlines():
+                declares = declaration.search(line) and "using " not in line
+                holds = bool(explained.search(line)) or (holds and bool(declares or line.lstrip().startswith("//")))
+                found += bool(declares)
+                if declares and not holds:
+                    unexplained.append(f"{path.relative_to(TOP)}: {line.strip()}")
+        self.assertGreater(found, 100)
+        self.assertEqual(unexplained, [])
+
+    def test_no_private_word_is_used(self):
+        uses = []
+        for path in (*sources(*MAY_INCLUDE, "include", "tests"), *TOP.glob("*.md"), *TOP.glob("docs/**/*.[m137]*"), *TOP.glob("tests/model/*.pml")):
+            words = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", path.read_text()).lower()
+            words = re.sub('["`]rung["`]', "", words)  # a released field of `pinwatch doctor --json`
+            uses += [f"{path.relative_to(TOP)}: {found[0]}" for found in PRIVATE_WORDS.finditer(words)]
+        self.assertEqual(uses, [])
+
+    def test_a_private_symbol_is_exported_only_if_the_preload_needs_it(self):
+        def private(library, which):
+            return set(re.findall(r" \w (.*?)@+PINWATCH_PRIVATE", output("nm", "-DC", which, LIB / library)))
+        self.assertIn("pinwatch::notifier::start()", private("libpinwatch.so", "--defined-only"))
+        self.assertEqual(private("libpinwatch.so", "--defined-only"), private("libpinwatch-preload.so", "--undefined-only"))
 
     def test_the_libraries_load_with_libc_and_the_unwinder_alone(self):
         for library in ("libpinwatch.so", "libpinwatch-preload.so"):
@@ -46,7 +103,7 @@ class Structure(unittest.TestCase):
             self.assertLessEqual(others, {"libc", "libgcc_s", "libpinwatch"})
 
     def test_thread_local_storage_never_goes_through_the_loader_which_allocates(self):
-        for layer in ("base", "notifier", "hooks", "cache", "adapters"):
+        for layer in LIBRARY_LAYERS:
             objects = list((LIB.parent / layer).rglob("*.o"))
             self.assertTrue(objects, layer)
             self.assertNotRegex(output("readelf", "--relocs", "--wide", *objects), "TLSGD|TLSLD|TLSDESC")

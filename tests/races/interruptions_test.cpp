@@ -39,7 +39,7 @@ void on_signal(int signal, void (*handler)(int)) {
   must(sigaction(signal, &action, nullptr) == 0, "sigaction");
 }
 
-TEST(Signals, AHandlerMayReleaseWatchedPagesWhereverItInterrupts) {
+TEST(Signals, AHandlerMayUnmapWatchedPagesWhereverItInterrupts) {
   static std::atomic<char*> target{nullptr};
   static std::atomic<int> round{0};
   const Pages pages(3);
@@ -64,7 +64,7 @@ TEST(Signals, AHandlerMayReleaseWatchedPagesWhereverItInterrupts) {
 }
 
 // As a garbage collector does.
-TEST(Signals, ReleasesGoOnWhileAnotherThreadIsSuspendedAnywhere) {
+TEST(Signals, UnmapsGoOnWhileAnotherThreadIsSuspendedAnywhere) {
   static std::atomic<bool> suspended{false};
   FakeCache cache;
   FakeCache victims;
@@ -124,7 +124,7 @@ TEST(Cancellation, LeavesNoLockHeldAndNoRegionBehind) {
     pthread_cancel(thread);
     pthread_join(thread, nullptr);
   }
-  // An announcement that was left open would keep shared memory from being cached.
+  // An unmap that was left in flight would keep shared memory from being cached.
   EXPECT_EQ(Lease(cache, Pages(1, MAP_SHARED | MAP_ANONYMOUS).at(), 1)->kind, PINWATCH_KIND_PINNED);
   EXPECT_EQ(cache.close(), 0);
 }

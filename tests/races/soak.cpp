@@ -32,7 +32,7 @@ struct Shared {
   std::atomic<bool> stop{false};
   std::atomic<uint64_t> acquires{0};
   std::atomic<uint64_t> transfers{0};
-  // Raw releases race only where every hit probes. Elsewhere that is a listed limit.
+  // Raw unmaps race only where every hit probes. Elsewhere that is a listed limit.
   const bool raw_is_safe = (pinwatch_features() & PINWATCH_ALWAYS_PROBES) != 0;
 };
 

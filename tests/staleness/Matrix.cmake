@@ -25,7 +25,7 @@ foreach(allocator glibc jemalloc mimalloc tcmalloc)
     list(GET ${loading} 1 preload)
     add_test(NAME matrix.${allocator}.${loading} COMMAND ${program} $<TARGET_FILE:matrix> ${allocator_symbol})
     set_tests_properties(matrix.${allocator}.${loading} PROPERTIES
-      ENVIRONMENT LD_PRELOAD=${preload}:${allocator_library} SKIP_RETURN_CODE 77 TIMEOUT 900)
+      ENVIRONMENT "LD_PRELOAD=${preload}:${allocator_library};MIMALLOC_DECOMMIT_DELAY=0" SKIP_RETURN_CODE 77 TIMEOUT 900)
     if(NOT ${allocator}.${loading} IN_LIST matrix_sample)
       set_tests_properties(matrix.${allocator}.${loading} PROPERTIES LABELS wide)
     endif()

@@ -19,6 +19,14 @@ enum Outcome : uint8_t { kRight, kUndetectable, kNotPlayed, kWrong };
 
 bool kernel_watches_any_file() { return sys::kernel_is_at_least(6, 7); }
 
+// How many cells a kernel cannot play. Linux 6.1 lacks two calls, and its io_uring pins neither
+// System V segments nor a buffer in several mappings. No kernel between these two has been counted.
+bool is_expected_number_of_skips(size_t skips) {
+  constexpr size_t kOnLinux61 = 105;
+  if (sys::kernel_is_at_least(6, 15)) return skips == 0;
+  return sys::kernel_is_at_least(6, 2) ? skips <= kOnLinux61 : skips == kOnLinux61;
+}
+
 // The table of limits in docs/guarantees.md.
 bool is_a_listed_limit(const Cell& cell, int features) {
   const bool hook_sees_it = !cell.raw && (features & PINWATCH_HAS_HOOKS) != 0;
@@ -27,7 +35,7 @@ bool is_a_listed_limit(const Cell& cell, int features) {
   return !hook_sees_it && !kernel_sees_it;
 }
 
-// The ladder in docs/guarantees.md.
+// The table in docs/caching.md.
 bool must_be_cached(const Cell& cell, int features) {
   return (features & kBothSources) == kBothSources &&
          !(cell.has_file && (features & PINWATCH_REBOUND) != 0);
@@ -96,7 +104,7 @@ Outcome play_in_child(const Cell& cell, const char* sources) {
       why += error.what();
     }
     if (testing::Test::HasFailure()) outcome = kWrong;
-    if (outcome == kWrong || (outcome == kNotPlayed && sources == std::string_view("both"))) {
+    if (outcome == kWrong || outcome == kNotPlayed) {
       std::printf("%s %s: %s\n", outcome == kWrong ? "FAILED" : "skipped", cell.name.c_str(),
                   why.c_str());
     }
@@ -130,9 +138,9 @@ extern "C" [[gnu::visibility("default")]] int run(int argc, char** argv) {
     std::printf(
         "sources %-6s: %zu right, %zu stale within the listed limits, %zu skipped, %zu failed\n",
         sources, counts[kRight], counts[kUndetectable], counts[kNotPlayed], counts[kWrong]);
-    // Old kernels lack some calls. Many more skips would mean that the cells no longer work.
-    passed &= counts[kWrong] == 0 &&
-              counts[kNotPlayed] < cells.size() / (kernel_watches_any_file() ? 8 : 2);
+    const bool skips_are_known = is_expected_number_of_skips(counts[kNotPlayed]);
+    if (!skips_are_known) std::puts("FAILED: this kernel should skip another number of cells");
+    passed &= counts[kWrong] == 0 && skips_are_known;
   }
   return passed ? 0 : 1;
 }

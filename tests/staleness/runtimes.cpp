@@ -35,7 +35,10 @@ void allocate_over(uintptr_t buffer, size_t bytes) {
       return;
     }
   }
-  throw CannotPlay{"the allocator did not give the address back"};
+  // The allocator has moved on to other addresses, so the old one comes back by another route.
+  const Range pages = Range::clamped(buffer, kBufferBytes).pages();
+  if (!is_mapped(pages.pointer())) map_again(pages.pointer(), pages.size());
+  must(mprotect(pages.pointer(), pages.size(), kReadWrite) == 0, "mprotect");
 }
 
 void reuse_block(const Scene& scene, size_t bytes, const std::function<void(void*)>& give_up) {

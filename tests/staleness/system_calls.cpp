@@ -22,7 +22,7 @@ long call(Route route, Function* function, long number, Arguments... arguments) 
   if (route == Route::kRaw && (result = sys::call(number, arguments...)) < 0) {
     errno = static_cast<int>(-result);
   }
-  must(result >= 0, "the releasing call");
+  must(result >= 0, "the unmapping call");
   return result;
 }
 
@@ -178,7 +178,6 @@ const std::vector<Loss> kLosses{
      [](Route route, Memory memory) { advise(route, memory, MADV_DONTNEED_LOCKED); }},
     {"madv_free", kPrivate, 0, false,
      [](Route route, Memory memory) {
-       if (memory.file >= 0) throw CannotPlay{"only for anonymous memory"};
        advise(route, memory, MADV_FREE);
        advise(route, memory, MADV_PAGEOUT);
      },
@@ -246,8 +245,7 @@ const std::vector<Loss> kLosses{
        }
      }},
     {"sbrk", kHeap, 0, false,
-     [](Route route, Memory memory) {
-       if (route != Route::kFunction) throw CannotPlay{"no system call"};
+     [](Route /*route*/, Memory memory) {
        must(sbrk(-static_cast<intptr_t>(kBufferBytes)) == memory.buffer + kBufferBytes, "sbrk");
        sbrk(kBufferBytes);
      }},
@@ -264,6 +262,10 @@ void add_system_call_cells(std::vector<Cell>& cells) {
       for (const auto& [route, route_name] :
            {std::pair(Route::kFunction, "function"), std::pair(Route::kSyscall, "syscall"),
             std::pair(Route::kRaw, "raw")}) {
+        // sbrk is no system call, and MADV_FREE takes no file.
+        const std::string_view name = loss.name;
+        if (name == "sbrk" && route != Route::kFunction) continue;
+        if (name == "madv_free" && (kind.traits & kFile) != 0) continue;
         cells.push_back({.name = std::string(loss.name) + '/' + route_name + '/' + kind.name,
                          .play =
                              [&kind, &loss, by = route](const Scene& scene) {

@@ -44,8 +44,8 @@ inline bool other_threads_sleep() {
                              });
 }
 
-// A child inherits the locks of a sanitizer's allocator as they are, so the janitor must not be
-// freeing anything. It also sleeps between two chores, but for 1 ms only.
+// A child inherits the locks of a sanitizer's allocator as they are, so the worker must not be
+// freeing anything. It also sleeps between two rounds, but for 1 ms only.
 inline void let_other_threads_finish() {
   must(eventually([] {
          if (!other_threads_sleep()) return false;

@@ -55,11 +55,11 @@ class Findings(unittest.TestCase):
 
     def test_the_advised_glibc_setting_stops_the_churn(self):
         notice = next(text for text in findings(SUBJECT, "liburing")[1] if "GLIBC_TUNABLES" in text)
-        def releases(**variables):
+        def changes(**variables):
             return run("run", "--all", "--quiet", "--min-size", "32M", "--", "perl", "-e", "for (1..3) { my $s = 'x' x $ARGV[0]; undef $s }",
                        str(64 << 20), env=variables).stderr
-        self.assertIn("other release", releases())
-        self.assertNotIn("other release", releases(GLIBC_TUNABLES=re.search(r"GLIBC_TUNABLES=(\S+)", notice)[1]))
+        self.assertIn("other release", changes())
+        self.assertNotIn("other release", changes(GLIBC_TUNABLES=re.search(r"GLIBC_TUNABLES=(\S+)", notice)[1]))
 
 
 class Output(unittest.TestCase):

@@ -1,0 +1,73 @@
+"""Breaks one invariant at a time in a copy of the source, and expects a test to notice.
+
+Usage: mutants.py WORK_FOLDER [WORD]    With a word, only the invariants that contain it are broken.
+"""
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+TOP = Path(__file__).resolve().parents[2]
+
+# The invariant, the file, its text, what replaces that text, and the tests that must not all pass.
+MUTANTS = [
+    ("A hook invalidates the watches before it makes its call", "notifier/hooked_call.cpp",
+     "shown_ |= process.registry.post(change);\n  posted_ = true;", "(void)change;\n  posted_ = true;", "matrix.glibc.linked"),
+    ("A hit waits for a delivery that has begun", "notifier/running_sources.cpp",
+     "slow_path.raise(SlowPathFlags::kDelivering);", "", "FakeSource"),
+    ("A hit after glibc's free probes", "notifier/notifier.cpp",
+     "mode().always_probes || Registry::needs_revalidation(watch, part)", "mode().always_probes", "^Modes"),
+    ("A raw unmap makes every later hit probe", "notifier/start.cpp",
+     "    slow_path.raise(SlowPathFlags::kAlwaysProbe);", "", "^Modes"),
+    ("A region in a lease slot is not deregistered", "cache/retire.cpp",
+     "return leases_.in_slot(region); });", "return (void)region, false; });", "FenceFreeHit|^Reclaim"),
+    ("A region whose pages changed during the miss is not cached", "cache/miss.cpp",
+     "!region.publish_for_hits()", "(region.leave_unarmed(), !region.publish_for_hits())", "^Lookup"),
+    ("Only whole mappings are registered with userfaultfd", "notifier/whole_mappings.cpp",
+     "without_growing_end(memory, watch.range().pages());", "watch.range().pages();\n  (void)without_growing_end;", "^WholeMappings"),
+    ("A file is not cached unless the hooks see truncations", "notifier/notifier.cpp",
+     "memory.file_backed && !mode().watches_files", "false", "^Modes"),
+    ("An rkey in quarantine is not used again", "cache/fresh_keys.cpp",
+     "region.rkey == 0 || !quarantine_.holds(region.rkey)", "true", "Quarantine"),
+    ("Unmapping a grant's memory revokes it", "grants/grant.cpp",
+     "static_cast<Stack*>(Watch::owner())->push(*this);", "", "Grants"),
+    ("The preload revokes a key only when all its memory is gone", "adapters/guard.cpp",
+     " && present_.empty();", ";", "adapters.verbs|generated.sample"),
+    ("A hook does not allocate", "hooks/calls.cpp",
+     "  hooked.expect(pages, PINWATCH_REPLACED);", "  static void* volatile kept;\n  kept = operator new(sizeof(kept));\n  hooked.expect(pages, PINWATCH_REPLACED);", "^Events"),
+    ("A hook does not take a cache's lock", "cache/retire.cpp",
+     "void Cache::invalidated(Region& region) {", "void Cache::invalidated(Region& region) {\n  if (lock_.try_lock_for(0)) lock_.unlock();", "^Reclaim"),
+    ("A cache's lock comes before the registry's", "cache/lookup.cpp",
+     "  notifier::wait_for_events();\n  const std::lock_guard guard(lock_);",
+     "  notifier::EventLock events;\n  const std::lock_guard first(events);\n  const std::lock_guard guard(lock_);", "^Lookup"),
+]
+
+
+def main(work, word=""):
+    def passes(tests):
+        subprocess.run(["cmake", "--build", "--preset", "debug"], cwd=work, check=True, stdout=subprocess.DEVNULL)
+        return subprocess.run(["ctest", "--test-dir", "build/debug", "-j2", "--no-tests=error", "--stop-on-failure", "-R", tests],
+                              cwd=work, capture_output=True).returncode == 0
+
+    for name in subprocess.check_output(["git", "ls-files"], cwd=TOP, text=True).splitlines():
+        copy = work / name
+        if not copy.exists() or copy.read_bytes() != (TOP / name).read_bytes():
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(TOP / name, copy)
+    subprocess.run(["cmake", "--preset", "debug"], cwd=work, check=True, stdout=subprocess.DEVNULL)
+    chosen = [mutant for mutant in MUTANTS if word in mutant[0]]
+    assert passes("|".join(mutant[-1] for mutant in chosen)), "the tests fail with nothing broken"
+    unnoticed = 0
+    for invariant, name, old, new, tests in chosen:
+        text = (TOP / name).read_text()
+        assert text.count(old) == 1, f"{name} no longer has the text for: {invariant}"
+        (work / name).write_text(text.replace(old, new))
+        survived = passes(tests)
+        (work / name).write_text(text)
+        print("NOT NOTICED" if survived else "noticed    ", invariant, flush=True)
+        unnoticed += survived
+    return unnoticed
+
+
+if __name__ == "__main__":
+    sys.exit(main(Path(sys.argv[1]).resolve(), *sys.argv[2:]))

@@ -1,0 +1,41 @@
+// A libFuzzer target: any file either fails with a message, or gives findings, a page and events
+// that read back as they were written. scripts/fuzz builds and runs it.
+#include <sys/mman.h>
+
+#include "tools/analysis/trace_parser.h"
+#include "tools/failure.h"
+#include "tools/output/outputs.h"
+
+namespace pinwatch::tool {
+
+static void parse(std::string_view text, const std::function<void(Event&)>& take) {
+  static const int file = memfd_create("trace", 0);
+  if (ftruncate(file, 0) != 0 || pwrite(file, text.data(), text.size(), 0) < 0) std::abort();
+  parse_trace("/proc/self/fd/" + std::to_string(file), take);
+}
+
+extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
+  static FILE* const nowhere = std::fopen("/dev/null", "w");
+  const TextReport report(nowhere);
+  Processes processes;
+  Findings findings;
+  std::string written;
+  try {
+    parse({data, size}, [&](const Event& event) {
+      findings.add(event, processes.add(event));
+      report.show(event);
+      written += to_line(event);
+    });
+  } catch (const Failure&) {
+    return 0;
+  }
+  const std::vector<Finding> found = findings.conclude(processes, true);
+  report.show(found);
+  if (render_page(found, processes, 1, 0).find("<script") != std::string::npos) std::abort();
+  std::string written_again;
+  parse(written, [&](const Event& event) { written_again += to_line(event); });
+  if (written_again != written) std::abort();
+  return 0;
+}
+
+}  // namespace pinwatch::tool
