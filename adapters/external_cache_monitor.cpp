@@ -1,11 +1,8 @@
 #include "adapters/external_cache_monitor.h"
 
-#include <cerrno>
 #include <mutex>
 
 #include "base/handoff_stack.h"
-#include "base/per_thread.h"
-#include "base/scoped.h"
 #include "notifier/notifier.h"
 #include "trace/trace.h"
 

@@ -3,8 +3,6 @@
 // to drop whatever it has there, and only after that is the watch forgotten.
 #pragma once
 
-#include <atomic>
-
 #include "base/arena.h"
 #include "base/lock.h"
 #include "notifier/watch.h"

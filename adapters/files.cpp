@@ -11,8 +11,6 @@
 
 #include "adapters/preload.h"
 #include "adapters/ummunotify/device.h"
-#include "base/scoped.h"
-#include "hooks/calls.h"
 #include "hooks/extensions.h"
 
 #define PINWATCH_NEXT(name) find_next<::name>(LIBC_SO, #name)

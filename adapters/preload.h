@@ -1,7 +1,6 @@
 // What the preload's interposers share.
 #pragma once
 
-#include <cerrno>
 #include <utility>
 
 #include "base/loader.h"

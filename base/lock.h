@@ -2,8 +2,6 @@
 // fork, and none allocates.
 #pragma once
 
-#include <atomic>
-
 #include "base/checks.h"
 #include "base/sys.h"
 

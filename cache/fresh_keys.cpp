@@ -1,7 +1,6 @@
 #include "cache/fresh_keys.h"
 
 #include <bit>
-#include <cerrno>
 #include <mutex>
 
 #include "base/scoped.h"

@@ -10,7 +10,6 @@
 #pragma once
 
 #include <array>
-#include <atomic>
 
 #include "base/arena.h"
 #include "base/list.h"

@@ -1,5 +1,4 @@
 // Hits that need more than Cache::try_first_slot(), and the counters.
-#include <cerrno>
 
 #include "base/scoped.h"
 #include "cache/cache.h"

@@ -1,5 +1,4 @@
 // Builds a region: watch first, pin second, publish last.
-#include <cerrno>
 
 #include "base/mappings.h"
 #include "base/scoped.h"

@@ -3,7 +3,6 @@
 #include <bitset>
 #include <mutex>
 
-#include "base/arena.h"
 #include "base/index.h"
 #include "base/list.h"
 #include "base/lock.h"

@@ -2,11 +2,7 @@
 
 #include <pinwatch/pinwatch.h>
 
-#include <atomic>
-
 #include "base/checks.h"
-#include "base/interval_tree.h"
-#include "base/list.h"
 #include "base/sys.h"
 #include "cache/rights.h"
 #include "notifier/watch.h"

@@ -1,7 +1,7 @@
 # This folder also builds by itself, against an installed pinwatch.
 if(NOT TARGET pinwatch::pinwatch)
   cmake_minimum_required(VERSION 3.25)
-  project(pinwatch-examples LANGUAGES CXX)
+  project(pinwatch-examples LANGUAGES C CXX)
   find_package(pinwatch 0.1 REQUIRED)
 endif()
 set(CMAKE_CXX_STANDARD 20)
@@ -20,6 +20,9 @@ foreach(example own-cache stale-demo verbs-cache)
   add_executable(${example} ${source}.cpp)
   target_link_libraries(${example} PRIVATE pinwatch::pinwatch loopback)
 endforeach()
+
+add_executable(transport transport.c)
+target_link_libraries(transport PRIVATE pinwatch::pinwatch PkgConfig::libibverbs)
 
 pkg_check_modules(librdmacm REQUIRED IMPORTED_TARGET librdmacm)
 foreach(side client server)

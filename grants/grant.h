@@ -1,8 +1,6 @@
 // A grant, and the records that grants share. All are under the pool's lock, unless they say not.
 #pragma once
 
-#include <atomic>
-
 #include "base/handoff_stack.h"
 #include "grants/owners.h"
 #include "grants/windows.h"

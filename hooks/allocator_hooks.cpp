@@ -5,9 +5,6 @@
 #include <cstdlib>
 
 #include "hooks/calls.h"
-#include "hooks/symbols.h"
-#include "notifier/hooked_call.h"
-#include "trace/trace.h"
 
 extern "C" void* __curbrk;  // NOLINT(bugprone-reserved-identifier): glibc's copy of the break
 

@@ -10,8 +10,8 @@
 #include <optional>
 
 #include "base/descriptor.h"
+#include "notifier/hooked_call.h"
 #include "notifier/mapping_info.h"
-#include "notifier/single_thread.h"
 
 namespace pinwatch::hooks {
 namespace {

@@ -11,9 +11,6 @@
 #include <cerrno>
 #include <cstdarg>
 
-#include "hooks/calls.h"
-#include "hooks/symbols.h"
-
 namespace pinwatch::hooks {
 
 namespace {

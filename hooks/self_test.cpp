@@ -11,7 +11,6 @@
 #include "hooks/rebinding.h"
 #include "hooks/search_order.h"
 #include "hooks/symbols.h"
-#include "notifier/hook_status.h"
 #include "notifier/hooked_call.h"
 
 namespace pinwatch::hooks {

@@ -1,11 +1,11 @@
-// The notifier as hooks use it. All of this is safe inside an allocator or a signal handler, and
-// before any constructor has run. None of it changes errno.
+// The notifier as hooks use it. Except for the last two, which end threads, all of this is safe
+// inside an allocator or a signal handler, and before any constructor has run. None of it changes
+// errno.
 #pragma once
 
 #include "base/checks.h"
+#include "base/export.h"
 #include "base/page_set.h"
-#include "base/per_thread.h"
-#include "notifier/change.h"
 #include "notifier/in_flight_unmaps.h"
 #include "notifier/registered_mappings.h"
 #include "notifier/whole_mappings.h"
@@ -103,5 +103,26 @@ PINWATCH_EXPORT bool reaches_a_hooked_call(void (*call)(const void*), const void
 
 // Whether `call` leads to note_free() for `bytes`.
 PINWATCH_EXPORT bool reaches_note_free(Range bytes, void (*call)(void*));
+
+// unshare and setns refuse a user or mount namespace to a process that has several threads.
+//
+// While it lives, our threads are gone, if they were all that kept the caller from being the only
+// thread. Every watch is invalidated then, because the userfaultfd goes with its reader.
+class SingleThread : Immovable {
+ public:
+  PINWATCH_EXPORT SingleThread();
+  PINWATCH_EXPORT ~SingleThread();
+
+  // Whether it has ended any thread.
+  [[nodiscard]] bool made_a_difference() const { return ended_; }
+
+ private:
+  NoSignals no_signals_;  // first, so that it covers the counting and the restart
+  bool ended_ = false;
+  bool had_sources_ = false;
+};
+
+// Under the same condition, replaces our threads with new ones, which inherit the caller's state.
+PINWATCH_EXPORT void renew_threads();
 
 }  // namespace pinwatch::notifier

@@ -1,7 +1,6 @@
 #pragma once
 
 #include "base/export.h"
-#include "notifier/change.h"
 #include "notifier/watch.h"
 
 namespace pinwatch::notifier {

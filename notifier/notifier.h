@@ -4,7 +4,6 @@
 #include <atomic>
 
 #include "notifier/mapping_info.h"
-#include "notifier/watch.h"
 
 namespace pinwatch::notifier {
 

@@ -3,16 +3,12 @@
 #include <memory>
 #include <mutex>
 
-#include "base/arena.h"
-#include "base/interval_tree.h"
-#include "base/list.h"
 #include "base/lock.h"
 #include "base/page_set.h"
 #include "base/per_thread.h"
 #include "notifier/backlog.h"
 #include "notifier/mapping_info.h"
 #include "notifier/registered_mappings.h"
-#include "notifier/watch.h"
 
 namespace pinwatch::notifier {
 

@@ -1,4 +1,4 @@
-#include "notifier/single_thread.h"
+#include "notifier/hooked_call.h"
 
 #include "base/threads.h"
 #include "notifier/running_sources.h"

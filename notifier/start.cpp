@@ -4,7 +4,6 @@
 #include <dlfcn.h>
 #include <pthread.h>
 
-#include <cerrno>
 #include <cstdlib>
 #include <mutex>
 

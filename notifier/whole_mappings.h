@@ -7,7 +7,6 @@
 #pragma once
 
 #include "notifier/mapping_info.h"
-#include "notifier/watch.h"
 
 namespace pinwatch::notifier::whole_mappings {
 

@@ -1,2 +1,2 @@
 add_library(pinwatch_runtime OBJECT
-  last_thread.cpp pin_budget.cpp process_threads.cpp settings.cpp slow_path.cpp worker.cpp)
+  pin_budget.cpp process_threads.cpp settings.cpp slow_path.cpp worker.cpp)

@@ -1,4 +1,4 @@
-// Counts the threads of this process by their owner, from /proc.
+// Tells the program's threads from ours, by /proc, so that ours are never in its way.
 #pragma once
 
 #include <optional>

@@ -1,12 +1,10 @@
 #include "runtime/worker.h"
 
-#include <atomic>
 #include <cstdlib>
 #include <mutex>
 
 #include "base/arena.h"
 #include "base/lock.h"
-#include "base/per_thread.h"
 #include "base/threads.h"
 #include "trace/trace.h"
 

@@ -11,7 +11,6 @@
 #include "base/descriptor.h"
 #include "base/loader.h"
 #include "base/per_thread.h"
-#include "base/scoped.h"
 
 namespace pinwatch::trace {
 namespace {

@@ -10,7 +10,6 @@
 #include "adapters/preload.h"
 #include "base/arena.h"
 #include "base/lock.h"
-#include "base/scoped.h"
 #include "hooks/extensions.h"
 #include "trace/trace.h"
 

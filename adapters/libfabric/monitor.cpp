@@ -6,7 +6,6 @@
 #include <rdma/fabric.h>
 #include <rdma/fi_ext.h>
 
-#include <cerrno>
 #include <mutex>
 
 #include "adapters/external_cache_monitor.h"

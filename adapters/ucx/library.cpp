@@ -6,8 +6,6 @@
 #include <array>
 
 #include "adapters/preload.h"
-#include "base/loader.h"
-#include "base/scoped.h"
 #include "hooks/search_order.h"
 #include "notifier/notifier.h"
 

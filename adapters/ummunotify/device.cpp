@@ -9,7 +9,6 @@
 #include <mutex>
 #include <span>
 
-#include "base/arena.h"
 #include "base/descriptor.h"
 #include "base/handoff_stack.h"
 #include "base/index.h"

@@ -1,11 +1,9 @@
 // The interposed libibverbs functions. dma-buf and imported regions never come here.
-#include <cerrno>
 
 #include "adapters/preload.h"
 #include "adapters/verbs/queues.h"
 #include "adapters/verbs/registrations.h"
 #include "base/libibverbs.h"
-#include "base/scoped.h"
 #include "hooks/extensions.h"
 #include "hooks/loaded_object.h"
 

@@ -1,4 +1,4 @@
-# What pinwatch assumes of NVIDIA's driver. See docs/gpu.md.
+# What pinwatch assumes of NVIDIA's driver. See docs/testing.md.
 add_library(cuda-interposer SHARED gpu/interposer.cpp)
 test_program(gpu-conformance
   SOURCES gpu/host_view_test.cpp gpu/identity_test.cpp gpu/interception_test.cpp gpu/registration_test.cpp

@@ -131,6 +131,14 @@ Limit --max-pinned=16K PINWATCH_MAX_PINNED=16384
 END
 }
 
+# The commands of the manual's walk-throughs.
+check_walk_throughs() {
+  shown examples/transport && printed '^1[78] hits, [67] misses, 3 invalidations, 0 wrong' || return
+  shown bin/pinwatch run --quiet --check-keys --error-exitcode 9 -- examples/stale-demo plain
+  (($? == 9)) && printed 'error: a work request used lkey .* after its memory was unmapped, 2 times' &&
+    shown bin/pinwatch run --quiet --check-keys --error-exitcode 9 -- examples/stale-demo pinwatch
+}
+
 check_verbs_example() { shown examples/verbs-cache && printed '12 messages, 3 registrations, 0 wrong'; }
 
 # shellcheck source=tests/guest/mpi.sh

@@ -1,4 +1,4 @@
-// The table in docs/caching.md, row by row, and two rules that hold for every combination of facts.
+// The mode of each kind of process, and two rules that hold for every combination of facts.
 #include "notifier/mode.h"
 
 #include <gtest/gtest.h>

@@ -26,7 +26,7 @@ LIBRARY_LAYERS = [layer for layer in MAY_INCLUDE if layer not in ("tools", "exam
 PUBLIC = {
     "trace": {"format.h", "trace.h"},
     "notifier": {"notifier.h", "watch.h", "mapping_info.h",
-                 "hooked_call.h", "hook_status.h", "single_thread.h", "thread_stacks.h"},
+                 "hooked_call.h", "hook_status.h", "thread_stacks.h"},
     "hooks": {"calls.h", "extensions.h", "loaded_object.h", "search_order.h", "symbols.h"},
     "cache": {"client.h", "rights.h"},
 }
@@ -88,6 +88,18 @@ class Structure(unittest.TestCase):
             words = re.sub('["`]rung["`]', "", words)  # a released field of `pinwatch doctor --json`
             uses += [f"{path.relative_to(TOP)}: {found[0]}" for found in PRIVATE_WORDS.finditer(words)]
         self.assertEqual(uses, [])
+
+    def test_the_manuals_links_lead_somewhere_and_its_transport_is_the_tested_one(self):
+        def anchors(page):
+            return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in re.findall(r"(?m)^#+ (.*)", page.read_text())}
+        for page in (*TOP.glob("*.md"), *TOP.glob("docs/*.md")):
+            for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+                target = page.parent / name if name else page
+                self.assertTrue(target.exists() and (not anchor or anchor in anchors(target)), f"{page.name}: {name}#{anchor}")
+        excerpts = re.findall(r"```c\n(.*?)```", (TOP / "docs/walk-through-transport.md").read_text(), re.S)
+        self.assertGreater(len(excerpts), 2)
+        for excerpt in excerpts:
+            self.assertIn("".join(excerpt.split()), "".join((TOP / "examples/transport.c").read_text().split()))
 
     def test_a_private_symbol_is_exported_only_if_the_preload_needs_it(self):
         def private(library, which):

@@ -2,7 +2,7 @@
 // that read back as they were written. scripts/fuzz builds and runs it.
 #include <sys/mman.h>
 
-#include "tools/analysis/trace_parser.h"
+#include "tools/analysis/inputs.h"
 #include "tools/failure.h"
 #include "tools/output/outputs.h"
 

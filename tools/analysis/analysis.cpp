@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "tools/output/outputs.h"
-
 namespace pinwatch::tool {
 
 // Registrations have no cause, and pass that test.

@@ -3,7 +3,6 @@
 
 #include <optional>
 
-#include "tools/output/output_file.h"
 #include "tools/output/outputs.h"
 
 namespace pinwatch::tool {

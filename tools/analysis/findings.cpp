@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "tools/analysis/event.h"
 #include "tools/output/text.h"
 
 namespace pinwatch::tool {

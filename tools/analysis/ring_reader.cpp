@@ -1,4 +1,4 @@
-#include "tools/analysis/ring_reader.h"
+#include "tools/analysis/inputs.h"
 
 #include <sys/utsname.h>
 

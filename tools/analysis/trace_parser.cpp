@@ -1,4 +1,4 @@
-#include "tools/analysis/trace_parser.h"
+#include "tools/analysis/inputs.h"
 
 #include <fmt/format.h>
 

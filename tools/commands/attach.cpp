@@ -5,7 +5,7 @@
 
 #include <csignal>
 
-#include "tools/analysis/ring_reader.h"
+#include "tools/analysis/inputs.h"
 #include "tools/commands/commands.h"
 #include "tools/commands/target.h"
 #include "tools/output/text.h"

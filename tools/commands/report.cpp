@@ -1,8 +1,7 @@
 #include <filesystem>
 #include <utility>
 
-#include "tools/analysis/ring_reader.h"
-#include "tools/analysis/trace_parser.h"
+#include "tools/analysis/inputs.h"
 #include "tools/commands/commands.h"
 #include "tools/failure.h"
 

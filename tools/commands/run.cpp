@@ -2,7 +2,7 @@
 #include <unistd.h>
 
 #include "runtime/settings.h"
-#include "tools/analysis/ring_reader.h"
+#include "tools/analysis/inputs.h"
 #include "tools/commands/commands.h"
 #include "tools/commands/program.h"
 #include "tools/commands/target.h"

@@ -1,7 +1,10 @@
+// The two places that events come from: the ring of a running process, and a trace file.
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <optional>
+#include <string>
 
 #include "tools/analysis/analysis.h"
 #include "tools/analysis/symbolizer.h"
@@ -38,5 +41,9 @@ class RingReader {
 };
 
 std::string host_name();
+
+// Reads a line at a time. "-" is standard input. Returns the number of events that the file says
+// were lost. A bad line is a Failure that names it, unless it is a last one that was cut off.
+uint64_t parse_trace(const std::string& path, const std::function<void(Event&)>& take);
 
 }  // namespace pinwatch::tool
