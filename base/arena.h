@@ -23,10 +23,12 @@ struct alignas(kLargestPageSize) ForkWiped : T {
 };
 
 // Defines such a global, and has it wiped by every fork after the library has been loaded.
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are a type and a name
 #define PINWATCH_FORK_WIPED(Type, name)                                      \
   constinit ForkWiped<Type> name;                                            \
   [[gnu::constructor(101)]] static void wipe_##name() { (name).arm_wipe(); } \
   static_assert(true)
+// NOLINTEND(bugprone-macro-parentheses)
 
 // Not thread-safe: its owner's lock guards it. Memory stays mapped until unmap_all().
 class Arena {

@@ -8,7 +8,8 @@
 
 namespace pinwatch::notifier {
 
-// add(), remove() and probe() may be called inside a hook, or under the registry's lock.
+// add(), remove() and probe() may be called inside a hook, under the registry's lock, or after
+// stop().
 class Source {
  public:
   enum Memory : uint8_t { kHost, kDevice };

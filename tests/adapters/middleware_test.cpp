@@ -92,7 +92,7 @@ TYPED_TEST(Middleware, MissesAfterTheHeapWasTrimmed) {
   EXPECT_FALSE(this->cache.hits(pointer_to(std::max(address, address_of(again.get()))), 2 * kMiB));
 }
 
-TYPED_TEST(Middleware, OneCachesNewEntryDoesNotVouchForAnothersOld) {
+TYPED_TEST(Middleware, OneCachesNewEntryDoesNotMakeAnothersOldOneValid) {
   TypeParam other;
   for (int round = 0; round < 20; ++round) {
     this->warm(this->cache, this->pages.at());

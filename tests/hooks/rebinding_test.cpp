@@ -114,7 +114,7 @@ TEST(Rebinding, FilesStayUncached) {
   });
 }
 
-TEST(Rebinding, FreeRaisesDoubt) {
+TEST(Rebinding, FreedPagesNeedRevalidation) {
   const auto rounds = [](auto mark) {
     FakeCache cache;
     const Caller caller("lazy");

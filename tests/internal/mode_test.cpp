@@ -48,7 +48,7 @@ TEST(Mode, EachKindOfProcess) {
   for (const Row& row : rows) EXPECT_EQ(describe(decide_mode(row.facts)), row.mode) << row.process;
 }
 
-TEST(Mode, HooksSufficeOnlyIfTrustedAndNoBadNewsMakesAModeBolder) {
+TEST(Mode, HooksSufficeOnlyIfTrustedAndEachReasonToProbeRestrictsTheMode) {
   for (uint32_t facts = 0; facts < 2 * kHooksBypassed; ++facts) {
     const Mode mode = decide_mode(facts);
     EXPECT_TRUE(!mode.hooks_suffice || (mode.hooks && !mode.always_probes)) << facts;

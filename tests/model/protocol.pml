@@ -109,14 +109,14 @@ inline begin_unmap() {
 #endif
 }
 
-inline close_announcement() {
+inline end_unmap() {
 #ifdef BREAK_INVALIDATE_BEFORE_THE_CALL
   invalidate();
 #endif
   in_flight = 0
 }
 
-inline raise_doubt() {
+inline mark_for_revalidation() {
   d_step {
     revalidate[0] = revalidate[0] | (pages[0] & HIGH);
     revalidate[1] = revalidate[1] | (pages[1] & HIGH)
@@ -139,7 +139,7 @@ end:
      begin_unmap();
      if :: registered = registered & ~HIGH :: skip fi; /* a small one saves the event */
      kernel_unmap(true);
-     close_announcement()
+     end_unmap()
 #endif
 #ifdef DISCARD
   :: atomic { TAKE_HIGH };
@@ -147,17 +147,17 @@ end:
      atomic { if :: paused = registered & HIGH :: skip fi; registered = registered & ~paused };
      kernel_discard();
      atomic { registered = registered | paused; paused = 0 };
-     close_announcement();
+     end_unmap();
      taken = taken & ~HIGH
 #endif
 #ifdef FREE
   :: atomic { !in_heap && TAKE_HIGH };
 #ifndef BREAK_MARK_BEFORE_THE_FREE
-     raise_doubt();
+     mark_for_revalidation();
 #endif
      atomic { in_heap = true; taken = taken & ~HIGH };
 #ifdef BREAK_MARK_BEFORE_THE_FREE
-     raise_doubt();
+     mark_for_revalidation();
 #endif
 #endif
 #ifdef RAW
@@ -275,7 +275,7 @@ inline miss() {
   };
   do
   ::
-#ifndef BREAK_WAIT_FOR_ANNOUNCEMENTS
+#ifndef BREAK_WAIT_FOR_IN_FLIGHT_UNMAPS
      (in_flight & covered) == 0;
 #endif
      !changing;

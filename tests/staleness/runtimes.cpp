@@ -42,7 +42,11 @@ void allocate_over(uintptr_t buffer, size_t bytes) {
 }
 
 void reuse_block(const Scene& scene, size_t bytes, const std::function<void(void*)>& give_up) {
+  // Small blocks that are allocated meanwhile go here. Above the block they would keep a heap from
+  // shrinking.
+  void* room = std::malloc(64 * kKiB);
   void* block = std::malloc(bytes);
+  std::free(room);
   const uintptr_t buffer = address_of(block) + bytes / 2;
   scene.use(pointer_to<char>(buffer));
   give_up(block);

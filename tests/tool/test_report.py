@@ -26,6 +26,11 @@ def changed(line, **fields):
 
 
 class Merging(unittest.TestCase):
+    def test_a_registration_that_the_cache_had_to_make_again_is_not_counted_as_saved(self):
+        miss, through_the_cache = changed(LINES[0], inner=True), changed(LINES[0], pins=False)
+        found = unwrapped(report(joined([miss, through_the_cache] * 4 + [through_the_cache] * 6)).stdout)
+        self.assertRegex(found, "again 9 times, which took .* with 6 of them not pinned anew")
+
     def test_the_first_format_is_read_whole(self):
         result = run("report", "--error-exitcode", "9", SAMPLE)
         self.assertEqual((result.returncode, result.stderr), (9, ""))

@@ -91,7 +91,10 @@ void Findings::add(const Event& event, const Process& process) {
 }
 
 void Findings::add_registration(const Event& event, const Process& process) {
-  if (event.cost.inner) return;
+  // A cache that has to register reports that just before the program's own registration.
+  if (pinned_anew_.size() == kMostRemembered) pinned_anew_.clear();
+  if (event.cost.inner) return void(pinned_anew_.emplace(process.number, event.thread));
+  const bool pins = pinned_anew_.erase({process.number, event.thread}) != 0 || event.cost.pins;
   const trace::Registration& registration = event.registration;
   if (registered_before_.size() == kMostRemembered) registered_before_.clear();
   const size_t buffer = std::hash<std::string>()(
@@ -99,7 +102,7 @@ void Findings::add_registration(const Event& event, const Process& process) {
   if (!registered_before_.insert(buffer).second) {
     Group& group = group_of(Topic::kRepeated, event, process);
     add_at_most(group.nanoseconds, event.cost.nanoseconds);
-    if (registration.kind == Kind::kVerbs && !event.cost.pins) ++group.served_by_the_cache;
+    if (registration.kind == Kind::kVerbs && !pins) ++group.served_by_the_cache;
   }
   // A cache keeps its regions by design.
   if (!is_the_programs(registration.kind)) return;

@@ -52,6 +52,7 @@ class Findings {
   std::multimap<Identity, Group*> live_;
   bool lost_track_ = false;
   std::unordered_set<size_t> registered_before_;  // hashes
+  std::set<std::pair<size_t, int>> pinned_anew_;  // by process and thread
   bool uses_jemalloc_ = false;
 };
 
