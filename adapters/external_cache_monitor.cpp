@@ -88,7 +88,7 @@ int ExternalCacheMonitor::start() {
   return state.started.load() ? 0 : -EAGAIN;
 }
 
-// Under the lock. Null if the memory cannot be watched.
+// Needs the lock. Returns null if the memory cannot be watched.
 ExternalCacheMonitor::Entry* ExternalCacheMonitor::add(Range bytes, bool even_in_part) {
   const NoCancellation no_cancellation;
   const SavedErrno saved;
@@ -210,7 +210,7 @@ void ExternalCacheMonitor::notify() {
     return state->notified_changes.load() >= state->changes.load();
   };
   // Another thread may have taken an entry and not yet notified the middleware. It may be waiting
-  // for a lock that our caller holds, so the wait has an end.
+  // for a lock that our caller holds, so there is a timeout.
   sys::poll_until(notifying.outer() ? 0 : kNotifyTimeout, notify_the_rest);
 }
 

@@ -27,7 +27,7 @@ ssize_t __read_chk(int descriptor, void* buffer, size_t bytes, size_t room);
 namespace pinwatch::preload {
 namespace {
 
-// A machine that has the module keeps it. The kernel has read the path, so we can.
+// A real /dev/ummunotify is left alone. The kernel has read the path, so it is safe to read.
 int after_open(int result, const char* path, int flags) {
   if (result >= 0) note_opened(path);
   if (result >= 0 || errno != ENOENT || std::string_view(path) != "/dev/ummunotify" ||

@@ -69,8 +69,8 @@ class Arena {
   std::array<Spare*, 64> spares_{};  // by the logarithm of their size
 };
 
-// Recycles objects without destroying them, so that a reader with an outdated pointer still finds
-// a T there. A Pool has no constructor: initialise it with {}, or put it in zeroed memory.
+// Recycles objects without destroying them, so that a reader with an outdated pointer still finds a
+// T there. A Pool has no constructor: initialise it with {}, or put it in zeroed memory.
 template <class T>
 class Pool {
  public:

@@ -33,8 +33,8 @@ class Descriptor {
   int number_;
 };
 
-// The lowest number for descriptors that we keep. Programs count on getting the low ones, and
-// reuse them first after closing all.
+// The lowest number for descriptors that we keep. Programs count on getting the low ones, and reuse
+// them first after closing all.
 int out_of_the_way();
 
 // The inode behind a descriptor, or 0.

@@ -6,8 +6,8 @@
 namespace pinwatch {
 
 // Passes objects from any thread, even from a hook or a signal handler, to a consumer. It takes no
-// lock, does not allocate, and is empty when all its bytes are zero. T has a member
-// `T* next_in_stack`, so an object can be in only one stack at a time.
+// lock, does not allocate, and is empty when all its bytes are zero. T has a member `T*
+// next_in_stack`, so an object can be in only one stack at a time.
 template <class T>
 class HandoffStack {
  public:

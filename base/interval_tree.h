@@ -15,8 +15,8 @@ struct IntervalNode {
   uintptr_t highest_end = 0;
 };
 
-// Ranges that may overlap, in order of their start. An intrusive treap: it never allocates, and
-// all bytes zero is an empty one. Not thread-safe.
+// Ranges that may overlap, in order of their start. An intrusive treap: it never allocates, and all
+// bytes zero is an empty one. Not thread-safe.
 template <class T, class Tag = T>
 class IntervalTree {
  public:

@@ -8,8 +8,8 @@
 
 namespace pinwatch {
 
-// A set of pages, as a radix tree of bitmaps. One thread at a time changes it, and any thread
-// reads it without a lock. Nodes are never freed: they take 32 KiB for each GiB ever added.
+// A set of pages, as a radix tree of bitmaps. One thread at a time changes it, and any thread reads
+// it without a lock. Nodes are never freed: they take 32 KiB for each GiB ever added.
 class PageSet {
  public:
   static constexpr uintptr_t kLimit = uintptr_t{1} << 48;

@@ -10,8 +10,8 @@
 namespace pinwatch {
 
 // Records that each belong to one thread at a time and that any thread reads without a lock. They
-// are never freed: the record of a thread that has ended goes to the next thread that needs one.
-// T has a member function `void thread_ends()`, which runs on the thread.
+// are never freed: the record of a thread that has ended goes to the next thread that needs one. T
+// has a member function `void thread_ends()`, which runs on the thread.
 template <class T>
 class ThreadRecords {
  public:
@@ -39,8 +39,8 @@ class ThreadRecords {
 
   static void give_up(Record& record) { record.claimed.store(false, std::memory_order_release); }
 
-  // Gives the record up when the calling thread ends. It may allocate, so no hook calls it.
-  // It calls nothing that a sanitizer intercepts, so it may run before one knows of the thread.
+  // Gives the record up when the calling thread ends. It may allocate, so no hook calls it. It
+  // calls nothing that a sanitizer intercepts, so it may run before one knows of the thread.
   static void bind_to_this_thread(Record& record) {
     if (has_key.load()) pthread_setspecific(key, &record);
   }

@@ -11,7 +11,7 @@ constexpr size_t kSmallestCover = size_t{16} << 20;
 // A driver may keep a word for each page of a region.
 constexpr size_t kLargestCover = size_t{64} << 30;
 constexpr size_t kGrowth = 4;
-// Where the kernel stops placing mappings unasked, at the lowest.
+// The lowest address at which any kernel stops placing mappings that have no hint.
 constexpr uintptr_t kTop = (uintptr_t{1} << 47) - (uintptr_t{1} << 16);
 
 bool is_in_heap(Range pages) {

@@ -24,7 +24,7 @@ bool is_remote(const pinwatch_region& region) { return (region.access & rights::
 int FreshKeys::call_register(pinwatch_region& region) const {
   const pinwatch_region wanted = region;
   const int result = setup_.backend.register_range(setup_.backend.context, &region);
-  // Only these three are the backend's to fill in.
+  // The backend may fill in only the two keys and the handle.
   const pinwatch_region given = std::exchange(region, wanted);
   if (result != 0) return as_error(result);
   region.lkey = given.lkey;
@@ -59,8 +59,8 @@ int FreshKeys::register_range(pinwatch_region& region) {
   return -ENOKEY;
 }
 
-// Once before, since the driver may give the key to another thread at once, and once after, since
-// the quarantine begins when the key has stopped working.
+// The key goes into quarantine twice: before, since the driver may give the key to another thread
+// at once, and after, since the quarantine begins when the key has stopped working.
 int FreshKeys::deregister(const pinwatch_region& region) const {
   if (is_remote(region)) quarantine_.add(region.rkey);
   const int error = call_deregister(region);
@@ -101,7 +101,7 @@ void FreshKeys::abandon() {
   arena_.unmap_all();
 }
 
-// Ends with the driver about to give a key that is not in quarantine, if it goes by any rule.
+// Parks trials until the driver's next key is not in quarantine, if the driver is predictable.
 int FreshKeys::park_repeats(const pinwatch_region& wanted) {
   for (uint32_t previous = 0;;) {
     Parked* trial = reserve();
@@ -126,7 +126,7 @@ int FreshKeys::park_repeats(const pinwatch_region& wanted) {
   }
 }
 
-// Each counts as a page or more against RLIMIT_MEMLOCK.
+// The number of parked keys is limited, since each counts against RLIMIT_MEMLOCK.
 FreshKeys::Parked* FreshKeys::reserve() {
   const size_t most = std::min<size_t>(setup_.max_pinned_bytes / 4 / page_size(), 65536);
   const std::lock_guard guard(lock_);

@@ -102,8 +102,8 @@ void prepare_barrier() {
 
 void Leases::barrier_if_needed() {
   if (!std::exchange(needs_barrier_, false)) return;
-  // A thread publishes its record with a full barrier before it first takes a slot. This
-  // fence pairs with that, and with the one in hit_with_checks().
+  // A thread publishes its record with a full barrier before it first takes a slot. This fence
+  // pairs with that, and with the one in hit_with_checks().
   std::atomic_thread_fence(std::memory_order_seq_cst);
   const SlotRecords::Record* first = first_thread();
   if (first == nullptr || (first == &own_slots() && first->next_in_stack == nullptr)) return;

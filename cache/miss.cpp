@@ -70,7 +70,7 @@ Cache::Plan Cache::plan(const Request& request, size_t alignment) {
   return plan;
 }
 
-// Gives up at the first difficulty, since the exact request may still succeed.
+// It gives up at the first error, since the exact request may still succeed.
 int Cache::build_widened(Region& region, const Request& request, Plan plan) {
   const notifier::Armed armed = notifier::arm(region, plan.pages, request.bytes);
   int error = armed.error;
@@ -162,7 +162,7 @@ int Cache::register_as(pinwatch_kind kind, Region& region, const Request& reques
     shown = wanted;
     return keys_.register_range(shown);
   };
-  // A remote region would only have the parked keys parked again.
+  // For a remote region, giving up the parked keys would only make us park them again.
   using Reserves = pin_budget::Eviction::Reserves;
   pin_budget::Eviction eviction(region.pinned_bytes(),
                                 region.is_remote() ? Reserves::kKeep : Reserves::kGiveUp);

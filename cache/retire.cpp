@@ -96,7 +96,7 @@ int Cache::reclaim(CacheGuard& guard, const Reclaim& how) {
       take_unleased(batch, how.scan);
     }
     if (evict(excess(reclaimer_.leaving(), how.incoming))) take_unleased(batch, how.scan);
-    // Leases keep us over a limit, so the end of any of them matters.
+    // Leases keep the cache over a limit, so each release must wake the worker.
     if (!excess(reclaimer_.leaving(), how.incoming).empty()) {
       evict(excess(reclaimer_.leaving(), how.incoming), Scan::kWakeOnAny);
     }

@@ -28,7 +28,7 @@ void use_verbs(ibv_pd* domain, pinwatch_window_backend& backend) {
       backend.capabilities = 0;
     }
   }
-  // No bit says so: it is how that protocol answers a READ.
+  // No capability bit says so. iWARP answers a READ with a write to the sink's key.
   if (domain->context->device->transport_type == IBV_TRANSPORT_IWARP) {
     backend.capabilities |= PINWATCH_DEVICE_REMOTE_SINK;
   }

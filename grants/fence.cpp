@@ -157,7 +157,7 @@ int GrantPool::revoke(uint64_t id) {
     revoked_.mark_urgent(*grant);
     return fence_one_now(*grant);
   }
-  // No chain will ever carry these.
+  // No chain can fence a grant that has no window, so this is the time to do it.
   if (grant->method == PINWATCH_METHOD_REGISTRATION && revoked_.is_over_a_threshold()) {
     fence_now([](const Grant& other) { return !is_window(other.method); });
   }
@@ -227,7 +227,7 @@ sys::Nanos GrantPool::run() {
   return scheduled_ = next_run();
 }
 
-// The caller may be inside one of our own callbacks.
+// There is a timeout, because the caller may be inside a callback that runs under this lock.
 void GrantPool::evict_idle(size_t bytes) {
   if (!lock_.try_lock_for(10 * sys::kMillisecond)) return;
   {

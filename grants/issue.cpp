@@ -23,7 +23,8 @@ int pin_pages(pinwatch_cache& cache, const pinwatch_grant_request& request, pinw
 
 }  // namespace
 
-// Its region's watch would not do: that also fires for a neighbour, and for a call that then fails.
+// A grant needs a watch of its own, because its region's also fires for a neighbour, and for a call
+// that then fails.
 void Grant::watch(Stack& unmapped) {
   set_owner(&unmapped);
   lost_ = false;

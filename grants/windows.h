@@ -1,5 +1,5 @@
-// The windows that no grant has: clean ones, and parked ones that have no key outside quarantine.
-// A parked window stays open, so that the driver cannot give its index to a new one.
+// The windows that no grant has: clean ones, and parked ones that have no key outside quarantine. A
+// parked window stays open, so that the driver cannot give its index to a new one.
 #pragma once
 
 #include <infiniband/verbs.h>

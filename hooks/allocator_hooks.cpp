@@ -28,7 +28,7 @@ class Chunk {
   }
 
  private:
-  // Another thread may set a flag in the size meanwhile.
+  // The load is atomic, because another thread may set a flag in the size word meanwhile.
   [[nodiscard]] size_t word(size_t back) const {
     return __atomic_load_n(pointer_to<size_t>(block_) - back, __ATOMIC_RELAXED);
   }
@@ -89,7 +89,7 @@ void* remap_block(Realloc* next_realloc, void* block, size_t size, Range pages) 
   give_to_heap(chunk, [&] { next_free(block); });
 }
 
-// Nearly every block is of no concern to us, and goes on by a jump.
+// Nearly every block is unwatched, and goes to the next free by a tail call.
 [[gnu::always_inline]] inline void free_block(Symbol symbol, void* block) {
   if (PINWATCH_CHECKS) checks::before_allocation();
   auto* next_free = next_if_known<Free>(symbol);

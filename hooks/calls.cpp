@@ -47,7 +47,7 @@ void expect_punch(HookedCall& files, Range pages) {
                        pages.rebased(pages.start, memory.file_offset));
 }
 
-// Nothing if the kernel will not be able to read it either.
+// Returns nothing if the iovec is unreadable, in which case the kernel will fail too.
 std::optional<Range> read_range(const iovec* theirs) {
   iovec range{};
   const iovec to{&range, sizeof(range)};
@@ -112,8 +112,8 @@ long on_mmap(uintptr_t address, size_t length, int protection, int flags, Call c
   hooked.expect(pages, PINWATCH_REPLACED);
   const long result = call();
   if (result != kFailed) hooked.confirm(pages, PINWATCH_REPLACED);
-  // The unmap is still in flight here, so the worker cannot unregister the old mapping on one
-  // side of the new pages and leave it registered on the other.
+  // The unmap is still in flight here, so the worker cannot unregister the old mapping on one side
+  // of the new pages and leave it registered on the other.
   after_mmap(result, length, protection, flags);
   return result;
 }
@@ -296,7 +296,7 @@ long on_ftruncate(int descriptor, off_t length, Call call) {
 
 long on_fallocate(int descriptor, int mode, off_t offset, off_t length, Call call) {
   const int effects = mode & ~(FALLOC_FL_KEEP_SIZE | FALLOC_FL_UNSHARE_RANGE);
-  // The other modes shift everything that follows.
+  // The other modes of fallocate move all the data after the offset.
   const bool bounded = (effects & ~(FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE)) == 0;
   const Range offsets = Range::clamped(static_cast<uintptr_t>(offset),
                                        bounded ? static_cast<size_t>(length) : SIZE_MAX);

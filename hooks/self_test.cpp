@@ -77,8 +77,8 @@ bool hooks_glibc_allocator() {
          });
 }
 
-// jemalloc, mimalloc and tcmalloc unmap pages through libc's symbols. Others, such as those of
-// the sanitizers, make raw system calls.
+// jemalloc, mimalloc and tcmalloc unmap pages through libc's symbols. Others, such as those of the
+// sanitizers, make raw system calls.
 bool allocator_calls_symbols() {
   const link_map* allocator = object_at(in_effect("posix_memalign"));
   constexpr std::array kMarks{"mallctl", "mi_malloc", "tc_malloc"};

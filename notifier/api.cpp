@@ -131,7 +131,7 @@ int check(const pinwatch_notifier* notifier) {
   return notifier->inherited() ? -ESTALE : 0;
 }
 
-// Unlike the cache, a watch has nothing to fall back on, so it tries for longer.
+// The cache can fall back on an uncached region. pinwatch_watch cannot, so it tries for longer.
 int arm_with_retries(Watch& watch, Range range) {
   int error = -EAGAIN;
   for (int attempt = 0; attempt < 100 && error == -EAGAIN; ++attempt) {

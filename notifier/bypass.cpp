@@ -9,8 +9,8 @@
 namespace pinwatch::notifier {
 namespace {
 
-// A child inherits these two, as it does the code that they stand for.
-// note_bypass() pairs with follow_deep_objects().
+// A child inherits these two, as it does the code that they stand for. note_bypass() pairs with
+// follow_deep_objects().
 constinit std::atomic<bool> bypassed_for_good{false};
 constinit std::atomic<bool> deep_objects{false};  // note_deep_load() pairs with has_deep_objects()
 

@@ -51,7 +51,7 @@ struct Change {
            (ends_mapping() || !in_a_file);
   }
 
-  // For when we have lost track, and must take every page for changed.
+  // A change that invalidates every watch, for when events may have been lost.
   static Change everything() {
     return {
         .range = Range::everything(), .cause = PINWATCH_REQUESTED, .source = PINWATCH_FROM_KERNEL};

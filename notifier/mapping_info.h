@@ -5,8 +5,8 @@
 
 namespace pinwatch::notifier {
 
-// What kind of memory some pages are. A flag is set if it holds for any of them, unless it says
-// all.
+// What kind of memory some pages are. Except for `all_mapped`, a flag is set if it holds for any of
+// them.
 struct MappingInfo {
   bool all_mapped = false;
   bool unknown = false;        // /proc cannot be read

@@ -57,8 +57,8 @@ struct EventLock {
 // Invalidates the watches in a range, for pinwatch_invalidate().
 void request_invalidation(Range range);
 
-// For adapters that must do work that Watch::changed() may not do under the registry's lock.
-// Each may be null. They may run inside an allocator or a signal handler.
+// For adapters that must do work that Watch::changed() may not do under the registry's lock. Each
+// may be null. They may run inside an allocator or a signal handler.
 struct HookCallbacks {
   void (*before_call)() = nullptr;      // in a hook that has just notified the watches
   void (*after_call)() = nullptr;       // in that hook, after it has forwarded the call

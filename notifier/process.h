@@ -13,8 +13,8 @@ namespace pinwatch::notifier {
 // How long an acquire waits for another thread's unmap before it registers without caching.
 inline constexpr sys::Nanos kBriefWait = 10 * sys::kMillisecond;
 
-// The notifier's state. It needs no constructor, so hooks work before any has run, and the child
-// of a fork starts with it empty.
+// The notifier's state. It needs no constructor, so hooks work before any has run, and the child of
+// a fork starts with it empty.
 struct Process {
   // start() sets these three, and its store of the first pairs with the load in fork_generation().
   std::atomic<uint32_t> fork_generation{0};

@@ -30,7 +30,7 @@ class Registry {
   void lock();
   void unlock();
 
-  // Whether this is a signal handler whose thread may hold the lock.
+  // Returns whether the caller is a signal handler whose own thread may hold the lock.
   bool interrupted_its_holder() { return near_lock_.find() != nullptr; }
 
   // These two take no lock. Every page of an inserted watch is in the set.

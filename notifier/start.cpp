@@ -108,7 +108,7 @@ int start() {
   // A child would go on with its parent's watches, and so with stale registrations.
   if (!wiped_by_fork) return -ENOSYS;
   hooks_turned_off.store(!settings.hooks, std::memory_order_relaxed);
-  // Outside the lock: it takes the loader's, which another caller may hold.
+  // The test comes before our lock, since it takes the loader's, which another caller may hold.
   const HookEffect hooks = settings.hooks && hook_test != nullptr ? hook_test() : HookEffect{};
   follow_deep_objects(hooks.rebind_deep_objects);
   // At exit LeakSanitizer suspends every thread, the reader too, and then unmaps memory.

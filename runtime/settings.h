@@ -32,7 +32,7 @@ struct Settings {
   PINWATCH_EXPORT static Settings from_environment();
 };
 
-// Such as 4096, 64M or 2GiB. Empty text leaves `bytes` as it is.
+// Parses a size such as 4096, 64M or 2GiB. Empty text leaves `bytes` as it is.
 bool read_bytes(std::string_view text, size_t& bytes);
 
 }  // namespace pinwatch

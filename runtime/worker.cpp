@@ -59,7 +59,7 @@ void work() {
   state.thread.store(0, std::memory_order_relaxed);
 }
 
-// A thread of its own, because only a tool wakes it, and through shared memory.
+// This has its own thread, because only a tool wakes it, through a futex in shared memory.
 void answer_tools() {
   trace::Status& status = *trace::own_status();
   for (uint32_t asked = 0; !state.exiting.load() && !background_threads_must_end();) {
@@ -95,7 +95,8 @@ bool add(Task& task) {
   if (!state.started) {
     state.started = start_background_thread("pinwatch-tidy", work, wake_now);
     if (!state.started) return false;
-    // Not for ever: the allocator may want a lock that our caller holds, such as the loader's.
+    // There is a timeout, because the allocator may want a lock that our caller holds, such as the
+    // loader's.
     sys::poll_until(sys::kSecond, [] { return state.has_heap.load(); });
     std::atexit(stop);
     if (trace::own_status() != nullptr) {

@@ -1,5 +1,5 @@
-// The shared memory through which traced processes send events to the tool. Both ends come from
-// one build, so this is no stable format.
+// The shared memory through which traced processes send events to the tool. Both ends come from one
+// build, so this is no stable format.
 #pragma once
 
 #include <array>

@@ -17,7 +17,7 @@ namespace pinwatch::trace {
 
 namespace {
 
-// The head of a ring that nobody listens to. Nothing beyond that is reached in such a one.
+// The first fields of a ring that nobody listens to. No code reads the others in such a ring.
 alignas(Ring) constinit std::array<std::byte, offsetof(Ring, modules)> unheard{};
 constinit int32_t rank = -1;
 PINWATCH_FORK_WIPED(PerThread<Timing>, timings);

@@ -31,7 +31,7 @@ void drop_status();
 
 // capture() unwinds, so no lock that a hook takes may be held around it.
 PINWATCH_EXPORT void capture(Origin& origin);
-// Null unless a tool listens. One may come or go at any moment, so this looks only once.
+// Returns null unless a tool listens. A tool may detach at any moment, so this looks only once.
 inline const Origin* captured(Origin& room) {
   if (!active()) return nullptr;
   capture(room);

@@ -23,7 +23,7 @@ class UcxLibrary final : public middleware::ExternalCacheMonitor {
   // The copy that the code at `caller` would have been bound to. Null if there is none.
   static UcxLibrary* used_by(const void* caller);
 
-  // Starts to send it events, once. False if it is left alone.
+  // Starts to send events to this copy of UCX. Returns false if pinwatch leaves it alone.
   bool attach();
 
   CreateCache* create_cache = nullptr;

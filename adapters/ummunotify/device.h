@@ -12,7 +12,7 @@ struct Device;
 // Returns the descriptor.
 int open(int flags);
 
-// Null if it is no device's. While none is open this is one load.
+// Returns null if the descriptor is not an emulated device. With none open, this is one load.
 Device* find(int descriptor);
 
 // Safe in a signal handler, and a cancellation point.

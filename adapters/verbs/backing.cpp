@@ -49,9 +49,9 @@ Domain* find(const ibv_pd* pd) {
   return state.domains.find(address_of(pd));
 }
 
-// It stays as long as the protection domain does. Null if no cache can be opened.
+// The cache lives as long as the protection domain. Returns null if none can be opened.
 const Domain* find_or_open(ibv_pd* pd) {
-  // These two take the loader's lock, which a caller of ours may hold.
+  // These two come before our lock, since they take the loader's, which another caller may hold.
   if (libibverbs::reg_mr.get() == nullptr || !notifier_runs()) return nullptr;
   const std::lock_guard guard(state.lock);
   if (const Domain* known = state.domains.find(address_of(pd))) return known;
@@ -79,7 +79,7 @@ int close(Domain& domain) {
   return 0;
 }
 
-// Paging would accept memory that pinning refuses, and fail only at the transfer.
+// ODP would accept memory that pinning refuses, and the error would come only at the transfer.
 bool can_page(const MemoryRequest& request) {
   const std::optional<Range> bytes = Range::checked(request.address, request.length);
   const auto memory = bytes ? notifier::MappingInfo::of(bytes->pages()) : notifier::MappingInfo{};

@@ -1,5 +1,5 @@
-// What stands behind a region of the program's: a lease from the cache of its protection domain, or
-// a registration of its own. Errors are negative errno values.
+// What backs one of the program's memory regions: a lease from the cache of its protection domain,
+// or a registration of its own. Errors are negative errno values.
 #pragma once
 
 #include <pinwatch/pinwatch.h>

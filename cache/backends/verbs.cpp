@@ -15,7 +15,7 @@ constinit LazyFunction<int(void*, size_t)> protect{libibverbs::kLibrary, "ibv_do
 constinit LazyFunction<int(void*, size_t)> unprotect{libibverbs::kLibrary, "ibv_dofork_range"};
 constinit auto status = PINWATCH_LAZY(libibverbs::kLibrary, ibv_is_fork_initialized);
 
-// Not a guarded static: that is a lock, and would be held around calls of the loader.
+// A guarded static would not do, because its lock would be held around calls of the loader.
 template <bool (*Ask)()>
 bool remembered() {
   static constinit std::atomic<int> known{-1};  // relaxed

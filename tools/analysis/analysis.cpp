@@ -4,7 +4,7 @@
 
 namespace pinwatch::tool {
 
-// Registrations have no cause, and pass that test.
+// A registration has no cause, so --cause does not exclude it.
 bool Filter::accepts(const Event& event) const {
   const trace::Registration& hit = event.registration;
   const Range wanted = Range::clamped(address.value_or(0), 1);
@@ -37,7 +37,7 @@ void Analysis::begin() {
 void Analysis::add(const Event& event) {
   if (!options_.filter.accepts(event)) return;
   ++events_;
-  // One that a cache has served is counted by that cache's own.
+  // A registration that a cache served is not counted, because the cache reports its own.
   if (event.type == Type::kRegistration &&
       (event.cost.pins || event.registration.kind == trace::Kind::kOdp)) {
     ++registrations_;

@@ -41,7 +41,7 @@ class Findings {
     Event first;
   };
 
-  // Of the process, the kind, the lkey and the range.
+  // A live registration is identified by its process, kind, lkey and range.
   using Identity = std::tuple<size_t, trace::Kind, uint32_t, uintptr_t, uintptr_t>;
 
   Group& group_of(Topic topic, const Event& event, const Process& process);

@@ -14,14 +14,14 @@ namespace pinwatch::tool {
 // The reading end of a ring. Traced programs may be corrupting memory, so nothing in it is trusted.
 class RingReader {
  public:
-  // What an earlier reader has left there is not ours.
+  // It skips the events that an earlier reader has left in the ring.
   RingReader(trace::Ring& ring, Analysis& analysis);
 
-  // Passes on one portion, so that the caller can see to signals however fast events come. Returns
-  // whether more may be ready.
+  // Gives some events to the analysis, so that the caller can see to signals however fast events
+  // come. Returns whether more may be ready.
   bool read_some();
 
-  // Passes on what is there already, and waits for no writer.
+  // Gives the remaining events to the analysis, without waiting for a writer.
   void finish();
 
   [[nodiscard]] uint64_t lost() const { return ring_.lost - lost_before_; }

@@ -87,7 +87,7 @@ Symbolizer::Module Symbolizer::open(const std::string& path) {
 }
 
 const std::vector<Frame>& Symbolizer::describe(const std::string& path, uint64_t return_offset) {
-  // A trace file can name any number of them.
+  // A trace file can name any number of modules and frames, so the cache of names is bounded.
   if (remembered_ > 50000 || modules_.size() > 500) {
     modules_.clear();
     remembered_ = 0;

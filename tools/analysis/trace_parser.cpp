@@ -173,7 +173,7 @@ uint64_t parse_trace(const std::string& path, const std::function<void(Event&)>&
       check_depth(*line);
       const Json parsed = Json::parse(*line, nullptr, false);
       if (parsed.is_discarded()) {
-        // A whole file of such lines would pass for one that is cut off.
+        // Without this check, a whole file of such lines would look like one line that is cut off.
         if (line->find('\r') < line->find_last_not_of(" \t\r\n")) {
           throw BadLine("its lines end in CR alone, where JSON Lines needs LF or CRLF");
         }

@@ -49,7 +49,7 @@ int attach(int process, bool all_changes, const AnalysisOptions& options) {
     std::signal(signal, [](int) { interrupted = 1; });
   }
   const Target target = wait_for_status(process, handle);
-  // The lock ends with us, however we end.
+  // The kernel drops this lock when the tool ends, even if it is killed.
   if (!target.status->ring_is_free || flock(target.file.get(), LOCK_EX | LOCK_NB) != 0) {
     throw Failure(kToolFailed, fmt::format("process {} is being traced already", process));
   }

@@ -55,7 +55,7 @@ int run(const RunOptions& options, AnalysisOptions analysis_options) {
   RingReader reader(*ring, analysis);
   Program program(options.command,
                   {{"LD_PRELOAD", preload.with_the_others()},
-                   // Or a program built with AddressSanitizer refuses to start behind us.
+                   // Without this, a program with AddressSanitizer refuses our preload.
                    {"ASAN_OPTIONS", in_front_of("ASAN_OPTIONS", "verify_asan_link_order=0")},
                    {trace::kRingVariable, path_of(file)}});
   analysis.begin();

@@ -28,7 +28,7 @@ struct Target {
   Descriptor file;
   Shared<trace::Status> status;
 
-  // Nothing if it offers none, or none that is ours to open.
+  // Returns nothing if the process offers no status that this user may open.
   static std::optional<Target> find(int process);
 };
 

@@ -46,7 +46,7 @@ void ask_for_totals(const std::map<int, Target>& targets) {
   });
 }
 
-// As the kernel counts it, so with what is registered outside any cache.
+// This is the kernel's count, so it includes what is registered outside any cache.
 uint64_t pinned_bytes(int process) {
   const std::string status = read_proc(process, "status");
   const size_t line = status.find("\nVmPin:");

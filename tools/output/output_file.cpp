@@ -17,7 +17,7 @@ OutputFile::OutputFile(const std::string& pattern) : file_(nullptr, std::fclose)
 }
 
 void OutputFile::begin() {
-  // A pipe or a terminal has nothing to cut.
+  // A pipe or a terminal cannot be truncated, which is no error.
   if (ftruncate(fileno(file_.get()), 0) != 0 && errno != EINVAL) error_ = errno;
 }
 

@@ -27,8 +27,8 @@ class TextReport {
   uint64_t other_changes_ = 0;
 };
 
-// --trace: the events in the Trace Event Format, which Perfetto opens.
-// It gathers them in a temporary file, so that a failure leaves an older timeline as it was.
+// --trace: the events in the Trace Event Format, which Perfetto opens. It gathers them in a
+// temporary file, so that a failure leaves an older timeline as it was.
 class Timeline {
  public:
   explicit Timeline(const std::string& pattern);
@@ -51,7 +51,7 @@ std::string render_page(const std::vector<Finding>& findings, const Processes& p
 std::string to_line(const Event& event);
 std::string line_for_lost(uint64_t count);
 
-// With its quotes. Bytes that are not UTF-8 are replaced.
+// Returns a JSON string with its quotes. Bytes that are not UTF-8 are replaced.
 std::string json_string(const std::string& text);
 
 }  // namespace pinwatch::tool

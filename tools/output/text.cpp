@@ -17,7 +17,7 @@ bool is_harmless(uint32_t point) {
   return !controls && !reorders;
 }
 
-// Too much for some characters, and never too little.
+// Estimates the width of text in a terminal. It can be too high, but is never too low.
 size_t columns_of(std::string_view text) {
   size_t columns = 0;
   for (const char byte : text) {

@@ -21,13 +21,13 @@ std::string keep_end(std::string_view text, size_t columns);
 std::string wrapped(std::string_view text, std::string_view indent);
 
 enum class Colour : uint8_t { kRed = 31, kYellow = 33, kCyan = 36 };
-// As it is, unless the stream is a terminal and NO_COLOR is not set.
+// Adds the colour only if the stream is a terminal and NO_COLOR is not set.
 std::string coloured(std::string_view text, Colour colour, FILE* stream);
 
 // Writes "pinwatch: " and a sentence to stderr.
 void say(std::string_view sentence);
 
-// In one piece, because the program writes there too.
+// Writes the text in one piece, because the traced program writes to the same stream.
 void put(FILE* stream, std::string_view text);
 
 std::string counted(uint64_t count, std::string_view noun);
