@@ -142,8 +142,8 @@ void request_invalidation(Range range) {
                       .cause = PINWATCH_REQUESTED,
                       .source = PINWATCH_FROM_CALLER,
                       .origin = trace::captured(origin)};
-  if (!process.registry.post(change) && trace::wants_all_changes())
-    trace::memory_change(change.traced());
+  const bool shown = process.registry.post(change);
+  if (!shown && trace::wants_all_changes()) trace::memory_change(change.traced());
 }
 
 }  // namespace pinwatch::notifier

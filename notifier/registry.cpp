@@ -261,8 +261,8 @@ bool Registry::erase(Watch& watch) {
     file_watches_.fetch_sub(1);
   }
   Bits::Word* words = watch.revalidate_.exchange(nullptr, std::memory_order_relaxed);
-  if (words != nullptr && words != &watch.small_revalidate_)
-    arena_.give_back(words, bitmap_bytes(pages));
+  const bool is_borrowed = words != nullptr && words != &watch.small_revalidate_;
+  if (is_borrowed) arena_.give_back(words, bitmap_bytes(pages));
   watch.small_revalidate_.store(0, std::memory_order_relaxed);
   if (watch.notes_ != nullptr) {
     arena_.give_back(std::exchange(watch.notes_, nullptr), sizeof(Watch::Notes));

@@ -21,8 +21,8 @@ bool probe(Source& source);
 // Waits only for the Delivery in progress, so that a stream of events cannot starve the caller.
 inline void wait_for_delivery() {
   const uint32_t seen = process.deliveries.load();
-  if (seen % 2 != 0)
-    sys::poll_until(sys::kNever, [&] { return process.deliveries.load() != seen; });
+  if (seen % 2 == 0) return;
+  sys::poll_until(sys::kNever, [&] { return process.deliveries.load() != seen; });
 }
 
 // A source's thread may have a descriptor table of its own, and then cannot use ours.

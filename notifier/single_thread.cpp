@@ -35,8 +35,8 @@ SingleThread::SingleThread() : ended_(has_only_our_threads()) {
   had_sources_ = sources::stop();
   if (had_sources_) {
     process.registry.post(Change::everything());
-    if (const auto record = process.registry.try_lock_mappings())
-      record->remove(Range::everything());
+    const auto record = process.registry.try_lock_mappings();
+    if (record) record->remove(Range::everything());
   }
   wait_until_left_with(0);
 }

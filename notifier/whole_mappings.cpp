@@ -65,8 +65,8 @@ void join(Range anonymous_pages) {
 }
 
 void join_if_anonymous(Range pages) {
-  if (const MappingInfo memory = MappingInfo::of(pages); memory.is_anonymous())
-    join(memory.mappings);
+  const MappingInfo memory = MappingInfo::of(pages);
+  if (memory.is_anonymous()) join(memory.mappings);
 }
 
 // New pages between a registered mapping and an unregistered one would merge with the second,
@@ -207,8 +207,8 @@ void Pause::for_discard(Range pages) {
 
 void Pause::for_remap(Range pages, bool to_fixed_address) {
   if (const auto record = lock_record()) {
-    if (!record->all().overlaps(pages) || (!to_fixed_address && record->all().contains(pages)))
-      return;
+    const RangeSet& all = record->all();
+    if (!all.overlaps(pages) || (!to_fixed_address && all.contains(pages))) return;
     anonymous_ = record->anonymous().overlaps(pages);
     record->remove(pages);
   }

@@ -57,8 +57,8 @@ Settings Settings::from_environment() {
   const std::string_view sources = variable("PINWATCH_SOURCES");
   const bool both = sources.empty() || sources == "both";
   settings.kernel_by_default = sources.empty();
-  const auto require = [&](bool holds, const char* error) {
-    if (!holds) settings.error = error;
+  const auto require = [&](bool holds, const char* message) {
+    if (!holds) settings.error = message;
   };
   settings.hooks = both || sources == "hooks";
   settings.kernel = both || sources == "kernel";

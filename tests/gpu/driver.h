@@ -101,7 +101,7 @@ Value get(const char* name, Arguments... arguments) {
   return value;
 }
 
-inline bool has_gpu() { return driver() && call("cuInit", 0) == kSuccess; }
+inline bool has_gpu() { return driver() != nullptr && call("cuInit", 0) == kSuccess; }
 
 inline void use_primary_context() { run("cuCtxSetCurrent", get("cuDevicePrimaryCtxRetain", 0)); }
 

@@ -33,7 +33,9 @@ class Gpu : public testing::Test {
   }
 };
 
-inline bool device_has(DeviceAttribute name) { return get<int>("cuDeviceGetAttribute", name, 0); }
+inline bool device_has(DeviceAttribute name) {
+  return get<int>("cuDeviceGetAttribute", name, 0) != 0;
+}
 
 // Zero if the driver does not know the address.
 inline uint64_t attribute(Address address, PointerAttribute name) {
