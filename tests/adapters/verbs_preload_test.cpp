@@ -183,6 +183,16 @@ TEST_F(VerbsPreload, ARevokedRegionCanBeGivenNewMemory) {
   });
 }
 
+TEST_F(VerbsPreload, ARemoteKeyIsRevokedOnlyWhenAllItsMemoryIsGone) {
+  on_a_device([&](ibv_pd* domain) {
+    const Region region = reg(domain, pages.at(), 2 * kPage, kRemote);
+    munmap(pages.at(0), kPage);
+    EXPECT_TRUE(pinning_verbs::is_registered(region->lkey));
+    munmap(pages.at(1), kPage);
+    EXPECT_TRUE(eventually([&] { return !pinning_verbs::is_registered(region->lkey); }));
+  });
+}
+
 TEST_F(VerbsPreload, OdpIsUsedOnlyWhileEveryTransportInUseHasIt) {
   ibv_srq shared_queue{};
   for (const auto& [type, queue, is_paged] :
