@@ -21,6 +21,7 @@ foreach(example own-cache stale-demo verbs-cache)
   target_link_libraries(${example} PRIVATE pinwatch::pinwatch loopback)
 endforeach()
 
+enable_language(C)  # the project that adds this folder may use only C++
 add_executable(transport transport.c)
 target_link_libraries(transport PRIVATE pinwatch::pinwatch PkgConfig::libibverbs)
 
