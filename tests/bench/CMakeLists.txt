@@ -25,6 +25,20 @@ add_library(bench-pinwatch SHARED pinwatch.cpp)
 target_link_libraries(bench-pinwatch PRIVATE pinwatch benchmark::benchmark)
 host_program(bench-indirect bench-pinwatch)
 
+# For the preload, which opens libibverbs by its name.
+add_library(idle-verbs SHARED ../support/idle_verbs.cpp)
+set_target_properties(idle-verbs PROPERTIES
+  OUTPUT_NAME ibverbs SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/idle-verbs)
+contestant(verbs SOURCES verbs.cpp LIBRARIES idle-verbs)
+
+# What capture.py runs.
+pkg_check_modules(bench_mpi REQUIRED IMPORTED_TARGET ompi-c)
+add_executable(bench-halo replays/halo.c)
+target_link_libraries(bench-halo PRIVATE PkgConfig::bench_mpi)
+add_library(record-mpi MODULE replays/recorder.c replays/record_mpi.c)
+target_link_libraries(record-mpi PRIVATE PkgConfig::bench_mpi)
+add_library(record-sockets MODULE replays/recorder.c replays/record_sockets.c)
+
 add_executable(bench-messages messages.cpp)
 target_link_libraries(bench-messages PRIVATE pinwatch benchmark::benchmark PkgConfig::liburing)
 

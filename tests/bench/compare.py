@@ -12,6 +12,7 @@ from pathlib import Path
 
 import instruments
 import report
+from capture import capture
 from contestants import Contestant, Field
 from instruments import CannotRun, Process
 from rows import NONE, OURS, ROWS, Results, Row, Samples
@@ -35,14 +36,20 @@ class Entry:
 
 
 class Run:
-    def __init__(self, field: Field, heats: int, turns: int, seconds: float) -> None:
-        self.field, self.heats, self.turns, self.seconds = field, heats, turns, seconds
+    def __init__(self, field: Field, heats: int, turns: int, seconds: float, briefly: bool = False) -> None:
+        self.field, self.heats, self.turns, self.seconds, self.briefly = field, heats, turns, seconds, briefly
+        self.replays: dict[str, Path] = {}
         self.results = Results(machine())
 
     def entrants(self, row: Row) -> list[Contestant]:
         field = self.field
-        everyone = [field.pinwatch[row.loading], field.none, *(field.peers if row.with_peers else [])]
-        return [who.having(row.environment) for who in everyone]
+        control = field.verbs_alone if row.work == "register_remote" else field.none
+        everyone = [field.pinwatch[row.loading], *([control] if row.with_control else []),
+                    *(field.peers if row.with_peers else [])]
+        if row.replay and row.replay not in self.replays:
+            self.replays[row.replay] = capture(row.replay, field.build, field.folder, self.briefly)
+        replay = {"BENCH_REPLAY": str(self.replays[row.replay])} if row.replay else {}
+        return [who.having({**row.environment, **replay}) for who in everyone]
 
     def heat(self, entries: Sequence[Entry], turns: int) -> None:
         """Starts a process for each entry, and has them take turns."""
@@ -61,7 +68,7 @@ class Run:
                         running.remove((entry, process))
                     else:
                         if turn >= 0:
-                            entry.samples.add(entry.who.name, nanoseconds)
+                            entry.samples.add(entry.who.name, nanoseconds, process.counts)
 
     def time_rows(self, rows: Mapping[str, Row]) -> None:
         groups: dict[str, list[Entry]] = {}
@@ -71,10 +78,9 @@ class Run:
                 Entry(f"{row.title}, {who.name}", who, row.work, samples) for who in self.entrants(row))
         for heat in range(self.heats):
             print(f"Heat {heat + 1} of {self.heats}", file=sys.stderr)
-            for key, entries in groups.items():
+            for entries in groups.values():
                 # Ours follow each other at once, since their rows are compared too.
-                self.heat(sorted(entries, key=lambda entry: entry.who.name),
-                          self.turns * (1 if ROWS[key].with_peers else 4))
+                self.heat(sorted(entries, key=lambda entry: entry.who.name), self.turns)
 
     def time_messages(self) -> None:
         for size in MESSAGE_KIB:
@@ -89,12 +95,12 @@ class Run:
                 self.results.left_out[f"messages of {size} KiB"] = str(why)
 
     def count(self, smoke: bool) -> None:
-        for key in ("hit",) if smoke else ("hit", "hit_1000", "small", "munmap"):
+        for key in ("hit",) if smoke else ("hit", "hit_1000", "depth_1024_oldest", "small", "munmap"):
             # Valgrind has no userfaultfd.
             self.results.instructions[key] = {
                 who.name: instruments.instructions(who, ROWS[key].work) for who in self.entrants(ROWS[key])
                 if who.name in self.results.times[key].turns and not who.name.endswith("userfaultfd")}
-        for key in ("hit", "hit_dlopen", "hit_indirect", "jemalloc", "glibc", "map_hooks", "map"):
+        for key in ("hit", "hit_dlopen", "hit_indirect", "jemalloc", "glibc", "glibc_thread", "map_hooks", "map"):
             self.results.system_calls[key] = instruments.system_calls(self.entrants(ROWS[key])[0], ROWS[key].work)
 
     def start_and_idle(self) -> None:
@@ -127,10 +133,11 @@ def main() -> None:
         parser.error(f"{arguments.plot.parent} is not a folder")
     with tempfile.TemporaryDirectory() as prefix:
         field = Field(arguments.build.resolve(), Path(prefix), arguments.conda and arguments.conda.resolve())
-        run = Run(field, 1, 1, 0.001) if arguments.smoke else Run(field, arguments.heats, 8, 0.004)
+        run = Run(field, 1, 1, 0.001, briefly=True) if arguments.smoke else Run(field, arguments.heats, 8, 0.004)
         run.time_rows({key: ROWS[key] for key in arguments.only or ROWS})
         if arguments.only:
-            print(report.times_table(run.results))
+            print(report.times_table(run.results), *report.replays_table(run.results), *report.left_out(run.results),
+                  sep="\n\n")
             return
         run.time_messages()
         run.count(arguments.smoke)

@@ -41,6 +41,10 @@ class Field:
             loading: Contestant("pinwatch", (str(tests / host), library), installed)
             for loading, host in (("linked", "host-linked"), ("dlopen", "host"), ("indirect", "bench/bench-indirect"))
         }
+        verbs = (str(tests / "bench/bench-verbs"),)
+        self.pinwatch["preloaded"] = Contestant("pinwatch", verbs, {"LD_PRELOAD": str(self.preload)})
+        self.verbs_alone = Contestant("no cache", verbs)
+        self.build, self.folder = build, prefix
         self.messages = Contestant("messages", (str(tests / "bench/bench-messages"),), installed)
         self.none = Contestant("no cache", (str(tests / "bench/bench-none"),))
 

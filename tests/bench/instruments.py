@@ -20,6 +20,7 @@ class Process:
 
     def __init__(self, who: Contestant, work: str, seconds: float = 0.001, tool: tuple[str, ...] = ()) -> None:
         self.patience = 120 if tool else 20
+        self.counts: dict[str, float] = {}  # of the last turn
         self.child = subprocess.Popen(
             [*tool, *who.command, f"--benchmark_filter=^{work}/", f"--benchmark_min_time={seconds}"],
             env={**os.environ, **who.environment}, stdin=subprocess.PIPE, stdout=subprocess.PIPE,
@@ -45,6 +46,8 @@ class Process:
         while select.select([self.child.stdout], [], [], self.patience)[0]:
             line = self.child.stdout.readline().decode(errors="replace")
             word, _, rest = line.strip().partition(" ")
+            if word == "count":
+                self.counts[rest.split()[0]] = float(rest.split()[1])
             if word == "figure":
                 return float(rest)
             if word == "cannot" or not line:
@@ -60,7 +63,7 @@ def once(who: Contestant, work: str, tool: tuple[str, ...] = ()) -> float:
 
 def for_each_round(who: Contestant, work: str, tool: tuple[str, ...], count: Callable[[str], int]) -> float:
     """What `count` finds in a tool's log, as the difference between a longer run and a shorter one."""
-    rounds = 20480 if work.startswith(("hit", "small")) else 2048
+    rounds = 20480 if work.startswith(("hit", "depth", "small")) else 2048
     counts = []
     for length in (rounds, 2 * rounds):
         with tempfile.NamedTemporaryFile("r", errors="replace") as log:
@@ -79,8 +82,9 @@ def instructions(who: Contestant, work: str) -> float:
 
 
 def system_calls(who: Contestant, work: str) -> float:
-    """Those of the calling thread."""
-    return for_each_round(who, work, ("strace", "--output="), lambda log: log.count("\n"))
+    """Those of the thread that does the work. Where that is not the first, those of all threads."""
+    strace = ("strace", *(["--follow-forks"] if work.endswith("on_a_thread") else []), "--output=")
+    return for_each_round(who, work, strace, lambda log: log.count("\n"))
 
 
 def idle_wakeups(who: Contestant) -> int:

@@ -9,9 +9,10 @@ namespace {
 class Libfabric {
  public:
   using Lease = fid_mr*;
-  static inline uint64_t& registrations = test::idle_verbs_registrations;
+  static constexpr bool kGivesHandles = true;
 
   Libfabric() {
+    test::idle_verbs_observer = {Device::add, Device::remove};
     if (!domain_.is_open()) cannot_run("libfabric's verbs provider does not open");
   }
 

@@ -6,7 +6,7 @@
 
 #include <string>
 
-#include "tests/bench/workloads.h"
+#include "tests/bench/contest.h"
 
 namespace pinwatch::bench {
 namespace {

@@ -7,7 +7,7 @@ namespace {
 
 struct NoCache {
   using Lease = void*;
-  static constexpr uint64_t registrations = 0;
+  static constexpr bool kGivesHandles = false;
 
   void acquire(void* address, size_t bytes, Lease& lease) {
     if (empty_acquire(this, address, bytes, 1, &lease) != 0) std::abort();

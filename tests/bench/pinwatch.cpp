@@ -8,16 +8,17 @@ namespace {
 class Pinwatch {
  public:
   using Lease = pinwatch_lease;
-  static inline uint64_t registrations = 0;
+  static constexpr bool kGivesHandles = false;
 
   Pinwatch() {
     const pinwatch_backend backend{sizeof(backend),
                                    nullptr,
-                                   [](void*, pinwatch_region*) {
-                                     ++registrations;
+                                   [](void*, pinwatch_region* region) {
+                                     Device::add(region->address, region->length);
                                      return 0;
                                    },
-                                   [](void*, const pinwatch_region*) { return 0; },
+                                   [](void*, const pinwatch_region* region) {
+Device::remove(region->address, region->length); return 0; },
                                    nullptr,
                                    nullptr,
                                    0};
@@ -40,9 +41,49 @@ class Pinwatch {
   pinwatch_cache* cache_ = nullptr;
 };
 
+// Two caches share the pin budget, and each miss of one makes the other deregister, which takes
+// `delay`. The figure is the time of such a miss.
+void miss_beside_another_cache(State& state, sys::Nanos delay) {
+  constexpr size_t kBudget = 192;  // pages
+  constexpr size_t kMisses = 16;
+  static std::atomic<sys::Nanos> current_delay;
+  const rlimit limit{kBudget * kPage / 3 * 4, kBudget * kPage / 3 * 4};
+  if (setrlimit(RLIMIT_MEMLOCK, &limit) != 0) cannot_run("RLIMIT_MEMLOCK is too low");
+  const Pages pages(kBudget + kMisses);
+  std::array<pinwatch_cache*, 2> caches{};
+  for (pinwatch_cache*& cache : caches) {
+    pinwatch_backend backend{};
+    backend.size = sizeof(backend);
+    backend.context = &cache == caches.data() ? &current_delay : nullptr;
+    backend.register_range = [](void*, pinwatch_region*) { return 0; };
+    backend.deregister = [](void* is_slow, const pinwatch_region*) {
+      if (is_slow != nullptr && current_delay != 0) sys::sleep_for(current_delay);
+      return 0;
+    };
+    if (pinwatch_cache_open(&backend, nullptr, &cache) != 0) std::abort();
+  }
+  const auto miss = [&](pinwatch_cache* cache, size_t page) {
+    pinwatch_lease lease;
+    if (pinwatch_acquire(cache, pages.at(page), kPage, 0, &lease) != 0) std::abort();
+    pinwatch_release(&lease);
+  };
+  for (size_t page = 0; page < kBudget; ++page) miss(caches[0], page);
+  current_delay = delay;
+  const sys::Nanos began = sys::now();
+  for ([[maybe_unused]] auto once : state) {
+    for (size_t page = kBudget; page < kBudget + kMisses; ++page) miss(caches[1], page);
+  }
+  state.counters["figure"] = static_cast<double>(sys::now() - began) / kMisses;
+  current_delay = 0;
+  for (pinwatch_cache* cache : caches) pinwatch_cache_close(cache);
+}
+
 }  // namespace
 }  // namespace pinwatch::bench
 
 extern "C" [[gnu::visibility("default")]] int run(int argc, char** argv) {
-  return pinwatch::bench::Workloads<pinwatch::bench::Pinwatch>::main(argc, argv);
+  using namespace pinwatch::bench;  // NOLINT(google-build-using-namespace)
+  add("beside_a_quick_backend", miss_beside_another_cache, 0)->Iterations(1);
+  add("beside_a_slow_backend", miss_beside_another_cache, 10 * pinwatch::sys::kMillisecond)->Iterations(1);
+  return Workloads<Pinwatch>::main(argc, argv);
 }

@@ -1,6 +1,7 @@
 """The results as Markdown, as JSON and as a plot."""
 
 import json
+import statistics
 import subprocess
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict
@@ -28,16 +29,39 @@ def names_in(results: Results) -> list[str]:
 
 def times_table(results: Results) -> str:
     names = names_in(results)
-    return table(["Work, in ns", "pinwatch / fastest peer", *names], (
-        [ROWS[row].title, f"{samples.against_peers():.2f}" if samples.fastest_peer() else "",
+    return table(["Work, in ns", "Speed over the fastest peer", *names], (
+        [ROWS[row].title, f"{1 / samples.against_peers():.2f}×" if samples.fastest_peer() else "",
          *(cell(samples, name) for name in names)] for row, samples in results.times.items()))
+
+
+def replays_table(results: Results) -> list[str]:
+    names = [name for name in names_in(results) if name != NONE]
+    rows = [[f"{ROWS[row].title.removeprefix('Replay: ')}: {title}",
+             *(f"{statistics.median(samples.counts[name][what]) / unit:,.0f}" if name in samples.turns else "" for name in names)]
+            for row, samples in results.times.items() if ROWS[row].replay
+            for what, title, unit in (("registrations", "registrations", 1), ("peak_pinned_bytes", "peak pinned KiB", 1024))]
+    return [table(["Replay", *names], rows)] if rows else []
+
+
+def left_out(results: Results) -> list[str]:
+    return [f"Left out: {what}: {why}" for what, why in results.left_out.items()]
+
+
+def headline(results: Results) -> str:
+    speeds = results.speeds()
+    worst = min(speeds, key=speeds.__getitem__)
+    return (f"Over the {len(speeds)} rows that have a peer, the geometric mean of pinwatch's speed is "
+            f"{statistics.geometric_mean(speeds.values()):.2f}× that of each row's fastest peer. "
+            f'The worst row is "{ROWS[worst].title}", at {speeds[worst]:.2f}×.')
 
 
 def as_markdown(results: Results) -> str:
     names = list(results.instructions["hit"])
     parts = [
         results.machine,
+        headline(results),
         times_table(results),
+        *replays_table(results),
         table(["Work", "Goal", "Measured", "Met"],
               ([one.work, one.goal, one.measured, "yes" if one.met else "**no**"] for one in judge(results))),
         table(["Instructions in a round", *names],
@@ -48,14 +72,15 @@ def as_markdown(results: Results) -> str:
         table(["Message, in KiB", "Registered each time, µs", "Through pinwatch, µs", "Speed-up"],
               ([f"{size:,}", cell(samples, NONE, 1000), cell(samples, OURS, 1000), f"{samples.ratio(NONE, OURS):.2f}×"]
                for size, samples in results.messages.items())),
-        *(f"Left out: {what}: {why}" for what, why in results.left_out.items()),
+        *left_out(results),
     ]
     return "\n\n".join(parts)
 
 
 def as_json(results: Results) -> str:
     def summary(samples: Samples) -> dict[str, object]:
-        return {name: {"median_ns": samples.median(name), "spread": samples.spread(name), "turns_ns": turns}
+        return {name: {"median_ns": samples.median(name), "spread": samples.spread(name), "turns_ns": turns,
+                       **samples.counts.get(name, {})}
                 for name, turns in samples.turns.items()}
 
     return json.dumps({
@@ -63,6 +88,7 @@ def as_json(results: Results) -> str:
         "times": {row: summary(samples) for row, samples in results.times.items()},
         "against_fastest_peer": {row: samples.against_peers() for row, samples in results.times.items()
                                  if samples.fastest_peer()},
+        "geometric_mean_speed": statistics.geometric_mean(results.speeds().values()),
         "messages": {size: summary(samples) for size, samples in results.messages.items()},
         "start": summary(results.start),
         "goals": [asdict(verdict) for verdict in judge(results)],
@@ -82,7 +108,7 @@ def plot(results: Results, path: Path) -> None:
         "$data << END",
         *(f'"{title}" ' + " ".join(str(fastest(samples, family)) for family in families) for title, samples in rows),
         "END",
-        "set terminal svg size 860,460 font 'sans-serif,13' background 'white'",
+        f"set terminal svg size 1100,{100 + 20 * len(rows)} font 'sans-serif,13' background 'white'",
         "set logscale x; set grid xtics ytics lc '#cccccc'; set border 1; set tics nomirror scale 0",
         f"set yrange [{len(rows) - 0.5}:-0.5]; set key at screen 0.93,0.99 right top horizontal maxrows 1; set tmargin 2",
         "set xlabel 'Nanoseconds for a round: less is better. Each peer is at its fastest version and monitor.' offset -14",

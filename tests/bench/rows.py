@@ -7,6 +7,10 @@ from dataclasses import dataclass, field
 OURS = "pinwatch"
 NONE = "no cache"
 HOOKS_ONLY = {"PINWATCH_SOURCES": "hooks"}
+JEMALLOC = {"LD_PRELOAD": "libjemalloc.so.2"}
+PURGING = {**JEMALLOC, "MALLOC_CONF": "dirty_decay_ms:0,muzzy_decay_ms:0"}
+DEPTHS = (16, 128, 1024, 65536)
+ORDERS = {"oldest": "oldest first", "random": "at random"}
 
 
 @dataclass(frozen=True)
@@ -15,8 +19,14 @@ class Row:
     work: str
     loading: str = "linked"
     environment: Mapping[str, str] = field(default_factory=dict)
-    with_peers: bool = True  # if not, it is a small difference from no cache, and gets more turns
+    with_peers: bool = True  # if not, they have nothing like it
+    with_control: bool = True  # whether it can be done with no cache
     beside: str = ""  # the row that it is compared with, and so takes turns with
+    replay: str = ""  # the program whose traffic it repeats
+
+
+def setting(words: str) -> dict[str, str]:
+    return {"BENCH_SETTING": words}
 
 
 ROWS = {
@@ -29,17 +39,53 @@ ROWS = {
     "shared": Row("Hit, two threads on one region", "two_threads_one_region"),
     "unshared": Row("Hit, two threads that share nothing", "two_threads_own_regions", beside="shared"),
     "disturbed": Row("Hit beside a thread that maps and unmaps", "hit_disturbed", beside="hit"),
-    "jemalloc": Row("malloc round, jemalloc", "malloc_round", environment={"LD_PRELOAD": "libjemalloc.so.2"}),
+    "raw_discard": Row("Hit after a raw discard", "hit_after_a_raw_discard", beside="hit"),
+    **{f"{who}_{depth}_{order}": Row(f"{depth:,} in flight, released {words}{by}", f"{who}_{depth}_{order}")
+       for who, by in (("depth", ""), ("progress", " by a second thread"))
+       for order, words in ORDERS.items() for depth in DEPTHS},
+    "jemalloc": Row("malloc round, jemalloc", "malloc_round", environment=JEMALLOC),
     "glibc": Row("malloc round, glibc", "malloc_round"),
+    "glibc_thread": Row("malloc round, glibc, on another thread", "malloc_round_on_a_thread"),
+    "mixed": Row("Mixed, glibc", "mixed"),
+    "mixed_jemalloc": Row("Mixed, jemalloc", "mixed", environment=JEMALLOC),
+    "mixed_hooks": Row("Mixed, glibc, hooks only", "mixed", environment=HOOKS_ONLY),
     "map_hooks": Row("Map round, hooks only", "map_round", environment=HOOKS_ONLY),
     "map": Row("Map round, both sources", "map_round"),
-    "map_1mib": Row("Map round of 1 MiB", "map_round_1mib", with_peers=False),
-    "map_1gib": Row("Map round of 1 GiB", "map_round_1gib", with_peers=False, beside="map_1mib"),
-    "small": Row("malloc and free of 64 bytes", "small_blocks", with_peers=False),
-    "munmap": Row("munmap of unwatched memory", "unwatched_munmap", with_peers=False),
-    "discard": Row("Discard beside a cached buffer", "discard_beside_a_region", with_peers=False),
-    "purging": Row("jemalloc purges beside a cached buffer", "purging", with_peers=False,
-                   environment={"LD_PRELOAD": "libjemalloc.so.2", "MALLOC_CONF": "dirty_decay_ms:0,muzzy_decay_ms:0"}),
+    "map_1mib": Row("Map round of 1 MiB", "map_round_1mib"),
+    "map_1gib": Row("Map round of 1 GiB", "map_round_1gib", beside="map_1mib"),
+    "miss": Row("Miss", "miss"),
+    "miss_threads": Row("Miss beside 500 idle threads", "miss", environment=setting("threads"), beside="miss"),
+    "miss_old": Row("Miss before Linux 6.11", "miss", environment=setting("old-kernel")),
+    "miss_mappings": Row("Miss before Linux 6.11, with 20,000 mappings", "miss",
+                         environment=setting("old-kernel mappings"), beside="miss_old"),
+    "map_hit": Row("Map round with a hit", "map_round_with_a_hit"),
+    "map_threads": Row("Map round with a hit, beside 500 idle threads", "map_round_with_a_hit",
+                       environment=setting("threads"), beside="map_hit"),
+    "map_leases": Row("Map round with a hit, with 65,536 in flight", "map_round_with_a_hit",
+                      environment=setting("leases"), beside="map_hit"),
+    "map_old": Row("Map round before Linux 6.11", "map_round", environment=setting("old-kernel")),
+    "map_mappings": Row("Map round before Linux 6.11, with 20,000 mappings", "map_round",
+                        environment=setting("old-kernel mappings"), beside="map_old"),
+    "quick_backend": Row("Miss that evicts from another cache", "beside_a_quick_backend", with_peers=False,
+                         with_control=False),
+    "slow_backend": Row("Miss that evicts from a cache whose backend takes 10 ms", "beside_a_slow_backend",
+                        with_peers=False, with_control=False, beside="quick_backend"),
+    "preload": Row("Preload, a cached registration", "handle", "preloaded"),
+    "preload_two": Row("Preload, a cached registration on two threads", "two_threads_handle", "preloaded",
+                       beside="preload"),
+    "remote": Row("Preload, remote rights", "register_remote", "preloaded", {"BENCH_REMOTE": "1"}, with_peers=False),
+    "remote_old": Row("Preload, remote rights, before Linux 6.11", "register_remote", "preloaded",
+                      {"BENCH_REMOTE": "1", **setting("old-kernel")}, with_peers=False),
+    "small": Row("malloc and free of 64 bytes", "small_blocks"),
+    "munmap": Row("munmap of unwatched memory", "unwatched_munmap"),
+    "discard": Row("Discard beside a cached buffer", "discard_beside_a_region"),
+    "purging": Row("jemalloc purges one block", "purging", environment=PURGING),
+    "purging_mixed": Row("jemalloc purges all over its heap", "purging_mixed", environment=PURGING),
+    "halo": Row("Replay: MPI halo exchange", "replay", replay="halo"),
+    "halo_hooks": Row("Replay: MPI halo exchange, hooks only", "replay", environment=HOOKS_ONLY, replay="halo"),
+    "numpy": Row("Replay: mpi4py with NumPy", "replay", replay="numpy"),
+    "numpy_hooks": Row("Replay: mpi4py with NumPy, hooks only", "replay", environment=HOOKS_ONLY, replay="numpy"),
+    "redis": Row("Replay: Redis", "replay", environment=JEMALLOC, replay="redis"),
 }
 
 
@@ -48,9 +94,12 @@ class Samples:
     """Nanoseconds by contestant, one for each turn."""
 
     turns: dict[str, list[float]] = field(default_factory=dict)
+    counts: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # by contestant and what was counted
 
-    def add(self, name: str, nanoseconds: float) -> None:
+    def add(self, name: str, nanoseconds: float, counts: Mapping[str, float] | None = None) -> None:
         self.turns.setdefault(name, []).append(nanoseconds)
+        for what, count in (counts or {}).items():
+            self.counts.setdefault(name, {}).setdefault(what, []).append(count)
 
     def median(self, name: str = OURS) -> float:
         return statistics.median(self.turns[name])
@@ -93,3 +142,7 @@ class Results:
     threads_started: int = 0
     idle_wakeups: int = 0
     left_out: dict[str, str] = field(default_factory=dict)  # why, by what
+
+    def speeds(self) -> dict[str, float]:
+        """pinwatch's speed as a multiple of the fastest peer's, for each row that has a peer."""
+        return {row: 1 / samples.against_peers() for row, samples in self.times.items() if samples.fastest_peer()}

@@ -1,5 +1,5 @@
 // Runs the chosen workload once for each line on standard input, and answers with a line: "figure"
-// and a number, or "cannot" and why. A machine's speed changes from second to second, so
+// and a number, or "cannot" and why. Lines with "count", a name and a number may come first. A machine's speed changes from second to second, so
 // contestants are compared over short turns that follow each other at once.
 #pragma once
 
@@ -31,6 +31,9 @@ class Answer final : public benchmark::BenchmarkReporter {
   void ReportRuns(const std::vector<Run>& runs) override {
     for (const Run& run : runs) {
       if (run.error_occurred) cannot_run(run.error_message.c_str());
+      for (const auto& [name, counter] : run.counters) {
+        if (name != "figure") std::printf("count %s %f\n", name.c_str(), counter.value);
+      }
       const auto own = run.counters.find("figure");
       std::printf("figure %f\n",
                   own != run.counters.end() ? own->second.value : run.GetAdjustedRealTime());

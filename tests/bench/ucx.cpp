@@ -13,15 +13,17 @@ namespace {
 class Ucx {
  public:
   using Lease = ucs_rcache_region_t*;
-  static inline uint64_t registrations = 0;
+  static constexpr bool kGivesHandles = false;
 
   Ucx() {
     static ucs_rcache_ops_t operations{};
-    operations.mem_reg = [](auto...) {
-      ++registrations;
+    operations.mem_reg = [](void*, ucs_rcache_t*, void*, ucs_rcache_region_t* region, auto...) {
+      Device::add(pointer_to(region->super.start), region->super.end - region->super.start);
       return UCS_OK;
     };
-    operations.mem_dereg = [](auto...) {};
+    operations.mem_dereg = [](void*, ucs_rcache_t*, ucs_rcache_region_t* region) {
+      Device::remove(pointer_to(region->super.start), region->super.end - region->super.start);
+    };
     operations.dump_region = [](auto...) {};
     ucs_rcache_params_t parameters{};
     parameters.region_struct_size = sizeof(ucs_rcache_region_t);

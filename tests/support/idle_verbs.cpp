@@ -9,6 +9,7 @@
 namespace pinwatch::test {
 
 thread_local uint64_t idle_verbs_registrations = 0;
+IdleVerbsObserver idle_verbs_observer;
 
 namespace {
 
@@ -77,15 +78,20 @@ int ibv_query_gid(ibv_context* /*context*/, uint8_t /*port*/, int /*index*/, ibv
   return 0;
 }
 
-ibv_mr* ibv_reg_mr_iova2(ibv_pd* /*domain*/, void* /*address*/, size_t /*length*/,
+ibv_mr* ibv_reg_mr_iova2(ibv_pd* domain, void* address, size_t length,
                          uint64_t /*iova*/, unsigned /*access*/) {
-  static ibv_mr region{};
   ++idle_verbs_registrations;
-  return &region;
+  if (idle_verbs_observer.registered != nullptr) idle_verbs_observer.registered(address, length);
+  return new ibv_mr{context(), domain, address, length, 0, 0, 0};
 }
 
 ibv_mr*(ibv_reg_mr)(ibv_pd* domain, void* address, size_t length, int /*access*/) {
   return ibv_reg_mr_iova2(domain, address, length, 0, 0);
+}
+
+int ibv_dereg_mr(ibv_mr* region) {
+  if (auto* tell = idle_verbs_observer.deregistered) tell(region->addr, region->length);
+  return destroy(region);
 }
 
 ibv_cq* ibv_create_cq(ibv_context* /*context*/, int /*entries*/, void* /*argument*/,
@@ -102,7 +108,6 @@ ibv_pd* ibv_alloc_pd(ibv_context* /*context*/) { return make<ibv_pd>(); }
 int ibv_dealloc_pd(ibv_pd* domain) { return destroy(domain); }
 int ibv_destroy_cq(ibv_cq* queue) { return destroy(queue); }
 int ibv_destroy_qp(ibv_qp* pair) { return destroy(pair); }
-int ibv_dereg_mr(ibv_mr* /*region*/) { return 0; }
 int ibv_close_device(ibv_context* /*context*/) { return 0; }
 void ibv_free_device_list(ibv_device** /*devices*/) {}
 void rdma_free_devices(ibv_context** /*contexts*/) {}

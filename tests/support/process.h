@@ -2,8 +2,6 @@
 #pragma once
 
 #include <gtest/gtest.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <pinwatch/pinwatch.h>
 #include <sched.h>
 #include <sys/mount.h>
@@ -18,6 +16,7 @@
 #include <vector>
 
 #include "tests/support/memory.h"
+#include "tests/support/seccomp.h"
 
 #define SKIP_WITHOUT(features)                                               \
   if ((pinwatch_features() & (features)) != (features)) {                    \
@@ -83,35 +82,6 @@ void with_sources(const char* sources, Body body) {
     setenv("PINWATCH_SOURCES", sources, 1);
     body();
   });
-}
-
-inline void install_filter(std::vector<sock_filter> program, unsigned flags) {
-  const sock_fprog filter{static_cast<unsigned short>(program.size()), program.data()};
-  must(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
-           sys::call(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &filter) == 0,
-       "seccomp");
-}
-
-// For every thread, from now on.
-inline void refuse(uint32_t number, uint32_t error = EPERM) {
-  install_filter({BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-                  BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 1),
-                  BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | error),
-                  BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)},
-                 SECCOMP_FILTER_FLAG_TSYNC);
-}
-
-// The same, if the low half of one argument has this value.
-inline void refuse_with(uint32_t number, uint32_t argument, uint32_t value,
-                        uint32_t error = EPERM) {
-  install_filter({BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr)),
-                  BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 3),
-                  BPF_STMT(BPF_LD | BPF_W | BPF_ABS,
-                           static_cast<uint32_t>(offsetof(seccomp_data, args)) + 8 * argument),
-                  BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, value, 0, 1),
-                  BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | error),
-                  BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)},
-                 SECCOMP_FILTER_FLAG_TSYNC);
 }
 
 // False if the limit cannot be raised that far.
