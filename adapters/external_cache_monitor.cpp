@@ -85,6 +85,7 @@ int ExternalCacheMonitor::start() {
   State& state = *state_.load();
   const std::lock_guard guard(state.lock);
   if (!state.started.load()) state.started.store(worker::add(*this));
+  notifier::use_worker();
   return state.started.load() ? 0 : -EAGAIN;
 }
 
@@ -97,7 +98,8 @@ ExternalCacheMonitor::Entry* ExternalCacheMonitor::add(Range bytes, bool even_in
   Entry* entry = state.pool.take(state.arena);
   if (entry == nullptr) return nullptr;
   entry->belong_to(*this);
-  const notifier::Armed armed = notifier::arm(*entry, bytes, bytes);
+  const notifier::Armed armed =
+      notifier::arm(*entry, bytes, bytes, notifier::Purpose::kRegistration);
   // The middleware follows device memory by itself.
   entry->in_part = armed.error != 0;
   const bool keeps = armed.memory.device_memory ||

@@ -60,7 +60,7 @@ void Guard::start(const trace::Registration& registration, bool revocable,
   cache::arm_guard(*this, registration.range, leased, memory_);
 }
 
-void Guard::stop() { notifier::disarm(*this); }
+void Guard::stop() { notifier::disarm(*this, notifier::Again::kSoon); }
 
 void Guard::check_use(Range bytes) const {
   bytes = bytes.intersection(registration_.range);

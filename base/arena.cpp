@@ -55,7 +55,7 @@ void* Arena::allocate(size_t bytes) {
     const size_t size = std::max(grown, round_up(bytes + kCacheLine, page_size()));
     void* pages = map_private(size, in_child_ == InChild::kInherited ? size : 0);
     if (pages == nullptr) return nullptr;
-    chunks_ = new (pages) Chunk{chunks_, size};
+    __atomic_store_n(&chunks_, new (pages) Chunk{chunks_, size}, __ATOMIC_RELEASE);
     unused_ = Range::clamped(address_of(pages) + kCacheLine, size - kCacheLine);
   }
   void* block = unused_.pointer();
@@ -77,7 +77,8 @@ void Arena::give_back(void* block, size_t bytes) {
 }
 
 bool Arena::contains(const void* pointer) const {
-  for (const Chunk* chunk = chunks_; chunk != nullptr; chunk = chunk->next) {
+  for (const Chunk* chunk = __atomic_load_n(&chunks_, __ATOMIC_ACQUIRE); chunk != nullptr;
+       chunk = chunk->next) {
     if (address_of(pointer) - address_of(chunk) < chunk->bytes) return true;
   }
   return false;

@@ -51,6 +51,7 @@ class Arena {
   void* borrow(size_t bytes);
   void give_back(void* block, size_t bytes);
 
+  // It needs no lock, as long as unmap_all() is not called.
   [[nodiscard]] bool contains(const void* pointer) const;
   void unmap_all();
 

@@ -63,9 +63,17 @@ uint64_t to_number(std::string_view text, int base) {
 void MappingReader::keep_descriptor() {
   if (no_query.load(std::memory_order_relaxed) || kept.still_ours()) return;
   kept.keep(Descriptor::open(kPath, O_RDONLY));
+  Query first{};
+  first.size = sizeof(first);
+  first.flags = kCoveringOrNext;
+  if (sys::call(SYS_ioctl, kept.get(), kQueryRequest, &first) == -ENOTTY) {
+    no_query.store(true, std::memory_order_relaxed);
+  }
 }
 
 void MappingReader::drop_descriptor() { kept.close_if_ours(); }
+
+bool MappingReader::must_read_text() { return no_query.load(std::memory_order_relaxed); }
 
 int MappingReader::find(uintptr_t address, Mapping& mapping) {
   if (method_ == Method::kBest && !no_query.load(std::memory_order_relaxed)) {

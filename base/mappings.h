@@ -38,6 +38,8 @@ class MappingReader {
   // Keeps a descriptor open from now on, which saves each reader an open and a close.
   static void keep_descriptor();
   static void drop_descriptor();
+  // Whether the kernel is known to lack PROCMAP_QUERY.
+  static bool must_read_text();
 
   explicit MappingReader(Method method = Method::kBest) : method_(method) {}
 

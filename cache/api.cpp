@@ -34,6 +34,7 @@ int pinwatch_cache::run() {
     get().abandon();
     return -EAGAIN;
   }
+  notifier::use_worker();
   running.store(true);
   return 0;
 }
@@ -104,7 +105,7 @@ int open(const pinwatch_cache_options* options, pinwatch_cache** cache, UseBacke
                                           const pinwatch_acquire_options* options) {
   // Neither is null if they have a bit in common, as nearly all pairs of pointers do.
   if ((address_of(cache) & address_of(lease)) != 0 &&
-      cache->get().try_first_slot(address_of(address), length, access, *lease)) [[likely]] {
+      cache->get().try_next_slot(address_of(address), length, access, *lease)) [[likely]] {
     return 0;
   }
   return acquire_in_any_slot(cache, address, length, access, lease, options);

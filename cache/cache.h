@@ -21,20 +21,24 @@ class Cache final : public ClientInterface {
   // It must be built in zeroed memory.
   explicit Cache(const Setup& setup) : setup_(setup) {}
 
-  // The whole of the commonest hit, in which the thread's first slot is free. After a failure that
+  // The whole of the commonest hit, in which the thread's next slot is free. After a failure that
   // slot may still be reserved. try_any_slot() frees it, because a call here would cost a stack
   // frame.
-  [[gnu::always_inline]] bool try_first_slot(uintptr_t start, size_t length, uint32_t access,
-                                             pinwatch_lease& lease) {
+  [[gnu::always_inline]] bool try_next_slot(uintptr_t start, size_t length, uint32_t access,
+                                            pinwatch_lease& lease) {
     const SlotDirectory::Entry& entry = slot_directory.own_entry();
-    if (!hot::equals(entry.thread, this_thread())) return false;
+    if (!hot::equals(entry.thread, this_thread())) [[unlikely]] {
+      return false;
+    }
     ThreadSlots& thread = *entry.slots;
-    Slot& slot = thread.slots[0];
-    if (!slot.is_free()) return false;
+    if (!thread.step_to_free()) [[unlikely]] {
+      return false;
+    }
     Region& region = index_.candidate_or_blank(start, access);
+    Slot& slot = thread.latest();
     slot.reserve(&region);
     if (!hot::equals(region.flags_seen, slow_path.word()) ||
-        !region.ready_for(start, length, access)) {
+        !region.ready_for(start, length, access)) [[unlikely]] {
       return false;
     }
     leases_.finish_hit(thread, slot, region, lease);
@@ -74,7 +78,8 @@ class Cache final : public ClientInterface {
   // lookup.cpp
   bool hit_with_checks(const Request& request, pinwatch_lease& lease);
   bool hit_with_lock(const Request& request, pinwatch_lease& lease);
-  void stamp(Region& region, uint64_t flags);
+  template <class Check>
+  bool hit_in_slot(Region* region, pinwatch_lease& lease, Check is_usable);
   void prefetch(const pinwatch_region& region, Range bytes);
 
   // miss.cpp
@@ -103,7 +108,7 @@ class Cache final : public ClientInterface {
   int build_cover(Region& region, const Request& request);
   Range widen_cover(const notifier::MappingInfo& memory, Range pages);
 
-  // retire.cpp. All but make_room() need the lock.
+  // retire.cpp. All but make_room() need the lock, and keep_to_budget() may let go of it.
   struct Reclaim {
     const Region* incoming = nullptr;  // make room for this one
     size_t evict_bytes = 0;
@@ -116,12 +121,13 @@ class Cache final : public ClientInterface {
   void unindex_invalid();
   [[nodiscard]] Amount excess(Amount gone, const Region* incoming) const;
   bool evict(Amount amount, Scan scan = Scan::kPlain);
-  void take_unleased(Batch& batch, Scan scan);
+  bool take_unleased(Batch& batch, Scan scan);
   int reclaim(CacheGuard& guard, const Reclaim& how);
   int deregister(CacheGuard& guard, Batch& batch);
   void forget_registration(Region& region);
   [[nodiscard]] bool expires(const Region& region) const;
   void make_room(Region& incoming);
+  void keep_to_budget(CacheGuard& guard);
 
   // A hit reads these three.
   RegionIndex index_;
@@ -147,6 +153,7 @@ class Cache final : public ClientInterface {
   size_t expiring_regions_ = 0;
   size_t unwatched_remote_regions_ = 0;
   sys::Nanos next_idle_check_ = sys::kNever;
+  sys::Nanos next_full_scan_ = 0;  // by the worker
   pinwatch_stats counts_{};
 };
 

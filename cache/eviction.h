@@ -49,7 +49,9 @@ class EvictionOrder {
     if (every_time || region.last_used.load(kRelaxed) < clock) {
       region.last_used.store(clock + hits % kClockStep, kRelaxed);
     }
-    if (!every_time && SlowPathFlags::all_clear(flags)) region.flags_seen.store(flags, kRelaxed);
+    if (!every_time && SlowPathFlags::all_clear(flags)) {
+      region.flags_seen.store(flags, std::memory_order_release);  // after Leases::mark()
+    }
   }
 
   // A hit changes a region's stamp and not its position, so this first moves the regions that have

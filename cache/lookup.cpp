@@ -1,4 +1,4 @@
-// Hits that need more than Cache::try_first_slot(), and the counters.
+// Hits that need more than Cache::try_next_slot(), and the counters.
 
 #include "base/scoped.h"
 #include "cache/cache.h"
@@ -15,28 +15,40 @@ bool usable(Region& region, Range bytes) {
 
 }  // namespace
 
-bool Cache::try_any_slot(uintptr_t start, size_t length, uint32_t access, pinwatch_lease& lease) {
-  Slot& first = own_slots().slots[0];
-  if (const Slot::Contents left = first.look(); left.region != nullptr && left.reserved) {
-    first.release();
-  }
-  Region* region = index_.candidate(start, access);
-  Slot* slot = region != nullptr ? find_free_slot() : nullptr;
+// `is_usable` gets the slow-path word, and runs while the slot keeps the region from being
+// reclaimed.
+template <class Check>
+bool Cache::hit_in_slot(Region* region, pinwatch_lease& lease, Check is_usable) {
+  ThreadSlots* thread = own_slots();
+  if (thread != nullptr) thread->cancel_reservation();
+  // An invalid region gets no mark, which would cost a scan.
+  if (region == nullptr || !region->valid()) return false;
+  if (thread == nullptr) thread = claim_own_slots();
+  Slot* slot = thread != nullptr ? thread->any_free() : nullptr;
   if (slot == nullptr) return false;
   slot->reserve(region);
+  // Pairs with the fence in the barrier of a scan.
+  if (!has_membarrier()) std::atomic_thread_fence(std::memory_order_seq_cst);
   const uint64_t flags = slow_path.word();
-  if (!SlowPathFlags::all_clear(flags) || !region->ready_for(start, length, access)) {
+  leases_.mark(*region);
+  if (!is_usable(flags)) {
     slot->release();
     return false;
   }
-  if (region->flags_seen.load(std::memory_order_relaxed) != flags) stamp(*region, flags);
-  leases_.finish_hit(own_slots(), *slot, *region, lease);
+  if (region->flags_seen.load(std::memory_order_relaxed) != flags) {
+    lru_.stamp(*region, flags, leases_.hits_of(*thread),
+               thread->alone.load(std::memory_order_relaxed));
+  }
+  leases_.finish_hit(*thread, *slot, *region, lease);
   return true;
 }
 
-void Cache::stamp(Region& region, uint64_t flags) {
-  const ThreadSlots& thread = own_slots();
-  lru_.stamp(region, flags, leases_.hits_of(thread), thread.alone.load(std::memory_order_relaxed));
+bool Cache::try_any_slot(uintptr_t start, size_t length, uint32_t access, pinwatch_lease& lease) {
+  Region* region = index_.candidate(start, access);
+  return hit_in_slot(region, lease, [&](uint64_t flags) {
+    return SlowPathFlags::all_clear(flags) && (region->ready_for(start, length, access) ||
+                                               region->ready_in_part_for(start, length, access));
+  });
 }
 
 int Cache::acquire(const Request& request, pinwatch_lease& lease) {
@@ -65,17 +77,9 @@ void Cache::prefetch(const pinwatch_region& region, Range bytes) {
 
 bool Cache::hit_with_checks(const Request& request, pinwatch_lease& lease) {
   Region* region = index_.candidate(request.bytes.start, request.asked);
-  Slot* slot = region != nullptr ? find_free_slot() : nullptr;
-  if (slot == nullptr) return false;
-  slot->reserve(region);
-  std::atomic_thread_fence(std::memory_order_seq_cst);  // pairs with barrier_if_needed()
-  if (!region->matches(request) || !usable(*region, request.bytes)) {
-    slot->release();
-    return false;
-  }
-  stamp(*region, SlowPathFlags::kNeverSeen);
-  leases_.finish_hit(own_slots(), *slot, *region, lease);
-  return true;
+  return hit_in_slot(region, lease, [&](uint64_t /*flags*/) {
+    return region->matches(request) && usable(*region, request.bytes);
+  });
 }
 
 // For a thread that is out of slots, and for a region that the table lacks under these rights.
@@ -109,7 +113,8 @@ pinwatch_stats Cache::stats() {
   stats.invalidations = invalidations_.load(std::memory_order_relaxed);
   stats.regions = registered_.regions;
   stats.pinned_bytes = registered_.bytes;
-  stats.idle_pinned_bytes = lru_.bytes() - leases_.scan();
+  leases_.look();
+  stats.idle_pinned_bytes = lru_.bytes() - leases_.bytes_in_slots();
   keys_.add_to(stats);
   stats.max_regions = setup_.max_regions;
   stats.max_pinned_bytes = setup_.max_pinned_bytes;

@@ -72,7 +72,8 @@ Cache::Plan Cache::plan(const Request& request, size_t alignment) {
 
 // It gives up at the first error, since the exact request may still succeed.
 int Cache::build_widened(Region& region, const Request& request, Plan plan) {
-  const notifier::Armed armed = notifier::arm(region, plan.pages, request.bytes);
+  const notifier::Armed armed =
+      notifier::arm(region, plan.pages, request.bytes, notifier::Purpose::kCache);
   int error = armed.error;
   if (error == 0 && prefers_paging(armed) && can_page(armed.memory, plan.access)) {
     error = register_as(PINWATCH_KIND_ODP, region, request, plan, false);
@@ -86,7 +87,8 @@ int Cache::build_widened(Region& region, const Request& request, Plan plan) {
 
 int Cache::build_exact(Region& region, const Request& request) {
   const Plan plan{request.bytes.pages(), request.access, request.bytes.size()};
-  const notifier::Armed armed = notifier::arm(region, plan.pages, plan.pages);
+  const notifier::Armed armed =
+      notifier::arm(region, plan.pages, request.bytes, notifier::Purpose::kCache);
   region.unwatched = armed.error != 0;
   const auto page = [&] {
     return can_page(armed.memory, plan.access) &&
@@ -117,10 +119,14 @@ int Cache::build_uncached(Region& region, const Request& request) {
 // With ODP, registering read-only memory for writing would succeed, and the transfer would fail.
 bool Cache::can_page(const notifier::MappingInfo& memory, uint32_t access) const {
   const pinwatch_backend& backend = setup_.backend;
+  const auto allows = [access](const notifier::MappingInfo& now) {
+    return !now.device_memory && !now.unknown &&
+           !(now.read_only && (access & PINWATCH_LOCAL_WRITE) != 0);
+  };
   return setup_.odp != PINWATCH_ODP_OFF && backend.supports_odp != nullptr &&
-         !memory.device_memory && !memory.unknown &&
-         !(memory.read_only && (access & PINWATCH_LOCAL_WRITE) != 0) &&
-         backend.supports_odp(backend.context, access) != 0;
+         (memory.remembered || allows(memory)) &&
+         backend.supports_odp(backend.context, access) != 0 &&
+         (!memory.remembered || allows(notifier::MappingInfo::of(memory.mappings)));
 }
 
 bool Cache::is_on_a_disk(const notifier::MappingInfo& memory) const {
@@ -196,7 +202,7 @@ void Cache::publish(CacheGuard& guard, Region& region, const Request& request) {
   if (expires(region) && expiring_regions_++ == 0 && next_idle_check_ == sys::kNever) {
     worker::wake();
   }
-  if (merged) reclaim(guard, {});
+  if (merged) reclaim(guard, {.scan = Scan::kIfCheap});
 }
 
 }  // namespace pinwatch::cache

@@ -27,7 +27,7 @@ struct Request {
 // reads.
 struct HitFields {
   // The slow-path word when the region got its LRU stamp, if no flag was raised then.
-  hot::Word flags_seen{SlowPathFlags::kNeverSeen};  // relaxed
+  hot::Word flags_seen{SlowPathFlags::kNeverSeen};  // stamp() pairs with the fast path
   uintptr_t end = 0;
   std::atomic<uint32_t> optional_rights{0};  // relaxed
 };
@@ -53,7 +53,16 @@ class Region final : public notifier::Watch,
   [[nodiscard]] Cache* cache() const { return static_cast<Cache*>(owner()); }
 
   void leave_budget() {
-    if (std::exchange(in_budget, false)) pin_budget::used -= pinned_bytes();
+    if (budget != Budget::kUsed) return;
+    budget = Budget::kRetired;
+    pin_budget::retired += pinned_bytes();
+    pin_budget::used -= pinned_bytes();
+  }
+
+  void note_unpinned() {
+    leave_budget();
+    if (std::exchange(budget, Budget::kNone) != Budget::kNone)
+      pin_budget::retired -= pinned_bytes();
   }
 
   bool publish_for_hits() {
@@ -68,6 +77,13 @@ class Region final : public notifier::Watch,
                                                    uint32_t asked) const {
     return usable_with(asked | optional_rights.load(std::memory_order_relaxed)) &&
            start >= address_of(address) && start + bytes > start && start + bytes <= end;
+  }
+
+  // The same, if other pages of it need revalidation.
+  [[nodiscard]] bool ready_in_part_for(uintptr_t start, size_t bytes, uint32_t asked) const {
+    const Range part{start, start + bytes};
+    return valid() && !part.empty() && extent().contains(part) &&
+           usable_in(part, asked | optional_rights.load(std::memory_order_relaxed));
   }
 
   [[nodiscard]] bool serves(Range bytes, uint32_t asked) const {
@@ -95,17 +111,20 @@ class Region final : public notifier::Watch,
   // Leases that have no slot. It changes under the cache's lock, and only the trace reads it
   // without.
   std::atomic<size_t> counted_leases{0};  // relaxed
+  // The latest scan that a lease in a slot may have outlived. Reuse of the region keeps it.
+  std::atomic<uint64_t> leased_since_scan{0};  // Leases::mark() pairs with may_be_in_slot()
   Region* next_in_stack = nullptr;
 
   // The rest is under the cache's lock.
   Stage stage = Stage::kPrivate;
   bool on_demand = false;
-  bool unwatched = false;     // on demand, and no source would see it unmapped
-  bool covers = false;        // on demand, and meant to outlive its memory
-  bool transient = false;     // it goes with its leases, and so counts against no limit
-  bool in_budget = false;     // its bytes are in pin_budget::used
-  size_t merge_credit = 0;    // see Cache::plan()
-  uint64_t seen_in_slot = 0;  // the number of the last scan that found it in one
+  bool unwatched = false;  // on demand, and no source would see it unmapped
+  bool covers = false;     // on demand, and meant to outlive its memory
+  bool transient = false;  // it goes with its leases, and so counts against no limit
+  enum class Budget : uint8_t { kNone, kUsed, kRetired };
+  Budget budget = Budget::kNone;  // which count of pin_budget.h has its bytes
+  size_t merge_credit = 0;        // see Cache::plan()
+  uint64_t seen_in_slot = 0;      // the number of the last look that found it in one
   uint64_t last_used_when_checked = 0;
   sys::Nanos idle_since = 0;
   ListLink<Region> link;

@@ -11,6 +11,7 @@ using Stage = Region::Stage;
 
 // Another thread's callback may be waiting for a lock that our caller holds.
 constexpr sys::Nanos kCallbackTimeout = 200 * sys::kMillisecond;
+constexpr sys::Nanos kPausePerSlot = 128;
 
 size_t beyond(size_t value, size_t limit) { return value - std::min(value, limit); }
 
@@ -42,19 +43,22 @@ void Cache::unindex_invalid() {
     region.leave_budget();
     if (region.is_remote() && region.unwatched) --unwatched_remote_regions_;
     if (expires(region)) --expiring_regions_;
-    leases_.note_retired();
+    leases_.note_retired(region);
     if (region.has_counted_lease()) return;
     lru_.remove(region);
     reclaimer_.add_retired(region);
   });
 }
 
-void Cache::take_unleased(Batch& batch, Scan scan) {
+// Returns false if it has left some regions to a later scan.
+bool Cache::take_unleased(Batch& batch, Scan scan) {
   unindex_invalid();
-  leases_.barrier_if_needed();
-  if (!reclaimer_.has_retired()) return;
-  leases_.scan(scan);
+  reclaimer_.take_retired(batch,
+                          [&](const Region& region) { return leases_.may_be_in_slot(region); });
+  if (!reclaimer_.has_retired() && !leases_.needs_barrier()) return true;
+  if (!leases_.scan(scan)) return false;
   reclaimer_.take_retired(batch, [&](const Region& region) { return leases_.in_slot(region); });
+  return true;
 }
 
 Amount Cache::excess(Amount gone, const Region* incoming) const {
@@ -67,7 +71,7 @@ Amount Cache::excess(Amount gone, const Region* incoming) const {
 // Retires the least recently used regions. Returns whether it retired any.
 bool Cache::evict(Amount amount, Scan scan) {
   if (amount.empty()) return false;
-  leases_.scan(scan);
+  leases_.look(scan);
   const uint64_t before = counts_.evictions;
   const auto wanted = [&](const Region& region) {
     return region.valid() && !leases_.in_slot(region) && (amount.regions != 0 || !region.on_demand);
@@ -87,21 +91,22 @@ int Cache::reclaim(CacheGuard& guard, const Reclaim& how) {
   Batch batch;
   reclaimer_.take_failed(batch, how.retries);
   if (how.evict_bytes != 0) evict({1, how.evict_bytes});
+  const auto over_limit = [&] { return excess(reclaimer_.leaving(), how.incoming); };
+  // Room cannot wait for a later scan.
+  const Scan at_once = how.scan == Scan::kIfCheap ? Scan::kPlain : how.scan;
+  bool complete = true;
   // A lease may end just before its wake-up is requested, so that needs a barrier and another pass.
-  for (int pass = 0; pass == 0 || (leases_.needs_barrier() && pass < 3); ++pass) {
-    take_unleased(batch, how.scan);
-    if (excess(reclaimer_.leaving(), how.incoming).empty()) continue;
+  for (int pass = 0; pass == 0 || (complete && leases_.needs_barrier() && pass < 3); ++pass) {
+    complete = take_unleased(batch, how.scan);
+    if (!complete && !over_limit().empty()) complete = take_unleased(batch, at_once);
+    if (over_limit().empty()) continue;
     // What the new region covers is about to go anyway.
-    if (how.incoming != nullptr && retire_covered_by(*how.incoming)) {
-      take_unleased(batch, how.scan);
-    }
-    if (evict(excess(reclaimer_.leaving(), how.incoming))) take_unleased(batch, how.scan);
+    if (how.incoming != nullptr && retire_covered_by(*how.incoming)) take_unleased(batch, at_once);
+    if (evict(over_limit(), how.scan)) take_unleased(batch, at_once);
     // Leases keep the cache over a limit, so each release must wake the worker.
-    if (!excess(reclaimer_.leaving(), how.incoming).empty()) {
-      evict(excess(reclaimer_.leaving(), how.incoming), Scan::kWakeOnAny);
-    }
+    if (evict(over_limit(), Scan::kWakeOnAny)) take_unleased(batch, at_once);
   }
-  if (leases_.needs_barrier()) worker::wake();
+  if (!complete || leases_.needs_barrier()) worker::wake();
   return deregister(guard, batch);
 }
 
@@ -124,25 +129,35 @@ int Cache::deregister(CacheGuard& guard, Batch& batch) {
 }
 
 void Cache::forget_registration(Region& region) {
-  region.leave_budget();
+  region.note_unpinned();
   registered_.remove(region);
   if (!region.transient) kept_.remove(region);
 }
 
-// The worker deregisters other caches' regions, since our caller may hold their backends' locks.
 void Cache::make_room(Region& incoming) {
   std::unique_lock guard(lock_);
   const Region* const staying = incoming.transient ? nullptr : &incoming;
-  reclaim(guard, {.incoming = staying, .retries = 1});
+  reclaim(guard, {.incoming = staying, .retries = 1, .scan = Scan::kIfCheap});
   if (!excess({}, staying).empty()) reclaimer_.wait_for_batches(guard, kCallbackTimeout);
   registered_.add(incoming);
   if (incoming.transient) return;
   kept_.add(incoming);
-  incoming.in_budget = setup_.shares_budget;
-  if (!incoming.in_budget) return;
+  if (!setup_.shares_budget) return;
+  incoming.budget = Region::Budget::kUsed;
   pin_budget::used += incoming.pinned_bytes();
+  keep_to_budget(guard);
+}
+
+// The worker deregisters other caches' regions, since our caller may hold their backends' locks. A
+// miss waits for that only if much is still pinned, and never for a slow backend: while one holds
+// up the worker, this cache gives up regions of its own.
+void Cache::keep_to_budget(CacheGuard& guard) {
+  const size_t budget = setup_.max_pinned_bytes;
+  const size_t over = beyond(pin_budget::used.load(), budget);
+  if (over == 0) return;
+  if (worker::is_held_up()) reclaim(guard, {.evict_bytes = over});
   guard.unlock();
-  if (pin_budget::enforce(setup_.max_pinned_bytes)) {
+  if (pin_budget::enforce(budget) && pin_budget::retired.load() > budget / 8) {
     worker::wait_for_a_round(kCallbackTimeout);
   }
 }
@@ -151,7 +166,8 @@ size_t Cache::idle_bytes_in_budget() {
   if (!setup_.shares_budget) return 0;
   const std::lock_guard guard(lock_);
   unindex_invalid();
-  return lru_.bytes() - leases_.scan();
+  leases_.look();
+  return lru_.bytes() - leases_.bytes_in_slots();
 }
 
 void Cache::retire_idle_bytes(size_t bytes) {
@@ -173,7 +189,9 @@ void Cache::release_counted(Region& region) {
     region.last_used.store(lru_.advance_clock(), std::memory_order_relaxed);
     lru_.add(region);
     if (region.transient && retire(region)) ++counts_.evictions;
-    if (region.transient || !excess(reclaimer_.leaving(), nullptr).empty()) reclaim(guard, {});
+    if (region.transient || !excess(reclaimer_.leaving(), nullptr).empty()) {
+      reclaim(guard, {.scan = Scan::kIfCheap});
+    }
     if (setup_.shares_budget && pin_budget::used.load() > setup_.max_pinned_bytes) {
       worker::wake();
     }
@@ -192,7 +210,7 @@ int Cache::fence() {
   std::unique_lock guard(lock_);
   // Nothing tells us whether their memory is gone, and their keys must not outlive it.
   if (unwatched_remote_regions_ != 0) {
-    leases_.scan();
+    leases_.look();
     lru_.for_each([&](Region& region) {
       if (region.unwatched && region.is_remote() && !leases_.in_slot(region) && retire(region)) {
         ++counts_.evictions;
@@ -253,7 +271,7 @@ bool Cache::expires(const Region& region) const {
 // A region counts as idle from the first check that finds it unused since the one before.
 void Cache::retire_idle(sys::Nanos now) {
   lru_.advance_clock();
-  leases_.scan();
+  leases_.look();
   lru_.for_each([&](Region& region) {
     if (!expires(region)) return;
     const uint64_t used =
@@ -275,7 +293,12 @@ sys::Nanos Cache::run() {
     retire_idle(now);
     next_idle_check_ = sys::kNever;
   }
-  reclaim(guard, {.retries = now >= reclaimer_.next_retry() ? SIZE_MAX : 0});
+  // A scan holds the lock, so the worker spends only a small part of its time on long ones.
+  const bool scans = now >= next_full_scan_;
+  reclaim(guard, {.retries = now >= reclaimer_.next_retry() ? SIZE_MAX : 0,
+                  .scan = scans ? Scan::kPlain : Scan::kIfCheap});
+  if (scans)
+    next_full_scan_ = now + static_cast<sys::Nanos>(leases_.cost_of_a_look()) * kPausePerSlot;
   reclaimer_.schedule_retry(now);
 
   if (next_idle_check_ == sys::kNever && expiring_regions_ != 0) {

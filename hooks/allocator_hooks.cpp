@@ -1,5 +1,6 @@
-// free and realloc. They matter only in front of glibc's allocator, whose own munmap, brk and
-// madvise reach no hook. In front of any other they just forward.
+// free, realloc and malloc_trim. They matter only in front of glibc's allocator, whose own munmap,
+// brk and madvise reach no hook. In front of any other they just forward.
+#include <malloc.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -21,6 +22,7 @@ class Chunk {
   explicit Chunk(void* block) : block_(address_of(block)), head_(word(1)) {}
 
   [[nodiscard]] bool has_own_mapping() const { return (head_ & 2) != 0; }
+  [[nodiscard]] bool is_in_thread_arena() const { return (head_ & 4) != 0; }
   [[nodiscard]] Range bytes() const { return {block_, block_ + size() - sizeof(size_t)}; }
   [[nodiscard]] Range mapping() const {
     const uintptr_t header = block_ - 2 * sizeof(size_t);
@@ -41,7 +43,9 @@ class Chunk {
 // For a block inside a heap. The call may lower the break, which a full trace shows.
 template <class Call>
 void give_to_heap(Chunk chunk, Call call) {
-  if (notifier::watched_pages.overlaps(chunk.bytes())) notifier::note_free(chunk.bytes());
+  if (notifier::followed_pages.overlaps(chunk.bytes())) {
+    notifier::note_free(chunk.bytes(), chunk.is_in_thread_arena());
+  }
   if (!trace::wants_all_changes()) return call();
   const auto end_of_heap = [] {
     return round_up(address_of(__atomic_load_n(&__curbrk, __ATOMIC_RELAXED)), page_size());
@@ -94,7 +98,7 @@ void* remap_block(Realloc* next_realloc, void* block, size_t size, Range pages) 
   if (PINWATCH_CHECKS) checks::before_allocation();
   auto* next_free = next_if_known<Free>(symbol);
   const auto matters = [](Chunk chunk) {
-    return chunk.has_own_mapping() || !notifier::watched_pages.surely_lacks(chunk.bytes()) ||
+    return chunk.has_own_mapping() || !notifier::followed_pages.surely_lacks(chunk.bytes()) ||
            trace::wants_all_changes();
   };
   if (next_free == nullptr || (block != nullptr && next_is_glibc(symbol) && matters(Chunk(block))))
@@ -129,6 +133,11 @@ PINWATCH_EXPORT void* realloc(void* block, size_t size) noexcept {
 
 PINWATCH_EXPORT void* __libc_realloc(void* block, size_t size) noexcept {
   return resize_block("__libc_realloc", block, size);
+}
+
+PINWATCH_EXPORT int malloc_trim(size_t pad) noexcept {
+  const notifier::HeapTrim trim;
+  return next<int(size_t)>("malloc_trim")(pad);
 }
 
 // In a build with checks, the linker sends our own calls of malloc and operator new here.

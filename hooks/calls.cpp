@@ -166,7 +166,7 @@ long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flag
   return result;
 }
 
-long on_madvise(uintptr_t address, size_t length, int advice, Call call) {
+long on_madvise(uintptr_t address, size_t length, int advice, Call call, const void* caller) {
   if (keeps_pages(advice)) return on_flag_change(address, length, call);
   const Range pages = whole_pages(address, length);
   const auto discard = [&] {
@@ -175,7 +175,7 @@ long on_madvise(uintptr_t address, size_t length, int advice, Call call) {
     expect_punch(files, pages);
     return call();
   };
-  return changing_memory(pages, PINWATCH_DISCARDED, discard, drops_pages_at_once(advice));
+  return changing_memory(pages, PINWATCH_DISCARDED, discard, drops_pages_at_once(advice), caller);
 }
 
 // Advice that drops pages is allowed only for the caller's own process.

@@ -45,9 +45,10 @@ inline Range whole_pages(uintptr_t address, size_t length) {
 // hooks have these inline, and go through no Call.
 template <class Forward>
 [[gnu::always_inline]] inline long changing_memory(Range pages, uint32_t cause, Forward call,
-                                                   bool certain = true) {
+                                                   bool certain = true,
+                                                   const void* caller = nullptr) {
   notifier::HookedCall hooked(pages);
-  hooked.expect(pages, cause);
+  hooked.expect(pages, cause, caller);
   const long result = call();
   if (result != kFailed) hooked.confirm(pages, cause, certain);
   return result;
@@ -87,7 +88,8 @@ long on_flag_change(uintptr_t address, size_t length, Call call);
 long on_mprotect(uintptr_t address, size_t length, int protection, Call call);
 long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flags, uintptr_t target,
                Call call);
-long on_madvise(uintptr_t address, size_t length, int advice, Call call);
+long on_madvise(uintptr_t address, size_t length, int advice, Call call,
+                const void* caller = nullptr);
 long on_process_madvise(const iovec* ranges, size_t count, int advice, Call call);
 long on_brk(uintptr_t new_break, Call call);
 long on_sbrk(intptr_t increment, Call call);

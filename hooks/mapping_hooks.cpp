@@ -47,10 +47,11 @@ void* as_pointer(long result) { return pointer_to(static_cast<uintptr_t>(result)
   }));
 }
 
-int advise(Symbol symbol, void* address, size_t length, int advice) {
-  return as_int(on_madvise(address_of(address), length, advice, [&] {
-    return forward<decltype(madvise)>(symbol, SYS_madvise, address, length, advice);
-  }));
+int advise(Symbol symbol, void* address, size_t length, int advice, const void* caller) {
+  return as_int(on_madvise(
+      address_of(address), length, advice,
+      [&] { return forward<decltype(madvise)>(symbol, SYS_madvise, address, length, advice); },
+      caller));
 }
 
 // glibc keeps its own copy of the break, so this one cannot go to the kernel directly.
@@ -122,11 +123,11 @@ PINWATCH_EXPORT void* mremap(void* address, size_t old_length, size_t new_length
 }
 
 PINWATCH_EXPORT int madvise(void* address, size_t length, int advice) noexcept {
-  return advise("madvise", address, length, advice);
+  return advise("madvise", address, length, advice, __builtin_return_address(0));
 }
 
 PINWATCH_EXPORT int __madvise(void* address, size_t length, int advice) noexcept {
-  return advise("__madvise", address, length, advice);
+  return advise("__madvise", address, length, advice, __builtin_return_address(0));
 }
 
 // glibc ignores POSIX_MADV_DONTNEED, and gives any other number to the kernel as it is.

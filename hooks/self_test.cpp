@@ -87,11 +87,22 @@ bool allocator_calls_symbols() {
          });
 }
 
+Range code_of_allocator() {
+  dl_find_object found{};
+  if (_dl_find_object(in_effect("posix_memalign"), &found) != 0 ||
+      is_main_program(*found.dlfo_link_map)) {
+    return {};
+  }
+  return {address_of(found.dlfo_map_start), address_of(found.dlfo_map_end)};
+}
+
 notifier::HookEffect test_hooks() {
   notifier::HookEffect effect;
   effect.symbols = std::all_of(kTrials.begin(), kTrials.end(), reaches_a_hook);
   effect.glibc_free = effect.symbols && hooks_glibc_allocator();
   effect.allocator = effect.glibc_free || allocator_calls_symbols();
+  effect.trims = in_pinwatch(in_effect("malloc_trim"));
+  if (effect.allocator && !effect.glibc_free) effect.allocator_code = code_of_allocator();
   if (!effect.symbols) {
     effect.glibc_free = in_glibc(in_effect("posix_memalign"));
     effect.allocator |= effect.glibc_free;

@@ -17,6 +17,7 @@ inline constexpr auto kSymbols = std::to_array<std::string_view>({
     "shmdt",         "remap_file_pages", "truncate", "truncate64",     "ftruncate",   "ftruncate64",
     "fallocate",     "fallocate64",      "syscall",  "pthread_create", "thrd_create", "mprotect",
     "ioctl",         "unshare",          "setns",    "capset",         "mlock",       "munlock",
+    "malloc_trim",
 });
 
 // The hooks on the dynamic loader. They end in a jump, and find their successors themselves.

@@ -29,11 +29,7 @@ void begin_bypass() {
     if (state.bypasses++ != 0) return;
     // This comes first. A miss inserts its watch and then reads the mode, so one sees the other.
     observe(kHooksBypassed);
-    process.registry.post({.range = Range::everything(),
-                           .cause = PINWATCH_REQUESTED,
-                           .source = PINWATCH_FROM_HOOK,
-                           .stage = Change::Stage::kBefore,
-                           .reach = Change::Reach::kSeenByHooksOnly});
+    process.registry.post(Change::hooks_are_not_enough());
   }
   hook_callbacks::call(&HookCallbacks::before_call);
 }

@@ -24,7 +24,9 @@ struct Change {
     kAll,
     kStillValid,           // those that have seen no unmap yet
     kFollowingProtection,  // those whose owner wants to know of mprotect
-    kSeenByHooksOnly       // those that can lose their pages with no kernel event
+    kSeenByHooksOnly,      // those that can lose their pages with no kernel event
+    kFreedPages,           // those that outlive a free, and may have pages of a freed block
+    kNone,                 // the change is only for the record of mappings
   };
 
   Range range;  // addresses, or offsets if in_file
@@ -33,6 +35,7 @@ struct Change {
   Stage stage = Stage::kOnly;
   bool certain = false;  // the pages are gone, not just at risk
   bool in_file = false;
+  bool in_thread_arena = false;  // said of a freed block
   FileId file = kAnyFile;
   const trace::Origin* origin = nullptr;
   Reach reach = Reach::kAll;
@@ -49,6 +52,15 @@ struct Change {
   [[nodiscard]] bool takes_pages(bool in_a_file) const {
     return stage != Stage::kBefore && stage != Stage::kDuplicate && certain &&
            (ends_mapping() || !in_a_file);
+  }
+
+  // A change that invalidates the watches that depend on the hooks.
+  static Change hooks_are_not_enough() {
+    return {.range = Range::everything(),
+            .cause = PINWATCH_REQUESTED,
+            .source = PINWATCH_FROM_HOOK,
+            .stage = Stage::kBefore,
+            .reach = Reach::kSeenByHooksOnly};
   }
 
   // A change that invalidates every watch, for when events may have been lost.

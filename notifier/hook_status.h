@@ -7,6 +7,7 @@
 #include <cstdint>
 
 #include "base/export.h"
+#include "base/range.h"
 
 namespace pinwatch::notifier {
 
@@ -18,7 +19,10 @@ struct HookEffect {
   bool symbols = false;     // calls of every hooked symbol reach us
   bool allocator = false;   // so do the allocator's unmaps, or the calls of its free
   bool glibc_free = false;  // that allocator is glibc's
-  // These two are set if `symbols` is false. The last two flags then hold after rebinding.
+  bool trims = false;       // calls of malloc_trim reach us
+  Range allocator_code{};   // another allocator's, if it has a library of its own
+  // These two are set if `symbols` is false. `allocator` and `glibc_free` then hold after
+  // rebinding.
   bool (*start_rebinding)(bool glibc_free) = nullptr;
   bool (*rebind_new_objects)() = nullptr;
   RebindDeepObjects* rebind_deep_objects = nullptr;  // set if `symbols` is true

@@ -3,6 +3,7 @@
 #include "notifier/hook_status.h"
 #include "notifier/notifier.h"
 #include "notifier/running_sources.h"
+#include "notifier/whole_mappings.h"
 
 namespace pinwatch::notifier {
 namespace {
@@ -19,6 +20,7 @@ class SelfTestWatch final : public Watch {
 }  // namespace
 
 constinit const PageSet& watched_pages = process.registry.watched_pages();
+constinit const PageSet& followed_pages = process.registry.followed_pages();
 constinit const RegisteredMappings& registered_mappings = process.registry.registered_mappings();
 constinit const std::atomic<bool>& confirmations_wanted = process.wants_confirmations;
 
@@ -57,10 +59,14 @@ HookedCall::~HookedCall() {
   if (posted_ && innermost_.outer().empty()) hook_callbacks::call(&HookCallbacks::after_call);
 }
 
-void HookedCall::pause_kernel_events(Range pages, uint32_t cause) {
+void HookedCall::pause_kernel_events(Range pages, uint32_t cause, const void* caller) {
+  if (cause != PINWATCH_DISCARDED) note_mapping_change(pages, cause);
   if (pages != scope_ || nested_ || !whole_mappings::in_use()) return;
   sources::wait_for_delivery();  // so that the record has no mapping that a raw call has ended
-  if (cause == PINWATCH_DISCARDED) pause_.for_discard(pages);
+  if (cause == PINWATCH_DISCARDED) {
+    pause_.for_discard(pages,
+                       process.allocator_code.contains(Range::clamped(address_of(caller), 1)));
+  }
   if (cause == PINWATCH_UNMAPPED || cause == PINWATCH_REPLACED) pause_.for_unmap(pages);
 }
 
@@ -80,6 +86,7 @@ void HookedCall::note_resized(Range pages) const {
 bool HookedCall::leave_to_the_program() {
   if (scope_.empty() || whole_mappings::add_to_source(scope_) != 0) return false;
   post_expected(scope_, PINWATCH_REQUESTED);
+  note_mapping_change(scope_, PINWATCH_REPLACED);
   if (const auto record = process.registry.try_lock_mappings()) record->remove(scope_);
   whole_mappings::remove_from_source(scope_);
   return true;
@@ -157,12 +164,32 @@ void note_write_protection(Range pages) {
                          .reach = Change::Reach::kFollowingProtection});
 }
 
-void note_free(Range bytes) {
+void note_mapping_change(Range pages, uint32_t cause) {
+  process.registry.post(
+      {.range = pages, .cause = cause, .source = PINWATCH_FROM_HOOK, .reach = Change::Reach::kNone},
+      Registry::kNoWait);
+}
+
+HeapTrim::HeapTrim() {
+  process.registry.begin_trim();
+  if (!mode().knows_heap_tops) return;
+  trace::Origin origin;
+  process.registry.post({.range = Range::everything(),
+                         .cause = PINWATCH_FREED,
+                         .source = PINWATCH_FROM_HOOK,
+                         .origin = trace::captured(origin),
+                         .reach = Change::Reach::kFreedPages});
+}
+
+HeapTrim::~HeapTrim() { process.registry.end_trim(); }
+
+void note_free(Range bytes, bool in_thread_arena) {
   if (!hooks_wanted()) return;
   trace::Origin origin;
   process.registry.post({.range = bytes,
                          .cause = PINWATCH_FREED,
                          .source = PINWATCH_FROM_HOOK,
+                         .in_thread_arena = in_thread_arena,
                          .origin = trace::captured(origin)});
   hook_callbacks::call(&HookCallbacks::before_call);
 }

@@ -7,14 +7,17 @@
 #include "base/export.h"
 #include "base/page_set.h"
 #include "notifier/in_flight_unmaps.h"
+#include "notifier/pause.h"
 #include "notifier/registered_mappings.h"
-#include "notifier/whole_mappings.h"
 #include "trace/trace.h"
 
 namespace pinwatch::notifier {
 
 // Holds every watched page. It is exported so that a hook needs no call to look.
 PINWATCH_EXPORT extern const PageSet& watched_pages;
+
+// Holds the pages on which glibc's free must be reported, and so must an unmap.
+PINWATCH_EXPORT extern const PageSet& followed_pages;
 
 PINWATCH_EXPORT extern const RegisteredMappings& registered_mappings;
 
@@ -28,10 +31,12 @@ class HookedCall : Immovable {
   PINWATCH_EXPORT ~HookedCall();
 
   // Before the call: reports what it may change, within the scope.
-  void expect(Range pages, uint32_t cause) {
+  // `caller` is the address that a discard returns to, if that is known.
+  void expect(Range pages, uint32_t cause, const void* caller = nullptr) {
     if (scope_.empty()) return;
-    if (registered_mappings.may_touch(pages)) pause_kernel_events(pages, cause);
-    if (watched_pages.overlaps(pages)) post_expected(pages, cause);
+    if (registered_mappings.may_touch(pages)) pause_kernel_events(pages, cause, caller);
+    if (watched_pages.overlaps(pages) || followed_pages.overlaps(pages))
+      post_expected(pages, cause);
   }
   PINWATCH_EXPORT void expect_in_file(FileId file, Range offsets);
 
@@ -58,7 +63,7 @@ class HookedCall : Immovable {
   PINWATCH_EXPORT static bool files_are_watched();
 
  private:
-  PINWATCH_EXPORT void pause_kernel_events(Range pages, uint32_t cause);
+  PINWATCH_EXPORT void pause_kernel_events(Range pages, uint32_t cause, const void* caller);
   PINWATCH_EXPORT void post_expected(Range pages, uint32_t cause);
   PINWATCH_EXPORT void post_confirmed(Range pages, uint32_t cause, bool certain);
   const trace::Origin* origin();
@@ -89,11 +94,20 @@ PINWATCH_EXPORT void join_resized_mapping(Range pages);
 // Before a call that makes such a new mapping at a known address.
 PINWATCH_EXPORT void prepare_new_mapping(Range pages);
 
+// The mappings of these pages are ending, or have new flags if the cause is PINWATCH_REQUESTED.
+void note_mapping_change(Range pages, uint32_t cause);
+
 // These pages can no longer be written. Only the watches that follow protection are notified.
 PINWATCH_EXPORT void note_write_protection(Range pages);
 
 // These bytes are about to go to glibc's allocator, which may later unmap their pages unseen.
-PINWATCH_EXPORT void note_free(Range bytes);
+PINWATCH_EXPORT void note_free(Range bytes, bool in_thread_arena);
+
+// Lives around glibc's malloc_trim, which discards free pages unseen.
+struct HeapTrim : Immovable {
+  PINWATCH_EXPORT HeapTrim();
+  PINWATCH_EXPORT ~HeapTrim();
+};
 
 // Pages that went inside a call with no hook of its own. This only writes to the trace.
 PINWATCH_EXPORT void note_unhooked_unmap(Range pages);

@@ -5,7 +5,7 @@
 #include <cerrno>
 
 #include "base/loader.h"
-#include "base/mappings.h"
+#include "base/mapping_probes.h"
 #include "base/page_set.h"
 
 namespace pinwatch::notifier {
@@ -17,7 +17,42 @@ bool in_library(Range part) {
   return object != nullptr && !is_main_program(*object);
 }
 
+// `rest` is what the earlier mappings have left of `pages`, and starts in this one.
+void add(const Mapping& mapping, Range rest, Range pages, MappingInfo& info) {
+  // A segment's inode is its id: a small number, maybe 0, that no file should be taken for.
+  const auto file =
+      static_cast<FileId>(mapping.backing == Backing::kSystemV ? ~mapping.inode : mapping.inode);
+  const uint64_t offset = rest.rebased(mapping.range.start, mapping.offset).start;
+  if (rest == pages) {
+    info.first_mapping = mapping;
+    info.file = file;
+    info.file_offset = offset;
+  } else if (file != info.file || offset != rest.rebased(pages.start, info.file_offset).start) {
+    info.file = kAnyFile;
+  }
+  const bool file_backed =
+      mapping.backing == Backing::kFile || mapping.backing == Backing::kSystemV;
+  info.device_memory |=
+      mapping.backing == Backing::kDevice || !(mapping.readable || mapping.writable);
+  info.read_only |= !mapping.writable;
+  info.shared |= mapping.shared;
+  info.has_inode |= file_backed || mapping.inode != 0;
+  info.file_backed |= file_backed;
+  if (mapping.device != 0 && object_at(rest.pointer()) == nullptr) {
+    const bool same = info.device == 0 || info.device == mapping.device;
+    info.device = same ? mapping.device : MappingInfo::kSeveralDevices;
+  }
+  info.loaded_image |= in_library(rest);
+  info.mappings = info.mappings.hull(mapping.range);
+}
+
 }  // namespace
+
+MappingInfo MappingInfo::within(const Mapping& mapping, Range pages) {
+  MappingInfo info{.all_mapped = true};
+  add(mapping, pages, pages, info);
+  return info;
+}
 
 MappingInfo MappingInfo::of(Range pages) {
   MappingInfo info;
@@ -27,38 +62,38 @@ MappingInfo MappingInfo::of(Range pages) {
     const int error = reader.find(rest.start, mapping);
     if (error != 0 && error != -ENOENT) {
       info.unknown = true;
-      info.all_mapped = sys::call(SYS_msync, pages.start, pages.size(), MS_ASYNC) != -ENOMEM;
+      info.all_mapped = is_mapped(pages);
       return info;
     }
     if (error != 0 || mapping.range.start > rest.start) return info;
-    // A segment's inode is its id: a small number, maybe 0, that no file should be taken for.
-    const auto file =
-        static_cast<FileId>(mapping.backing == Backing::kSystemV ? ~mapping.inode : mapping.inode);
-    const uint64_t offset = rest.rebased(mapping.range.start, mapping.offset).start;
-    if (rest == pages) {
-      info.first_mapping = mapping.range;
-      info.file = file;
-      info.file_offset = offset;
-    } else if (file != info.file || offset != rest.rebased(pages.start, info.file_offset).start) {
-      info.file = kAnyFile;
-    }
-    const bool file_backed =
-        mapping.backing == Backing::kFile || mapping.backing == Backing::kSystemV;
-    info.device_memory |=
-        mapping.backing == Backing::kDevice || !(mapping.readable || mapping.writable);
-    info.read_only |= !mapping.writable;
-    info.shared |= mapping.shared;
-    info.has_inode |= file_backed || mapping.inode != 0;
-    info.file_backed |= file_backed;
-    if (mapping.device != 0 && object_at(rest.pointer()) == nullptr) {
-      const bool same = info.device == 0 || info.device == mapping.device;
-      info.device = same ? mapping.device : kSeveralDevices;
-    }
-    info.loaded_image |= in_library(rest);
-    info.mappings = info.mappings.hull(mapping.range);
+    add(mapping, rest, pages, info);
   }
   info.all_mapped = true;
   return info;
+}
+
+MappingInfo MappingInfo::of_pinned(Range pages, Range callers_pages) {
+  if (MappingReader::must_read_text()) {
+    const std::optional<Mapping> mapping = mapping_probes::anonymous_mapping_around(callers_pages);
+    if (mapping && mapping->range.contains(pages)) return within(*mapping, pages);
+  }
+  return of(pages);
+}
+
+bool is_mapped(Range pages) {
+  return sys::call(SYS_msync, pages.start, pages.size(), MS_ASYNC) != -ENOMEM;
+}
+
+Range mappings_of(Range pages) {
+  if (MappingReader::must_read_text()) {
+    if (const auto whole = mapping_probes::mapping_around(pages)) return *whole;
+    if (!is_mapped(pages)) return {};
+    const auto first = mapping_probes::mapping_around(Range::clamped(pages.start, page_size()));
+    const auto last = mapping_probes::mapping_around({pages.end - page_size(), pages.end});
+    if (first && last) return first->hull(*last);
+  }
+  const MappingInfo memory = MappingInfo::of(pages);
+  return memory.all_mapped && !memory.unknown ? memory.mappings : Range{};
 }
 
 Attachment Attachment::at(uintptr_t address) {

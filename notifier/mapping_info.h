@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/export.h"
+#include "base/mappings.h"
 #include "notifier/watch.h"
 
 namespace pinwatch::notifier {
@@ -16,8 +17,9 @@ struct MappingInfo {
   bool has_inode = false;
   bool file_backed = false;   // a file or System V segment: it can change with no kernel event
   bool loaded_image = false;  // of a library, which dlclose unmaps without calling any hook
-  Range mappings;             // the whole mappings that the pages lie in
-  Range first_mapping;
+  bool remembered = false;    // from an earlier look, so a raw mprotect may have outdated it
+  Range mappings{};           // the whole mappings that the pages lie in
+  Mapping first_mapping{};
   FileId file = kAnyFile;  // set if the pages are one stretch of one file
   uint64_t file_offset = 0;
 
@@ -33,7 +35,16 @@ struct MappingInfo {
 
   // Does not allocate, so a hook may call it.
   PINWATCH_EXPORT static MappingInfo of(Range pages);
+  // For a caller whose part of the pages is pinned, or about to be. That allows a faster way
+  // before Linux 6.11.
+  static MappingInfo of_pinned(Range pages, Range callers_pages);
+  static MappingInfo within(const Mapping& mapping, Range pages);
 };
+
+// Before Linux 6.11, these two are far cheaper than MappingInfo::of(). The second gives the whole
+// mappings that the pages lie in, or an empty range if some are not mapped or that is not known.
+bool is_mapped(Range pages);
+Range mappings_of(Range pages);
 
 // Covers what shmdt(address) would detach. If the mappings cannot be read, all above the address.
 struct Attachment {

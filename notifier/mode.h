@@ -5,27 +5,30 @@
 
 namespace pinwatch::notifier {
 
-// What is known about the process. start() finds most of these, and the last three can come later.
+// What is known about the process. start() finds most of these, and the last four can come later.
 enum Fact : uint32_t {
   kStarted = 1,
   kCallsReachHooks = 2,   // the loader binds every hooked symbol to us
   kRebound = 4,           // it does not, and we have written the hooks into the callers' tables
   kAllocatorIsKnown = 8,  // it is glibc's, or one that unmaps through libc's symbols
   kGlibcAllocator = 16,
-  kKernelSource = 32,  // an event source for host memory is running
-  kStrict = 64,        // PINWATCH_STRICT is set, or the kernel source is stopping at exit
-  kRawUnmapSeen = 128,
-  kHooksBypassed = 256,  // some code calls glibc directly; see hook_status.h
+  kKernelSource = 32,      // an event source for host memory is running
+  kHeapTopsAreKnown = 64,  // glibc trims only the top of a heap, and malloc_trim reaches a hook
+  kStrict = 128,           // PINWATCH_STRICT is set, or the kernel source is stopping at exit
+  kRawDiscardSeen = 256,
+  kRawUnmapSeen = 512,
+  kHooksBypassed = 1024,  // some code calls glibc directly; see hook_status.h
 };
 
 struct Mode {
-  bool hooks;          // the hooks are trusted to see every call of libc's functions
-  bool kernel;         // the kernel source is running
-  bool rebound;        // objects that are loaded later must be rebound too
-  bool always_probes;  // every hit must ask its event source whether an unmap is in flight
-  bool hooks_suffice;  // memory that the kernel source cannot watch may be cached all the same
-  bool watches_files;  // the hooks see every truncation that this process makes
-  bool follows_free;   // glibc may unmap freed pages unseen, so they need revalidation
+  bool hooks;            // the hooks are trusted to see every call of libc's functions
+  bool kernel;           // the kernel source is running
+  bool rebound;          // objects that are loaded later must be rebound too
+  bool always_probes;    // every hit must ask its event source whether an unmap is in flight
+  bool hooks_suffice;    // memory that the kernel source cannot watch may be cached all the same
+  bool watches_files;    // the hooks see every truncation that this process makes
+  bool follows_free;     // glibc may unmap freed pages unseen, so they need revalidation
+  bool knows_heap_tops;  // without a source, freed pages below an allocated block may stay cached
 
   bool operator==(const Mode&) const = default;
 };
@@ -40,9 +43,10 @@ constexpr Mode decide_mode(uint32_t facts) {
           .kernel = has(kKernelSource),
           .rebound = has(kRebound),
           .always_probes = always_probes,
-          .hooks_suffice = !always_probes && !has(kRebound),
+          .hooks_suffice = !always_probes && !has(kRebound | kRawDiscardSeen),
           .watches_files = has(kCallsReachHooks) && !has(kHooksBypassed),
-          .follows_free = hooked && has(kGlibcAllocator)};
+          .follows_free = hooked && has(kGlibcAllocator),
+          .knows_heap_tops = hooked && has(kGlibcAllocator) && has(kHeapTopsAreKnown)};
 }
 
 Mode mode();

@@ -5,6 +5,7 @@
 
 #include "notifier/hook_status.h"
 #include "notifier/running_sources.h"
+#include "notifier/upkeep.h"
 #include "notifier/whole_mappings.h"
 #include "trace/trace.h"
 
@@ -19,11 +20,12 @@ bool wait_for_in_flight_unmaps(Range range) {
 
 // Waits for every unmap that began before the watch was inserted. One that reaches the watch
 // meanwhile belongs to the address's previous owner, so the watch starts afresh.
-bool wait_for_earlier_changes(Watch& watch) {
+bool wait_for_earlier_changes(Watch& watch, bool probes_host) {
   for (int attempt = 0; attempt < 4; ++attempt) {
     if (!wait_for_in_flight_unmaps(watch.range().pages())) return false;
     for (const Source::Memory memory : {Source::kHost, Source::kDevice}) {
-      Source* const source = sources::running(memory);
+      Source* const source =
+          memory == Source::kDevice || probes_host ? sources::running(memory) : nullptr;
       if (source != nullptr && !sources::probe(*source) && sources::running(memory) != nullptr) {
         return false;
       }
@@ -34,16 +36,26 @@ bool wait_for_earlier_changes(Watch& watch) {
   return false;
 }
 
-bool add_to(Source& source, Watch& watch, const MappingInfo& memory, uint64_t version) {
-  if (source.traits.splits_mappings) return whole_mappings::add(watch, source, memory, version);
+MappingInfo look_at(Range pages, Range pinned) {
+  return pinned.empty() ? MappingInfo::of(pages) : MappingInfo::of_pinned(pages, pinned);
+}
+
+bool add_to(Source& source, Watch& watch, const MappingInfo& memory, uint64_t version,
+            Range pinned) {
+  if (source.traits.splits_mappings) {
+    if (whole_mappings::add(watch, source, memory, version, pinned)) return true;
+    sources::probe(source);  // which notices if the source is lost
+    return false;
+  }
   if (source.add(watch.range().pages()) != 0) return false;
   process.registry.note_source(watch, source, {}, false);
   return true;
 }
 
-int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory,
-                    uint64_t version) {
+int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory, uint64_t version,
+                    Purpose purpose) {
   const Range pages = watch.range().pages();
+  const Range pinned = purpose != Purpose::kWatch ? callers_range.pages() : Range{};
   if (!memory.all_mapped) {
     process.registry.note_holes(watch);
     return -EFAULT;
@@ -55,15 +67,16 @@ int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory
   if (memory.file_backed && !mode().watches_files) return -EOPNOTSUPP;
   if (memory.has_inode && !wait_for_in_flight_unmaps(InFlightUnmaps::kFiles)) return -EAGAIN;
   const bool always_revalidate = memory.loaded_image || overlaps_thread_stack(pages);
-  if ((source == nullptr || !add_to(*source, watch, memory, version)) &&
+  if ((source == nullptr || !add_to(*source, watch, memory, version, pinned)) &&
       (always_revalidate || memory.device_memory || !mode().hooks_suffice)) {
     return -EOPNOTSUPP;
   }
-  const Registry::Extra extra =
-      process.registry.check_extra_pages(watch, callers_range, always_revalidate);
+  const Registry::Extra extra = process.registry.check_extra_pages(
+      watch, callers_range, always_revalidate, purpose == Purpose::kCache);
   if (extra == Registry::Extra::kRefused) return -EAGAIN;
   // Registering skips holes, and unwatched pages can come and go. A single mapping has no holes.
-  if (extra == Registry::Extra::kUnseen && !MappingInfo::of(pages).first_mapping.contains(pages)) {
+  if (extra == Registry::Extra::kUnseen &&
+      !look_at(pages, pinned).first_mapping.range.contains(pages)) {
     return -EAGAIN;
   }
   return 0;
@@ -71,17 +84,26 @@ int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory
 
 }  // namespace
 
-Armed arm(Watch& watch, Range range, Range callers_range) {
+Armed arm(Watch& watch, Range range, Range callers_range, Purpose purpose) {
   rebind_new_objects();
   trace::Origin room;
   const trace::Origin* origin = trace::captured(room);
   const bool inserted =
       process.registry.insert(watch, range, origin != nullptr ? &origin->stack : nullptr);
-  const bool quiet = inserted && wait_for_earlier_changes(watch);
+  // Where nothing is registered, an earlier event can come only from a raw move to here. It would
+  // invalidate the watch, which a cache can bear, unless the watch has pages that are not the
+  // caller's.
+  const bool is_fresh = purpose == Purpose::kCache && callers_range.pages() == range.pages() &&
+                        whole_mappings::has_none_of(range.pages());
+  const bool quiet = inserted && wait_for_earlier_changes(watch, !is_fresh);
   const uint64_t version = whole_mappings::version();
-  Armed armed{.memory = MappingInfo::of(range.pages())};
+  const bool pins = purpose != Purpose::kWatch;
+  const auto known =
+      quiet && pins && !is_fresh ? whole_mappings::recall(range.pages()) : std::nullopt;
+  Armed armed{.memory =
+                  known ? *known : look_at(range.pages(), pins ? callers_range.pages() : Range{})};
   if (quiet || !armed.memory.all_mapped) {
-    armed.error = connect_sources(watch, callers_range.pages(), armed.memory, version);
+    armed.error = connect_sources(watch, callers_range, armed.memory, version, purpose);
   } else if (inserted) {
     armed.error = -EAGAIN;
   } else {
@@ -92,7 +114,7 @@ Armed arm(Watch& watch, Range range, Range callers_range) {
 
 void arm_guard(Watch& watch, Range range, Sharing& sharing) {
   for (int attempt = 0; attempt < 8; ++attempt) {
-    const Armed armed = arm(watch, range, range);
+    const Armed armed = arm(watch, range, range, Purpose::kRegistration);
     sharing = armed.memory.sharing();
     if ((armed.error == 0 || armed.error == -EOPNOTSUPP) && watch.publish()) return;
     disarm(watch);
@@ -105,9 +127,12 @@ void arm_guard_within(Watch& watch, Range range) {
   while (!watch.publish()) process.registry.forget_changes(watch);
 }
 
-void disarm(Watch& watch) {
+void disarm(Watch& watch, Again again) {
   if (trace::active()) wait_for_events();  // or the trace could miss an unmap
-  if (process.registry.erase(watch)) whole_mappings::remove_unwatched(watch.range().pages());
+  const Range pages = watch.range().pages();
+  if (process.registry.erase(watch) && !(again == Again::kSoon && upkeep::remove_later(pages))) {
+    whole_mappings::remove_unwatched(pages);
+  }
 }
 
 void want_confirmations() { process.wants_confirmations.store(true); }
@@ -123,9 +148,11 @@ bool may_use(Watch& watch, Range part, bool caller_owns_it) {
   wait_for_events();
   if (!watch.valid()) return false;
   if (mode().always_probes || Registry::needs_revalidation(watch, part)) {
-    Source* const source = Registry::source_of(watch);
-    if (source == nullptr || !sources::probe(*source)) return false;
-    wait_for_events();
+    if (mode().always_probes || !Registry::needs_no_probe(watch)) {
+      Source* const source = Registry::source_of(watch);
+      if (source == nullptr || !sources::probe(*source)) return false;
+      wait_for_events();
+    }
     if (caller_owns_it) process.registry.mark_revalidated(watch, part);
   }
   // Pairs with the fence in mark_revalidated().

@@ -23,10 +23,17 @@ struct Armed {
   MappingInfo memory;
 };
 
+enum class Purpose : uint8_t {
+  kWatch,
+  kRegistration,  // the caller's pages are pinned, or about to be
+  kCache,         // the same, and the owner calls may_use() only for bytes that its caller owns
+};
+
 // Starts to watch `range`, which may be wider than the part that the caller owns. After a success,
 // pages that are pinned there are the mapped ones for as long as may_use() returns true. disarm()
 // must follow, whatever the result.
-PINWATCH_EXPORT Armed arm(Watch& watch, Range range, Range callers_range);
+PINWATCH_EXPORT Armed arm(Watch& watch, Range range, Range callers_range,
+                          Purpose purpose = Purpose::kWatch);
 
 // Arms and publishes a watch that revokes a key when it is notified, and so must not be notified of
 // an unmap by the address's previous owner. Memory that cannot be watched in full is watched as far
@@ -35,8 +42,13 @@ void arm_guard(Watch& watch, Range range, Sharing& sharing);
 // Does the same with no system call, for a part of another watch that stays armed for longer.
 void arm_guard_within(Watch& watch, Range range);
 
+enum class Again : bool { kUnlikely, kSoon };  // whether that memory will be watched again
+
 // Once it has returned, the watch is not notified again. It does nothing to an unarmed watch.
-PINWATCH_EXPORT void disarm(Watch& watch);
+PINWATCH_EXPORT void disarm(Watch& watch, Again again = Again::kUnlikely);
+
+// Lets the notifier leave work to the worker thread, which the caller has started.
+PINWATCH_EXPORT void use_worker();
 
 // From now on, watches are also notified of what a hooked call really did, with Stage::kAfter.
 PINWATCH_EXPORT void want_confirmations();

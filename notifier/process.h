@@ -16,10 +16,11 @@ inline constexpr sys::Nanos kBriefWait = 10 * sys::kMillisecond;
 // The notifier's state. It needs no constructor, so hooks work before any has run, and the child of
 // a fork starts with it empty.
 struct Process {
-  // start() sets these three, and its store of the first pairs with the load in fork_generation().
+  // start() sets these four, and its store of the first pairs with the load in fork_generation().
   std::atomic<uint32_t> fork_generation{0};
   const Settings* settings = nullptr;
   bool (*rebind_new_objects)() = nullptr;
+  Range allocator_code;
   Lock<LockRank::kStartUp> starting;
 
   std::atomic<uint32_t> facts{0};                 // observe() pairs with mode()

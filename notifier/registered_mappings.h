@@ -4,6 +4,7 @@
 
 #include "base/range_set.h"
 #include "notifier/change.h"
+#include "notifier/known_mappings.h"
 
 namespace pinwatch::notifier {
 
@@ -11,7 +12,8 @@ namespace pinwatch::notifier {
 // of a mapping would split it, so the whole is registered.
 //
 // A raw call can make this record wrong for a while. So it only decides what hooks do to save time
-// or to keep mappings whole, and no watch is trusted because of it. The registry's lock guards it.
+// or to keep mappings whole, and no watch is trusted because of any part but known(). The
+// registry's lock guards it.
 class RegisteredMappings {
  public:
   // Takes no lock. False only if no registered page overlaps `pages` or lies beside them.
@@ -25,6 +27,13 @@ class RegisteredMappings {
   // kind.
   [[nodiscard]] const RangeSet& anonymous() const { return anonymous_; }
 
+  // Unlike the rest, this is exact once the source's events have been applied.
+  KnownMappings& known() { return known_; }
+  // Parts of all() that an allocator has discarded, and that are left unregistered for the moment.
+  RangeSet& suspended() { return suspended_; }
+  // Pages whose last watch has gone, and whose mappings the worker thread is to unregister.
+  RangeSet& unneeded() { return unneeded_; }
+
   void add(Range pages, bool anonymous) {
     all_.add(pages);
     if (anonymous) anonymous_.add(pages);
@@ -34,6 +43,8 @@ class RegisteredMappings {
   }
 
   void remove(Range pages) {
+    known_.forget(pages);
+    suspended_.remove(pages);
     all_.remove(pages);
     anonymous_.remove(pages);
     if (all_.overlaps(Range::everything())) return;
@@ -41,9 +52,19 @@ class RegisteredMappings {
     end_.store(0, std::memory_order_relaxed);
   }
 
+  // The kernel does not report all of these, or not of suspended pages.
+  void apply_hooked_call(const Change& change) {
+    known_.forget(change.range);
+    if (change.ends_mapping()) suspended_.remove(change.range);
+  }
+
   // A moved mapping stays registered. The kernel then reports its old place as unmapped.
   void apply_kernel_event(const Change& change) {
     if (change.cause == PINWATCH_UNMAPPED) remove(change.range);
+    if (change.cause == PINWATCH_REQUESTED) {  // events were lost
+      known_.forget(change.range);
+      suspended_.remove(change.range);
+    }
     if (change.cause != PINWATCH_MOVED) return;
     add(change.range.rebased(change.range.start, change.moved_to),
         anonymous_.overlaps(change.range));
@@ -52,6 +73,9 @@ class RegisteredMappings {
  private:
   RangeSet all_;
   RangeSet anonymous_;
+  RangeSet suspended_;
+  RangeSet unneeded_;
+  KnownMappings known_;
   std::atomic<uintptr_t> inverted_start_{0};  // relaxed; inverted so that zero is empty
   std::atomic<uintptr_t> end_{0};             // relaxed
 };

@@ -9,8 +9,6 @@ namespace {
 
 using Stage = Change::Stage;
 
-size_t bitmap_bytes(Range pages) { return Bits::bytes_for(pages.units().size()); }
-
 }  // namespace
 
 bool Registry::lock_for(sys::Nanos timeout) {
@@ -34,7 +32,7 @@ void Registry::unlock() {
 }
 
 void Registry::apply_backlog() {
-  backlog_.drain([this](const Change& change) { apply(change); });
+  backlog_.drain([this](const Change& change) { apply(change, true); });
 }
 
 bool Registry::post(const Change& change, sys::Nanos timeout) {
@@ -47,7 +45,8 @@ bool Registry::post(const Change& change, sys::Nanos timeout) {
   return false;
 }
 
-bool Registry::apply(const Change& change) {
+bool Registry::apply(const Change& change, bool is_late) {
+  if (change.reach == Change::Reach::kNone) return registered_.apply_hooked_call(change), false;
   bool shown = false;
   if (change.in_file) {
     in_files_.for_each([&](Watch& watch) {
@@ -62,9 +61,15 @@ bool Registry::apply(const Change& change) {
     });
     return shown;
   }
+  if (change.in_thread_arena) learn_heap_of(change.range);
   watches_.for_each(change.range, [&](Watch& watch) {
     if (reaches(change, watch)) shown |= apply(watch, change);
   });
+  const bool frees = change.cause == PINWATCH_FREED && change.reach == Change::Reach::kAll;
+  const bool events_are_lost =
+      change.cause == PINWATCH_REQUESTED && change.source == PINWATCH_FROM_KERNEL;
+  if (frees || events_are_lost || change.ends_mapping()) shown |= forget_allocated(change, is_late);
+  if (std::exchange(saw_raw_discard_, false)) apply(Change::hooks_are_not_enough());
   if (change.source == PINWATCH_FROM_KERNEL && whole_mappings::in_use()) {
     registered_.apply_kernel_event(change);
   }
@@ -79,8 +84,10 @@ bool Registry::apply(const Change& change) {
   return shown;
 }
 
-bool Registry::reaches(const Change& change, const Watch& watch) {
+bool Registry::reaches(const Change& change, const Watch& watch) const {
   switch (change.reach) {
+    case Change::Reach::kFreedPages:
+      return may_have_freed_pages(watch);
     case Change::Reach::kStillValid:
       return (watch.flags() & Watch::kInvalid) == 0 && !watch.had_holes_;
     case Change::Reach::kSeenByHooksOnly:
@@ -94,25 +101,37 @@ bool Registry::reaches(const Change& change, const Watch& watch) {
 }
 
 bool Registry::apply(Watch& watch, Change change) {
-  if (change.cause == PINWATCH_FREED && watch.after_free() != Watch::AfterFree::kInvalidate) {
-    if (watch.notes_ != nullptr && change.origin != nullptr) {
-      watch.notes_->last_free = *change.origin;
-    }
-    if (watch.source_ != nullptr && mark_for_revalidation(watch, change.range)) return false;
-    if (watch.after_free() == Watch::AfterFree::kKeep) return false;
+  if (change.cause == PINWATCH_FREED && change.reach == Change::Reach::kAll &&
+      survives_free(watch, change)) {
+    return false;
   }
   // A widened watch may have taken the new pages in before the hook could report them.
-  if (change.reach == Change::Reach::kStillValid && !watch.widened_ &&
-      was_usable_without_probe(watch, change.range)) {
-    observe(kRawUnmapSeen);
-  }
+  if (change.reach == Change::Reach::kStillValid && !watch.widened_) note_raw_call(watch, change);
   if (change.source == PINWATCH_FROM_KERNEL && change.cause != PINWATCH_REQUESTED) {
-    if (change.stage == Stage::kOnly && was_usable_without_probe(watch, change.range)) {
-      observe(kRawUnmapSeen);
-    } else if (watch.notes_ != nullptr && needs_revalidation(watch, change.range)) {
+    if (change.stage == Stage::kOnly) note_raw_call(watch, change);
+    if (watch.notes_ != nullptr && needs_revalidation(watch, change.range)) {
       change.origin = &watch.notes_->last_free;  // the kernel does not say who did it
     }
   }
+  const bool shown = invalidate(watch, change);
+  // No source watches what comes to be mapped there.
+  if (watch.frees_ == Frees::kNone && watch.after_free() == Watch::AfterFree::kInvalidate) {
+    watch.frees_ = Frees::kAll;
+    followed_.add(watch.pages(), arena_);
+  }
+  return shown;
+}
+
+// No hook has reported the change. Unless it was glibc's, the program makes raw calls. Only after
+// an unmap can another thread get the address too early, so a discard makes no hit probe.
+void Registry::note_raw_call(const Watch& watch, const Change& change) {
+  if (watch.in_lasting_heap_ || !was_usable_without_probe(watch, change.range)) return;
+  if (change.cause != PINWATCH_DISCARDED) return observe(kRawUnmapSeen);
+  saw_raw_discard_ |= mode().hooks_suffice;
+  observe(kRawDiscardSeen);
+}
+
+bool Registry::invalidate(Watch& watch, const Change& change) {
   PINWATCH_ASSERT(watch.inserted_);
   const uint64_t before = watch.state_.fetch_or(Watch::kInvalid);
   if ((before & Watch::kUnpublished) != 0) return false;
@@ -126,40 +145,11 @@ bool Registry::apply(Watch& watch, Change change) {
   return true;
 }
 
-// Whether a hit could have used these pages without a probe. If so, the program makes raw calls.
+// Whether a hit could have used these pages without a probe.
 bool Registry::was_usable_without_probe(const Watch& watch, Range part) {
   const uint64_t state = watch.flags();
   if (watch.source_ == nullptr || (state & ~Watch::kNeedsRevalidation) != 0) return false;
   return state == 0 || !Bits(watch.revalidate_.load()).all(watch.page_bits(part));
-}
-
-bool Registry::mark_for_revalidation(Watch& watch, Range part) {
-  if (watch.revalidate_.load(std::memory_order_relaxed) == nullptr) {
-    const size_t bytes = bitmap_bytes(watch.pages());
-    void* words = bytes > sizeof(Bits::Word) ? arena_.borrow(bytes) : &watch.small_revalidate_;
-    if (words == nullptr) return false;
-    watch.revalidate_.store(static_cast<Bits::Word*>(words));
-  }
-  Bits(watch.revalidate_.load(std::memory_order_relaxed)).assign(watch.page_bits(part), true);
-  watch.state_.fetch_or(Watch::kNeedsRevalidation);  // pairs with the load in needs_revalidation()
-  return true;
-}
-
-bool Registry::needs_revalidation(const Watch& watch, Range part) {
-  const uint64_t state = watch.flags();
-  if ((state & Watch::kAlwaysRevalidate) != 0) return true;
-  return (state & Watch::kNeedsRevalidation) != 0 &&
-         Bits(watch.revalidate_.load()).any(watch.page_bits(part));
-}
-
-void Registry::mark_revalidated(Watch& watch, Range callers_range) {
-  if ((watch.state_.load() & Watch::kNeedsRevalidation) == 0) return;
-  const std::lock_guard guard(*this);
-  const Bits bits(watch.revalidate_.load(std::memory_order_relaxed));
-  // Pairs with the fence in may_use(): whoever finds a bit cleared sees what our probe let in.
-  std::atomic_thread_fence(std::memory_order_release);
-  bits.assign(watch.page_bits(callers_range), false);
-  if (!bits.any(watch.page_bits(watch.range()))) watch.state_.fetch_and(~Watch::kNeedsRevalidation);
 }
 
 bool Registry::insert(Watch& watch, Range range, const trace::Stack* registered_at) {
@@ -168,14 +158,15 @@ bool Registry::insert(Watch& watch, Range range, const trace::Stack* registered_
   watch.state_.store(Watch::kUnpublished);
   watch.key = range;
   watch.inserted_ = true;
-  watch.connected_ = watch.file_backed_ = watch.had_holes_ = false;
+  watch.connected_ = watch.file_backed_ = watch.had_holes_ = watch.in_lasting_heap_ = false;
+  watch.frees_ = Frees::kAll;
   watch.sharing_ = {};
   watches_.insert(watch);
   if (registered_at != nullptr) {
     watch.notes_ = static_cast<Watch::Notes*>(arena_.borrow(sizeof(Watch::Notes)));
     if (watch.notes_ != nullptr) watch.notes_->registered_at = *registered_at;
   }
-  return watched_.add(watch.pages(), arena_);
+  return watched_.add(watch.pages(), arena_) && followed_.add(watch.pages(), arena_);
 }
 
 bool Registry::forget_changes(Watch& watch) {
@@ -201,22 +192,27 @@ void Registry::note_holes(Watch& watch) {
   watch.had_holes_ = true;
 }
 
-void Registry::note_source(Watch& watch, Source& source, Range mappings, bool anonymous) {
+bool Registry::note_source(Watch& watch, Source& source, Range mappings, bool anonymous) {
   const std::lock_guard guard(*this);
   watch.source_ = &source;
-  if (!mappings.empty()) registered_.add(mappings, anonymous);
+  if (mappings.empty()) return false;
+  const bool had_them = registered_.all().contains(mappings);
+  registered_.add(mappings, anonymous);
+  return had_them;
 }
 
 // Pages outside the caller's range may be free memory of the allocator. Those that a valid watch
 // covers are safe. The others are safe only if no discard can be under way. glibc may also unmap
-// any of them with no further call of free, so they need revalidation.
+// any of them with no further call of free, so outside its lasting heaps they need revalidation.
 Registry::Extra Registry::check_extra_pages(Watch& watch, Range callers_range,
-                                            bool always_revalidate) {
+                                            bool always_revalidate, bool outlives_free) {
   const std::lock_guard guard(*this);
+  const Range callers_bytes = std::exchange(callers_range, callers_range.pages());
   discarding_.remove(callers_range);
   if (always_revalidate) watch.state_.fetch_or(Watch::kAlwaysRevalidate);
   watch.connected_ = true;
   watch.widened_ = !callers_range.contains(watch.pages());
+  choose_frees(watch, callers_bytes, outlives_free);
   if (!watch.widened_) return Extra::kNone;
   bool unseen = false;
   bool refused = false;
@@ -224,7 +220,7 @@ Registry::Extra Registry::check_extra_pages(Watch& watch, Range callers_range,
     return other.connected_ && other.valid() ? other.pages() : Range{};
   };
   const auto covered_and_current = [&](const Watch& other) {
-    return other.flags() == 0 ? covered_by(other) : Range{};
+    return other.flags() == 0 && other.frees_ == Frees::kAll ? covered_by(other) : Range{};
   };
   for (const Range extra :
        {watch.pages().before(callers_range), watch.pages().after(callers_range)}) {
@@ -232,7 +228,7 @@ Registry::Extra Registry::check_extra_pages(Watch& watch, Range callers_range,
       unseen = true;
       refused |= discards_unknown_ || discarding_.overlaps(gap);
     });
-    if (!mode().follows_free) continue;
+    if (!mode().follows_free || watch.frees_ != Frees::kAll) continue;
     watches_.for_each_gap(extra, covered_and_current, [&](Range gap) {
       refused |= watch.source_ == nullptr || !mark_for_revalidation(watch, gap);
     });
@@ -256,13 +252,14 @@ bool Registry::erase(Watch& watch) {
         watched_.remove(gap);
         if (source != nullptr && !has_whole_mappings) source->remove(gap);
       });
+  if (watch.frees_ == Frees::kAll) stop_following(pages);
   if (std::exchange(watch.in_file_list_, false)) {
     in_files_.remove(watch);
     file_watches_.fetch_sub(1);
   }
   Bits::Word* words = watch.revalidate_.exchange(nullptr, std::memory_order_relaxed);
   const bool is_borrowed = words != nullptr && words != &watch.small_revalidate_;
-  if (is_borrowed) arena_.give_back(words, bitmap_bytes(pages));
+  if (is_borrowed) arena_.give_back(words, watch.bitmap_bytes());
   watch.small_revalidate_.store(0, std::memory_order_relaxed);
   if (watch.notes_ != nullptr) {
     arena_.give_back(std::exchange(watch.notes_, nullptr), sizeof(Watch::Notes));

@@ -7,6 +7,7 @@
 #include "base/page_set.h"
 #include "base/per_thread.h"
 #include "notifier/backlog.h"
+#include "notifier/glibc_heaps.h"
 #include "notifier/mapping_info.h"
 #include "notifier/registered_mappings.h"
 
@@ -33,8 +34,10 @@ class Registry {
   // Returns whether the caller is a signal handler whose own thread may hold the lock.
   bool interrupted_its_holder() { return near_lock_.find() != nullptr; }
 
-  // These two take no lock. Every page of an inserted watch is in the set.
+  // These three take no lock. Every page of an inserted watch is in the set.
   [[nodiscard]] constexpr const PageSet& watched_pages() const { return watched_; }
+  // The pages on which glibc's free must be reported.
+  [[nodiscard]] constexpr const PageSet& followed_pages() const { return followed_; }
   [[nodiscard]] bool watches_files() const { return file_watches_.load() != 0; }
 
   // Applies a change, or leaves it in the backlog. True if the trace showed an invalidation.
@@ -55,10 +58,11 @@ class Registry {
   bool forget_changes(Watch& watch);
   void insert_in_file_list(Watch& watch, const MappingInfo& memory);
   void note_holes(Watch& watch);
-  // `mappings` is empty unless the source was given whole ones.
-  void note_source(Watch& watch, Source& source, Range mappings, bool anonymous);
+  // `mappings` is empty unless the source was given whole ones. Returns whether it had them before.
+  bool note_source(Watch& watch, Source& source, Range mappings, bool anonymous);
   enum class Extra : uint8_t { kNone, kUnseen, kRefused };
-  Extra check_extra_pages(Watch& watch, Range callers_range, bool always_revalidate);
+  Extra check_extra_pages(Watch& watch, Range callers_range, bool always_revalidate,
+                          bool outlives_free);
 
   // Returns whether whole mappings were registered for the watch.
   bool erase(Watch& watch);
@@ -72,16 +76,37 @@ class Registry {
   static bool needs_revalidation(const Watch& watch, Range part);
   static Source* source_of(const Watch& watch) { return watch.source_; }
 
+  // Whether its marks only ask the next user of the pages to call mark_revalidated().
+  static bool needs_no_probe(const Watch& watch) { return watch.frees_ == Watch::Frees::kAtTheTop; }
+
   void mark_revalidated(Watch& watch, Range callers_range);
 
+  void find_heaps();
+  // Around malloc_trim, which discards the free pages all over each heap.
+  void begin_trim() { ++trims_; }
+  void end_trim() { --trims_; }
+
  private:
+  using Frees = Watch::Frees;
+
   bool lock_for(sys::Nanos timeout);
   void apply_backlog();
-  bool apply(const Change& change);
+  bool apply(const Change& change, bool is_late = false);
   bool apply(Watch& watch, Change change);
-  bool mark_for_revalidation(Watch& watch, Range part);
+  bool invalidate(Watch& watch, const Change& change);
+  void note_raw_call(const Watch& watch, const Change& change);
   static bool was_usable_without_probe(const Watch& watch, Range part);
-  static bool reaches(const Change& change, const Watch& watch);
+  [[nodiscard]] bool reaches(const Change& change, const Watch& watch) const;
+
+  // frees.cpp
+  void choose_frees(Watch& watch, Range callers_range, bool outlives_free);
+  void learn_heap_of(Range block);
+  void stop_following(Range pages);
+  bool note_allocated(Range bytes);
+  bool forget_allocated(const Change& change, bool is_late);
+  bool survives_free(Watch& watch, const Change& change);
+  [[nodiscard]] bool may_have_freed_pages(const Watch& watch) const;
+  bool mark_for_revalidation(Watch& watch, Range part);
 
   Lock<LockRank::kRegistry> lock_;
   PerThread<bool> near_lock_;  // from before a thread tries for the lock until it has let go
@@ -92,6 +117,13 @@ class Registry {
   std::atomic<size_t> file_watches_{0};  // insert_in_file_list() pairs with watches_files()
   RegisteredMappings registered_;
   PageSet watched_;
+  PageSet followed_;
+  GlibcHeaps heaps_;
+  // Bytes in lasting heaps that a caller has asked for and not freed since. Only watches that have
+  // no source need them.
+  RangeSet allocated_;
+  std::atomic<uint32_t> trims_{0};  // begin_trim() pairs with its readers, through the lock
+  bool saw_raw_discard_ = false;
   // The kernel reports a discard before it drops the pages, and never says when it has. Until a
   // caller asks for such a page again, pinning it could pin the old one.
   PageSet discarding_;

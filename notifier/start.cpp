@@ -7,7 +7,7 @@
 #include <cstdlib>
 #include <mutex>
 
-#include "base/mappings.h"
+#include "base/mapping_probes.h"
 #include "base/scoped.h"
 #include "notifier/hook_status.h"
 #include "notifier/running_sources.h"
@@ -120,6 +120,9 @@ int start() {
   if (checks_leaks && starts == 0) std::atexit(stop_at_exit);
   drop_descriptors();  // a child of _Fork or clone has run no atfork handler
   MappingReader::keep_descriptor();
+  if (MappingReader::must_read_text()) mapping_probes::self_test();
+  process.allocator_code = hooks.allocator_code;
+  process.registry.find_heaps();
   exit_with_the_last_program_thread();
   trace::start();
   process.settings = &(settings_at_start = settings);
@@ -132,6 +135,7 @@ int start() {
   const auto fact = [](Fact name, bool holds) { return holds ? uint32_t{name} : 0; };
   observe(kStarted | fact(kCallsReachHooks, hooks.symbols) |
           fact(kAllocatorIsKnown, hooks.allocator) | fact(kGlibcAllocator, hooks.glibc_free) |
+          fact(kHeapTopsAreKnown, hooks.trims && GlibcHeaps::trims_only_the_top()) |
           fact(kStrict, settings.strict));
   process.fork_generation.store(++starts);
   return 0;

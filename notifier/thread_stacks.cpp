@@ -9,9 +9,15 @@ namespace {
 
 using Records = ThreadRecords<ThreadStack>;
 
+struct Stacks {
+  HandoffStack<ThreadStack::Update> updates;
+  Lock<LockRank::kLeaf> lock;
+  IntervalTree<ThreadStack> tree;
+};
+PINWATCH_FORK_WIPED(Stacks, stacks);
+
 void adopt(Records::Record& record, Range stack) {
-  record.start.store(stack.start, std::memory_order_relaxed);
-  record.end.store(stack.end, std::memory_order_relaxed);
+  record.set_range(stack);
   Records::bind_to_this_thread(record);
 }
 
@@ -78,7 +84,12 @@ int start_through(Routine* ours, Routine* ThreadStack::*kept, Routine* routine, 
 
 }  // namespace
 
-void ThreadStack::thread_ends() { end.store(0, std::memory_order_relaxed); }
+void ThreadStack::set_range(Range stack) {
+  start.store(stack.start, std::memory_order_relaxed);
+  end.store(stack.end, std::memory_order_relaxed);
+  // The record of the thread that called fork is all zero in the child.
+  if (update.stack != nullptr && !update.queued.exchange(true)) stacks.updates.push(update);
+}
 
 int create_thread(CreateThread* create, pthread_t* thread, const pthread_attr_t* attributes,
                   void* (*routine)(void*), void* argument) {
@@ -96,14 +107,16 @@ int create_c11_thread(decltype(thrd_create)* create, thrd_t* thread, thrd_start_
 
 bool overlaps_thread_stack(Range range) {
   note_own_stack();
-  for (const auto* record = process.stacks.first(); record != nullptr;
-       record = record->next_in_stack) {
-    if (range.overlaps({record->start.load(std::memory_order_relaxed),
-                        record->end.load(std::memory_order_relaxed)})) {
-      return true;
-    }
-  }
-  return false;
+  const std::lock_guard guard(stacks.lock);
+  stacks.updates.drain([](ThreadStack::Update& update) {
+    ThreadStack& stack = *update.stack;
+    update.queued.exchange(false);
+    if (!stack.key.empty()) stacks.tree.remove(stack);
+    stack.key = {stack.start.load(std::memory_order_relaxed),
+                 stack.end.load(std::memory_order_relaxed)};
+    if (!stack.key.empty()) stacks.tree.insert(stack);
+  });
+  return stacks.tree.first(range) != nullptr;
 }
 
 }  // namespace pinwatch::notifier

@@ -8,11 +8,18 @@
 #include <atomic>
 
 #include "base/export.h"
-#include "base/range.h"
+#include "base/interval_tree.h"
 
 namespace pinwatch::notifier {
 
-struct ThreadStack {
+// Its node in the tree of stacks is brought up to date by the next miss.
+struct ThreadStack : IntervalNode<ThreadStack> {
+  struct Update {
+    ThreadStack* stack = nullptr;
+    std::atomic<bool> queued{false};  // set_range() pairs with overlaps_thread_stack()
+    Update* next_in_stack = nullptr;
+  } update{this};
+
   // Relaxed: memory of this stack reaches another thread only through the program's own ordering.
   std::atomic<uintptr_t> start{0};
   std::atomic<uintptr_t> end{0};
@@ -23,7 +30,8 @@ struct ThreadStack {
   void* argument = nullptr;
   size_t size = 0;
 
-  void thread_ends();
+  void set_range(Range stack);
+  void thread_ends() { set_range({}); }
 };
 
 using CreateThread = int(pthread_t*, const pthread_attr_t*, void* (*)(void*), void*);

@@ -45,6 +45,16 @@ class Watch : public IntervalNode<Watch>, Immovable {
   [[nodiscard]] bool usable_with(uint32_t label) const { return hot::equals(state_, label); }
   [[nodiscard]] bool valid() const { return (state_.load() & (kUnpublished | kInvalid)) == 0; }
 
+  // Like usable_with(), for a watch in which some pages need revalidation, but none of `part`.
+  [[nodiscard]] bool usable_in(Range part, uint32_t label) const {
+    if (state_.load() != (label | kNeedsRevalidation) ||
+        Bits(revalidate_.load()).any(page_bits(part))) {
+      return false;
+    }
+    std::atomic_thread_fence(std::memory_order_acquire);  // pairs with mark_revalidated()
+    return valid();
+  }
+
   [[nodiscard]] Sharing sharing() const { return sharing_; }
 
   // In place of arm(), for an owner that needs the state and no notification.
@@ -89,6 +99,14 @@ class Watch : public IntervalNode<Watch>, Immovable {
     trace::Origin last_free;
   };
 
+  // Which calls of glibc's free it must be told of. glibc_heaps.h has the reasons.
+  enum class Frees : uint8_t {
+    kAll,       // each that overlaps it
+    kNone,      // it lies in a lasting heap, and the kernel source watches it
+    kAtTheTop,  // it lies in such a heap, below a buffer that is known to be allocated
+  };
+
+  [[nodiscard]] size_t bitmap_bytes() const { return Bits::bytes_for(pages().units().size()); }
   [[nodiscard]] uint64_t flags() const { return state_.load() & ~uint64_t{UINT32_MAX}; }
   [[nodiscard]] Range pages() const { return range().pages(); }
 
@@ -102,12 +120,14 @@ class Watch : public IntervalNode<Watch>, Immovable {
   bool inserted_ = false;
   bool in_file_list_ = false;
   bool connected_ = false;  // arm() has connected it to the sources
+  Frees frees_ = Frees::kAll;
   // A bit for each page. Its store in mark_for_revalidation() pairs with needs_revalidation().
   std::atomic<Bits::Word*> revalidate_{nullptr};
   Bits::Word small_revalidate_{0};
   bool file_backed_ = false;  // it can change with no kernel event
   bool had_holes_ = false;    // when it was armed
   bool widened_ = false;      // it has pages that its owner did not ask for
+  bool in_lasting_heap_ = false;
   Sharing sharing_;
   Source* source_ = nullptr;  // null if only the hooks watch it
   uint64_t file_offset_ = 0;

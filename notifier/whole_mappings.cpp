@@ -1,13 +1,10 @@
 #include "notifier/whole_mappings.h"
 
-#include <pthread.h>
-#include <sys/mman.h>
-
 #include <tuple>
 
-#include "base/lock.h"
 #include "notifier/hooked_call.h"
 #include "notifier/running_sources.h"
+#include "notifier/upkeep.h"
 
 namespace pinwatch::notifier {
 namespace whole_mappings {
@@ -16,26 +13,7 @@ namespace {
 // Unregistering walks every page, so larger mappings stay registered until they are unmapped.
 constexpr size_t kLargestUnregistered = size_t{32} << 20;
 
-// glibc gives each heap of a thread's arena this much address space, aligned to its size.
-constexpr size_t kArenaHeap = size_t{64} << 20;
 constexpr size_t kToleratedHeapPieces = 16;
-
-// No child may inherit a mapping that a discard has split for the moment.
-PINWATCH_FORK_WIPED(ForkDelay, paused_discards);
-
-[[gnu::constructor]] void load() {
-  pthread_atfork([] { paused_discards.before_fork(100 * sys::kMillisecond); },
-                 [] { paused_discards.after_fork_in_parent(); }, nullptr);
-}
-
-// Unregistering walks every resident page. For many, waiting for the reader thread is cheaper.
-bool cheaper_to_pause(Range pages) {
-  constexpr size_t kFew = size_t{4} << 20;
-  if (pages.size() <= kFew) return true;
-  unsigned char resident = 1;
-  sys::call(SYS_mincore, round_down(pages.start + pages.size() / 2, page_size()), 1, &resident);
-  return (resident & 1) == 0;
-}
 
 Source* source() {
   Source* const host = sources::running(Source::kHost);
@@ -51,8 +29,7 @@ auto lock_record(sys::Nanos timeout = Registry::kHookTimeout) {
   return process.registry.try_lock_mappings(timeout);
 }
 
-// This is far cheaper than MappingInfo::of() before Linux 6.11.
-bool is_mapped(uintptr_t page) { return sys::call(SYS_msync, page, page_size(), MS_ASYNC) == 0; }
+Range page_at(uintptr_t address) { return Range::clamped(address, page_size()); }
 
 // Under the lock, so that the neighbour is not unregistered in between.
 void join(Range anonymous_pages) {
@@ -80,7 +57,7 @@ void register_other_neighbour(Range pages) {
     if (record->anonymous().contains(below) && !record->all().contains(above)) other = above;
     if (record->anonymous().contains(above) && !record->all().contains(below)) other = below;
   }
-  if (other.empty() || !is_mapped(other.start)) return;  // as a rule nothing is mapped there
+  if (other.empty() || !is_mapped(other)) return;  // as a rule nothing is mapped there
   const MappingInfo memory = MappingInfo::of(other);
   if (!memory.is_anonymous()) return;
   const auto record = lock_record();
@@ -109,7 +86,7 @@ Range without_growing_end(const MappingInfo& memory, Range pages) {
     below = record->anonymous().run_at(all.start - 1);
   }
   if (below.empty()) return all;
-  const bool in_arena = below.start == round_down(all.start, kArenaHeap) &&
+  const bool in_arena = below.start == round_down(all.start, GlibcHeaps::kArenaHeap) &&
                         MappingInfo::of(Range::clamped(all.end, page_size())).device_memory;
   const auto end_of_break = round_up(static_cast<uintptr_t>(sys::call(SYS_brk, 0)), page_size());
   if (!in_arena && all.end != end_of_break) return all;
@@ -119,10 +96,30 @@ Range without_growing_end(const MappingInfo& memory, Range pages) {
 // A raw mremap may have grown a mapping between our look at it and its unregistration. The new part
 // is then still registered, and split off until it is unregistered too.
 void unregister_growth(uintptr_t old_end) {
-  if (!is_mapped(old_end)) return;
-  const MappingInfo growth = MappingInfo::of(Range::clamped(old_end, page_size()));
-  if (growth.all_mapped && !growth.unknown && growth.mappings.start == old_end) {
-    process.registry.unregister({}, growth.mappings);
+  if (!is_mapped(page_at(old_end))) return;
+  const Range growth = mappings_of(page_at(old_end));
+  if (growth.start == old_end) process.registry.unregister({}, growth);
+}
+
+// The caller's pages are registered by now. So if a look finds them in one mapping, all of that is
+// registered, and whatever ends it will be reported.
+void remember_mapping(Range pages, Range callers_pages) {
+  const uint64_t calls = version();
+  auto record = lock_record(sys::kNever);
+  if (!record) return;
+  const uint64_t forgotten = record->known().version();
+  record.reset();
+  const MappingInfo memory = MappingInfo::of_pinned(pages, callers_pages);
+  const Mapping& mapping = memory.first_mapping;
+  // The kernel does not report the end of a System V segment.
+  if (!memory.all_mapped || memory.device_memory || mapping.backing == Backing::kSystemV ||
+      !mapping.range.contains(pages)) {
+    return;
+  }
+  const auto again = lock_record(sys::kNever);
+  if (again && !process.in_flight.overlaps(mapping.range) && version() == calls &&
+      again->known().version() == forgotten) {
+    again->known().add(mapping);
   }
 }
 
@@ -147,15 +144,41 @@ bool remove_if_ours(Range pages) {
 
 uint64_t version() { return process.ended_calls.load(); }
 
-bool add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_of_info) {
-  const Range mappings = without_growing_end(memory, watch.range().pages());
+bool has_none_of(Range pages) {
+  if (!in_use()) return false;
+  if (!process.registry.registered_mappings().may_touch(pages)) return true;
+  const auto record = lock_record(sys::kNever);
+  return record && !record->all().overlaps(pages);
+}
+
+std::optional<MappingInfo> recall(Range pages) {
+  if (!in_use() || !process.registry.registered_mappings().may_touch(pages)) return std::nullopt;
+  const auto record = lock_record(sys::kNever);
+  const std::optional<Mapping> mapping = record ? record->known().find(pages) : std::nullopt;
+  if (!mapping) return std::nullopt;
+  MappingInfo memory = MappingInfo::within(*mapping, pages);
+  memory.remembered = true;
+  memory.mappings = pages;
+  return memory;
+}
+
+bool add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_of_info,
+         Range pinned) {
+  const Range pages = watch.range().pages();
+  if (memory.remembered) return process.registry.note_source(watch, own, {}, false), true;
+  const Range mappings = without_growing_end(memory, pages);
+  upkeep::forget_suspension(mappings);
   if (add_to_source(mappings) != 0) return false;
-  process.registry.note_source(watch, own, mappings, memory.is_anonymous());
+  const bool had_them = process.registry.note_source(watch, own, mappings, memory.is_anonymous());
   // Another thread may have put a new mapping across an end of these since we looked.
-  if (mappings == memory.mappings && mappings != watch.range().pages() && memory.is_anonymous() &&
+  if (mappings == memory.mappings && mappings != pages && memory.is_anonymous() &&
       (version() != version_of_info || process.in_flight.overlaps(mappings))) {
-    join_if_anonymous({mappings.start - page_size(), mappings.start});
-    join_if_anonymous(Range::clamped(mappings.end, page_size()));
+    join_if_anonymous(page_at(mappings.start - page_size()));
+    join_if_anonymous(page_at(mappings.end));
+  }
+  // It costs a second look, which pays only for a mapping that has more than one miss.
+  if (had_them && !pinned.empty() && memory.first_mapping.range.contains(pages)) {
+    remember_mapping(pages, pinned);
   }
   return true;
 }
@@ -167,62 +190,14 @@ void remove_unwatched(Range pages) {
     if (run.empty() || run.size() > kLargestUnregistered || std::exchange(previous, run) == run) {
       continue;
     }
-    const bool can_grow = !is_mapped(run.end);
-    const MappingInfo memory = MappingInfo::of(run);
+    const bool can_grow = !is_mapped(page_at(run.end));
+    const Range mappings = mappings_of(run);
     // The late event of a raw move to here would record the pages as registered again.
-    if (!memory.all_mapped || memory.unknown || !probe_source()) continue;
+    if (mappings.empty() || !probe_source()) continue;
     sources::wait_for_delivery();
-    if (process.registry.unregister(run, memory.mappings) &&
-        (can_grow || memory.mappings.end != run.end)) {
-      unregister_growth(memory.mappings.end);
+    if (process.registry.unregister(run, mappings) && (can_grow || mappings.end != run.end)) {
+      unregister_growth(mappings.end);
     }
-  }
-}
-
-void Pause::for_unmap(Range pages) {
-  for (Range rest = pages; !rest.empty();) {
-    auto record = lock_record(Registry::kNoWait);
-    const Range part = record ? record->all().first_part(rest) : Range{};
-    if (part.empty() || !cheaper_to_pause(part)) return;
-    anonymous_ = record->anonymous().contains(part);
-    record->remove(part);
-    record.reset();
-    remove_from_source(part);
-    pages_ = pages_.hull(part);
-    rest = rest.after(part);
-  }
-}
-
-void Pause::for_discard(Range pages) {
-  if (const auto record = lock_record(Registry::kNoWait);
-      !record || !record->anonymous().contains(pages)) {
-    return;
-  }
-  if (!cheaper_to_pause(pages)) return;
-  if (!paused_discards.enter()) return paused_discards.leave();
-  remove_from_source(pages);
-  pages_ = pages;
-  discards_ = true;
-}
-
-void Pause::for_remap(Range pages, bool to_fixed_address) {
-  if (const auto record = lock_record()) {
-    const RangeSet& all = record->all();
-    if (!all.overlaps(pages) || (!to_fixed_address && all.contains(pages))) return;
-    anonymous_ = record->anonymous().overlaps(pages);
-    record->remove(pages);
-  }
-  if (remove_if_ours(pages)) pages_ = pages;
-}
-
-void Pause::resume() {
-  if (!is_on()) return;
-  const Range pages = std::exchange(pages_, {});
-  const bool registered = add_to_source(pages) == 0;
-  if (discards_) {
-    paused_discards.leave();
-  } else if (registered) {
-    if (const auto record = lock_record()) record->add(pages, anonymous_);
   }
 }
 
@@ -234,12 +209,18 @@ void prepare_new_mapping(Range pages) {
 }
 
 void join_new_mapping(Range pages) {
-  prepare_new_mapping(pages);
-  whole_mappings::join(pages);
+  sources::wait_for_delivery();
+  if (const auto record = whole_mappings::lock_record();
+      !record || !record->anonymous().touches(pages)) {
+    return;
+  }
+  // They may have merged with a neighbour that is not registered.
+  whole_mappings::join(pages.hull(mappings_of(pages)));
 }
 
 // The program may have split a mapping itself, as with mlock, before a piece was registered.
 void join_changed_pages(Range pages) {
+  note_mapping_change(pages, PINWATCH_REQUESTED);
   if (const auto record = whole_mappings::lock_record();
       !record || !record->all().touches(pages) || record->all().contains(pages.with_edges())) {
     return;

@@ -22,33 +22,19 @@ void remove_from_source(Range pages);
 // For pages that may have the program's own userfaultfd, which older kernels would let us remove.
 bool remove_if_ours(Range pages);
 
-// Registers the mappings of an inserted watch. False if the kernel refuses.
-bool add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_of_info);
+// Whether the source is in use, and has none of these pages as far as the record knows.
+bool has_none_of(Range pages);
+
+// What an earlier miss has found out about these pages, which are then registered still. The
+// source's events must have been applied.
+std::optional<MappingInfo> recall(Range pages);
+
+// Registers the mappings of an inserted watch. False if the kernel refuses. `pinned` is the part
+// that its owner pins, if it does.
+bool add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_of_info,
+         Range pinned);
 
 // Unregisters the mappings at and beside these pages that no watch needs any more.
 void remove_unwatched(Range pages);
-
-// The rest is for hooks.
-
-// A call in a registered mapping waits for the reader thread, which takes longer than the call.
-// This unregisters the call's pages for its duration. They must stay an in-flight unmap until
-// resume().
-class Pause {
- public:
-  void for_unmap(Range pages);
-  void for_discard(Range pages);
-  // mremap needs its pages to be registered all or not at all, and moves several mappings at once
-  // only if none is.
-  void for_remap(Range pages, bool to_fixed_address);
-
-  [[nodiscard]] bool is_on() const { return !pages_.empty(); }
-  void note_that_pages_are_gone() { pages_ = {}; }
-  void resume();
-
- private:
-  Range pages_;
-  bool anonymous_ = false;
-  bool discards_ = false;
-};
 
 }  // namespace pinwatch::notifier::whole_mappings

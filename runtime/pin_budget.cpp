@@ -33,6 +33,7 @@ bool is_exempt() {
 }  // namespace
 
 PINWATCH_FORK_WIPED(std::atomic<size_t>, used);
+PINWATCH_FORK_WIPED(std::atomic<size_t>, retired);
 constinit std::atomic<uint64_t> deregistrations{0};  // publishes nothing
 
 size_t default_bytes() {
@@ -49,7 +50,7 @@ size_t enforced_memlock() {
 }
 
 bool enforce(size_t budget) {
-  bool retired = false;
+  bool any = false;
   for (size_t pinned = used.load(); pinned > budget;) {
     const worker::Task* largest = nullptr;
     size_t most = 0;
@@ -62,10 +63,10 @@ bool enforce(size_t budget) {
       if (&task == largest) task.retire_idle_bytes(pinned - budget);
     });
     if (const size_t before = std::exchange(pinned, used.load()); pinned >= before) break;
-    retired = true;
+    any = true;
   }
-  if (retired) worker::wake();
-  return retired;
+  if (any) worker::wake_now();
+  return any;
 }
 
 Eviction::Eviction(size_t bytes, Reserves reserves)
@@ -78,7 +79,13 @@ bool Eviction::make_room() {
   const NoCancellation no_cancellation;
   const SavedErrno saved;
   if (++rounds_ > 64 || needed_ > enforced_memlock()) return false;
-  worker::for_each_task([&](worker::Task& task) { task.evict_idle(next_); });
+  // The caller waits for a slow backend only if no other has anything to unpin.
+  for (const bool even_slow : {false, true}) {
+    if (even_slow && deregistrations.load() != seen_) break;
+    worker::for_each_task([&](worker::Task& task) {
+      if (even_slow || !worker::is_slow(task)) task.evict_idle(next_);
+    });
+  }
   if (deregistrations.load() == seen_ && reserves_ == Reserves::kGiveUp) {
     worker::for_each_task([](worker::Task& task) { task.evict_reserves(); });
   }

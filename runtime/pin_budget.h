@@ -18,6 +18,8 @@ PINWATCH_EXPORT size_t enforced_memlock();
 
 // The bytes that the caches which share the budget have pinned, or are about to pin.
 extern ForkWiped<std::atomic<size_t>> used;  // publishes nothing
+// Their bytes that no longer count against the budget, and are not deregistered yet.
+extern ForkWiped<std::atomic<size_t>> retired;  // publishes nothing
 
 // Retires idle regions until the caches are within the budget, starting with the cache that has the
 // most idle bytes. Returns whether it retired any.

@@ -4,64 +4,19 @@
 #include <pthread.h>
 
 #include <array>
-#include <charconv>
 #include <csignal>
 #include <cstdlib>
 #include <string_view>
 
 #include "base/descriptor.h"
+#include "base/proc_stat.h"
 #include "base/sys.h"
 #include "base/threads.h"
 
 namespace pinwatch {
 namespace {
 
-// A stat file of /proc, with the field numbers of proc(5).
-class Stat {
- public:
-  Stat(int folder, const char* thread) {
-    const Descriptor own(sys::status(SYS_openat, folder, thread, O_PATH | O_CLOEXEC));
-    const Descriptor file(sys::status(SYS_openat, own.get(), "stat", O_RDONLY | O_CLOEXEC));
-    sys::call(SYS_read, file.get(), buffer_.data(), buffer_.size() - 1);
-  }
-
-  [[nodiscard]] bool valid() const { return text().find(')') != std::string_view::npos; }
-  [[nodiscard]] int id() const { return to_number<int>(text()); }
-  [[nodiscard]] std::string_view name() const {
-    return {buffer_.data() + text().find('(') + 1, buffer_.data() + text().rfind(')')};
-  }
-  [[nodiscard]] bool has_ended() const { return field(3).starts_with('Z'); }
-  [[nodiscard]] bool is_the_kernels() const {
-    constexpr unsigned kIoWorker = 0x10;
-    constexpr unsigned kUserWorker = 0x4000;
-    const auto flags = to_number<unsigned>(field(9));
-    // Before Linux 6.4 the second bit had another meaning, so the name of a vhost worker decides.
-    return (flags & kIoWorker) != 0 || ((flags & kUserWorker) != 0 && name().starts_with("vhost-"));
-  }
-  [[nodiscard]] int threads() const { return to_number<int>(field(20)); }
-
- private:
-  template <class Number>
-  static Number to_number(std::string_view digits) {
-    Number number = 0;
-    std::from_chars(digits.begin(), digits.end(), number);
-    return number;
-  }
-
-  [[nodiscard]] std::string_view text() const { return buffer_.data(); }
-
-  // The name is the second field, and ends with the last bracket.
-  [[nodiscard]] std::string_view field(int number) const {
-    std::string_view rest = text();
-    rest.remove_prefix(rest.rfind(')') + 1);
-    for (int skipped = 3; skipped <= number; ++skipped) rest.remove_prefix(rest.find(' ') + 1);
-    return rest;
-  }
-
-  std::array<char, 512> buffer_{};
-};
-
-void count(const Stat& thread, ThreadCounts& counts) {
+void count(const ProcStat& thread, ThreadCounts& counts) {
   if (thread.has_ended()) {
     ++counts.ended;
   } else if (thread.is_the_kernels()) {
@@ -116,13 +71,14 @@ std::optional<ThreadCounts> ThreadCounts::take() {
       const auto* entry = reinterpret_cast<const dirent64*>(next);
       next += entry->d_reclen;
       if (entry->d_name[0] == '.') continue;
-      const Stat thread(folder.get(), entry->d_name);
+      const ProcStat thread(folder.get(), entry->d_name);
       if (!thread.valid()) return std::nullopt;
       count(thread, counts);
     }
   }
   const int listed = counts.program + counts.pinwatch + counts.kernel + counts.ended;
-  return listed == Stat(AT_FDCWD, "/proc/self").threads() ? std::optional(counts) : std::nullopt;
+  return listed == ProcStat(AT_FDCWD, "/proc/self").threads() ? std::optional(counts)
+                                                              : std::nullopt;
 }
 
 void note_main_thread() {

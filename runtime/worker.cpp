@@ -12,7 +12,13 @@ namespace pinwatch::worker {
 namespace {
 
 // During this pause after each round wake() makes no system call, so many unmaps share one wake-up.
-constexpr sys::Nanos kPause = sys::kMillisecond;
+// While work keeps coming it grows, since each round makes the program's unmaps flush another
+// processor's TLB.
+constexpr sys::Nanos kShortestPause = sys::kMillisecond;
+constexpr sys::Nanos kLongestPause = 8 * sys::kMillisecond;
+
+// A task is slow once one run has taken this long, and counts as slow for a second afterwards.
+constexpr sys::Nanos kSlowRun = 2 * sys::kMillisecond;
 
 struct State {
   WakeUp wake_up;
@@ -27,6 +33,8 @@ struct State {
   std::atomic<uint64_t> rounds_begun{0};   // work() pairs with wait_for_a_round()
   std::atomic<uint64_t> rounds_ended{0};   // the same
   std::atomic<uintptr_t> thread{0};        // relaxed
+  std::atomic<Task*> current{nullptr};     // publishes nothing
+  std::atomic<sys::Nanos> run_began{0};    // the same
 };
 PINWATCH_FORK_WIPED(State, state);
 
@@ -39,22 +47,37 @@ void make_heap() {
   state.has_heap.store(true);  // pairs with the load in add()
 }
 
+sys::Nanos run_timed(Task& task) {
+  const sys::Nanos began = sys::now();
+  state.run_began.store(began);
+  state.current.store(&task);
+  const sys::Nanos due = task.run();
+  state.current.store(nullptr);
+  if (const sys::Nanos now = sys::now(); now - began > kSlowRun)
+    task.slow_until.store(now + sys::kSecond);
+  return due;
+}
+
 void work() {
   state.thread.store(this_thread(), std::memory_order_relaxed);
   make_heap();
   sys::Nanos due = sys::kNever;
+  sys::Nanos pause = kShortestPause;
   while (!background_threads_must_end()) {
+    const sys::Nanos rested = sys::now();
     state.wake_up.wait(due);
+    pause =
+        sys::now() - rested < kShortestPause ? std::min(2 * pause, kLongestPause) : kShortestPause;
     due = sys::kNever;
     // These two pair with stop(): it sees us running tasks, or we see it exiting.
     state.running_tasks.store(true);
     ++state.rounds_begun;
     if (!state.exiting.load()) {
-      for_each_task([&](Task& task) { due = std::min(due, task.run()); });
+      for_each_task([&](Task& task) { due = std::min(due, run_timed(task)); });
     }
     state.running_tasks.store(false);
     ++state.rounds_ended;
-    state.urgent.wait(sys::now() + kPause);
+    state.urgent.wait(sys::now() + pause);
   }
   state.thread.store(0, std::memory_order_relaxed);
 }
@@ -124,11 +147,19 @@ void wake_now() {
 
 bool is_this_thread() { return state.thread.load(std::memory_order_relaxed) == this_thread(); }
 
+bool is_held_up() {
+  return state.current.load() != nullptr && sys::now() - state.run_began.load() > kSlowRun;
+}
+
+bool is_slow(const Task& task) {
+  return sys::now() < task.slow_until.load() || (state.current.load() == &task && is_held_up());
+}
+
 void wait_for_a_round(sys::Nanos timeout) {
   const uint64_t begun = state.rounds_begun.load();
   wake_now();
   if (!is_this_thread()) {
-    sys::poll_until(timeout, [&] { return state.rounds_ended.load() > begun; });
+    sys::poll_until(timeout, [&] { return state.rounds_ended.load() > begun || is_held_up(); });
   }
 }
 

@@ -2,6 +2,7 @@
 // thread then deregisters it.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 
 #include "base/export.h"
@@ -38,6 +39,7 @@ class Task {
   ListLink<Task> link;
   unsigned visitors = 0;
   bool leaving = false;
+  std::atomic<sys::Nanos> slow_until{0};  // needs no lock, and publishes nothing
 
  protected:
   ~Task() = default;
@@ -48,13 +50,18 @@ PINWATCH_EXPORT bool add(Task& task);
 // Waits until no thread is inside one of the task's functions.
 void remove(Task& task);
 
-// Both are safe in a hook and in a signal handler. The worker pauses for 1 ms after each round, and
-// wake_now() also ends that pause.
+// Both are safe in a hook and in a signal handler. The worker pauses for 1 to 8 ms after each
+// round, and wake_now() also ends that pause.
 PINWATCH_EXPORT void wake();
 PINWATCH_EXPORT void wake_now();
 PINWATCH_EXPORT bool is_this_thread();
 
-// Waits until every task has run once more, or until the timeout.
+// Whether the worker has been inside one task for milliseconds, as in a slow backend.
+bool is_held_up();
+// Whether this task holds it up, or has lately.
+bool is_slow(const Task& task);
+
+// Waits until every task has run once more, the worker is held up, or the time is over.
 void wait_for_a_round(sys::Nanos timeout);
 
 // Calls `visit` on the calling thread, with no lock held.

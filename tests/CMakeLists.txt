@@ -30,7 +30,7 @@ function(python_test name script)
 endfunction()
 
 test_program(base-test
-  SOURCES base/mappings_test.cpp base/structures_test.cpp base/threads_test.cpp
+  SOURCES base/mapping_probes_test.cpp base/mappings_test.cpp base/structures_test.cpp base/threads_test.cpp
   LIBRARIES pinwatch_base ${rapidcheck_library})
 register_tests(base-test)
 
@@ -55,9 +55,10 @@ endif()
 add_library(plugin MODULE staleness/plugin.c)
 test_program(library-test
   SOURCES cache/bad_input_test.cpp cache/cxx_header_test.cpp
-          cache/io_uring_test.cpp cache/lookup_test.cpp cache/odp_test.cpp
+          cache/in_flight_test.cpp cache/io_uring_test.cpp cache/lookup_test.cpp cache/odp_test.cpp
           cache/reclaim_test.cpp field/behaviour_test.cpp model/properties_test.cpp
-          notifier/events_test.cpp notifier/modes_test.cpp
+          notifier/events_test.cpp notifier/heaps_test.cpp notifier/known_mappings_test.cpp
+          notifier/modes_test.cpp
   LIBRARIES pinwatch loopback ${rapidcheck_library})
 add_dependencies(library-test plugin)
 register_tests(library-test)
@@ -102,6 +103,12 @@ soak_test(hooks 4 PINWATCH_SOURCES=hooks)
 soak_test(mimalloc 7 "LD_PRELOAD=libmimalloc.so.2;MIMALLOC_DECOMMIT_DELAY=0")
 soak_test(tcmalloc 8 "LD_PRELOAD=libtcmalloc_minimal.so.4;TCMALLOC_RELEASE_RATE=1000")
 soak_test(jemalloc 6 "LD_PRELOAD=libjemalloc.so.2;MALLOC_CONF=dirty_decay_ms:0")
+soak_test(old_kernel 9 SOAK_WITHOUT_MAPPING_QUERIES=1)
+
+test_program(purging-test SOURCES harmless/purging_test.cpp LIBRARIES pinwatch loopback)
+add_test(NAME Purging COMMAND purging-test)
+set_tests_properties(Purging PROPERTIES TIMEOUT 300
+  ENVIRONMENT "LD_PRELOAD=libjemalloc.so.2;MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0")
 
 pkg_check_modules(ucs REQUIRED IMPORTED_TARGET ucx-ucs)
 test_program(two-hookers-test SOURCES field/two_hookers_test.cpp LIBRARIES pinwatch PkgConfig::ucs)

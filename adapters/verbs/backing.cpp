@@ -41,8 +41,36 @@ struct State {
   Lock<LockRank::kDomains> lock;  // no hook takes it; it comes after the lock of registrations.cpp
   Arena arena;
   Table<Domain> domains;
+  // Zero at first, and new with each domain that is opened or closed.
+  alignas(64) std::atomic<uint64_t> version{0};  // publishes nothing
 };
 PINWATCH_FORK_WIPED(State, state);
+constinit uint64_t versions = 0;  // under the lock; a child goes on counting
+
+// The domains that a thread has used since `version`, so that it finds them with no lock.
+struct Recent {
+  struct Entry {
+    const ibv_pd* pd;
+    const Domain* domain;
+  };
+  uint64_t version;
+  size_t next;
+  std::array<Entry, 8> entries;
+};
+PINWATCH_THREAD_LOCAL Recent recent{};
+
+const Domain* find_recent(const ibv_pd* pd) {
+  if (recent.version != state.version.load(std::memory_order_relaxed)) return nullptr;
+  const auto* entry = std::ranges::find(recent.entries, pd, &Recent::Entry::pd);
+  return entry != recent.entries.end() ? entry->domain : nullptr;
+}
+
+// Under the lock.
+const Domain* note_recent(const ibv_pd* pd, const Domain* domain) {
+  if (recent.version != state.version.load()) recent = {state.version.load(), 0, {}};
+  recent.entries[recent.next++ % recent.entries.size()] = {pd, domain};
+  return domain;
+}
 
 Domain* find(const ibv_pd* pd) {
   const std::lock_guard guard(state.lock);
@@ -51,10 +79,11 @@ Domain* find(const ibv_pd* pd) {
 
 // The cache lives as long as the protection domain. Returns null if none can be opened.
 const Domain* find_or_open(ibv_pd* pd) {
+  if (const Domain* known = find_recent(pd)) return known;
   // These two come before our lock, since they take the loader's, which another caller may hold.
   if (libibverbs::reg_mr.get() == nullptr || !notifier_runs()) return nullptr;
   const std::lock_guard guard(state.lock);
-  if (const Domain* known = state.domains.find(address_of(pd))) return known;
+  if (const Domain* known = state.domains.find(address_of(pd))) return note_recent(pd, known);
   Domain* domain = state.domains.add(address_of(pd), state.arena);
   if (domain == nullptr) return nullptr;
   pinwatch_cache_options options{};
@@ -69,11 +98,13 @@ const Domain* find_or_open(ibv_pd* pd) {
   }
   domain->device = pd->context;
   follow_queues_of(*pd->context);
-  return domain;
+  state.version.store(++versions);
+  return note_recent(pd, domain);
 }
 
 // Under the lock.
 int close(Domain& domain) {
+  state.version.store(++versions);
   if (const int error = pinwatch_cache_close(domain.cache)) return error;
   state.domains.erase(domain);
   return 0;
@@ -92,9 +123,11 @@ bool can_page(const MemoryRequest& request) {
 
 // A small buffer that lies in a large cached region keeps all of that pinned for as long as the
 // program holds it. Under a limit, that could make a later call fail.
-bool lease_within_limit(const Domain& domain, const MemoryRequest& request, Backing& backing) {
-  if (pinwatch_acquire(domain.cache, request.address, request.length, request.access,
-                       &backing.lease) != 0) {
+bool lease_within_limit(const Domain& domain, const MemoryRequest& request, Backing& backing,
+                        uint64_t flags) {
+  const pinwatch_acquire_options options{sizeof(options), flags, nullptr};
+  if (pinwatch_acquire_ex(domain.cache, request.address, request.length, request.access, &options,
+                          &backing.lease) != 0) {
     return false;
   }
   const Range asked = Range::clamped(address_of(request.address), request.length).pages();
@@ -137,8 +170,16 @@ int back(const MemoryRequest& request, Backing& backing) {
   const Domain* domain = is_cacheable(request) && !cache::fork_protection_is_on()
                              ? find_or_open(request.domain)
                              : nullptr;
-  if (domain != nullptr && lease_within_limit(*domain, request, backing)) return 0;
+  if (domain != nullptr && lease_within_limit(*domain, request, backing, 0)) return 0;
   return register_own(request, backing.own);
+}
+
+// A thread has used the domain's cache before, so the settings allow it.
+[[gnu::flatten]] bool back_by_a_hit(const MemoryRequest& request, Backing& backing) {
+  const Domain* domain = find_recent(request.domain);
+  return domain != nullptr && (request.access & ~kCacheable) == 0 &&
+         request.iova == address_of(request.address) &&
+         lease_within_limit(*domain, request, backing, PINWATCH_LOOKUP_ONLY);
 }
 
 void fence_cache_of(const ibv_pd* domain) {

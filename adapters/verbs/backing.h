@@ -20,6 +20,8 @@ struct Backing {
 bool is_revocable(const MemoryRequest& request);
 
 int back(const MemoryRequest& request, Backing& backing);
+// Does the same if the rights are local and the cache has the region. It takes no lock as a rule.
+bool back_by_a_hit(const MemoryRequest& request, Backing& backing);
 int register_own(const MemoryRequest& request, ibv_mr*& region);
 
 // These do nothing where there is no cache. No two of them may run at once.

@@ -32,7 +32,9 @@ bool has_a_provider() {
 
 }  // namespace
 
-void note_that_verbs_are_seen() { seen.store(true, std::memory_order_relaxed); }
+void note_that_verbs_are_seen() {
+  if (!seen.load(std::memory_order_relaxed)) seen.store(true, std::memory_order_relaxed);
+}
 
 void note_opened(const char* path) {
   if (!std::string_view(path).starts_with("/dev/infiniband/uverbs")) return;

@@ -24,6 +24,7 @@ int with_errno(Work work) {
 }
 
 ibv_mr* register_or_null(const MemoryRequest& request) {
+  if (ibv_mr* cached = register_from_cache(request)) return cached;
   note_that_verbs_are_seen();
   ibv_mr* region = nullptr;
   return with_errno([&] { return register_memory(request, region); }) == 0 ? region : nullptr;
@@ -73,6 +74,7 @@ PINWATCH_EXPORT int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, 
 }
 
 PINWATCH_EXPORT int ibv_dereg_mr(ibv_mr* mr) {
+  if (deregister_to_cache(mr)) return 0;
   return with_errno([&] { return deregister_memory(mr); });
 }
 

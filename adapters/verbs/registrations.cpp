@@ -8,6 +8,7 @@
 #include "adapters/preload.h"
 #include "adapters/verbs/backing.h"
 #include "adapters/verbs/queues.h"
+#include "adapters/verbs/spares.h"
 #include "base/handoff_stack.h"
 #include "base/index.h"
 #include "base/libibverbs.h"
@@ -21,19 +22,32 @@ namespace {
 
 struct ByKey;
 
-struct Registration final : Guard, IntervalNode<Registration>, IntervalNode<ByKey> {
-  // What the program holds where the real struct is shared, or may be freed by a revocation.
-  // Providers keep more behind an ibv_mr, and find zeroes here.
-  ibv_mr proxy{};
+// What the program holds where the real struct is shared, or may be freed by a revocation.
+// Providers keep more behind an ibv_mr, and find zeroes here.
+struct Proxy : ibv_mr {
   std::array<uint64_t, 8> padding{};
+};
 
-  ibv_context* device = nullptr;
+struct Registration final : Proxy, Guard, IntervalNode<Registration>, IntervalNode<ByKey> {
+  Registration() : Proxy{} {}
+
+  ibv_mr& proxy() { return *this; }
+
+  std::atomic<ibv_context*> device{nullptr};  // null in a spare; relaxed
   MemoryRequest request;
   Backing backing;
   std::optional<trace::Registration> traced;
   bool pins = false;
+  bool has_proxy = false;
+  bool is_guarded = false;
   bool is_checked = false;
+  bool was_queued = false;  // for revocation
   Registration* next_in_stack = nullptr;
+
+  // For Spares.
+  Registration* next_spare = nullptr;
+  Registration* next_made = nullptr;
+  uint32_t process = 0;
 
   void all_gone() override;
 };
@@ -42,22 +56,21 @@ struct State {
   // No hook takes it. It is held around a revocation, so whoever gets it knows that none is half
   // done.
   Lock<LockRank::kRegistrations> lock;
-  Index<Registration> registrations;   // by the pointer that the program holds
-  Index<Registration, ByKey> checked;  // by lkey
-  Pool<Registration> spare_registrations{};
+  Index<Registration> without_proxy;            // by the pointer that the program holds
+  Index<Registration, ByKey> checked;           // by lkey
+  std::atomic<bool> ever_without_proxy{false};  // publishes nothing
   HandoffStack<Registration> pending_revocation;
   std::atomic<size_t> unrevoked{0};      // revoke_pending() pairs with wait_for_revocations()
   std::atomic<bool> has_revoker{false};  // start_revoker() pairs with itself
 };
 PINWATCH_FORK_WIPED(State, state);
 
-// Under the lock. A child can still read the proxies of its parent, and know them for proxies.
-constinit Arena arena(Arena::InChild::kInherited);
+PINWATCH_FORK_WIPED(Spares<Registration>, spares);
 
 PINWATCH_THREAD_LOCAL bool queued_a_revocation = false;
 
 void Registration::all_gone() {
-  queued_a_revocation = true;
+  queued_a_revocation = was_queued = true;
   state.unrevoked.fetch_add(1);
   state.pending_revocation.push(*this);
   worker::wake();
@@ -99,20 +112,27 @@ bool start_revoker() {
   notifier::hook_callbacks::add(callbacks);
   const std::lock_guard guard(state.lock);
   if (!state.has_revoker.load()) state.has_revoker.store(worker::add(revoker));
+  notifier::use_worker();
   return state.has_revoker.load();
 }
 
-void activate(Registration& registration, const MemoryRequest& request, const Backing& backing,
-              bool has_proxy) {
+// All that a cached registration needs, if it is neither revocable nor traced.
+void fill(Registration& registration, const MemoryRequest& request, const Backing& backing) {
   registration.request = request;
   registration.backing = backing;
-  ibv_mr& proxy = registration.proxy;
+  ibv_mr& proxy = registration.proxy();
   const pinwatch_region* cached = backing.lease.region;
   proxy = cached != nullptr ? *static_cast<ibv_mr*>(cached->handle) : *backing.own;
   if (cached != nullptr) {
     proxy.addr = request.address;
     proxy.length = request.length;
   }
+}
+
+void activate(Registration& registration, const MemoryRequest& request, const Backing& backing) {
+  fill(registration, request, backing);
+  const ibv_mr& proxy = registration.proxy();
+  const pinwatch_region* cached = backing.lease.region;
   const trace::Registration shown{
       .range = Range::clamped(address_of(request.address), request.length),
       .lkey = proxy.lkey,
@@ -122,9 +142,10 @@ void activate(Registration& registration, const MemoryRequest& request, const Ba
   registration.traced = trace::active() && notifier_runs() ? std::optional(shown) : std::nullopt;
   registration.pins = cached == nullptr && !on_demand && !backing.paged;
   if (registration.traced) trace::registered(shown, registration.pins);
-  const bool revocable = has_proxy && is_revocable(request) && start_revoker();
+  const bool revocable = registration.has_proxy && is_revocable(request) && start_revoker();
   const bool reported = registration.traced && cached == nullptr;  // the cache reports its own
   if (on_demand || (!revocable && !reported)) return;
+  registration.is_guarded = true;
   registration.start(shown, revocable,
                      cached != nullptr && cached->kind == PINWATCH_KIND_PINNED ? cached : nullptr);
   if (!settings().check_keys || request.iova != address_of(request.address) ||
@@ -145,7 +166,10 @@ void stop_checking(Registration& registration) {
 // Afterwards no revocation of it is under way or still to come.
 void deactivate(Registration& registration) {
   registration.stop();
-  if (registration.traced) trace::deregistered(*registration.traced, registration.pins);
+  registration.is_guarded = false;
+  if (const auto traced = std::exchange(registration.traced, {}))
+    trace::deregistered(*traced, registration.pins);
+  if (!std::exchange(registration.was_queued, false) && !registration.is_checked) return;
   const std::lock_guard guard(state.lock);
   stop_checking(registration);
   revoke_pending();
@@ -156,10 +180,33 @@ struct Found {
   bool inherited;  // a proxy of the parent's, whose registration is not ours to touch
 };
 
-Found find(const ibv_mr* region) {
+Found find(ibv_mr* region) {
+  if (Spares<Registration>::has(region)) {
+    auto* registration = static_cast<Registration*>(region);
+    return spares.is_inherited(*registration) ? Found{nullptr, true} : Found{registration, false};
+  }
+  if (!state.ever_without_proxy.load()) return {nullptr, false};
   const std::lock_guard guard(state.lock);
-  Registration* registration = state.registrations.find(address_of(region));
-  return {registration, registration == nullptr && arena.contains(region)};
+  return {state.without_proxy.find(address_of(region)), false};
+}
+
+Registration* take_spare(const MemoryRequest& request, bool has_proxy) {
+  Registration* registration = spares.take();
+  if (registration == nullptr) return nullptr;
+  registration->device.store(request.domain->context, std::memory_order_relaxed);
+  registration->has_proxy = has_proxy;
+  return registration;
+}
+
+void give_back(Registration& registration) {
+  registration.device.store(nullptr, std::memory_order_relaxed);
+  spares.give_back(registration);
+}
+
+void index_by_pointer(Registration& registration, const ibv_mr* own) {
+  const std::lock_guard guard(state.lock);
+  state.ever_without_proxy.store(true);
+  state.without_proxy.insert(registration, address_of(own));
 }
 
 MemoryRequest with_changes(MemoryRequest request, int flags, const MemoryRequest& changes) {
@@ -200,6 +247,27 @@ int reregister_anew(Backing& backing, const MemoryRequest& before, int flags,
 
 }  // namespace
 
+[[gnu::flatten]] ibv_mr* register_from_cache(const MemoryRequest& request) {
+  Backing backing;
+  if (trace::active() || !back_by_a_hit(request, backing)) return nullptr;
+  Registration* registration = take_spare(request, true);
+  if (registration == nullptr) return backing.end(), nullptr;
+  fill(*registration, request, backing);
+  return &registration->proxy();
+}
+
+[[gnu::flatten]] bool deregister_to_cache(ibv_mr* region) {
+  if (!Spares<Registration>::has(region)) return false;
+  auto& registration = static_cast<Registration&>(*region);
+  if (spares.is_inherited(registration) || registration.is_guarded || registration.traced ||
+      registration.backing.own != nullptr) {
+    return false;
+  }
+  pinwatch_release(&registration.backing.lease);
+  give_back(registration);
+  return true;
+}
+
 int register_memory(const MemoryRequest& request, ibv_mr*& region) {
   const NoCancellation no_cancellation;
   const OuterCallEvicts evicts;
@@ -210,47 +278,39 @@ int register_memory(const MemoryRequest& request, ibv_mr*& region) {
   region = backing.own;
   if (!has_proxy && !trace::active()) return 0;
 
-  std::unique_lock guard(state.lock);
-  Registration* registration = state.spare_registrations.take(arena);
+  Registration* registration = take_spare(request, has_proxy);
   if (registration == nullptr) {
-    guard.unlock();
     pinwatch_release(&backing.lease);
     return region != nullptr ? 0 : register_own(request, region);
   }
-  registration->device = request.domain->context;
-  if (has_proxy) region = &registration->proxy;
-  state.registrations.insert(*registration, address_of(region));
-  guard.unlock();
-  activate(*registration, request, backing, has_proxy);
+  if (has_proxy) {
+    region = &registration->proxy();
+  } else {
+    index_by_pointer(*registration, region);
+  }
+  activate(*registration, request, backing);
   return 0;
 }
 
 int deregister_memory(ibv_mr* region) {
-  const NoCancellation no_cancellation;
   const Found found = find(region);
   if (found.inherited) return 0;
   Registration* registration = found.registration;
+  const NoCancellation no_cancellation;
   if (registration == nullptr) {
     Backing own{.own = region};
     return own.end();
   }
   deactivate(*registration);
-  {
+  if (!registration->has_proxy) {
     // First, since the library may give the address of its struct to another thread at once.
     const std::lock_guard guard(state.lock);
-    state.registrations.remove(*registration);
+    state.without_proxy.remove(*registration);
   }
   const int error = registration->backing.end();
-  if (error != 0) {
-    activate(*registration, registration->request, registration->backing,
-             region == &registration->proxy);
-  }
-  const std::lock_guard guard(state.lock);
-  if (error != 0) {
-    state.registrations.insert(*registration, address_of(region));
-  } else {
-    state.spare_registrations.give_back(registration);
-  }
+  if (error == 0) return give_back(*registration), 0;
+  activate(*registration, registration->request, registration->backing);
+  if (!registration->has_proxy) index_by_pointer(*registration, region);
   return error;
 }
 
@@ -266,13 +326,9 @@ int reregister_memory(ibv_mr* region, int flags, const MemoryRequest& changes) {
   const int result = backing.own != nullptr
                          ? pass_on(backing.own, flags, changes)
                          : reregister_anew(backing, registration->request, flags, changes);
-  if (backing.own == nullptr && backing.lease.region == nullptr) {
-    registration->traced.reset();  // it stays revoked, and the trace has seen its end
-    return result;
-  }
+  if (backing.own == nullptr && backing.lease.region == nullptr) return result;  // it stays revoked
   const int error = errno;
-  activate(*registration, result == 0 ? request : registration->request, backing,
-           region == &registration->proxy);
+  activate(*registration, result == 0 ? request : registration->request, backing);
   errno = error;
   return result;
 }
@@ -296,15 +352,17 @@ int close_domain(ibv_pd* domain) {
 void close_device(ibv_context* device) {
   const NoCancellation no_cancellation;
   const std::lock_guard guard(state.lock);
-  const auto is_of_device = [&](const Registration& other) { return other.device == device; };
-  while (Registration* registration = state.registrations.find_if(is_of_device)) {
-    registration->stop();
-    stop_checking(*registration);
+  spares.for_each([&](Registration& registration) {
+    if (registration.device.load(std::memory_order_relaxed) != device) return;
+    registration.stop();
+    stop_checking(registration);
     revoke_pending();
-    pinwatch_release(&registration->backing.lease);
-    state.registrations.remove(*registration);
-    state.spare_registrations.give_back(registration);
-  }
+    pinwatch_release(&registration.backing.lease);
+    if (!registration.has_proxy) state.without_proxy.remove(registration);
+    registration.is_guarded = registration.was_queued = false;
+    registration.traced.reset();
+    give_back(registration);
+  });
   close_caches_of(device);
 }
 

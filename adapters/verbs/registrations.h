@@ -15,6 +15,11 @@ struct MemoryRequest {
   unsigned access = 0;
 };
 
+// The commonest calls, which take no lock, leave errno alone and reach no point of cancellation.
+// Where they do not apply, the next two decide.
+ibv_mr* register_from_cache(const MemoryRequest& request);
+bool deregister_to_cache(ibv_mr* region);
+
 int register_memory(const MemoryRequest& request, ibv_mr*& region);
 int deregister_memory(ibv_mr* region);
 

@@ -2,9 +2,12 @@
 // child process to itself.
 #include <liburing.h>
 
-#include "base/descriptor.h"
+#include <set>
+
+#include "base/userfaultfd.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/pinning_verbs.h"
+#include "tests/support/preloaded.h"
 #include "tests/support/process.h"
 
 namespace pinwatch::test {
@@ -41,6 +44,62 @@ class VerbsPreload : public testing::Test {
   static constexpr uint32_t kEntriesOf4MiB = 65536;
   Pages pages{5 * kMiB / kPage};
 };
+
+TEST_F(VerbsPreload, CachedRegionsMayBeDeregisteredByAnotherThreadAndBelongToTheirDomain) {
+  on_a_device([&](ibv_pd* first) {
+    std::vector<ibv_pd*> domains{first};
+    while (domains.size() < 12) domains.push_back(pinning_verbs::open_domain());
+    std::set<const ibv_mr*> ever;
+    for (int round = 0; round < 20; ++round) {
+      std::vector<Region> regions;
+      std::thread([&] {
+        for (size_t index = 0; index < 300; ++index) {
+          regions.push_back(reg(domains[index % domains.size()], pages.at() + index, 8));
+        }
+      }).join();
+      for (size_t index = 0; index < regions.size(); ++index) {
+        EXPECT_EQ(regions[index]->pd, domains[index % domains.size()]);
+        EXPECT_EQ(regions[index]->addr, pages.at() + index);
+        ever.insert(regions[index].get());
+      }
+    }
+    EXPECT_EQ(pinning_verbs::counts().registrations, domains.size());
+    EXPECT_LT(ever.size(), 600U) << "the structs are not used again";
+  });
+}
+
+TEST_F(VerbsPreload, ADomainThatGetsTheAddressOfAClosedOneStartsEmpty) {
+  on_a_device([&](ibv_pd* domain) {
+    for (size_t round = 1; round <= 4; ++round) {
+      const uint32_t key = reg(domain, pages.at(), kPage)->lkey;
+      EXPECT_EQ(reg(domain, pages.at(), kPage)->lkey, key);
+      EXPECT_EQ(pinning_verbs::counts().registrations, round);
+      ASSERT_EQ(ibv_dealloc_pd(domain), 0);
+      domain = pinning_verbs::open_domain();
+    }
+  });
+}
+
+TEST_F(VerbsPreload, ARemoteKeyIsStillRevokedAfterManyInTheSameMapping) {
+  on_a_device([&](ibv_pd* domain) {
+    if (!has_kernel_source()) GTEST_SKIP() << "needs userfaultfd";
+    for (int round = 0; round < 5; ++round) reg(domain, pages.at(8), kPage, kRemote);
+    const Region last = reg(domain, pages.at(8), kPage, kRemote);
+    raw_munmap(pages.at(8), kPage);
+    EXPECT_TRUE(eventually([&] { return !pinning_verbs::is_registered(last->lkey); }));
+  });
+}
+
+TEST_F(VerbsPreload, TheMappingOfARemoteKeyIsUnregisteredSoonAfterIt) {
+  on_a_device([&](ibv_pd* domain) {
+    if (!has_kernel_source()) GTEST_SKIP() << "needs userfaultfd";
+    const Descriptor programs = userfaultfd::open();
+    Region region = reg(domain, pages.at(8), kPage, kRemote);
+    EXPECT_EQ(userfaultfd::add(programs.get(), pages.range()), -EBUSY);
+    region.reset();
+    EXPECT_TRUE(eventually([&] { return userfaultfd::add(programs.get(), pages.range()) == 0; }));
+  });
+}
 
 TEST_F(VerbsPreload, IdlePinsGiveWayToEachCallThatPins) {
   SKIP_WITHOUT_ROOT();

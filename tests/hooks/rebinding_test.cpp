@@ -4,6 +4,7 @@
 
 #include "base/mappings.h"
 #include "tests/support/fake_device.h"
+#include "tests/support/heaps.h"
 #include "tests/support/notifier.h"
 #include "tests/support/process.h"
 #include "tests/support/syscall_counter.h"
@@ -119,11 +120,12 @@ TEST(Rebinding, FreedPagesNeedRevalidation) {
     FakeCache cache;
     const Caller caller("lazy");
     auto* call_free = caller.symbol<void(void*)>("call_free");
+    void* block = small_block_of_a_later_heap();
     for (int round = 0; round < 13; ++round) {
       if (round == 3) mark();
-      void* block = std::malloc(100);
       cache.key(block, 100);
       call_free(block);
+      block = std::malloc(100);
     }
     mark();
   };

@@ -41,6 +41,7 @@ class CacheParts : public testing::Test {
     return {Range::clamped(page * kPage, 1), access, access};
   }
   static RegionIndex& new_index() { return *new (map_private(sizeof(RegionIndex))) RegionIndex; }
+  static ThreadSlots& slots() { return own_slots() != nullptr ? *own_slots() : *claim_own_slots(); }
   static bool any(const Region& /*region*/) { return true; }
 
   Arena arena;
@@ -106,15 +107,17 @@ TEST_F(CacheParts, LeasesAreFoundInSlotsAndByCount) {
   Region& hit = region(1, 3);
   Region& missed = region(9);
   hit.stage = missed.stage = Region::Stage::kIndexed;
-  Slot& slot = *find_free_slot();
+  Slot& slot = *slots().any_free();
   pinwatch_lease lease{};
   slot.reserve(&hit);
-  leases.finish_hit(own_slots(), slot, hit, lease);
-  EXPECT_EQ(leases.scan(), 3 * kPage);
+  leases.finish_hit(slots(), slot, hit, lease);
+  leases.look();
+  EXPECT_EQ(leases.bytes_in_slots(), 3 * kPage);
   EXPECT_TRUE(leases.in_slot(hit) && !leases.in_slot(missed) && leases.any());
   EXPECT_EQ(leases.hits(), 1U);
   pinwatch_release(&lease);
-  EXPECT_EQ(leases.scan(), 0U);
+  leases.look();
+  EXPECT_EQ(leases.bytes_in_slots(), 0U);
   EXPECT_FALSE(leases.in_slot(hit) || leases.any());
 
   EXPECT_TRUE(leases.add_counted(missed));
@@ -128,11 +131,10 @@ TEST_F(CacheParts, LeasesAreFoundInSlotsAndByCount) {
 
 TEST_F(CacheParts, AScanThatFindsARetiredRegionInASlotCallsForAnotherBarrier) {
   Leases leases(arena);
-  Slot& slot = *find_free_slot();
+  Slot& slot = *slots().any_free();
   slot.reserve(&retired(1));
   leases.scan();
   EXPECT_TRUE(leases.needs_barrier());
-  leases.barrier_if_needed();
   leases.scan();
   EXPECT_FALSE(leases.needs_barrier());
   slot.release();

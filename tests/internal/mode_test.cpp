@@ -21,7 +21,7 @@ std::string describe(Mode mode) {
        {std::pair(mode.hooks, " hooks"), std::pair(mode.kernel, " kernel"),
         std::pair(mode.rebound, " rebound"), std::pair(mode.always_probes, " probes"),
         std::pair(mode.hooks_suffice, " suffice"), std::pair(mode.watches_files, " files"),
-        std::pair(mode.follows_free, " free")}) {
+        std::pair(mode.follows_free, " free"), std::pair(mode.knows_heap_tops, " tops")}) {
     if (holds) text += name;
   }
   return text.substr(1);
@@ -44,6 +44,9 @@ TEST(Mode, EachKindOfProcess) {
       {"strict in a container", kLinked | kStrict, "hooks probes files free"},
       {"after a raw unmap", kLinked | kKernelSource | kRawUnmapSeen,
        "hooks kernel probes files free"},
+      {"after a raw discard", kLinked | kKernelSource | kRawDiscardSeen, "hooks kernel files free"},
+      {"a container with a known glibc", kLinked | kHeapTopsAreKnown,
+       "hooks suffice files free tops"},
       {"after dlmopen", kLinked | kKernelSource | kHooksBypassed, "kernel probes free"}};
   for (const Row& row : rows) EXPECT_EQ(describe(decide_mode(row.facts)), row.mode) << row.process;
 }

@@ -7,11 +7,21 @@
  *   UNMAP     munmap through the hook
  *   DISCARD   madvise through the hook
  *   FREE      free, after which glibc may unmap or discard it unseen
- *   RAW       a raw munmap, whose address is reused only after the call has returned
+ *   HEAP      the same in a lasting heap, where glibc holds a lock meanwhile and nothing is marked
+ *   RAW       a raw munmap or discard, whose address is reused only after the call has returned
+ *   SUSPEND   RAW, and an allocator's madvise through the hook, which leaves the page unregistered
  *   REUSE     a raw munmap that races the reuse, which is by mmap through the hook
  *   STRICT    a raw munmap that races the reuse, with every hit probing
  *
- * leases.pml has the slots. Left out: files, mremap, fork, the backlog and weak memory. */
+ * leases.pml and marks.pml have the slots, and heap_top.pml has free with the hooks alone.
+ * Left out: files, mremap, fork, the backlog and weak memory. */
+
+#ifdef HEAP
+#define FREE
+#endif
+#ifdef SUSPEND
+#define RAW
+#endif
 
 #define LOW 1
 #define HIGH 2
@@ -37,6 +47,7 @@ byte pages[REGIONS];
 byte revalidate[REGIONS];
 bool held[REGIONS];
 byte in_flight;
+byte known; /* its mapping is remembered, so a miss does not register it again */
 byte discarding; /* a raw discard was reported, and the page not asked for since */
 bool draining;
 bool always_probe;
@@ -137,6 +148,7 @@ end:
 #ifdef UNMAP
   :: atomic { TAKE_HIGH };
      begin_unmap();
+     known = known & ~HIGH;
      if :: registered = registered & ~HIGH :: skip fi; /* a small one saves the event */
      kernel_unmap(true);
      end_unmap()
@@ -150,9 +162,20 @@ end:
      end_unmap();
      taken = taken & ~HIGH
 #endif
+#ifdef SUSPEND
+  :: atomic { TAKE_HIGH };
+     begin_unmap();
+     registered = registered & ~HIGH;
+     kernel_discard();
+#ifndef BREAK_FORGET_A_SUSPENDED_PAGE
+     known = known & ~HIGH;
+#endif
+     end_unmap();
+     taken = taken & ~HIGH
+#endif
 #ifdef FREE
   :: atomic { !in_heap && TAKE_HIGH };
-#ifndef BREAK_MARK_BEFORE_THE_FREE
+#if !defined(BREAK_MARK_BEFORE_THE_FREE) && !defined(HEAP)
      mark_for_revalidation();
 #endif
      atomic { in_heap = true; taken = taken & ~HIGH };
@@ -162,7 +185,7 @@ end:
 #endif
 #ifdef RAW
   :: atomic { TAKE_HIGH };
-     kernel_unmap(false);
+     if :: kernel_unmap(false) :: kernel_discard() fi;
      taken = taken & ~HIGH
 #endif
 #if defined(STRICT) || defined(REUSE)
@@ -178,7 +201,12 @@ active proctype glibc() {
 end:
   do
   :: atomic { in_heap && TAKE_HIGH; in_heap = false };
+#if defined(HEAP) && !defined(BREAK_REUSE_ONLY_AFTER_THE_EVENT)
+     kernel_unmap(false);
+     taken = taken & ~HIGH
+#else
      kernel_unmap(true)
+#endif
   :: atomic { in_heap && TAKE_HIGH };
      kernel_discard();
      taken = taken & ~HIGH
@@ -198,6 +226,9 @@ end:
      draining = true;
      atomic {
        if :: discards && !in_flight -> discarding = HIGH :: else fi;
+#ifndef BREAK_FORGET_A_MAPPING_AT_ITS_EVENT
+       if :: !discards -> known = known & ~HIGH :: else fi;
+#endif
        discards = false;
        invalidate()
      };
@@ -254,7 +285,7 @@ inline trust_the_extra_page() {
 #endif
   :: else
   fi;
-#ifndef BREAK_MARK_EXTRA_PAGES
+#if !defined(BREAK_MARK_EXTRA_PAGES) && !defined(HEAP)
   revalidate[r] = revalidate[r] | (extra & ~CURRENT(1 - r));
 #endif
   extra = 0
@@ -264,6 +295,8 @@ inline miss() {
   atomic {
     if :: state[0] == UNUSED -> r = 0 :: state[0] != UNUSED && state[1] == UNUSED -> r = 1 :: else -> goto done fi;
     if :: covered = wanted :: covered = BOTH fi; /* merged or aligned */
+    /* Whatever the record says of the page, since a raw call can make that wrong. */
+    if :: covered == wanted -> is_fresh = true :: skip fi;
     held[r] = true;
     state[r] = UNPUBLISHED;
 #ifdef BREAK_WATCH_BEFORE_THE_PIN
@@ -278,7 +311,7 @@ inline miss() {
 #ifndef BREAK_WAIT_FOR_IN_FLIGHT_UNMAPS
      (in_flight & covered) == 0;
 #endif
-     !changing;
+     is_fresh || !changing;
      !draining;
      atomic {
        if
@@ -289,11 +322,16 @@ inline miss() {
        fi
      }
   od;
-#ifndef BREAK_REGISTER_ON_EVERY_MISS
-  registered = registered | (covered & mapped);
+  if
+  :: !is_fresh && (known & covered) == covered
+  :: else ->
+#ifndef BREAK_REGISTER_UNLESS_KNOWN
+     registered = registered | (covered & mapped);
 #else
-  registered = registered | (covered & mapped & ~pages[1 - r]);
+     registered = registered | (covered & mapped & ~pages[1 - r]);
 #endif
+     atomic { if :: !in_flight -> known = known | (covered & registered) :: skip fi }
+  fi;
   atomic { trust_the_extra_page() };
 #ifndef BREAK_WATCH_BEFORE_THE_PIN
   atomic { pin() };
@@ -319,7 +357,7 @@ inline check_the_new_page() {
 
 active proctype user() {
   byte wanted, covered, extra, r;
-  bool is_new;
+  bool is_new, is_fresh;
 end:
   do
   :: atomic {
@@ -335,7 +373,7 @@ end:
      if :: is_new -> check_the_new_page(); is_new = false :: else fi;
      if :: hit() :: miss() fi;
 done:
-     atomic { held[r] = false; taken = taken & ~wanted; wanted = 0; covered = 0; extra = 0; r = 0 }
+     atomic { held[r] = false; taken = taken & ~wanted; wanted = 0; covered = 0; extra = 0; r = 0; is_fresh = false }
   od
 }
 
@@ -363,6 +401,7 @@ inline reclaim(r) {
   atomic {
 #endif
     registered = registered & ~unneeded;
+    known = known & ~unneeded;
     unneeded = 0
   }
 }

@@ -17,10 +17,14 @@ RULES = {
     "FREE": ["MARK_BEFORE_THE_FREE", "PROBE_TO_REVALIDATE", "WAIT_AFTER_THE_PROBE", "LOAD_THE_STATE_LAST",
              "CLEAR_ONLY_THE_CALLERS_RANGE", "MARK_EXTRA_PAGES", "DISTRUST_DISCARDED_PAGES",
              "CHECK_UNSEEN_PAGES_ARE_REGISTERED"],
-    "RAW": ["WAIT_FOR_THE_READER", "DRAINING_BEFORE_THE_READ", "REGISTER_ON_EVERY_MISS", "UNREGISTER_UNDER_THE_LOCK"],
+    "HEAP": ["REUSE_ONLY_AFTER_THE_EVENT"],
+    "RAW": ["WAIT_FOR_THE_READER", "DRAINING_BEFORE_THE_READ", "REGISTER_UNLESS_KNOWN", "UNREGISTER_UNDER_THE_LOCK",
+            "FORGET_A_MAPPING_AT_ITS_EVENT"],
+    "SUSPEND": ["FORGET_A_SUSPENDED_PAGE"],
     "REUSE": ["CHECK_WHERE_THE_ADDRESS_COMES_BACK"],
     "STRICT": ["STRICT_PROBES"],
 }
+SMALL_MODELS = ("leases.pml", "marks.pml", "heap_top.pml")
 
 
 def rules_in(model):
@@ -49,15 +53,16 @@ class Models(unittest.TestCase):
                     self.assertIn(result, expected)
 
     def test_they_hold(self):
-        self.check(["holds"], [("leases.pml",), *(("protocol.pml", scenario) for scenario in RULES)])
+        self.check(["holds"], [*((model,) for model in SMALL_MODELS), *(("protocol.pml", scenario) for scenario in RULES)])
 
     def test_each_rule_of_the_protocol_is_needed(self):
         self.assertEqual(sorted(sum(RULES.values(), [])), rules_in("protocol.pml"))
         self.check(["assertion violated"],
                    [("protocol.pml", scenario, f"BREAK_{rule}") for scenario, rules in RULES.items() for rule in rules])
 
-    def test_each_rule_of_leases_is_needed(self):
-        self.check(["assertion violated", "invalid end state"], [("leases.pml", f"BREAK_{rule}") for rule in rules_in("leases.pml")])
+    def test_each_rule_of_the_other_models_is_needed(self):
+        self.check(["assertion violated", "invalid end state"],
+                   [(model, f"BREAK_{rule}") for model in SMALL_MODELS for rule in rules_in(model)])
 
 
 if __name__ == "__main__":

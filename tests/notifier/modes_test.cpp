@@ -1,6 +1,8 @@
 #include <malloc.h>
 
+#include "base/userfaultfd.h"
 #include "tests/support/fake_device.h"
+#include "tests/support/heaps.h"
 #include "tests/support/notifier.h"
 #include "tests/support/process.h"
 #include "tests/support/syscall_counter.h"
@@ -14,14 +16,15 @@ class Modes : public testing::Test {
 
   static int mode() { return pinwatch_features() & ~PINWATCH_HAS_MEMBARRIER; }
 
-  // System calls made by a hundred hits, after `prepare` and with `between` before each.
+  // System calls made by a hundred hits, after `prepare` and with `between` before each. One
+  // more comes first and is not counted.
   template <class Prepare, class Between>
   static long cost_of_hits(Prepare prepare, Between between) {
     return count_system_calls([&](auto mark) {
       void* buffer = prepare();
       FakeCache cache;
       const uint32_t key = cache.key(buffer, 100);
-      cache.key(buffer, 100);
+      cache.key(buffer = between(buffer), 100);
       mark();
       for (int hit = 0; hit < 100; ++hit) {
         buffer = between(buffer);
@@ -67,15 +70,44 @@ TEST_F(Modes, AHitOnStaticDataOrTheMainStackMakesNoneEither) {
   EXPECT_EQ(cost_of_hits([&] { return local.data(); }, same), 0);
 }
 
-TEST_F(Modes, AHitAfterGlibcsFreeProbesOnce) {
-  const auto block = [] { return std::malloc(100); };
+TEST_F(Modes, AHitAfterGlibcsFreeProbesOnceWhereTheHeapCanBeUnmapped) {
+  const auto block = small_block_of_a_later_heap;
   const auto recycle = [](void* old) {
     std::free(old);
     return std::malloc(100);
   };
   EXPECT_EQ(cost_of_hits(block, recycle), 100);
   int round = 0;
-  EXPECT_EQ(cost_of_hits(block, [&](void* old) { return round++ == 0 ? recycle(old) : old; }), 1);
+  const auto once = [&](void* old) { return round++ == 1 ? recycle(old) : old; };
+  EXPECT_EQ(cost_of_hits(block, once), 1);
+  EXPECT_EQ(cost_of_hits([] { return std::malloc(100); }, recycle), 0);
+}
+
+TEST_F(Modes, ARawDiscardMakesNoHitProbe) {
+  const auto after_a_discard = [] {
+    FakeCache cache;
+    char* page = map(nullptr, kPage);
+    const uint32_t key = cache.key(page);
+    sys::call(SYS_madvise, page, kPage, MADV_DONTNEED);
+    if (cache.key(page) == key || mode() != kBothSources) _exit(1);
+    return new_page();
+  };
+  EXPECT_EQ(cost_of_hits(after_a_discard, same), 0);
+}
+
+TEST_F(Modes, ARawDiscardEndsTheCachingOfMemoryThatOnlyTheHooksWatch) {
+  in_child([] {
+    const Pages theirs(1);
+    const Pages ours(1);
+    const Descriptor programs = userfaultfd::open();
+    ASSERT_EQ(userfaultfd::add(programs.get(), theirs.range()), 0);
+    FakeCache cache;
+    EXPECT_EQ(Lease(cache, theirs.at(), 1)->kind, PINWATCH_KIND_PINNED);
+    cache.key(ours.at());
+    sys::call(SYS_madvise, ours.at(), kPage, MADV_DONTNEED);
+    EXPECT_EQ(Lease(cache, theirs.at(), 1)->kind, PINWATCH_KIND_UNCACHED);
+    userfaultfd::remove(programs.get(), theirs.range());
+  });
 }
 
 TEST_F(Modes, StrictAlwaysProbes) {

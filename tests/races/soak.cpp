@@ -1,6 +1,6 @@
 // Threads that allocate, acquire, check, release and free at once, on real pinned memory.
 //
-//   soak SECONDS [SEED]
+//   soak LENGTH [SEED]     The length is in seconds, or with an M in millions of acquires.
 //
 // Every acquire is checked. Either bytes are sent through it and compared, or it gave the very
 // registration that has already passed that check while the buffer has been held.
@@ -9,6 +9,7 @@
 #include <cstdio>
 #include <deque>
 #include <random>
+#include <span>
 
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
@@ -40,10 +41,18 @@ class Worker {
  public:
   Worker(Shared& shared, uint64_t seed) : shared_(shared), random_(seed) {}
 
+  ~Worker() {
+    for (const std::span<char> buffer : kept_) std::free(buffer.data());
+  }
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+
   void round() {
     const size_t bytes = size_t{64} << below(13);
-    const size_t way = below(8);
-    if (way < 4) {
+    const size_t way = below(11);
+    if (way >= 8) {
+      use_a_kept_buffer();
+    } else if (way < 4) {
       auto* block = static_cast<char*>(std::malloc(bytes));
       exercise(block, bytes);
       if (way == 0) block = static_cast<char*>(std::realloc(block, 2 * bytes));
@@ -69,6 +78,17 @@ class Worker {
 
  private:
   size_t below(size_t limit) { return random_() % limit; }
+
+  // These stay for a while, so that other blocks are freed below them, and they above others.
+  void use_a_kept_buffer() {
+    std::span<char>& buffer = kept_.at(below(kept_.size()));
+    if (buffer.empty() || below(3) == 0) {
+      std::free(buffer.data());
+      const size_t bytes = 64 + below(48 * kKiB);
+      buffer = {static_cast<char*>(std::malloc(bytes)), bytes};
+    }
+    exercise(buffer.data(), buffer.size());
+  }
 
   pinwatch_lease acquire(char* buffer, size_t bytes) {
     pinwatch_lease lease;
@@ -96,7 +116,7 @@ class Worker {
     check(buffer, bytes, checked);
     const size_t hits = checked.region->kind == PINWATCH_KIND_PINNED ? below(400) : 0;
     std::vector<pinwatch_lease> held;
-    const bool hoards = below(32) == 0;  // more than it has slots
+    const bool hoards = below(32) == 0;  // so that its ring of slots grows, and shrinks again
     size_t done = 0;
     for (size_t strangers = 0; done < hits && strangers < 4; ++done) {
       pinwatch_lease lease = acquire(buffer, bytes);
@@ -124,6 +144,7 @@ class Worker {
 
   Shared& shared_;
   std::mt19937_64 random_;
+  std::array<std::span<char>, 6> kept_{};
 };
 
 void short_lived_threads(Shared& shared, uint64_t seed) {
@@ -136,7 +157,7 @@ void short_lived_threads(Shared& shared, uint64_t seed) {
   }
 }
 
-int soak(long seconds, uint64_t seed) {
+int soak(long seconds, uint64_t acquires, uint64_t seed) {
   // So that glibc gives pages back often, and in each of its ways.
   mallopt(M_MMAP_THRESHOLD, 200 * kKiB);
   mallopt(M_TRIM_THRESHOLD, 16 * kKiB);
@@ -153,7 +174,7 @@ int soak(long seconds, uint64_t seed) {
     });
   }
   threads.emplace_back(short_lived_threads, std::ref(shared), seed << 32);
-  for (long second = 0; second < seconds; ++second) {
+  for (long second = 0; second < seconds || shared.acquires < acquires; ++second) {
     alarm(60);
     const uint64_t before = shared.acquires;
     std::this_thread::sleep_for(std::chrono::seconds(1));
@@ -187,14 +208,19 @@ int soak(long seconds, uint64_t seed) {
 }  // namespace pinwatch::test
 
 int main(int argc, char** argv) try {
-  const long seconds = argc > 1 ? std::strtol(argv[1], nullptr, 10) : 0;
-  if (seconds <= 0) pinwatch::test::fail("usage: soak SECONDS [SEED]");
+  const long length = argc > 1 ? std::strtol(argv[1], nullptr, 10) : 0;
+  if (length <= 0) pinwatch::test::fail("usage: soak LENGTH [SEED]");
+  const bool counts = std::string_view(argv[1]).ends_with('M');
+  if (std::getenv("SOAK_WITHOUT_MAPPING_QUERIES") != nullptr)
+    pinwatch::test::refuse_mapping_queries();
   if (!pinwatch::test::has_io_uring() ||
       (pinwatch_features() & pinwatch::test::kBothSources) == 0) {
     std::puts("skipped: the kernel refuses io_uring, or this process has no source");
     return 77;
   }
-  return pinwatch::test::soak(seconds, argc > 2 ? std::strtoull(argv[2], nullptr, 10) : 1);
+  return pinwatch::test::soak(counts ? 0 : length,
+                              counts ? static_cast<uint64_t>(length) * 1000000 : 0,
+                              argc > 2 ? std::strtoull(argv[2], nullptr, 10) : 1);
 } catch (const std::exception& error) {
   pinwatch::test::fail(error.what());
 }

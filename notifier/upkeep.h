@@ -1,0 +1,21 @@
+// Changes of the registration with userfaultfd that are left to the worker thread, because the
+// program is likely to undo them first. In a process that has no worker, both functions refuse.
+#pragma once
+
+#include "base/range.h"
+
+namespace pinwatch::notifier::upkeep {
+
+// Leaves the mappings of these pages registered for a moment. A program that registers for each
+// message is about to need them again, and unregistering walks all their pages.
+bool remove_later(Range pages);
+
+// Leaves pages unregistered that an allocator has just discarded, because it will discard them
+// again. That splits a mapping, but only within memory that nobody calls mremap on. A miss there
+// registers its own pages. It is safe in a hook.
+bool suspend(Range pages);
+void end_suspensions();
+// The caller is about to register these mappings.
+void forget_suspension(Range mappings);
+
+}  // namespace pinwatch::notifier::upkeep

@@ -1,0 +1,84 @@
+// Under jemalloc, set to give back each block at once. The pages that it discards are left
+// unregistered for a moment.
+#include <dlfcn.h>
+
+#include "tests/support/pinned_cache.h"
+#include "tests/support/process.h"
+#include "tests/support/syscall_counter.h"
+
+namespace pinwatch::test {
+namespace {
+
+constexpr size_t kBytes = 64 * kKiB;
+
+char* touched_block() {
+  auto* block = static_cast<char*>(std::malloc(kBytes));
+  *block = 1;
+  return block;
+}
+
+class Purging : public testing::Test {
+ protected:
+  void SetUp() override {
+    SKIP_WITHOUT(kBothSources);
+    SKIP_WITHOUT_IO_URING();
+    ASSERT_NE(dlsym(RTLD_DEFAULT, "mallctl"), nullptr) << "this test runs under jemalloc";
+  }
+
+  // Makes a heap that is one registered mapping, and returns the address of a block in its middle.
+  static uintptr_t make_heap(PinnedCache& cache) {
+    std::array<char*, 8> blocks{};
+    for (char*& block : blocks) block = touched_block();
+    for (char* block : {blocks[2], blocks[3], blocks[6]}) EXPECT_TRUE(cache.delivers(block, 100));
+    const uintptr_t middle = address_of(blocks[5]);
+    std::free(blocks[5]);
+    return middle;
+  }
+};
+
+TEST_F(Purging, ARepeatedDiscardTakesNoCallOfOurs) {
+  const auto calls = [](bool with_a_cache) {
+    return count_system_calls([&](auto mark) {
+      PinnedCache cache;
+      if (with_a_cache) make_heap(cache);
+      mark();
+      for (int round = 0; round < 100; ++round) std::free(touched_block());
+      mark();
+    });
+  };
+  EXPECT_LT(calls(true), calls(false) + 50);
+}
+
+TEST_F(Purging, TheMappingIsWholeAgainSoonAndInAChildAtOnce) {
+  PinnedCache cache;
+  const Range around = Range::clamped(make_heap(cache) - kBytes, 3 * kBytes);
+  in_child([&] { EXPECT_EQ(count_mappings_in(around), 1U); });
+  std::free(touched_block());
+  EXPECT_TRUE(eventually([&] { return count_mappings_in(around) == 1; }));
+}
+
+TEST_F(Purging, ABufferInDiscardedPagesIsWatchedByTheKernelAgain) {
+  PinnedCache cache;
+  make_heap(cache);
+  for (int round = 0; round < 20; ++round) {
+    std::free(touched_block());
+    char* block = touched_block();
+    auto* const page = pointer_to<char>(round_up(address_of(block), kPage));
+    EXPECT_TRUE(cache.delivers(page, kPage));
+    sys::call(SYS_madvise, page, kPage, MADV_DONTNEED);
+    EXPECT_TRUE(cache.delivers(page, kPage));
+    std::free(block);
+    ASSERT_EQ(pinwatch_fence(cache), 0);
+  }
+}
+
+TEST_F(Purging, TheProgramsOwnDiscardSplitsNothing) {
+  PinnedCache cache;
+  const Pages pages(8);
+  EXPECT_TRUE(cache.delivers(pages.at(), kPage));
+  madvise(pages.at(4), kPage, MADV_DONTNEED);
+  EXPECT_EQ(count_mappings_in(pages.range()), 1U);
+}
+
+}  // namespace
+}  // namespace pinwatch::test
