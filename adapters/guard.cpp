@@ -46,7 +46,7 @@ bool notifier_runs() {
 }
 
 void Guard::start(const trace::Registration& registration, bool revocable,
-                  const pinwatch_region* leased) {
+                  const pinwatch_region* leased, bool is_pinned) {
   if (registration.range.empty() || !notifier_runs()) return;
   if (trace::active() && leased == nullptr) trace::count_registration();
   notifier::want_confirmations();
@@ -57,7 +57,7 @@ void Guard::start(const trace::Registration& registration, bool revocable,
   registered_at_ = {};
   if (settings().check_keys) trace::captured(registered_at_);
   unreported_ = present_ = Remainder(registration.range);
-  cache::arm_guard(*this, registration.range, leased, memory_);
+  cache::arm_guard(*this, registration.range, leased, memory_, is_pinned);
 }
 
 void Guard::stop() { notifier::disarm(*this, notifier::Again::kSoon); }

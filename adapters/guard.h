@@ -30,7 +30,7 @@ class Guard : public notifier::Watch {
   // Does nothing where the notifier cannot start. `leased` is the cached region that serves the
   // registration, if one does.
   void start(const trace::Registration& registration, bool revocable,
-             const pinwatch_region* leased = nullptr);
+             const pinwatch_region* leased = nullptr, bool is_pinned = true);
   void stop();
 
   // A work request names these bytes. Tells the trace if any of them were lost.

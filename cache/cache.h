@@ -97,6 +97,7 @@ class Cache final : public ClientInterface {
   int build_exact(Region& region, const Request& request);
   int build_uncached(Region& region, const Request& request);
   [[nodiscard]] bool can_page(const notifier::MappingInfo& memory, uint32_t access) const;
+  [[nodiscard]] notifier::Purpose purpose() const;
   [[nodiscard]] bool is_on_a_disk(const notifier::MappingInfo& memory) const;
   [[nodiscard]] bool may_keep_pinned(const notifier::Armed& armed) const;
   [[nodiscard]] bool prefers_paging(const notifier::Armed& armed) const;

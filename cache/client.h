@@ -31,7 +31,7 @@ size_t pinned_bytes(const pinwatch_region& region);
 // Does what notifier::arm_guard() does, for some bytes of a leased region, or of none. It makes no
 // system call if that region is watched.
 PINWATCH_EXPORT void arm_guard(notifier::Watch& watch, Range bytes, const pinwatch_region* leased,
-                               notifier::Sharing& sharing);
+                               notifier::Sharing& sharing, bool is_pinned);
 
 // Whether libibverbs keeps registered pages from children, as it does after ibv_fork_init. Asking
 // makes it too late to turn that on, just as registering does, so ask only right before a

@@ -5,6 +5,8 @@
 // Such a scan takes as long as there are slots, so most regions are reclaimed without one. Each
 // scan advances the epoch, which sends the next hit on each region off the fast path, and that hit
 // marks the region. A region that the last scan did not find, and that has no mark, is in no slot.
+// The epoch has 32 bits, so a hit would skip its mark if it came exactly 2^32 epochs after the one
+// before it on that region.
 #pragma once
 
 #include "cache/region.h"

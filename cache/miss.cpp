@@ -72,8 +72,7 @@ Cache::Plan Cache::plan(const Request& request, size_t alignment) {
 
 // It gives up at the first error, since the exact request may still succeed.
 int Cache::build_widened(Region& region, const Request& request, Plan plan) {
-  const notifier::Armed armed =
-      notifier::arm(region, plan.pages, request.bytes, notifier::Purpose::kCache);
+  const notifier::Armed armed = notifier::arm(region, plan.pages, request.bytes, purpose());
   int error = armed.error;
   if (error == 0 && prefers_paging(armed) && can_page(armed.memory, plan.access)) {
     error = register_as(PINWATCH_KIND_ODP, region, request, plan, false);
@@ -87,8 +86,7 @@ int Cache::build_widened(Region& region, const Request& request, Plan plan) {
 
 int Cache::build_exact(Region& region, const Request& request) {
   const Plan plan{request.bytes.pages(), request.access, request.bytes.size()};
-  const notifier::Armed armed =
-      notifier::arm(region, plan.pages, request.bytes, notifier::Purpose::kCache);
+  const notifier::Armed armed = notifier::arm(region, plan.pages, request.bytes, purpose());
   region.unwatched = armed.error != 0;
   const auto page = [&] {
     return can_page(armed.memory, plan.access) &&
@@ -129,6 +127,11 @@ bool Cache::can_page(const notifier::MappingInfo& memory, uint32_t access) const
          (!memory.remembered || allows(notifier::MappingInfo::of(memory.mappings)));
 }
 
+notifier::Purpose Cache::purpose() const {
+  const bool pages = setup_.odp == PINWATCH_ODP_PREFER || setup_.odp == PINWATCH_ODP_COVER;
+  return pages ? notifier::Purpose::kWatch : notifier::Purpose::kCache;
+}
+
 bool Cache::is_on_a_disk(const notifier::MappingInfo& memory) const {
   return memory.device != 0 && !setup_.caches_disk_files && !keeps_files_in_memory(memory.device);
 }
@@ -140,9 +143,8 @@ bool Cache::may_keep_pinned(const notifier::Armed& armed) const {
 
 // Another process can truncate a shared file, and no source here would see it.
 bool Cache::prefers_paging(const notifier::Armed& armed) const {
-  return setup_.odp == PINWATCH_ODP_PREFER || setup_.odp == PINWATCH_ODP_COVER ||
-         armed.error == -EOPNOTSUPP || (armed.memory.shared && armed.memory.file_backed) ||
-         is_on_a_disk(armed.memory);
+  return purpose() == notifier::Purpose::kWatch || armed.error == -EOPNOTSUPP ||
+         (armed.memory.shared && armed.memory.file_backed) || is_on_a_disk(armed.memory);
 }
 
 int Cache::register_as(pinwatch_kind kind, Region& region, const Request& request, Plan plan,

@@ -21,11 +21,11 @@ size_t pinned_bytes(const pinwatch_region& region) {
 }
 
 void arm_guard(notifier::Watch& watch, Range bytes, const pinwatch_region* leased,
-               notifier::Sharing& sharing) {
+               notifier::Sharing& sharing, bool is_pinned) {
   const auto* region = static_cast<const Region*>(leased);
   if (region == nullptr || region->kind == PINWATCH_KIND_UNCACHED || region->unwatched ||
       region->covers) {
-    return notifier::arm_guard(watch, bytes, sharing);
+    return notifier::arm_guard(watch, bytes, sharing, is_pinned);
   }
   sharing = region->sharing();
   notifier::arm_guard_within(watch, bytes);

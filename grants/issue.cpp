@@ -28,7 +28,8 @@ int pin_pages(pinwatch_cache& cache, const pinwatch_grant_request& request, pinw
 void Grant::watch(Stack& unmapped) {
   set_owner(&unmapped);
   lost_ = false;
-  cache::arm_guard(*this, bytes, lease.region, memory);
+  cache::arm_guard(*this, bytes, lease.region, memory,
+                   lease.region != nullptr && cache::pinned_bytes(*lease.region) != 0);
 }
 
 bool Grant::changed(const notifier::Change& change, bool /*first*/) {

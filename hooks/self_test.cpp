@@ -87,13 +87,16 @@ bool allocator_calls_symbols() {
          });
 }
 
+// Empty if the allocator is linked into something else, whose calls would look like its own.
 Range code_of_allocator() {
   dl_find_object found{};
-  if (_dl_find_object(in_effect("posix_memalign"), &found) != 0 ||
-      is_main_program(*found.dlfo_link_map)) {
-    return {};
-  }
-  return {address_of(found.dlfo_map_start), address_of(found.dlfo_map_end)};
+  if (_dl_find_object(in_effect("posix_memalign"), &found) != 0) return {};
+  std::string_view name = found.dlfo_link_map->l_name;
+  name.remove_prefix(name.rfind('/') + 1);
+  const bool is_alone = name.starts_with("libjemalloc") || name.starts_with("libmimalloc") ||
+                        name.starts_with("libtcmalloc");
+  return is_alone ? Range{address_of(found.dlfo_map_start), address_of(found.dlfo_map_end)}
+                  : Range{};
 }
 
 notifier::HookEffect test_hooks() {

@@ -3,6 +3,7 @@
 #include "notifier/hook_status.h"
 #include "notifier/notifier.h"
 #include "notifier/running_sources.h"
+#include "notifier/upkeep.h"
 #include "notifier/whole_mappings.h"
 
 namespace pinwatch::notifier {
@@ -167,7 +168,7 @@ void note_write_protection(Range pages) {
 void note_mapping_change(Range pages, uint32_t cause) {
   process.registry.post(
       {.range = pages, .cause = cause, .source = PINWATCH_FROM_HOOK, .reach = Change::Reach::kNone},
-      Registry::kNoWait);
+      upkeep::may_have_suspensions() ? Registry::kHookTimeout : Registry::kNoWait);
 }
 
 HeapTrim::HeapTrim() {

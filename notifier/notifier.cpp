@@ -90,10 +90,11 @@ Armed arm(Watch& watch, Range range, Range callers_range, Purpose purpose) {
   const trace::Origin* origin = trace::captured(room);
   const bool inserted =
       process.registry.insert(watch, range, origin != nullptr ? &origin->stack : nullptr);
-  // Where nothing is registered, an earlier event can come only from a raw move to here. It would
+  // Where nothing is registered, an earlier event can come only after a raw mremap. It would
   // invalidate the watch, which a cache can bear, unless the watch has pages that are not the
-  // caller's.
+  // caller's, or a guard that revokes a key may rely on it.
   const bool is_fresh = purpose == Purpose::kCache && callers_range.pages() == range.pages() &&
+                        !process.wants_confirmations.load() &&
                         whole_mappings::has_none_of(range.pages());
   const bool quiet = inserted && wait_for_earlier_changes(watch, !is_fresh);
   const uint64_t version = whole_mappings::version();
@@ -112,9 +113,10 @@ Armed arm(Watch& watch, Range range, Range callers_range, Purpose purpose) {
   return armed;
 }
 
-void arm_guard(Watch& watch, Range range, Sharing& sharing) {
+void arm_guard(Watch& watch, Range range, Sharing& sharing, bool is_pinned) {
   for (int attempt = 0; attempt < 8; ++attempt) {
-    const Armed armed = arm(watch, range, range, Purpose::kRegistration);
+    const Armed armed =
+        arm(watch, range, range, is_pinned ? Purpose::kRegistration : Purpose::kWatch);
     sharing = armed.memory.sharing();
     if ((armed.error == 0 || armed.error == -EOPNOTSUPP) && watch.publish()) return;
     disarm(watch);

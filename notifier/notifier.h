@@ -38,7 +38,7 @@ PINWATCH_EXPORT Armed arm(Watch& watch, Range range, Range callers_range,
 // Arms and publishes a watch that revokes a key when it is notified, and so must not be notified of
 // an unmap by the address's previous owner. Memory that cannot be watched in full is watched as far
 // as it can be. `sharing` is set before the watch's first notification.
-void arm_guard(Watch& watch, Range range, Sharing& sharing);
+void arm_guard(Watch& watch, Range range, Sharing& sharing, bool is_pinned);
 // Does the same with no system call, for a part of another watch that stays armed for longer.
 void arm_guard_within(Watch& watch, Range range);
 

@@ -62,6 +62,7 @@ void Pause::for_discard(Range pages, bool by_allocator) {
 }
 
 void Pause::for_remap(Range pages, bool to_fixed_address) {
+  upkeep::end_suspensions(pages);
   if (const auto record = process.registry.try_lock_mappings()) {
     const RangeSet& all = record->all();
     if (!all.overlaps(pages) || (!to_fixed_address && all.contains(pages))) return;

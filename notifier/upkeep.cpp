@@ -13,9 +13,10 @@ constexpr sys::Nanos kDelay = 100 * sys::kMillisecond;
 constexpr size_t kMostSuspensions = 64;  // each can add two mappings
 
 struct State {
-  std::atomic<bool> added{false};    // publishes nothing
-  std::atomic<bool> running{false};  // publishes nothing
-  std::atomic<sys::Nanos> due{0};    // 0 if there is no work; schedule() pairs with run()
+  std::atomic<bool> added{false};          // publishes nothing
+  std::atomic<bool> running{false};        // publishes nothing
+  std::atomic<sys::Nanos> due{0};          // 0 if there is no work; schedule() pairs with run()
+  std::atomic<bool> any_suspended{false};  // publishes nothing
 };
 PINWATCH_FORK_WIPED(State, state);
 
@@ -68,26 +69,35 @@ bool suspend(Range pages) {
   }
   record->known().forget(pages);
   suspended.add(pages);
+  state.any_suspended.store(true);
   schedule();
   return suspended.contains(pages);
 }
 
 void forget_suspension(Range mappings) {
-  if (state.due.load() == 0) return;
+  if (!may_have_suspensions()) return;
   if (const auto record = process.registry.try_lock_mappings())
     record->suspended().remove(mappings);
 }
 
-// Under the lock, because a hook takes pages out of the record before it unmaps them.
-void end_suspensions() {
-  if (!state.running.load()) return;
+bool may_have_suspensions() { return state.any_suspended.load(); }
+
+// Under the lock, because a hook takes pages out of the record before it unmaps them. One that has
+// not got the lock is in flight, or has left its change in the backlog.
+void end_suspensions(Range own) {
+  if (!may_have_suspensions()) return;
   const auto record = process.registry.try_lock_mappings();
   if (!record) return schedule();
   RangeSet& suspended = record->suspended();
-  for (Range pages; !(pages = suspended.first_part(Range::everything())).empty();) {
+  Range rest = Range::everything();
+  for (Range pages; !(pages = suspended.first_part(rest)).empty(); rest = rest.after(pages)) {
+    if (!own.overlaps(pages) && (process.in_flight.overlaps(pages) || slow_path.has_backlog()))
+      continue;
     whole_mappings::add_to_source(pages);
     suspended.remove(pages);
   }
+  state.any_suspended.store(suspended.overlaps(Range::everything()));
+  if (may_have_suspensions()) schedule();
 }
 
 }  // namespace upkeep

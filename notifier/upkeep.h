@@ -14,7 +14,11 @@ bool remove_later(Range pages);
 // again. That splits a mapping, but only within memory that nobody calls mremap on. A miss there
 // registers its own pages. It is safe in a hook.
 bool suspend(Range pages);
-void end_suspensions();
+// `own` is the scope of the caller's hooked call.
+void end_suspensions(Range own = {});
+// Whether a hook has to wait for the registry's lock before it unmaps, since pages may be
+// suspended.
+bool may_have_suspensions();
 // The caller is about to register these mappings.
 void forget_suspension(Range mappings);
 

@@ -79,9 +79,9 @@ bool Eviction::make_room() {
   const NoCancellation no_cancellation;
   const SavedErrno saved;
   if (++rounds_ > 64 || needed_ > enforced_memlock()) return false;
-  // The caller waits for a slow backend only if no other has anything to unpin.
+  // The caller waits for a slow backend only if the others have not made room in a few rounds.
   for (const bool even_slow : {false, true}) {
-    if (even_slow && deregistrations.load() != seen_) break;
+    if (even_slow && rounds_ <= 3 && deregistrations.load() != seen_) break;
     worker::for_each_task([&](worker::Task& task) {
       if (even_slow || !worker::is_slow(task)) task.evict_idle(next_);
     });

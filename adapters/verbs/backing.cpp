@@ -10,7 +10,7 @@
 #include "base/lock.h"
 #include "cache/client.h"
 #include "cache/rights.h"
-#include "notifier/mapping_info.h"
+#include "notifier/notifier.h"
 
 namespace pinwatch::preload {
 namespace {
@@ -96,6 +96,7 @@ const Domain* find_or_open(ibv_pd* pd) {
     state.domains.erase(*domain);
     return nullptr;
   }
+  if (settings().linger) notifier::want_confirmations();  // before the first guard's miss
   domain->device = pd->context;
   follow_queues_of(*pd->context);
   state.version.store(++versions);

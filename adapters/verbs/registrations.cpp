@@ -147,7 +147,8 @@ void activate(Registration& registration, const MemoryRequest& request, const Ba
   if (on_demand || (!revocable && !reported)) return;
   registration.is_guarded = true;
   registration.start(shown, revocable,
-                     cached != nullptr && cached->kind == PINWATCH_KIND_PINNED ? cached : nullptr);
+                     cached != nullptr && cached->kind == PINWATCH_KIND_PINNED ? cached : nullptr,
+                     !backing.paged);
   if (!settings().check_keys || request.iova != address_of(request.address) ||
       (request.access & IBV_ACCESS_ZERO_BASED) != 0) {
     return;

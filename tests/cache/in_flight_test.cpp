@@ -153,5 +153,24 @@ TEST(SlowBackend, StallsNoMissOfAnotherCache) {
   });
 }
 
+TEST(SlowBackend, StillGivesUpItsPinsWhenOtherDeregistrationsDoNotHelp) {
+  const Pages pages(4);
+  FakeCache slow;
+  FakeCache busy;
+  FakeCache needy;
+  slow.before_deregister = [](const pinwatch_region&) {
+    return sys::sleep_for(10 * sys::kMillisecond), 0;
+  };
+  slow.key(pages.at(0));
+  slow.key(pages.at(1));
+  munmap(pages.at(0), kPage);
+  ASSERT_TRUE(eventually([&] { return slow.live() == 1; }));
+  needy.before_register = [&](const pinwatch_region&) {
+    busy.key(pages.at(2));
+    return slow.live() != 0 ? -ENOMEM : 0;
+  };
+  EXPECT_NO_THROW(needy.key(pages.at(3)));
+}
+
 }  // namespace
 }  // namespace pinwatch::test

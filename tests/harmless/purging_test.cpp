@@ -72,6 +72,14 @@ TEST_F(Purging, ABufferInDiscardedPagesIsWatchedByTheKernelAgain) {
   }
 }
 
+TEST_F(Purging, MremapFindsTheMappingWhole) {
+  PinnedCache cache;
+  const Range around = Range::clamped(make_heap(cache) - kBytes, 3 * kBytes).pages();
+  // The mapping goes on behind these pages, so they cannot grow. Across a split it would be EFAULT.
+  EXPECT_EQ(mremap(around.pointer(), around.size(), size_t{1} << 40, 0), MAP_FAILED);
+  EXPECT_EQ(errno, ENOMEM);
+}
+
 TEST_F(Purging, TheProgramsOwnDiscardSplitsNothing) {
   PinnedCache cache;
   const Pages pages(8);

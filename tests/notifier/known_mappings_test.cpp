@@ -104,16 +104,32 @@ TEST_P(KnownMappings, ARawDiscardIsSeenWhereTheMissHasRegisteredNothing) {
 
 TEST_P(KnownMappings, ProtectionIsAsItIsNow) {
   on_the_kernel([] {
+    FakeCache cache;
+    cache.has_odp = true;
+    const Pages pages(8);
+    cache.before_register = [&](const pinwatch_region& region) {
+      return region.address == pages.at(4) && region.kind != PINWATCH_KIND_ODP ? -EFAULT : 0;
+    };
+    miss_twice(cache, pages);
+    sys::call(SYS_mprotect, pages.at(4), kPage, PROT_READ);
+    pinwatch_lease lease;
+    EXPECT_EQ(pinwatch_acquire(cache, pages.at(4), 1, PINWATCH_LOCAL_WRITE, &lease), -EFAULT);
+    mprotect(pages.at(6), kPage, PROT_NONE);
+    EXPECT_EQ(Lease(cache, pages.at(6), 1)->kind, PINWATCH_KIND_UNCACHED);
+  });
+}
+
+TEST_P(KnownMappings, AMissThatPagesOnDemandFaultsNothingIn) {
+  on_the_kernel([] {
     auto options = default_options();
     options.odp = PINWATCH_ODP_PREFER;
     FakeCache cache(options);
     cache.has_odp = true;
-    const Pages pages(8);
-    miss_twice(cache, pages);
-    sys::call(SYS_mprotect, pages.at(4), kPage, PROT_READ);
-    EXPECT_NE(Lease(cache, pages.at(4), 1, PINWATCH_LOCAL_WRITE)->kind, PINWATCH_KIND_ODP);
-    mprotect(pages.at(6), kPage, PROT_NONE);
-    EXPECT_EQ(Lease(cache, pages.at(6), 1)->kind, PINWATCH_KIND_UNCACHED);
+    const Pages pages(1);
+    EXPECT_EQ(Lease(cache, pages.at(), 1)->kind, PINWATCH_KIND_ODP);
+    unsigned char resident = 1;
+    ASSERT_EQ(mincore(pages.at(), kPage, &resident), 0);
+    EXPECT_EQ(resident & 1, 0);
   });
 }
 

@@ -78,7 +78,7 @@ TEST_F(Modes, AHitAfterGlibcsFreeProbesOnceWhereTheHeapCanBeUnmapped) {
   };
   EXPECT_EQ(cost_of_hits(block, recycle), 100);
   int round = 0;
-  const auto once = [&](void* old) { return round++ == 1 ? recycle(old) : old; };
+  const auto once = [&](void* old) { return round++ < 2 ? recycle(old) : old; };
   EXPECT_EQ(cost_of_hits(block, once), 1);
   EXPECT_EQ(cost_of_hits([] { return std::malloc(100); }, recycle), 0);
 }
