@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rows import NONE, OURS, Results
+from rows import NONE, OURS, ROWS, Results
 
 
 @dataclass(frozen=True)
@@ -16,9 +16,9 @@ class Verdict:
 def judge(results: Results) -> list[Verdict]:
     times, calls = results.times, results.system_calls
 
-    def faster(work: str, row: str, factor: int) -> Verdict:
+    def faster(work: str, row: str, factor: float) -> Verdict:
         measured = 1 / times[row].against_peers()
-        return Verdict(work, f"{factor}× the fastest peer", f"{measured:.1f}×", measured >= factor)
+        return Verdict(work, f"{factor}× the fastest peer", f"{measured:.2f}×", measured >= factor)
 
     def at_most(work: str, goal: str, form: str, measured: float, limit: float) -> Verdict:
         return Verdict(work, goal, form.format(measured), measured <= limit)
@@ -26,6 +26,13 @@ def judge(results: Results) -> list[Verdict]:
     def slowdown(row: str, other: str, name: str = OURS) -> float:
         return times[row].against(times[other], name)
 
+    def rows_faster(factor: float, *rows: str) -> list[Verdict]:
+        return [faster(ROWS[row].title, row, factor) for row in rows]
+
+    def within(row: str, other: str, factor: float) -> Verdict:
+        return at_most(ROWS[row].title, f'{factor}× the time of "{ROWS[other].title}"', "{:.2f}×", slowdown(row, other), factor)
+
+    scaling = slowdown("preload", "preload_two")
     small, counts = times["small"], results.instructions["hit"]
     late_calls = max(calls["hit_dlopen"], calls["hit_indirect"])
     return [
@@ -42,10 +49,20 @@ def judge(results: Results) -> list[Verdict]:
                 slowdown("shared", "unshared"), 1.1),
         at_most("Hit beside unmaps", "slowed at most 1.2× as much as the control", "{:.2f}×",
                 slowdown("disturbed", "hit") / slowdown("disturbed", "hit", NONE), 1.2),
-        faster("malloc round, jemalloc", "jemalloc", 1),
-        at_most("malloc round, glibc", "one system call", "{:.2f}", round(calls["glibc"], 2), 1),
-        at_most("Map round, hooks only", "1.25× the fastest peer's time", "{:.2f}×",
-                times["map_hooks"].against_peers(), 1.25),
+        within("raw_discard", "hit", 1.1),
+        *rows_faster(3, *(row for row in ROWS if row.startswith(("depth_", "progress_")))),
+        *rows_faster(1, "jemalloc", "glibc", "glibc_thread", "mixed", "mixed_jemalloc", "mixed_hooks", "preload"),
+        *(at_most(ROWS[row].title, "no system call", "{:.2f}", round(abs(calls[row]), 2), 0) for row in ("glibc", "glibc_thread")),
+        *rows_faster(0.8, "map"),
+        *rows_faster(0.9, "map_hooks"),
+        within("miss_mappings", "miss_old", 2),
+        within("map_mappings", "map_old", 2),
+        within("miss_threads", "miss", 1.5),
+        within("map_threads", "map_hit", 1.5),
+        within("map_leases", "map_hit", 1.5),
+        within("slow_backend", "quick_backend", 1.5),
+        Verdict(ROWS["preload_two"].title, "1.8× the rate of one thread", f"{scaling:.2f}×", scaling >= 1.8),
+        *(at_most(ROWS[row].title, "3 µs of our own", "{:.2f} µs", times[row].own_cost() / 1000, 3) for row in ("remote", "remote_old")),
         at_most("Map round of 1 GiB", "4× the own cost of 1 MiB", "{:.1f}×",
                 times["map_1gib"].own_cost() / times["map_1mib"].own_cost(), 4),
         Verdict("Small blocks", "3 ns or 15 % more", f"{small.own_cost():+.1f} ns, {small.ratio(OURS, NONE) - 1:+.0%}",

@@ -116,7 +116,7 @@ Check check_mappings() {
   }
   const bool queries = sys::kernel_is_at_least(6, 11);
   return {"mappings", queries, queries ? "queried one at a time" : "read as text",
-          "Misses are faster from Linux 6.11."};
+          "The first misses in a mapping are faster from Linux 6.11, above all in one of a file."};
 }
 
 Device examine_device(ibv_device* handle) {
