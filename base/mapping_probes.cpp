@@ -27,10 +27,12 @@ bool is_in_one_mapping(Range pages) {
 
 // The greatest number of pages up to `most` for which `holds` is true. It is for zero.
 template <class Holds>
-size_t greatest(size_t most, Holds holds) {
-  size_t good = 0;
-  size_t bad = 1;
-  for (; bad <= most && holds(bad); bad *= 8) good = bad;
+size_t greatest(size_t most, size_t guess, Holds holds) {
+  if (most == 0 || !holds(1)) return 0;
+  const size_t base = guess > 1 && guess <= most && holds(guess) ? guess : 1;
+  size_t good = base;
+  size_t bad = base + 1;
+  for (; bad <= most && holds(bad); bad = base + 8 * (bad - base)) good = bad;
   for (bad = std::min(bad, most + 1); good + 1 < bad;) {
     const size_t middle = good + (bad - good) / 2;
     (holds(middle) ? good : bad) = middle;
@@ -38,16 +40,25 @@ size_t greatest(size_t most, Holds holds) {
   return good;
 }
 
+// New pages mostly merge with the same large mapping as the last ones, so its ends are tried first.
 std::optional<Range> search(Range pages) {
+  static constinit std::atomic<uintptr_t> last_start{0};  // relaxed
+  static constinit std::atomic<uintptr_t> last_end{0};    // relaxed
   if (!is_in_one_mapping(pages)) return std::nullopt;
   const size_t page = page_size();
-  const size_t below = greatest(pages.start / page, [&](size_t count) {
-    return is_in_one_mapping({pages.start - count * page, pages.end});
-  });
-  const size_t above = greatest((stack_page() - pages.end) / page, [&](size_t count) {
-    return is_in_one_mapping({pages.start, pages.end + count * page});
-  });
+  const size_t below = greatest(pages.start / page,
+                                (pages.start - last_start.load(std::memory_order_relaxed)) / page,
+                                [&](size_t count) {
+                                  return is_in_one_mapping({pages.start - count * page, pages.end});
+                                });
+  const size_t above =
+      greatest((stack_page() - pages.end) / page,
+               (last_end.load(std::memory_order_relaxed) - pages.end) / page, [&](size_t count) {
+                 return is_in_one_mapping({pages.start, pages.end + count * page});
+               });
   const Range whole{pages.start - below * page, pages.end + above * page};
+  if (below != 0) last_start.store(whole.start, std::memory_order_relaxed);
+  if (above != 0) last_end.store(whole.end, std::memory_order_relaxed);
   return whole.end < stack_page() ? std::optional(whole) : std::nullopt;
 }
 

@@ -123,6 +123,7 @@ class Cache final : public ClientInterface {
   [[nodiscard]] Amount excess(Amount gone, const Region* incoming) const;
   bool evict(Amount amount, Scan scan = Scan::kPlain);
   bool take_unleased(Batch& batch, Scan scan);
+  bool look_at_leases(Scan scan = Scan::kPlain);
   int reclaim(CacheGuard& guard, const Reclaim& how);
   int deregister(CacheGuard& guard, Batch& batch);
   void forget_registration(Region& region);
@@ -154,7 +155,8 @@ class Cache final : public ClientInterface {
   size_t expiring_regions_ = 0;
   size_t unwatched_remote_regions_ = 0;
   sys::Nanos next_idle_check_ = sys::kNever;
-  sys::Nanos next_full_scan_ = 0;  // by the worker
+  sys::Nanos next_full_scan_ = 0;     // by the worker
+  bool leases_exceed_limit_ = false;  // as of the last look that was not put off
   pinwatch_stats counts_{};
 };
 

@@ -21,16 +21,40 @@ class EvictionOrder {
 
   void remove(Region& region) {
     PINWATCH_ASSERT(bytes_ >= region.pinned_bytes());
-    by_age_.remove(region);
+    if (std::exchange(region.set_aside, false)) {
+      aside_.remove(region);
+      bytes_aside_ -= region.pinned_bytes();
+    } else {
+      by_age_.remove(region);
+    }
     bytes_ -= region.pinned_bytes();
   }
 
+  // Keeps a leased region out of the way of oldest(), until take_back() accepts it.
+  void set_aside(Region& region) {
+    by_age_.remove(region);
+    aside_.append(region);
+    region.set_aside = true;
+    bytes_aside_ += region.pinned_bytes();
+  }
+
+  template <class Accept>
+  void take_back(Accept accept) {
+    aside_.for_each([&](Region& region) {
+      if (!accept(region)) return;
+      remove(region);
+      add(region);
+    });
+  }
+
   [[nodiscard]] size_t bytes() const { return bytes_; }
+  [[nodiscard]] size_t bytes_aside() const { return bytes_aside_; }
   void set_near_limit(bool is_near) { near_limit_.store(is_near, kRelaxed); }
 
   template <class Visit>
   void for_each(Visit visit) const {
     by_age_.for_each(Range::everything(), visit);
+    aside_.for_each(visit);
   }
 
   // Returns a stamp that is later than that of every earlier hit, and earlier than every later
@@ -74,7 +98,9 @@ class EvictionOrder {
   alignas(64) std::atomic<uint64_t> clock_{kClockStep};  // relaxed
   std::atomic<bool> near_limit_{false};                  // relaxed
   alignas(64) IntervalTree<Region, ByAge> by_age_;
+  List<Region, &Region::link> aside_;
   size_t bytes_ = 0;
+  size_t bytes_aside_ = 0;
 };
 
 }  // namespace pinwatch::cache

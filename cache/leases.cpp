@@ -6,8 +6,6 @@ namespace pinwatch::cache {
 namespace {
 
 constexpr size_t kUnreadCounter = ThreadSlots::kCounters - 1;
-// Looking at this many slots is a small part of a miss.
-constexpr size_t kCheapLook = 256;
 
 struct State {
   std::array<std::atomic<bool>, kUnreadCounter> counter_taken{};  // close() pairs with Leases()
@@ -75,54 +73,71 @@ bool Leases::remove_counted(Region& region) {
   return region.counted_leases.fetch_sub(1, std::memory_order_relaxed) == 1;
 }
 
-bool Leases::is_due(Scan how) {
-  credit_ += kCheapLook;
-  return how != Scan::kIfCheap || credit_ >= cost_;
+bool Leases::Price::is_due(Scan how) {
+  credit += kCheapLook;
+  return how != Scan::kIfCheap || credit >= cost;
 }
 
 bool Leases::look(Scan how) {
-  if (!is_due(how)) return false;
-  visit_slots(how);
+  if (!of_all_.is_due(how)) return false;
+  ++looks_;
+  bytes_in_slots_ = 0;
+  of_all_ = {visit_slots(how, true)};
   return true;
 }
 
-bool Leases::scan(Scan how) {
-  if (!is_due(how)) return false;
+bool Leases::scan_new(Scan how) {
+  if (!of_new_.is_due(how)) return false;
   if (std::exchange(needs_barrier_, false)) {
     ++scans_;
     slow_path.next_epoch();
     barrier();
   }
-  visit_slots(how);
+  of_new_ = {visit_slots(how, false)};
   return true;
 }
 
-void Leases::visit_slots(Scan how) {
+// `previous` is the last region that was noted, as many leases in a row are often on one.
+void Leases::note(Slot& slot, Scan how, Region*& previous) {
   using Stage = Region::Stage;
-  ++looks_;
-  credit_ = bytes_in_slots_ = 0;
-  size_t taken = 0;
-  cost_ = for_each_slot([&](Slot& slot) {
-    ++taken;
-    Region* region = nullptr;
-    sys::poll_until(how == Scan::kExact ? sys::kNever : 0, [&] {
-      const Slot::Contents contents = slot.look();
-      region = regions_.contains(contents.region) ? static_cast<Region*>(contents.region) : nullptr;
-      return region == nullptr || !contents.reserved || region->stage != Stage::kRetired;
+  Slot::Contents contents = slot.look();
+  if (contents.region == nullptr ||
+      (contents.region != previous && !regions_.contains(contents.region))) {
+    return;
+  }
+  Region& region = *(previous = static_cast<Region*>(contents.region));
+  if (how == Scan::kExact && contents.reserved && region.stage == Stage::kRetired) {
+    sys::poll_until(sys::kNever, [&] {
+      contents = slot.look();
+      return contents.region != &region || !contents.reserved;
     });
-    if (region == nullptr) return;
-    if (how == Scan::kWakeOnAny || region->stage == Stage::kRetired) {
-      needs_barrier_ |= slot.request_wake_up();
-    }
-    if (in_slot(*region)) return;
-    region->seen_in_slot = looks_;
-    mark(*region);
-    if (region->stage == Stage::kIndexed && !region->has_counted_lease()) {
-      bytes_in_slots_ += region->pinned_bytes();
-    }
-  });
+    if (contents.region != &region) return;  // a later hit finds any retired region invalid
+  }
+  if (how == Scan::kWakeOnAny || region.stage == Stage::kRetired) {
+    needs_barrier_ |= slot.request_wake_up();
+  }
+  if (std::exchange(region.seen_in_slot, looks_) != looks_ && region.stage == Stage::kIndexed &&
+      !region.has_counted_lease()) {
+    bytes_in_slots_ += region.pinned_bytes();
+  }
+}
+
+size_t Leases::visit_slots(Scan how, bool all) {
+  constexpr size_t kCostOfAThread = 32;  // its record is seldom in the processor's caches
+  size_t cost = 0;
+  size_t taken = 0;
+  Region* previous = nullptr;
+  const auto visit = [&](Slot& slot) { ++taken, note(slot, how, previous); };
+  for (auto* thread = first_thread(); thread != nullptr; thread = thread->next_in_stack) {
+    cost +=
+        kCostOfAThread + (counter_ == kUnreadCounter
+                              ? thread->for_each(visit)
+                              : thread->for_each_since(thread->position_of(counter_), all, visit));
+  }
   // A thread that is back to one lease at a time never ends a lap of its ring.
-  if (ThreadSlots* own = own_slots(); own != nullptr && taken < cost_ / 32) own->shrink();
+  if (ThreadSlots* own = own_slots(); all && own != nullptr && taken < cost / 32) own->shrink();
+  work_ += cost;
+  return cost;
 }
 
 }  // namespace pinwatch::cache

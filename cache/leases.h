@@ -4,7 +4,8 @@
 //
 // Such a scan takes as long as there are slots, so most regions are reclaimed without one. Each
 // scan advances the epoch, which sends the next hit on each region off the fast path, and that hit
-// marks the region. A region that the last scan did not find, and that has no mark, is in no slot.
+// marks the region. A region that no look has found, and that has no mark, is in no slot. One that
+// has only a mark can be in none but the slots that were taken since the last look.
 // The epoch has 32 bits, so a hit would skip its mark if it came exactly 2^32 epochs after the one
 // before it on that region.
 #pragma once
@@ -63,35 +64,48 @@ class Leases {
   // Finds the regions that are in slots, for in_slot(). Releasing a retired one will wake the
   // worker. It returns false if it has left that to a later call.
   bool look(Scan how = Scan::kPlain);
-  // Does the same behind a barrier, if needs_barrier(). The result is then right for every retired
-  // region.
-  bool scan(Scan how = Scan::kPlain);
+  // Does the same for the leases that are new since the last look, behind a barrier if
+  // needs_barrier(). Afterwards a retired region is in no slot unless in_slot() says so.
+  bool scan_new(Scan how);
 
-  // These three are as of the last look.
+  // Whether the last look at all slots, or any since, has found it.
   [[nodiscard]] bool in_slot(const Region& region) const { return region.seen_in_slot == looks_; }
-  // Of the regions that are indexed and have no counted lease.
+  // Right after look(): of the regions that are indexed and have no counted lease.
   [[nodiscard]] size_t bytes_in_slots() const { return bytes_in_slots_; }
-  [[nodiscard]] size_t cost_of_a_look() const { return cost_; }
+  [[nodiscard]] bool is_costly() const { return of_all_.cost > 4 * kCheapLook; }
+  // What all looks so far have cost, in slots.
+  [[nodiscard]] uint64_t work() const { return work_; }
 
   // For a region that is invalid already.
   [[nodiscard]] bool may_be_in_slot(const Region& region) const {
-    return region.leased_since_scan.load() == scans_.load();
+    return in_slot(region) || region.leased_since_scan.load() == scans_.load();
   }
   void note_retired(const Region& region) { needs_barrier_ |= may_be_in_slot(region); }
   [[nodiscard]] bool needs_barrier() const { return needs_barrier_; }
 
  private:
-  bool is_due(Scan how);
-  void visit_slots(Scan how);
+  // Looking at this many slots is a small part of a miss.
+  static constexpr size_t kCheapLook = 256;
+
+  // Lets several calls share one look, if that is costly. Both numbers are in slots.
+  struct Price {
+    size_t cost = 0;
+    size_t credit = 0;
+    bool is_due(Scan how);
+  };
+
+  void note(Slot& slot, Scan how, Region*& previous);
+  size_t visit_slots(Scan how, bool all);
 
   alignas(64) size_t counter_ = 0;  // an index into ThreadSlots::hits
-  std::atomic<uint64_t> scans_{1};  // scan() pairs with mark(), through the slow-path word
+  std::atomic<uint64_t> scans_{1};  // scan_new() pairs with mark(), through the slow-path word
   alignas(64) const Arena& regions_;
   uint64_t hits_at_open_ = 0;
   uint64_t looks_ = 1;
   size_t bytes_in_slots_ = 0;
-  size_t cost_ = 0;    // in slots
-  size_t credit_ = 0;  // the same; earned by the calls that have not looked
+  uint64_t work_ = 0;
+  Price of_all_;
+  Price of_new_;
   size_t counted_ = 0;
   bool needs_barrier_ = false;  // a region was retired, or a wake-up was requested
 };

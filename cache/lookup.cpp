@@ -113,7 +113,7 @@ pinwatch_stats Cache::stats() {
   stats.invalidations = invalidations_.load(std::memory_order_relaxed);
   stats.regions = registered_.regions;
   stats.pinned_bytes = registered_.bytes;
-  leases_.look();
+  look_at_leases();
   stats.idle_pinned_bytes = lru_.bytes() - leases_.bytes_in_slots();
   keys_.add_to(stats);
   stats.max_regions = setup_.max_regions;

@@ -111,7 +111,7 @@ class Region final : public notifier::Watch,
   // Leases that have no slot. It changes under the cache's lock, and only the trace reads it
   // without.
   std::atomic<size_t> counted_leases{0};  // relaxed
-  // The latest scan that a lease in a slot may have outlived. Reuse of the region keeps it.
+  // The latest scan after which a hit has taken a slot for it. Reuse of the region keeps it.
   std::atomic<uint64_t> leased_since_scan{0};  // Leases::mark() pairs with may_be_in_slot()
   Region* next_in_stack = nullptr;
 
@@ -120,11 +120,12 @@ class Region final : public notifier::Watch,
   bool on_demand = false;
   bool unwatched = false;  // on demand, and no source would see it unmapped
   bool covers = false;     // on demand, and meant to outlive its memory
+  bool set_aside = false;  // see EvictionOrder
   bool transient = false;  // it goes with its leases, and so counts against no limit
   enum class Budget : uint8_t { kNone, kUsed, kRetired };
   Budget budget = Budget::kNone;  // which count of pin_budget.h has its bytes
   size_t merge_credit = 0;        // see Cache::plan()
-  uint64_t seen_in_slot = 0;      // the number of the last look that found it in one
+  uint64_t seen_in_slot = 0;      // see Leases::in_slot()
   uint64_t last_used_when_checked = 0;
   sys::Nanos idle_since = 0;
   ListLink<Region> link;

@@ -52,12 +52,23 @@ void Cache::unindex_invalid() {
 
 // Returns false if it has left some regions to a later scan.
 bool Cache::take_unleased(Batch& batch, Scan scan) {
+  const auto take = [&](bool (Leases::*is_leased)(const Region&) const) {
+    reclaimer_.take_retired(batch,
+                            [&](const Region& region) { return (leases_.*is_leased)(region); });
+    return !reclaimer_.has_retired();
+  };
   unindex_invalid();
-  reclaimer_.take_retired(batch,
-                          [&](const Region& region) { return leases_.may_be_in_slot(region); });
-  if (!reclaimer_.has_retired() && !leases_.needs_barrier()) return true;
-  if (!leases_.scan(scan)) return false;
-  reclaimer_.take_retired(batch, [&](const Region& region) { return leases_.in_slot(region); });
+  if (take(&Leases::may_be_in_slot) && !leases_.needs_barrier()) return true;
+  if (!leases_.scan_new(scan)) return false;
+  if (take(&Leases::in_slot)) return true;
+  if (!look_at_leases(scan)) return false;
+  take(&Leases::in_slot);
+  return true;
+}
+
+bool Cache::look_at_leases(Scan scan) {
+  if (!leases_.look(scan)) return false;
+  lru_.take_back([&](const Region& region) { return !leases_.in_slot(region); });
   return true;
 }
 
@@ -71,15 +82,19 @@ Amount Cache::excess(Amount gone, const Region* incoming) const {
 // Retires the least recently used regions. Returns whether it retired any.
 bool Cache::evict(Amount amount, Scan scan) {
   if (amount.empty()) return false;
-  leases_.look(scan);
+  look_at_leases(scan);
   const uint64_t before = counts_.evictions;
   const auto wanted = [&](const Region& region) {
-    return region.valid() && !leases_.in_slot(region) && (amount.regions != 0 || !region.on_demand);
+    return region.valid() && (amount.regions != 0 || !region.on_demand);
   };
   const uint64_t now = lru_.advance_clock();
   while (!amount.empty()) {
     Region* region = lru_.oldest(now, wanted);
     if (region == nullptr) break;
+    if (leases_.in_slot(*region)) {
+      lru_.set_aside(*region);
+      continue;
+    }
     if (retire(*region)) ++counts_.evictions;
     amount = {beyond(amount.regions, 1), beyond(amount.bytes, region->pinned_bytes())};
     unindex_invalid();
@@ -92,8 +107,9 @@ int Cache::reclaim(CacheGuard& guard, const Reclaim& how) {
   reclaimer_.take_failed(batch, how.retries);
   if (how.evict_bytes != 0) evict({1, how.evict_bytes});
   const auto over_limit = [&] { return excess(reclaimer_.leaving(), how.incoming); };
-  // Room cannot wait for a later scan.
-  const Scan at_once = how.scan == Scan::kIfCheap ? Scan::kPlain : how.scan;
+  // Room cannot wait for a later scan, unless the last one has shown that there is none to be had.
+  const bool may_wait = how.scan == Scan::kIfCheap && leases_exceed_limit_ && leases_.is_costly();
+  const Scan at_once = how.scan == Scan::kIfCheap && !may_wait ? Scan::kPlain : how.scan;
   bool complete = true;
   // A lease may end just before its wake-up is requested, so that needs a barrier and another pass.
   for (int pass = 0; pass == 0 || (complete && leases_.needs_barrier() && pass < 3); ++pass) {
@@ -103,9 +119,14 @@ int Cache::reclaim(CacheGuard& guard, const Reclaim& how) {
     // What the new region covers is about to go anyway.
     if (how.incoming != nullptr && retire_covered_by(*how.incoming)) take_unleased(batch, at_once);
     if (evict(over_limit(), how.scan)) take_unleased(batch, at_once);
+    if (may_wait && !over_limit().empty()) {
+      complete = false;
+      break;
+    }
     // Leases keep the cache over a limit, so each release must wake the worker.
     if (evict(over_limit(), Scan::kWakeOnAny)) take_unleased(batch, at_once);
   }
+  if (!may_wait) leases_exceed_limit_ = !over_limit().empty();
   if (!complete || leases_.needs_barrier()) worker::wake();
   return deregister(guard, batch);
 }
@@ -166,13 +187,14 @@ size_t Cache::idle_bytes_in_budget() {
   if (!setup_.shares_budget) return 0;
   const std::lock_guard guard(lock_);
   unindex_invalid();
-  leases_.look();
-  return lru_.bytes() - leases_.bytes_in_slots();
+  if (look_at_leases(Scan::kIfCheap)) return lru_.bytes() - leases_.bytes_in_slots();
+  if (!worker::is_this_thread()) worker::wake();  // which looks in time
+  return lru_.bytes() - lru_.bytes_aside();
 }
 
 void Cache::retire_idle_bytes(size_t bytes) {
   const std::lock_guard guard(lock_);
-  evict({0, bytes});
+  evict({0, bytes}, Scan::kIfCheap);
 }
 
 void Cache::release_counted(Region& region) {
@@ -210,7 +232,7 @@ int Cache::fence() {
   std::unique_lock guard(lock_);
   // Nothing tells us whether their memory is gone, and their keys must not outlive it.
   if (unwatched_remote_regions_ != 0) {
-    leases_.look();
+    look_at_leases();
     lru_.for_each([&](Region& region) {
       if (region.unwatched && region.is_remote() && !leases_.in_slot(region) && retire(region)) {
         ++counts_.evictions;
@@ -271,7 +293,7 @@ bool Cache::expires(const Region& region) const {
 // A region counts as idle from the first check that finds it unused since the one before.
 void Cache::retire_idle(sys::Nanos now) {
   lru_.advance_clock();
-  leases_.look();
+  look_at_leases();
   lru_.for_each([&](Region& region) {
     if (!expires(region)) return;
     const uint64_t used =
@@ -286,19 +308,26 @@ void Cache::retire_idle(sys::Nanos now) {
 
 sys::Nanos Cache::run() {
   const sys::Nanos next_unparking = keys_.run();
-  if (setup_.shares_budget) pin_budget::enforce(setup_.max_pinned_bytes);
   std::unique_lock guard(lock_);
   const sys::Nanos now = sys::now();
+  // A look at the slots holds the lock, so the worker spends only a small part of its time on them.
+  const bool scans = now >= next_full_scan_;
+  const uint64_t work = leases_.work();
+  const bool over_budget =
+      setup_.shares_budget && pin_budget::used.load() > setup_.max_pinned_bytes;
+  if (over_budget) {
+    if (scans) look_at_leases();
+    guard.unlock();
+    pin_budget::enforce(setup_.max_pinned_bytes);
+    guard.lock();
+  }
   if (now >= next_idle_check_) {
     retire_idle(now);
     next_idle_check_ = sys::kNever;
   }
-  // A scan holds the lock, so the worker spends only a small part of its time on long ones.
-  const bool scans = now >= next_full_scan_;
   reclaim(guard, {.retries = now >= reclaimer_.next_retry() ? SIZE_MAX : 0,
                   .scan = scans ? Scan::kPlain : Scan::kIfCheap});
-  if (scans)
-    next_full_scan_ = now + static_cast<sys::Nanos>(leases_.cost_of_a_look()) * kPausePerSlot;
+  if (scans) next_full_scan_ = now + static_cast<sys::Nanos>(leases_.work() - work) * kPausePerSlot;
   reclaimer_.schedule_retry(now);
 
   if (next_idle_check_ == sys::kNever && expiring_regions_ != 0) {
@@ -308,6 +337,7 @@ sys::Nanos Cache::run() {
   const bool polls = !has_membarrier() &&
                      (reclaimer_.has_retired() || !excess(reclaimer_.leaving(), nullptr).empty());
   return std::min({next_idle_check_, reclaimer_.next_retry(), next_unparking,
+                   over_budget && !scans ? next_full_scan_ : sys::kNever,
                    polls ? now + 100 * sys::kMillisecond : sys::kNever});
 }
 

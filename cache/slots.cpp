@@ -80,13 +80,15 @@ size_t ThreadSlots::slots_in(size_t segments) {
 }
 
 void ThreadSlots::cancel_reservation() {
-  const Slot::Contents left = latest_->look();
-  if (left.region != nullptr && left.reserved) latest_->release();
+  const Slot::Contents left = latest().look();
+  if (left.region != nullptr && left.reserved) latest().release();
 }
 
 void ThreadSlots::enter(size_t index) {
   current_ = index;
-  latest_ = segments_[index];
+  ++jumps_;
+  latest_.store(segments_[index]);
+  ++jumps_;
 }
 
 bool ThreadSlots::grow() {
@@ -131,15 +133,15 @@ void ThreadSlots::end_lap() {
 }
 
 Slot* ThreadSlots::any_free() {
-  if (step_to_free()) return latest_;
+  if (step_to_free()) return &latest();
   if (refusals_ != 0) return --refusals_, nullptr;
   for (size_t skipped = 0; skipped <= 2 * slots_in(ring_segments_);) {
-    const std::span<Slot> rest(latest_, std::to_address(segment(current_).end()));
+    const std::span<Slot> rest(&latest(), std::to_address(segment(current_).end()));
     const auto found = std::ranges::find_if(rest, &Slot::is_free);
     const auto busy = static_cast<size_t>(found - rest.begin());
     skipped += busy;
     waste_ += busy != 0 ? busy + kCostOfASearch : 0;
-    if (found != rest.end()) return latest_ = &*found;
+    if (found != rest.end()) return latest_.store(&*found), &*found;
     if (current_ + 1 < ring_segments_) {
       enter(current_ + 1);
     } else {

@@ -73,7 +73,7 @@ class Slot {
 // is nearly always free. The ring grows by a segment when it is not, and shrinks when most of it is
 // unused. Segments stay mapped, and each ends in a slot that is never free.
 //
-// Only the owner calls its functions, except for for_each().
+// Only the owner calls its functions, except for the last three.
 class ThreadSlots {
  public:
   // Each open cache has a counter. Those beyond that number share the last, which nobody reads.
@@ -81,15 +81,15 @@ class ThreadSlots {
 
   // Makes latest() a free slot, if it is one or the next is.
   [[gnu::always_inline]] bool step_to_free() {
-    if (latest_->is_free()) return true;
-    Slot* const next = latest_ + 1;
-    if (!next->is_free()) [[unlikely]] {
+    Slot* const slot = &latest();
+    if (slot->is_free()) return true;
+    if (!slot[1].is_free()) [[unlikely]] {
       return false;
     }
-    latest_ = next;
+    latest_.store(slot + 1, std::memory_order_release);
     return true;
   }
-  [[nodiscard]] Slot& latest() const { return *latest_; }
+  [[nodiscard]] Slot& latest() const { return *latest_.load(std::memory_order_relaxed); }
 
   // Null if the ring is full and cannot grow.
   Slot* any_free();
@@ -99,17 +99,37 @@ class ThreadSlots {
   void prepare();
   void thread_ends();
 
+  // Where the ring stood at a cache's last look. A later lease is in that slot or further on.
+  struct Position {
+    uint64_t jumps = 0;
+    Slot* slot = nullptr;
+  };
+
   // Visits the slots that are not free, and returns the number of all.
   template <class Visit>
   size_t for_each(Visit visit) {
     const size_t segments = held_segments_.load();
-    for (size_t index = 0; index < segments; ++index) {
-      for (Slot& slot : segment(index)) {
-        if (!slot.is_free()) visit(slot);
-      }
-    }
+    for (size_t index = 0; index < segments; ++index) visit_taken(segment(index), visit);
     return slots_in(segments);
   }
+
+  // The same, but unless `all` is set it may leave out the leases that are older than `position`,
+  // which it then updates.
+  template <class Visit>
+  size_t for_each_since(Position& position, bool all, Visit visit) {
+    const uint64_t jumps = jumps_.load();
+    Slot* const last = latest_.load();
+    const bool is_steady = jumps % 2 == 0 && jumps_.load() == jumps;
+    const Position before = std::exchange(position, is_steady ? Position{jumps, last} : Position{});
+    if (all || !is_steady || before.slot == nullptr || before.jumps != jumps)
+      return for_each(visit);
+    const std::span<Slot> newer(before.slot, last + 1);
+    visit_taken(newer, visit);
+    return newer.size();
+  }
+
+  // For each cache, under its lock.
+  Position& position_of(size_t counter) { return positions_[counter]; }
 
  private:
   // The first two are in the record. The third is a page, and each further one is twice the last.
@@ -122,11 +142,18 @@ class ThreadSlots {
   static size_t slots_in(size_t segments);
   std::span<Slot> segment(size_t index) { return {segments_[index], size_of(index) - 1}; }
 
+  template <class Visit>
+  static void visit_taken(std::span<Slot> slots, Visit& visit) {
+    for (Slot& slot : slots) {
+      if (!slot.is_free()) visit(slot);
+    }
+  }
+
   bool grow();
   void enter(size_t index);
   void end_lap();
 
-  Slot* latest_ = nullptr;
+  std::atomic<Slot*> latest_{nullptr};  // its stores pair with for_each_since()
 
  public:
   std::array<hot::Word, kCounters> hits{};
@@ -140,8 +167,11 @@ class ThreadSlots {
   size_t refusals_ = 0;  // how many calls of any_free() are still to fail without a search
   // Those that may hold a lease. Its store in grow() pairs with for_each(), for `segments_`.
   std::atomic<size_t> held_segments_{0};
+  // Odd while enter() moves `latest_` other than forwards, and pairs with for_each_since().
+  std::atomic<uint64_t> jumps_{0};
   std::array<Slot*, kSegments> segments_{};
   alignas(64) std::array<Slot, kInlineSizes[0] + kInlineSizes[1]> inline_slots_;
+  std::array<Position, kCounters> positions_{};
 };
 
 using SlotRecords = ThreadRecords<ThreadSlots>;
@@ -170,16 +200,12 @@ ThreadSlots* claim_own_slots();
 
 SlotRecords::Record* first_thread();
 
-// Visits every slot of the process that is not free. Returns what that has cost, in slots.
+// Visits every slot of the process that is not free.
 template <class Visit>
-size_t for_each_slot(Visit visit) {
-  constexpr size_t kCostOfAThread = 32;  // its record is seldom in the processor's caches
-  size_t cost = 0;
-  for (SlotRecords::Record* thread = first_thread(); thread != nullptr;
-       thread = thread->next_in_stack) {
-    cost += kCostOfAThread + thread->for_each(visit);
+void for_each_slot(Visit visit) {
+  for (auto* thread = first_thread(); thread != nullptr; thread = thread->next_in_stack) {
+    thread->for_each(visit);
   }
-  return cost;
 }
 
 }  // namespace pinwatch::cache

@@ -36,7 +36,8 @@ void Registry::choose_frees(Watch& watch, Range callers_range, bool outlives_fre
   } else if (outlives_free && now.knows_heap_tops && note_allocated(callers_range)) {
     const Range above{watch.pages().end - page_size(), heaps_.heap_of(watch.pages()).end};
     const bool is_safe = !watch.widened_ || (trims_.load() == 0 && allocated_.overlaps(above));
-    if (is_safe) watch.frees_ = Frees::kAtTheTop;
+    if (is_safe && (!watch.widened_ || note_maybe_free(watch.pages())))
+      watch.frees_ = Frees::kAtTheTop;
   }
   if (watch.frees_ != Frees::kAll) stop_following(watch.pages());
 }
@@ -55,6 +56,11 @@ bool Registry::note_allocated(Range bytes) {
   return allocated_.contains(bytes);
 }
 
+bool Registry::note_maybe_free(Range pages) {
+  maybe_free_.add(pages);
+  return maybe_free_.contains(pages);
+}
+
 // Any free that overlaps a buffer ends all of it, since a caller may have rounded its range.
 bool Registry::forget_allocated(const Change& change, bool is_late) {
   bool shown = false;
@@ -69,10 +75,11 @@ bool Registry::forget_allocated(const Change& change, bool is_late) {
                 .source = PINWATCH_FROM_HOOK,
                 .origin = change.origin};
     // A late change may have come before a malloc_trim that has ended by now.
-    if (is_late || trims_.load() != 0) loss.range = buffer;
+    if (!note_maybe_free(buffer.pages()) || is_late || trims_.load() != 0) loss.range = buffer;
     if (above == 0) {
       const Range below = allocated_.run_before(buffer.start).intersection(heap);
-      loss.range = loss.range.hull({below.empty() ? heap.start : below.pages().end, heap.end});
+      loss.range =
+          loss.range.hull({below.empty() ? heap.start : below.pages().end, buffer.pages().end});
     }
     watches_.for_each(loss.range, [&](Watch& watch) {
       if (watch.frees_ == Frees::kAtTheTop) shown |= invalidate(watch, loss);
@@ -94,12 +101,17 @@ bool Registry::survives_free(Watch& watch, const Change& change) {
          watch.after_free() == Watch::AfterFree::kKeep;
 }
 
-bool Registry::may_have_freed_pages(const Watch& watch) const {
-  bool has_gap = false;
-  if (watch.frees_ == Frees::kAtTheTop) {
-    allocated_.for_each_gap(watch.pages(), [&](Range /*gap*/) { has_gap = true; });
+bool Registry::invalidate_freed_pages(const Change& change) {
+  bool shown = false;
+  for (Range pages; !(pages = maybe_free_.first_part(change.range)).empty();) {
+    maybe_free_.remove(pages);
+    allocated_.for_each_gap(pages, [&](Range gap) {
+      watches_.for_each(gap, [&](Watch& watch) {
+        if (watch.frees_ == Frees::kAtTheTop) shown |= invalidate(watch, change);
+      });
+    });
   }
-  return has_gap;
+  return shown;
 }
 
 bool Registry::mark_for_revalidation(Watch& watch, Range part) {

@@ -72,12 +72,26 @@ MappingInfo MappingInfo::of(Range pages) {
   return info;
 }
 
+// A glibc heap that has grown under cached buffers is several mappings.
 MappingInfo MappingInfo::of_pinned(Range pages, Range callers_pages) {
-  if (MappingReader::must_read_text()) {
-    const std::optional<Mapping> mapping = mapping_probes::anonymous_mapping_around(callers_pages);
-    if (mapping && mapping->range.contains(pages)) return within(*mapping, pages);
+  if (!MappingReader::must_read_text()) return of(pages);
+  if (const auto mapping = mapping_probes::anonymous_mapping_around(callers_pages);
+      mapping && mapping->range.contains(pages)) {
+    return within(*mapping, pages);
   }
-  return of(pages);
+  MappingInfo info{.all_mapped = true};
+  for (Range rest = pages; !rest.empty();) {
+    const Range page = Range::clamped(rest.start, page_size());
+    unsigned char resident = 0;
+    if (sys::call(SYS_mincore, page.start, page.size(), &resident) == -ENOMEM) return {};
+    const auto mapping = callers_pages.contains(page) || (resident & 1) != 0
+                             ? mapping_probes::anonymous_mapping_around(page)
+                             : std::nullopt;
+    if (!mapping) return of(pages);
+    add(*mapping, rest, pages, info);
+    rest = rest.after(mapping->range);
+  }
+  return info;
 }
 
 bool is_mapped(Range pages) {

@@ -47,6 +47,7 @@ bool Registry::post(const Change& change, sys::Nanos timeout) {
 
 bool Registry::apply(const Change& change, bool is_late) {
   if (change.reach == Change::Reach::kNone) return registered_.apply_hooked_call(change), false;
+  if (change.reach == Change::Reach::kFreedPages) return invalidate_freed_pages(change);
   bool shown = false;
   if (change.in_file) {
     in_files_.for_each([&](Watch& watch) {
@@ -84,10 +85,8 @@ bool Registry::apply(const Change& change, bool is_late) {
   return shown;
 }
 
-bool Registry::reaches(const Change& change, const Watch& watch) const {
+bool Registry::reaches(const Change& change, const Watch& watch) {
   switch (change.reach) {
-    case Change::Reach::kFreedPages:
-      return may_have_freed_pages(watch);
     case Change::Reach::kStillValid:
       return (watch.flags() & Watch::kInvalid) == 0 && !watch.had_holes_;
     case Change::Reach::kSeenByHooksOnly:

@@ -96,7 +96,7 @@ class Registry {
   bool invalidate(Watch& watch, const Change& change);
   void note_raw_call(const Watch& watch, const Change& change);
   static bool was_usable_without_probe(const Watch& watch, Range part);
-  [[nodiscard]] bool reaches(const Change& change, const Watch& watch) const;
+  static bool reaches(const Change& change, const Watch& watch);
 
   // frees.cpp
   void choose_frees(Watch& watch, Range callers_range, bool outlives_free);
@@ -105,7 +105,8 @@ class Registry {
   bool note_allocated(Range bytes);
   bool forget_allocated(const Change& change, bool is_late);
   bool survives_free(Watch& watch, const Change& change);
-  [[nodiscard]] bool may_have_freed_pages(const Watch& watch) const;
+  bool note_maybe_free(Range pages);
+  bool invalidate_freed_pages(const Change& change);
   bool mark_for_revalidation(Watch& watch, Range part);
 
   Lock<LockRank::kRegistry> lock_;
@@ -122,6 +123,7 @@ class Registry {
   // Bytes in lasting heaps that a caller has asked for and not freed since. Only watches that have
   // no source need them.
   RangeSet allocated_;
+  RangeSet maybe_free_;  // has every page that those watches may have outside `allocated_`
   std::atomic<uint32_t> trims_{0};  // begin_trim() pairs with its readers, through the lock
   bool saw_raw_discard_ = false;
   // The kernel reports a discard before it drops the pages, and never says when it has. Until a

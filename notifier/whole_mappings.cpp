@@ -31,13 +31,15 @@ auto lock_record(sys::Nanos timeout = Registry::kHookTimeout) {
 
 Range page_at(uintptr_t address) { return Range::clamped(address, page_size()); }
 
-// Under the lock, so that the neighbour is not unregistered in between.
-void join(Range anonymous_pages) {
+// Under the lock, so that the neighbour is not unregistered in between. `new_pages` are those that
+// the caller's mmap is about to return, so no other thread changes them.
+void join(Range anonymous_pages, Range new_pages = {}) {
   sources::wait_for_delivery();  // or the event of an earlier unmap could erase the new record
   const auto record = lock_record();
   if (record && record->anonymous().touches(anonymous_pages) &&
       !record->all().contains(anonymous_pages) && add_to_source(anonymous_pages) == 0) {
     record->add(anonymous_pages, true);
+    record->known().add({.range = new_pages, .readable = true, .writable = true});
   }
 }
 
@@ -215,7 +217,7 @@ void join_new_mapping(Range pages) {
     return;
   }
   // They may have merged with a neighbour that is not registered.
-  whole_mappings::join(pages.hull(mappings_of(pages)));
+  whole_mappings::join(pages.hull(mappings_of(pages)), pages);
 }
 
 // The program may have split a mapping itself, as with mlock, before a piece was registered.

@@ -60,6 +60,7 @@ def judge(results: Results) -> list[Verdict]:
         within("miss_threads", "miss", 1.5),
         within("map_threads", "map_hit", 1.5),
         within("map_leases", "map_hit", 1.5),
+        within("over_65536", "over_4096", 2),
         within("slow_backend", "quick_backend", 1.5),
         Verdict(ROWS["preload_two"].title, "1.8× the rate of one thread", f"{scaling:.2f}×", scaling >= 1.8),
         *(at_most(ROWS[row].title, "3 µs of our own", "{:.2f} µs", times[row].own_cost() / 1000, 3) for row in ("remote", "remote_old")),

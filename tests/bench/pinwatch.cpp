@@ -10,7 +10,7 @@ class Pinwatch {
   using Lease = pinwatch_lease;
   static constexpr bool kGivesHandles = false;
 
-  Pinwatch() {
+  explicit Pinwatch(size_t max_pinned_bytes = SIZE_MAX) {
     const pinwatch_backend backend{sizeof(backend),
                                    nullptr,
                                    [](void*, pinwatch_region* region) {
@@ -18,13 +18,16 @@ class Pinwatch {
                                      return 0;
                                    },
                                    [](void*, const pinwatch_region* region) {
-Device::remove(region->address, region->length); return 0; },
+                                     Device::remove(region->address, region->length);
+                                     return 0;
+                                   },
                                    nullptr,
                                    nullptr,
                                    0};
     pinwatch_cache_options options{};
     options.size = sizeof(options);
-    options.max_regions = options.max_pinned_bytes = SIZE_MAX;
+    options.max_regions = SIZE_MAX;
+    options.max_pinned_bytes = max_pinned_bytes;
     options.idle_ms = UINT32_MAX;  // a contestant waits for its turn
     if (pinwatch_cache_open(&backend, &options, &cache_) != 0) std::abort();
   }
@@ -41,14 +44,18 @@ Device::remove(region->address, region->length); return 0; },
   pinwatch_cache* cache_ = nullptr;
 };
 
+void limit_locked_memory(size_t bytes) {
+  const rlimit limit{bytes, bytes};
+  if (setrlimit(RLIMIT_MEMLOCK, &limit) != 0) cannot_run("RLIMIT_MEMLOCK is too low");
+}
+
 // Two caches share the pin budget, and each miss of one makes the other deregister, which takes
 // `delay`. The figure is the time of such a miss.
 void miss_beside_another_cache(State& state, sys::Nanos delay) {
   constexpr size_t kBudget = 192;  // pages
   constexpr size_t kMisses = 16;
   static std::atomic<sys::Nanos> current_delay;
-  const rlimit limit{kBudget * kPage / 3 * 4, kBudget * kPage / 3 * 4};
-  if (setrlimit(RLIMIT_MEMLOCK, &limit) != 0) cannot_run("RLIMIT_MEMLOCK is too low");
+  limit_locked_memory(kBudget * kPage / 3 * 4);
   const Pages pages(kBudget + kMisses);
   std::array<pinwatch_cache*, 2> caches{};
   for (pinwatch_cache*& cache : caches) {
@@ -78,12 +85,34 @@ void miss_beside_another_cache(State& state, sys::Nanos delay) {
   for (pinwatch_cache* cache : caches) pinwatch_cache_close(cache);
 }
 
+// A window of leases over 512 pages keeps the cache above its pin budget of 384. One message in 20
+// also uses a buffer that is not cached.
+void window_over_the_limit(State& state, size_t depth) {
+  constexpr size_t kBuffers = 512;
+  static const Pages pages(2 * kBuffers);
+  limit_locked_memory(kBuffers * kPage);
+  static Pinwatch cache(0);
+  static std::vector<pinwatch_lease> window(depth);
+  static size_t step = 0;
+  const auto message = [&] {
+    pinwatch_lease& lease = window[step % depth];
+    Pinwatch::release(lease);
+    cache.acquire(pages.at(step % kBuffers), kPage, lease);
+    if (++step % 20 == 0) use(cache, pages.at(kBuffers + step / 20 % kBuffers), kPage);
+  };
+  while (step < 2 * depth) message();
+  for ([[maybe_unused]] auto round : state) message();
+}
+
 }  // namespace
 }  // namespace pinwatch::bench
 
 extern "C" [[gnu::visibility("default")]] int run(int argc, char** argv) {
   using namespace pinwatch::bench;  // NOLINT(google-build-using-namespace)
   add("beside_a_quick_backend", miss_beside_another_cache, 0)->Iterations(1);
-  add("beside_a_slow_backend", miss_beside_another_cache, 10 * pinwatch::sys::kMillisecond)->Iterations(1);
+  add("beside_a_slow_backend", miss_beside_another_cache, 10 * pinwatch::sys::kMillisecond)
+      ->Iterations(1);
+  add("over_the_limit_4096", window_over_the_limit, size_t{4096});
+  add("over_the_limit_65536", window_over_the_limit, size_t{65536});
   return Workloads<Pinwatch>::main(argc, argv);
 }

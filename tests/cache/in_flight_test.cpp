@@ -87,6 +87,22 @@ TEST_F(InFlight, EvictionAndUnmapsSpareEveryLeasedRegionAndKeepTheLimit) {
   for (pinwatch_lease& lease : ballast) pinwatch_release(&lease);
 }
 
+TEST_F(InFlight, ACacheThatManyLeasesKeepOverItsLimitIsWithinItOnceTheyEnd) {
+  auto options = default_options();
+  options.max_regions = 8;
+  FakeCache small(options);
+  std::deque<Lease> window;
+  for (size_t step = 0; step < 30000; ++step) {
+    window.emplace_back(small, pages.at(2 * (step % 32)), 1);
+    if (step % 20 == 0) small.key(pages.at(2 * (32 + step / 20 % 32)));
+    if (window.size() < 4096) continue;
+    ASSERT_TRUE(small.is_live(window.front()->lkey));
+    window.pop_front();
+  }
+  window.clear();
+  EXPECT_TRUE(eventually([&] { return small.live() <= 8; })) << small.live();
+}
+
 TEST_F(InFlight, AHitAfterAScanForAnotherRegionIsStillFound) {
   for (const size_t page : {0U, 1U, 0U, 1U}) cache.key(pages.at(2 * page));
   munmap(pages.at(2), kPage);

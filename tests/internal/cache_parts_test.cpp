@@ -133,11 +133,34 @@ TEST_F(CacheParts, AScanThatFindsARetiredRegionInASlotCallsForAnotherBarrier) {
   Leases leases(arena);
   Slot& slot = *slots().any_free();
   slot.reserve(&retired(1));
-  leases.scan();
+  leases.look();
   EXPECT_TRUE(leases.needs_barrier());
-  leases.scan();
+  leases.scan_new(Leases::Scan::kPlain);
   EXPECT_FALSE(leases.needs_barrier());
   slot.release();
+  leases.close();
+}
+
+TEST_F(CacheParts, AScanVisitsOnlyTheLeasesThatAreNewAndRemembersTheOthers) {
+  Leases leases(arena);
+  Region& old = region(1);
+  Region& recent = region(2);
+  std::vector<pinwatch_lease> held(3001);
+  const auto take = [&](Region& one, pinwatch_lease& lease) {
+    Slot& slot = *slots().any_free();
+    slot.reserve(&one);
+    leases.finish_hit(slots(), slot, one, lease);
+  };
+  for (size_t index = 1; index < held.size(); ++index) take(old, held[index]);
+  leases.look();
+  take(recent, held[0]);
+  const uint64_t work = leases.work();
+  leases.scan_new(Leases::Scan::kPlain);
+  EXPECT_LT(leases.work() - work, 300U);
+  EXPECT_TRUE(leases.in_slot(old) && leases.in_slot(recent));
+  for (pinwatch_lease& lease : held) pinwatch_release(&lease);
+  leases.look();
+  EXPECT_FALSE(leases.in_slot(old) || leases.in_slot(recent));
   leases.close();
 }
 

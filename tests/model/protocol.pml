@@ -13,7 +13,7 @@
  *   REUSE     a raw munmap that races the reuse, which is by mmap through the hook
  *   STRICT    a raw munmap that races the reuse, with every hit probing
  *
- * leases.pml and marks.pml have the slots, and heap_top.pml has free with the hooks alone.
+ * leases.pml, marks.pml and ring.pml have the slots, and heap_top.pml has free with the hooks alone.
  * Left out: files, mremap, fork, the backlog and weak memory. */
 
 #ifdef HEAP
