@@ -61,8 +61,9 @@ class Region final : public notifier::Watch,
 
   void note_unpinned() {
     leave_budget();
-    if (std::exchange(budget, Budget::kNone) != Budget::kNone)
+    if (std::exchange(budget, Budget::kNone) != Budget::kNone) {
       pin_budget::retired -= pinned_bytes();
+    }
   }
 
   bool publish_for_hits() {

@@ -79,7 +79,7 @@ size_t ThreadSlots::slots_in(size_t segments) {
   return slots;
 }
 
-void ThreadSlots::cancel_reservation() {
+void ThreadSlots::cancel_reservation() const {
   const Slot::Contents left = latest().look();
   if (left.region != nullptr && left.reserved) latest().release();
 }

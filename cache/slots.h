@@ -94,7 +94,7 @@ class ThreadSlots {
   // Null if the ring is full and cannot grow.
   Slot* any_free();
   // Frees the slot of a hit that has failed after its reservation.
-  void cancel_reservation();
+  void cancel_reservation() const;
   void shrink();
   void prepare();
   void thread_ends();
@@ -121,8 +121,9 @@ class ThreadSlots {
     Slot* const last = latest_.load();
     const bool is_steady = jumps % 2 == 0 && jumps_.load() == jumps;
     const Position before = std::exchange(position, is_steady ? Position{jumps, last} : Position{});
-    if (all || !is_steady || before.slot == nullptr || before.jumps != jumps)
+    if (all || !is_steady || before.slot == nullptr || before.jumps != jumps) {
       return for_each(visit);
+    }
     const std::span<Slot> newer(before.slot, last + 1);
     visit_taken(newer, visit);
     return newer.size();

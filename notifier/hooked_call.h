@@ -35,8 +35,9 @@ class HookedCall : Immovable {
   void expect(Range pages, uint32_t cause, const void* caller = nullptr) {
     if (scope_.empty()) return;
     if (registered_mappings.may_touch(pages)) pause_kernel_events(pages, cause, caller);
-    if (watched_pages.overlaps(pages) || followed_pages.overlaps(pages))
+    if (watched_pages.overlaps(pages) || followed_pages.overlaps(pages)) {
       post_expected(pages, cause);
+    }
   }
   PINWATCH_EXPORT void expect_in_file(FileId file, Range offsets);
 

@@ -48,20 +48,8 @@ bool Registry::post(const Change& change, sys::Nanos timeout) {
 bool Registry::apply(const Change& change, bool is_late) {
   if (change.reach == Change::Reach::kNone) return registered_.apply_hooked_call(change), false;
   if (change.reach == Change::Reach::kFreedPages) return invalidate_freed_pages(change);
+  if (change.in_file) return apply_to_file(change);
   bool shown = false;
-  if (change.in_file) {
-    in_files_.for_each([&](Watch& watch) {
-      Change local = change;
-      local.range = watch.pages();
-      if (watch.file_ != kAnyFile && change.file != kAnyFile) {
-        const Range offsets = local.range.rebased(local.range.start, watch.file_offset_);
-        if (watch.file_ != change.file || !offsets.overlaps(change.range)) return;
-        local.range = offsets.intersection(change.range).rebased(offsets.start, local.range.start);
-      }
-      if (local.range.overlaps(watch.range())) shown |= apply(watch, local);
-    });
-    return shown;
-  }
   if (change.in_thread_arena) learn_heap_of(change.range);
   watches_.for_each(change.range, [&](Watch& watch) {
     if (reaches(change, watch)) shown |= apply(watch, change);
@@ -71,10 +59,30 @@ bool Registry::apply(const Change& change, bool is_late) {
       change.cause == PINWATCH_REQUESTED && change.source == PINWATCH_FROM_KERNEL;
   if (frees || events_are_lost || change.ends_mapping()) shown |= forget_allocated(change, is_late);
   if (std::exchange(saw_raw_discard_, false)) apply(Change::hooks_are_not_enough());
-  if (change.source == PINWATCH_FROM_KERNEL && whole_mappings::in_use()) {
+  if (change.source == PINWATCH_FROM_KERNEL) record_kernel_event(change, shown);
+  return shown;
+}
+
+bool Registry::apply_to_file(const Change& change) {
+  bool shown = false;
+  in_files_.for_each([&](Watch& watch) {
+    Change local = change;
+    local.range = watch.pages();
+    if (watch.file_ != kAnyFile && change.file != kAnyFile) {
+      const Range offsets = local.range.rebased(local.range.start, watch.file_offset_);
+      if (watch.file_ != change.file || !offsets.overlaps(change.range)) return;
+      local.range = offsets.intersection(change.range).rebased(offsets.start, local.range.start);
+    }
+    if (local.range.overlaps(watch.range())) shown |= apply(watch, local);
+  });
+  return shown;
+}
+
+void Registry::record_kernel_event(const Change& change, bool shown) {
+  if (whole_mappings::in_use()) {
     registered_.apply_kernel_event(change);
   }
-  if (change.source == PINWATCH_FROM_KERNEL && change.stage == Stage::kOnly) {
+  if (change.stage == Stage::kOnly) {
     if (change.cause == PINWATCH_DISCARDED) {
       discards_unknown_ |= !discarding_.add(change.range, arena_);
     }
@@ -82,7 +90,6 @@ bool Registry::apply(const Change& change, bool is_late) {
       trace::memory_change(change.traced());
     }
   }
-  return shown;
 }
 
 bool Registry::reaches(const Change& change, const Watch& watch) {

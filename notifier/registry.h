@@ -93,7 +93,9 @@ class Registry {
   void apply_backlog();
   bool apply(const Change& change, bool is_late = false);
   bool apply(Watch& watch, Change change);
-  bool invalidate(Watch& watch, const Change& change);
+  bool apply_to_file(const Change& change);
+  void record_kernel_event(const Change& change, bool shown);
+  static bool invalidate(Watch& watch, const Change& change);
   void note_raw_call(const Watch& watch, const Change& change);
   static bool was_usable_without_probe(const Watch& watch, Range part);
   static bool reaches(const Change& change, const Watch& watch);

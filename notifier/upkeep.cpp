@@ -76,8 +76,9 @@ bool suspend(Range pages) {
 
 void forget_suspension(Range mappings) {
   if (!may_have_suspensions()) return;
-  if (const auto record = process.registry.try_lock_mappings())
+  if (const auto record = process.registry.try_lock_mappings()) {
     record->suspended().remove(mappings);
+  }
 }
 
 bool may_have_suspensions() { return state.any_suspended.load(); }
@@ -91,8 +92,9 @@ void end_suspensions(Range own) {
   RangeSet& suspended = record->suspended();
   Range rest = Range::everything();
   for (Range pages; !(pages = suspended.first_part(rest)).empty(); rest = rest.after(pages)) {
-    if (!own.overlaps(pages) && (process.in_flight.overlaps(pages) || slow_path.has_backlog()))
+    if (!own.overlaps(pages) && (process.in_flight.overlaps(pages) || slow_path.has_backlog())) {
       continue;
+    }
     whole_mappings::add_to_source(pages);
     suspended.remove(pages);
   }

@@ -53,8 +53,9 @@ sys::Nanos run_timed(Task& task) {
   state.current.store(&task);
   const sys::Nanos due = task.run();
   state.current.store(nullptr);
-  if (const sys::Nanos now = sys::now(); now - began > kSlowRun)
+  if (const sys::Nanos now = sys::now(); now - began > kSlowRun) {
     task.slow_until.store(now + sys::kSecond);
+  }
   return due;
 }
 

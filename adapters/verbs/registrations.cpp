@@ -168,8 +168,9 @@ void stop_checking(Registration& registration) {
 void deactivate(Registration& registration) {
   registration.stop();
   registration.is_guarded = false;
-  if (const auto traced = std::exchange(registration.traced, {}))
+  if (const auto traced = std::exchange(registration.traced, {})) {
     trace::deregistered(*traced, registration.pins);
+  }
   if (!std::exchange(registration.was_queued, false) && !registration.is_checked) return;
   const std::lock_guard guard(state.lock);
   stop_checking(registration);

@@ -67,8 +67,9 @@ TEST_F(MappingProbes, TakeNoSharedFileForAnonymousWhileItsEndKeepsMoving) {
       mprotect(pages.at(1), kPage, step % 2 == 0 ? PROT_READ : kReadWrite);
     }
   });
-  for (int round = 0; round < 2000; ++round)
+  for (int round = 0; round < 2000; ++round) {
     ASSERT_FALSE(anonymous_mapping_around(page_at(pages.at())));
+  }
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// The backend of every contestant. It pins nothing, and takes no time unless a workload sets a cost.
+// The backend of every contestant. It pins nothing, and takes no time unless a workload sets a
+// cost.
 #pragma once
 
 #include <algorithm>

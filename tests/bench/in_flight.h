@@ -23,7 +23,9 @@ class Window {
     for (size_t index = 0; index < kDraws; ++index) {
       endings_[index] = static_cast<uint32_t>((at_random ? random() : index) % depth);
     }
-    for (size_t index = 0; index < depth; ++index) cache.acquire(buffer(index), kPage, leases_[index]);
+    for (size_t index = 0; index < depth; ++index) {
+      cache.acquire(buffer(index), kPage, leases_[index]);
+    }
   }
 
   [[nodiscard]] char* buffer(size_t step) const { return buffers_[step % buffers_.size()]; }
@@ -75,7 +77,8 @@ class InFlight {
     steps = step;
   }
 
-  // The progress thread has the window. Each lease that reaches it takes the place of one that ends.
+  // The progress thread has the window. Each lease that reaches it takes the place of one that
+  // ends.
   static void with_progress_thread(State& state, size_t depth, bool at_random) {
     static Cache cache;
     static Window<Cache> window(cache, depth, at_random);

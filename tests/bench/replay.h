@@ -50,7 +50,8 @@ class Replay {
   void take(const Step& step) {
     void*& block = blocks_[step.block];
     if (step.verb == kAllocate) {
-      block = step.offset != 0 ? std::aligned_alloc(step.offset, step.bytes) : std::malloc(step.bytes);
+      block =
+          step.offset != 0 ? std::aligned_alloc(step.offset, step.bytes) : std::malloc(step.bytes);
     } else if (step.verb == kResize) {
       block = std::realloc(block, step.bytes);
     } else if (step.verb == kFree) {
@@ -80,7 +81,8 @@ class Replay {
       std::for_each(begin, steps.end(), [](const Step& step) { replay.take(step); });
     }
     const auto transfers = std::ranges::count(steps, kTransfer, &Step::verb);
-    state.counters["figure"] = static_cast<double>(sys::now() - began) / static_cast<double>(transfers);
+    state.counters["figure"] =
+        static_cast<double>(sys::now() - began) / static_cast<double>(transfers);
     state.counters["registrations"] = static_cast<double>(Device::registrations);
     state.counters["peak_pinned_bytes"] = static_cast<double>(Device::peak_pinned_bytes);
     replay.cache_.reset();

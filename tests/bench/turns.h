@@ -1,6 +1,7 @@
 // Runs the chosen workload once for each line on standard input, and answers with a line: "figure"
-// and a number, or "cannot" and why. Lines with "count", a name and a number may come first. A machine's speed changes from second to second, so
-// contestants are compared over short turns that follow each other at once.
+// and a number, or "cannot" and why. Lines with "count", a name and a number may come first. A
+// machine's speed changes from second to second, so contestants are compared over short turns that
+// follow each other at once.
 #pragma once
 
 #include <benchmark/benchmark.h>

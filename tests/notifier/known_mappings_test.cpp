@@ -93,8 +93,9 @@ TEST_P(KnownMappings, ARawDiscardIsSeenWhereTheMissHasRegisteredNothing) {
     miss_twice(cache, pages);
     for (const bool by_unmap : {false, true}) {
       by_unmap ? munmap(pages.at(5), kPage) : madvise(pages.at(5), kPage, MADV_DONTNEED);
-      if (by_unmap)
+      if (by_unmap) {
         sys::call(SYS_mmap, pages.at(5), kPage, kReadWrite, kAnonymous | MAP_FIXED, -1, 0);
+      }
       EXPECT_TRUE(cache.delivers(pages.at(5), kPage));
       sys::call(SYS_madvise, pages.at(5), kPage, MADV_DONTNEED);
       EXPECT_TRUE(cache.delivers(pages.at(5), kPage));
@@ -152,8 +153,9 @@ TEST_P(KnownMappings, AMapRoundTakesAsManySystemCallsWithManyMappings) {
       if (GetParam()) refuse_mapping_queries();
       FakeCache cache;
       char* const filler = map(pointer_to(size_t{1} << 32), mappings * kPage);
-      for (size_t page = 0; page < mappings; page += 2)
+      for (size_t page = 0; page < mappings; page += 2) {
         mprotect(filler + page * kPage, kPage, PROT_READ);
+      }
       cache.key(filler + kPage);
       mark();
       const Pages pages(16);

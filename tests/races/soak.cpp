@@ -211,8 +211,9 @@ int main(int argc, char** argv) try {
   const long length = argc > 1 ? std::strtol(argv[1], nullptr, 10) : 0;
   if (length <= 0) pinwatch::test::fail("usage: soak LENGTH [SEED]");
   const bool counts = std::string_view(argv[1]).ends_with('M');
-  if (std::getenv("SOAK_WITHOUT_MAPPING_QUERIES") != nullptr)
+  if (std::getenv("SOAK_WITHOUT_MAPPING_QUERIES") != nullptr) {
     pinwatch::test::refuse_mapping_queries();
+  }
   if (!pinwatch::test::has_io_uring() ||
       (pinwatch_features() & pinwatch::test::kBothSources) == 0) {
     std::puts("skipped: the kernel refuses io_uring, or this process has no source");

@@ -78,8 +78,8 @@ int ibv_query_gid(ibv_context* /*context*/, uint8_t /*port*/, int /*index*/, ibv
   return 0;
 }
 
-ibv_mr* ibv_reg_mr_iova2(ibv_pd* domain, void* address, size_t length,
-                         uint64_t /*iova*/, unsigned /*access*/) {
+ibv_mr* ibv_reg_mr_iova2(ibv_pd* domain, void* address, size_t length, uint64_t /*iova*/,
+                         unsigned /*access*/) {
   ++idle_verbs_registrations;
   if (idle_verbs_observer.registered != nullptr) idle_verbs_observer.registered(address, length);
   return new ibv_mr{context(), domain, address, length, 0, 0, 0};

@@ -27,7 +27,8 @@ void record(char verb, const void* address, size_t bytes, size_t extra) {
   const int error = errno;
   char line[80];
   /* NOLINTNEXTLINE(clang-analyzer-security.insecureAPI.*): the size is given */
-  const int length = snprintf(line, sizeof(line), "%c %zu %zu %zu\n", verb, (uintptr_t)address, bytes, extra);
+  const int length =
+      snprintf(line, sizeof(line), "%c %zu %zu %zu\n", verb, (uintptr_t)address, bytes, extra);
   syscall(SYS_write, file, line, length);
   errno = error;
 }
