@@ -29,5 +29,5 @@ class Libfabric {
 }  // namespace pinwatch::bench
 
 extern "C" int run(int argc, char** argv) {
-  return pinwatch::bench::Workloads<pinwatch::bench::Libfabric>::main(argc, argv);
+  return pinwatch::bench::Workloads<pinwatch::bench::Libfabric>::run_all(argc, argv);
 }

@@ -19,5 +19,5 @@ struct NoCache {
 }  // namespace pinwatch::bench
 
 extern "C" int run(int argc, char** argv) {
-  return pinwatch::bench::Workloads<pinwatch::bench::NoCache>::main(argc, argv);
+  return pinwatch::bench::Workloads<pinwatch::bench::NoCache>::run_all(argc, argv);
 }

@@ -114,5 +114,5 @@ extern "C" [[gnu::visibility("default")]] int run(int argc, char** argv) {
       ->Iterations(1);
   add("over_the_limit_4096", window_over_the_limit, size_t{4096});
   add("over_the_limit_65536", window_over_the_limit, size_t{65536});
-  return Workloads<Pinwatch>::main(argc, argv);
+  return Workloads<Pinwatch>::run_all(argc, argv);
 }

@@ -66,5 +66,5 @@ class Ucx {
 }  // namespace pinwatch::bench
 
 extern "C" int run(int argc, char** argv) {
-  return pinwatch::bench::Workloads<pinwatch::bench::Ucx>::main(argc, argv);
+  return pinwatch::bench::Workloads<pinwatch::bench::Ucx>::run_all(argc, argv);
 }

@@ -34,5 +34,5 @@ class Verbs {
 }  // namespace pinwatch::bench
 
 extern "C" int run(int argc, char** argv) {
-  return pinwatch::bench::Workloads<pinwatch::bench::Verbs>::main(argc, argv);
+  return pinwatch::bench::Workloads<pinwatch::bench::Verbs>::run_all(argc, argv);
 }

@@ -14,7 +14,7 @@ namespace pinwatch::bench {
 template <class Cache>
 class Workloads {
  public:
-  static int main(int argc, char** argv) {
+  static int run_all(int argc, char** argv) {
     Hits<Cache>::add_all();
     InFlight<Cache>::add_all();
     Allocations<Cache>::add_all();
