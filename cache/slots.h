@@ -21,7 +21,7 @@ class Slot {
   // Keeps the region from being reclaimed while the thread checks it.
   void reserve(const pinwatch_region* region) {
     value_.store(address_of(region), std::memory_order_relaxed);
-    std::atomic_signal_fence(std::memory_order_seq_cst);  // pairs with Leases::scan()
+    std::atomic_signal_fence(std::memory_order_seq_cst);  // pairs with Leases::scan_new()
   }
 
   void confirm() { hot::set_top_bit(value_); }
@@ -29,7 +29,7 @@ class Slot {
   // pinwatch.h has these steps inline, so they and the two words are part of the ABI.
   void release() {
     value_.store(kFree, std::memory_order_release);       // pairs with the load in look()
-    std::atomic_signal_fence(std::memory_order_seq_cst);  // pairs with Leases::scan()
+    std::atomic_signal_fence(std::memory_order_seq_cst);  // pairs with Leases::scan_new()
     if (!hot::equals(wake_request_, kNoRequest)) [[unlikely]] {
       wake_worker();
     }

@@ -101,9 +101,9 @@ void* remap_block(Realloc* next_realloc, void* block, size_t size, Range pages) 
     return chunk.has_own_mapping() || !notifier::followed_pages.surely_lacks(chunk.bytes()) ||
            trace::wants_all_changes();
   };
-  if (next_free == nullptr ||
-      (block != nullptr && next_is_glibc(symbol) && matters(Chunk(block)))) {
-    [[unlikely]] { return free_with_care(symbol, block); }
+  if (next_free == nullptr || (block != nullptr && next_is_glibc(symbol) && matters(Chunk(block))))
+      [[unlikely]] {
+    return free_with_care(symbol, block);
   }
   next_free(block);
 }

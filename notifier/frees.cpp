@@ -35,8 +35,8 @@ void Registry::choose_frees(Watch& watch, Range callers_range, bool outlives_fre
     if (watch.notes_ == nullptr) watch.frees_ = Frees::kNone;
   } else if (outlives_free && now.knows_heap_tops && note_allocated(callers_range)) {
     const Range above{watch.pages().end - page_size(), heaps_.heap_of(watch.pages()).end};
-    const bool is_safe = !watch.widened_ || (trims_.load() == 0 && allocated_.overlaps(above));
-    if (is_safe && (!watch.widened_ || note_maybe_free(watch.pages()))) {
+    if (!watch.widened_ ||
+        (trims_.load() == 0 && allocated_.overlaps(above) && note_maybe_free(watch.pages()))) {
       watch.frees_ = Frees::kAtTheTop;
     }
   }

@@ -54,7 +54,7 @@ bool Registry::apply(const Change& change, bool is_late) {
   watches_.for_each(change.range, [&](Watch& watch) {
     if (reaches(change, watch)) shown |= apply(watch, change);
   });
-  const bool frees = change.cause == PINWATCH_FREED && change.reach == Change::Reach::kAll;
+  const bool frees = change.cause == PINWATCH_FREED;
   const bool events_are_lost =
       change.cause == PINWATCH_REQUESTED && change.source == PINWATCH_FROM_KERNEL;
   if (frees || events_are_lost || change.ends_mapping()) shown |= forget_allocated(change, is_late);
@@ -107,10 +107,7 @@ bool Registry::reaches(const Change& change, const Watch& watch) {
 }
 
 bool Registry::apply(Watch& watch, Change change) {
-  if (change.cause == PINWATCH_FREED && change.reach == Change::Reach::kAll &&
-      survives_free(watch, change)) {
-    return false;
-  }
+  if (change.cause == PINWATCH_FREED && survives_free(watch, change)) return false;
   // A widened watch may have taken the new pages in before the hook could report them.
   if (change.reach == Change::Reach::kStillValid && !watch.widened_) note_raw_call(watch, change);
   if (change.source == PINWATCH_FROM_KERNEL && change.cause != PINWATCH_REQUESTED) {
