@@ -68,7 +68,7 @@ class Cache final : public ClientInterface {
   void evict_idle(size_t bytes) override;
   void evict_reserves() override { keys_.unpark_some(); }
   size_t idle_bytes_in_budget() override;
-  void retire_idle_bytes(size_t bytes) override;
+  void retire_for_budget(size_t budget) override;
   void add_to(worker::Totals& totals) override;
 
  private:
@@ -121,6 +121,8 @@ class Cache final : public ClientInterface {
   void retire_idle(sys::Nanos now);
   void unindex_invalid();
   [[nodiscard]] Amount excess(Amount gone, const Region* incoming) const;
+  Region* oldest_idle(uint64_t now, bool must_be_pinned);
+  void evict_for_budget(size_t budget);
   bool evict(Amount amount, Scan scan = Scan::kPlain);
   bool take_unleased(Batch& batch, Scan scan);
   bool look_at_leases(Scan scan = Scan::kPlain);

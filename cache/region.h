@@ -52,12 +52,12 @@ class Region final : public notifier::Watch,
   void set_cache(Cache& cache) { set_owner(&cache); }
   [[nodiscard]] Cache* cache() const { return static_cast<Cache*>(owner()); }
 
-  void leave_budget() {
-    if (budget != Budget::kUsed) return;
+  bool leave_budget_if_above(size_t bytes) {
+    if (budget != Budget::kUsed || !pin_budget::retire_if_above(bytes, pinned_bytes())) return false;
     budget = Budget::kRetired;
-    pin_budget::retired += pinned_bytes();
-    pin_budget::used -= pinned_bytes();
+    return true;
   }
+  void leave_budget() { leave_budget_if_above(0); }
 
   void note_unpinned() {
     leave_budget();

@@ -79,27 +79,43 @@ Amount Cache::excess(Amount gone, const Region* incoming) const {
           beyond(staying.bytes, setup_.max_pinned_bytes)};
 }
 
+// It needs a look at the leases first.
+Region* Cache::oldest_idle(uint64_t now, bool must_be_pinned) {
+  const auto wanted = [&](const Region& region) {
+    return region.valid() && !(must_be_pinned && region.on_demand);
+  };
+  Region* region = lru_.oldest(now, wanted);
+  for (; region != nullptr && leases_.in_slot(*region); region = lru_.oldest(now, wanted)) {
+    lru_.set_aside(*region);
+  }
+  return region;
+}
+
 // Retires the least recently used regions. Returns whether it retired any.
 bool Cache::evict(Amount amount, Scan scan) {
   if (amount.empty()) return false;
   look_at_leases(scan);
   const uint64_t before = counts_.evictions;
-  const auto wanted = [&](const Region& region) {
-    return region.valid() && (amount.regions != 0 || !region.on_demand);
-  };
   const uint64_t now = lru_.advance_clock();
   while (!amount.empty()) {
-    Region* region = lru_.oldest(now, wanted);
+    Region* region = oldest_idle(now, amount.regions == 0);
     if (region == nullptr) break;
-    if (leases_.in_slot(*region)) {
-      lru_.set_aside(*region);
-      continue;
-    }
     if (retire(*region)) ++counts_.evictions;
     amount = {beyond(amount.regions, 1), beyond(amount.bytes, region->pinned_bytes())};
     unindex_invalid();
   }
   return counts_.evictions != before;
+}
+
+void Cache::evict_for_budget(size_t budget) {
+  look_at_leases(Scan::kIfCheap);
+  const uint64_t now = lru_.advance_clock();
+  while (pin_budget::used.load() > budget) {
+    Region* region = oldest_idle(now, true);
+    if (region == nullptr || !region->leave_budget_if_above(budget)) break;
+    if (retire(*region)) ++counts_.evictions;
+    unindex_invalid();
+  }
 }
 
 int Cache::reclaim(CacheGuard& guard, const Reclaim& how) {
@@ -163,7 +179,7 @@ void Cache::make_room(Region& incoming) {
   registered_.add(incoming);
   if (incoming.transient) return;
   kept_.add(incoming);
-  if (!setup_.shares_budget) return;
+  if (!setup_.shares_budget || incoming.on_demand) return;
   incoming.budget = Region::Budget::kUsed;
   pin_budget::used += incoming.pinned_bytes();
   keep_to_budget(guard);
@@ -174,9 +190,11 @@ void Cache::make_room(Region& incoming) {
 // up the worker, this cache gives up regions of its own.
 void Cache::keep_to_budget(CacheGuard& guard) {
   const size_t budget = setup_.max_pinned_bytes;
-  const size_t over = beyond(pin_budget::used.load(), budget);
-  if (over == 0) return;
-  if (worker::is_held_up()) reclaim(guard, {.evict_bytes = over});
+  if (pin_budget::used.load() <= budget) return;
+  if (worker::is_held_up()) {
+    evict_for_budget(budget);
+    reclaim(guard, {});
+  }
   guard.unlock();
   if (pin_budget::enforce(budget) && pin_budget::retired.load() > budget / 8) {
     worker::wait_for_a_round(kCallbackTimeout);
@@ -192,9 +210,9 @@ size_t Cache::idle_bytes_in_budget() {
   return lru_.bytes() - lru_.bytes_aside();
 }
 
-void Cache::retire_idle_bytes(size_t bytes) {
+void Cache::retire_for_budget(size_t budget) {
   const std::lock_guard guard(lock_);
-  evict({0, bytes}, Scan::kIfCheap);
+  evict_for_budget(budget);
 }
 
 void Cache::release_counted(Region& region) {

@@ -49,6 +49,15 @@ size_t enforced_memlock() {
   return limit == SIZE_MAX || is_exempt() ? SIZE_MAX : limit;
 }
 
+bool retire_if_above(size_t budget, size_t bytes) {
+  for (size_t pinned = used.load(); pinned > budget;) {
+    if (!used.compare_exchange_weak(pinned, pinned - bytes)) continue;
+    retired += bytes;
+    return true;
+  }
+  return false;
+}
+
 bool enforce(size_t budget) {
   bool any = false;
   for (size_t pinned = used.load(); pinned > budget;) {
@@ -60,7 +69,7 @@ bool enforce(size_t budget) {
       most = std::max(most, bytes);
     });
     worker::for_each_task([&](worker::Task& task) {
-      if (&task == largest) task.retire_idle_bytes(pinned - budget);
+      if (&task == largest) task.retire_for_budget(budget);
     });
     if (const size_t before = std::exchange(pinned, used.load()); pinned >= before) break;
     any = true;

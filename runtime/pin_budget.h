@@ -21,6 +21,10 @@ extern ForkWiped<std::atomic<size_t>> used;  // publishes nothing
 // Their bytes that no longer count against the budget, and are not deregistered yet.
 extern ForkWiped<std::atomic<size_t>> retired;  // publishes nothing
 
+// Moves `bytes` from `used` to `retired` if the budget is exceeded. Testing and subtracting are one
+// step, so that two threads never both evict for the same excess.
+bool retire_if_above(size_t budget, size_t bytes);
+
 // Retires idle regions until the caches are within the budget, starting with the cache that has the
 // most idle bytes. Returns whether it retired any.
 bool enforce(size_t budget);

@@ -27,10 +27,10 @@ class Task {
   virtual void evict_idle(size_t /*bytes*/) {}
   virtual void evict_reserves() {}
 
-  // These two enforce the pin budget, on any thread. The second only retires regions, and leaves
-  // their deregistration to run().
+  // These two enforce the pin budget, on any thread. The second only retires regions while the
+  // budget is exceeded, and leaves their deregistration to run().
   virtual size_t idle_bytes_in_budget() { return 0; }
-  virtual void retire_idle_bytes(size_t /*bytes*/) {}
+  virtual void retire_for_budget(size_t /*budget*/) {}
 
   // Adds its counters to what `pinwatch top` shows.
   virtual void add_to(Totals& /*totals*/) {}
@@ -56,7 +56,7 @@ PINWATCH_EXPORT void wake();
 PINWATCH_EXPORT void wake_now();
 PINWATCH_EXPORT bool is_this_thread();
 
-// Whether the worker has been inside one task for milliseconds, as in a slow backend.
+// Whether the worker has been inside one task for milliseconds, in a slow backend or preempted.
 bool is_held_up();
 // Whether this task holds it up, or has lately.
 bool is_slow(const Task& task);

@@ -5,6 +5,7 @@
 
 #include <numeric>
 #include <random>
+#include <thread>
 
 #include "base/descriptor.h"
 #include "tests/support/fake_device.h"
@@ -111,13 +112,49 @@ TEST(PinBudget, IsSharedByTheCachesThatHaveNoLimitOfTheirOwn) {
     FakeCache apart(with_limit(kMiB));
     apart.key(pages.at(), pages.bytes());
     const auto pinned = [&] { return caches[0].live() + caches[1].live() + caches[2].live(); };
-    for (FakeCache& cache : caches) {
-      for (size_t page = 0; page < 48; ++page) cache.key(pages.at(page));
-      EXPECT_TRUE(eventually([&] { return pinned() == 48; })) << pinned();
+    const auto has_its_share = [](FakeCache& cache) {
+      return cache.live() >= 14 && cache.live() <= 18;
+    };
+    // The cache with the most gives way. That takes one round unless the worker is preempted in it.
+    for (int round = 0; round < 8 && !std::ranges::all_of(caches, has_its_share); ++round) {
+      for (FakeCache& cache : caches) {
+        for (size_t page = 0; page < 48; ++page) cache.key(pages.at(page));
+        ASSERT_TRUE(eventually([&] { return pinned() == 48; })) << pinned();
+      }
     }
-    // The cache with the most gives way.
-    for (FakeCache& cache : caches) EXPECT_NEAR(static_cast<double>(cache.live()), 16, 2);
+    for (FakeCache& cache : caches) EXPECT_TRUE(has_its_share(cache)) << cache.live();
     EXPECT_EQ(apart.live(), 1U);
+  });
+}
+
+// Four threads miss on single pages, spread over `in_use` caches, under a budget of 48 pages.
+void expect_one_eviction_for_each_miss(size_t in_use) {
+  constexpr size_t kMisses = 2000;
+  constexpr size_t kAtOnce = 20;
+  std::array<FakeCache, 4> caches;
+  const Pages pages(caches.size() * kMisses);
+  for (size_t first = 0; first < kMisses; first += kAtOnce) {
+    std::vector<std::jthread> threads;
+    threads.reserve(caches.size());
+    for (size_t thread = 0; thread < caches.size(); ++thread) {
+      threads.emplace_back([&, thread] {
+        for (size_t page = first; page < first + kAtOnce; ++page) {
+          caches[thread % in_use].key(pages.at(thread * kMisses + page));
+        }
+      });
+    }
+    threads.clear();
+    uint64_t evictions = 0;
+    for (const FakeCache& cache : caches) evictions += cache.stats().evictions;
+    ASSERT_LE(evictions, caches.size() * (first + kAtOnce) - 48) << in_use << " caches";
+  }
+}
+
+TEST(PinBudget, ThreadsThatMissAtOnceEvictNoMoreThanTheyAdd) {
+  in_child([] {
+    ASSERT_TRUE(set_memlock(64 * kPage));
+    expect_one_eviction_for_each_miss(1);
+    expect_one_eviction_for_each_miss(4);
   });
 }
 
