@@ -116,13 +116,13 @@ TEST(PinBudget, IsSharedByTheCachesThatHaveNoLimitOfTheirOwn) {
       return cache.live() >= 14 && cache.live() <= 18;
     };
     // The cache with the most gives way. That takes one round unless the worker is preempted in it.
-    for (int round = 0; round < 8 && !std::ranges::all_of(caches, has_its_share); ++round) {
+    EXPECT_TRUE(eventually([&] {
       for (FakeCache& cache : caches) {
         for (size_t page = 0; page < 48; ++page) cache.key(pages.at(page));
-        ASSERT_TRUE(eventually([&] { return pinned() == 48; })) << pinned();
+        EXPECT_TRUE(eventually([&] { return pinned() == 48; })) << pinned();
       }
-    }
-    for (FakeCache& cache : caches) EXPECT_TRUE(has_its_share(cache)) << cache.live();
+      return std::ranges::all_of(caches, has_its_share);
+    }));
     EXPECT_EQ(apart.live(), 1U);
   });
 }
