@@ -11,6 +11,7 @@ namespace pinwatch {
 namespace {
 
 constexpr size_t kCacheLine = 64;
+constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kSmallestChunk = size_t{64} << 10;
 constexpr size_t kLargestChunk = size_t{4} << 20;
 
@@ -22,7 +23,9 @@ uintptr_t next_hint(size_t bytes) {
   static constinit std::atomic<size_t> used{0};  // relaxed
   const uintptr_t here = round_down(address_of(&used), kLargestPageSize);
   if (here < 2 * kDistance) return 0;
-  return here - kDistance + used.fetch_add(bytes, std::memory_order_relaxed) % kWindow;
+  const size_t alignment = bytes % kHugePage == 0 ? kHugePage : page_size();
+  const size_t offset = used.fetch_add(bytes + alignment - page_size(), std::memory_order_relaxed);
+  return round_up(here - kDistance + offset % kWindow, alignment);
 }
 
 size_t size_class(size_t bytes) { return std::bit_width(std::max(bytes, kCacheLine) - 1); }
@@ -45,6 +48,12 @@ void* map_private(size_t bytes, size_t inherited) {
   return nullptr;
 }
 
+void* map_dense(size_t bytes) {
+  void* pages = map_private(bytes);
+  if (pages != nullptr && bytes >= kHugePage) sys::call(SYS_madvise, pages, bytes, MADV_HUGEPAGE);
+  return pages;
+}
+
 void unmap_private(void* pages, size_t bytes) { sys::call(SYS_munmap, pages, bytes); }
 
 void* Arena::allocate(size_t bytes) {
@@ -53,7 +62,10 @@ void* Arena::allocate(size_t bytes) {
     const size_t grown =
         chunks_ == nullptr ? kSmallestChunk : std::min(2 * chunks_->bytes, kLargestChunk);
     const size_t size = std::max(grown, round_up(bytes + kCacheLine, page_size()));
-    void* pages = map_private(size, in_child_ == InChild::kInherited ? size : 0);
+    const size_t inherited = in_child_ == InChild::kInherited ? size : 0;
+    // Huge pages begin once the arena has 4 MiB, so that one is a small part of it.
+    void* pages =
+        size == kLargestChunk && inherited == 0 ? map_dense(size) : map_private(size, inherited);
     if (pages == nullptr) return nullptr;
     __atomic_store_n(&chunks_, new (pages) Chunk{chunks_, size}, __ATOMIC_RELEASE);
     unused_ = Range::clamped(address_of(pages) + kCacheLine, size - kCacheLine);

@@ -11,6 +11,8 @@ namespace pinwatch {
 
 // Zeroed pages, or null. A child keeps the contents of the last `inherited` bytes only.
 void* map_private(size_t bytes, size_t inherited = 0);
+// The same for memory that will all be used, and at random. From 2 MiB it asks for huge pages.
+void* map_dense(size_t bytes);
 void unmap_private(void* pages, size_t bytes);
 
 bool wipe_on_fork(void* pages, size_t bytes);

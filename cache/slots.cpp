@@ -97,7 +97,7 @@ bool ThreadSlots::grow() {
   if (segments_[index] == nullptr) {
     segments_[index] = index < kInlineSizes.size()
                            ? &inline_slots_[slots_in(index)]
-                           : static_cast<Slot*>(map_private(size_of(index) * sizeof(Slot)));
+                           : static_cast<Slot*>(map_dense(size_of(index) * sizeof(Slot)));
     if (segments_[index] == nullptr) return false;
     for (Slot& slot : segment(index)) slot.prepare();
   }
