@@ -6,7 +6,9 @@
 #pragma once
 
 #include <benchmark/benchmark.h>
+#include <sched.h>
 
+#include "base/scoped.h"
 #include "tests/bench/device.h"
 #include "tests/bench/turns.h"
 
@@ -34,6 +36,32 @@ void time_hits(State& state, Round round) {
   for ([[maybe_unused]] auto step : state) round();
   if (Device::registrations != before) state.SkipWithError("a hit registered");
 }
+
+// Keeps the calling thread on one core. Two threads that spin on the same core would only measure
+// the scheduler.
+class OnCore : Immovable {
+ public:
+  // `index` counts the cores that the process may use.
+  explicit OnCore(int index) {
+    for (size_t core = 0; core < CPU_SETSIZE; ++core) {
+      if (!CPU_ISSET(core, &allowed()) || index-- != 0) continue;
+      cpu_set_t one{};
+      CPU_SET(core, &one);
+      sched_setaffinity(0, sizeof(one), &one);
+    }
+  }
+  ~OnCore() { sched_setaffinity(0, sizeof(cpu_set_t), &allowed()); }
+
+ private:
+  static const cpu_set_t& allowed() {
+    static const cpu_set_t cores = [] {
+      cpu_set_t own{};
+      sched_getaffinity(0, sizeof(own), &own);
+      return own;
+    }();
+    return cores;
+  }
+};
 
 // Every other page, so that no cache merges them.
 struct Regions {

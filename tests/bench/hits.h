@@ -68,6 +68,7 @@ class Hits {
     static std::array<Own, 2> owned;
     Own& own = owned.at(shared ? 0 : static_cast<size_t>(state.thread_index()));
     char* const buffer = own.regions.at(0);
+    const OnCore own_core(state.thread_index());
     time_hits(state, [&] { Round(own.cache, buffer); });
   }
 
@@ -77,12 +78,14 @@ class Hits {
     const Regions regions(cache, 1);
     char* const buffer = regions.at(0);
     const std::jthread other([](const std::stop_token& stop) {
+      const OnCore second(1);
       while (!stop.stop_requested()) {
         char* own = test::map(nullptr, 64 * kKiB);
         *own = 1;
         munmap(own, 64 * kKiB);
       }
     });
+    const OnCore first(0);
     time_hits(state, [&] { hit(cache, buffer); });
   }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <latch>
 #include <random>
 #include <string>
 #include <vector>
@@ -84,7 +85,10 @@ class InFlight {
     static Window<Cache> window(cache, depth, at_random);
     static size_t endings = 0;
     std::array<Batch, 4> queue;
+    std::latch placed(1);
     const std::jthread progress([&](const std::stop_token& stop) {
+      const OnCore second(1);
+      placed.count_down();
       for (size_t next = 0, step = endings;; endings = step) {
         Batch& batch = queue[next++ % queue.size()];
         while (!batch.full.load(std::memory_order_acquire)) {
@@ -98,6 +102,8 @@ class InFlight {
         batch.full.store(false, std::memory_order_release);
       }
     });
+    placed.wait();
+    const OnCore first(0);
     const uint64_t before = Device::registrations;
     for (size_t next = 0, step = 0; state.KeepRunningBatch(kBatch);) {
       Batch& batch = queue[next++ % queue.size()];
