@@ -5,7 +5,6 @@
 
 #include "notifier/hook_status.h"
 #include "notifier/running_sources.h"
-#include "notifier/upkeep.h"
 #include "notifier/whole_mappings.h"
 #include "trace/trace.h"
 
@@ -132,9 +131,7 @@ void arm_guard_within(Watch& watch, Range range) {
 void disarm(Watch& watch, Again again) {
   if (trace::active()) wait_for_events();  // or the trace could miss an unmap
   const Range pages = watch.range().pages();
-  if (process.registry.erase(watch) && !(again == Again::kSoon && upkeep::remove_later(pages))) {
-    whole_mappings::remove_unwatched(pages);
-  }
+  if (process.registry.erase(watch, again == Again::kSoon)) whole_mappings::remove_unwatched(pages);
 }
 
 void want_confirmations() { process.wants_confirmations.store(true); }

@@ -1,6 +1,7 @@
 #include "notifier/registry.h"
 
 #include "notifier/process.h"
+#include "notifier/upkeep.h"
 #include "notifier/whole_mappings.h"
 #include "trace/trace.h"
 
@@ -240,7 +241,7 @@ Registry::Extra Registry::check_extra_pages(Watch& watch, Range callers_range,
   return unseen ? Extra::kUnseen : Extra::kNone;
 }
 
-bool Registry::erase(Watch& watch) {
+bool Registry::erase(Watch& watch, bool may_leave_them) {
   if (!watch.inserted_) return false;
   const std::lock_guard guard(*this);
   const Range pages = watch.pages();
@@ -267,7 +268,7 @@ bool Registry::erase(Watch& watch) {
   if (watch.notes_ != nullptr) {
     arena_.give_back(std::exchange(watch.notes_, nullptr), sizeof(Watch::Notes));
   }
-  return has_whole_mappings;
+  return has_whole_mappings && !(may_leave_them && upkeep::remove_later(registered_, pages));
 }
 
 Range Registry::unwatched_run_at(uintptr_t address) {

@@ -64,8 +64,8 @@ class Registry {
   Extra check_extra_pages(Watch& watch, Range callers_range, bool always_revalidate,
                           bool outlives_free);
 
-  // Returns whether whole mappings were registered for the watch.
-  bool erase(Watch& watch);
+  // Returns whether the caller has to unregister whole mappings that were registered for the watch.
+  bool erase(Watch& watch, bool may_leave_them = false);
   // The run of registered pages at an address, or an empty range if a watch needs any of it.
   Range unwatched_run_at(uintptr_t address);
   // Unregisters `mappings`, the whole mappings of such a run, unless that has changed meanwhile.

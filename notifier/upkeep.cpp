@@ -47,10 +47,9 @@ struct Task final : worker::Task {
 
 }  // namespace
 
-bool remove_later(Range pages) {
-  const auto record = process.registry.try_lock_mappings();
-  if (!record || !state.running.load()) return false;
-  record->unneeded().add(pages);
+bool remove_later(RegisteredMappings& record, Range pages) {
+  if (!state.running.load()) return false;
+  record.unneeded().add(pages);
   schedule();
   return true;
 }

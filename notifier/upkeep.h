@@ -2,13 +2,14 @@
 // program is likely to undo them first. In a process that has no worker, both functions refuse.
 #pragma once
 
-#include "base/range.h"
+#include "notifier/registered_mappings.h"
 
 namespace pinwatch::notifier::upkeep {
 
 // Leaves the mappings of these pages registered for a moment. A program that registers for each
-// message is about to need them again, and unregistering walks all their pages.
-bool remove_later(Range pages);
+// message is about to need them again, and unregistering walks all their pages. The caller holds
+// the registry's lock.
+bool remove_later(RegisteredMappings& record, Range pages);
 
 // Leaves pages unregistered that an allocator has just discarded, because it will discard them
 // again. That splits a mapping, but only within memory that nobody calls mremap on. A miss there
