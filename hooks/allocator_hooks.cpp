@@ -5,9 +5,8 @@
 
 #include <cstdlib>
 
+#include "base/program_break.h"
 #include "hooks/calls.h"
-
-extern "C" void* __curbrk;  // NOLINT(bugprone-reserved-identifier): glibc's copy of the break
 
 namespace pinwatch::hooks {
 namespace {
@@ -47,12 +46,9 @@ void give_to_heap(Chunk chunk, Call call) {
     notifier::note_free(chunk.bytes(), chunk.is_in_thread_arena());
   }
   if (!trace::wants_all_changes()) return call();
-  const auto end_of_heap = [] {
-    return round_up(address_of(__atomic_load_n(&__curbrk, __ATOMIC_RELAXED)), page_size());
-  };
-  const uintptr_t before = end_of_heap();
+  const uintptr_t before = end_of_break_heap();
   call();
-  notifier::note_unhooked_unmap({end_of_heap(), before});
+  notifier::note_unhooked_unmap({end_of_break_heap(), before});
 }
 
 [[gnu::noinline]] void free_mapping(Free* next_free, void* block, Range pages) {

@@ -3,8 +3,7 @@
 #include <gnu/libc-version.h>
 
 #include "base/proc_stat.h"
-
-extern "C" void* __curbrk;  // NOLINT(bugprone-reserved-identifier): glibc's copy of the break
+#include "base/program_break.h"
 
 namespace pinwatch::notifier {
 namespace {
@@ -54,8 +53,7 @@ Range GlibcHeaps::learn_heap_of(Range block) {
 }
 
 bool GlibcHeaps::have(Range pages) {
-  const uintptr_t end =
-      round_up(address_of(__atomic_load_n(&__curbrk, __ATOMIC_RELAXED)), page_size());
+  const uintptr_t end = end_of_break_heap();
   if (break_heap_.start != 0 && Range{break_heap_.start, end}.contains(pages)) {
     break_heap_.end = std::max(break_heap_.end, end);
     return true;

@@ -60,6 +60,7 @@ RC_GTEST_PROP(IntervalTree, FindsWhatAListFinds, ()) {
       RC_ASSERT(found.insert(&item).second);
     });
     RC_ASSERT((found == expected));
+    RC_ASSERT(tree.first(query) == tree.find(query, [](const Item&) { return true; }));
     std::set<uintptr_t> gaps;
     tree.for_each_gap(
         query, [](const Item& item) { return item.key; },
