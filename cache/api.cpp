@@ -35,6 +35,7 @@ int pinwatch_cache::run() {
     return -EAGAIN;
   }
   notifier::use_worker();
+  if (inherited.setup.shares_budget) pin_budget::limit.store(inherited.setup.max_pinned_bytes);
   running.store(true);
   return 0;
 }

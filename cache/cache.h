@@ -68,7 +68,7 @@ class Cache final : public ClientInterface {
   void evict_idle(size_t bytes) override;
   void evict_reserves() override { keys_.unpark_some(); }
   size_t idle_bytes_in_budget() override;
-  void retire_for_budget(size_t budget) override;
+  void retire_for_budget() override;
   void add_to(worker::Totals& totals) override;
 
  private:
@@ -92,6 +92,7 @@ class Cache final : public ClientInterface {
     }
   };
   int miss(const Request& request, pinwatch_lease& lease);
+  Region* new_region(CacheGuard& guard);
   Plan plan(const Request& request, size_t alignment);
   int build_widened(Region& region, const Request& request, Plan plan);
   int build_exact(Region& region, const Request& request);
@@ -109,7 +110,7 @@ class Cache final : public ClientInterface {
   int build_cover(Region& region, const Request& request);
   Range widen_cover(const notifier::MappingInfo& memory, Range pages);
 
-  // retire.cpp. All but make_room() need the lock, and keep_to_budget() may let go of it.
+  // retire.cpp. All but make_room() need the lock, and the last two may let go of it.
   struct Reclaim {
     const Region* incoming = nullptr;  // make room for this one
     size_t evict_bytes = 0;
@@ -122,7 +123,7 @@ class Cache final : public ClientInterface {
   void unindex_invalid();
   [[nodiscard]] Amount excess(Amount gone, const Region* incoming) const;
   Region* oldest_idle(uint64_t now, bool must_be_pinned);
-  void evict_for_budget(size_t budget);
+  void evict_for_budget();
   bool evict(Amount amount, Scan scan = Scan::kPlain);
   bool take_unleased(Batch& batch, Scan scan);
   bool look_at_leases(Scan scan = Scan::kPlain);
@@ -132,6 +133,7 @@ class Cache final : public ClientInterface {
   [[nodiscard]] bool expires(const Region& region) const;
   void make_room(Region& incoming);
   void keep_to_budget(CacheGuard& guard);
+  void enforce_budget(CacheGuard& guard, bool scans);
 
   // A hit reads these three.
   RegionIndex index_;

@@ -17,7 +17,7 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
 
   std::unique_lock guard(lock_);
   ++counts_.misses;
-  Region* region = pool_.take(arena_);
+  Region* region = new_region(guard);
   if (region == nullptr) return -ENOMEM;
   region->set_cache(*this);
   region->stage = Region::Stage::kPrivate;
@@ -46,6 +46,17 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
   publish(guard, *region, request);
   lease.region = region;
   return 0;
+}
+
+// Where there is no memory for another, an idle region is evicted. Another thread's miss may take
+// its place first.
+Region* Cache::new_region(CacheGuard& guard) {
+  Region* region = pool_.take(arena_);
+  for (int attempt = 0; region == nullptr && attempt < 8; ++attempt) {
+    reclaim(guard, {.evict_bytes = 1});
+    region = pool_.take(arena_);
+  }
+  return region;
 }
 
 // The request, widened to the alignment and to the regions that it overlaps and can merge with.

@@ -107,12 +107,12 @@ bool Cache::evict(Amount amount, Scan scan) {
   return counts_.evictions != before;
 }
 
-void Cache::evict_for_budget(size_t budget) {
+void Cache::evict_for_budget() {
   look_at_leases(Scan::kIfCheap);
   const uint64_t now = lru_.advance_clock();
-  while (pin_budget::used.load() > budget) {
+  while (pin_budget::is_exceeded()) {
     Region* region = oldest_idle(now, true);
-    if (region == nullptr || !region->leave_budget_if_above(budget)) break;
+    if (region == nullptr || !region->leave_budget_if_above(pin_budget::limit.load())) break;
     if (retire(*region)) ++counts_.evictions;
     unindex_invalid();
   }
@@ -189,16 +189,29 @@ void Cache::make_room(Region& incoming) {
 // miss waits for that only if much is still pinned, and never for a slow backend: while one holds
 // up the worker, this cache gives up regions of its own.
 void Cache::keep_to_budget(CacheGuard& guard) {
-  const size_t budget = setup_.max_pinned_bytes;
-  if (pin_budget::used.load() <= budget) return;
+  if (!pin_budget::is_exceeded()) return;
   if (worker::is_held_up()) {
-    evict_for_budget(budget);
+    evict_for_budget();
     reclaim(guard, {});
   }
   guard.unlock();
-  if (pin_budget::enforce(budget) && pin_budget::retired.load() > budget / 8) {
+  if (pin_budget::enforce() && pin_budget::retired.load() > pin_budget::limit.load() / 8) {
     worker::wait_for_a_round(kCallbackTimeout);
   }
+  if (pin_budget::is_exceeded()) worker::wake();
+}
+
+// On the worker thread. While leases keep the budget exceeded, each release must wake it. A lease
+// may end just before that is requested, so another round follows the barrier. One that has ended
+// before the look leaves idle bytes.
+void Cache::enforce_budget(CacheGuard& guard, bool scans) {
+  if (scans) look_at_leases();
+  guard.unlock();
+  pin_budget::enforce();
+  guard.lock();
+  if (!scans || !pin_budget::is_exceeded()) return;
+  look_at_leases(Scan::kWakeOnAny);
+  if (leases_.needs_barrier() || lru_.bytes() > leases_.bytes_in_slots()) worker::wake();
 }
 
 size_t Cache::idle_bytes_in_budget() {
@@ -210,9 +223,9 @@ size_t Cache::idle_bytes_in_budget() {
   return lru_.bytes() - lru_.bytes_aside();
 }
 
-void Cache::retire_for_budget(size_t budget) {
+void Cache::retire_for_budget() {
   const std::lock_guard guard(lock_);
-  evict_for_budget(budget);
+  evict_for_budget();
 }
 
 void Cache::release_counted(Region& region) {
@@ -232,9 +245,7 @@ void Cache::release_counted(Region& region) {
     if (region.transient || !excess(reclaimer_.leaving(), nullptr).empty()) {
       reclaim(guard, {.scan = Scan::kIfCheap});
     }
-    if (setup_.shares_budget && pin_budget::used.load() > setup_.max_pinned_bytes) {
-      worker::wake();
-    }
+    if (setup_.shares_budget && pin_budget::is_exceeded()) worker::wake();
   }
 }
 
@@ -331,14 +342,8 @@ sys::Nanos Cache::run() {
   // A look at the slots holds the lock, so the worker spends only a small part of its time on them.
   const bool scans = now >= next_full_scan_;
   const uint64_t work = leases_.work();
-  const bool over_budget =
-      setup_.shares_budget && pin_budget::used.load() > setup_.max_pinned_bytes;
-  if (over_budget) {
-    if (scans) look_at_leases();
-    guard.unlock();
-    pin_budget::enforce(setup_.max_pinned_bytes);
-    guard.lock();
-  }
+  const bool over_budget = setup_.shares_budget && pin_budget::is_exceeded();
+  if (over_budget) enforce_budget(guard, scans);
   if (now >= next_idle_check_) {
     retire_idle(now);
     next_idle_check_ = sys::kNever;
@@ -352,8 +357,8 @@ sys::Nanos Cache::run() {
     next_idle_check_ = now + setup_.idle_time / 8;
   }
   // Without membarrier a release can miss a request to wake the worker.
-  const bool polls = !has_membarrier() &&
-                     (reclaimer_.has_retired() || !excess(reclaimer_.leaving(), nullptr).empty());
+  const bool polls = !has_membarrier() && (over_budget || reclaimer_.has_retired() ||
+                                           !excess(reclaimer_.leaving(), nullptr).empty());
   return std::min({next_idle_check_, reclaimer_.next_retry(), next_unparking,
                    over_budget && !scans ? next_full_scan_ : sys::kNever,
                    polls ? now + 100 * sys::kMillisecond : sys::kNever});

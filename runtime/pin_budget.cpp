@@ -32,6 +32,7 @@ bool is_exempt() {
 
 }  // namespace
 
+constinit std::atomic<size_t> limit{SIZE_MAX};  // publishes nothing
 PINWATCH_FORK_WIPED(std::atomic<size_t>, used);
 PINWATCH_FORK_WIPED(std::atomic<size_t>, retired);
 constinit std::atomic<uint64_t> deregistrations{0};  // publishes nothing
@@ -45,8 +46,8 @@ size_t default_bytes() {
 bool memlock_is_finite() { return memlock() != SIZE_MAX; }
 
 size_t enforced_memlock() {
-  const size_t limit = memlock();
-  return limit == SIZE_MAX || is_exempt() ? SIZE_MAX : limit;
+  const size_t bytes = memlock();
+  return bytes == SIZE_MAX || is_exempt() ? SIZE_MAX : bytes;
 }
 
 bool retire_if_above(size_t budget, size_t bytes) {
@@ -58,9 +59,9 @@ bool retire_if_above(size_t budget, size_t bytes) {
   return false;
 }
 
-bool enforce(size_t budget) {
+bool enforce() {
   bool any = false;
-  for (size_t pinned = used.load(); pinned > budget;) {
+  for (size_t pinned = used.load(); pinned > limit.load();) {
     const worker::Task* largest = nullptr;
     size_t most = 0;
     worker::for_each_task([&](worker::Task& task) {
@@ -69,7 +70,7 @@ bool enforce(size_t budget) {
       most = std::max(most, bytes);
     });
     worker::for_each_task([&](worker::Task& task) {
-      if (&task == largest) task.retire_for_budget(budget);
+      if (&task == largest) task.retire_for_budget();
     });
     if (const size_t before = std::exchange(pinned, used.load()); pinned >= before) break;
     any = true;

@@ -16,18 +16,22 @@ bool memlock_is_finite();
 // Returns the limit that the kernel applies to this process, or SIZE_MAX.
 PINWATCH_EXPORT size_t enforced_memlock();
 
+// The budget. Each cache that shares it sets it as it starts.
+extern std::atomic<size_t> limit;  // publishes nothing
 // The bytes that the caches which share the budget have pinned, or are about to pin.
 extern ForkWiped<std::atomic<size_t>> used;  // publishes nothing
 // Their bytes that no longer count against the budget, and are not deregistered yet.
 extern ForkWiped<std::atomic<size_t>> retired;  // publishes nothing
 
-// Moves `bytes` from `used` to `retired` if the budget is exceeded. Testing and subtracting are one
-// step, so that two threads never both evict for the same excess.
+inline bool is_exceeded() { return used.load() > limit.load(); }
+
+// Moves `bytes` from `used` to `retired` if `used` is above `budget`. Testing and subtracting are
+// one step, so that two threads never both evict for the same excess.
 bool retire_if_above(size_t budget, size_t bytes);
 
 // Retires idle regions until the caches are within the budget, starting with the cache that has the
 // most idle bytes. Returns whether it retired any.
-bool enforce(size_t budget);
+bool enforce();
 
 // Counts the deregistrations of all caches, so that an Eviction can tell whether it has made room.
 extern std::atomic<uint64_t> deregistrations;  // publishes nothing

@@ -30,7 +30,7 @@ class Task {
   // These two enforce the pin budget, on any thread. The second only retires regions while the
   // budget is exceeded, and leaves their deregistration to run().
   virtual size_t idle_bytes_in_budget() { return 0; }
-  virtual void retire_for_budget(size_t /*budget*/) {}
+  virtual void retire_for_budget() {}
 
   // Adds its counters to what `pinwatch top` shows.
   virtual void add_to(Totals& /*totals*/) {}

@@ -183,10 +183,23 @@ TEST_F(Faults, WithoutMemoryForTheArenaAnAcquireIsRightOrSaysSo) {
         }
       }
       EXPECT_GE(delivered, 2 * before_fault);
-      EXPECT_LT(delivered, 800U);
+      EXPECT_TRUE(delivered < 800 || stats_of(cache).evictions != 0) << "memory never ran out";
       EXPECT_THROW(FakeCache(), std::system_error);
     });
   }
+}
+
+TEST_F(Faults, WithoutMemoryForAnotherRegionAnIdleOneMakesRoom) {
+  in_child([] {
+    auto options = default_options();
+    options.max_pinned_bytes = SIZE_MAX;
+    const Pages pages(4000, kAnonymous | MAP_NORESERVE);
+    FakeCache cache(options);
+    cache.key(pages.at());
+    refuse_with(SYS_madvise, 2, MADV_WIPEONFORK, ENOMEM);
+    for (size_t page = 0; page < 4000; ++page) cache.key(pages.at(page));
+    EXPECT_GT(cache.stats().evictions, 0U);
+  });
 }
 
 TEST_F(Faults, AtTheMemlockLimitIdleRegionsMakeRoom) {

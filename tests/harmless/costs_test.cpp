@@ -159,16 +159,43 @@ TEST(PinBudget, ThreadsThatMissAtOnceEvictNoMoreThanTheyAdd) {
 }
 
 TEST(PinBudget, HoldsAgainWhenTheLeasesThatExceededItEnd) {
-  in_child([] {
-    ASSERT_TRUE(set_memlock(64 * kPage));
-    const Pages pages(40);
-    FakeCache one;
-    FakeCache other;
-    {
-      const Lease first(one, pages.at(), pages.bytes());
-      const Lease second(other, pages.at(), pages.bytes());
+  for (const bool first_hits : {false, true}) {
+    for (const bool second_hits : {false, true}) {
+      in_child([&] {
+        ASSERT_TRUE(set_memlock(64 * kPage));
+        const Pages pages(40);
+        auto options = default_options();
+        options.idle_ms = UINT32_MAX;
+        FakeCache one(options);
+        FakeCache other(options);
+        const auto lease_of = [&](FakeCache& cache, bool hits) {
+          auto missed = std::make_unique<Lease>(cache, pages.at(), pages.bytes());
+          return hits ? std::make_unique<Lease>(cache, pages.at(), 1) : std::move(missed);
+        };
+        const auto first = lease_of(one, first_hits);
+        const auto second = lease_of(other, second_hits);
+        let_other_threads_finish();
+        first->release();
+        EXPECT_TRUE(eventually([&] { return one.live() == 0; }));
+        EXPECT_EQ(other.live(), 1U);
+      });
     }
-    EXPECT_TRUE(eventually([&] { return one.live() + other.live() == 1; }));
+  }
+}
+
+TEST(PinBudget, FollowsTheLimitAsOfTheLatestOpen) {
+  in_child([] {
+    const rlimit lower{16 * kPage, 64 * kPage};
+    ASSERT_EQ(setrlimit(RLIMIT_MEMLOCK, &lower), 0);
+    const FakeCache older;
+    ASSERT_TRUE(set_memlock(64 * kPage));
+    FakeCache newer;
+    const Pages pages(49);
+    for (size_t page = 0; page < 48; ++page) newer.key(pages.at(page));
+    let_other_threads_finish();
+    EXPECT_EQ(newer.live(), 48U);
+    older.key(pages.at(48));
+    EXPECT_TRUE(eventually([&] { return newer.live() == 47; }));
   });
 }
 
