@@ -53,8 +53,9 @@ class Region final : public notifier::Watch,
   [[nodiscard]] Cache* cache() const { return static_cast<Cache*>(owner()); }
 
   bool leave_budget_if_above(size_t bytes) {
-    if (budget != Budget::kUsed || !pin_budget::retire_if_above(bytes, pinned_bytes()))
+    if (budget != Budget::kUsed || !pin_budget::retire_if_above(bytes, pinned_bytes())) {
       return false;
+    }
     budget = Budget::kRetired;
     return true;
   }
