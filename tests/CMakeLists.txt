@@ -166,6 +166,7 @@ endif()
 
 test_program(scale-test SOURCES field/scale_test.cpp LIBRARIES pinwatch)
 register_tests(scale-test)
+python_test(tool.million-events tool/test_million_events.py)
 python_test(programs field/test_programs.py)
 python_test(neighbours field/test_neighbours.py)
 python_test(spin model/test_spin.py)
