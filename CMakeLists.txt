@@ -1,10 +1,15 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.20)
 project(pinwatch VERSION 0.1.0 LANGUAGES C CXX
         DESCRIPTION "A memory registration cache that is never stale")
 
-option(PINWATCH_BUILD_TESTS "Build the tests and benchmarks" ${PROJECT_IS_TOP_LEVEL})
+string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" PROJECT_IS_TOP_LEVEL)  # as CMake 3.21 does
+
+option(PINWATCH_BUILD_TESTS "Build the tests and benchmarks" OFF)
+option(PINWATCH_QUICK_TESTS "Of the tests, build only those that need no middleware and no guest" OFF)
 option(PINWATCH_BUILD_TOOL "Build the pinwatch command" ON)
 option(PINWATCH_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
+option(PINWATCH_REQUIRE_ALL "Fail if an optional dependency is missing" OFF)
+option(PINWATCH_PORTABLE "Link the C++ runtime and fmt into the programs, for packages" OFF)
 option(PINWATCH_WERROR "Treat compiler warnings as errors" OFF)
 option(PINWATCH_CHECKS "Assert the lock order, the rules of hooks and other invariants; for development" OFF)
 set(PINWATCH_SANITIZE "" CACHE STRING "The value for -fsanitize=, if any")
@@ -18,6 +23,7 @@ if(PROJECT_IS_TOP_LEVEL)
 endif()
 include(GNUInstallDirs)
 include(cmake/Compiler.cmake)
+include(cmake/Dependencies.cmake)
 
 # The build tree has the layout of an installed one, so the tool finds its libraries in both.
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_LIBDIR})
@@ -49,7 +55,12 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS hooks/symbols.h)
 target_link_options(pinwatch PRIVATE LINKER:--dynamic-list=${PROJECT_BINARY_DIR}/hooks.list)
 
 # No test under AddressSanitizer or ThreadSanitizer runs the tool.
-if(PINWATCH_BUILD_TOOL OR (PINWATCH_BUILD_TESTS AND NOT PINWATCH_SANITIZE MATCHES "address|thread"))
+set(builds_tool ${PINWATCH_BUILD_TOOL})
+if(PINWATCH_BUILD_TESTS AND NOT PINWATCH_SANITIZE MATCHES "address|thread")
+  set(builds_tool ON)
+endif()
+needs_packages(builds_tool "the pinwatch command is not built" "CLI11 2.1" "fmt 7.1" "nlohmann_json 3.9")
+if(builds_tool)
   add_subdirectory(tools)
 endif()
 if(PINWATCH_BUILD_EXAMPLES OR PINWATCH_BUILD_TESTS)

@@ -41,6 +41,7 @@ class Guard : public notifier::Watch {
   virtual void all_gone() {}
 
  private:
+  [[nodiscard]] bool waits_for_unmap() const override { return true; }
   bool changed(const notifier::Change& change, bool first) final;
   [[nodiscard]] trace::Registration describe() const final { return registration_; }
 

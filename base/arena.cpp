@@ -11,6 +11,7 @@ namespace pinwatch {
 namespace {
 
 constexpr size_t kCacheLine = 64;
+// With 4 KiB pages. Where pages are larger, nothing here fills a huge one, and asking does no harm.
 constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kSmallestChunk = size_t{64} << 10;
 constexpr size_t kLargestChunk = size_t{4} << 20;

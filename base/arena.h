@@ -17,11 +17,31 @@ void unmap_private(void* pages, size_t bytes);
 
 bool wipe_on_fork(void* pages, size_t bytes);
 
+template <size_t kBytes>
+struct Padding {
+  std::array<std::byte, kBytes> padding{};
+};
+template <>
+struct Padding<0> {};
+
+// Before glibc 2.35 the loader aligns a library to no more than a page. So a global that needs
+// pages to itself is aligned to the smallest page, and has this much room on each side for larger
+// ones.
+inline constexpr size_t kSmallestPageSize = size_t{1} << kUnitShift;
+using RoomForPages = Padding<kLargestPageSize - kSmallestPageSize>;
+
 // A global that a child finds in its initial state. That state must be all bytes zero, which also
 // puts it in .bss: the kernel wipes anonymous pages only.
 template <class T>
-struct alignas(kLargestPageSize) ForkWiped : T {
-  bool arm_wipe() { return wipe_on_fork(this, sizeof(*this)); }
+struct alignas(kSmallestPageSize) ForkWiped : private RoomForPages, T {
+  bool arm_wipe() {
+    const Range pages = Range::clamped(address_of(static_cast<T*>(this)), sizeof(T)).pages();
+    return wipe_on_fork(pages.pointer(), pages.size());
+  }
+
+#if !defined(__x86_64__)
+  RoomForPages room_after;
+#endif
 };
 
 // Defines such a global, and has it wiped by every fork after the library has been loaded.

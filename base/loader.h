@@ -7,19 +7,48 @@
 #include <atomic>
 
 #include "base/export.h"
+#include "base/range.h"
 
 namespace pinwatch {
 
-// The loaded object that an address lies in, or null. Takes no lock and does not allocate.
-inline const link_map* object_at(const void* address) {
-  dl_find_object found{};
-  return _dl_find_object(const_cast<void*>(address), &found) == 0 ? found.dlfo_link_map : nullptr;
+struct ObjectExtent {
+  const link_map* object = nullptr;
+  Range extent;
+};
+
+// True before glibc 2.35.
+bool object_lookups_take_a_lock();
+
+// The loaded object that an address lies in, if any. It does not allocate. The caller must have an
+// ObjectLookups, because it may take the lock of the loader's list.
+ObjectExtent object_around(const void* address);
+inline const link_map* object_at(const void* address) { return object_around(address).object; }
+
+// The same, for a caller that may wait for another thread's dlopen, as dlsym does. It needs no
+// ObjectLookups, and works before a sanitizer has set itself up. Before glibc 2.35 it is slow.
+const link_map* object_of(const void* address);
+template <class Result, class... Arguments>
+const link_map* object_of(Result (*function)(Arguments...)) {
+  return object_of(reinterpret_cast<const void*>(function));
 }
 
-template <class Function>
-const link_map* object_of(Function* function) {
-  return object_at(reinterpret_cast<const void*>(function));
-}
+// An object that stays loaded, or the lack of one.
+class RememberedObject {
+ public:
+  template <class Find>
+  const link_map* get(Find find) {
+    // Relaxed accesses suffice, because every thread would store the same value.
+    uintptr_t known = __atomic_load_n(&known_, __ATOMIC_RELAXED);
+    if (known == 0) __atomic_store_n(&known_, known = ~address_of(find()), __ATOMIC_RELAXED);
+    return pointer_to<link_map>(~known);
+  }
+
+ private:
+  uintptr_t known_ = 0;  // inverted, so that zero means "not asked yet"
+};
+
+// The library or program that has this copy of the code.
+const link_map& own_object();
 
 inline bool is_main_program(const link_map& object) { return object.l_prev == nullptr; }
 

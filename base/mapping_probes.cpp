@@ -93,8 +93,7 @@ bool is_private_page(uintptr_t page) {
 std::optional<Mapping> search_anonymous(Range pages) {
   const std::optional<Range> whole = search(pages);
   if (!whole || look_up_file(*whole) != -ENOENT || !is_one_whole_mapping(*whole) ||
-      sys::call(SYS_madvise, pages.start, page_size(), MADV_POPULATE_WRITE) != 0 ||
-      !is_private_page(pages.start)) {
+      !sys::fault_in_for_writing(pages.start) || !is_private_page(pages.start)) {
     return std::nullopt;
   }
   return Mapping{.range = *whole, .readable = true, .writable = true};

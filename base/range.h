@@ -1,6 +1,7 @@
 #pragma once
 
 #include <sys/auxv.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstddef>
@@ -15,9 +16,12 @@ inline constexpr unsigned kUnitShift = 12;
 #if defined(__x86_64__)
 inline constexpr size_t kLargestPageSize = 4096;
 constexpr size_t page_size() { return kLargestPageSize; }
+constexpr uintptr_t untagged(uintptr_t address) { return address; }
 #else
 inline constexpr size_t kLargestPageSize = 65536;
-inline size_t page_size() { return getauxval(AT_PAGESZ); }
+inline size_t page_size() { return static_cast<size_t>(getpagesize()); }
+// The processor ignores the top byte of an address, and so do munmap and the like.
+constexpr uintptr_t untagged(uintptr_t address) { return address << 8 >> 8; }
 #endif
 
 inline uintptr_t address_of(const volatile void* pointer) {

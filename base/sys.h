@@ -9,6 +9,7 @@
 
 #include <array>
 #include <atomic>
+#include <cerrno>
 #include <climits>
 #include <cstdint>
 #include <cstdlib>
@@ -16,6 +17,8 @@
 #include <ctime>
 #include <type_traits>
 #include <utility>
+
+#include "base/linux_abi.h"
 
 namespace pinwatch::sys {
 
@@ -103,11 +106,17 @@ inline void futex_wake(const std::atomic<uint32_t>& value, int threads = INT_MAX
   call(SYS_futex, &value, FUTEX_WAKE_PRIVATE, threads);
 }
 
+// Faults a page in as a write would, and changes no byte. For private memory it returns whether the
+// page is writable. The kernel looks up a shared futex in that way, and this call wakes nobody.
+inline bool fault_in_for_writing(uintptr_t page) {
+  return call(SYS_futex, page, FUTEX_REQUEUE, 0, 0, page) == 0;
+}
+
 inline void relax() {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #else
-  asm volatile("yield");
+  asm volatile("isb");  // yield takes no time on a core that has one thread
 #endif
 }
 
@@ -127,7 +136,7 @@ bool poll_until(Nanos timeout, Condition holds) {
   return false;
 }
 
-// Only for behaviour that cannot be tried out.
+// Only for behaviour that cannot be tried out, and only where a wrong "no" is safe.
 inline bool kernel_is_at_least(long major, long minor) {
   utsname name{};
   if (call(SYS_uname, &name) != 0) return false;

@@ -28,8 +28,8 @@ inline int remove(int descriptor, Range pages) {
 // Any other error means that the descriptor is no longer ours. The kernel looks for such a call
 // before it rejects the empty argument, and takes no lock.
 inline int probe(int descriptor) {
-  uffdio_writeprotect empty{};
-  const int result = sys::status(SYS_ioctl, descriptor, UFFDIO_WRITEPROTECT, &empty);
+  linux_abi::UffdWriteProtect empty{};
+  const int result = sys::status(SYS_ioctl, descriptor, linux_abi::kUffdWriteProtect, &empty);
   if (result == -EINVAL) return 0;
   return result == -EAGAIN ? result : -EBADF;
 }
@@ -40,35 +40,21 @@ inline std::span<uffd_msg> read(int descriptor, std::span<uffd_msg> room) {
   return room.first(bytes > 0 ? static_cast<size_t>(bytes) / sizeof(uffd_msg) : 0);
 }
 
-inline Descriptor create() {
-  constexpr int kFlags = O_CLOEXEC | O_NONBLOCK | UFFD_USER_MODE_ONLY;
-  Descriptor descriptor(sys::status(SYS_userfaultfd, kFlags));
-  if (descriptor.valid()) return descriptor;
-  const Descriptor device = Descriptor::open("/dev/userfaultfd", O_RDWR);
-  return Descriptor(sys::status(SYS_ioctl, device.get(), USERFAULTFD_IOC_NEW, kFlags));
-}
+// Returns a non-blocking descriptor that reports unmaps, discards and moves, if the kernel is to be
+// believed. Its error is -EOPNOTSUPP if the kernel has userfaultfd, but not those features.
+Descriptor open();
 
-// Returns a non-blocking descriptor that reports unmaps, discards and moves.
-inline Descriptor open() {
-  constexpr uint64_t kNeeded = UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOVE |
-                               UFFD_FEATURE_EVENT_REMAP | UFFD_FEATURE_PAGEFAULT_FLAG_WP;
-  constexpr uint64_t kAnyFile = 1 << 15;  // UFFD_FEATURE_WP_ASYNC, from Linux 6.7
-  // Valgrind runs one thread at a time, and lets no other run while one is inside munmap. Before
-  // Linux 5.15, probe() returns 0 as soon as the first of two concurrent unmaps has finished.
-  const char* preload = std::getenv("LD_PRELOAD");
-  const bool under_valgrind =
-      preload != nullptr && std::strstr(preload, "vgpreload_core") != nullptr;
-  if (under_valgrind || !sys::kernel_is_at_least(5, 15)) return Descriptor(-ENOSYS);
-  for (const uint64_t features : {kNeeded | kAnyFile, kNeeded}) {
-    Descriptor descriptor = create();
-    if (!descriptor.valid()) return descriptor;
-    uffdio_api handshake{.api = UFFD_API, .features = features, .ioctls = 0};
-    if (sys::call(SYS_ioctl, descriptor.get(), UFFDIO_API, &handshake) == 0 &&
-        probe(descriptor.get()) == 0) {
-      return descriptor;
-    }
-  }
-  return Descriptor(-EOPNOTSUPP);
-}
+// In the order in which they are made.
+enum class Trial : uint8_t {
+  kOpen,             // the system call or /dev/userfaultfd gives a descriptor
+  kWriteProtection,  // pages can be registered in the one mode that sends us no faults
+  kThreads,          // there is room for the other trials, and threads run during a system call
+  kEvents,           // an unmap, a discard and a move each raise an event
+  kProbe,  // probe() is busy until each of two concurrent unmaps has been read, as from Linux 5.15
+  kPassed,
+};
+
+// Tries what open() gave, on pages and threads of its own. It leaves the descriptor as it was.
+Trial first_failed_trial(const Descriptor& opened);
 
 }  // namespace pinwatch::userfaultfd

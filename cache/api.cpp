@@ -16,13 +16,18 @@ struct pinwatch_cache {
   std::atomic<bool> running;  // pairs with the store in run()
   Lock<LockRank::kStartUp> starting;
 
-  struct alignas(kLargestPageSize) Inherited {
+  // The handle is aligned to a page, so this lies at the start of one, whatever their size.
+  static constexpr size_t kWiped = round_up(sizeof(Cache) + 64, kLargestPageSize);
+  std::array<std::byte, kWiped - sizeof(Cache) - sizeof(uint64_t)> padding;
+  struct Inherited {
     Setup setup;
   } inherited;
 
   Cache& get() { return *std::launder(reinterpret_cast<Cache*>(storage.data())); }
   int run();
 };
+
+static_assert(offsetof(pinwatch_cache, inherited) == pinwatch_cache::kWiped);
 
 int pinwatch_cache::run() {
   if (const int error = notifier::start()) return error;
@@ -58,7 +63,7 @@ int open(const pinwatch_cache_options* options, pinwatch_cache** cache, UseBacke
   if (const int error = use_backend(setup)) return error;
   // Zeroed pages are a handle that is not running.
   auto* opened = static_cast<pinwatch_cache*>(
-      map_private(sizeof(pinwatch_cache), sizeof(pinwatch_cache::Inherited)));
+      map_private(sizeof(pinwatch_cache), sizeof(pinwatch_cache) - pinwatch_cache::kWiped));
   int error = -ENOMEM;
   if (opened != nullptr) {
     opened->inherited.setup = setup;

@@ -1,7 +1,8 @@
 // PINWATCH_ODP_COVER: a few regions that are paged on demand, span holes and are never watched.
+#include <bit>
+
 #include <cerrno>
 
-#include "base/loader.h"
 #include "cache/cache.h"
 
 namespace pinwatch::cache {
@@ -11,8 +12,10 @@ constexpr size_t kSmallestCover = size_t{16} << 20;
 // A driver may keep a word for each page of a region.
 constexpr size_t kLargestCover = size_t{64} << 30;
 constexpr size_t kGrowth = 4;
-// The lowest address at which any kernel stops placing mappings that have no hint.
-constexpr uintptr_t kTop = (uintptr_t{1} << 47) - (uintptr_t{1} << 16);
+
+// Below the end of the address space that the kernel uses without a hint. That has 47 bits on
+// x86-64 and mostly 48 on AArch64, and the first thread's stack lies at its top.
+uintptr_t top() { return std::bit_ceil(getauxval(AT_RANDOM)) - (uintptr_t{1} << 16); }
 
 bool is_in_heap(Range pages) {
   const uintptr_t end = round_up(static_cast<uintptr_t>(sys::call(SYS_brk, 0)), page_size());
@@ -28,7 +31,7 @@ bool is_on_main_stack(const notifier::MappingInfo& memory) {
 Range with_room(Range needed, bool upwards, size_t largest) {
   const size_t size = std::min(std::max(kGrowth * needed.size(), kSmallestCover), largest);
   const size_t room = round_down(size - needed.size(), page_size());
-  if (upwards) return {needed.start, std::max(needed.end, std::min(needed.end + room, kTop))};
+  if (upwards) return {needed.start, std::max(needed.end, std::min(needed.end + room, top()))};
   return {needed.start - std::min(room, needed.start - page_size()), needed.end};
 }
 
@@ -36,7 +39,7 @@ Range with_room(Range needed, bool upwards, size_t largest) {
 
 // Empty if the pages are in no allocator's memory, or too far from the rest of it.
 Range Cache::widen_cover(const notifier::MappingInfo& memory, Range pages) {
-  if (memory.has_inode || object_at(pages.pointer()) != nullptr || is_on_main_stack(memory)) {
+  if (memory.has_inode || memory.in_image || is_on_main_stack(memory)) {
     return {};
   }
   const bool heap = is_in_heap(pages);
@@ -54,7 +57,8 @@ Range Cache::widen_cover(const notifier::MappingInfo& memory, Range pages) {
 
 // On failure the request is registered by itself.
 int Cache::build_cover(Region& region, const Request& request) {
-  const notifier::MappingInfo memory = notifier::MappingInfo::of(request.bytes.pages());
+  const notifier::MappingInfo memory =
+      notifier::MappingInfo::of(request.bytes.pages(), notifier::MappingInfo::Images::kAsk);
   if (!memory.all_mapped || !can_page(memory, request.access)) return -EOPNOTSUPP;
   const auto cover = [&](Range pages) {
     if (pages.empty()) return -EOPNOTSUPP;

@@ -15,7 +15,7 @@ constexpr int kAttempts = 16;
 constexpr sys::Nanos kRetryDelay = 100 * sys::kMillisecond;
 
 // No peer was ever given its address, so a parked key reaches nothing.
-alignas(kLargestPageSize) constinit std::array<std::byte, kLargestPageSize> own_page{};
+constinit std::array<std::byte, 2 * kLargestPageSize> room_for_own_page{};
 
 bool is_remote(const pinwatch_region& region) { return (region.access & rights::kRemote) != 0; }
 
@@ -71,7 +71,7 @@ int FreshKeys::deregister(const pinwatch_region& region) const {
 // False if there is no memory. The caller has reserved a record, which keeps the memory mapped.
 bool FreshKeys::place_trial(const pinwatch_region& wanted, pinwatch_region& trial) {
   trial = {};
-  trial.address = own_page.data();
+  trial.address = pointer_to(round_up(address_of(room_for_own_page.data()), page_size()));
   trial.length = page_size();
   trial.access = wanted.access;
   trial.kind = PINWATCH_KIND_UNCACHED;

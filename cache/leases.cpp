@@ -13,12 +13,14 @@ struct State {
 };
 PINWATCH_FORK_WIPED(State, state);
 
-void barrier() {
+// Any thread can release a lease, but only one with a record can take one.
+void barrier(bool for_releases) {
   // A thread publishes its record with a full barrier before it first takes a slot. This fence
   // pairs with that, and with the one in hit_with_checks().
   std::atomic_thread_fence(std::memory_order_seq_cst);
   const SlotRecords::Record* first = first_thread();
-  if (first == nullptr || (first == own_slots() && first->next_in_stack == nullptr)) return;
+  if (first == nullptr) return;
+  if (!for_releases && first == own_slots() && first->next_in_stack == nullptr) return;
   if (!has_membarrier() || sys::call(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) == 0) {
     return;
   }
@@ -91,7 +93,7 @@ bool Leases::scan_new(Scan how) {
   if (std::exchange(needs_barrier_, false)) {
     ++scans_;
     slow_path.next_epoch();
-    barrier();
+    barrier(std::exchange(requested_wake_up_, false));
   }
   of_new_ = {visit_slots(how, false)};
   return true;
@@ -114,7 +116,7 @@ void Leases::note(Slot& slot, Scan how, Region*& previous) {
     if (contents.region != &region) return;  // a later hit finds any retired region invalid
   }
   if (how == Scan::kWakeOnAny || region.stage == Stage::kRetired) {
-    needs_barrier_ |= slot.request_wake_up();
+    if (slot.request_wake_up()) needs_barrier_ = requested_wake_up_ = true;
   }
   if (std::exchange(region.seen_in_slot, looks_) != looks_ && region.stage == Stage::kIndexed &&
       !region.has_counted_lease()) {

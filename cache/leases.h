@@ -10,6 +10,7 @@
 // before it on that region.
 #pragma once
 
+#include "base/fences.h"
 #include "cache/region.h"
 #include "cache/slots.h"
 
@@ -49,6 +50,7 @@ class Leases {
     uint64_t before = region.leased_since_scan.load();
     while (before < scan && !region.leased_since_scan.compare_exchange_weak(before, scan)) {
     }
+    fence_after_exchange();
   }
 
   // `regions` is the arena that the cache's regions come from.
@@ -108,6 +110,7 @@ class Leases {
   Price of_new_;
   size_t counted_ = 0;
   bool needs_barrier_ = false;  // a region was retired, or a wake-up was requested
+  bool requested_wake_up_ = false;
 };
 
 }  // namespace pinwatch::cache

@@ -185,9 +185,10 @@ struct SlotDirectory {
     ThreadSlots* slots = nullptr;
   };
 
-  // Threads' descriptors lie an odd number of pages apart as a rule: a stack and its guard page.
+  // Threads' descriptors lie an odd number of the largest pages apart as a rule: a stack and its
+  // guard, which on AArch64 has 64 KiB whatever the page size.
   [[gnu::always_inline]] Entry& own_entry() {
-    return entries[(this_thread() >> kUnitShift) % entries.size()];
+    return entries[this_thread() / kLargestPageSize % entries.size()];
   }
 
   std::array<Entry, 4096> entries{};

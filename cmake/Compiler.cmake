@@ -1,3 +1,9 @@
+# RHEL 8 and SLES 15 have GCC 8 and 7 as their default.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 10)
+  message(FATAL_ERROR "pinwatch needs GCC 10 or later, and this is GCC ${CMAKE_CXX_COMPILER_VERSION}. "
+                      "Name a newer one in CC and CXX, and configure in a new folder.")
+endif()
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
@@ -6,6 +12,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
 
 add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion
                     $<$<BOOL:${PINWATCH_WERROR}>:-Werror>)
@@ -19,6 +26,15 @@ if(PINWATCH_SANITIZE)
   # ThreadSanitizer ignores fences. Ours order atomics only, so that hides nothing.
   add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-tsan>)
   add_link_options(-fsanitize=${PINWATCH_SANITIZE})
+endif()
+
+# A build without an optional part lacks some symbols of the version scripts, which lld refuses.
+include(CheckLinkerFlag)
+check_linker_flag(CXX LINKER:--undefined-version PINWATCH_LINKER_CHECKS_VERSIONS)
+add_link_options($<$<BOOL:${PINWATCH_LINKER_CHECKS_VERSIONS}>:LINKER:--undefined-version>)
+
+if(PINWATCH_PORTABLE)
+  add_link_options(-static-libstdc++ LINKER:--as-needed)
 endif()
 
 # A library with hooks is never unloaded, since its threads and other objects' calls outlive any

@@ -11,8 +11,12 @@
 #include <map>
 #include <system_error>
 
+#ifdef LOOPBACK_HAS_IO_URING
 #include "examples/loopback/io_uring.h"
+#endif
+#ifdef LOOPBACK_HAS_VERBS
 #include "examples/loopback/verbs.h"
+#endif
 
 namespace {
 
@@ -63,18 +67,37 @@ int with_pinwatch(loopback::Device& device, pinwatch_cache* cache) {
   return wrong;
 }
 
-int run(bool plain) {
-  const std::unique_ptr<loopback::Verbs> verbs = loopback::Verbs::open();
-  const auto ring = verbs == nullptr ? std::make_unique<loopback::IoUring>() : nullptr;
-  loopback::Device& device = verbs != nullptr ? static_cast<loopback::Device&>(*verbs) : *ring;
+template <class Open>
+int run_on(loopback::Device& device, bool plain, Open open_cache) {
   std::printf("%s, on %s:\n", plain ? "A plain address-keyed cache" : "pinwatch",
               device.name().c_str());
   if (plain) return with_plain_cache(device);
   pinwatch_cache* cache = nullptr;
-  check(verbs != nullptr ? pinwatch_cache_open_verbs(verbs->domain(), nullptr, &cache)
-                         : pinwatch_cache_open_io_uring(ring->descriptor(), nullptr, &cache),
-        "opening the cache");
+  check(open_cache(&cache), "opening the cache");
   return with_pinwatch(device, cache);
+}
+
+int run(bool plain) {
+#ifdef LOOPBACK_HAS_VERBS
+  if (const auto verbs = loopback::Verbs::open()) {
+    return run_on(*verbs, plain, [&](pinwatch_cache** cache) {
+      return pinwatch_cache_open_verbs(verbs->domain(), nullptr, cache);
+    });
+  }
+#endif
+#ifdef LOOPBACK_HAS_IO_URING
+  try {
+    loopback::IoUring ring;
+    return run_on(ring, plain, [&](pinwatch_cache** cache) {
+      return pinwatch_cache_open_io_uring(ring.descriptor(), nullptr, cache);
+    });
+  } catch (const std::system_error& error) {
+    throw std::runtime_error(std::string("there is no RDMA device, and io_uring fails: ") +
+                             error.what());
+  }
+#else
+  throw std::runtime_error("there is no RDMA device, and this build has no io_uring");
+#endif
 }
 
 }  // namespace

@@ -78,6 +78,7 @@ class Grant final : public notifier::Watch,
   ListLink<Grant> queue_link;    // in a chain, waiting in its queue, or in a batch
 
  private:
+  [[nodiscard]] bool waits_for_unmap() const override { return true; }
   bool changed(const notifier::Change& change, bool first) override;
   [[nodiscard]] trace::Registration describe() const override;
 

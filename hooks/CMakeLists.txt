@@ -1,5 +1,5 @@
 add_library(pinwatch_hooks OBJECT
-  allocator_hooks.cpp calls.cpp dlsym_hook.cpp loaded_object.cpp loader_lock.cpp
+  allocator_hooks.cpp calls.cpp dlsym_hook.cpp loaded_object.cpp
   mapping_hooks.cpp rebinding.cpp search_order.cpp self_test.cpp symbols.cpp syscall_hook.cpp thread_hooks.cpp)
 
 set_source_files_properties(dlsym_hook.cpp loaded_object.cpp search_order.cpp PROPERTIES

@@ -5,8 +5,10 @@
 
 #include <cstdlib>
 
+#include "base/glibc_chunk.h"
 #include "base/program_break.h"
 #include "hooks/calls.h"
+#include "notifier/hook_status.h"
 
 namespace pinwatch::hooks {
 namespace {
@@ -14,30 +16,7 @@ namespace {
 using Free = void(void*) noexcept;
 using Realloc = void*(void*, size_t);
 
-// The two words that glibc keeps in front of a block. The second is the size and three flags. In a
-// block with a mapping of its own, the first is the distance from the start of that mapping.
-class Chunk {
- public:
-  explicit Chunk(void* block) : block_(address_of(block)), head_(word(1)) {}
-
-  [[nodiscard]] bool has_own_mapping() const { return (head_ & 2) != 0; }
-  [[nodiscard]] bool is_in_thread_arena() const { return (head_ & 4) != 0; }
-  [[nodiscard]] Range bytes() const { return {block_, block_ + size() - sizeof(size_t)}; }
-  [[nodiscard]] Range mapping() const {
-    const uintptr_t header = block_ - 2 * sizeof(size_t);
-    return {header - word(2), header + size()};
-  }
-
- private:
-  // The load is atomic, because another thread may set a flag in the size word meanwhile.
-  [[nodiscard]] size_t word(size_t back) const {
-    return __atomic_load_n(pointer_to<size_t>(block_) - back, __ATOMIC_RELAXED);
-  }
-  [[nodiscard]] size_t size() const { return head_ & ~size_t{7}; }
-
-  uintptr_t block_;
-  size_t head_;
-};
+using Chunk = GlibcChunk;
 
 // For a block inside a heap. The call may lower the break, which a full trace shows.
 template <class Call>
@@ -49,6 +28,14 @@ void give_to_heap(Chunk chunk, Call call) {
   const uintptr_t before = end_of_break_heap();
   call();
   notifier::note_unhooked_unmap({end_of_break_heap(), before});
+}
+
+// Before glibc 2.34, a library can put another allocator behind glibc's functions at any time, with
+// __malloc_hook. Its unmaps reach no hook, and its blocks are not what they seem.
+Range mapping_of(Chunk chunk) {
+  const Range pages = chunk.mapping();
+  if (pages.empty() && notifier::hooks_wanted()) notifier::note_bypass();
+  return pages;
 }
 
 [[gnu::noinline]] void free_mapping(Free* next_free, void* block, Range pages) {
@@ -85,7 +72,7 @@ void* remap_block(Realloc* next_realloc, void* block, size_t size, Range pages) 
   auto* next_free = next<Free>(symbol);
   if (block == nullptr || !next_is_glibc(symbol)) return next_free(block);
   const Chunk chunk(block);
-  if (chunk.has_own_mapping()) return free_mapping(next_free, block, chunk.mapping());
+  if (chunk.has_own_mapping()) return free_mapping(next_free, block, mapping_of(chunk));
   give_to_heap(chunk, [&] { next_free(block); });
 }
 
@@ -108,7 +95,7 @@ void* resize_block(Symbol symbol, void* block, size_t size) {
   auto* next_realloc = next<Realloc>(symbol);
   if (block == nullptr || !next_is_glibc(symbol)) return next_realloc(block, size);
   const Chunk chunk(block);
-  if (chunk.has_own_mapping()) return resize_mapping(next_realloc, block, size, chunk.mapping());
+  if (chunk.has_own_mapping()) return resize_mapping(next_realloc, block, size, mapping_of(chunk));
   void* result = nullptr;
   give_to_heap(chunk, [&] { result = next_realloc(block, size); });
   return result;

@@ -10,6 +10,7 @@
 #include <optional>
 
 #include "base/descriptor.h"
+#include "base/huge_pages.h"
 #include "notifier/hooked_call.h"
 #include "notifier/mapping_info.h"
 
@@ -97,7 +98,7 @@ void after_remap(Range old_pages, Range new_pages) {
 long on_mmap(uintptr_t address, size_t length, int protection, int flags, Call call) {
   if ((flags & MAP_HUGETLB) != 0) {
     const int shift = (flags >> MAP_HUGE_SHIFT) & MAP_HUGE_MASK;
-    length = round_up(length, size_t{1} << (shift != 0 ? shift : 21));
+    length = round_up(length, shift != 0 ? size_t{1} << shift : default_huge_page_size());
   }
   if (!may_replace(flags)) {
     const long result = call();
@@ -130,9 +131,9 @@ long on_flag_change(uintptr_t address, size_t length, Call call) {
 long on_mprotect(uintptr_t address, size_t length, int protection, Call call) {
   const long result = on_flag_change(address, length, call);
   const Range pages = whole_pages(address, length);
-  if (result != kFailed && (protection & PROT_WRITE) == 0 &&
-      notifier::watched_pages.overlaps(pages)) {
-    notifier::note_write_protection(pages);
+  // A call that fails may have changed some of the pages.
+  if (notifier::watched_pages.overlaps(pages)) {
+    notifier::note_protection_change(pages, result != kFailed && (protection & PROT_WRITE) == 0);
   }
   return result;
 }

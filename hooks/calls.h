@@ -37,7 +37,7 @@ inline int as_int(long result) { return static_cast<int>(result); }
 
 // Returns an empty range if the kernel will refuse these arguments.
 inline Range whole_pages(uintptr_t address, size_t length) {
-  const Range pages = Range::clamped(address, length).pages();
+  const Range pages = Range::clamped(untagged(address), length).pages();
   return address % page_size() == 0 && pages.end <= UINTPTR_MAX / 2 ? pages : Range{};
 }
 

@@ -33,8 +33,9 @@ using VersionedLookup = void*(void*, const char*, const char*) noexcept;
 constexpr auto kPatched = std::to_array<std::string_view>(
     {"mmap", "munmap", "mremap", "madvise", "brk", "sbrk", "shmat", "shmdt"});
 // No page is lost unseen if a call of these bypasses its hook.
-constexpr auto kHarmless = std::to_array<std::string_view>(
-    {"mprotect", "ioctl", "unshare", "setns", "capset", "mlock", "munlock", "dlsym", "dlvsym"});
+constexpr auto kHarmless =
+    std::to_array<std::string_view>({"ioctl", "unshare", "setns", "capset", "mlock", "munlock",
+                                     "dlsym", "dlvsym", "mprotect", "pkey_mprotect"});
 constexpr std::array kAdaptedPrefixes{"ibv_", "fi_", "ucs_", "io_uring_"};
 constexpr std::array kPatchers{"libucm", "libfabric", "libopen-pal", "mca_patcher", "libmpi"};
 
@@ -57,8 +58,7 @@ std::string_view find_name(const Names& names, const char* name) {
   return {};
 }
 
-const char* file_name_of(const void* caller) {
-  const link_map* object = object_at(caller);
+const char* file_name_of(const link_map* object) {
   const char* name = object != nullptr ? object->l_name : "";
   for (const char* rest = name; *rest != '\0'; ++rest) {
     if (*rest == '/') name = rest + 1;
@@ -66,7 +66,7 @@ const char* file_name_of(const void* caller) {
   return name;
 }
 
-bool is_patcher(const void* caller) {
+bool is_patcher(const link_map* caller) {
   const char* name = file_name_of(caller);
   bool found = false;
   for (const char* patcher : kPatchers) found |= after_prefix(name, patcher) != nullptr;
@@ -171,14 +171,17 @@ Answer answer_to_search(void* handle, std::string_view name, const link_map* cal
 
 Answer answer_to(void* handle, const char* name, const void* address, bool versioned) {
   const bool searches = handle == RTLD_NEXT || handle == RTLD_DEFAULT;
-  if (after_prefix(file_name_of(address), "libpinwatch") != nullptr) return Answer::kLoaders;
-  if (!searches) notifier::rebind_deep_objects();  // a dlopen of this thread's has ended
-  if (!searches && stand_in != nullptr && after_prefix(name, "ibv_") != nullptr) {
-    return Answer::kStandIn;
-  }
+  const bool is_verb = !searches && stand_in != nullptr && after_prefix(name, "ibv_") != nullptr;
   const std::string_view hooked = hooked_name(name);
-  const link_map* caller = object_at(address);
-  if (hooked.empty() || is_patcher(address) ||
+  // Most look-ups end here, which spares them the search for their caller.
+  if (hooked.empty() && !is_verb && (searches || !notifier::has_deep_objects())) {
+    return Answer::kLoaders;
+  }
+  const link_map* caller = object_of(address);
+  if (after_prefix(file_name_of(caller), "libpinwatch") != nullptr) return Answer::kLoaders;
+  if (!searches) notifier::rebind_deep_objects();  // a dlopen of this thread's has ended
+  if (is_verb) return Answer::kStandIn;
+  if (hooked.empty() || is_patcher(caller) ||
       !search_order::precedes(search_order::this_library(), search_order::glibc()) ||
       (caller != nullptr && follows_us_as_a_wrapper(*caller, hooked))) {
     return Answer::kLoaders;
@@ -193,7 +196,7 @@ bool finds_interposer(void* handle, const char* name, const void* address) {
   bool is_adapted = false;
   for (const char* prefix : kAdaptedPrefixes) is_adapted |= after_prefix(name, prefix) != nullptr;
   if (!is_adapted) return false;
-  const link_map* caller = object_at(address);
+  const link_map* caller = object_of(address);
   const bool is_global = handle == &search_order::program() ||
                          (handle == RTLD_DEFAULT && caller != nullptr &&
                           search_order::precedes(*caller, search_order::glibc()));
@@ -208,7 +211,8 @@ void* look_behind_interposer(void* /*handle*/, const char* name) noexcept {
 [[gnu::noinline]] Lookup* choose(void* handle, const char* name, const void* caller) {
   if (finds_interposer(handle, name, caller)) return look_behind_interposer;
   const bool searches = handle == RTLD_NEXT || handle == RTLD_DEFAULT;
-  if (searches && !find_name(kPatched, name).empty() && is_patcher(caller)) return look_in_glibc;
+  if (searches && !find_name(kPatched, name).empty() && is_patcher(object_of(caller)))
+    return look_in_glibc;
   const Answer answer = answer_to(handle, name, caller, false);
   if (answer == Answer::kLoaders) return next_dlsym();
   return answer == Answer::kHook ? look_for_hook : look_for_stand_in;

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/loader.h"
+#include "base/sys.h"
 
 namespace pinwatch::hooks {
 namespace {
@@ -58,6 +59,7 @@ LoadedObject::LoadedObject(uintptr_t base, const Elf64_Dyn* dynamic,
   };
   symbols_ = pointer_to<Elf64_Sym>(address(DT_SYMTAB));
   names_ = pointer_to<char>(address(DT_STRTAB));
+  soname_ = value(DT_SONAME);
   gnu_hash_ = pointer_to<uint32_t>(address(DT_GNU_HASH));
   old_hash_ = pointer_to<uint32_t>(address(DT_HASH));
   relocations_ = {pointer_to<Elf64_Rela>(address(DT_RELA)), value(DT_RELASZ) / sizeof(Elf64_Rela)};
@@ -66,7 +68,43 @@ LoadedObject::LoadedObject(uintptr_t base, const Elf64_Dyn* dynamic,
                        value(DT_PLTRELSZ) / sizeof(Elf64_Rela)};
 }
 
-bool LoadedObject::ready() const { return dynamic_ == nullptr || object_at(dynamic_) != nullptr; }
+bool LoadedObject::has_soname(std::string_view name) const {
+  return soname_ != 0 && is_named(names_ + soname_, name);
+}
+
+// From glibc 2.35 the loader's look-up has an object only once that is relocated.
+bool LoadedObject::ready() const {
+  if (dynamic_ == nullptr || is_main_program()) return true;
+  return object_lookups_take_a_lock() ? looks_relocated() : object_at(dynamic_) != nullptr;
+}
+
+// The loader fills the slots, and then makes the RELRO segment read-only. Until then a call's slot
+// has an address without the object's base, and the slot of a symbol that must exist is zero.
+bool LoadedObject::looks_relocated() const {
+  const auto is_filled = [&](const Elf64_Rela& relocation) {
+    Slot slot{};
+    if (!to_slot(relocation, slot) || slot.kind == Slot::Kind::kData) return true;
+    const uintptr_t value = __atomic_load_n(pointer_to<uintptr_t>(slot.address), __ATOMIC_RELAXED);
+    if (value != 0) return base_ == 0 || !contains(base_ + value);
+    return ELF64_ST_BIND(symbols_[ELF64_R_SYM(relocation.r_info)].st_info) == STB_WEAK;
+  };
+  Range relro;
+  for (const Elf64_Phdr& segment : segments_) {
+    if (segment.p_type != PT_GNU_RELRO) continue;
+    relro = {round_down(base_ + segment.p_vaddr, page_size()),
+             round_down(base_ + segment.p_vaddr + segment.p_memsz, page_size())};
+  }
+  // Its last page has the offset table, and so has been written.
+  const auto is_sealed = [&] { return !sys::fault_in_for_writing(relro.end - page_size()); };
+  if (!relro.empty() && is_sealed()) return true;
+  if (!std::ranges::all_of(relocations_, is_filled) ||
+      !std::ranges::all_of(call_relocations_, is_filled)) {
+    return false;
+  }
+  // Either the loader is about to seal it, or a library such as UCX has made it writable again.
+  if (!relro.empty()) sys::poll_until(2 * sys::kMillisecond, is_sealed);
+  return true;
+}
 
 bool LoadedObject::is_main_program() const {
   return address_of(segments_.data()) == getauxval(AT_PHDR);

@@ -7,7 +7,6 @@
 #include <string_view>
 
 #include "base/range.h"
-#include "base/scoped.h"
 
 namespace pinwatch::hooks {
 
@@ -30,7 +29,8 @@ class LoadedObject {
   // It does not know the segments, and so serves only for definition().
   explicit LoadedObject(const link_map& object);
 
-  // False while another thread's dlopen has not relocated it yet.
+  [[nodiscard]] bool has_soname(std::string_view name) const;
+  // False while another thread's dlopen has not relocated it yet. The caller has a LoaderVisit.
   [[nodiscard]] bool ready() const;
   [[nodiscard]] bool is_main_program() const;
   [[nodiscard]] bool contains(uintptr_t address, uint32_t segment_flags = 0) const;
@@ -50,6 +50,7 @@ class LoadedObject {
 
  private:
   LoadedObject(uintptr_t base, const Elf64_Dyn* dynamic, std::span<const Elf64_Phdr> segments);
+  [[nodiscard]] bool looks_relocated() const;
   bool to_slot(const Elf64_Rela& relocation, Slot& slot) const;
   [[nodiscard]] Range candidates(std::string_view name) const;
 
@@ -58,38 +59,11 @@ class LoadedObject {
   const Elf64_Dyn* dynamic_;
   const Elf64_Sym* symbols_ = nullptr;
   const char* names_ = nullptr;
+  size_t soname_ = 0;  // an offset in `names_`
   const uint32_t* gnu_hash_ = nullptr;
   const uint32_t* old_hash_ = nullptr;
   std::span<const Elf64_Rela> relocations_;
   std::span<const Elf64_Rela> call_relocations_;
-};
-
-// In the order of loading, until `visit` returns false. Meanwhile none is added or unmapped.
-template <class Visit>
-void while_objects(Visit visit) {
-  dl_iterate_phdr([](dl_phdr_info* info, size_t,
-                     void* context) { return (*static_cast<Visit*>(context))(*info) ? 0 : 1; },
-                  &visit);
-}
-
-// glibc does not reset the lock of its list of objects in the child of a fork. If another thread
-// held it, the child hangs at its next dlopen, or at our next look at the list. These two prevent
-// that.
-
-// Before the first LoaderVisit of each process. False if the list cannot be looked at.
-bool prepare_loader_visits();
-
-// Keeps fork waiting while the list is looked at.
-class LoaderVisit : Immovable {
- public:
-  LoaderVisit();
-  ~LoaderVisit();
-
-  // False while another thread forks.
-  [[nodiscard]] bool allowed() const { return allowed_; }
-
- private:
-  bool allowed_;
 };
 
 }  // namespace pinwatch::hooks

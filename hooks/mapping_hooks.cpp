@@ -209,6 +209,13 @@ PINWATCH_EXPORT int mprotect(void* address, size_t length, int protection) noexc
   }));
 }
 
+PINWATCH_EXPORT int pkey_mprotect(void* address, size_t length, int protection, int key) noexcept {
+  return as_int(on_mprotect(address_of(address), length, protection, [&] {
+    return forward<decltype(pkey_mprotect)>("pkey_mprotect", SYS_pkey_mprotect, address, length,
+                                            protection, key);
+  }));
+}
+
 PINWATCH_EXPORT int mlock(const void* address, size_t length) noexcept {
   return as_int(on_flag_change(address_of(address), length, [&] {
     return forward<decltype(mlock)>("mlock", SYS_mlock, address, length);

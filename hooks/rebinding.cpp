@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "base/loader.h"
+#include "base/loader_lock.h"
 #include "base/mappings.h"
 #include "hooks/loaded_object.h"
 #include "hooks/search_order.h"
@@ -48,8 +49,13 @@ bool find_targets(bool with_allocator) {
   if (!late || !in_main_namespace) return false;
   for (size_t index = 0; index < found.size(); ++index) {
     const bool allocators = is_allocator_symbol(kSymbols[index]);
-    if (found[index].original == nullptr || (allocators && !with_allocator)) continue;
-    if (allocators && !in_glibc(found[index].original)) return false;
+    void* const glibcs = search_order::in_glibc(kSymbols[index]);
+    if (found[index].original == nullptr) found[index].original = glibcs;
+    if (found[index].original == nullptr || (allocators && !with_allocator) ||
+        search_order::may_be_called_by_wrapper(kSymbols[index])) {
+      continue;
+    }
+    if (allocators && found[index].original != glibcs) return false;
     set_successor(index, found[index].original);
     targets[index] = found[index];
   }
@@ -57,9 +63,9 @@ bool find_targets(bool with_allocator) {
 }
 
 // True for glibc and the objects that are searched before it, which is enough here.
-bool was_loaded_with_program(const void* address) {
-  const link_map* object = object_at(address);
-  return object != nullptr && !search_order::precedes(search_order::glibc(), *object);
+bool was_loaded_with_program(const link_map* object) {
+  return object != nullptr && (search_order::is_glibc(object) ||
+                               !search_order::precedes(search_order::glibc(), *object));
 }
 
 // An object that was opened with RTLD_DEEPBIND finds glibc first. It gets what the program has.
@@ -78,8 +84,9 @@ void find_rivals() {
     const LoadedObject object(info);
     for (size_t index = 0; index < kHookedNames.size(); ++index) {
       const void* function = object.definition(kHookedNames[index]);
-      targets[index].has_rival |=
-          function != nullptr && !in_pinwatch(function) && !was_loaded_with_program(function);
+      if (function == nullptr) continue;
+      const link_map* owner = object_at(function);
+      targets[index].has_rival |= !is_pinwatch(owner) && !was_loaded_with_program(owner);
     }
     return true;
   });
@@ -133,7 +140,7 @@ bool rebind(const LoadedObject& object, const Slot& slot, Objects which, Mapping
   // A stub in the program calls through a slot of the program's.
   const link_map* owner = object_at(current);
   return slot.kind == Slot::Kind::kData || current == nullptr || current == target.hook ||
-         in_pinwatch(current) || (!unbound && owner != nullptr && is_main_program(*owner));
+         is_pinwatch(owner) || (!unbound && owner != nullptr && is_main_program(*owner));
 }
 
 // False if an object was not ready for it.

@@ -4,6 +4,9 @@
 //
 // The objects up to libc were loaded with the program and stay, so this needs no lock. It calls
 // nothing that a sanitizer intercepts, and does not allocate.
+//
+// Before glibc 2.34, dlsym and pthread_create are in libdl and libpthread. Those count as glibc
+// here.
 #pragma once
 
 #include <link.h>
@@ -15,6 +18,8 @@ namespace pinwatch::hooks::search_order {
 const link_map& glibc();
 const link_map& program();
 const link_map& this_library();
+// libpinwatch.so, which in the preload is another library.
+const link_map& notifier_library();
 
 // Whether the first is searched before the second. All that follow glibc count as equal.
 bool precedes(const link_map& first, const link_map& second);
@@ -24,6 +29,10 @@ void* first_definition(std::string_view name);
 void* definition_after(const link_map& object, std::string_view name);
 
 void* in_glibc(std::string_view name);
+bool is_glibc(const link_map* object);
+// Whether a wrapper of the function, which comes before us, may call our hook as its next one
+// although we come after libc.
+bool may_be_called_by_wrapper(std::string_view name);
 
 // Whether only hooks of ours define the function between this library and glibc.
 bool only_hooks_follow(std::string_view name);

@@ -7,7 +7,9 @@
 #include <algorithm>
 #include <cstdlib>
 
+#include "base/glibc_chunk.h"
 #include "base/loader.h"
+#include "base/loader_lock.h"
 #include "hooks/rebinding.h"
 #include "hooks/search_order.h"
 #include "hooks/symbols.h"
@@ -21,6 +23,8 @@ template <class Function = void>
 Function* in_effect(std::string_view name) {
   return reinterpret_cast<Function*>(search_order::first_definition(name));
 }
+
+bool is_hook(std::string_view name) { return is_pinwatch(object_of(in_effect(name))); }
 
 // Calls that the kernel refuses, or that change nothing, but that make a HookedCall all the same.
 struct Trial {
@@ -51,9 +55,10 @@ constexpr auto kTrials = std::to_array<Trial>({
 
 // What stands in front of us may still pass the call on, as tcmalloc does through syscall().
 bool reaches_a_hook(const Trial& trial) {
-  void* function = in_effect(kSymbols[trial.symbol.index()]);
-  if (in_pinwatch(function)) return true;
-  if (function == nullptr || in_glibc(function)) return false;
+  const std::string_view name = kSymbols[trial.symbol.index()];
+  void* function = in_effect(name);
+  if (function == nullptr || function == search_order::in_glibc(name)) return false;
+  if (is_hook(name)) return true;
   const auto make_call = [](const void* argument) {
     const auto& call = *static_cast<const Trial*>(argument);
     in_effect<long(long, ...)>(kSymbols[call.symbol.index()])(call.first, call.second, call.third,
@@ -69,6 +74,18 @@ bool free_reaches_a_hook(void (*give_back)(void*)) {
          notifier::reaches_note_free(Range::clamped(address_of(block), kBytes), give_back);
 }
 
+// Through glibc's own functions, so that no hook reads a block that it may misread.
+bool knows_its_chunks() {
+  const auto own = []<class Function>(const char* name, Function*& function) {
+    function = reinterpret_cast<Function*>(search_order::in_glibc(name));
+  };
+  Allocator glibc{};
+  own("malloc", glibc.allocate);
+  own("realloc", glibc.resize);
+  own("free", glibc.give_back);
+  return has_glibc_chunks(glibc);
+}
+
 bool hooks_glibc_allocator() {
   return free_reaches_a_hook(in_effect<void(void*)>("free")) &&
          free_reaches_a_hook([](void* block) {
@@ -80,34 +97,36 @@ bool hooks_glibc_allocator() {
 // jemalloc, mimalloc and tcmalloc unmap pages through libc's symbols. Others, such as those of the
 // sanitizers, make raw system calls.
 bool allocator_calls_symbols() {
-  const link_map* allocator = object_at(in_effect("posix_memalign"));
+  const link_map* allocator = object_of(in_effect("posix_memalign"));
   constexpr std::array kMarks{"mallctl", "mi_malloc", "tc_malloc"};
   return allocator != nullptr && std::any_of(kMarks.begin(), kMarks.end(), [&](const char* name) {
-           return object_at(in_effect(name)) == allocator;
+           return object_of(in_effect(name)) == allocator;
          });
 }
 
 // Empty if the allocator is linked into something else, whose calls would look like its own.
 Range code_of_allocator() {
-  dl_find_object found{};
-  if (_dl_find_object(in_effect("posix_memalign"), &found) != 0) return {};
-  std::string_view name = found.dlfo_link_map->l_name;
+  const ObjectLookups lookups;
+  const auto found =
+      lookups.allowed() ? object_around(in_effect("posix_memalign")) : ObjectExtent{};
+  if (found.object == nullptr) return {};
+  std::string_view name = found.object->l_name;
   name.remove_prefix(name.rfind('/') + 1);
   const bool is_alone = name.starts_with("libjemalloc") || name.starts_with("libmimalloc") ||
                         name.starts_with("libtcmalloc");
-  return is_alone ? Range{address_of(found.dlfo_map_start), address_of(found.dlfo_map_end)}
-                  : Range{};
+  return is_alone ? found.extent : Range{};
 }
 
 notifier::HookEffect test_hooks() {
   notifier::HookEffect effect;
   effect.symbols = std::all_of(kTrials.begin(), kTrials.end(), reaches_a_hook);
-  effect.glibc_free = effect.symbols && hooks_glibc_allocator();
+  effect.glibc_free = effect.symbols && hooks_glibc_allocator() && knows_its_chunks();
   effect.allocator = effect.glibc_free || allocator_calls_symbols();
-  effect.trims = in_pinwatch(in_effect("malloc_trim"));
+  effect.trims = is_hook("malloc_trim");
   if (effect.allocator && !effect.glibc_free) effect.allocator_code = code_of_allocator();
   if (!effect.symbols) {
-    effect.glibc_free = in_glibc(in_effect("posix_memalign"));
+    effect.glibc_free = in_effect("posix_memalign") == search_order::in_glibc("posix_memalign") &&
+                        knows_its_chunks();
     effect.allocator |= effect.glibc_free;
     effect.start_rebinding = start_rebinding;
     effect.rebind_new_objects = rebind_new_objects;

@@ -1,6 +1,8 @@
 // The hooked symbols, and the definition that each forwards to.
 #pragma once
 
+#include <link.h>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -17,7 +19,7 @@ inline constexpr auto kSymbols = std::to_array<std::string_view>({
     "shmdt",         "remap_file_pages", "truncate", "truncate64",     "ftruncate",   "ftruncate64",
     "fallocate",     "fallocate64",      "syscall",  "pthread_create", "thrd_create", "mprotect",
     "ioctl",         "unshare",          "setns",    "capset",         "mlock",       "munlock",
-    "malloc_trim",
+    "malloc_trim",   "pkey_mprotect",
 });
 
 // The hooks on the dynamic loader. They end in a jump, and find their successors themselves.
@@ -87,7 +89,6 @@ void set_successor(size_t index, void* function);
 // Data of glibc's. The address of one of its functions can be a stub in the program.
 const void* in_glibc_for_certain();
 
-bool in_glibc(const void* function);
-bool in_pinwatch(const void* function);
+bool is_pinwatch(const link_map* object);
 
 }  // namespace pinwatch::hooks

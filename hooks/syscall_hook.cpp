@@ -26,6 +26,7 @@ long dispatch(long number, const Arguments& arguments) {
     case SYS_mmap:
       return on_mmap(word(0), word(1), integer(2), integer(3), call);
     case SYS_mprotect:
+    case SYS_pkey_mprotect:
       return on_mprotect(word(0), word(1), integer(2), call);
     case SYS_munmap:
       return on_munmap(word(0), word(1), call);

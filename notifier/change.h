@@ -25,6 +25,7 @@ struct Change {
     kStillValid,           // those that have seen no unmap yet
     kFollowingProtection,  // those whose owner wants to know of mprotect
     kSeenByHooksOnly,      // those that can lose their pages with no kernel event
+    kCached,               // those that stand for a registration that can be made again
     kFreedPages,           // those that outlive a free, and may have pages of a freed block
     kNone,                 // the change is only for the record of mappings
   };

@@ -2,6 +2,8 @@
 
 #include <gnu/libc-version.h>
 
+#include <bit>
+
 #include "base/proc_stat.h"
 #include "base/program_break.h"
 
@@ -14,7 +16,7 @@ struct HeapHeader {
   uintptr_t previous_heap;
   size_t size;
   size_t accessible_size;
-  size_t page_size;
+  size_t page_size;  // from glibc 2.35; before that, the arena begins here
 };
 
 // The kernel reads it, because nothing is mapped there if the layout is not the one that we know.
@@ -25,9 +27,13 @@ bool is_first_heap(Range heap, Range block) {
   if (sys::call(SYS_process_vm_readv, sys::thread_id(), &to, 1, &from, 1, 0) != sizeof(header)) {
     return false;
   }
-  return header.arena == heap.start + round_up(sizeof(header), alignof(max_align_t)) &&
-         header.previous_heap == 0 && header.page_size == page_size() &&
-         header.size <= heap.size() && block.start < heap.start + header.size;
+  const bool is_short = header.arena == heap.start + offsetof(HeapHeader, page_size);
+  const bool is_long =
+      header.arena == heap.start + round_up(sizeof(header), alignof(max_align_t)) &&
+      std::has_single_bit(header.page_size) && header.page_size >= page_size();
+  return (is_short || is_long) && header.previous_heap == 0 &&
+         header.size <= header.accessible_size && header.accessible_size <= heap.size() &&
+         block.start < heap.start + header.size;
 }
 
 }  // namespace
@@ -41,7 +47,7 @@ void GlibcHeaps::start() {
   knows_arenas_ = huge == nullptr || std::strtoul(std::strchr(huge, '=') + 1, nullptr, 0) < 2;
 }
 
-bool GlibcHeaps::trims_only_the_top() { return strverscmp(gnu_get_libc_version(), "2.43") < 0; }
+bool GlibcHeaps::trims_only_the_top() { return strverscmp(gnu_get_libc_version(), "2.44") < 0; }
 
 Range GlibcHeaps::learn_heap_of(Range block) {
   const Range heap = Range::clamped(block.start, 1).aligned(kArenaHeap);

@@ -156,15 +156,6 @@ void invalidate_reused_pages(Range pages) {
   hook_callbacks::call(&HookCallbacks::after_call);
 }
 
-void note_write_protection(Range pages) {
-  trace::Origin origin;
-  process.registry.post({.range = pages,
-                         .cause = PINWATCH_REQUESTED,
-                         .source = PINWATCH_FROM_HOOK,
-                         .origin = trace::captured(origin),
-                         .reach = Change::Reach::kFollowingProtection});
-}
-
 void note_mapping_change(Range pages, uint32_t cause) {
   process.registry.post(
       {.range = pages, .cause = cause, .source = PINWATCH_FROM_HOOK, .reach = Change::Reach::kNone},

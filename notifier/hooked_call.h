@@ -98,8 +98,9 @@ PINWATCH_EXPORT void prepare_new_mapping(Range pages);
 // The mappings of these pages are ending, or have new flags if the cause is PINWATCH_REQUESTED.
 void note_mapping_change(Range pages, uint32_t cause);
 
-// These pages can no longer be written. Only the watches that follow protection are notified.
-PINWATCH_EXPORT void note_write_protection(Range pages);
+// After mprotect. If it has ended writing, the watches that follow protection are notified. On a
+// kernel where it can cost a pinned page, so are all that are cached.
+PINWATCH_EXPORT void note_protection_change(Range pages, bool ends_writing);
 
 // These bytes are about to go to glibc's allocator, which may later unmap their pages unseen.
 PINWATCH_EXPORT void note_free(Range bytes, bool in_thread_arena);

@@ -3,6 +3,7 @@
 #include <array>
 #include <atomic>
 
+#include "base/fences.h"
 #include "base/per_thread.h"
 
 namespace pinwatch::notifier {
@@ -27,10 +28,12 @@ class InFlightUnmaps {
       uintptr_t free = 0;
       if (slots_[ticket].start.compare_exchange_strong(free, ~range.start)) {
         slots_[ticket].end.store(~range.end, std::memory_order_relaxed);
+        fence_after_exchange();
         return ticket;
       }
     }
     without_slot_.fetch_add(1);
+    fence_after_exchange();
     return kSlots;
   }
 

@@ -5,20 +5,26 @@
 #include <cerrno>
 
 #include "base/loader.h"
+#include "base/loader_lock.h"
 #include "base/mapping_probes.h"
 #include "base/page_set.h"
 
 namespace pinwatch::notifier {
 namespace {
 
-bool in_library(Range part) {
-  // The zeroed data of an image can share a mapping with whatever lies above it.
+enum class Owner : uint8_t { kNone, kProgram, kLibrary, kUnknown };
+
+// The zeroed data of an image can share a mapping with whatever lies above it.
+Owner owner_of(Range part) {
+  const ObjectLookups lookups;
+  if (!lookups.allowed()) return Owner::kUnknown;
   const link_map* object = object_at(part.pointer());
-  return object != nullptr && !is_main_program(*object);
+  if (object == nullptr) return Owner::kNone;
+  return is_main_program(*object) ? Owner::kProgram : Owner::kLibrary;
 }
 
 // `rest` is what the earlier mappings have left of `pages`, and starts in this one.
-void add(const Mapping& mapping, Range rest, Range pages, MappingInfo& info) {
+void add(const Mapping& mapping, Range rest, Range pages, MappingInfo& info, Owner owner) {
   // A segment's inode is its id: a small number, maybe 0, that no file should be taken for.
   const auto file =
       static_cast<FileId>(mapping.backing == Backing::kSystemV ? ~mapping.inode : mapping.inode);
@@ -38,11 +44,12 @@ void add(const Mapping& mapping, Range rest, Range pages, MappingInfo& info) {
   info.shared |= mapping.shared;
   info.has_inode |= file_backed || mapping.inode != 0;
   info.file_backed |= file_backed;
-  if (mapping.device != 0 && object_at(rest.pointer()) == nullptr) {
+  if (mapping.device != 0 && (owner == Owner::kNone || owner == Owner::kUnknown)) {
     const bool same = info.device == 0 || info.device == mapping.device;
     info.device = same ? mapping.device : MappingInfo::kSeveralDevices;
   }
-  info.loaded_image |= in_library(rest);
+  info.in_image |= owner != Owner::kNone;
+  info.loaded_image |= owner == Owner::kLibrary || owner == Owner::kUnknown;
   info.mappings = info.mappings.hull(mapping.range);
 }
 
@@ -50,11 +57,11 @@ void add(const Mapping& mapping, Range rest, Range pages, MappingInfo& info) {
 
 MappingInfo MappingInfo::within(const Mapping& mapping, Range pages) {
   MappingInfo info{.all_mapped = true};
-  add(mapping, pages, pages, info);
+  add(mapping, pages, pages, info, owner_of(pages));
   return info;
 }
 
-MappingInfo MappingInfo::of(Range pages) {
+MappingInfo MappingInfo::of(Range pages, Images images) {
   MappingInfo info;
   MappingReader reader;
   Mapping mapping;
@@ -66,7 +73,7 @@ MappingInfo MappingInfo::of(Range pages) {
       return info;
     }
     if (error != 0 || mapping.range.start > rest.start) return info;
-    add(mapping, rest, pages, info);
+    add(mapping, rest, pages, info, images == Images::kAsk ? owner_of(rest) : Owner::kUnknown);
   }
   info.all_mapped = true;
   return info;
@@ -74,7 +81,7 @@ MappingInfo MappingInfo::of(Range pages) {
 
 // A glibc heap that has grown under cached buffers is several mappings.
 MappingInfo MappingInfo::of_pinned(Range pages, Range callers_pages) {
-  if (!MappingReader::must_read_text()) return of(pages);
+  if (!MappingReader::must_read_text()) return of(pages, Images::kAsk);
   if (const auto mapping = mapping_probes::anonymous_mapping_around(callers_pages);
       mapping && mapping->range.contains(pages)) {
     return within(*mapping, pages);
@@ -87,8 +94,8 @@ MappingInfo MappingInfo::of_pinned(Range pages, Range callers_pages) {
     const auto mapping = callers_pages.contains(page) || (resident & 1) != 0
                              ? mapping_probes::anonymous_mapping_around(page)
                              : std::nullopt;
-    if (!mapping) return of(pages);
-    add(*mapping, rest, pages, info);
+    if (!mapping) return of(pages, Images::kAsk);
+    add(*mapping, rest, pages, info, owner_of(rest));
     rest = rest.after(mapping->range);
   }
   return info;

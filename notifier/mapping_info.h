@@ -16,6 +16,7 @@ struct MappingInfo {
   bool shared = false;
   bool has_inode = false;
   bool file_backed = false;   // a file or System V segment: it can change with no kernel event
+  bool in_image = false;      // of the program or of a library
   bool loaded_image = false;  // of a library, which dlclose unmaps without calling any hook
   bool remembered = false;    // from an earlier look, so a raw mprotect may have outdated it
   Range mappings{};           // the whole mappings that the pages lie in
@@ -33,8 +34,12 @@ struct MappingInfo {
     return all_mapped && !unknown && !device_memory && !has_inode && !read_only;
   }
 
+  // The two image flags and `device` are exact only if the loader is asked, which may take its
+  // lock.
+  enum class Images : bool { kAssume, kAsk };
+
   // Does not allocate, so a hook may call it.
-  PINWATCH_EXPORT static MappingInfo of(Range pages);
+  PINWATCH_EXPORT static MappingInfo of(Range pages, Images images = Images::kAssume);
   // For a caller whose part of the pages is pinned, or about to be. That allows a faster way
   // before Linux 6.11.
   static MappingInfo of_pinned(Range pages, Range callers_pages);

@@ -12,12 +12,14 @@ enum Fact : uint32_t {
   kRebound = 4,           // it does not, and we have written the hooks into the callers' tables
   kAllocatorIsKnown = 8,  // it is glibc's, or one that unmaps through libc's symbols
   kGlibcAllocator = 16,
-  kKernelSource = 32,      // an event source for host memory is running
-  kHeapTopsAreKnown = 64,  // glibc trims only the top of a heap, and malloc_trim reaches a hook
-  kStrict = 128,           // PINWATCH_STRICT is set, or the kernel source is stopping at exit
-  kRawDiscardSeen = 256,
-  kRawUnmapSeen = 512,
-  kHooksBypassed = 1024,  // some code calls glibc directly; see hook_status.h
+  kKernelSource = 32,         // an event source for host memory is running
+  kHeapTopsAreKnown = 64,     // glibc trims only the top of a heap, and malloc_trim reaches a hook
+  kMprotectLosesPages = 128,  // see base/kernel_trials.h for these two
+  kForkLosesPages = 256,
+  kStrict = 512,  // PINWATCH_STRICT is set, or the kernel source is stopping at exit
+  kRawDiscardSeen = 1024,
+  kRawUnmapSeen = 2048,
+  kHooksBypassed = 4096,  // some code calls glibc directly; see hook_status.h
 };
 
 struct Mode {
@@ -29,6 +31,8 @@ struct Mode {
   bool watches_files;    // the hooks see every truncation that this process makes
   bool follows_free;     // glibc may unmap freed pages unseen, so they need revalidation
   bool knows_heap_tops;  // without a source, freed pages below an allocated block may stay cached
+  bool mprotect_loses_pages;  // a write after either can copy a pinned page, so both invalidate
+  bool fork_loses_pages;
 
   bool operator==(const Mode&) const = default;
 };
@@ -46,7 +50,9 @@ constexpr Mode decide_mode(uint32_t facts) {
           .hooks_suffice = !always_probes && !has(kRebound | kRawDiscardSeen),
           .watches_files = has(kCallsReachHooks) && !has(kHooksBypassed),
           .follows_free = hooked && has(kGlibcAllocator),
-          .knows_heap_tops = hooked && has(kGlibcAllocator) && has(kHeapTopsAreKnown)};
+          .knows_heap_tops = hooked && has(kGlibcAllocator) && has(kHeapTopsAreKnown),
+          .mprotect_loses_pages = has(kMprotectLosesPages),
+          .fork_loses_pages = has(kForkLosesPages)};
 }
 
 Mode mode();

@@ -36,7 +36,8 @@ bool wait_for_earlier_changes(Watch& watch, bool probes_host) {
 }
 
 MappingInfo look_at(Range pages, Range pinned) {
-  return pinned.empty() ? MappingInfo::of(pages) : MappingInfo::of_pinned(pages, pinned);
+  return pinned.empty() ? MappingInfo::of(pages, MappingInfo::Images::kAsk)
+                        : MappingInfo::of_pinned(pages, pinned);
 }
 
 bool add_to(Source& source, Watch& watch, const MappingInfo& memory, uint64_t version,

@@ -100,6 +100,8 @@ bool Registry::reaches(const Change& change, const Watch& watch) {
     case Change::Reach::kSeenByHooksOnly:
       return (watch.source_ == nullptr || watch.file_backed_) &&
              watch.after_free() != Watch::AfterFree::kKeep;
+    case Change::Reach::kCached:
+      return !watch.waits_for_unmap();
     case Change::Reach::kFollowingProtection:
       return watch.follows_protection();
     default:

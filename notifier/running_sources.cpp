@@ -65,6 +65,8 @@ bool sources::probe(Source& source) {
       process.sources[source.traits.memory].exchange(nullptr) != nullptr) {
     process.registry.post(Change::everything());  // no watch can be revalidated any more
   }
+  // The kernel's load, which found no change in flight, must come before the caller's next ones.
+  std::atomic_thread_fence(std::memory_order_acquire);
   return error == 0;
 }
 

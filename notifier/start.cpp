@@ -7,6 +7,8 @@
 #include <cstdlib>
 #include <mutex>
 
+#include "base/kernel_trials.h"
+#include "base/loader_lock.h"
 #include "base/mapping_probes.h"
 #include "base/scoped.h"
 #include "notifier/hook_status.h"
@@ -106,7 +108,8 @@ int start() {
     return -EINVAL;
   }
   // A child would go on with its parent's watches, and so with stale registrations.
-  if (!wiped_by_fork) return -ENOSYS;
+  if (!wiped_by_fork || !kernel_trials::heeds_wipe_on_fork()) return -ENOSYS;
+  ObjectLookups::prepare();
   hooks_turned_off.store(!settings.hooks, std::memory_order_relaxed);
   // The test comes before our lock, since it takes the loader's, which another caller may hold.
   const HookEffect hooks = settings.hooks && hook_test != nullptr ? hook_test() : HookEffect{};
@@ -136,6 +139,8 @@ int start() {
   observe(kStarted | fact(kCallsReachHooks, hooks.symbols) |
           fact(kAllocatorIsKnown, hooks.allocator) | fact(kGlibcAllocator, hooks.glibc_free) |
           fact(kHeapTopsAreKnown, hooks.trims && GlibcHeaps::trims_only_the_top()) |
+          fact(kMprotectLosesPages, !kernel_trials::mprotect_keeps_pinned_pages()) |
+          fact(kForkLosesPages, !kernel_trials::fork_keeps_pinned_pages()) |
           fact(kStrict, settings.strict));
   process.fork_generation.store(++starts);
   return 0;

@@ -1,5 +1,7 @@
 #include "notifier/thread_stacks.h"
 
+#include <dlfcn.h>
+
 #include <cerrno>
 
 #include "notifier/process.h"
@@ -21,12 +23,24 @@ void adopt(Records::Record& record, Range stack) {
   Records::bind_to_this_thread(record);
 }
 
+// On AArch64 a thread's static TLS lies above its thread pointer, and has this many bytes.
+constinit size_t tls_above = 0;
+
+#if defined(__aarch64__)
+[[gnu::constructor]] void load() {
+  size_t alignment = 0;
+  void* const ask = dlsym(RTLD_DEFAULT, "_dl_get_tls_static_info");
+  if (ask == nullptr) dlerror();
+  if (ask != nullptr) reinterpret_cast<void (*)(size_t*, size_t*)>(ask)(&tls_above, &alignment);
+}
+#endif
+
 // pthread_getattr_np would be exact, but it allocates, and this may be the allocator's own thread.
 // The block that glibc maps ends with the thread's descriptor and its static TLS.
 const ThreadStack& adopt_new_stack(void* argument) {
   auto& record = *static_cast<Records::Record*>(argument);
   const uintptr_t descriptor = pthread_self();
-  const uintptr_t top = std::max(descriptor, address_of(&errno));
+  const uintptr_t top = std::max({descriptor, address_of(&errno), this_thread() + tls_above - 1});
   adopt(record, {descriptor - std::min(descriptor, record.size), round_up(top + 1, page_size())});
   return record;
 }

@@ -89,6 +89,8 @@ class Watch : public IntervalNode<Watch>, Immovable {
   // Under the same rules.
   [[nodiscard]] virtual AfterFree after_free() const { return AfterFree::kRevalidate; }
   [[nodiscard]] virtual bool follows_protection() const { return false; }
+  // True if it caches nothing, and is there to revoke or report a key once its pages are gone.
+  [[nodiscard]] virtual bool waits_for_unmap() const { return false; }
 
  private:
   friend class Registry;

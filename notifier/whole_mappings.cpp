@@ -174,7 +174,7 @@ bool add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_
   const bool had_them = process.registry.note_source(watch, own, mappings, memory.is_anonymous());
   // Another thread may have put a new mapping across an end of these since we looked.
   if (mappings == memory.mappings && mappings != pages && memory.is_anonymous() &&
-      (version() != version_of_info || process.in_flight.overlaps(mappings))) {
+      (process.in_flight.overlaps(mappings) || version() != version_of_info)) {
     join_if_anonymous(page_at(mappings.start - page_size()));
     join_if_anonymous(page_at(mappings.end));
   }

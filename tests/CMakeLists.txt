@@ -1,8 +1,12 @@
 find_package(GTest REQUIRED)
 find_package(Python3 REQUIRED COMPONENTS Interpreter)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(liburing REQUIRED IMPORTED_TARGET liburing)
 find_library(rapidcheck_library rapidcheck REQUIRED)
+find_path(rapidcheck_INCLUDE_DIR rapidcheck.h REQUIRED)
+include_directories(SYSTEM ${rapidcheck_INCLUDE_DIR})
+if(NOT TARGET loopback-verbs OR NOT TARGET loopback-io_uring)
+  message(FATAL_ERROR "The tests need libibverbs and liburing")
+endif()
+link_libraries(headers::verbs)
 include(GoogleTest)
 
 # The compiler must not reason away the allocations that tests make on purpose.
@@ -30,7 +34,8 @@ function(python_test name script)
 endfunction()
 
 test_program(base-test
-  SOURCES base/mapping_probes_test.cpp base/mappings_test.cpp base/structures_test.cpp base/threads_test.cpp
+  SOURCES base/glibc_chunk_test.cpp base/mapping_probes_test.cpp base/mappings_test.cpp base/structures_test.cpp
+          base/threads_test.cpp
   LIBRARIES pinwatch_base ${rapidcheck_library})
 register_tests(base-test)
 
@@ -59,7 +64,7 @@ test_program(library-test
           cache/reclaim_test.cpp field/behaviour_test.cpp model/properties_test.cpp
           notifier/events_test.cpp notifier/heaps_test.cpp notifier/known_mappings_test.cpp
           notifier/modes_test.cpp
-  LIBRARIES pinwatch loopback ${rapidcheck_library})
+  LIBRARIES pinwatch pinwatch_base loopback ${rapidcheck_library})
 add_dependencies(library-test plugin)
 register_tests(library-test)
 
@@ -68,6 +73,12 @@ test_program(harmless-test
           harmless/threads_test.cpp
   LIBRARIES pinwatch loopback)
 register_tests(harmless-test)
+
+test_program(platforms-test
+  SOURCES platforms/differences_test.cpp platforms/older_kernels_test.cpp LIBRARIES pinwatch pinwatch_base)
+register_tests(platforms-test)
+add_test(NAME ThreadStacks.WithMuchStaticTls COMMAND platforms-test --gtest_filter=ThreadStacks.*)
+set_tests_properties(ThreadStacks.WithMuchStaticTls PROPERTIES ENVIRONMENT GLIBC_TUNABLES=glibc.rtld.optional_static_tls=200000)
 
 # tests/guest runs those that need a real device.
 test_program(grants-test
@@ -110,18 +121,6 @@ add_test(NAME Purging COMMAND purging-test)
 set_tests_properties(Purging PROPERTIES TIMEOUT 300
   ENVIRONMENT "LD_PRELOAD=libjemalloc.so.2;MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0")
 
-pkg_check_modules(ucs REQUIRED IMPORTED_TARGET ucx-ucs)
-test_program(two-hookers-test SOURCES field/two_hookers_test.cpp LIBRARIES pinwatch PkgConfig::ucs)
-target_link_options(two-hookers-test PRIVATE LINKER:--no-as-needed)
-register_tests(two-hookers-test)
-function(two_hookers_test name preload)
-  add_test(NAME TwoHookers.${name} COMMAND two-hookers-test --gtest_filter=*UcxStartsFirst)
-  set_tests_properties(TwoHookers.${name} PROPERTIES ENVIRONMENT LD_PRELOAD=${preload})
-endfunction()
-two_hookers_test(UcxIsLoadedFirst libucs.so.0:libucm.so.0)
-# Nothing that defines munmap follows UCX, as when it is a dependency of a dependency.
-two_hookers_test(UcxIsLoadedAfterLibc $<TARGET_FILE:pinwatch-preload>:$<TARGET_FILE:pinwatch>:libc.so.6)
-
 add_library(busy MODULE field/busy.c)
 target_link_libraries(busy PRIVATE pinwatch)
 add_library(early MODULE field/early.c)
@@ -142,13 +141,11 @@ host_program(host-linked pinwatch)
 
 include(staleness/Matrix.cmake)
 include(hooks/Rebinding.cmake)
-pkg_check_modules(libfabric REQUIRED IMPORTED_TARGET libfabric)
-include(adapters/Adapters.cmake)
 include(generated/Generated.cmake)
 
 add_executable(subject tool/subject.c)
 target_compile_options(subject PRIVATE -g)
-target_link_libraries(subject PRIVATE PkgConfig::liburing)
+target_link_libraries(subject PRIVATE examples::uring)
 add_executable(live tool/live.cpp)
 target_compile_options(live PRIVATE -g)
 target_link_libraries(live PRIVATE pinwatch GTest::gtest)
@@ -158,6 +155,37 @@ foreach(name run findings report live doctor)
   python_test(tool.${name} tool/test_${name}.py)
 endforeach()
 add_library(fuzz-trace OBJECT EXCLUDE_FROM_ALL tool/fuzz_trace.cpp)  # for clang-tidy; scripts/fuzz builds it
+
+add_test(NAME examples.own_cache COMMAND own-cache)
+set_tests_properties(examples.own_cache PROPERTIES PASS_REGULAR_EXPRESSION "12 messages, 3 registrations, 0 wrong")
+
+# The guest runs these two.
+if(NOT PINWATCH_SANITIZE)
+  test_program(verbs-test SOURCES guest/verbs_test.cpp LIBRARIES pinwatch loopback)
+  test_program(preload-test
+    SOURCES guest/preload_test.cpp ${PROJECT_SOURCE_DIR}/hooks/loaded_object.cpp LIBRARIES loopback pinwatch_base)
+endif()
+
+# The rest needs middleware of a known version, other runtimes or a guest.
+if(PINWATCH_QUICK_TESTS)
+  return()
+endif()
+
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(ucs REQUIRED IMPORTED_TARGET ucx-ucs)
+test_program(two-hookers-test SOURCES field/two_hookers_test.cpp LIBRARIES pinwatch PkgConfig::ucs)
+target_link_options(two-hookers-test PRIVATE LINKER:--no-as-needed)
+register_tests(two-hookers-test)
+function(two_hookers_test name preload)
+  add_test(NAME TwoHookers.${name} COMMAND two-hookers-test --gtest_filter=*UcxStartsFirst)
+  set_tests_properties(TwoHookers.${name} PROPERTIES ENVIRONMENT LD_PRELOAD=${preload})
+endfunction()
+two_hookers_test(UcxIsLoadedFirst libucs.so.0:libucm.so.0)
+# Nothing that defines munmap follows UCX, as when it is a dependency of a dependency.
+two_hookers_test(UcxIsLoadedAfterLibc $<TARGET_FILE:pinwatch-preload>:$<TARGET_FILE:pinwatch>:libc.so.6)
+
+pkg_check_modules(libfabric REQUIRED IMPORTED_TARGET libfabric)
+include(adapters/Adapters.cmake)
 
 # The rest measures the libraries, or checks them as they are released.
 if(PINWATCH_SANITIZE OR PINWATCH_CHECKS)

@@ -1,8 +1,5 @@
-find_package(CLI11 REQUIRED)
-find_package(fmt REQUIRED)
-find_package(nlohmann_json REQUIRED)
-find_package(PkgConfig REQUIRED)
-pkg_check_modules(libdw REQUIRED IMPORTED_TARGET libdw)
+optional_headers(dw elfutils/libdwfl.h dwfl_module_addrinfo "elfutils/libdwfl.h"
+                 "the pinwatch command shows offsets in place of function names and lines")
 
 # It does not link the library: the tool itself runs without hooks.
 add_executable(pinwatch-tool
@@ -14,7 +11,9 @@ add_executable(pinwatch-tool
   output/output_file.cpp output/page.cpp output/text.cpp output/text_report.cpp output/timeline.cpp
   output/trace_writer.cpp)
 target_link_libraries(pinwatch-tool PRIVATE
-  pinwatch_base CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json PkgConfig::libdw)
+  pinwatch_base CLI11::CLI11 fmt::fmt$<$<BOOL:${PINWATCH_PORTABLE}>:-header-only> nlohmann_json::nlohmann_json
+  headers::dw headers::verbs)
+target_sources(pinwatch-tool PRIVATE $<$<BOOL:${has_verbs}>:commands/devices.cpp> $<$<BOOL:${has_dw}>:analysis/debug_info.cpp>)
 cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR BASE_DIRECTORY ${CMAKE_INSTALL_FULL_BINDIR}
            OUTPUT_VARIABLE bin_to_lib)
 target_compile_definitions(pinwatch-tool PRIVATE

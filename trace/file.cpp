@@ -80,7 +80,8 @@ void add_stack(Line& line, std::string_view name, const Stack& stack) {
   line << ",\"" << name << "\":[";
   for (const Frame& frame : std::span(stack.frames).first(stack.depth)) {
     line << (&frame != stack.frames.data() ? "," : "") << R"({"module":)";
-    add_string(line, frame.module != 0 ? ring->modules[frame.module - 1U].path.data() : "");
+    const Ring::Module* module = frame.module != 0 ? &ring->modules[frame.module - 1U] : nullptr;
+    add_string(line, module != nullptr && module->written.load() ? module->path.data() : "");
     (line << R"(,"offset":"0x)").number(uint64_t{frame.offset}, 16) << "\"}";
   }
   line << "]";

@@ -123,8 +123,8 @@ struct Ring {
 
   uint64_t magic;
   // A tool that attaches keeps moving the time on. If it is killed, the writers stop by themselves.
-  std::atomic<bool> listening;    // this and the next seven publish nothing
-  std::atomic<bool> all_changes;  // only while listening
+  std::atomic<bool> listening;    // the tool's store pairs with write(), for `listens_until`
+  std::atomic<bool> all_changes;  // only while listening; this and the next six publish nothing
   std::atomic<int64_t> listens_until;
   std::atomic<uint64_t> processes;
   std::atomic<uint64_t> registrations;
@@ -147,7 +147,7 @@ struct Status {
     std::atomic<uint64_t> hits, misses, regions, cached_bytes;
   };
 
-  uint64_t magic;
+  std::atomic<uint64_t> magic;  // its store pairs with the tool's load, for the next three
   int32_t process;
   int32_t rank;
   bool ring_is_free;                    // no other trace takes the events

@@ -11,6 +11,7 @@
 #include "base/descriptor.h"
 #include "base/file_name.h"
 #include "base/loader.h"
+#include "base/loader_lock.h"
 #include "trace/internal.h"
 
 namespace pinwatch::trace {
@@ -67,7 +68,7 @@ bool is_ours(uintptr_t address) {
 template <class Fill>
 void write(Type type, const MemoryChange& change, Fill fill) {
   Ring* const ring = &trace::ring();
-  if (!ring->listening.load(std::memory_order_relaxed)) return;
+  if (!ring->listening.load(std::memory_order_acquire)) return;
   if (sys::now(CLOCK_REALTIME) > ring->listens_until.load(std::memory_order_relaxed)) {
     ring->all_changes.store(false, std::memory_order_relaxed);
     ring->listening.store(false, std::memory_order_relaxed);
@@ -144,7 +145,8 @@ int32_t own_rank() { return rank; }
 void capture(Origin& origin) {
   const checks::InHook in_hook;
   std::array<uintptr_t, 44> addresses{};
-  const size_t depth = unwind(addresses);
+  const ObjectLookups lookups;  // the unwinders make the same ones
+  const size_t depth = lookups.allowed() ? unwind(addresses) : 0;
   size_t first = 0;
   while (first < depth && is_ours(addresses[first])) ++first;
   origin.thread = sys::thread_id();

@@ -1,7 +1,9 @@
 #include "trace/internal.h"
 
+#ifdef PINWATCH_HAS_UNWIND_HEADERS
 #define UNW_LOCAL_ONLY
 #include <libunwind.h>
+#endif
 #include <unwind.h>
 
 #include <algorithm>
@@ -14,6 +16,24 @@
 
 namespace pinwatch::trace {
 namespace {
+
+PINWATCH_FORK_WIPED(PerThread<bool>, unwinding_threads);
+
+size_t with_compiler_runtime(std::span<uintptr_t> addresses) {
+  std::span<uintptr_t> rest = addresses;
+  _Unwind_Backtrace(
+      [](_Unwind_Context* context, void* argument) {
+        auto& room = *static_cast<std::span<uintptr_t>*>(argument);
+        if (room.empty() || _Unwind_GetIP(context) == 0) return _URC_END_OF_STACK;
+        room.front() = _Unwind_GetIP(context);
+        room = room.subspan(1);
+        return _URC_NO_REASON;
+      },
+      &rest);
+  return addresses.size() - rest.size();
+}
+
+#ifdef PINWATCH_HAS_UNWIND_HEADERS
 
 // Never linked: it exports _Unwind_*, and would take over the program's exceptions.
 constexpr const char* kLibrary = "libunwind.so.8";
@@ -32,7 +52,6 @@ struct Pipe {
 };
 constinit std::array<Pipe, 2> pipe_ends;
 constinit int loaded_in = 0;
-PINWATCH_FORK_WIPED(PerThread<bool>, unwinding_threads);
 
 size_t with_libunwind(std::span<uintptr_t> addresses) {
   unw_context_t context;
@@ -52,20 +71,6 @@ size_t with_libunwind(std::span<uintptr_t> addresses) {
   return depth;
 }
 
-size_t with_compiler_runtime(std::span<uintptr_t> addresses) {
-  std::span<uintptr_t> rest = addresses;
-  _Unwind_Backtrace(
-      [](_Unwind_Context* context, void* argument) {
-        auto& room = *static_cast<std::span<uintptr_t>*>(argument);
-        if (room.empty() || _Unwind_GetIP(context) == 0) return _URC_END_OF_STACK;
-        room.front() = _Unwind_GetIP(context);
-        room = room.subspan(1);
-        return _URC_NO_REASON;
-      },
-      &rest);
-  return addresses.size() - rest.size();
-}
-
 // In a child, a thread that no longer exists may hold libunwind's locks.
 bool libunwind_is_safe() {
   return loaded_in == sys::process_id() &&
@@ -74,9 +79,7 @@ bool libunwind_is_safe() {
          });
 }
 
-}  // namespace
-
-void load_unwinder() {
+void load_libunwind() {
   const SavedErrno saved;
   if (init_local.get() == nullptr || step.get() == nullptr || get_register.get() == nullptr) return;
 #if defined(__x86_64__)
@@ -97,6 +100,18 @@ void load_unwinder() {
   for (Pipe& end : pipe_ends) end.inode = inode_of(end.descriptor);
   loaded_in = sys::process_id();
 }
+
+#else
+
+void load_libunwind() {}
+bool libunwind_is_safe() { return false; }
+constexpr auto with_libunwind = with_compiler_runtime;
+
+#endif
+
+}  // namespace
+
+void load_unwinder() { load_libunwind(); }
 
 size_t unwind(std::span<uintptr_t> addresses) {
   const PerThread<bool>::Scope unwinding(unwinding_threads, true);

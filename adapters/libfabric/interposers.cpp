@@ -8,7 +8,6 @@
 
 #include "adapters/preload.h"
 #include "hooks/search_order.h"
-#include "hooks/symbols.h"
 
 namespace pinwatch::preload {
 namespace {
@@ -25,8 +24,9 @@ bool attach() {
   }
   const int features = pinwatch_features();
   if (features < 0 || (features & PINWATCH_HAS_HOOKS) == 0) return false;
-  const bool frees_invalidate = (features & PINWATCH_HAS_KERNEL) == 0 &&
-                                hooks::in_glibc(hooks::search_order::first_definition("malloc"));
+  const bool frees_invalidate =
+      (features & PINWATCH_HAS_KERNEL) == 0 &&
+      hooks::search_order::first_definition("malloc") == hooks::search_order::in_glibc("malloc");
   return !frees_invalidate && pinwatch_attach_libfabric() == 0;
 }
 

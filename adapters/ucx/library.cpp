@@ -18,7 +18,7 @@ constinit std::array<UcxLibrary, 16> libraries;
 
 // The handle stays open, so that the library is there for as long as we send it events.
 void* handle_of(const void* address) {
-  const link_map* object = object_at(address);
+  const link_map* object = object_of(address);
   if (object == nullptr || is_main_program(*object)) return nullptr;
   return dlopen(object->l_name, RTLD_LAZY | RTLD_NOLOAD);
 }

@@ -25,9 +25,15 @@ bool has_a_provider() {
 
 [[gnu::destructor]] void unload() {
   if (seen.load() || !(opened.load() || has_a_provider())) return;
+#ifdef PINWATCH_HAS_VERBS_HEADERS
   sys::print_error(
       "an RDMA device was opened and no registration was seen: libibverbs is linked statically or "
       "opened with RTLD_DEEPBIND");
+#else
+  sys::print_error(
+      "an RDMA device was opened and no registration was seen: this preload was built without the "
+      "headers of libibverbs");
+#endif
 }
 
 }  // namespace

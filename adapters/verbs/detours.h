@@ -35,6 +35,8 @@ class Detours {
   static constinit inline std::array<std::atomic<Function*>, Functions> originals{};
 
   [[gnu::noinline]] static Result call(Arguments... arguments, size_t index) {
+    // The program found us by a plain load, and a branch does not order the next load after that.
+    std::atomic_thread_fence(std::memory_order_acquire);
     return Around{}(originals[index].load(), arguments...);  // pairs with the exchange in divert()
   }
 

@@ -33,7 +33,7 @@ ibv_mr* register_or_null(const MemoryRequest& request) {
 // For programs that open libibverbs themselves and look each function up in it, as NCCL does. An
 // older version of a function takes other structs, and is left alone.
 void* stand_in(const char* name, void* found) {
-  void* ours = hooks::LoadedObject(*object_of(&stand_in)).definition(name);
+  void* ours = hooks::LoadedObject(own_object()).definition(name);
   const bool is_current =
       ours != nullptr && found == LazyFunction<void>(libibverbs::kLibrary, name).get();
   return is_current ? ours : found;

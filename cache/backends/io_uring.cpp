@@ -1,6 +1,5 @@
 // Fixed buffers, in a sparse table of the caller's ring. That takes three calls on its descriptor,
 // so it works whichever library made the ring.
-#include <linux/io_uring.h>
 #include <sys/uio.h>
 
 #include <array>
@@ -10,8 +9,8 @@
 #include <new>
 #include <numeric>
 
+#include "base/arena.h"
 #include "base/lock.h"
-#include "base/range.h"
 #include "cache/setup.h"
 
 namespace pinwatch::cache {
@@ -31,16 +30,22 @@ class BufferTable {
     std::iota(free_.begin(), free_.end(), uint16_t{0});
   }
 
+  // The flag for an empty table came in Linux 5.19, but an array of empty buffers works from 5.14.
   int create() const {
-    io_uring_rsrc_register table{};
-    table.nr = kBuffers;
-    table.flags = IORING_RSRC_REGISTER_SPARSE;
-    return sys::status(SYS_io_uring_register, ring_, IORING_REGISTER_BUFFERS2, &table,
-                       sizeof(table));
+    constexpr size_t kBytes = kBuffers * sizeof(iovec);
+    void* const none = map_private(kBytes);
+    if (none == nullptr) return -ENOMEM;
+    linux_abi::UringTable table{};
+    table.count = kBuffers;
+    table.buffers = address_of(none);
+    const int error = sys::status(SYS_io_uring_register, ring_, linux_abi::kUringRegisterTable,
+                                  &table, sizeof(table));
+    unmap_private(none, kBytes);
+    return error;
   }
 
   void destroy() const {
-    sys::call(SYS_io_uring_register, ring_, IORING_UNREGISTER_BUFFERS, nullptr, 0);
+    sys::call(SYS_io_uring_register, ring_, linux_abi::kUringUnregisterBuffers, nullptr, 0);
   }
 
   int add(pinwatch_region& region) {
@@ -70,11 +75,11 @@ class BufferTable {
 
  private:
   [[nodiscard]] int set(uint32_t index, iovec buffer) const {
-    io_uring_rsrc_update2 update{};
-    update.offset = index;
-    update.data = address_of(&buffer);
-    update.nr = 1;
-    return std::min(0, sys::status(SYS_io_uring_register, ring_, IORING_REGISTER_BUFFERS_UPDATE,
+    linux_abi::UringUpdate update{};
+    update.first = index;
+    update.buffers = address_of(&buffer);
+    update.count = 1;
+    return std::min(0, sys::status(SYS_io_uring_register, ring_, linux_abi::kUringUpdateTable,
                                    &update, sizeof(update)));
   }
 

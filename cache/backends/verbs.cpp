@@ -3,6 +3,7 @@
 #include <new>
 
 #include "base/arena.h"
+#include "base/huge_pages.h"
 #include "base/libibverbs.h"
 #include "base/mappings.h"
 #include "base/scoped.h"
@@ -13,7 +14,9 @@ namespace {
 
 constinit LazyFunction<int(void*, size_t)> protect{libibverbs::kLibrary, "ibv_dontfork_range"};
 constinit LazyFunction<int(void*, size_t)> unprotect{libibverbs::kLibrary, "ibv_dofork_range"};
-constinit auto status = PINWATCH_LAZY(libibverbs::kLibrary, ibv_is_fork_initialized);
+// It came with rdma-core 35, so older headers lack it and its IBV_FORK_UNNEEDED.
+constinit LazyFunction<int()> status{libibverbs::kLibrary, "ibv_is_fork_initialized"};
+constexpr int kUnneeded = 2;
 
 // A guarded static would not do, because its lock would be held around calls of the loader.
 template <bool (*Ask)()>
@@ -45,7 +48,7 @@ bool splits_a_mapping() {
 }
 
 // From Linux 5.12 a child gets a copy of each pinned page, and needs no protection.
-bool says_unneeded() { return status.get() != nullptr && status.get()() == IBV_FORK_UNNEEDED; }
+bool says_unneeded() { return status.get() != nullptr && status.get()() == kUnneeded; }
 
 struct Verbs {
   ibv_pd* domain;
@@ -63,7 +66,7 @@ bool may_keep_pins() { return !fork_protection_is_on() || remembered<says_unneed
 
 // hugetlbfs takes advice only for whole huge pages.
 void give_back_to_children(const pinwatch_region& region) {
-  for (const size_t unit : {page_size(), size_t{2} << 20, size_t{1} << 30}) {
+  for (size_t unit = page_size(); unit <= kLargestHugePage; unit *= 2) {
     const Range pages = Range::clamped(address_of(region.address), region.length).aligned(unit);
     if (sys::call(SYS_madvise, pages.start, pages.size(), MADV_DOFORK) != -EINVAL) return;
   }

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <system_error>
+#include <vector>
 
 namespace loopback {
 namespace {
@@ -29,7 +30,9 @@ IoUring::~IoUring() {
 
 uint32_t IoUring::pin(void* address, size_t length) {
   if (pinned_ == 0) {
-    check(io_uring_register_buffers_sparse(&ring_, 1024), "making the buffer table");
+    const std::vector<iovec> none(1024);
+    check(io_uring_register_buffers_tags(&ring_, none.data(), nullptr, 1024),
+          "making the buffer table");
   }
   const iovec buffer{address, length};
   check(io_uring_register_buffers_update_tag(&ring_, pinned_, &buffer, nullptr, 1),

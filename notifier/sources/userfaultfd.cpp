@@ -1,7 +1,6 @@
 // The kernel source: one userfaultfd for the process, and the thread that reads it.
 #include "base/userfaultfd.h"
 
-#include <linux/close_range.h>
 #include <poll.h>
 
 #include "base/arena.h"
@@ -14,6 +13,7 @@ namespace {
 
 enum ReaderState : uint32_t { kStarting, kReading, kStopping, kEnded };
 
+constinit bool has_passed = false;  // its trials, which a child need not repeat
 constinit KeptDescriptor descriptor;
 constinit std::atomic<uint32_t> reader{kStarting};  // read_events() pairs with start() and stop()
 
@@ -36,7 +36,7 @@ Change to_change(const uffd_msg& message) {
 // Gives the reader a descriptor table that holds only this descriptor. Programs do close all their
 // descriptors, and closing the last copy of this one would silently end every registration.
 bool keep_only(int number) {
-  return sys::call(SYS_close_range, number + 1, UINT_MAX, CLOSE_RANGE_UNSHARE) == 0 &&
+  return sys::call(SYS_close_range, number + 1, UINT_MAX, linux_abi::kCloseRangeUnshare) == 0 &&
          (number == 0 || sys::call(SYS_close_range, 0, number - 1, 0) == 0);
 }
 
@@ -68,7 +68,9 @@ struct UserfaultfdSource final : Source {
   bool start(const Settings& settings) override {
     if (!settings.kernel || (settings.kernel_by_default && gpu_shares_page_tables())) return false;
     Descriptor opened = userfaultfd::open();
-    if (!opened.valid()) return false;
+    has_passed = opened.valid() && (has_passed || userfaultfd::first_failed_trial(opened) ==
+                                                      userfaultfd::Trial::kPassed);
+    if (!has_passed) return false;
     descriptor.keep(std::move(opened));
     reader.store(kStarting);
     if (!start_background_thread("pinwatch-reader", read_events)) reader.store(kEnded);

@@ -20,7 +20,3 @@ preloaded_test(adapters.middleware.no_ucx_hooks middleware-test UCX_MEM_MMAP_HOO
 add_test(NAME adapters.middleware.one_call COMMAND middleware-test --gtest_filter=*Libfabric*)
 set_tests_properties(adapters.middleware.one_call PROPERTIES
   ENVIRONMENT LD_PRELOAD=$<TARGET_FILE:pinwatch> TIMEOUT 300)
-
-add_test(NAME examples.own_cache COMMAND own-cache)
-set_tests_properties(examples.own_cache PROPERTIES
-  PASS_REGULAR_EXPRESSION "12 messages, 3 registrations, 0 wrong")

@@ -40,7 +40,7 @@ target_link_libraries(record-mpi PRIVATE PkgConfig::bench_mpi)
 add_library(record-sockets MODULE replays/recorder.c replays/record_sockets.c)
 
 add_executable(bench-messages messages.cpp)
-target_link_libraries(bench-messages PRIVATE pinwatch benchmark::benchmark PkgConfig::liburing)
+target_link_libraries(bench-messages PRIVATE pinwatch benchmark::benchmark examples::uring)
 
 add_test(NAME bench.smoke COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/compare.py
                                   --build ${PROJECT_BINARY_DIR} --smoke --plot smoke.svg)

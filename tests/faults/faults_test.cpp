@@ -43,7 +43,7 @@ class Faults : public testing::Test {
 
   static void refuse_userfaultfd() {
     refuse(SYS_userfaultfd);
-    refuse_with(SYS_ioctl, 1, USERFAULTFD_IOC_NEW);
+    refuse_with(SYS_ioctl, 1, linux_abi::kUffdNewDescriptor);
   }
 
   static void limit(__rlimit_resource resource, rlim_t value) {
@@ -253,7 +253,7 @@ TEST_F(Faults, TheProgramClosesEveryDescriptorAndReusesTheNumbers) {
     FakeCache cache;
     const uint32_t first = cache.key(pages.at(0));
     const uint32_t second = cache.key(pages.at(2));
-    ASSERT_EQ(close_range(3, UINT_MAX, 0), 0);
+    ASSERT_EQ(syscall(SYS_close_range, 3, UINT_MAX, 0), 0);
     const int file = memfd_create("the program's", 0);
     for (int number = file + 1; number < 600; ++number) dup2(file, number);
     raw_munmap(pages.at(0), kPage);
@@ -282,7 +282,7 @@ TEST_F(Faults, TheReaderHoldsNoneOfTheProgramsDescriptorsOpen) {
 
 TEST_F(Faults, TheProgramsOwnUserfaultfdIsLeftAlone) {
   const Pages pages(4);
-  const Descriptor own(sys::status(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY));
+  const Descriptor own(sys::status(SYS_userfaultfd, O_CLOEXEC | linux_abi::kUffdUserModeOnly));
   uffdio_api handshake{UFFD_API, 0, 0};
   ASSERT_EQ(ioctl(own.get(), UFFDIO_API, &handshake), 0);
   const auto claim = [&](size_t page) {
@@ -290,8 +290,8 @@ TEST_F(Faults, TheProgramsOwnUserfaultfdIsLeftAlone) {
     return ioctl(own.get(), UFFDIO_REGISTER, &request);
   };
   const auto is_claimed = [&](size_t page) {
-    uffdio_writeprotect request{{address_of(pages.at(page)), kPage}, 0};
-    return ioctl(own.get(), UFFDIO_WRITEPROTECT, &request) == 0;
+    linux_abi::UffdWriteProtect request{address_of(pages.at(page)), kPage, 0};
+    return ioctl(own.get(), linux_abi::kUffdWriteProtect, &request) == 0;
   };
   PinnedCache cache;
   ASSERT_EQ(claim(0), 0);

@@ -1,6 +1,3 @@
-test_program(verbs-test SOURCES guest/verbs_test.cpp LIBRARIES pinwatch loopback)
-test_program(preload-test
-  SOURCES guest/preload_test.cpp ${PROJECT_SOURCE_DIR}/hooks/loaded_object.cpp LIBRARIES loopback)
 test_program(fork-test SOURCES guest/fork_test.cpp LIBRARIES pinwatch loopback)
 test_program(modes-test SOURCES guest/modes_test.cpp LIBRARIES loopback)
 add_executable(use-after-unmap guest/use_after_unmap.cpp)

@@ -229,7 +229,7 @@ TEST_F(WholeMappings, AHeapThatGrowsUnderCachedBuffersStaysAFewMappings) {
 }
 
 TEST_F(WholeMappings, TheProgramsOwnUserfaultfdGetsWatchedMemory) {
-  const Descriptor own(sys::status(SYS_userfaultfd, O_CLOEXEC | UFFD_USER_MODE_ONLY));
+  const Descriptor own(sys::status(SYS_userfaultfd, O_CLOEXEC | linux_abi::kUffdUserModeOnly));
   uffdio_api handshake{.api = UFFD_API, .features = 0, .ioctls = 0};
   ASSERT_EQ(ioctl(own.get(), UFFDIO_API, &handshake), 0);
   for (const size_t page : {40U, 16U}) {

@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <link.h>
 
+#include "base/loader.h"
 #include "base/mappings.h"
 #include "tests/support/fake_device.h"
 #include "tests/support/heaps.h"
@@ -78,13 +79,11 @@ TEST(Rebinding, LeavesReadOnlyPagesSo) {
   in_child([] {
     const Caller caller("sealed");
     const auto writable_bytes = [&] {
-      dl_find_object found{};
-      _dl_find_object(caller.symbol<void>("call_unmap"), &found);
+      const Range extent = object_around(caller.symbol<void>("call_unmap")).extent;
       size_t bytes = 0;
       MappingReader reader;
       Mapping mapping;
-      for (uintptr_t next = address_of(found.dlfo_map_start);
-           next < address_of(found.dlfo_map_end) && reader.find(next, mapping) == 0;
+      for (uintptr_t next = extent.start; next < extent.end && reader.find(next, mapping) == 0;
            next = mapping.range.end) {
         bytes += mapping.writable ? kPage : 0;
       }
@@ -152,7 +151,7 @@ TEST(Rebinding, CountsOnlyBesideTheKernelSource) {
   with_sources("hooks", [] { EXPECT_EQ(mode(), 0); });
   in_child([] {
     FakeCache cache;
-    close_range(3, UINT_MAX, 0);
+    syscall(SYS_close_range, 3, UINT_MAX, 0);
     EXPECT_EQ(Lease(cache, Pages(1).at(), 1)->kind, PINWATCH_KIND_UNCACHED);
   });
 }

@@ -1,7 +1,6 @@
 // What the notifier assumes of the kernel. These run without the library, here and in both guests.
 #include <fcntl.h>
 #include <gtest/gtest.h>
-#include <linux/close_range.h>
 #include <poll.h>
 #include <sys/shm.h>
 
@@ -20,6 +19,9 @@ class Kernel : public testing::Test {
  protected:
   void SetUp() override {
     if (!descriptor.valid()) GTEST_SKIP() << "no userfaultfd: " << std::strerror(-descriptor.get());
+    if (uffd::first_failed_trial(descriptor) != uffd::Trial::kPassed) {
+      GTEST_SKIP() << "this kernel's userfaultfd fails a trial, and is not used";
+    }
   }
   // Unmapping the test's pages must not wait for a reader.
   void TearDown() override { descriptor = Descriptor(); }
@@ -185,7 +187,7 @@ TEST_F(Kernel, ACopyInAnotherDescriptorTableKeepsRegistrationsAlive) {
   ASSERT_EQ(uffd::add(fd(), pages.range()), 0);
   std::promise<void> unshared;
   auto seen = std::async(std::launch::async, [&, number = fd()] {
-    EXPECT_EQ(close_range(static_cast<unsigned>(number) + 1, UINT_MAX, CLOSE_RANGE_UNSHARE), 0);
+    EXPECT_EQ(sys::call(SYS_close_range, number + 1, UINT_MAX, linux_abi::kCloseRangeUnshare), 0);
     unshared.set_value();
     return next_event(number).range;
   });

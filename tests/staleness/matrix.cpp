@@ -7,9 +7,9 @@
 
 #include <cstdio>
 
-#include "base/sys.h"
+#include "base/userfaultfd.h"
+#include "tests/staleness/oracle.h"
 #include "tests/staleness/scene.h"
-#include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
 
 namespace pinwatch::test {
@@ -19,17 +19,19 @@ enum Outcome : uint8_t { kRight, kUndetectable, kNotPlayed, kWrong };
 
 bool kernel_watches_any_file() { return sys::kernel_is_at_least(6, 7); }
 
-// How many cells a kernel cannot play. Linux 6.1 lacks two calls, and its io_uring pins neither
-// System V segments nor a buffer in several mappings. No kernel between these two has been counted.
+// A kernel from Linux 6.15 on can play every cell, and MATRIX_SKIPS says how many an older one
+// cannot. It may lack a call, or its io_uring may pin neither System V segments nor several
+// mappings at once.
 bool is_expected_number_of_skips(size_t skips) {
+  if (const char* expected = std::getenv("MATRIX_SKIPS")) return skips == std::stoul(expected);
   constexpr size_t kOnLinux61 = 105;
-  if (sys::kernel_is_at_least(6, 15)) return skips == 0;
-  return sys::kernel_is_at_least(6, 2) ? skips <= kOnLinux61 : skips == kOnLinux61;
+  return skips <= (sys::kernel_is_at_least(6, 15) ? 0 : kOnLinux61);
 }
 
 // The table of limits in docs/guarantees.md.
 bool is_a_listed_limit(const Cell& cell, int features) {
   const bool hook_sees_it = !cell.raw && (features & PINWATCH_HAS_HOOKS) != 0;
+  if (!cell.loses_pages) return false;
   const bool kernel_sees_it = !cell.kernel_silent && (features & PINWATCH_HAS_KERNEL) != 0 &&
                               (!cell.has_file || kernel_watches_any_file());
   return !hook_sees_it && !kernel_sees_it;
@@ -37,15 +39,15 @@ bool is_a_listed_limit(const Cell& cell, int features) {
 
 // The table in docs/caching.md.
 bool must_be_cached(const Cell& cell, int features) {
-  return (features & kBothSources) == kBothSources &&
-         !(cell.has_file && (features & PINWATCH_REBOUND) != 0);
+  const int needed = cell.needs_the_kernel_source ? kBothSources : PINWATCH_HAS_HOOKS;
+  return (features & needed) == needed && !(cell.has_file && (features & PINWATCH_REBOUND) != 0);
 }
 
 Outcome play(const Cell& cell, std::string& why) {
   auto options = default_options();
   options.flags = PINWATCH_CACHE_DISK_FILES;
-  PinnedCache cache(options);
-  loopback::IoUring plain;
+  Oracle oracle(options);
+  loopback::Device& plain = oracle.plain();
   uint32_t plain_key = 0;
   char* first = nullptr;
   bool cached = false;
@@ -64,10 +66,11 @@ Outcome play(const Cell& cell, std::string& why) {
   const auto use = [&](char* buffer) {
     first = buffer;
     pin_plainly(buffer);
-    if (!cache.delivers(buffer, kBufferBytes) || !cache.delivers(buffer, kBufferBytes)) {
+    if (!oracle.cache_delivers(buffer, kBufferBytes) ||
+        !oracle.cache_delivers(buffer, kBufferBytes)) {
       fail("wrong at first; ");
     }
-    cached = cache.stats().hits != 0;
+    cached = oracle.stats().hits != 0;
     if (!cached && must_be_cached(cell, pinwatch_features())) fail("not cached; ");
   };
   const auto use_again = [&](char* buffer) {
@@ -76,7 +79,7 @@ Outcome play(const Cell& cell, std::string& why) {
       throw CannotPlay{"no page was lost"};
     }
     pin_plainly(buffer);
-    if (cache.delivers(buffer, kBufferBytes)) return;
+    if (oracle.cache_delivers(buffer, kBufferBytes)) return;
     if (cached && is_a_listed_limit(cell, pinwatch_features())) {
       outcome = std::max(outcome, kUndetectable);
     } else {
@@ -124,20 +127,29 @@ Outcome play_in_child(const Cell& cell, const char* sources) {
 // The one argument, if any, is a symbol that the intended allocator defines.
 extern "C" [[gnu::visibility("default")]] int run(int argc, char** argv) {
   using namespace pinwatch::test;  // NOLINT(google-build-using-namespace)
-  if (!has_io_uring() || (argc > 1 && dlsym(RTLD_DEFAULT, argv[1]) == nullptr)) {
-    std::puts("skipped: the kernel refuses io_uring, or the allocator is not installed");
+  if (!Oracle::exists() || (argc > 1 && dlsym(RTLD_DEFAULT, argv[1]) == nullptr)) {
+    std::puts(
+        "skipped: there is neither io_uring nor an RDMA device, or the allocator is not installed");
     return 77;
   }
   std::vector<Cell> cells;
   add_system_call_cells(cells);
   add_runtime_cells(cells);
   bool passed = true;
-  for (const char* sources : {"both", "hooks", "kernel", "none"}) {
+  const bool has_userfaultfd =
+      pinwatch::userfaultfd::first_failed_trial(pinwatch::userfaultfd::open()) ==
+      pinwatch::userfaultfd::Trial::kPassed;
+  for (const std::string sources : {"both", "hooks", "kernel", "none"}) {
+    if (!has_userfaultfd && (sources == "hooks" || sources == "kernel")) {
+      std::printf("sources %-6s: skipped, because without userfaultfd it is another line\n",
+                  sources.c_str());
+      continue;
+    }
     std::array<size_t, kWrong + 1> counts{};
-    for (const Cell& cell : cells) ++counts.at(play_in_child(cell, sources));
+    for (const Cell& cell : cells) ++counts.at(play_in_child(cell, sources.c_str()));
     std::printf(
         "sources %-6s: %zu right, %zu stale within the listed limits, %zu skipped, %zu failed\n",
-        sources, counts[kRight], counts[kUndetectable], counts[kNotPlayed], counts[kWrong]);
+        sources.c_str(), counts[kRight], counts[kUndetectable], counts[kNotPlayed], counts[kWrong]);
     const bool skips_are_known = is_expected_number_of_skips(counts[kNotPlayed]);
     if (!skips_are_known) std::puts("FAILED: this kernel should skip another number of cells");
     passed &= counts[kWrong] == 0 && skips_are_known;

@@ -9,7 +9,7 @@
 
 namespace pinwatch::test {
 
-inline constexpr size_t kBufferBytes = 64 * kKiB;
+inline constexpr size_t kBufferBytes = std::max(64 * kKiB, 2 * kLargestPageSize);
 
 struct Scene {
   // Registers the buffer, with pinwatch and with a plain cache.
@@ -24,7 +24,8 @@ struct Cell {
   bool raw = false;            // it makes the system call itself
   bool kernel_silent = false;  // userfaultfd has no event for it
   bool has_file = false;
-  bool loses_pages = true;  // else it is here to show that it does no harm
+  bool loses_pages = true;              // else it is here to show that it does no harm
+  bool needs_the_kernel_source = true;  // or it is not cached
 };
 
 // Thrown by a cell that this kernel or allocator cannot play.

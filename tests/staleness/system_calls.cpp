@@ -7,7 +7,11 @@
 
 #include <future>
 
+#include "base/kernel_trials.h"
 #include "tests/staleness/scene.h"
+
+// The library has it, and so has glibc from 2.36.
+extern "C" ssize_t process_madvise(int, const iovec*, size_t, int, unsigned) noexcept;
 
 namespace pinwatch::test {
 namespace {
@@ -76,9 +80,11 @@ Memory system_v() {
 }
 
 Memory huge_page() {
-  char* area = (new Pages(6 * kMiB / kPage))->at();
-  char* huge = pointer_to<char>(round_up(address_of(area), 2 * kMiB));
-  if (madvise(huge, 2 * kMiB, MADV_HUGEPAGE) != 0) throw CannotPlay{"no transparent huge pages"};
+  // With larger base pages, the kernel would clear up to 512 MiB for each cell.
+  const size_t bytes = std::min(kPage / sizeof(uint64_t) * kPage, 32 * kMiB);
+  char* area = (new Pages(3 * bytes / kPage))->at();
+  char* huge = pointer_to<char>(round_up(address_of(area), bytes));
+  if (madvise(huge, bytes, MADV_HUGEPAGE) != 0) throw CannotPlay{"no transparent huge pages"};
   *huge = 1;
   return {huge + kBufferBytes};
 }
@@ -237,6 +243,21 @@ const std::vector<Loss> kLosses{
             FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, static_cast<off_t>(kBufferBytes + kPage),
             static_cast<off_t>(kPage));
      }},
+    {"mprotect", kAny, 0, true,
+     [](Route route, Memory memory) {
+       for (const int protection : {PROT_READ, kReadWrite}) {
+         call(route, mprotect, SYS_mprotect, memory.buffer, kBufferBytes, protection);
+       }
+     },
+     kernel_trials::mprotect_keeps_pinned_pages() ? unsigned{kAny} : unsigned{kShared}},
+    {"fork", kAny, 0, true,
+     [](Route /*route*/, Memory /*memory*/) {
+       const pid_t parent = getpid();
+       if (fork() != 0) return;
+       while (getppid() == parent) sys::sleep_for(10 * sys::kMillisecond);
+       _exit(0);
+     },
+     kAny},
     {"brk", kHeap, 0, false,
      [](Route route, Memory memory) {
        must(sbrk(0) == memory.buffer + kBufferBytes, "keeping the break");
@@ -262,9 +283,9 @@ void add_system_call_cells(std::vector<Cell>& cells) {
       for (const auto& [route, route_name] :
            {std::pair(Route::kFunction, "function"), std::pair(Route::kSyscall, "syscall"),
             std::pair(Route::kRaw, "raw")}) {
-        // sbrk is no system call, and MADV_FREE takes no file.
+        // sbrk and fork are no system calls of their own, and MADV_FREE takes no file.
         const std::string_view name = loss.name;
-        if (name == "sbrk" && route != Route::kFunction) continue;
+        if ((name == "sbrk" || name == "fork") && route != Route::kFunction) continue;
         if (name == "madv_free" && (kind.traits & kFile) != 0) continue;
         cells.push_back({.name = std::string(loss.name) + '/' + route_name + '/' + kind.name,
                          .play =
@@ -277,7 +298,8 @@ void add_system_call_cells(std::vector<Cell>& cells) {
                          .raw = route == Route::kRaw,
                          .kernel_silent = loss.kernel_silent,
                          .has_file = (kind.traits & (kFile | kSegment)) != 0,
-                         .loses_pages = (kind.traits & loss.keeps_pages_of) == 0});
+                         .loses_pages = (kind.traits & loss.keeps_pages_of) == 0,
+                         .needs_the_kernel_source = std::string_view(kind.name) == "stack"});
       }
     }
   }

@@ -8,15 +8,20 @@
 
 namespace pinwatch::test {
 
+// With a table whose buffers can be replaced, as from Linux 5.13.
 inline bool has_io_uring() {
   io_uring ring{};
   if (io_uring_queue_init(1, &ring, 0) != 0) return false;
+  const iovec none{};
+  const int error = io_uring_register_buffers_tags(&ring, &none, nullptr, 1);
   io_uring_queue_exit(&ring);
-  return true;
+  return error == 0;
 }
 
-#define SKIP_WITHOUT_IO_URING() \
-  if (!pinwatch::test::has_io_uring()) GTEST_SKIP() << "the kernel refuses io_uring"
+#define SKIP_WITHOUT_IO_URING()                             \
+  if (!pinwatch::test::has_io_uring())                      \
+  GTEST_SKIP() << "the kernel refuses io_uring, or is too " \
+                  "old"
 
 // Writes a number that was never used before into every page, and returns whether `device` reads
 // the same through `key`.

@@ -38,7 +38,7 @@ inline bool other_threads_sleep() {
                              [](const auto& task) {
                                std::string line;
                                std::getline(std::ifstream(task.path() / "stat"), line);
-                               return task.path().filename() == std::to_string(gettid()) ||
+                               return task.path().filename() == std::to_string(sys::thread_id()) ||
                                       line.find(") S ") != std::string::npos;
                              });
 }

@@ -79,7 +79,7 @@ static void outrun_other_threads(void) {
     const struct sched_param lowest = {0};
     if (id == 0) continue;
     check(sched_setaffinity(id, sizeof(one), &one));
-    if (id != gettid()) check(sched_setscheduler(id, SCHED_IDLE, &lowest));
+    if (id != syscall(SYS_gettid)) check(sched_setscheduler(id, SCHED_IDLE, &lowest));
   }
   closedir(threads);
 }

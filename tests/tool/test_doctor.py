@@ -1,5 +1,6 @@
 """`pinwatch doctor`. tests/guest has it with a device."""
 import json
+import os
 import subprocess
 import unittest
 
@@ -24,6 +25,14 @@ class Doctor(unittest.TestCase):
             self.assertFalse(found["checks"][name]["ok"])
             self.assertIn(found["checks"][name]["advice"], unwrapped(doctor()))
         self.assertIn("seccomp", found["checks"]["userfaultfd"]["advice"])
+
+    def test_it_says_which_trial_an_old_kernel_fails_and_what_follows(self):
+        old = (BUILD / "tests/without", "--linux-4.18", tool, "doctor", "--json")
+        found = json.loads(subprocess.run(old, capture_output=True, text=True, check=True).stdout)
+        self.assertEqual(found["rung"], "hooks")
+        self.assertIn(found["checks"]["userfaultfd"]["found"], ["has no write protection"] + ["refused"] * bool(os.geteuid()))
+        self.assertIn("each fork invalidates", found["checks"]["fork"]["advice"])
+        self.assertEqual(found["checks"]["mappings"]["found"], "read as text")
 
 
 if __name__ == "__main__":

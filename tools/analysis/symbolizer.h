@@ -1,14 +1,10 @@
 #pragma once
 
 #include <map>
-#include <memory>
 #include <string>
 #include <vector>
 
-#include "tools/analysis/event.h"
-
-struct Dwfl;
-struct Dwfl_Module;
+#include "tools/analysis/debug_info.h"
 
 namespace pinwatch::tool {
 
@@ -20,15 +16,13 @@ class Symbolizer {
 
  private:
   struct Module {
-    std::shared_ptr<Dwfl> session;
-    Dwfl_Module* contents = nullptr;
+    DebugInfo contents;
     std::map<uint64_t, std::vector<Frame>> frames;
   };
 
-  static Module open(const std::string& path);
-
   std::map<std::string, Module> modules_;
   size_t remembered_ = 0;
+  bool has_warned_ = false;
 };
 
 }  // namespace pinwatch::tool

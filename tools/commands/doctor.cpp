@@ -1,8 +1,8 @@
 // `pinwatch doctor`: tries what pinwatch needs of this machine, and says how to get what is
 // missing.
+#include <dlfcn.h>
 #include <fmt/format.h>
-#include <infiniband/verbs.h>
-#include <linux/io_uring.h>
+#include <gnu/libc-version.h>
 #include <pinwatch/pinwatch.h>
 #include <sys/resource.h>
 #include <sys/uio.h>
@@ -10,12 +10,14 @@
 
 #include <nlohmann/json.hpp>
 
-#include "base/libibverbs.h"
+#include "base/glibc_chunk.h"
+#include "base/kernel_trials.h"
 #include "base/mappings.h"
 #include "base/nvidia_hmm.h"
 #include "base/userfaultfd.h"
 #include "runtime/settings.h"
 #include "tools/commands/commands.h"
+#include "tools/commands/devices.h"
 #include "tools/commands/program.h"
 #include "tools/failure.h"
 #include "tools/output/text.h"
@@ -29,15 +31,6 @@ struct Check {
   bool ok;
   std::string found;
   std::string advice;  // for when it is not
-};
-
-struct Device {
-  std::string name;
-  bool opens = false;
-  bool odp = false;
-  bool implicit_odp = false;
-  bool window_1 = false;
-  bool window_2 = false;
 };
 
 struct Examination {
@@ -55,7 +48,10 @@ int features_under_the_preload() {
   std::optional<int> status;
   while (!status) status = trial.wait_for(std::chrono::milliseconds(100));
   if (!WIFEXITED(*status) || WEXITSTATUS(*status) >= kNoFeatures) {
-    throw Failure(kToolFailed, "the library does not start on this machine");
+    throw Failure(kToolFailed, kernel_trials::heeds_wipe_on_fork()
+                                   ? "the library does not start on this machine"
+                                   : "the library does not start, because the kernel lacks "
+                                     "MADV_WIPEONFORK or ignores it");
   }
   return WEXITSTATUS(*status);
 }
@@ -63,6 +59,14 @@ int features_under_the_preload() {
 Check check_hooks(int features, const Settings& settings) {
   if ((features & PINWATCH_HAS_HOOKS) != 0) return {"hooks", true, "in effect", ""};
   if (!settings.hooks) return {"hooks", false, "turned off", "Unset PINWATCH_SOURCES."};
+  const bool is_glibcs = dlsym(RTLD_DEFAULT, "malloc") == dlsym(RTLD_DEFAULT, "__libc_malloc");
+  if (is_glibcs && !has_glibc_chunks({std::malloc, std::realloc, std::free})) {
+    return {
+        "hooks", false,
+        fmt::format("the heap of glibc {} has an unknown layout", gnu_get_libc_version()),
+        "So calls of free cannot be followed. Turn off malloc debugging, use jemalloc, mimalloc "
+        "or tcmalloc, or get a later pinwatch."};
+  }
   return {"hooks", false, "not in effect",
           "Use glibc's malloc, jemalloc, mimalloc or tcmalloc, and take other interposers out of "
           "LD_PRELOAD."};
@@ -75,16 +79,50 @@ Check check_kernel(int features, const Settings& settings) {
     return {"userfaultfd", false, "left off beside NVIDIA's HMM",
             "If no GPU kernel uses malloc memory, set PINWATCH_SOURCES=both."};
   }
-  if (!sys::kernel_is_at_least(5, 15)) {
-    return {"userfaultfd", false, "too old to be trusted", "Use Linux 5.15 or later."};
+  using userfaultfd::Trial;
+  const Descriptor opened = userfaultfd::open();
+  const auto failed = [](const char* what, const char* advice) {
+    return Check{"userfaultfd", false, what, advice};
+  };
+  switch (userfaultfd::first_failed_trial(opened)) {
+    case Trial::kOpen:
+      return failed("refused",
+                    "Allow the userfaultfd system call in the container's seccomp profile, or give "
+                    "access to /dev/userfaultfd. Before Linux 5.11, also set "
+                    "vm.unprivileged_userfaultfd to 1.");
+    case Trial::kWriteProtection:
+      return failed(
+          "has no write protection",
+          "So it is not used: its other mode would send every page fault to pinwatch. "
+          "Use Linux 5.15 or later, or 6.10 on AArch64, or a kernel with those backports.");
+    case Trial::kEvents:
+      return failed("does not report each unmap, discard and move",
+                    "So it is not used. The kernel accepts these events and does not send them, as "
+                    "a sandbox or an emulator may.");
+    case Trial::kProbe:
+      return failed("misses the second of two concurrent unmaps",
+                    "So it is not used: a hit could overlook an unmap in flight. Use Linux 5.15 or "
+                    "later, or a kernel with that backport.");
+    case Trial::kThreads:
+    case Trial::kPassed:
+      break;
   }
-  const Descriptor trial = userfaultfd::open();
-  if (trial.valid()) {
-    return {"userfaultfd", false, "its reader cannot start", "Allow threads and close_range."};
-  }
-  return {"userfaultfd", false, "refused",
-          "Allow the userfaultfd system call in the container's seccomp profile, or give access to "
-          "/dev/userfaultfd."};
+  return failed("its reader cannot start", "Allow threads and close_range.");
+}
+
+Check check_mprotect() {
+  const bool keeps = kernel_trials::mprotect_keeps_pinned_pages();
+  return {"mprotect", keeps,
+          keeps ? "keeps pinned pages" : "makes the next write copy a pinned page",
+          "So each call invalidates the registrations of its pages, and one that reaches no hook "
+          "can give a stale hit. Linux 5.19 has the fix."};
+}
+
+Check check_fork() {
+  const bool keeps = kernel_trials::fork_keeps_pinned_pages();
+  return {"fork", keeps, keeps ? "keeps pinned pages" : "is not known to keep pinned pages",
+          "So each fork invalidates every registration, and one by a raw system call can give a "
+          "stale hit. Linux 5.12 has the fix."};
 }
 
 Check check_memlock() {
@@ -97,13 +135,19 @@ Check check_memlock() {
 }
 
 Check check_io_uring() {
-  io_uring_params parameters{};
+  linux_abi::UringParameters parameters{};
   const Descriptor ring(sys::status(SYS_io_uring_setup, 1, &parameters));
   char byte = 0;
   const iovec buffer{&byte, 1};
-  const int error = ring.valid() ? sys::status(SYS_io_uring_register, ring.get(),
-                                               IORING_REGISTER_BUFFERS, &buffer, 1)
-                                 : ring.get();
+  const linux_abi::UringTable table{1, 0, 0, address_of(&buffer), 0};
+  const int error = ring.valid()
+                        ? sys::status(SYS_io_uring_register, ring.get(),
+                                      linux_abi::kUringRegisterTable, &table, sizeof(table))
+                        : ring.get();
+  if (error == -EINVAL) {
+    return {"io_uring", false, "cannot replace single buffers",
+            "Only the io_uring backend needs that. It came with Linux 5.14."};
+  }
   return {"io_uring", error == 0, error == 0 ? "registers buffers" : std::strerror(-error),
           "Only the io_uring backend needs it. Allow its system calls, and set "
           "kernel.io_uring_disabled to 0."};
@@ -114,51 +158,9 @@ Check check_mappings() {
   if (MappingReader().find(0, mapping) != 0) {
     return {"mappings", false, "unknown, so nothing is cached", "Mount /proc."};
   }
-  const bool queries = sys::kernel_is_at_least(6, 11);
+  const bool queries = !MappingReader::must_read_text();
   return {"mappings", queries, queries ? "queried one at a time" : "read as text",
           "The first misses in a mapping are faster from Linux 6.11, above all in one of a file."};
-}
-
-Device examine_device(ibv_device* handle) {
-  static constinit auto open = PINWATCH_LAZY(libibverbs::kLibrary, ibv_open_device);
-  static constinit auto make_domain = PINWATCH_LAZY(libibverbs::kLibrary, ibv_alloc_pd);
-  Device device{handle->name};
-  ibv_context* context = open.get()(handle);
-  ibv_pd* domain = context != nullptr ? make_domain.get()(context) : nullptr;
-  if (domain != nullptr) {
-    const auto can_register = [&](void* address, size_t length) {
-      ibv_mr* region = nullptr;
-      return libibverbs::register_memory(domain, address, length, address_of(address),
-                                         IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_ON_DEMAND,
-                                         region) == 0 &&
-             libibverbs::dereg_mr.get()(region) == 0;
-    };
-    const auto has_window = [&](ibv_mw_type type) {
-      ibv_mw* window = ibv_alloc_mw(domain, type);
-      return window != nullptr && ibv_dealloc_mw(window) == 0;
-    };
-    device.opens = true;
-    device.odp = libibverbs::can_page(libibverbs::attributes_of(context), PINWATCH_TRANSPORT_RC,
-                                      PINWATCH_LOCAL_WRITE) &&
-                 can_register(&device, 1);
-    device.implicit_odp = device.odp && can_register(nullptr, SIZE_MAX);
-    device.window_1 = has_window(IBV_MW_TYPE_1);
-    device.window_2 = has_window(IBV_MW_TYPE_2);
-    libibverbs::dealloc_pd.get()(domain);
-  }
-  if (context != nullptr) libibverbs::close_device.get()(context);
-  return device;
-}
-
-// The list lasts as long as the tool.
-std::vector<Device> examine_devices() {
-  auto* list = libibverbs::get_device_list.get();
-  static ibv_device** const handles = list != nullptr ? list(nullptr) : nullptr;
-  std::vector<Device> devices;
-  for (ibv_device** next = handles; next != nullptr && *next != nullptr; ++next) {
-    devices.push_back(examine_device(*next));
-  }
-  return devices;
 }
 
 Examination examine() {
@@ -172,6 +174,8 @@ Examination examine() {
            {"membarrier", membarrier,
             membarrier ? "a hit needs no fence" : "refused, so each hit takes a fence",
             "Allow the membarrier system call in the container's seccomp profile."},
+           check_mprotect(),
+           check_fork(),
            check_mappings(),
            check_memlock(),
            check_io_uring()},
@@ -188,8 +192,7 @@ ModeText describe_mode(int features) {
   if ((features & PINWATCH_HAS_KERNEL) == 0) {
     return hooks ? ModeText{"hooks",
                             "Unmaps by raw system call go unseen, and a buffer that glibc has "
-                            "freed is "
-                            "registered again."}
+                            "freed may be registered again."}
                  : ModeText{
                        "none",
                        "Memory is paged on demand where the device can, and otherwise not cached."};
@@ -258,7 +261,10 @@ int doctor(bool as_json) {
   std::string text;
   for (const Check& check : found.checks) text += format_check(check);
   for (const Device& device : found.devices) text += format_check(as_check(device));
-  if (found.devices.empty()) {
+  if (!kBuiltWithVerbs) {
+    text += format_check({"RDMA", false, "built without libibverbs",
+                          "Install the headers of rdma-core 32 or later, and build again."});
+  } else if (found.devices.empty()) {
     text += format_check(
         {"RDMA", false, "no device",
          "Install ibverbs-providers. With no hardware, `rdma link add` makes a Soft-RoCE device."});

@@ -1,0 +1,178 @@
+#include "base/userfaultfd.h"
+
+#include <poll.h>
+
+#include "base/arena.h"
+#include "base/scoped.h"
+
+namespace pinwatch::userfaultfd {
+namespace {
+
+// Before Linux 5.11 the flag is unknown, and vm.unprivileged_userfaultfd alone decides.
+Descriptor create() {
+  constexpr int kFlags = O_CLOEXEC | O_NONBLOCK;
+  Descriptor descriptor(sys::status(SYS_userfaultfd, kFlags | linux_abi::kUffdUserModeOnly));
+  if (descriptor.get() == -EINVAL) descriptor = Descriptor(sys::status(SYS_userfaultfd, kFlags));
+  if (descriptor.valid()) return descriptor;
+  const Descriptor device = Descriptor::open("/dev/userfaultfd", O_RDWR);
+  if (!device.valid()) return descriptor;
+  return Descriptor(sys::status(SYS_ioctl, device.get(), linux_abi::kUffdNewDescriptor,
+                                kFlags | linux_abi::kUffdUserModeOnly));
+}
+
+// A thread that changes registered pages, and so waits for us to read its events.
+class Changer : Immovable {
+ public:
+  using Changes = void(uintptr_t page);
+
+  Changer(Changes* changes, uintptr_t page) : changes_(changes), page_(page) {
+    const NoSignals no_signals;
+    started_ = pthread_create(&thread_, nullptr, run, this) == 0;
+    done_.store(done_.load() || !started_);
+  }
+
+  // pthread_join returns while the kernel still counts the thread, which would fail an unshare.
+  ~Changer() {
+    if (!started_) return;
+    const NoCancellation no_cancellation;
+    pthread_join(thread_, nullptr);
+    sys::poll_until(sys::kSecond,
+                    [&] { return sys::call(SYS_tgkill, sys::process_id(), id_, 0) != 0; });
+  }
+
+  [[nodiscard]] bool started() const { return started_; }
+  [[nodiscard]] bool done() const { return done_.load(); }
+
+ private:
+  static void* run(void* argument) {
+    auto& self = *static_cast<Changer*>(argument);
+    self.id_ = sys::thread_id();
+    self.changes_(self.page_);
+    self.done_.store(true);
+    return nullptr;
+  }
+
+  Changes* changes_;
+  uintptr_t page_;
+  pthread_t thread_{};
+  int id_ = 0;
+  bool started_ = false;
+  std::atomic<bool> done_{false};  // publishes nothing
+};
+
+void unmap_page(uintptr_t page) { sys::call(SYS_munmap, page, page_size()); }
+
+// For three pages, of which none is left.
+void unmap_discard_and_move(uintptr_t first) {
+  const size_t page = page_size();
+  unmap_page(first);
+  sys::call(SYS_madvise, first + page, page, MADV_DONTNEED);
+  const bool moved = sys::call(SYS_mremap, first + page, page, page, MREMAP_MAYMOVE | MREMAP_FIXED,
+                               first + 2 * page) > 0;
+  if (!moved) unmap_page(first + page);
+  unmap_page(first + 2 * page);
+}
+
+// No wait here can run out on a busy machine and so fail a good kernel: a call either raises an
+// event or returns.
+class EventTrial {
+ public:
+  explicit EventTrial(int descriptor) : descriptor_(descriptor) {}
+
+  // It unmaps the four pages.
+  Trial run(uintptr_t pages) {
+    const Changer first(unmap_page, pages);
+    if (!first.started()) {
+      return remove_and_unmap(Range::clamped(pages, 4 * page_size())), Trial::kThreads;
+    }
+    wait_for([&] { return has_event() || first.done(); });
+    const bool shows_one = probe(descriptor_) == -EAGAIN;
+
+    const Changer second(unmap_discard_and_move, pages + page_size());
+    wait_for([&] { return second.done() || !is_mapped(pages + page_size()); }, sys::kSecond);
+    read_one();  // the kernel gives the oldest
+    wait_for([&] { return first.done(); }, sys::kSecond);
+    const bool shows_each = probe(descriptor_) == -EAGAIN;
+
+    wait_for([&] { return read_one(), first.done() && second.done(); });
+    if (!second.started()) {
+      return remove_and_unmap(Range::clamped(pages + page_size(), 3 * page_size())),
+             Trial::kThreads;
+    }
+    if (!unmap_ || !discard_ || !move_) return Trial::kEvents;
+    return shows_one && shows_each && probe(descriptor_) == 0 ? Trial::kPassed : Trial::kProbe;
+  }
+
+ private:
+  template <class Condition>
+  static void wait_for(Condition holds, sys::Nanos timeout = sys::kNever) {
+    sys::poll_until(timeout, holds);
+  }
+
+  static bool is_mapped(uintptr_t page) {
+    return sys::call(SYS_msync, page, page_size(), MS_ASYNC) != -ENOMEM;
+  }
+
+  [[nodiscard]] bool has_event() const {
+    pollfd asked{.fd = descriptor_, .events = POLLIN, .revents = 0};
+    timespec at_once{};
+    return sys::call(SYS_ppoll, &asked, 1, &at_once, nullptr, 0) != 0;
+  }
+
+  void read_one() {
+    std::array<uffd_msg, 1> room{};
+    for (const uffd_msg& message : read(descriptor_, room)) {
+      unmap_ |= message.event == UFFD_EVENT_UNMAP;
+      discard_ |= message.event == UFFD_EVENT_REMOVE;
+      move_ |= message.event == UFFD_EVENT_REMAP;
+    }
+  }
+
+  void remove_and_unmap(Range pages) const {
+    remove(descriptor_, pages);
+    unmap_private(pages.pointer(), pages.size());
+  }
+
+  int descriptor_;
+  bool unmap_ = false;
+  bool discard_ = false;
+  bool move_ = false;
+};
+
+}  // namespace
+
+Descriptor open() {
+  constexpr uint64_t kNeeded = UFFD_FEATURE_EVENT_UNMAP | UFFD_FEATURE_EVENT_REMOVE |
+                               UFFD_FEATURE_EVENT_REMAP | UFFD_FEATURE_PAGEFAULT_FLAG_WP;
+  // With the further feature, which came in Linux 6.7, any file can be registered.
+  for (const uint64_t features : {kNeeded | linux_abi::kUffdFeatureAsyncWriteProtect, kNeeded}) {
+    Descriptor descriptor = create();
+    if (!descriptor.valid()) return descriptor;
+    uffdio_api handshake{.api = UFFD_API, .features = features, .ioctls = 0};
+    // A kernel without write protection may succeed, and only leave it out of its answer.
+    if (sys::call(SYS_ioctl, descriptor.get(), UFFDIO_API, &handshake) == 0 &&
+        (handshake.features & features) == features) {
+      return descriptor;
+    }
+  }
+  return Descriptor(-EOPNOTSUPP);
+}
+
+Trial first_failed_trial(const Descriptor& opened) {
+  if (!opened.valid()) return opened.get() == -EOPNOTSUPP ? Trial::kWriteProtection : Trial::kOpen;
+  // Valgrind runs one thread at a time, and lets no other run while one is inside munmap.
+  const char* preload = std::getenv("LD_PRELOAD");
+  if (preload != nullptr && std::strstr(preload, "vgpreload_core") != nullptr) {
+    return Trial::kThreads;
+  }
+  const size_t bytes = 4 * page_size();
+  void* const pages = map_private(bytes);
+  if (pages == nullptr) return Trial::kThreads;
+  if (add(opened.get(), Range::clamped(address_of(pages), bytes)) == 0) {
+    return EventTrial(opened.get()).run(address_of(pages));
+  }
+  unmap_private(pages, bytes);
+  return Trial::kWriteProtection;
+}
+
+}  // namespace pinwatch::userfaultfd

@@ -1,0 +1,63 @@
+# The libraries need only a compiler. Each further dependency is optional, and has_<name> says whether
+# it was found. They open libibverbs, libfabric, libunwind and libdw at run time, so for those only the
+# headers count.
+include(CheckCXXSourceCompiles)
+
+set(THREADS_PREFER_PTHREAD_FLAG ON)
+find_package(Threads REQUIRED)
+# Before glibc 2.34 these are libraries of their own.
+link_libraries(Threads::Threads ${CMAKE_DL_LIBS})
+
+function(report_missing what effect)
+  if(PINWATCH_REQUIRE_ALL)
+    message(SEND_ERROR "pinwatch: ${what} was not found, and PINWATCH_REQUIRE_ALL is on")
+  else()
+    message(STATUS "pinwatch: ${what} was not found, so ${effect}")
+  endif()
+endfunction()
+
+# `symbol` is the newest that we use. It makes the target headers::<name>, which is empty if they are missing.
+function(optional_headers name header symbol what effect)
+  find_path(${name}_INCLUDE_DIR ${header})
+  add_library(headers::${name} INTERFACE IMPORTED)
+  if(${name}_INCLUDE_DIR)
+    set(CMAKE_REQUIRED_INCLUDES ${${name}_INCLUDE_DIR})
+    set(CMAKE_REQUIRED_QUIET ON)
+    set(CMAKE_TRY_COMPILE_TARGET_TYPE STATIC_LIBRARY)
+    check_cxx_source_compiles("#include <${header}>\nusing Needed = decltype(${symbol});" ${name}_IS_USABLE)
+  endif()
+  set(has_${name} ${${name}_IS_USABLE} PARENT_SCOPE)
+  if(${name}_IS_USABLE)
+    target_include_directories(headers::${name} INTERFACE ${${name}_INCLUDE_DIR})
+    string(TOUPPER ${name} upper)
+    target_compile_definitions(headers::${name} INTERFACE PINWATCH_HAS_${upper}_HEADERS)
+  else()
+    # The next run looks again.
+    unset(${name}_IS_USABLE CACHE)
+    unset(${name}_INCLUDE_DIR CACHE)
+    report_missing("${what}" "${effect}")
+  endif()
+endfunction()
+
+optional_headers(verbs infiniband/verbs.h ibv_unimport_pd "infiniband/verbs.h of rdma-core 32 or later"
+                 "the cache over libibverbs, grants and the preload's caching of ibv_reg_mr are off")
+optional_headers(fabric rdma/fi_ext.h fi_import_fid "rdma/fi_ext.h of libfabric 1.13 or later"
+                 "the memory monitor for libfabric is off")
+optional_headers(uring liburing.h io_uring_register "liburing.h of liburing 2.3 or later"
+                 "the preload does not follow a program's own io_uring buffers")
+optional_headers(unwind libunwind.h unw_step "libunwind.h" "traces take their stacks from the compiler's unwinder")
+
+# Sets `enabled` to OFF unless each package is there. An entry is its name, a space and its lowest version.
+macro(needs_packages enabled effect)
+  foreach(entry ${ARGN})
+    string(REPLACE " " ";" package ${entry})
+    list(GET package 0 package_name)
+    if(${enabled})
+      find_package(${package} QUIET)
+      if(NOT ${package_name}_FOUND)
+        report_missing("${entry} or later" "${effect}")
+        set(${enabled} OFF)
+      endif()
+    endif()
+  endforeach()
+endmacro()

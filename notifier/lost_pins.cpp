@@ -1,0 +1,55 @@
+// Older kernels take pinned pages away where nothing is unmapped: see base/kernel_trials.h. There,
+// mprotect and fork count as memory changes.
+#include <pthread.h>
+
+#include "notifier/hooked_call.h"
+#include "notifier/notifier.h"
+#include "notifier/process.h"
+
+namespace pinwatch::notifier {
+namespace {
+
+PINWATCH_FORK_WIPED(PerThread<InFlightUnmaps::Ticket>, forking_threads);
+
+void invalidate(Range pages, Change::Reach reach) {
+  trace::Origin origin;
+  process.registry.post({.range = pages,
+                         .cause = PINWATCH_REQUESTED,
+                         .source = PINWATCH_FROM_HOOK,
+                         .origin = trace::captured(origin),
+                         .reach = reach});
+}
+
+void invalidate_cached(Range pages) {
+  invalidate(pages, Change::Reach::kCached);
+  hook_callbacks::call(&HookCallbacks::before_call);
+}
+
+// Other threads can write as soon as the kernel has made the child. So the watches are invalidated
+// first, and until the fork has returned it is an in-flight unmap of everything.
+void before_fork() {
+  if (!mode().fork_loses_pages) return;
+  const SavedErrno saved;
+  if (forking_threads.find() == nullptr) {
+    if (auto* ticket = forking_threads.add()) *ticket = process.in_flight.open(Range::everything());
+  }
+  invalidate_cached(Range::everything());
+}
+
+void after_fork_in_parent() {
+  auto* ticket = forking_threads.find();
+  if (ticket == nullptr) return;
+  process.in_flight.close(*ticket);
+  forking_threads.remove(ticket);
+}
+
+[[gnu::constructor]] void load() { pthread_atfork(before_fork, after_fork_in_parent, nullptr); }
+
+}  // namespace
+
+void note_protection_change(Range pages, bool ends_writing) {
+  if (ends_writing) invalidate(pages, Change::Reach::kFollowingProtection);
+  if (mode().mprotect_loses_pages) invalidate_cached(pages);
+}
+
+}  // namespace pinwatch::notifier

@@ -1,0 +1,26 @@
+// What `pinwatch doctor` finds out about each RDMA device.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace pinwatch::tool {
+
+struct Device {
+  std::string name;
+  bool opens = false;
+  bool odp = false;
+  bool implicit_odp = false;
+  bool window_1 = false;
+  bool window_2 = false;
+};
+
+#ifdef PINWATCH_HAS_VERBS_HEADERS
+inline constexpr bool kBuiltWithVerbs = true;
+std::vector<Device> examine_devices();
+#else
+inline constexpr bool kBuiltWithVerbs = false;
+inline std::vector<Device> examine_devices() { return {}; }
+#endif
+
+}  // namespace pinwatch::tool
