@@ -16,6 +16,9 @@
 #ifndef SYS_pidfd_open
 #define SYS_pidfd_open 434
 #endif
+#ifndef SYS_clone3
+#define SYS_clone3 435
+#endif
 #ifndef SYS_close_range
 #define SYS_close_range 436
 #endif
@@ -42,6 +45,7 @@
 namespace pinwatch::linux_abi {
 
 inline constexpr unsigned kCloseRangeUnshare = 2;
+inline constexpr int kSealFutureWrite = 0x10;
 
 inline constexpr int kUffdUserModeOnly = 1;
 inline constexpr uint32_t kUffdNewDescriptor = _IO(0xAA, 0);  // of /dev/userfaultfd

@@ -21,13 +21,18 @@ struct FoundObject {
 
 namespace {
 
-Range extent_of(const dl_phdr_info& info) {
+// Empty unless a segment has the address. Other mappings can lie between those of the loader
+// itself.
+Range extent_around(const dl_phdr_info& info, const void* address) {
   Range extent;
+  bool has_it = false;
   for (const Elf64_Phdr& segment : std::span(info.dlpi_phdr, info.dlpi_phnum)) {
     if (segment.p_type != PT_LOAD) continue;
-    extent = extent.hull(Range::clamped(info.dlpi_addr + segment.p_vaddr, segment.p_memsz));
+    const Range pages = Range::clamped(info.dlpi_addr + segment.p_vaddr, segment.p_memsz).pages();
+    has_it |= address_of(address) - pages.start < pages.size();
+    extent = extent.hull(pages);
   }
-  return {round_down(extent.start, page_size()), extent.end};
+  return has_it ? extent : Range{};
 }
 
 // The name that dl_iterate_phdr gives is the object's own string. While it runs, the list is
@@ -58,8 +63,8 @@ ObjectExtent object_around(const void* address) {
   ObjectExtent found;
   while_objects([&](const dl_phdr_info& info) {
     if (address_of(address) < info.dlpi_addr) return true;
-    const Range extent = extent_of(info);
-    if (address_of(address) - extent.start >= extent.size()) return true;
+    const Range extent = extent_around(info, address);
+    if (extent.empty()) return true;
     found = {in_list(info, &own), extent};
     return false;
   });

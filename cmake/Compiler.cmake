@@ -1,6 +1,6 @@
 # RHEL 8 and SLES 15 have GCC 8 and 7 as their default.
-if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 10)
-  message(FATAL_ERROR "pinwatch needs GCC 10 or later, and this is GCC ${CMAKE_CXX_COMPILER_VERSION}. "
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 11)
+  message(FATAL_ERROR "pinwatch needs GCC 11 or later, and this is GCC ${CMAKE_CXX_COMPILER_VERSION}. "
                       "Name a newer one in CC and CXX, and configure in a new folder.")
 endif()
 

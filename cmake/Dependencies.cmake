@@ -3,10 +3,10 @@
 # headers count.
 include(CheckCXXSourceCompiles)
 
-set(THREADS_PREFER_PTHREAD_FLAG ON)
-find_package(Threads REQUIRED)
-# Before glibc 2.34 these are libraries of their own.
-link_libraries(Threads::Threads ${CMAKE_DL_LIBS})
+# Before glibc 2.34 these are libraries of their own. They must come after ours, which hook them.
+foreach(language C CXX)
+  string(APPEND CMAKE_${language}_STANDARD_LIBRARIES " -ldl -lpthread")
+endforeach()
 
 function(report_missing what effect)
   if(PINWATCH_REQUIRE_ALL)

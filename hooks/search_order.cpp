@@ -1,5 +1,6 @@
 #include "hooks/search_order.h"
 
+#include <gnu/lib-names.h>
 #include <gnu/libc-version.h>
 
 #include <array>
@@ -14,7 +15,7 @@ namespace {
 // Each of these is first called at start-up or from our constructor, so no object goes meanwhile.
 template <size_t kIndex>
 const link_map* split_off_part() {
-  constexpr std::array<std::string_view, 2> kNames{"libdl.so.2", "libpthread.so.0"};
+  constexpr std::array<std::string_view, 3> kNames{LIBDL_SO, LIBPTHREAD_SO, LD_SO};
   static constinit RememberedObject part;
   return part.get([&] {
     const link_map* object = &program();
@@ -52,7 +53,7 @@ bool any_object(const link_map& /*object*/) { return true; }
 
 [[gnu::constructor(101)]] void load() {
   notifier_library();
-  home_of("");
+  is_glibc(&program());
 }
 
 }  // namespace
@@ -96,9 +97,11 @@ void* definition_after(const link_map& object, std::string_view name) {
 void* in_glibc(std::string_view name) { return LoadedObject(home_of(name)).definition(name); }
 
 bool is_glibc(const link_map* object) {
-  return object != nullptr &&
-         (object == &glibc() || object == split_off_part<0>() || object == split_off_part<1>());
+  return object != nullptr && (object == &glibc() || object == split_off_part<0>() ||
+                               object == split_off_part<1>() || object == split_off_part<2>());
 }
+
+bool glibc_comes_first(std::string_view name) { return precedes(home_of(name), this_library()); }
 
 bool may_be_called_by_wrapper(std::string_view name) {
   return precedes(glibc(), this_library()) && precedes(glibc(), home_of(name)) &&

@@ -29,7 +29,10 @@ void* first_definition(std::string_view name);
 void* definition_after(const link_map& object, std::string_view name);
 
 void* in_glibc(std::string_view name);
+// It is also true for the loader, which before glibc 2.32 has a free of its own.
 bool is_glibc(const link_map* object);
+// Whether the part of glibc that has the function is searched before this library.
+bool glibc_comes_first(std::string_view name);
 // Whether a wrapper of the function, which comes before us, may call our hook as its next one
 // although we come after libc.
 bool may_be_called_by_wrapper(std::string_view name);

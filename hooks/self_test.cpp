@@ -119,7 +119,10 @@ Range code_of_allocator() {
 
 notifier::HookEffect test_hooks() {
   notifier::HookEffect effect;
-  effect.symbols = std::all_of(kTrials.begin(), kTrials.end(), reaches_a_hook);
+  // Before glibc 2.34, a program that is linked with -ldl or -lpthread ahead of us bypasses these.
+  effect.symbols = !search_order::glibc_comes_first("dlopen") &&
+                   !search_order::glibc_comes_first("pthread_create") &&
+                   std::all_of(kTrials.begin(), kTrials.end(), reaches_a_hook);
   effect.glibc_free = effect.symbols && hooks_glibc_allocator() && knows_its_chunks();
   effect.allocator = effect.glibc_free || allocator_calls_symbols();
   effect.trims = is_hook("malloc_trim");

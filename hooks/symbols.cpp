@@ -25,7 +25,8 @@ void* resolve(size_t index) {
   const std::string_view name = kSymbols[index];
   void* function = search_order::definition_after(search_order::this_library(), name);
   // After libc, a hook stands in for what the program calls. That may be the preload's own hook.
-  if (function == nullptr) {
+  if (function == nullptr &&
+      !search_order::precedes(search_order::this_library(), search_order::glibc())) {
     function = search_order::may_be_called_by_wrapper(name) ? search_order::in_glibc(name)
                                                             : search_order::first_definition(name);
   }

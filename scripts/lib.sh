@@ -41,7 +41,7 @@ need_test_packages() {
     dpkg-dev file groff-base python3-mpi4py python3-numpy redis-tools \
     libjemalloc2 libmimalloc2.0 libtcmalloc-minimal4 python3 binutils ibverbs-utils \
     spin valgrind git perl nodejs default-jdk-headless \
-    qemu-system-x86 busybox-static kmod cpio xz-utils iproute2 debian-archive-keyring
+    qemu-system-x86 kmod cpio xz-utils iproute2 debian-archive-keyring
 }
 
 # Configures a preset of CMakePresets.json with the tests, and builds it.

@@ -12,6 +12,12 @@ include(GoogleTest)
 # The compiler must not reason away the allocations that tests make on purpose.
 add_compile_options(-fno-builtin-malloc -fno-builtin-calloc -fno-builtin-realloc -fno-builtin-free)
 
+# A sanitizer's runtime insists on being loaded first.
+if(PINWATCH_SANITIZE MATCHES "(a)ddress|(t)hread")
+  execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=lib${CMAKE_MATCH_1}${CMAKE_MATCH_2}san.so
+                  OUTPUT_VARIABLE sanitizer_runtime OUTPUT_STRIP_TRAILING_WHITESPACE)
+endif()
+
 function(test_program name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   add_executable(${name} ${arg_SOURCES})
@@ -77,6 +83,10 @@ register_tests(harmless-test)
 test_program(platforms-test
   SOURCES platforms/differences_test.cpp platforms/older_kernels_test.cpp LIBRARIES pinwatch pinwatch_base)
 register_tests(platforms-test)
+foreach(part libdl.so.2 libpthread.so.0)
+  add_test(NAME LinkOrder.${part} COMMAND platforms-test --gtest_filter=LinkOrder.*)
+  set_tests_properties(LinkOrder.${part} PROPERTIES ENVIRONMENT "LD_PRELOAD=${sanitizer_runtime}:${part}")
+endforeach()
 add_test(NAME ThreadStacks.WithMuchStaticTls COMMAND platforms-test --gtest_filter=ThreadStacks.*)
 set_tests_properties(ThreadStacks.WithMuchStaticTls PROPERTIES ENVIRONMENT GLIBC_TUNABLES=glibc.rtld.optional_static_tls=200000)
 
@@ -89,7 +99,7 @@ register_tests(grants-test TEST_FILTER -SoftRoce*)
 
 test_program(hardship-test
   SOURCES faults/faults_test.cpp races/interruptions_test.cpp
-  LIBRARIES pinwatch loopback)
+  LIBRARIES pinwatch pinwatch_base loopback)
 register_tests(hardship-test)
 
 add_executable(soak races/soak.cpp)

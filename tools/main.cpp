@@ -1,4 +1,5 @@
 #include <CLI/CLI.hpp>
+#include <climits>
 #include <algorithm>
 #include <charconv>
 #include <string_view>
@@ -150,7 +151,11 @@ int dispatch(int argc, char** argv) {
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {
-    throw Failure(kBadUsage, std::string(error.what()) + "; see --help");
+    // Newer releases of CLI11 put the program's name first, as we do.
+    constexpr std::string_view kName = "pinwatch: ";
+    std::string_view what = error.what();
+    if (what.starts_with(kName)) what.remove_prefix(kName.size());
+    throw Failure(kBadUsage, std::string(what) + "; see --help");
   }
   if (run_command.parsed()) {
     if (run_options.command.empty()) {

@@ -199,7 +199,7 @@ int prepare_counter(Device& device) {
   const long page = sys::call(SYS_mmap, old, page_size(), PROT_READ | PROT_WRITE,
                               MAP_SHARED | (old != nullptr ? MAP_FIXED : 0), file.get(), 0);
   if (page < 0) return static_cast<int>(page);
-  sys::call(SYS_fcntl, file.get(), F_ADD_SEALS, F_SEAL_FUTURE_WRITE);
+  sys::call(SYS_fcntl, file.get(), F_ADD_SEALS, linux_abi::kSealFutureWrite);
   device.counter.store(pointer_to<std::atomic<uint64_t>>(static_cast<uintptr_t>(page)));
   device.counter_file = file.release();
   return 0;

@@ -43,6 +43,9 @@ struct MakeQueuePair {
 
 }  // namespace
 
+// GCC 16 takes the header's test for an extended context as an access near address zero.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Warray-bounds"
 void follow_queues_of(ibv_context& device) {
   constexpr size_t kProviders = 8;
   if (auto* table = verbs_get_ctx_op(&device, create_cq_ex)) {
@@ -58,6 +61,7 @@ void follow_queues_of(ibv_context& device) {
     divert_through<MakeQueuePair, kProviders>(table->create_qp_ex);
   }
 }
+#pragma GCC diagnostic pop
 
 std::optional<uint64_t> transports_in_use() {
   const uint64_t seen = transports.load();

@@ -1,9 +1,4 @@
 # These programs do not link pinwatch. Each runs under the preload, all its tests in one process.
-# A sanitizer's runtime insists on being loaded first.
-if(PINWATCH_SANITIZE MATCHES "(a)ddress|(t)hread")
-  execute_process(COMMAND ${CMAKE_CXX_COMPILER} -print-file-name=lib${CMAKE_MATCH_1}${CMAKE_MATCH_2}san.so
-                  OUTPUT_VARIABLE sanitizer_runtime OUTPUT_STRIP_TRAILING_WHITESPACE)
-endif()
 function(preloaded_test name program)
   add_test(NAME ${name} COMMAND ${program})
   set_tests_properties(${name} PROPERTIES

@@ -1,4 +1,5 @@
 /* A library that knows nothing of pinwatch. */
+#define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <sys/mman.h>

@@ -72,7 +72,7 @@ class Heaps : public testing::TestWithParam<std::tuple<const char*, bool>> {
 
 // The tests look at the addresses of blocks that they have freed, and leave blocks to their
 // process.
-#if !defined(__clang__)
+#if __GNUC__ >= 12
 #pragma GCC diagnostic ignored "-Wuse-after-free"
 #endif
 

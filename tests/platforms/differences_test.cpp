@@ -75,6 +75,18 @@ TEST_F(MallocHooks, AnAllocatorThatComesLaterEndsTheTrustInOurs) {
   });
 }
 
+// ctest also runs it with libdl or libpthread ahead of the library.
+TEST(LinkOrder, TheHooksCountOnlyIfThoseOfTheLoaderAndOfThreadsAreInEffectToo) {
+  if (kSanitized) GTEST_SKIP() << "needs the hooks";
+  const auto is_hooked = [](const char* name) {
+    Dl_info found{};
+    return dladdr(dlsym(RTLD_DEFAULT, name), &found) != 0 &&
+           std::strstr(found.dli_fname, "libpinwatch") != nullptr;
+  };
+  const bool hooked = is_hooked("dlopen") && is_hooked("pthread_create");
+  in_child([&] { EXPECT_EQ((pinwatch_features() & PINWATCH_HAS_HOOKS) != 0, hooked); });
+}
+
 // Before glibc 2.35 a miss takes the lock of the loader's list, which a child may find held for
 // good.
 TEST(Loader, AChildThatFindsItsListLockedStillRegisters) {

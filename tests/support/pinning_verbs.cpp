@@ -1,7 +1,5 @@
 #include "tests/support/pinning_verbs.h"
 
-#include <linux/io_uring.h>
-
 #include <map>
 #include <mutex>
 #include <numeric>

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <gtest/gtest.h>
+#include <linux/fs.h>
 #include <pinwatch/pinwatch.h>
 #include <sched.h>
-#include <sys/mount.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -102,8 +102,8 @@ inline void become_a_new_user() {
 // Gives this process, which must have one thread, an empty folder in place of a real one.
 inline bool hide_folder(const char* path) {
   return unshare(CLONE_NEWNS) == 0 &&
-         mount(nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0 &&
-         mount("test", path, "tmpfs", 0, nullptr) == 0;
+         sys::call(SYS_mount, nullptr, "/", nullptr, MS_REC | MS_PRIVATE, nullptr) == 0 &&
+         sys::call(SYS_mount, "test", path, "tmpfs", 0, nullptr) == 0;
 }
 
 inline bool can_mount() {
