@@ -77,7 +77,7 @@ register_tests(library-test)
 test_program(harmless-test
   SOURCES harmless/cards_test.cpp harmless/costs_test.cpp harmless/growth_test.cpp harmless/mappings_test.cpp
           harmless/threads_test.cpp
-  LIBRARIES pinwatch loopback)
+  LIBRARIES pinwatch loopback headers::fabric)
 register_tests(harmless-test)
 
 test_program(platforms-test

@@ -126,6 +126,9 @@ TEST(NvidiaHmm, LeavesUserfaultfdOffUnlessItIsAskedFor) {
 }
 
 TEST(OmniPath, KeepsLibfabricsOwnMonitor) {
+#ifndef PINWATCH_HAS_FABRIC_HEADERS
+  GTEST_SKIP() << "built without libfabric";
+#endif
   SKIP_WITHOUT_MOUNTS();
   in_child([] {
     ASSERT_TRUE(hide_folder("/dev"));

@@ -36,6 +36,15 @@ class Purging : public testing::Test {
   }
 };
 
+// It comes first, while all that jemalloc has is one mapping.
+TEST_F(Purging, MremapFindsTheMappingWhole) {
+  PinnedCache cache;
+  const Range around = Range::clamped(make_heap(cache) - kBytes, 3 * kBytes).pages();
+  // The mapping goes on behind these pages, so they cannot grow. Across a split it would be EFAULT.
+  EXPECT_EQ(mremap(around.pointer(), around.size(), size_t{1} << 40, 0), MAP_FAILED);
+  EXPECT_EQ(errno, ENOMEM);
+}
+
 TEST_F(Purging, ARepeatedDiscardTakesNoCallOfOurs) {
   const auto calls = [](bool with_a_cache) {
     return count_system_calls([&](auto mark) {
@@ -70,14 +79,6 @@ TEST_F(Purging, ABufferInDiscardedPagesIsWatchedByTheKernelAgain) {
     std::free(block);
     ASSERT_EQ(pinwatch_fence(cache), 0);
   }
-}
-
-TEST_F(Purging, MremapFindsTheMappingWhole) {
-  PinnedCache cache;
-  const Range around = Range::clamped(make_heap(cache) - kBytes, 3 * kBytes).pages();
-  // The mapping goes on behind these pages, so they cannot grow. Across a split it would be EFAULT.
-  EXPECT_EQ(mremap(around.pointer(), around.size(), size_t{1} << 40, 0), MAP_FAILED);
-  EXPECT_EQ(errno, ENOMEM);
 }
 
 TEST_F(Purging, TheProgramsOwnDiscardSplitsNothing) {

@@ -12,7 +12,8 @@ from installed import BUILD, read, run, scratch, tool, unwrapped
 
 class Live(unittest.TestCase):
     def start(self, *command, **more):
-        process = self.enterContext(subprocess.Popen(command, stdin=subprocess.PIPE, text=True, bufsize=1, **more))
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, text=True, bufsize=1, **more)
+        self.addCleanup(process.__exit__, None, None, None)
         self.addCleanup(process.kill)
         return process
 
