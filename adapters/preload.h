@@ -1,6 +1,9 @@
 // What the preload's interposers share.
 #pragma once
 
+#include <gnu/lib-names.h>
+
+#include <string_view>
 #include <utility>
 
 #include "base/loader.h"
@@ -16,6 +19,18 @@ inline const Settings& settings() {
   return at_first_use;
 }
 
+// Before glibc 2.36, RTLD_NEXT gives the oldest version of a function, which in libibverbs and
+// libfabric takes other structs. A look-up in the library itself gives the current one.
+inline void* current_version(void* found, const char* name) {
+  const link_map* object = object_of(found);
+  void* const library =
+      object != nullptr ? dlopen(object->l_name, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
+  if (library == nullptr) return found;
+  void* const current = dlsym(library, name);
+  dlclose(library);
+  return current != nullptr ? current : found;
+}
+
 // The definition after ours, or null. A plug-in's library is not in the global scope, and is found
 // by name.
 template <auto& Ours>
@@ -24,7 +39,9 @@ auto* find_next(const char* library, const char* name) {
   static constinit std::atomic<Function*> next{nullptr};  // pairs with its own store
   Function* function = next.load();
   if (function == nullptr) {
-    function = reinterpret_cast<Function*>(dlsym(RTLD_NEXT, name));
+    void* const found = dlsym(RTLD_NEXT, name);
+    const bool has_versions = found != nullptr && std::string_view(library) != LIBC_SO;
+    function = reinterpret_cast<Function*>(has_versions ? current_version(found, name) : found);
     if (function == nullptr) function = LazyFunction<Function>(library, name).get();
     next.store(function);
   }

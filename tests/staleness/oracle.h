@@ -1,5 +1,6 @@
 // A device that pins real pages, with a cache over it and a plain registration beside that. It is
-// io_uring, or an RDMA device on a kernel whose io_uring is too old.
+// io_uring, unless that is refused or MATRIX_ON_RDMA is set. On older kernels an RDMA device pins
+// more kinds of memory.
 #pragma once
 
 #include "examples/loopback/verbs.h"
@@ -9,11 +10,11 @@ namespace pinwatch::test {
 
 class Oracle {
  public:
-  static bool exists() { return has_io_uring() || loopback::Verbs::open() != nullptr; }
+  static bool exists() { return uses_io_uring() || loopback::Verbs::open() != nullptr; }
 
   explicit Oracle(pinwatch_cache_options options) {
     options.odp = PINWATCH_ODP_OFF;
-    if (has_io_uring()) {
+    if (uses_io_uring()) {
       auto ring = std::make_unique<loopback::IoUring>();
       errno = -pinwatch_cache_open_io_uring(ring->descriptor(), &options, &cache_);
       cached_ = std::move(ring);
@@ -38,6 +39,8 @@ class Oracle {
   }
 
  private:
+  static bool uses_io_uring() { return std::getenv("MATRIX_ON_RDMA") == nullptr && has_io_uring(); }
+
   std::shared_ptr<loopback::Device> cached_;
   std::shared_ptr<loopback::Device> plain_;
   pinwatch_cache* cache_ = nullptr;

@@ -175,6 +175,8 @@ const std::vector<Loss> kLosses{
      }},
     {"mremap_dontunmap", kPrivate, 0, false,
      [](Route route, Memory memory) {
+       if (memory.file >= 0 && !sys::kernel_is_at_least(5, 13))
+         throw CannotPlay{"needs Linux 5.13"};
        call(route, mremap, SYS_mremap, memory.buffer, kBufferBytes, kBufferBytes,
             MREMAP_MAYMOVE | MREMAP_DONTUNMAP, nullptr);
      }},
