@@ -1,4 +1,5 @@
 // A plain libibverbs program. It does not link pinwatch, and runs with the preload.
+#include "base/kernel_trials.h"
 #include "base/loader.h"
 #include "hooks/loaded_object.h"
 #include "tests/guest/device_test.h"
@@ -112,7 +113,9 @@ TEST_F(Preload, AChildCachesOnADeviceOfItsOwn) {
     EXPECT_EQ(reg(pages.at(), kPage, kLocal, own->domain())->lkey, key);
     EXPECT_TRUE(arrives(*own, pages.at(), kPage, key));
   });
-  EXPECT_TRUE(arrives(*device, pages.at(), kPage, parents));
+  const Region again = reg(pages.at(), kPage, kLocal);
+  EXPECT_EQ(again->lkey == parents, kernel_trials::fork_keeps_pinned_pages());
+  EXPECT_TRUE(arrives(*device, pages.at(), kPage, again->lkey));
 }
 
 TEST_F(Preload, AnotherIovaIsNotCached) {
