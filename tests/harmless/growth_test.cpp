@@ -6,8 +6,8 @@
 namespace pinwatch::test {
 namespace {
 
-constexpr size_t kSmall = 8 * kPage;
-constexpr size_t kGrown = 16 * kPage;
+const size_t kSmall = 8 * kPage;
+const size_t kGrown = 16 * kPage;
 
 bool grow(char* start) { return mremap(start, kSmall, kGrown, 0) == start; }
 bool grow_raw(char* start) {
@@ -23,7 +23,7 @@ class GrowingMapping : public testing::TestWithParam<bool> {
   // later.
   void race(bool acquires, bool (*grows)(char*), void (*afterwards)(char*) = nullptr) {
     const Descriptor file(memfd_create("growing", 0));
-    ASSERT_EQ(ftruncate(file.get(), kGrown), 0);
+    ASSERT_EQ(ftruncate(file.get(), static_cast<off_t>(kGrown)), 0);
     for (sys::Nanos round = 0; round < 1500; ++round) {
       const Pages pages(kGrown / kPage, GetParam() ? MAP_SHARED : kAnonymous,
                         GetParam() ? file.get() : -1);
