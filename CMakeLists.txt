@@ -12,6 +12,7 @@ option(PINWATCH_REQUIRE_ALL "Fail if an optional dependency is missing" OFF)
 option(PINWATCH_PORTABLE "Link the C++ runtime and fmt into the programs, for packages" OFF)
 option(PINWATCH_WERROR "Treat compiler warnings as errors" OFF)
 option(PINWATCH_CHECKS "Assert the lock order, the rules of hooks and other invariants; for development" OFF)
+set(PINWATCH_NOTICES "" CACHE FILEPATH "The licences of what PINWATCH_PORTABLE links in, to be installed")
 set(PINWATCH_SANITIZE "" CACHE STRING "The value for -fsanitize=, if any")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)

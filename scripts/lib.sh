@@ -3,12 +3,17 @@
 
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
+missing_packages() {
+  local package
+  for package; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] || echo "$package"
+  done
+}
+
 # Installs those of the named Debian packages that are missing.
 install_packages() {
-  local package missing=()
-  for package; do
-    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] || missing+=("$package")
-  done
+  local missing
+  mapfile -t missing < <(missing_packages "$@")
   ((${#missing[@]})) || return 0
   echo "Installing ${missing[*]}" >&2
   apt_get update
@@ -30,10 +35,9 @@ debian_mirror() {
   "${find[@]}" | sed -n 1p
 }
 
-need_build_packages() {
-  install_packages g++ cmake ninja-build pkg-config libibverbs-dev librdmacm-dev ibverbs-providers liburing-dev libfabric-dev \
-    libunwind-dev libdw-dev libcli11-dev nlohmann-json3-dev libfmt-dev "$@"
-}
+build_packages=(g++ cmake ninja-build pkg-config libibverbs-dev librdmacm-dev ibverbs-providers liburing-dev libfabric-dev
+  libunwind-dev libdw-dev libcli11-dev nlohmann-json3-dev libfmt-dev)
+need_build_packages() { install_packages "${build_packages[@]}" "$@"; }
 
 need_test_packages() {
   need_build_packages libgtest-dev libgmock-dev librapidcheck-dev libbenchmark-dev libucx-dev \
@@ -48,6 +52,13 @@ need_test_packages() {
 build_with_tests() {
   cmake --preset "$1" -D PINWATCH_BUILD_TESTS=ON >/dev/null
   cmake --build --preset "$1"
+}
+
+# quiet_build CMAKE FOLDER [OPTION...]: it prints only the parts that are off, unless it fails.
+quiet_build() {
+  mkdir -p "$2"
+  { "$1" -S . -B "$2" "${@:3}" && "$1" --build "$2" -j "$(nproc)"; } >"$2/build.log" 2>&1 || { cat "$2/build.log" >&2; return 1; }
+  sed -n 's/^-- \(pinwatch: \)/\1/p' "$2/build.log" >&2
 }
 
 # Runs a command. The times of all phases are printed when the script ends, however it does.

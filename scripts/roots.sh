@@ -1,5 +1,5 @@
 # shellcheck shell=bash
-# Makes the root file systems of other platforms in build/roots, and runs commands in them. It is for
+# Makes conda environments and the root file systems of other platforms in build/roots, and runs commands in them. It is for
 # scripts that have sourced lib.sh. A root is made again when its list of packages has changed.
 
 roots=$PWD/build/roots
@@ -14,20 +14,41 @@ make_once() {
   echo "$*" >"$folder.made"
 }
 
+# A user's micromamba is often a shell function, which sets this variable.
+micromamba=${MAMBA_EXE:-micromamba}
+has_micromamba() { command -v "$micromamba" >/dev/null; }
+
 # conda_env NAME PACKAGE...
 conda_env() {
-  command -v micromamba >/dev/null || { echo "This needs micromamba, which is not installed" >&2; return 1; }
-  make_once "$roots/$1" micromamba create -y --override-channels -c conda-forge -p "$roots/$1" "${@:2}"
+  has_micromamba || { echo "This needs micromamba, which is not installed" >&2; return 1; }
+  make_once "$roots/$1" "$micromamba" create -y --override-channels -c conda-forge -p "$roots/$1" "${@:2}"
 }
 
 # conda_compilers NAME: sets `compilers` to the options with which CMake uses that environment. Its GCC
 # would put the environment first in the run path of everything that it links, so that is taken out.
 conda_compilers() {
-  local env=$roots/$1
+  local env=$roots/$1 tools
+  tools=$env/bin/$(uname -m)-conda-linux-gnu
   sed -i 's/%{!static:-rpath [^}]*}//' "$env"/lib/gcc/*/*/specs
   # shellcheck disable=SC2034
-  compilers=(-D CMAKE_C_COMPILER="$env/bin/x86_64-conda-linux-gnu-gcc" -D CMAKE_CXX_COMPILER="$env/bin/x86_64-conda-linux-gnu-g++"
+  compilers=(-D CMAKE_C_COMPILER="$tools-gcc" -D CMAKE_CXX_COMPILER="$tools-g++"
     -D CMAKE_PREFIX_PATH="$env" -DCMAKE_{EXE,SHARED}_LINKER_FLAGS="-Wl,-rpath-link,$env/lib")
+}
+
+# The environment "portable", which builds against glibc 2.28. Later builds of libfabric lack its headers.
+portable_tools() {
+  local platform=linux-64
+  [[ $(uname -m) == x86_64 ]] || platform=linux-$(uname -m)
+  conda_env portable "gxx_$platform=12" "sysroot_$platform=2.28" cmake ninja rdma-core liburing libfabric=1.22 libunwind elfutils \
+    cli11 fmt nlohmann_json
+}
+
+# portable_build FOLDER [CMAKE OPTION...]: what it installs does not depend on that environment.
+portable_build() {
+  local compilers
+  conda_compilers portable
+  quiet_build "$roots/portable/bin/cmake" "$1" -G Ninja -D CMAKE_MAKE_PROGRAM="$roots/portable/bin/ninja" "${compilers[@]}" \
+    -D CMAKE_BUILD_TYPE=Release -D CMAKE_CXX_FLAGS_RELEASE='-O2 -DNDEBUG' -D PINWATCH_PORTABLE=ON -D PINWATCH_REQUIRE_ALL=ON "${@:2}"
 }
 
 # debian_root NAME SUITE ARCHITECTURE PACKAGE...

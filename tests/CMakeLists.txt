@@ -164,6 +164,9 @@ target_link_libraries(without PRIVATE GTest::gtest)
 foreach(name run findings report live doctor)
   python_test(tool.${name} tool/test_${name}.py)
 endforeach()
+add_library(bare-user OBJECT EXCLUDE_FROM_ALL platforms/bare_user.c)  # for clang-tidy; platforms/bare builds it
+add_library(parts-that-are-off OBJECT EXCLUDE_FROM_ALL  # for clang-tidy
+  ../adapters/libfabric/without_libfabric.cpp ../cache/backends/without_verbs.cpp ../grants/without_verbs.cpp)
 add_library(fuzz-trace OBJECT EXCLUDE_FROM_ALL tool/fuzz_trace.cpp)  # for clang-tidy; scripts/fuzz builds it
 
 add_test(NAME examples.own_cache COMMAND own-cache)

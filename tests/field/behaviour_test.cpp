@@ -2,6 +2,7 @@
 #include <dlfcn.h>
 #include <malloc.h>
 
+#include "base/huge_pages.h"
 #include "tests/support/notifier.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
@@ -154,11 +155,11 @@ TEST_F(Behaviour, OfTwoBuffersInAPageOneMayBeFreed) {
 
 TEST_F(Behaviour, ASliceOfAHugetlbPageIsCached) {
   SKIP_WITHOUT(PINWATCH_HAS_KERNEL);
-  void* huge = mmap(nullptr, 2 * kMiB, kReadWrite, kAnonymous | MAP_HUGETLB, -1, 0);
+  void* huge = mmap(nullptr, 1, kReadWrite, kAnonymous | MAP_HUGETLB, -1, 0);
   if (huge == MAP_FAILED) GTEST_SKIP() << "no huge page is reserved; the guest has some";
   char* slice = static_cast<char*>(huge) + 3 * kPage;
   EXPECT_EQ(cache.key(slice), cache.key(slice));
-  raw_munmap(huge, 2 * kMiB);
+  raw_munmap(huge, default_huge_page_size());
   EXPECT_EQ(cache.stats().invalidations, 1U);
 }
 

@@ -62,7 +62,7 @@ TEST_F(Preload, AProgramThatRegistersForEachMessageReachesTheKernelOnce) {
   const Region target = reg(sink.at(), sink.bytes(), kRemote);
   const loopback::Link link(device->domain());
   const auto next_number = [&] { return reg(pages.at(), 1, kRemote)->lkey >> 8; };
-  for (size_t bytes = 4 * kKiB; bytes <= sink.bytes(); bytes *= 4) {
+  for (size_t bytes = kPage; bytes <= sink.bytes(); bytes *= 4) {
     const Pages message(bytes / kPage);
     const uint32_t before = next_number();
     for (int round = 1; round <= kMessages; ++round) {

@@ -200,7 +200,7 @@ class TheBreak : public testing::Test {
 TEST_F(TheBreak, AMappingWhereItHasBeenIsNoPartOfTheHeap) {
   in_child([] {
     FakeCache cache;
-    auto* const old_pages = pointer_to<char>(round_up(address_of(sbrk(kMiB)), kPage) + 64 * kPage);
+    auto* const old_pages = pointer_to<char>(round_up(address_of(sbrk(kMiB)), kPage) + kMiB / 4);
     cache.key(old_pages);
     sbrk(-static_cast<intptr_t>(kMiB));
     const uint32_t key = cache.key(map_again(old_pages, kPage));
@@ -219,7 +219,7 @@ TEST_F(TheBreak, MemoryThatTheProgramHasGivenBackBySbrkKeepsNothingCached) {
     char* block = allocate(4 * kMiB);
     std::free(room);
     EXPECT_TRUE(cache.delivers(block + 3 * kMiB, kPage));
-    EXPECT_TRUE(cache.delivers(static_cast<char*>(sbrk(kMiB)) + 64 * kPage, kPage));
+    EXPECT_TRUE(cache.delivers(static_cast<char*>(sbrk(kMiB)) + kMiB / 4, kPage));
     pinwatch_invalidate(cache, block + 4 * kMiB, 8 * kMiB);
     ASSERT_EQ(pinwatch_fence(cache), 0);
     sbrk(-static_cast<intptr_t>(kMiB));

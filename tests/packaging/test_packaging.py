@@ -11,7 +11,7 @@ TOP = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ["PINWATCH_BUILD"])
 
 CONSUMER = """
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.20)
 project(consumer LANGUAGES CXX)
 include(FetchContent)
 FetchContent_Declare(pinwatch GIT_REPOSITORY "{url}" GIT_TAG main)
@@ -47,7 +47,8 @@ class Installed(unittest.TestCase):
     def test_from_the_deb(self):
         output("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", self.scratch / "packed")
         (deb,) = (self.scratch / "packed").glob("pinwatch_*.deb")
-        self.assertRegex(output("dpkg-deb", "--field", deb, "Depends"), "libc6.*libdw1")
+        self.assertIn("libc6", output("dpkg-deb", "--field", deb, "Depends"))
+        self.assertIn("libdw1", output("dpkg-deb", "--field", deb, "Recommends"))
         version = output("dpkg-deb", "--field", deb, "Version")
         output("dpkg-deb", "--extract", deb, self.scratch / "root")
         shutil.rmtree(self.scratch / "packed")

@@ -30,7 +30,7 @@ bool is_expected_number_of_skips(size_t skips) {
 
 // The table of limits in docs/guarantees.md.
 bool is_a_listed_limit(const Cell& cell, int features) {
-  const bool hook_sees_it = !cell.raw && (features & PINWATCH_HAS_HOOKS) != 0;
+  const bool hook_sees_it = (!cell.raw || cell.maps_again) && (features & PINWATCH_HAS_HOOKS) != 0;
   if (!cell.loses_pages) return false;
   const bool kernel_sees_it = !cell.kernel_silent && (features & PINWATCH_HAS_KERNEL) != 0 &&
                               (!cell.has_file || kernel_watches_any_file());
@@ -107,6 +107,7 @@ Outcome play_in_child(const Cell& cell, const char* sources) {
       why += error.what();
     }
     if (testing::Test::HasFailure()) outcome = kWrong;
+    if (outcome == kUndetectable) std::printf("stale, as listed, %s\n", cell.name.c_str());
     if (outcome == kWrong || outcome == kNotPlayed) {
       std::printf("%s %s: %s\n", outcome == kWrong ? "FAILED" : "skipped", cell.name.c_str(),
                   why.c_str());

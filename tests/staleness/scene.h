@@ -25,6 +25,7 @@ struct Cell {
   bool kernel_silent = false;  // userfaultfd has no event for it
   bool has_file = false;
   bool loses_pages = true;              // else it is here to show that it does no harm
+  bool maps_again = false;              // the address comes back through libc's mmap
   bool needs_the_kernel_source = true;  // or it is not cached
 };
 

@@ -301,6 +301,8 @@ void add_system_call_cells(std::vector<Cell>& cells) {
                          .kernel_silent = loss.kernel_silent,
                          .has_file = (kind.traits & (kFile | kSegment)) != 0,
                          .loses_pages = (kind.traits & loss.keeps_pages_of) == 0,
+                         .maps_again = name.starts_with("munmap") || name == "mremap_away" ||
+                                       name == "mremap_shrink",
                          .needs_the_kernel_source = std::string_view(kind.name) == "stack"});
       }
     }

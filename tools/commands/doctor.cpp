@@ -87,7 +87,7 @@ Check check_kernel(int features, const Settings& settings) {
   switch (userfaultfd::first_failed_trial(opened)) {
     case Trial::kOpen:
       return failed("refused",
-                    "Allow the userfaultfd system call in the container's seccomp profile, or give "
+                    "Allow userfaultfd and close_range in the container's seccomp profile, or give "
                     "access to /dev/userfaultfd. Before Linux 5.11, also set "
                     "vm.unprivileged_userfaultfd to 1.");
     case Trial::kWriteProtection:

@@ -1,0 +1,3 @@
+repo:
+  namespace: pinwatch
+  api: v2.0
