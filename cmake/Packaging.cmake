@@ -50,7 +50,7 @@ if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_RPM_POST_INSTALL_SCRIPT_FILE ${PROJECT_BINARY_DIR}/ldconfig.sh)
   set(CPACK_RPM_POST_UNINSTALL_SCRIPT_FILE ${PROJECT_BINARY_DIR}/ldconfig.sh)
   # The demo's workload runs without libibverbs, and its liburing is no other package's business.
-  set(CPACK_RPM_SPEC_MORE_DEFINE "%define __requires_exclude_from /(libexec|doc)/\n%define __provides_exclude_from /libexec/\n%define _build_id_links none")
+  set(CPACK_RPM_SPEC_MORE_DEFINE "%define __requires_exclude_from /(libexec|doc|pkgconfig)/\n%define __provides_exclude_from /libexec/\n%define _build_id_links none")
   set(CPACK_RPM_EXCLUDE_FROM_AUTO_FILELIST_ADDITION
       lib64/cmake lib64/pkgconfig libexec share/man share/man/man1 share/man/man3 share/man/man7
       share/bash-completion share/bash-completion/completions)

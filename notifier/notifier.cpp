@@ -40,16 +40,18 @@ MappingInfo look_at(Range pages, Range pinned) {
                         : MappingInfo::of_pinned(pages, pinned);
 }
 
-bool add_to(Source& source, Watch& watch, const MappingInfo& memory, uint64_t version,
-            Range pinned) {
+// -EOPNOTSUPP: the source cannot watch the memory. -EAGAIN: it is better not cached for now.
+int add_to(Source& source, Watch& watch, const MappingInfo& memory, uint64_t version, Range pinned,
+           Purpose purpose) {
   if (source.traits.splits_mappings) {
-    if (whole_mappings::add(watch, source, memory, version, pinned)) return true;
-    sources::probe(source);  // which notices if the source is lost
-    return false;
+    const int error =
+        whole_mappings::add(watch, source, memory, version, pinned, purpose == Purpose::kCache);
+    if (error == -EOPNOTSUPP) sources::probe(source);  // which notices if the source is lost
+    return error;
   }
-  if (source.add(watch.range().pages()) != 0) return false;
+  if (source.add(watch.range().pages()) != 0) return -EOPNOTSUPP;
   process.registry.note_source(watch, source, {}, false);
-  return true;
+  return 0;
 }
 
 int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory, uint64_t version,
@@ -67,9 +69,11 @@ int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory
   if (memory.file_backed && !mode().watches_files) return -EOPNOTSUPP;
   if (memory.has_inode && !wait_for_in_flight_unmaps(InFlightUnmaps::kFiles)) return -EAGAIN;
   const bool always_revalidate = memory.loaded_image || overlaps_thread_stack(pages);
-  if ((source == nullptr || !add_to(*source, watch, memory, version, pinned)) &&
-      (always_revalidate || memory.device_memory || !mode().hooks_suffice)) {
-    return -EOPNOTSUPP;
+  const int error =
+      source != nullptr ? add_to(*source, watch, memory, version, pinned, purpose) : -EOPNOTSUPP;
+  if (error == -EAGAIN ||
+      (error != 0 && (always_revalidate || memory.device_memory || !mode().hooks_suffice))) {
+    return error;
   }
   const Registry::Extra extra = process.registry.check_extra_pages(
       watch, callers_range, always_revalidate, purpose == Purpose::kCache);

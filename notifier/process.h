@@ -34,6 +34,7 @@ struct Process {
 
   alignas(64) std::atomic<uint64_t> ended_calls{0};  // ~HookedCall() pairs with version()
   std::atomic<size_t> heap_pieces{0};                // publishes nothing
+  std::atomic<size_t> pieces_for_last_pages{0};      // publishes nothing
 
   PerThread<Range> innermost_call;  // the scope of the thread's innermost HookedCall
   PerThread<bool> hook_trials;      // whether the call under trial has reached a hook

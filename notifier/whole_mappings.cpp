@@ -14,6 +14,7 @@ namespace {
 constexpr size_t kLargestUnregistered = size_t{32} << 20;
 
 constexpr size_t kToleratedHeapPieces = 16;
+constexpr size_t kMostPiecesForLastPages = 256;
 
 Source* source() {
   Source* const host = sources::running(Source::kHost);
@@ -78,8 +79,10 @@ bool look_alike(const MappingInfo& one, const MappingInfo& other) {
 
 // glibc grows a heap by calls that reach no hook. If the heap's end is registered, each step
 // becomes a mapping of its own for good, and a large heap would reach vm.max_map_count. So once
-// that has happened often, the last page is left out, and the next step merges with that.
-Range without_growing_end(const MappingInfo& memory, Range pages) {
+// that has happened often, the last page is left out, and the next step merges with that. A
+// buffer on that very page, which is common with 64 KiB pages, costs a further mapping. When those
+// are many too, this gives an empty range if the buffer need not be cached.
+Range without_growing_end(const MappingInfo& memory, Range pages, bool is_optional) {
   const Range all = memory.mappings;
   const Range shorter{all.start, all.end - page_size()};
   Range below;
@@ -92,7 +95,9 @@ Range without_growing_end(const MappingInfo& memory, Range pages) {
                         MappingInfo::of(Range::clamped(all.end, page_size())).device_memory;
   const auto end_of_break = round_up(static_cast<uintptr_t>(sys::call(SYS_brk, 0)), page_size());
   if (!in_arena && all.end != end_of_break) return all;
-  return ++process.heap_pieces > kToleratedHeapPieces && shorter.contains(pages) ? shorter : all;
+  if (++process.heap_pieces <= kToleratedHeapPieces) return all;
+  if (shorter.contains(pages)) return shorter;
+  return ++process.pieces_for_last_pages > kMostPiecesForLastPages && is_optional ? Range{} : all;
 }
 
 // A raw mremap may have grown a mapping between our look at it and its unregistration. The new part
@@ -164,13 +169,14 @@ std::optional<MappingInfo> recall(Range pages) {
   return memory;
 }
 
-bool add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_of_info,
-         Range pinned) {
+int add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_of_info,
+        Range pinned, bool is_optional) {
   const Range pages = watch.range().pages();
-  if (memory.remembered) return process.registry.note_source(watch, own, {}, false), true;
-  const Range mappings = without_growing_end(memory, pages);
+  if (memory.remembered) return process.registry.note_source(watch, own, {}, false), 0;
+  const Range mappings = without_growing_end(memory, pages, is_optional);
+  if (mappings.empty()) return -EAGAIN;
   upkeep::forget_suspension(mappings);
-  if (add_to_source(mappings) != 0) return false;
+  if (add_to_source(mappings) != 0) return -EOPNOTSUPP;
   const bool had_them = process.registry.note_source(watch, own, mappings, memory.is_anonymous());
   // Another thread may have put a new mapping across an end of these since we looked.
   if (mappings == memory.mappings && mappings != pages && memory.is_anonymous() &&
@@ -182,7 +188,7 @@ bool add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_
   if (had_them && !pinned.empty() && memory.first_mapping.range.contains(pages)) {
     remember_mapping(pages, pinned);
   }
-  return true;
+  return 0;
 }
 
 void remove_unwatched(Range pages) {

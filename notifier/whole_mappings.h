@@ -29,10 +29,12 @@ bool has_none_of(Range pages);
 // source's events must have been applied.
 std::optional<MappingInfo> recall(Range pages);
 
-// Registers the mappings of an inserted watch. False if the kernel refuses. `pinned` is the part
+// Registers the mappings of an inserted watch. `pinned` is the part
 // that its owner pins, if it does.
-bool add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_of_info,
-         Range pinned);
+// Returns 0, -EOPNOTSUPP if the source refuses them, or -EAGAIN if the watch is optional and would
+// cost the program one mapping too many.
+int add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_of_info,
+        Range pinned, bool is_optional);
 
 // Unregisters the mappings at and beside these pages that no watch needs any more.
 void remove_unwatched(Range pages);

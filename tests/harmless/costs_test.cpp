@@ -109,7 +109,7 @@ TEST(PinBudget, IsSharedByTheCachesThatHaveNoLimitOfTheirOwn) {
     ASSERT_TRUE(set_memlock(64 * kPage));
     const Pages pages(48);
     std::array<FakeCache, 3> caches;
-    FakeCache apart(with_limit(kMiB));
+    FakeCache apart(with_limit(256 * kPage));
     apart.key(pages.at(), pages.bytes());
     const auto pinned = [&] { return caches[0].live() + caches[1].live() + caches[2].live(); };
     const auto has_its_share = [](FakeCache& cache) {

@@ -196,7 +196,7 @@ TEST_F(WholeMappings, TheMainStackKeepsItsSize) {
   };
   const size_t before = stack_size();
   std::array<char, 32 * kKiB> local{};
-  cache.key(local.data(), kPage);
+  cache.key(local.data(), 1);
   EXPECT_EQ(stack_size(), before);
 }
 
@@ -222,10 +222,22 @@ TEST_F(WholeMappings, AHeapThatGrowsUnderCachedBuffersStaysAFewMappings) {
       blocks.emplace_back(std::memset(std::malloc(100 * kKiB), 1, 100 * kKiB), std::free);
       cache.key(blocks.back().get(), 64 * kKiB);
     }
-    EXPECT_LT(count_mappings(), before + 40);
+    EXPECT_LT(count_mappings(), before + (kPage < 64 * kKiB ? 40 : 300));
   };
   grow();
   std::jthread(grow).join();
+}
+
+TEST_F(WholeMappings, AHeapWhoseLastPageAlwaysHasABufferStaysAFewHundredMappings) {
+  in_child([] {
+    mallopt(M_TOP_PAD, 0);
+    FakeCache own;
+    const size_t before = count_mappings();
+    for (int count = 0; count < 1000; ++count) {
+      own.key(std::memset(std::malloc(100 * kKiB), 1, 100 * kKiB), 100 * kKiB);
+    }
+    EXPECT_LT(count_mappings(), before + 300);
+  });
 }
 
 TEST_F(WholeMappings, TheProgramsOwnUserfaultfdGetsWatchedMemory) {

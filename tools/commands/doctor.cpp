@@ -72,8 +72,22 @@ Check check_hooks(int features, const Settings& settings) {
           "LD_PRELOAD."};
 }
 
+// As it does from Linux 5.19. Otherwise only the hooks watch that.
+bool watches_shared_memory() {
+  void* const page =
+      mmap(nullptr, page_size(), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+  const bool can = userfaultfd::add(userfaultfd::open().get(),
+                                    Range::clamped(address_of(page), page_size())) == 0;
+  munmap(page, page_size());
+  return can;
+}
+
 Check check_kernel(int features, const Settings& settings) {
-  if ((features & PINWATCH_HAS_KERNEL) != 0) return {"userfaultfd", true, "reports unmaps", ""};
+  if ((features & PINWATCH_HAS_KERNEL) != 0) {
+    return {"userfaultfd", true,
+            watches_shared_memory() ? "reports unmaps" : "reports unmaps, but not of shared memory",
+            ""};
+  }
   if (!settings.kernel) return {"userfaultfd", false, "turned off", "Unset PINWATCH_SOURCES."};
   if (settings.kernel_by_default && gpu_shares_page_tables()) {
     return {"userfaultfd", false, "left off beside NVIDIA's HMM",
