@@ -1,7 +1,7 @@
 #include <CLI/CLI.hpp>
-#include <climits>
 #include <algorithm>
 #include <charconv>
+#include <climits>
 #include <string_view>
 
 #include "runtime/settings.h"
