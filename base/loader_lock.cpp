@@ -2,45 +2,88 @@
 
 #include "base/loader.h"
 #include "base/lock.h"
-#include "base/threads.h"
 
 namespace pinwatch {
 namespace {
 
+constexpr sys::Nanos kLongestWait = 10 * sys::kMillisecond;
+
 constinit ForkDelay visits;
-constinit std::atomic<int> lock_works_in{0};  // a process id; publishes nothing
+// load() sets these two.
+constinit pthread_mutex_t* list_lock = nullptr;
+constinit int loaded_in = 0;
+
+int owner_of(const pthread_mutex_t& lock) {
+  return __atomic_load_n(&lock.__data.__owner, __ATOMIC_RELAXED);
+}
+
+// dl_iterate_phdr waits for the lock without a timeout, and glibc has no other way to take it. So
+// it is looked for among the loader's variables: it is the recursive mutex that this thread holds
+// inside that function, and holds once more inside a nested call.
+pthread_mutex_t* find_list_lock() {
+  auto* const variables = static_cast<char*>(dlsym(RTLD_DEFAULT, "_rtld_global"));
+  Dl_info unused;
+  void* symbol = nullptr;
+  if (variables == nullptr || dladdr1(variables, &unused, &symbol, RTLD_DL_SYMENT) == 0 ||
+      symbol == nullptr) {
+    return dlerror(), nullptr;
+  }
+  const size_t bytes = static_cast<const Elf64_Sym*>(symbol)->st_size;
+  const int thread = sys::thread_id();
+  pthread_mutex_t* found = nullptr;
+  while_objects([&](const dl_phdr_info&) {
+    for (size_t offset = 0; offset + sizeof(*found) <= bytes; offset += alignof(pthread_mutex_t)) {
+      auto* const lock = reinterpret_cast<pthread_mutex_t*>(variables + offset);
+      if (owner_of(*lock) != thread || lock->__data.__kind != PTHREAD_MUTEX_RECURSIVE) continue;
+      const unsigned outer = lock->__data.__count;
+      while_objects([&](const dl_phdr_info&) {
+        if (lock->__data.__count == outer + 1) found = lock;
+        return false;
+      });
+    }
+    return false;
+  });
+  return found;
+}
 
 [[gnu::constructor(101)]] void load() {
-  lock_works_in.store(sys::process_id());
+  const SavedErrno saved;
+  loaded_in = sys::process_id();
+  list_lock = find_list_lock();
   pthread_atfork([] { visits.before_fork(sys::kSecond); }, [] { visits.after_fork_in_parent(); },
                  [] { visits.after_fork_in_child(); });
 }
 
-void try_the_lock() {
-  while_objects([](const dl_phdr_info&) { return false; });
-  lock_works_in.store(sys::process_id());
+// If the lock was not found, visits wait for it, and only a child is known to be at risk.
+bool lock_the_list() {
+  if (list_lock == nullptr) return loader_list_can_be_locked();
+  bool locked = false;
+  sys::poll_until(kLongestWait, [&] {
+    return (locked = pthread_mutex_trylock(list_lock) == 0) || !loader_list_can_be_locked();
+  });
+  return locked;
 }
 
 }  // namespace
 
-bool prepare_loader_visits() {
-  if (sys::process_id() == lock_works_in.load()) return true;
-  return start_background_thread("pinwatch-trial", try_the_lock) &&
-         sys::poll_until(sys::kSecond, [] { return sys::process_id() == lock_works_in.load(); });
+bool loader_list_can_be_locked() {
+  if (list_lock == nullptr) return sys::process_id() == loaded_in;
+  const int owner = owner_of(*list_lock);
+  return owner == 0 || sys::call(SYS_tgkill, sys::process_id(), owner, 0) != -ESRCH ||
+         owner_of(*list_lock) != owner;
 }
 
-LoaderVisit::LoaderVisit() : allowed_(visits.enter()) {}
+LoaderVisit::LoaderVisit() : allowed_(visits.enter() && lock_the_list()) {}
 
-LoaderVisit::~LoaderVisit() { visits.leave(); }
+LoaderVisit::~LoaderVisit() {
+  if (allowed_ && list_lock != nullptr) pthread_mutex_unlock(list_lock);
+  visits.leave();
+}
 
 ObjectLookups::ObjectLookups() {
   if (!object_lookups_take_a_lock()) return;
   no_signals_.emplace();
-  allowed_ = visit_.emplace().allowed() && sys::process_id() == lock_works_in.load();
-}
-
-void ObjectLookups::prepare() {
-  if (object_lookups_take_a_lock()) prepare_loader_visits();
+  allowed_ = visit_.emplace().allowed();
 }
 
 }  // namespace pinwatch

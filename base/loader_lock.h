@@ -19,17 +19,17 @@ void while_objects(Visit visit) {
                   &visit);
 }
 
-// Before the first LoaderVisit of each process. False if the list cannot be looked at. In a child
-// it starts a thread, so no hook may call it.
-bool prepare_loader_visits();
+// False in a child that has inherited the lock held, where no LoaderVisit will ever be allowed.
+bool loader_list_can_be_locked();
 
-// Keeps fork waiting while the list is looked at.
+// Holds the lock, and keeps fork waiting, while the list is looked at. It waits only briefly,
+// because the holder may be a callback of dl_iterate_phdr that wants a lock of our caller's.
 class LoaderVisit : Immovable {
  public:
   LoaderVisit();
   ~LoaderVisit();
 
-  // False while another thread forks.
+  // False while another thread forks, or keeps the lock.
   [[nodiscard]] bool allowed() const { return allowed_; }
 
  private:
@@ -42,10 +42,7 @@ class ObjectLookups : Immovable {
  public:
   ObjectLookups();
 
-  // False while another thread forks, and in a child until prepare() has succeeded there.
   [[nodiscard]] bool allowed() const { return allowed_; }
-
-  static void prepare();
 
  private:
   std::optional<NoSignals> no_signals_;  // a handler's hook must not meet the lock half taken

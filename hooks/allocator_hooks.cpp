@@ -30,11 +30,22 @@ void give_to_heap(Chunk chunk, Call call) {
   notifier::note_unhooked_unmap({end_of_break_heap(), before});
 }
 
-// Before glibc 2.34, a library can put another allocator behind glibc's functions at any time, with
-// __malloc_hook. Its unmaps reach no hook, and its blocks are not what they seem.
+void distrust_the_hooks() {
+  if (notifier::hooks_wanted()) notifier::note_bypass();
+}
+
+// Another allocator's blocks may have nothing in front of them, and its unmaps reach no hook.
+bool is_glibcs(Symbol symbol, const void* block) {
+  if (block == nullptr || !next_is_glibc(symbol)) return false;
+  if (!glibc_is_overridden()) return true;
+  distrust_the_hooks();
+  return false;
+}
+
+// The trial at start-up sees no such block if glibc makes none at that time.
 Range mapping_of(Chunk chunk) {
   const Range pages = chunk.mapping();
-  if (pages.empty() && notifier::hooks_wanted()) notifier::note_bypass();
+  if (pages.empty()) distrust_the_hooks();
   return pages;
 }
 
@@ -70,7 +81,7 @@ void* remap_block(Realloc* next_realloc, void* block, size_t size, Range pages) 
 
 [[gnu::noinline]] void free_with_care(Symbol symbol, void* block) noexcept {
   auto* next_free = next<Free>(symbol);
-  if (block == nullptr || !next_is_glibc(symbol)) return next_free(block);
+  if (!is_glibcs(symbol, block)) return next_free(block);
   const Chunk chunk(block);
   if (chunk.has_own_mapping()) return free_mapping(next_free, block, mapping_of(chunk));
   give_to_heap(chunk, [&] { next_free(block); });
@@ -84,8 +95,8 @@ void* remap_block(Realloc* next_realloc, void* block, size_t size, Range pages) 
     return chunk.has_own_mapping() || !notifier::followed_pages.surely_lacks(chunk.bytes()) ||
            trace::wants_all_changes();
   };
-  if (next_free == nullptr || (block != nullptr && next_is_glibc(symbol) && matters(Chunk(block))))
-      [[unlikely]] {
+  if (next_free == nullptr || (block != nullptr && next_is_glibc(symbol) &&
+                               (glibc_is_overridden() || matters(Chunk(block))))) [[unlikely]] {
     return free_with_care(symbol, block);
   }
   next_free(block);
@@ -93,7 +104,7 @@ void* remap_block(Realloc* next_realloc, void* block, size_t size, Range pages) 
 
 void* resize_block(Symbol symbol, void* block, size_t size) {
   auto* next_realloc = next<Realloc>(symbol);
-  if (block == nullptr || !next_is_glibc(symbol)) return next_realloc(block, size);
+  if (!is_glibcs(symbol, block)) return next_realloc(block, size);
   const Chunk chunk(block);
   if (chunk.has_own_mapping()) return resize_mapping(next_realloc, block, size, mapping_of(chunk));
   void* result = nullptr;

@@ -197,6 +197,10 @@ bool finds_interposer(void* handle, const char* name, const void* address) {
   for (const char* prefix : kAdaptedPrefixes) is_adapted |= after_prefix(name, prefix) != nullptr;
   if (!is_adapted) return false;
   const link_map* caller = object_of(address);
+  if (handle == RTLD_NEXT && caller != nullptr) {
+    return own_hook(name) != nullptr &&
+           search_order::definition_after(*caller, name) == own_hook(name);
+  }
   const bool is_global = handle == &search_order::program() ||
                          (handle == RTLD_DEFAULT && caller != nullptr &&
                           search_order::precedes(*caller, search_order::glibc()));
@@ -211,8 +215,9 @@ void* look_behind_interposer(void* /*handle*/, const char* name) noexcept {
 [[gnu::noinline]] Lookup* choose(void* handle, const char* name, const void* caller) {
   if (finds_interposer(handle, name, caller)) return look_behind_interposer;
   const bool searches = handle == RTLD_NEXT || handle == RTLD_DEFAULT;
-  if (searches && !find_name(kPatched, name).empty() && is_patcher(object_of(caller)))
+  if (searches && !find_name(kPatched, name).empty() && is_patcher(object_of(caller))) {
     return look_in_glibc;
+  }
   const Answer answer = answer_to(handle, name, caller, false);
   if (answer == Answer::kLoaders) return next_dlsym();
   return answer == Answer::kHook ? look_for_hook : look_for_stand_in;

@@ -170,7 +170,7 @@ bool rebind_all(Objects which) {
 }  // namespace
 
 bool start_rebinding(bool with_allocator) {
-  if (!prepare_loader_visits()) return false;
+  if (!loader_list_can_be_locked()) return false;
   bool late = false;
   const bool visited = sys::poll_until(sys::kSecond, [&] {
     const LoaderVisit visit;
@@ -196,7 +196,7 @@ bool rebind_new_objects() {
 }
 
 notifier::Rebound rebind_deep_objects() {
-  if (!prepare_loader_visits()) return notifier::Rebound::kNotAll;
+  if (!loader_list_can_be_locked()) return notifier::Rebound::kNotAll;
   const LoaderVisit visit;
   if (!visit.allowed()) return notifier::Rebound::kTryLater;
   while_objects([](const dl_phdr_info& info) {

@@ -83,7 +83,7 @@ bool knows_its_chunks() {
   own("malloc", glibc.allocate);
   own("realloc", glibc.resize);
   own("free", glibc.give_back);
-  return has_glibc_chunks(glibc);
+  return !glibc_is_overridden() && has_glibc_chunks(glibc);
 }
 
 bool hooks_glibc_allocator() {

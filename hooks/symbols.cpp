@@ -2,6 +2,7 @@
 
 #include <gnu/libc-version.h>
 
+#include "hooks/loaded_object.h"
 #include "hooks/search_order.h"
 
 namespace pinwatch::hooks {
@@ -14,6 +15,7 @@ namespace {
 }  // namespace
 
 constinit std::array<Successor, kSymbols.size()> successors;
+constinit std::atomic<void**> free_hook{nullptr};  // set_successor() pairs with next()
 
 const void* in_glibc_for_certain() { return gnu_get_libc_version(); }
 
@@ -35,6 +37,12 @@ void* resolve(size_t index) {
 }
 
 void set_successor(size_t index, void* function) {
+  // The release that made the variable inert also moved dlsym into libc.
+  if (is_allocator_symbol(kSymbols[index]) &&
+      LoadedObject(search_order::glibc()).definition("dlsym") == nullptr) {
+    free_hook.store(static_cast<void**>(search_order::first_definition("__free_hook")),
+                    std::memory_order_relaxed);
+  }
   const bool is_glibc = function != nullptr && function == search_order::in_glibc(kSymbols[index]);
   successors[index].is_glibc.store(is_glibc, std::memory_order_relaxed);
   successors[index].function.store(function, std::memory_order_release);

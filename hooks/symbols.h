@@ -84,6 +84,15 @@ inline bool next_is_glibc(Symbol symbol) {
   return successors[symbol.index()].is_glibc.load(std::memory_order_relaxed);
 }
 
+// Before glibc 2.34, a library can put another allocator behind glibc's functions at any time, by
+// setting __free_hook and its kin. That variable is known once next_is_glibc() is true.
+[[gnu::visibility("hidden")]] extern std::atomic<void**>
+    free_hook;  // set_successor() pairs with next()
+inline bool glibc_is_overridden() {
+  void** const variable = free_hook.load(std::memory_order_relaxed);
+  return variable != nullptr && __atomic_load_n(variable, __ATOMIC_RELAXED) != nullptr;
+}
+
 void set_successor(size_t index, void* function);
 
 // Data of glibc's. The address of one of its functions can be a stub in the program.

@@ -8,7 +8,6 @@
 #include <mutex>
 
 #include "base/kernel_trials.h"
-#include "base/loader_lock.h"
 #include "base/mapping_probes.h"
 #include "base/scoped.h"
 #include "notifier/hook_status.h"
@@ -109,7 +108,6 @@ int start() {
   }
   // A child would go on with its parent's watches, and so with stale registrations.
   if (!wiped_by_fork || !kernel_trials::heeds_wipe_on_fork()) return -ENOSYS;
-  ObjectLookups::prepare();
   hooks_turned_off.store(!settings.hooks, std::memory_order_relaxed);
   // The test comes before our lock, since it takes the loader's, which another caller may hold.
   const HookEffect hooks = settings.hooks && hook_test != nullptr ? hook_test() : HookEffect{};

@@ -122,7 +122,9 @@ bool add(Task& task) {
     // There is a timeout, because the allocator may want a lock that our caller holds, such as the
     // loader's.
     sys::poll_until(sys::kSecond, [] { return state.has_heap.load(); });
-    std::atexit(stop);
+    // A child inherits the handler, and may inherit the lock of glibc's list of those held.
+    static constinit bool stops_at_exit = false;
+    if (!std::exchange(stops_at_exit, true)) std::atexit(stop);
     if (trace::own_status() != nullptr) {
       start_background_thread("pinwatch-status", answer_tools, wake_answerer);
     }

@@ -99,7 +99,7 @@ register_tests(grants-test TEST_FILTER -SoftRoce*)
 
 test_program(hardship-test
   SOURCES faults/faults_test.cpp races/interruptions_test.cpp
-  LIBRARIES pinwatch pinwatch_base loopback)
+  LIBRARIES pinwatch loopback)
 register_tests(hardship-test)
 
 add_executable(soak races/soak.cpp)

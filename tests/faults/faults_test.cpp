@@ -6,7 +6,6 @@
 #include <sys/resource.h>
 
 #include "base/descriptor.h"
-#include "base/loader.h"
 #include "tests/support/notifier.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
@@ -127,8 +126,6 @@ TEST_F(Faults, WithoutIoUringOpeningSaysSo) {
 
 TEST_F(Faults, WithoutThreadsANotifierHasHooksAndACacheSaysSo) {
   in_child([] {
-    if (object_lookups_take_a_lock())
-      GTEST_SKIP() << "a child needs a thread to try the loader's lock";
     refuse(SYS_clone3, EAGAIN);
     refuse(SYS_clone, EAGAIN);
     EXPECT_EQ(sources(), PINWATCH_HAS_HOOKS);

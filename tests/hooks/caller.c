@@ -1,5 +1,5 @@
 /* A library that knows nothing of pinwatch. */
-#define _GNU_SOURCE
+#define _GNU_SOURCE  // NOLINT(bugprone-reserved-identifier)
 #include <dlfcn.h>
 #include <stdlib.h>
 #include <sys/mman.h>

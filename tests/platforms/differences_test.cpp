@@ -1,4 +1,5 @@
 // What differs between releases of glibc, and between processors.
+#include <cxxabi.h>
 #include <dlfcn.h>
 #include <gnu/libc-version.h>
 #include <link.h>
@@ -27,7 +28,7 @@ class MallocHooks : public testing::Test {
     return *static_cast<Function**>(dlsym(RTLD_DEFAULT, name));
   }
 
-  // Blocks of this size come from another allocator, whose flags are those of dlmalloc.
+  // Blocks of this size come from another allocator, and have no readable byte in front of them.
   static constexpr size_t kBytes = 12345;
   static inline char* own_block = nullptr;
 
@@ -35,13 +36,12 @@ class MallocHooks : public testing::Test {
     if (bytes != kBytes) return call_glibc("__malloc_hook", [&] { return std::malloc(bytes); });
     own_block = pointer_to<char>(static_cast<uintptr_t>(
         sys::call(SYS_mmap, own_block, kMiB, kReadWrite, kAnonymous, -1, 0)));
-    const size_t head = round_up(kBytes + 8, 16) | 3;
-    std::memcpy(own_block + 8, &head, sizeof(head));
-    return own_block + 16;
+    sys::call(SYS_mprotect, own_block, kPage, PROT_NONE);
+    return own_block + kPage;
   }
 
   static void give_back(void* block, const void* /*caller*/) {
-    if (block == own_block + 16) return raw_munmap(own_block, kMiB);
+    if (block == own_block + kPage) return raw_munmap(own_block, kMiB);
     call_glibc("__free_hook", [&] { return std::free(block), nullptr; });
   }
 
@@ -69,8 +69,8 @@ TEST_F(MallocHooks, AnAllocatorThatComesLaterEndsTheTrustInOurs) {
     void* block = std::malloc(kBytes);
     const uint32_t key = cache.key(block);
     std::free(block);
-    ASSERT_EQ(std::malloc(kBytes), own_block + 16);
-    EXPECT_NE(cache.key(own_block + 16), key);
+    ASSERT_EQ(std::malloc(kBytes), own_block + kPage);
+    EXPECT_NE(cache.key(own_block + kPage), key);
     EXPECT_EQ(pinwatch_features() & PINWATCH_HAS_HOOKS, 0);
   });
 }
@@ -87,32 +87,79 @@ TEST(LinkOrder, TheHooksCountOnlyIfThoseOfTheLoaderAndOfThreadsAreInEffectToo) {
   in_child([&] { EXPECT_EQ((pinwatch_features() & PINWATCH_HAS_HOOKS) != 0, hooked); });
 }
 
-// Before glibc 2.35 a miss takes the lock of the loader's list, which a child may find held for
-// good.
-TEST(Loader, AChildThatFindsItsListLockedStillRegisters) {
-  if (kSanitized) GTEST_SKIP() << "a sanitizer needs that lock";
-  struct Signals {
-    std::promise<void> inside, go_on;
-  } signals;
-  std::thread holder([&] {
-    dl_iterate_phdr(
-        [](dl_phdr_info*, size_t, void* given) {
-          static_cast<Signals*>(given)->inside.set_value();
-          static_cast<Signals*>(given)->go_on.get_future().wait();
-          return 1;
-        },
-        &signals);
-  });
-  signals.inside.get_future().wait();
-  in_child([] {
+// Before glibc 2.35 a miss wants the lock of the loader's list. Another thread holds it in these
+// tests.
+class LoadersLock : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (kSanitized) GTEST_SKIP() << "a sanitizer needs that lock";
+    holder = std::thread([this] {
+      dl_iterate_phdr(
+          [](dl_phdr_info*, size_t, void* given) {
+            static_cast<LoadersLock*>(given)->inside.set_value();
+            static_cast<LoadersLock*>(given)->go_on.get_future().wait();
+            return 1;
+          },
+          this);
+    });
+    inside.get_future().wait();
+  }
+
+  void TearDown() override {
+    go_on.set_value();
+    if (holder.joinable()) holder.join();
+  }
+
+  static void register_twice() {
     const Pages pages(1);
     FakeCache cache;
     const uint32_t key = cache.key(pages.at());
     map(pages.at(), kPage, kAnonymous | MAP_FIXED);
     EXPECT_NE(cache.key(pages.at()), key);
+  }
+
+  std::promise<void> inside, go_on;
+  std::thread holder;
+};
+
+TEST_F(LoadersLock, AChildThatFindsItHeldStillRegistersAndHasNoThreadWaitingForIt) {
+  in_child([] {
+    register_twice();
+    EXPECT_LE(count_entries("/proc/self/task"), 4U)
+        << "itself, the reader, the worker and the status";
   });
-  signals.go_on.set_value();
-  holder.join();
+}
+
+TEST(LoadersLockInOneProcess, AMissDoesNotWaitForACallbackThatWaitsForIt) {
+  if (kSanitized) GTEST_SKIP() << "a sanitizer needs that lock";
+  in_child([] {
+    FakeCache cache;
+    const Pages pages(1);
+    std::function<void()> miss = [&] { std::thread([&] { cache.key(pages.at()); }).join(); };
+    dl_iterate_phdr([](dl_phdr_info*, size_t,
+                       void* given) { return (*static_cast<decltype(miss)*>(given))(), 1; },
+                    &miss);
+    EXPECT_EQ(cache.device.registrations.load(), 1U);
+  });
+}
+
+// glibc does not reset the lock of its exit handlers in a child.
+TEST(ExitHandlers, AChildRegistersNone) {
+  if (kSanitized) GTEST_SKIP() << "a child inherits the locks of a sanitizer's allocator";
+  in_child([] {
+    FakeCache cache;
+    const Pages pages(1);
+    static int handle = 0;
+    const std::jthread busy([](const std::stop_token& stop) {
+      while (!stop.stop_requested()) {
+        __cxxabiv1::__cxa_atexit([](void*) {}, nullptr, &handle);
+        __cxxabiv1::__cxa_finalize(&handle);
+      }
+    });
+    for (int round = 0; round < 30 && !testing::Test::HasFailure(); ++round) {
+      in_child([&] { alarm(20), cache.key(pages.at()); });
+    }
+  });
 }
 
 // On AArch64 the thread-local variables of libraries lie at the top of it.

@@ -11,6 +11,7 @@
 #include "tests/staleness/scene.h"
 
 // The library has it, and so has glibc from 2.36.
+// NOLINTNEXTLINE(readability-redundant-declaration)
 extern "C" ssize_t process_madvise(int, const iovec*, size_t, int, unsigned) noexcept;
 
 namespace pinwatch::test {
@@ -175,8 +176,9 @@ const std::vector<Loss> kLosses{
      }},
     {"mremap_dontunmap", kPrivate, 0, false,
      [](Route route, Memory memory) {
-       if (memory.file >= 0 && !sys::kernel_is_at_least(5, 13))
+       if (memory.file >= 0 && !sys::kernel_is_at_least(5, 13)) {
          throw CannotPlay{"needs Linux 5.13"};
+       }
        call(route, mremap, SYS_mremap, memory.buffer, kBufferBytes, kBufferBytes,
             MREMAP_MAYMOVE | MREMAP_DONTUNMAP, nullptr);
      }},
