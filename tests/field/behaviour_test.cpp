@@ -38,7 +38,8 @@ TEST_F(Behaviour, FailedCallsGiveTheKernelsErrors) {
   EXPECT_EQ(error_of(madvise(pages.at(), kPage, -1)), EINVAL);
   EXPECT_EQ(error_of(ftruncate(-1, 0)), EBADF);
   EXPECT_EQ(error_of(syscall(SYS_truncate, 1, 0)), EFAULT);
-  EXPECT_EQ(error_of(syscall(SYS_process_madvise, -1, 1, 1, MADV_DONTNEED, 0)), EFAULT);
+  EXPECT_EQ(error_of(syscall(SYS_process_madvise, -1, 1, 1, MADV_DONTNEED, 0)),
+            -sys::call(SYS_process_madvise, -1, 1, 1, MADV_DONTNEED, 0));
   EXPECT_EQ(error_of(syscall(-1)), ENOSYS);
   EXPECT_EQ(posix_madvise(pages.at() + 1, kPage, MADV_FREE), EINVAL);
 }

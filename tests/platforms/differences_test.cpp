@@ -139,7 +139,7 @@ TEST(LoadersLockInOneProcess, AMissDoesNotWaitForACallbackThatWaitsForIt) {
     dl_iterate_phdr([](dl_phdr_info*, size_t,
                        void* given) { return (*static_cast<decltype(miss)*>(given))(), 1; },
                     &miss);
-    EXPECT_EQ(cache.device.registrations.load(), 1U);
+    EXPECT_EQ(cache.stats().registrations, 1U);
   });
 }
 
