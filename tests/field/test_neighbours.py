@@ -76,6 +76,7 @@ static void ask(void *scope, const char *name) {
 int main(int argc, char **argv) {
   for (int round = 0; round < 2; ++round, dlopen(argv[1], RTLD_NOW | RTLD_GLOBAL)) {
     ask(RTLD_DEFAULT, argv[2]);
+    ask(RTLD_NEXT, argv[2]);
     ask(dlopen(NULL, RTLD_NOW), argv[2]);
   }
 }
@@ -115,9 +116,9 @@ class Neighbours(unittest.TestCase):
         for library, name in (("libibverbs.so.1", "ibv_reg_mr"), ("libfabric.so.1", "fi_fabric"),
                               ("libucs.so.0", "ucs_rcache_create"), ("liburing.so.2", "io_uring_register_buffers")):
             with self.subTest(name):
-                self.assertEqual(self.output(asker, library, name), f"error error {library} {library} ")
+                self.assertEqual(self.output(asker, library, name), "error " * 3 + f"{library} " * 3)
                 self.assertEqual(self.output(asker, library, name, preloads=(PRELOAD,)),
-                                 f"error error {PRELOAD.name} {PRELOAD.name} ")
+                                 "error " * 3 + f"{PRELOAD.name} " * 3)
 
     def test_glibcs_heap_checking_in_either_order_and_under_the_tool(self):
         checking = "libc_malloc_debug.so.0"
