@@ -13,8 +13,8 @@ constinit ForkDelay visits;
 constinit pthread_mutex_t* list_lock = nullptr;
 constinit int loaded_in = 0;
 
-int owner_of(const pthread_mutex_t& lock) {
-  return __atomic_load_n(&lock.__data.__owner, __ATOMIC_RELAXED);
+int owner_of(const pthread_mutex_t* lock) {
+  return __atomic_load_n(&lock->__data.__owner, __ATOMIC_RELAXED);
 }
 
 // dl_iterate_phdr waits for the lock without a timeout, and glibc has no other way to take it. So
@@ -32,9 +32,10 @@ pthread_mutex_t* find_list_lock() {
   const int thread = sys::thread_id();
   pthread_mutex_t* found = nullptr;
   while_objects([&](const dl_phdr_info&) {
-    for (size_t offset = 0; offset + sizeof(*found) <= bytes; offset += alignof(pthread_mutex_t)) {
+    for (size_t offset = 0; offset + sizeof(pthread_mutex_t) <= bytes;
+         offset += alignof(pthread_mutex_t)) {
       auto* const lock = reinterpret_cast<pthread_mutex_t*>(variables + offset);
-      if (owner_of(*lock) != thread || lock->__data.__kind != PTHREAD_MUTEX_RECURSIVE) continue;
+      if (owner_of(lock) != thread || lock->__data.__kind != PTHREAD_MUTEX_RECURSIVE) continue;
       const unsigned outer = lock->__data.__count;
       while_objects([&](const dl_phdr_info&) {
         if (lock->__data.__count == outer + 1) found = lock;
@@ -68,9 +69,9 @@ bool lock_the_list() {
 
 bool loader_list_can_be_locked() {
   if (list_lock == nullptr) return sys::process_id() == loaded_in;
-  const int owner = owner_of(*list_lock);
+  const int owner = owner_of(list_lock);
   return owner == 0 || sys::call(SYS_tgkill, sys::process_id(), owner, 0) != -ESRCH ||
-         owner_of(*list_lock) != owner;
+         owner_of(list_lock) != owner;
 }
 
 LoaderVisit::LoaderVisit() : allowed_(visits.enter() && lock_the_list()) {}
