@@ -29,7 +29,9 @@ uintptr_t next_hint(size_t bytes) {
   return round_up(here - kDistance + offset % kWindow, alignment);
 }
 
-size_t size_class(size_t bytes) { return std::bit_width(std::max(bytes, kCacheLine) - 1); }
+size_t size_class(size_t bytes) {
+  return static_cast<size_t>(std::bit_width(std::max(bytes, kCacheLine) - 1));
+}
 
 }  // namespace
 

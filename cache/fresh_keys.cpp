@@ -77,7 +77,8 @@ bool FreshKeys::place_trial(const pinwatch_region& wanted, pinwatch_region& tria
   trial.kind = PINWATCH_KIND_UNCACHED;
   if (!keys_go_by_size_.load(std::memory_order_relaxed) || wanted.address == nullptr) return true;
   const size_t offset = address_of(wanted.address) % page_size();
-  const size_t order = std::bit_width(std::max(offset + wanted.length, page_size()) - 1);
+  const auto order =
+      static_cast<size_t>(std::bit_width(std::max(offset + wanted.length, page_size()) - 1));
   const std::lock_guard guard(lock_);
   if (order >= scratch_.size()) return false;
   if (scratch_[order] == nullptr) scratch_[order] = map_private(size_t{1} << order);

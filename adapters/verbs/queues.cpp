@@ -48,16 +48,16 @@ struct MakeQueuePair {
 #pragma GCC diagnostic ignored "-Warray-bounds"
 void follow_queues_of(ibv_context& device) {
   constexpr size_t kProviders = 8;
-  if (auto* table = verbs_get_ctx_op(&device, create_cq_ex)) {
+  if (auto* table = __extension__ verbs_get_ctx_op(&device, create_cq_ex)) {
     divert_through<MakeQueue, kProviders>(table->create_cq_ex);
   }
-  if (auto* table = verbs_get_ctx_op(&device, create_srq_ex)) {
+  if (auto* table = __extension__ verbs_get_ctx_op(&device, create_srq_ex)) {
     divert_through<MakeQueue, kProviders>(table->create_srq_ex);
   }
-  if (auto* table = verbs_get_ctx_op(&device, create_wq)) {
+  if (auto* table = __extension__ verbs_get_ctx_op(&device, create_wq)) {
     divert_through<MakeQueue, kProviders>(table->create_wq);
   }
-  if (auto* table = verbs_get_ctx_op(&device, create_qp_ex)) {
+  if (auto* table = __extension__ verbs_get_ctx_op(&device, create_qp_ex)) {
     divert_through<MakeQueuePair, kProviders>(table->create_qp_ex);
   }
 }

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <filesystem>
+#include <utility>
 
 #include "base/loader.h"
 
@@ -38,17 +39,15 @@ Dwarf_Word number_of(Dwarf_Die& entry, unsigned name) {
 
 // The blocks and inlined calls around an address, innermost first.
 std::vector<Dwarf_Die> scopes_at(Dwarf_Die* unit, Dwarf_Addr address) {
-  const auto take = [](Dwarf_Die* const& array, int count) {
-    const std::unique_ptr<Dwarf_Die, decltype(&std::free)> owner(array, std::free);
-    return std::vector(array, array + std::max(count, 0));
-  };
+  using Owner = std::unique_ptr<Dwarf_Die, decltype(&std::free)>;
   Dwarf_Die* array = nullptr;
   // This one leaves an inlined function for the place where it is defined, not where it was called.
-  const int count = PINWATCH_DW(dwarf_getscopes)(unit, address, &array);
+  if (PINWATCH_DW(dwarf_getscopes)(unit, address, &array) <= 0) return {};
+  const Owner lexical(std::exchange(array, nullptr), std::free);
+  const int count = PINWATCH_DW(dwarf_getscopes_die)(lexical.get(), &array);
   if (count <= 0) return {};
-  Dwarf_Die innermost = take(array, count).front();
-  array = nullptr;
-  return take(array, PINWATCH_DW(dwarf_getscopes_die)(&innermost, &array));
+  const Owner scopes(array, std::free);
+  return {array, array + count};
 }
 
 // Adds the file and line to `frame`, and puts the calls that were inlined there in front of it.
