@@ -13,6 +13,7 @@ caller(sealed LINKER:-z,now,-z,relro)
 caller(old-hash LINKER:--hash-style=sysv)
 caller(own-allocator LINKER:-z,lazy)
 target_compile_definitions(caller-own-allocator PRIVATE OWN_ALLOCATOR)
+target_compile_options(caller-own-allocator PRIVATE -fno-builtin -fsemantic-interposition)  # or Clang inlines its free
 
 test_program(bypass-test SOURCES hooks/bypass_test.cpp LIBRARIES pinwatch loopback)
 target_compile_definitions(bypass-test PRIVATE LIBRARY_FOLDER="$<TARGET_FILE_DIR:pinwatch>")
