@@ -19,7 +19,7 @@ bool is_described(const void* block, size_t bytes) {
   }
   const Range pages = chunk.mapping();
   return pages.contains(asked) && asked.start - pages.start < page_size() &&
-         sys::call(SYS_msync, pages.start, pages.size(), MS_ASYNC) != -ENOMEM;
+         sys::is_mapped(pages.start, pages.size());
 }
 
 }  // namespace

@@ -70,8 +70,7 @@ bool lock_the_list() {
 bool loader_list_can_be_locked() {
   if (list_lock == nullptr) return sys::process_id() == loaded_in;
   const int owner = owner_of(list_lock);
-  return owner == 0 || sys::call(SYS_tgkill, sys::process_id(), owner, 0) != -ESRCH ||
-         owner_of(list_lock) != owner;
+  return owner == 0 || sys::thread_exists(owner) || owner_of(list_lock) != owner;
 }
 
 LoaderVisit::LoaderVisit() : allowed_(visits.enter() && lock_the_list()) {}

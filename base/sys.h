@@ -73,6 +73,11 @@ int status(long number, Arguments... arguments) {
 
 inline int process_id() { return status(SYS_getpid); }
 inline int thread_id() { return status(SYS_gettid); }
+inline bool thread_exists(int id) { return call(SYS_tgkill, process_id(), id, 0) != -ESRCH; }
+
+inline bool is_mapped(uintptr_t page, size_t bytes) {
+  return call(SYS_msync, page, bytes, MS_ASYNC) != -ENOMEM;
+}
 
 // Times and durations, in nanoseconds of the monotonic clock.
 using Nanos = int64_t;

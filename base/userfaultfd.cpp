@@ -28,7 +28,7 @@ class Changer : Immovable {
   Changer(Changes* changes, uintptr_t page) : changes_(changes), page_(page) {
     const NoSignals no_signals;
     started_ = pthread_create(&thread_, nullptr, run, this) == 0;
-    done_.store(done_.load() || !started_);
+    if (!started_) done_.store(true);
   }
 
   // pthread_join returns while the kernel still counts the thread, which would fail an unshare.
@@ -36,8 +36,7 @@ class Changer : Immovable {
     if (!started_) return;
     const NoCancellation no_cancellation;
     pthread_join(thread_, nullptr);
-    sys::poll_until(sys::kSecond,
-                    [&] { return sys::call(SYS_tgkill, sys::process_id(), id_, 0) != 0; });
+    sys::poll_until(sys::kSecond, [&] { return !sys::thread_exists(id_); });
   }
 
   [[nodiscard]] bool started() const { return started_; }
@@ -62,55 +61,73 @@ class Changer : Immovable {
 
 void unmap_page(uintptr_t page) { sys::call(SYS_munmap, page, page_size()); }
 
-// For three pages, of which none is left.
-void unmap_discard_and_move(uintptr_t first) {
-  const size_t page = page_size();
-  unmap_page(first);
-  sys::call(SYS_madvise, first + page, page, MADV_DONTNEED);
-  const bool moved = sys::call(SYS_mremap, first + page, page, page, MREMAP_MAYMOVE | MREMAP_FIXED,
-                               first + 2 * page) > 0;
-  if (!moved) unmap_page(first + page);
-  unmap_page(first + 2 * page);
+// An unmap that leaves no gap, in which another thread could map something.
+void replace_page(uintptr_t page) {
+  sys::call(SYS_mmap, page, page_size(), PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
 }
 
-// No wait here can run out on a busy machine and so fail a good kernel: a call either raises an
-// event or returns.
+// For two pages, of which none is left.
+void discard_and_move(uintptr_t first) {
+  const size_t page = page_size();
+  sys::call(SYS_madvise, first, page, MADV_DONTNEED);
+  if (sys::call(SYS_mremap, first, page, page, MREMAP_MAYMOVE | MREMAP_FIXED, first + page) < 0) {
+    unmap_page(first);
+  }
+  unmap_page(first + page);
+}
+
+// No wait here has a timeout, which could run out on a busy machine and give a wrong verdict. A
+// call either raises an event or returns.
 class EventTrial {
  public:
   explicit EventTrial(int descriptor) : descriptor_(descriptor) {}
 
   // It unmaps the four pages.
   Trial run(uintptr_t pages) {
-    const Changer first(unmap_page, pages);
-    if (!first.started()) {
-      return remove_and_unmap(Range::clamped(pages, 4 * page_size())), Trial::kThreads;
+    const size_t page = page_size();
+    const bool shows_each = probe_shows_each_unmap(pages, pages + page);
+    remove_and_unmap(pages + page, page);
+    {
+      const Changer third(discard_and_move, pages + 2 * page);
+      read_until_done(third);
+      if (!third.started()) give_up(pages + 2 * page, 2 * page);
     }
-    wait_for([&] { return has_event() || first.done(); });
-    const bool shows_one = probe(descriptor_) == -EAGAIN;
-
-    const Changer second(unmap_discard_and_move, pages + page_size());
-    wait_for([&] { return second.done() || !is_mapped(pages + page_size()); }, sys::kSecond);
-    read_one();  // the kernel gives the oldest
-    wait_for([&] { return first.done(); }, sys::kSecond);
-    const bool shows_each = probe(descriptor_) == -EAGAIN;
-
-    wait_for([&] { return read_one(), first.done() && second.done(); });
-    if (!second.started()) {
-      return remove_and_unmap(Range::clamped(pages + page_size(), 3 * page_size())),
-             Trial::kThreads;
-    }
+    if (no_room_) return Trial::kThreads;
     if (!unmap_ || !discard_ || !move_) return Trial::kEvents;
-    return shows_one && shows_each && probe(descriptor_) == 0 ? Trial::kPassed : Trial::kProbe;
+    return shows_each && probe(descriptor_) == 0 ? Trial::kPassed : Trial::kProbe;
   }
 
  private:
   template <class Condition>
-  static void wait_for(Condition holds, sys::Nanos timeout = sys::kNever) {
-    sys::poll_until(timeout, holds);
+  static void wait_for(Condition holds) {
+    sys::poll_until(sys::kNever, holds);
   }
 
-  static bool is_mapped(uintptr_t page) {
-    return sys::call(SYS_msync, page, page_size(), MS_ASYNC) != -ENOMEM;
+  // It unmaps the first page, and replaces the second.
+  bool probe_shows_each_unmap(uintptr_t first_page, uintptr_t second_page) {
+    const Changer first(unmap_page, first_page);
+    if (!first.started()) return give_up(first_page, page_size()), false;
+    wait_for([&] { return has_event() || first.done(); });
+    const bool shows_one = probe(descriptor_) == -EAGAIN;
+
+    // The kernel counts the second unmap before it takes the page away.
+    auto& is_old = *static_cast<volatile bool*>(pointer_to(second_page));
+    is_old = true;
+    const Changer second(replace_page, second_page);
+    wait_for([&] { return !is_old || second.done(); });
+    no_room_ |= is_old;
+    const bool both_wait = !first.done() && !second.done();
+    read_one();
+    wait_for([&] { return first.done() || second.done(); });
+    const bool shows_the_other = probe(descriptor_) == -EAGAIN;
+
+    read_until_done(first);
+    read_until_done(second);
+    return shows_one && both_wait && shows_the_other;
+  }
+
+  void read_until_done(const Changer& changer) {
+    wait_for([&] { return read_one(), changer.done(); });
   }
 
   [[nodiscard]] bool has_event() const {
@@ -128,12 +145,18 @@ class EventTrial {
     }
   }
 
-  void remove_and_unmap(Range pages) const {
-    remove(descriptor_, pages);
-    unmap_private(pages.pointer(), pages.size());
+  void remove_and_unmap(uintptr_t start, size_t bytes) const {
+    remove(descriptor_, Range::clamped(start, bytes));
+    unmap_private(pointer_to(start), bytes);
+  }
+
+  void give_up(uintptr_t start, size_t bytes) {
+    remove_and_unmap(start, bytes);
+    no_room_ = true;
   }
 
   int descriptor_;
+  bool no_room_ = false;  // for a thread or a mapping
   bool unmap_ = false;
   bool discard_ = false;
   bool move_ = false;
@@ -168,6 +191,7 @@ Trial first_failed_trial(const Descriptor& opened) {
   const size_t bytes = 4 * page_size();
   void* const pages = map_private(bytes);
   if (pages == nullptr) return Trial::kThreads;
+  sys::call(SYS_munlock, pages, bytes);  // after mlockall they could not be discarded
   if (add(opened.get(), Range::clamped(address_of(pages), bytes)) == 0) {
     return EventTrial(opened.get()).run(address_of(pages));
   }

@@ -101,9 +101,7 @@ MappingInfo MappingInfo::of_pinned(Range pages, Range callers_pages) {
   return info;
 }
 
-bool is_mapped(Range pages) {
-  return sys::call(SYS_msync, pages.start, pages.size(), MS_ASYNC) != -ENOMEM;
-}
+bool is_mapped(Range pages) { return sys::is_mapped(pages.start, pages.size()); }
 
 Range mappings_of(Range pages) {
   if (MappingReader::must_read_text()) {

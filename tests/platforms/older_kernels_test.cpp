@@ -2,6 +2,8 @@
 // number simulate them here. scripts/test-platforms has the real Linux 5.10.
 #include <sys/personality.h>
 
+#include <thread>
+
 #include "base/kernel_trials.h"
 #include "base/userfaultfd.h"
 #include "tests/support/fake_device.h"
@@ -65,6 +67,14 @@ TEST_F(OlderKernels, OneThatAcceptsARegistrationAndSendsNoEventIsNotUsed) {
   });
 }
 
+// The threads of the trial then end at any moment, even before pthread_create has returned.
+TEST_F(OlderKernels, TheTrialAlwaysEndsOnOneThatSendsNoEvent) {
+  in_child([] {
+    refuse_with(SYS_ioctl, 1, UFFDIO_REGISTER, 0);
+    for (int round = 0; round < 1000; ++round) ASSERT_EQ(first_failed_trial(), Trial::kEvents);
+  });
+}
+
 TEST_F(OlderKernels, OneThatDoesNotReportADiscardIsNotUsed) {
   in_child([] {
     refuse_with(SYS_madvise, 2, MADV_DONTNEED, 0);
@@ -91,6 +101,33 @@ TEST_F(OlderKernels, TheTrialsLeaveNoThreadAndNoMapping) {
       ASSERT_EQ(counts().first, before.first);
     }
     EXPECT_TRUE(kSanitized || counts() == before);
+  });
+}
+
+// Locked pages cannot be discarded.
+TEST_F(OlderKernels, TheTrialsPassInAProgramThatLocksAllItsMemory) {
+  SKIP_WITHOUT_ROOT();
+  if (kSanitized) GTEST_SKIP() << "a sanitizer makes mlockall do nothing";
+  for (const int flags : {MCL_FUTURE, MCL_FUTURE | MCL_ONFAULT}) {
+    in_child([&] {
+      must(mlockall(flags) == 0, "mlockall");
+      EXPECT_EQ(first_failed_trial(), Trial::kPassed);
+      EXPECT_NE(pinwatch_features() & PINWATCH_HAS_KERNEL, 0);
+    });
+  }
+}
+
+TEST_F(OlderKernels, TheTrialsPassWhileOtherThreadsMapPagesIntoEveryGap) {
+  in_child([] {
+    const std::jthread other([](const std::stop_token& stop) {
+      while (!stop.stop_requested()) {
+        const long page =
+            sys::call(SYS_mmap, 0, page_size(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        sys::sleep_for(50 * sys::kMicrosecond);
+        sys::call(SYS_munmap, page, page_size());
+      }
+    });
+    for (int round = 0; round < 200; ++round) ASSERT_EQ(first_failed_trial(), Trial::kPassed);
   });
 }
 
