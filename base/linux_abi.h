@@ -47,6 +47,15 @@ namespace pinwatch::linux_abi {
 inline constexpr unsigned kCloseRangeUnshare = 2;
 inline constexpr int kSealFutureWrite = 0x10;
 
+// These are old, but <linux/futex.h> cannot be included beside a liburing that was built with older
+// kernel headers, as conda-forge's is: both define struct futex_waitv.
+inline constexpr int kFutexWait = 0;
+inline constexpr int kFutexWake = 1;
+inline constexpr int kFutexRequeue = 3;
+inline constexpr int kFutexWaitBitset = 9;
+inline constexpr int kFutexPrivate = 128;
+inline constexpr uint32_t kFutexAnyBit = UINT32_MAX;
+
 inline constexpr int kUffdUserModeOnly = 1;
 inline constexpr uint32_t kUffdNewDescriptor = _IO(0xAA, 0);  // of /dev/userfaultfd
 inline constexpr uint64_t kUffdFeatureAsyncWriteProtect = 1 << 15;

@@ -2,7 +2,6 @@
 // cancellation points, and are safe in a signal handler. They fail with a negative errno value.
 #pragma once
 
-#include <linux/futex.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <sys/utsname.h>
@@ -103,18 +102,18 @@ inline void sleep_for(Nanos duration) {
 inline void futex_wait(const std::atomic<uint32_t>& value, uint32_t expected,
                        Nanos deadline = kNever) {
   const timespec time = to_timespec(deadline);
-  call(SYS_futex, &value, FUTEX_WAIT_BITSET_PRIVATE, expected, deadline == kNever ? nullptr : &time,
-       nullptr, FUTEX_BITSET_MATCH_ANY);
+  call(SYS_futex, &value, linux_abi::kFutexWaitBitset | linux_abi::kFutexPrivate, expected,
+       deadline == kNever ? nullptr : &time, nullptr, linux_abi::kFutexAnyBit);
 }
 
 inline void futex_wake(const std::atomic<uint32_t>& value, int threads = INT_MAX) {
-  call(SYS_futex, &value, FUTEX_WAKE_PRIVATE, threads);
+  call(SYS_futex, &value, linux_abi::kFutexWake | linux_abi::kFutexPrivate, threads);
 }
 
 // Faults a page in as a write would, and changes no byte. For private memory it returns whether the
 // page is writable. The kernel looks up a shared futex in that way, and this call wakes nobody.
 inline bool fault_in_for_writing(uintptr_t page) {
-  return call(SYS_futex, page, FUTEX_REQUEUE, 0, 0, page) == 0;
+  return call(SYS_futex, page, linux_abi::kFutexRequeue, 0, 0, page) == 0;
 }
 
 inline void relax() {

@@ -87,7 +87,7 @@ void work() {
 void answer_tools() {
   trace::Status& status = *trace::own_status();
   for (uint32_t asked = 0; !state.exiting.load() && !background_threads_must_end();) {
-    sys::call(SYS_futex, &status.asked, FUTEX_WAIT, asked, nullptr);
+    sys::call(SYS_futex, &status.asked, linux_abi::kFutexWait, asked, nullptr);
     asked = status.asked.load();
     Totals totals;
     for_each_task([&](Task& task) { task.add_to(totals); });
@@ -103,7 +103,7 @@ void answer_tools() {
 void wake_answerer() {
   trace::Status& status = *trace::own_status();
   ++status.asked;
-  sys::call(SYS_futex, &status.asked, FUTEX_WAKE, 1);
+  sys::call(SYS_futex, &status.asked, linux_abi::kFutexWake, 1);
 }
 
 // The destructors that run next may take a backend's state with them. The kernel unpins the rest.
