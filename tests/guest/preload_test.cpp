@@ -140,6 +140,13 @@ TEST_F(Preload, ARemoteKeyIsRevokedOnlyWhenAllOfItsMemoryIsGone) {
   EXPECT_EQ(write(2, region), IBV_WC_SUCCESS);
   EXPECT_EQ(*pages.at(2), 'x');
   munmap(pages.at(2), kPage);
+  auto* features =
+      reinterpret_cast<decltype(&pinwatch_features)>(dlsym(RTLD_DEFAULT, "pinwatch_features"));
+  if ((features() & PINWATCH_HAS_KERNEL) == 0) {
+    // The hooks did not see the first page go.
+    EXPECT_EQ(write(2, region), IBV_WC_SUCCESS);
+    munmap(pages.at(0), kPage);
+  }
   EXPECT_EQ(write(2, region), IBV_WC_REM_ACCESS_ERR);
   EXPECT_EQ(ibv_dereg_mr(region.release()), 0);
 }
