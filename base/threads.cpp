@@ -1,5 +1,7 @@
 #include "base/threads.h"
 
+#include <dlfcn.h>
+
 #include <algorithm>
 #include <array>
 #include <span>
@@ -9,6 +11,19 @@
 
 namespace pinwatch {
 namespace {
+
+constexpr size_t kLargestStack = size_t{8} << 20;
+
+// glibc takes the program's thread-local variables out of each stack. This gives their size, and
+// that of the smallest stack.
+using SmallestStack = size_t(const pthread_attr_t*);
+constinit SmallestStack* smallest_stack = nullptr;
+
+[[gnu::constructor(101)]] void load() {
+  const SavedErrno saved;
+  smallest_stack = reinterpret_cast<SmallestStack*>(dlsym(RTLD_DEFAULT, "__pthread_get_minstack"));
+  if (smallest_stack == nullptr) dlerror();
+}
 
 // On the stack of the thread that starts another.
 struct Launch {
@@ -59,11 +74,25 @@ void* enter(void* argument) {
 
 constinit std::atomic<int> background_threads{0};  // publishes nothing
 
+bool create_own_thread(pthread_t& thread, void* (*routine)(void*), void* argument) {
+  pthread_attr_t smaller;
+  pthread_attr_init(&smaller);
+  size_t by_default = 0;
+  pthread_attr_getstacksize(&smaller, &by_default);
+  const size_t enough =
+      smallest_stack != nullptr ? kLargestStack + smallest_stack(&smaller) : by_default;
+  pthread_attr_setstacksize(&smaller, enough);
+  const int error =
+      pthread_create(&thread, enough < by_default ? &smaller : nullptr, routine, argument);
+  pthread_attr_destroy(&smaller);
+  return error == 0;
+}
+
 bool start_background_thread(const char* name, void (*run)(), void (*wake)()) {
   const NoSignals no_signals;
   Launch launch{run};
   pthread_t thread{};
-  if (pthread_create(&thread, nullptr, enter, &launch) != 0) return false;
+  if (!create_own_thread(thread, enter, &launch)) return false;
   // AddressSanitizer allocates as a thread starts, and in GCC 12 does not lock its allocator around
   // fork. A caller that forked meanwhile would have a child that hangs.
   while (launch.begun.load() == 0) sys::futex_wait(launch.begun, 0);

@@ -1,8 +1,13 @@
 #pragma once
 
+#include <pthread.h>
+
 #include <atomic>
 
 namespace pinwatch {
+
+// As pthread_create, but with no more than 8 MiB of stack, however high `ulimit -s` is.
+bool create_own_thread(pthread_t& thread, void* (*routine)(void*), void* argument);
 
 // Starts a detached thread that takes none of the program's signals, and waits until it runs. With
 // `wake` the thread can be ended and restarted: after that call, `run` checks whether it must end.

@@ -1,9 +1,8 @@
 #include "base/userfaultfd.h"
 
-#include <poll.h>
-
 #include "base/arena.h"
 #include "base/scoped.h"
+#include "base/threads.h"
 
 namespace pinwatch::userfaultfd {
 namespace {
@@ -27,7 +26,7 @@ class Changer : Immovable {
 
   Changer(Changes* changes, uintptr_t page) : changes_(changes), page_(page) {
     const NoSignals no_signals;
-    started_ = pthread_create(&thread_, nullptr, run, this) == 0;
+    started_ = create_own_thread(thread_, run, this);
     if (!started_) done_.store(true);
   }
 
@@ -66,33 +65,33 @@ void replace_page(uintptr_t page) {
   sys::call(SYS_mmap, page, page_size(), PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
 }
 
-// For two pages, of which none is left.
-void discard_and_move(uintptr_t first) {
+// For three pages, of which none is left.
+void unmap_discard_and_move(uintptr_t first) {
   const size_t page = page_size();
-  sys::call(SYS_madvise, first, page, MADV_DONTNEED);
-  if (sys::call(SYS_mremap, first, page, page, MREMAP_MAYMOVE | MREMAP_FIXED, first + page) < 0) {
-    unmap_page(first);
-  }
-  unmap_page(first + page);
+  unmap_page(first);
+  sys::call(SYS_madvise, first + page, page, MADV_DONTNEED);
+  const bool moved = sys::call(SYS_mremap, first + page, page, page, MREMAP_MAYMOVE | MREMAP_FIXED,
+                               first + 2 * page) > 0;
+  if (!moved) unmap_page(first + page);
+  unmap_page(first + 2 * page);
 }
 
 // No wait here has a timeout, which could run out on a busy machine and give a wrong verdict. A
 // call either raises an event or returns.
 class EventTrial {
  public:
-  explicit EventTrial(int descriptor) : descriptor_(descriptor) {}
+  static constexpr size_t kPages = 5;
 
-  // It unmaps the four pages.
-  Trial run(uintptr_t pages) {
-    const size_t page = page_size();
-    const bool shows_each = probe_shows_each_unmap(pages, pages + page);
-    remove_and_unmap(pages + page, page);
-    {
-      const Changer third(discard_and_move, pages + 2 * page);
-      read_until_done(third);
-      if (!third.started()) give_up(pages + 2 * page, 2 * page);
-    }
-    if (no_room_) return Trial::kThreads;
+  EventTrial(int descriptor, uintptr_t pages) : descriptor_(descriptor), pages_(pages) {}
+
+  // It unmaps the pages.
+  Trial run() {
+    const bool shows_each = probe_shows_each_unmap();
+    remove_and_unmap(page(0), page(2));
+    const Changer changer(unmap_discard_and_move, page(2));
+    read_until_done(changer);
+    if (!changer.started()) remove_and_unmap(page(2), page(kPages));
+    if (!changer.started() || no_room_) return Trial::kThreads;
     if (!unmap_ || !discard_ || !move_) return Trial::kEvents;
     return shows_each && probe(descriptor_) == 0 ? Trial::kPassed : Trial::kProbe;
   }
@@ -103,22 +102,31 @@ class EventTrial {
     sys::poll_until(sys::kNever, holds);
   }
 
-  // It unmaps the first page, and replaces the second.
-  bool probe_shows_each_unmap(uintptr_t first_page, uintptr_t second_page) {
-    const Changer first(unmap_page, first_page);
-    if (!first.started()) return give_up(first_page, page_size()), false;
-    wait_for([&] { return has_event() || first.done(); });
-    const bool shows_one = probe(descriptor_) == -EAGAIN;
+  [[nodiscard]] uintptr_t page(size_t index) const { return pages_ + index * page_size(); }
 
-    // The kernel counts the second unmap before it takes the page away.
-    auto& is_old = *static_cast<volatile bool*>(pointer_to(second_page));
-    is_old = true;
-    const Changer second(replace_page, second_page);
-    wait_for([&] { return !is_old || second.done(); });
-    no_room_ |= is_old;
-    const bool both_wait = !first.done() && !second.done();
-    read_one();
-    wait_for([&] { return first.done() || second.done(); });
+  [[nodiscard]] volatile bool& is_old(size_t index) const {
+    return *pointer_to<volatile bool>(page(index));
+  }
+
+  // The kernel counts an unmap before it takes the page away.
+  void wait_until_inside(const Changer& changer, size_t index) {
+    wait_for([&] { return !is_old(index) || changer.done(); });
+    no_room_ |= is_old(index);
+  }
+
+  bool probe_shows_each_unmap() {
+    is_old(0) = true;
+    is_old(1) = true;
+    const Changer first(replace_page, page(0));
+    wait_until_inside(first, 0);
+    const bool shows_one = probe(descriptor_) == -EAGAIN;
+    const Changer second(replace_page, page(1));
+    wait_until_inside(second, 1);
+
+    const auto one_is_done = [&] { return first.done() || second.done(); };
+    const bool both_wait = !one_is_done();
+    wait_for([&] { return read_one() || one_is_done(); });
+    wait_for(one_is_done);
     const bool shows_the_other = probe(descriptor_) == -EAGAIN;
 
     read_until_done(first);
@@ -130,32 +138,23 @@ class EventTrial {
     wait_for([&] { return read_one(), changer.done(); });
   }
 
-  [[nodiscard]] bool has_event() const {
-    pollfd asked{.fd = descriptor_, .events = POLLIN, .revents = 0};
-    timespec at_once{};
-    return sys::call(SYS_ppoll, &asked, 1, &at_once, nullptr, 0) != 0;
-  }
-
-  void read_one() {
+  bool read_one() {
     std::array<uffd_msg, 1> room{};
-    for (const uffd_msg& message : read(descriptor_, room)) {
-      unmap_ |= message.event == UFFD_EVENT_UNMAP;
-      discard_ |= message.event == UFFD_EVENT_REMOVE;
-      move_ |= message.event == UFFD_EVENT_REMAP;
-    }
+    if (read(descriptor_, room).empty()) return false;
+    const uffd_msg& message = room[0];
+    unmap_ |= message.event == UFFD_EVENT_UNMAP && message.arg.remove.start == page(2);
+    discard_ |= message.event == UFFD_EVENT_REMOVE;
+    move_ |= message.event == UFFD_EVENT_REMAP;
+    return true;
   }
 
-  void remove_and_unmap(uintptr_t start, size_t bytes) const {
-    remove(descriptor_, Range::clamped(start, bytes));
-    unmap_private(pointer_to(start), bytes);
-  }
-
-  void give_up(uintptr_t start, size_t bytes) {
-    remove_and_unmap(start, bytes);
-    no_room_ = true;
+  void remove_and_unmap(uintptr_t start, uintptr_t end) const {
+    remove(descriptor_, {start, end});
+    unmap_private(pointer_to(start), end - start);
   }
 
   int descriptor_;
+  uintptr_t pages_;
   bool no_room_ = false;  // for a thread or a mapping
   bool unmap_ = false;
   bool discard_ = false;
@@ -188,12 +187,12 @@ Trial first_failed_trial(const Descriptor& opened) {
   if (preload != nullptr && std::strstr(preload, "vgpreload_core") != nullptr) {
     return Trial::kThreads;
   }
-  const size_t bytes = 4 * page_size();
+  const size_t bytes = EventTrial::kPages * page_size();
   void* const pages = map_private(bytes);
   if (pages == nullptr) return Trial::kThreads;
   sys::call(SYS_munlock, pages, bytes);  // after mlockall they could not be discarded
   if (add(opened.get(), Range::clamped(address_of(pages), bytes)) == 0) {
-    return EventTrial(opened.get()).run(address_of(pages));
+    return EventTrial(opened.get(), address_of(pages)).run();
   }
   unmap_private(pages, bytes);
   return Trial::kWriteProtection;

@@ -2,6 +2,7 @@
 // number simulate them here. scripts/test-platforms has the real Linux 5.10.
 #include <sys/personality.h>
 
+#include <csignal>
 #include <thread>
 
 #include "base/kernel_trials.h"
@@ -128,6 +129,30 @@ TEST_F(OlderKernels, TheTrialsPassWhileOtherThreadsMapPagesIntoEveryGap) {
       }
     });
     for (int round = 0; round < 200; ++round) ASSERT_EQ(first_failed_trial(), Trial::kPassed);
+  });
+}
+
+TEST_F(OlderKernels, TheTrialsPassUnderAProfilersSignals) {
+  in_child([] {
+    std::signal(SIGUSR1, [](int) {});
+    const std::jthread profiler([target = pthread_self()](const std::stop_token& stop) {
+      while (!stop.stop_requested()) pthread_kill(target, SIGUSR1), sched_yield();
+    });
+    for (int round = 0; round < 200; ++round) ASSERT_EQ(first_failed_trial(), Trial::kPassed);
+  });
+}
+
+// glibc takes the default from `ulimit -s`, which Fortran jobs often set very high.
+TEST_F(OlderKernels, TheTrialsPassAndACacheOpensWhereNoDefaultStackFits) {
+  in_child([] {
+    pthread_attr_t defaults;
+    pthread_attr_init(&defaults);
+    pthread_attr_setstacksize(&defaults, size_t{1} << 60);
+    must(pthread_setattr_default_np(&defaults) == 0, "pthread_setattr_default_np");
+    EXPECT_NE(pinwatch_features() & PINWATCH_HAS_KERNEL, 0);
+    FakeCache cache;
+    const Pages pages(1);
+    EXPECT_EQ(Lease(cache, pages.at(), 1)->kind, PINWATCH_KIND_PINNED);
   });
 }
 

@@ -118,10 +118,15 @@ Check check_kernel(int features, const Settings& settings) {
                     "So it is not used: a hit could overlook an unmap in flight. Use Linux 5.15 or "
                     "later, or a kernel with that backport.");
     case Trial::kThreads:
+      return failed("has no room for the threads of its trial",
+                    "A cache needs threads too, and may fail to open. Raise the limits on "
+                    "processes and address space: ulimit -u and -v, and pids.max of the cgroup.");
     case Trial::kPassed:
       break;
   }
-  return failed("its reader cannot start", "Allow threads and close_range.");
+  return failed("its reader cannot start",
+                "Allow close_range, which came with Linux 5.9, and raise the limits on processes, "
+                "address space and descriptors: ulimit -u, -v and -n.");
 }
 
 Check check_mprotect() {
