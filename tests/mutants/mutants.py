@@ -36,7 +36,7 @@ MUTANTS = [
     ("A region whose pages changed during the miss is not cached", "cache/miss.cpp",
      "!region.publish_for_hits()", "(region.leave_unarmed(), !region.publish_for_hits())", "^Lookup"),
     ("Only whole mappings are registered with userfaultfd", "notifier/whole_mappings.cpp",
-     "without_growing_end(memory, pages);", "pages;\n  (void)without_growing_end;", "^WholeMappings"),
+     "without_growing_end(memory, pages, is_optional);", "pages;\n  (void)without_growing_end, (void)is_optional;", "^WholeMappings"),
     ("A file is not cached unless the hooks see truncations", "notifier/notifier.cpp",
      "memory.file_backed && !mode().watches_files", "false", "^Modes"),
     ("The cache with the most idle bytes gives way to the pin budget", "cache/retire.cpp",
@@ -68,7 +68,7 @@ def main(work, word=""):
         if not copy.exists() or copy.read_bytes() != (TOP / name).read_bytes():
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(TOP / name, copy)
-    subprocess.run(["cmake", "--preset", "debug"], cwd=work, check=True, stdout=subprocess.DEVNULL)
+    subprocess.run(["cmake", "--preset", "debug", "-DPINWATCH_BUILD_TESTS=ON"], cwd=work, check=True, stdout=subprocess.DEVNULL)
     chosen = [mutant for mutant in MUTANTS if word in mutant[0]]
     assert passes("|".join(mutant[-1] for mutant in chosen)), "the tests fail with nothing broken"
     unnoticed = 0
