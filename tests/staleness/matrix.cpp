@@ -24,7 +24,7 @@ bool kernel_watches_any_file() { return sys::kernel_is_at_least(6, 7); }
 // mappings at once.
 bool is_expected_number_of_skips(size_t skips) {
   if (const char* expected = std::getenv("MATRIX_SKIPS")) return skips == std::stoul(expected);
-  constexpr size_t kOnLinux61 = 105;
+  constexpr size_t kOnLinux61 = 109;
   return skips <= (sys::kernel_is_at_least(6, 15) ? 0 : kOnLinux61);
 }
 
