@@ -4,6 +4,7 @@
 #include "hooks/loaded_object.h"
 #include "tests/guest/device_test.h"
 #include "tests/support/pinned_cache.h"
+#include "tests/support/preloaded.h"
 #include "tests/support/process.h"
 
 namespace pinwatch::test {
@@ -140,9 +141,7 @@ TEST_F(Preload, ARemoteKeyIsRevokedOnlyWhenAllOfItsMemoryIsGone) {
   EXPECT_EQ(write(2, region), IBV_WC_SUCCESS);
   EXPECT_EQ(*pages.at(2), 'x');
   munmap(pages.at(2), kPage);
-  auto* features =
-      reinterpret_cast<decltype(&pinwatch_features)>(dlsym(RTLD_DEFAULT, "pinwatch_features"));
-  if ((features() & PINWATCH_HAS_KERNEL) == 0) {
+  if (!has_kernel_source()) {
     // The hooks did not see the first page go.
     EXPECT_EQ(write(2, region), IBV_WC_SUCCESS);
     munmap(pages.at(0), kPage);
