@@ -107,6 +107,7 @@ ExternalCacheMonitor::Entry* ExternalCacheMonitor::add(Range bytes, bool even_in
   if ((entry->in_part && !(even_in_part && keeps)) || !entry->publish()) {
     notifier::disarm(*entry);
     state.pool.give_back(entry);
+    trace::slowdown(armed.reason());
     return nullptr;
   }
   entry->IntervalNode<Entry>::key = bytes;

@@ -54,31 +54,24 @@ void Guard::start(const trace::Registration& registration, bool revocable,
   registration_.in_use = true;
   revocable_ = revocable;
   has_lost_.store(false);
-  registered_at_ = {};
-  if (settings().check_keys) trace::captured(registered_at_);
   unreported_ = present_ = Remainder(registration.range);
   cache::arm_guard(*this, registration.range, leased, memory_, is_pinned);
 }
 
 void Guard::stop() { notifier::disarm(*this, notifier::Again::kSoon); }
 
-void Guard::check_use(Range bytes) const {
+std::optional<trace::Event> Guard::stale_use(Range bytes) const {
   bytes = bytes.intersection(registration_.range);
-  if (!has_lost_.load() || bytes.empty()) return;
-  notifier::Change loss;
-  trace::Origin origin;
-  trace::Registration registration;
-  {
-    notifier::EventLock events;
-    const std::lock_guard guard(events);
-    if (present_.contains(bytes)) return;
-    loss = last_loss_;
-    origin = lost_at_;
-    registration = registration_;
-  }
-  loss.range = bytes;
-  loss.origin = &origin;
-  trace::stale_key(loss.traced(), registration, registered_at_.stack);
+  if (!has_lost_.load() || bytes.empty()) return std::nullopt;
+  notifier::EventLock events;
+  const std::lock_guard guard(events);
+  if (present_.contains(bytes)) return std::nullopt;
+  return trace::Event{{.type = trace::Type::kStaleKey,
+                       .cause = last_loss_.cause,
+                       .source = last_loss_.source,
+                       .range = bytes,
+                       .registration = registration_},
+                      {.released_at = lost_at_}};
 }
 
 bool Guard::changed(const notifier::Change& change, bool /*first*/) {
@@ -87,7 +80,7 @@ bool Guard::changed(const notifier::Change& change, bool /*first*/) {
   const bool lost = change.takes_pages(memory_.in_a_file) && present_.remove(change.range);
   if (lost) {
     last_loss_ = change;
-    lost_at_ = change.origin != nullptr ? *change.origin : trace::Origin{};
+    lost_at_ = change.origin != nullptr ? change.origin->stack : trace::Stack::kNone;
     has_lost_.store(true);
   }
   // Another mapping of shared memory, here or in another process, still shows what a peer writes.

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <optional>
 
 #include "notifier/watch.h"
 
@@ -33,8 +34,12 @@ class Guard : public notifier::Watch {
              const pinwatch_region* leased = nullptr, bool is_pinned = true);
   void stop();
 
-  // A work request names these bytes. Tells the trace if any of them were lost.
-  void check_use(Range bytes) const;
+  // A work request names these bytes. If any were lost, returns the event, with only the stack of
+  // that loss.
+  [[nodiscard]] std::optional<trace::Event> stale_use(Range bytes) const;
+
+  // For the sanitizer, which must leave the key working in order to see what a peer writes.
+  void never_revoke() { revocable_.store(false); }
 
  protected:
   // Called when a revocable registration has lost all its memory. The rules of changed() hold.
@@ -46,14 +51,13 @@ class Guard : public notifier::Watch {
   [[nodiscard]] trace::Registration describe() const final { return registration_; }
 
   trace::Registration registration_;
-  bool revocable_ = false;
+  std::atomic<bool> revocable_{false};  // publishes nothing
   notifier::Sharing memory_;
   Remainder unreported_;
   Remainder present_;
-  std::atomic<bool> has_lost_{false};  // changed() pairs with check_use()
+  std::atomic<bool> has_lost_{false};  // changed() pairs with stale_use()
   notifier::Change last_loss_;
-  trace::Origin lost_at_{};
-  trace::Origin registered_at_{};
+  trace::Stack lost_at_{};
 };
 
 // Whether the notifier runs. After a failure, which it has explained, it is not tried again.

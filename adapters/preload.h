@@ -8,6 +8,7 @@
 
 #include "base/loader.h"
 #include "base/scoped.h"
+#include "hooks/sanitizer.h"
 #include "runtime/pin_budget.h"
 #include "runtime/settings.h"
 
@@ -18,6 +19,8 @@ inline const Settings& settings() {
   static const auto at_first_use = Settings::from_environment();
   return at_first_use;
 }
+
+inline bool sanitizes() { return hooks::sanitizer != nullptr; }
 
 // Before glibc 2.36, RTLD_NEXT gives the oldest version of a function, which in libibverbs and
 // libfabric takes other structs. A look-up in the library itself gives the current one.

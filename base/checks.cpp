@@ -24,7 +24,8 @@ void require(bool holds, const char* rule) {
 }
 
 void before_lock(LockRank rank, bool waits) {
-  const bool for_hooks = rank == LockRank::kRegistry || rank == LockRank::kUmmunotifyDevice;
+  const bool for_hooks = rank == LockRank::kRegistry || rank == LockRank::kUmmunotifyDevice ||
+                         rank == LockRank::kSanitizer;
   require(!thread.in_hook || (for_hooks && !waits), "a hook takes a forbidden lock");
   require(!waits || !holds_any(std::max(rank, LockRank::kRegistrations), LockRank::kLeaf),
           "locks are taken in the wrong order");

@@ -22,6 +22,7 @@ enum class LockRank : uint8_t {
   kDomains,           // the preload's protection domains
   kExternalCache,     // the watches for UCX or libfabric
   kUmmunotifyDevice,  // a hook may try to take it
+  kSanitizer,         // a hook may try to take it
   kStartUp,
   kCache,  // the holder of this or one of the next three must not allocate
   kBypass,

@@ -14,7 +14,9 @@ class List {
  public:
   [[nodiscard]] bool empty() const { return first_ == nullptr; }
   [[nodiscard]] T* first() const { return first_; }
+  [[nodiscard]] T* last() const { return last_; }
   static T* next(const T& item) { return (item.*Link).next; }
+  static T* previous(const T& item) { return (item.*Link).previous; }
 
   void append(T& item) {
     item.*Link = {last_, nullptr};

@@ -101,6 +101,7 @@ class Cache final : public ClientInterface {
   [[nodiscard]] notifier::Purpose purpose() const;
   [[nodiscard]] bool is_on_a_disk(const notifier::MappingInfo& memory) const;
   [[nodiscard]] bool may_keep_pinned(const notifier::Armed& armed) const;
+  [[nodiscard]] trace::Reason why_not_kept(const notifier::Armed& armed) const;
   [[nodiscard]] bool prefers_paging(const notifier::Armed& armed) const;
   int register_as(pinwatch_kind kind, Region& region, const Request& request, Plan plan,
                   bool evicts_on_enomem);

@@ -17,6 +17,7 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
 
   std::unique_lock guard(lock_);
   ++counts_.misses;
+  const uint64_t evictions = counts_.evictions;
   Region* region = new_region(guard);
   if (region == nullptr) return -ENOMEM;
   region->set_cache(*this);
@@ -37,6 +38,10 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
     error = cacheable ? build_exact(*region, request) : build_uncached(*region, request);
   }
   if (error == 0) trace::registered(region->for_the_trace(), !region->on_demand);
+  const bool is_too_large = region->kind == PINWATCH_KIND_UNCACHED ? !cacheable : region->transient;
+  if (error == 0 && is_too_large && (request.flags & PINWATCH_BYPASS_CACHE) == 0) {
+    trace::slowdown(trace::Reason::kTooLarge);
+  }
 
   guard.lock();
   if (error != 0) {
@@ -45,6 +50,9 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
   }
   publish(guard, *region, request);
   lease.region = region;
+  const bool has_evicted = counts_.evictions != evictions;
+  guard.unlock();
+  if (has_evicted) trace::slowdown(trace::Reason::kEvicted);
   return 0;
 }
 
@@ -112,6 +120,7 @@ int Cache::build_exact(Region& region, const Request& request) {
     if (error != 0 && !pages_first && page()) return 0;
   }
   if (error != 0 || region.kind == PINWATCH_KIND_UNCACHED) notifier::disarm(region);
+  if (error == 0 && region.kind == PINWATCH_KIND_UNCACHED) trace::slowdown(why_not_kept(armed));
   return error;
 }
 
@@ -150,6 +159,11 @@ bool Cache::is_on_a_disk(const notifier::MappingInfo& memory) const {
 bool Cache::may_keep_pinned(const notifier::Armed& armed) const {
   return armed.error == 0 && !is_on_a_disk(armed.memory) &&
          (setup_.may_keep_pins == nullptr || setup_.may_keep_pins());
+}
+
+trace::Reason Cache::why_not_kept(const notifier::Armed& armed) const {
+  if (armed.error != 0) return armed.reason();
+  return is_on_a_disk(armed.memory) ? trace::Reason::kDiskFile : trace::Reason::kForkProtection;
 }
 
 // Another process can truncate a shared file, and no source here would see it.

@@ -1,9 +1,11 @@
 // free, realloc and malloc_trim. They matter only in front of glibc's allocator, whose own munmap,
-// brk and madvise reach no hook. In front of any other they just forward.
+// brk and madvise reach no hook. In front of any other they just forward, unless the sanitizer
+// is on.
 #include <malloc.h>
 #include <unistd.h>
 
 #include <cstdlib>
+#include <cstring>
 
 #include "base/glibc_chunk.h"
 #include "base/program_break.h"
@@ -52,6 +54,7 @@ Range mapping_of(Chunk chunk) {
 [[gnu::noinline]] void free_mapping(Free* next_free, void* block, Range pages) {
   notifier::HookedCall hooked(pages);
   hooked.expect(pages, PINWATCH_UNMAPPED);
+  if (sanitizer != nullptr) sanitizer->before_unmap({address_of(block), pages.end}, PINWATCH_FREED);
   call_out(next_free, block);
   hooked.confirm(pages, PINWATCH_UNMAPPED);
 }
@@ -79,12 +82,16 @@ void* remap_block(Realloc* next_realloc, void* block, size_t size, Range pages) 
   return result;
 }
 
-[[gnu::noinline]] void free_with_care(Symbol symbol, void* block) noexcept {
+[[gnu::noinline]] void free_with_care(Symbol symbol, void* block,
+                                      const Sanitizer* asked = sanitizer) noexcept {
   auto* next_free = next<Free>(symbol);
-  if (!is_glibcs(symbol, block)) return next_free(block);
-  const Chunk chunk(block);
-  if (chunk.has_own_mapping()) return free_mapping(next_free, block, mapping_of(chunk));
-  give_to_heap(chunk, [&] { next_free(block); });
+  const bool of_glibc = is_glibcs(symbol, block);
+  if (of_glibc && Chunk(block).has_own_mapping()) {
+    return free_mapping(next_free, block, mapping_of(Chunk(block)));
+  }
+  if (asked != nullptr && block != nullptr && asked->keeps_block(block)) return;
+  if (!of_glibc) return next_free(block);
+  give_to_heap(Chunk(block), [&] { next_free(block); });
 }
 
 // Nearly every block is unwatched, and goes to the next free by a tail call.
@@ -95,14 +102,28 @@ void* remap_block(Realloc* next_realloc, void* block, size_t size, Range pages) 
     return chunk.has_own_mapping() || !notifier::followed_pages.surely_lacks(chunk.bytes()) ||
            trace::wants_all_changes();
   };
-  if (next_free == nullptr || (block != nullptr && next_is_glibc(symbol) &&
-                               (glibc_is_overridden() || matters(Chunk(block))))) [[unlikely]] {
+  if (next_free == nullptr || sanitizer != nullptr ||
+      (block != nullptr && next_is_glibc(symbol) &&
+       (glibc_is_overridden() || matters(Chunk(block))))) [[unlikely]] {
     return free_with_care(symbol, block);
   }
   next_free(block);
 }
 
+// As realloc may always do. The old block then goes where a freed one does.
+[[gnu::noinline]] void* copy_and_free(void* block, size_t old_size, size_t size) {
+  void* const copy = std::malloc(size);
+  if (copy == nullptr) return nullptr;
+  std::memcpy(copy, block, std::min(old_size, size));
+  free_with_care("free", block);
+  return copy;
+}
+
 void* resize_block(Symbol symbol, void* block, size_t size) {
+  if (sanitizer != nullptr && block != nullptr) [[unlikely]] {
+    const size_t old_size = sanitizer->before_realloc(block);
+    if (old_size != 0 && size != 0) return copy_and_free(block, old_size, size);
+  }
   auto* next_realloc = next<Realloc>(symbol);
   if (!is_glibcs(symbol, block)) return next_realloc(block, size);
   const Chunk chunk(block);
@@ -113,6 +134,8 @@ void* resize_block(Symbol symbol, void* block, size_t size) {
 }
 
 }  // namespace
+
+void free_at_once(void* block) { free_with_care("free", block, nullptr); }
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the names are glibc's
 extern "C" {

@@ -80,6 +80,7 @@ uintptr_t current_break() { return static_cast<uintptr_t>(sys::call(SYS_brk, 0))
 long lowering_break(uintptr_t from, uintptr_t to, Call call) {
   const Range pages =
       to == 0 ? Range{} : Range{round_up(to, page_size()), round_up(from, page_size())};
+  before_release(pages, PINWATCH_UNMAPPED);
   HookedCall hooked(pages);
   hooked.expect(pages, PINWATCH_UNMAPPED);
   const long result = call();
@@ -106,6 +107,7 @@ long on_mmap(uintptr_t address, size_t length, int protection, int flags, Call c
     return result;
   }
   const Range pages = whole_pages(address, length);
+  before_release(pages, PINWATCH_REPLACED);
   HookedCall hooked(pages);
   if (!pages.empty() && may_merge_with_registered(pages, protection, flags)) {
     notifier::prepare_new_mapping(pages);
@@ -146,6 +148,7 @@ long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flag
     return changing_memory(new_pages.empty() ? Range{} : old_pages.after(new_pages),
                            PINWATCH_UNMAPPED, call);
   }
+  if ((flags & MREMAP_MAYMOVE) != 0) before_release(old_pages, PINWATCH_MOVED);
   const auto move = [&] {
     HookedCall hooked(old_pages);
     const bool keeps_mapping = (flags & MREMAP_DONTUNMAP) != 0;
@@ -194,6 +197,7 @@ long on_process_madvise(const iovec* ranges, size_t count, int advice, Call call
   HookedCall hooked(scope);
   HookedCall files(advice == MADV_REMOVE ? notifier::InFlightUnmaps::kFiles : Range{});
   for_each_range([&](Range pages) {
+    if (drops_pages_at_once(advice)) before_release(pages, PINWATCH_DISCARDED);
     hooked.expect(pages, PINWATCH_DISCARDED);
     if (advice == MADV_REMOVE) expect_punch(files, pages);
   });

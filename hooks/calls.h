@@ -9,6 +9,7 @@
 #include <cerrno>
 
 #include "base/function_ref.h"
+#include "hooks/sanitizer.h"
 #include "hooks/symbols.h"
 #include "notifier/hooked_call.h"
 
@@ -47,6 +48,7 @@ template <class Forward>
 [[gnu::always_inline]] inline long changing_memory(Range pages, uint32_t cause, Forward call,
                                                    bool certain = true,
                                                    const void* caller = nullptr) {
+  if (certain) before_release(pages, cause);
   notifier::HookedCall hooked(pages);
   hooked.expect(pages, cause, caller);
   const long result = call();
@@ -56,7 +58,15 @@ template <class Forward>
 
 template <class Forward>
 [[gnu::always_inline]] inline long on_munmap(uintptr_t address, size_t length, Forward call) {
-  return changing_memory(whole_pages(address, length), PINWATCH_UNMAPPED, call);
+  const Range pages = whole_pages(address, length);
+  notifier::HookedCall hooked(pages);
+  hooked.expect(pages, PINWATCH_UNMAPPED);
+  if (sanitizer != nullptr) [[unlikely]] {
+    sanitizer->before_unmap(pages, PINWATCH_UNMAPPED);
+  }
+  const long result = call();
+  if (result != kFailed) hooked.confirm(pages, PINWATCH_UNMAPPED);
+  return result;
 }
 
 inline bool may_replace(int map_flags) {

@@ -36,7 +36,7 @@ constexpr auto kPatched = std::to_array<std::string_view>(
 constexpr auto kHarmless =
     std::to_array<std::string_view>({"ioctl", "unshare", "setns", "capset", "mlock", "munlock",
                                      "dlsym", "dlvsym", "mprotect", "pkey_mprotect"});
-constexpr std::array kAdaptedPrefixes{"ibv_", "fi_", "ucs_", "io_uring_"};
+constexpr std::array kAdaptedPrefixes{"ibv_", "fi_", "ucs_", "ucp_", "mlx5dv_", "io_uring_"};
 constexpr std::array kPatchers{"libucm", "libfabric", "libopen-pal", "mca_patcher", "libmpi"};
 
 // A sanitizer calls dlsym to set itself up, so this may use no function that one intercepts.

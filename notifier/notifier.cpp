@@ -86,7 +86,23 @@ int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory
   return 0;
 }
 
+trace::Reason reason_for_probe(const Watch& watch) {
+  using trace::Reason;
+  const uint32_t facts = process.facts.load();
+  if (!mode().always_probes) {
+    return Registry::always_needs_revalidation(watch) ? Reason::kStackOrLibrary : Reason::kFreed;
+  }
+  if ((facts & kStrict) != 0) return Reason::kStrict;
+  return mode().hooks ? Reason::kRawUnmap : Reason::kHooksNotTrusted;
+}
+
 }  // namespace
+
+trace::Reason Armed::reason() const {
+  using trace::Reason;
+  if (error != -EOPNOTSUPP) return Reason::kChanging;
+  return memory.device_memory ? Reason::kDeviceMemory : Reason::kUnwatchable;
+}
 
 Armed arm(Watch& watch, Range range, Range callers_range, Purpose purpose) {
   rebind_new_objects();
@@ -154,7 +170,9 @@ bool may_use(Watch& watch, Range part, bool caller_owns_it) {
   if (mode().always_probes || Registry::needs_revalidation(watch, part)) {
     if (mode().always_probes || !Registry::needs_no_probe(watch)) {
       Source* const source = Registry::source_of(watch);
-      if (source == nullptr || !sources::probe(*source)) return false;
+      if (source == nullptr) return false;
+      trace::slowdown(reason_for_probe(watch));
+      if (!sources::probe(*source)) return false;
       wait_for_events();
     }
     if (caller_owns_it) process.registry.mark_revalidated(watch, part);

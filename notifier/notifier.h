@@ -21,6 +21,9 @@ struct Armed {
   // memory.
   int error = 0;
   MappingInfo memory;
+
+  // Why the memory cannot be cached, after an error or if the watch could not be published.
+  [[nodiscard]] trace::Reason reason() const;
 };
 
 enum class Purpose : uint8_t {

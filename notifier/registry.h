@@ -76,6 +76,9 @@ class Registry {
   static bool needs_revalidation(const Watch& watch, Range part);
   static Source* source_of(const Watch& watch) { return watch.source_; }
 
+  static bool always_needs_revalidation(const Watch& watch) {
+    return (watch.flags() & Watch::kAlwaysRevalidate) != 0;
+  }
   // Whether its marks only ask the next user of the pages to call mark_revalidated().
   static bool needs_no_probe(const Watch& watch) { return watch.frees_ == Watch::Frees::kAtTheTop; }
 

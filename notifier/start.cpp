@@ -48,7 +48,7 @@ void stop_at_exit() {
   note_main_thread();
   const Settings settings = Settings::from_environment();
   hooks_turned_off.store(!settings.hooks, std::memory_order_relaxed);
-  trace::attach(settings.trace_file);
+  trace::attach({settings.trace_file, settings.stack_depth, settings.sanitize});
 }
 
 // The kernel lets an unmapping thread go on before its event is in the trace. There is a timeout,

@@ -17,6 +17,18 @@ bool read_flag(const char* name, bool& flag) {
   return flag || variable(name).empty() || variable(name) == "0";
 }
 
+bool read_depth(std::string_view text, uint32_t& depth) {
+  if (text.empty()) return true;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), depth);
+  return error == std::errc() && end == text.end() && depth != 0 &&
+         depth <= trace::kGreatestStackDepth;
+}
+
+bool read_bytes_or_zero(std::string_view text, size_t& bytes) {
+  if (text == "0") bytes = 0;
+  return text == "0" || read_bytes(text, bytes);
+}
+
 bool read_protect(std::string_view text, Settings::Protect& protect) {
   if (text == "odp") protect = Settings::Protect::kOdp;
   if (text == "report") protect = Settings::Protect::kReport;
@@ -66,12 +78,20 @@ Settings Settings::from_environment() {
           "PINWATCH_SOURCES must be both, hooks, kernel or none");
   require(read_flag("PINWATCH_STRICT", settings.strict), "PINWATCH_STRICT must be 0 or 1");
   if (!variable("PINWATCH_TRACE").empty()) settings.trace_file = variable("PINWATCH_TRACE").data();
+  require(read_depth(variable("PINWATCH_STACK_DEPTH"), settings.stack_depth),
+          "PINWATCH_STACK_DEPTH must be a number from 1 to 256");
 
   require(read_protect(variable("PINWATCH_PROTECT"), settings.protect),
           "PINWATCH_PROTECT must be revoke, odp or report");
   require(read_flag("PINWATCH_LINGER", settings.linger), "PINWATCH_LINGER must be 0 or 1");
   require(read_flag("PINWATCH_CHECK_KEYS", settings.check_keys),
           "PINWATCH_CHECK_KEYS must be 0 or 1");
+  require(read_flag("PINWATCH_SANITIZE", settings.sanitize), "PINWATCH_SANITIZE must be 0 or 1");
+  require(settings.hooks || !settings.sanitize,
+          "PINWATCH_SANITIZE needs the hooks, which PINWATCH_SOURCES has turned off");
+  settings.check_keys |= settings.sanitize;
+  require(read_bytes_or_zero(variable("PINWATCH_QUARANTINE"), settings.quarantine_bytes),
+          "PINWATCH_QUARANTINE must be a number of bytes, such as 0, 4096 or 64M");
   require(read_bytes(variable("PINWATCH_MAX_PINNED"), settings.max_pinned_bytes),
           "PINWATCH_MAX_PINNED must be a number of bytes above 0, such as 4096, 64M or 2G");
   require(read_adapters(variable("PINWATCH_ADAPTERS"), settings),

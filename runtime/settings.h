@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "base/export.h"
+#include "trace/format.h"
 
 namespace pinwatch {
 
@@ -17,11 +18,14 @@ struct Settings {
   bool kernel_by_default = true;  // the environment names no source
   bool strict = false;
   const char* trace_file = nullptr;
+  uint32_t stack_depth = trace::kUsualStackDepth;
 
   // For the preload.
   Protect protect = Protect::kRevoke;
   bool linger = false;
   bool check_keys = false;
+  bool sanitize = false;  // it implies check_keys
+  size_t quarantine_bytes = size_t{64} << 20;
   size_t max_pinned_bytes = 0;
   bool libfabric = true;
   bool ucx = true;

@@ -36,7 +36,7 @@ debian_mirror() {
 }
 
 build_packages=(g++ cmake ninja-build pkg-config libibverbs-dev librdmacm-dev ibverbs-providers liburing-dev libfabric-dev
-  libunwind-dev libdw-dev libcli11-dev nlohmann-json3-dev libfmt-dev)
+  libunwind-dev libdw-dev libcli11-dev nlohmann-json3-dev libfmt-dev libsimdjson-dev)
 need_build_packages() { install_packages "${build_packages[@]}" "$@"; }
 
 need_test_packages() {

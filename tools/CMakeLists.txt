@@ -6,13 +6,14 @@ add_executable(pinwatch-tool
   main.cpp ${PROJECT_SOURCE_DIR}/runtime/settings.cpp
   commands/attach.cpp commands/doctor.cpp commands/program.cpp
   commands/report.cpp commands/run.cpp commands/target.cpp commands/top.cpp
-  analysis/analysis.cpp analysis/findings.cpp analysis/pinned.cpp analysis/ring_reader.cpp analysis/symbolizer.cpp
-  analysis/trace_parser.cpp
-  output/output_file.cpp output/page.cpp output/text.cpp output/text_report.cpp output/timeline.cpp
+  analysis/analysis.cpp analysis/finding.cpp analysis/findings.cpp analysis/lines.cpp analysis/perf_map.cpp
+  analysis/pinned.cpp analysis/ring_reader.cpp analysis/slowdowns.cpp analysis/stack.cpp analysis/suppressions.cpp
+  analysis/symbolizer.cpp analysis/trace_parser.cpp
+  output/output_file.cpp output/page.cpp output/progress_bar.cpp output/text.cpp output/text_report.cpp output/timeline.cpp
   output/trace_writer.cpp)
 target_link_libraries(pinwatch-tool PRIVATE
   pinwatch_base CLI11::CLI11 fmt::fmt$<$<BOOL:${PINWATCH_PORTABLE}>:-header-only> nlohmann_json::nlohmann_json
-  headers::dw headers::verbs)
+  simdjson::simdjson headers::dw headers::verbs)
 target_sources(pinwatch-tool PRIVATE $<$<BOOL:${has_verbs}>:commands/devices.cpp> $<$<BOOL:${has_dw}>:analysis/debug_info.cpp>)
 cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR BASE_DIRECTORY ${CMAKE_INSTALL_FULL_BINDIR}
            OUTPUT_VARIABLE bin_to_lib)
@@ -20,7 +21,15 @@ target_compile_definitions(pinwatch-tool PRIVATE PINWATCH_VERSION="${PROJECT_VER
 set_source_files_properties(commands/program.cpp PROPERTIES COMPILE_DEFINITIONS PINWATCH_BIN_TO_LIB="${bin_to_lib}")
 set_target_properties(pinwatch-tool PROPERTIES
   OUTPUT_NAME pinwatch RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-add_dependencies(pinwatch-tool pinwatch-preload)
+add_dependencies(pinwatch-tool pinwatch-ucp)
 install(TARGETS pinwatch-tool)
+# simdjson is built only as a shared library, so a portable package brings it along.
+if(PINWATCH_PORTABLE)
+  install(FILES $<TARGET_FILE:simdjson::simdjson> DESTINATION ${CMAKE_INSTALL_LIBEXECDIR}/pinwatch
+          RENAME $<TARGET_SONAME_FILE_NAME:simdjson::simdjson>)
+  cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBEXECDIR BASE_DIRECTORY ${CMAKE_INSTALL_FULL_BINDIR}
+             OUTPUT_VARIABLE bin_to_libexec)
+  set_property(TARGET pinwatch-tool APPEND PROPERTY INSTALL_RPATH $ORIGIN/${bin_to_libexec}/pinwatch)
+endif()
 install(FILES ${PROJECT_SOURCE_DIR}/docs/man/pinwatch.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
 install(FILES completion.bash DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions RENAME pinwatch)

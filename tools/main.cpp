@@ -2,6 +2,8 @@
 #include <algorithm>
 #include <charconv>
 #include <climits>
+#include <csignal>
+#include <sstream>
 #include <string_view>
 
 #include "runtime/settings.h"
@@ -43,6 +45,11 @@ void add_analysis_options(CLI::App& command, AnalysisOptions& options) {
       ->option_text("N")
       ->check(CLI::Range(1, 255));
   command
+      .add_option("--suppressions", options.suppression_paths,
+                  "Hide the findings that this file names")
+      ->allow_extra_args(false)
+      ->option_text("FILE");
+  command
       .add_option("--cause", filter.causes,
                   "Only of unmapped,replaced,discarded,moved,freed,requested")
       ->delimiter(',')
@@ -65,12 +72,16 @@ void add_analysis_options(CLI::App& command, AnalysisOptions& options) {
       [&](const std::string& text) { filter.key = to_number<uint32_t>("--key", text); });
 }
 
-void add_live_options(CLI::App& command, bool& all_changes, AnalysisOptions& options) {
-  command.add_flag("--all", all_changes,
+void add_live_options(CLI::App& command, RunOptions& live, AnalysisOptions& options) {
+  command.add_flag("--all", live.all_changes,
                    "Show every unmap and discard, of registered memory or not");
   command.add_flag("--quiet", options.quiet, "Print only the findings and the summary");
   command.add_option("--json", options.json_path, "Also write the events as JSON Lines")
       ->type_name("FILE");
+  command
+      .add_option("--stack-depth", live.stack_depth, "Frames in a stack, up to 256; default: 64")
+      ->option_text("N")
+      ->check(CLI::Range(1U, trace::kGreatestStackDepth));
   add_analysis_options(command, options);
 }
 
@@ -85,6 +96,9 @@ void add_preload_options(CLI::App& command, RunOptions& options) {
     command.add_flag_callback(
         flag, [&options, variable] { options.settings[variable] = "1"; }, help);
   };
+  toggle("--sanitize", "PINWATCH_SANITIZE", "Turn on every check, and print only what is wrong");
+  setting("--quarantine", "PINWATCH_QUARANTINE", "BYTES",
+          "Freed memory that --sanitize keeps; default: 64M");
   toggle("--check-keys", "PINWATCH_CHECK_KEYS", "Find work requests whose memory was lost");
   setting("--protect", "PINWATCH_PROTECT", "HOW",
           "For remote keys: revoke (default), odp or report");
@@ -103,7 +117,7 @@ int dispatch(int argc, char** argv) {
 
   RunOptions run_options;
   CLI::App& run_command = *app.add_subcommand("run", "Run a program, and end with what matters");
-  add_live_options(run_command, run_options.all_changes, analysis);
+  add_live_options(run_command, run_options, analysis);
   add_preload_options(run_command, run_options);
   run_command.footer(
       "The program and its arguments follow --:\n  pinwatch run [OPTIONS] -- PROGRAM [ARGS...]\n"
@@ -116,7 +130,7 @@ int dispatch(int argc, char** argv) {
       ->required()
       ->check(CLI::Range(1, INT_MAX))
       ->option_text(" ");
-  add_live_options(attach_command, run_options.all_changes, analysis);
+  add_live_options(attach_command, run_options, analysis);
 
   std::vector<std::string> traces;
   bool shows_events = false;
@@ -149,7 +163,10 @@ int dispatch(int argc, char** argv) {
   try {
     app.parse(static_cast<int>(separator - argv), argv);
   } catch (const CLI::Success& request) {
-    return app.exit(request);
+    std::ostringstream help;
+    const int status = app.exit(request, help);
+    put(stdout, help.str());
+    return status;
   } catch (const CLI::ParseError& error) {
     // Newer releases of CLI11 put the program's name first, as we do.
     constexpr std::string_view kName = "pinwatch: ";
@@ -169,7 +186,7 @@ int dispatch(int argc, char** argv) {
     analysis.quiet = !shows_events;
     return report(traces, analysis);
   }
-  if (attach_command.parsed()) return attach(process, run_options.all_changes, analysis);
+  if (attach_command.parsed()) return attach(process, run_options, analysis);
   if (top_command.parsed()) return top(top_options);
   if (doctor_command.parsed()) return features ? show_features() : doctor(as_json);
   throw Failure(kBadUsage, "usage: pinwatch run|attach|report|top|doctor; see --help");
@@ -179,14 +196,18 @@ int dispatch(int argc, char** argv) {
 }  // namespace pinwatch::tool
 
 int main(int argc, char** argv) {
-  using pinwatch::tool::say;
+  using namespace pinwatch::tool;
+  // A write beyond the file size limit then fails. Unlike SIG_IGN, a handler is not inherited by
+  // exec.
+  if (std::signal(SIGXFSZ, [](int) {}) == SIG_IGN) std::signal(SIGXFSZ, SIG_IGN);
   try {
-    return pinwatch::tool::dispatch(argc, argv);
-  } catch (const pinwatch::tool::Failure& failure) {
+    const int status = dispatch(argc, argv);
+    return finish_standard_streams() || status != 0 ? status : kToolFailed;
+  } catch (const Failure& failure) {
     say(failure.what());
     return failure.status();
   } catch (const std::exception& error) {
     say(error.what());
-    return pinwatch::tool::kToolFailed;
+    return kToolFailed;
   }
 }

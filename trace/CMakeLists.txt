@@ -1,3 +1,3 @@
 add_library(pinwatch_trace OBJECT
-  file.cpp status.cpp trace.cpp unwind.cpp)
+  file.cpp slowdowns.cpp stacks.cpp status.cpp trace.cpp unwind.cpp)
 target_link_libraries(pinwatch_trace PRIVATE headers::unwind)

@@ -5,13 +5,14 @@
 #include <array>
 #include <atomic>
 #include <bit>
+#include <span>
 #include <string_view>
 
 #include "base/range.h"
 
 namespace pinwatch::trace {
 
-// Names a file that holds a Ring.
+// Has the id of the System V segment that holds a Ring, a colon, and the process that made it.
 inline constexpr const char* kRingVariable = "PINWATCH_TRACE_RING";
 
 struct Frame {
@@ -19,10 +20,11 @@ struct Frame {
   uint64_t offset : 48;  // of a return address, from the module's load bias
 };
 
-struct Stack {
-  uint32_t depth;
-  std::array<Frame, 32> frames;
-};
+inline constexpr uint32_t kUsualStackDepth = 64;
+inline constexpr uint32_t kGreatestStackDepth = 256;
+
+// The number of a stack in a ring's StackTable.
+enum class Stack : uint32_t { kNone };
 
 // Who did something. A thread of 0 means that it is not known.
 struct Origin {
@@ -37,25 +39,85 @@ struct MemoryChange {
   const Origin* origin = nullptr;
 };
 
-enum class Kind : uint8_t { kWatch, kPinned, kOdp, kVerbs, kIoUring, kGrant, kLibfabric, kUcx };
+enum class Kind : uint8_t {
+  kWatch,
+  kPinned,
+  kOdp,
+  kVerbs,
+  kIoUring,
+  kGrant,
+  kLibfabric,
+  kUcx,
+  kDmaBuf,
+  kDevx
+};
+
+// What a transfer does with its local buffer.
+enum class Operation : uint8_t { kSend, kReceive, kWrite, kRead, kAtomic };
+
+// Why memory was not cached, or a hit had to ask the kernel.
+enum class Reason : uint8_t {
+  kRemoteRights,
+  kOtherRegistration,
+  kForkProtection,
+  kUnwatchable,
+  kDeviceMemory,
+  kDiskFile,
+  kTooLarge,
+  kChanging,
+  kEvicted,
+  kStrict,
+  kHooksNotTrusted,
+  kRawUnmap,
+  kStackOrLibrary,
+  kFreed
+};
+
+enum class Type : uint8_t {
+  kMemoryChange,
+  kInvalidation,
+  kRegistration,
+  kDeregistration,
+  kStaleKey,
+  kInFlight,
+  kWriteAfterFree,
+  kRemoteAccessError,
+  kSlowdown
+};
 
 // As trace files have them.
-inline constexpr std::array kKinds{"watch",    "pinned", "odp",       "verbs",
-                                   "io_uring", "grant",  "libfabric", "ucx"};
+inline constexpr auto kKinds = std::to_array<std::string_view>(
+    {"watch", "pinned", "odp", "verbs", "io_uring", "grant", "libfabric", "ucx", "dmabuf", "devx"});
+inline constexpr auto kOperations =
+    std::to_array<std::string_view>({"send", "receive", "write", "read", "atomic"});
+inline constexpr auto kReasons = std::to_array<std::string_view>(
+    {"remote_rights", "other_registration", "fork_protection", "unwatchable", "device_memory",
+     "disk_file", "too_large", "changing", "evicted", "strict", "hooks_not_trusted", "raw_unmap",
+     "stack_or_library", "freed"});
+inline constexpr auto kTypes = std::to_array<std::string_view>(
+    {"release", "invalidation", "registration", "deregistration", "stale_key", "in_flight",
+     "write_after_free", "remote_access_error", "slowdown"});
 
-constexpr std::string_view name_of(Kind kind) {
-  return static_cast<size_t>(kind) < kKinds.size() ? kKinds[static_cast<size_t>(kind)] : "unknown";
+constexpr std::string_view name_at(std::span<const std::string_view> names, auto index) {
+  return static_cast<size_t>(index) < names.size() ? names[static_cast<size_t>(index)] : "unknown";
 }
+constexpr std::string_view name_of(Kind kind) { return name_at(kKinds, kind); }
+constexpr std::string_view name_of(Operation operation) { return name_at(kOperations, operation); }
+constexpr std::string_view name_of(Reason reason) { return name_at(kReasons, reason); }
+constexpr std::string_view name_of(Type type) { return name_at(kTypes, type); }
 
-// By the bits of enum pinwatch_cause and enum pinwatch_source.
-template <size_t Count>
-constexpr std::string_view name_of_bit(uint32_t bit, const std::array<const char*, Count>& names) {
-  const auto index = static_cast<size_t>(std::countr_zero(bit));
-  return std::has_single_bit(bit) && index < Count ? names[index] : "unknown";
+// By the bits of enum pinwatch_cause and enum pinwatch_source. Only traces have the last two
+// causes.
+inline constexpr auto kCauses =
+    std::to_array<std::string_view>({"unmapped", "replaced", "discarded", "moved", "freed",
+                                     "requested", "reallocated", "deregistered"});
+inline constexpr uint32_t kReallocated = 1U << 6;
+inline constexpr uint32_t kDeregistered = 1U << 7;
+inline constexpr auto kSources = std::to_array<std::string_view>({"hook", "kernel", "caller"});
+
+constexpr std::string_view name_of_bit(uint32_t bit, std::span<const std::string_view> names) {
+  return std::has_single_bit(bit) ? name_at(names, std::countr_zero(bit)) : "unknown";
 }
-inline constexpr std::array kCauses{"unmapped", "replaced", "discarded",
-                                    "moved",    "freed",    "requested"};
-inline constexpr std::array kSources{"hook", "kernel", "caller"};
 
 inline constexpr int kFileVersion = 1;
 
@@ -68,18 +130,23 @@ struct Registration {
   bool revoked = false;
 };
 
-enum class Type : uint8_t {
-  kMemoryChange,
-  kInvalidation,
-  kRegistration,
-  kDeregistration,
-  kStaleKey
-};
-inline constexpr std::array kTypes{"release", "invalidation", "registration", "deregistration",
-                                   "stale_key"};
-
+constexpr bool has_cost(Type type) {
+  return type == Type::kRegistration || type == Type::kDeregistration;
+}
+constexpr bool has_release_stack(Type type) {
+  return type == Type::kStaleKey || type == Type::kInFlight || type == Type::kWriteAfterFree;
+}
 constexpr bool has_cause(Type type) {
-  return type != Type::kRegistration && type != Type::kDeregistration;
+  return type == Type::kMemoryChange || type == Type::kInvalidation || has_release_stack(type);
+}
+constexpr bool has_registration(Type type) {
+  return type != Type::kMemoryChange && type != Type::kSlowdown;
+}
+constexpr bool is_an_error(Type type) {
+  return has_release_stack(type) || type == Type::kRemoteAccessError;
+}
+constexpr bool has_operation(Type type) {
+  return type == Type::kInFlight || type == Type::kRemoteAccessError;
 }
 
 // Of a registration or its end.
@@ -90,25 +157,70 @@ struct Cost {
   uint64_t memlock = 0;  // the limit, or 0 if there is none
 };
 
+// All of an event but its stacks. docs/trace-format.md says which type has which field.
+struct Facts {
+  Type type = Type::kMemoryChange;
+  bool sanitized = false;  // the process has every check on
+  Operation operation{};
+  Reason reason{};
+  int32_t rank = -1;
+  int32_t process = 0;
+  int32_t thread = 0;
+  int64_t time = 0;  // nanoseconds since 1970
+  uint32_t cause = 0;
+  uint32_t source = 0;
+  Range range{};
+  Registration registration{};
+  Cost cost{};
+  uint64_t offset = 0;  // of the first byte that was written after the free
+  uint64_t count = 0;   // of such bytes, or of slow lookups
+};
+
+template <class AnyStack>
+struct Stacks {
+  AnyStack own{};  // of the event itself; for a transfer, that of its post
+  AnyStack registered_at{};
+  AnyStack released_at{};
+};
+
 struct Event {
-  int64_t time;  // nanoseconds since 1970
-  int32_t process;
-  int32_t rank;  // or -1
-  Type type;
-  uint32_t cause;
-  uint32_t source;
-  Range range;
-  Origin origin;
-  Registration registration;  // unless the type is kMemoryChange
-  Cost cost;
-  Stack registered_at;
-  Stack lost_at;  // of a stale key, whose origin is the post
+  Facts facts;
+  Stacks<Stack> stacks;
+};
+
+// Holds each distinct stack once, so that a deep one costs an event no more than a shallow one.
+// Nothing is ever removed.
+struct StackTable {
+  // Returns kNone if there is no room. Any thread of any process may call it.
+  Stack add(std::span<const Frame> stack);
+
+  // Any number is safe to pass.
+  [[nodiscard]] std::span<const Frame> find(Stack stack) const {
+    const auto start = static_cast<size_t>(stack);
+    if (start == 0 || start >= frames.size()) return {};
+    const size_t depth = frames[start - 1].offset;
+    return {&frames[start], std::min({depth, size_t{kGreatestStackDepth}, frames.size() - start})};
+  }
+
+  std::atomic<uint64_t> used;                             // relaxed
+  std::atomic<uint64_t> refused;                          // relaxed
+  std::array<std::atomic<Stack>, size_t{1} << 17> index;  // by hash; add() pairs with itself
+  std::array<Frame, size_t{3} << 20> frames;  // the one before each stack has its depth as `offset`
 };
 
 // Many processes write and the tool reads. A writer never waits: it counts what does not fit.
 struct Ring {
-  static constexpr uint64_t kMagic = 0x70696e7761746302;
+  // Empty for an address outside every loaded object.
+  [[nodiscard]] std::string_view module_of(Frame frame) const {
+    if (frame.module == 0 || frame.module > modules.size()) return {};
+    const Module& module = modules[frame.module - 1U];
+    if (!module.written.load(std::memory_order_acquire)) return {};
+    return {module.path.begin(), std::ranges::find(module.path, '\0')};
+  }
+
+  static constexpr uint64_t kMagic = 0x70696e7761746303;
   static constexpr size_t kSlots = 32768;
+  static constexpr size_t kSlotsForErrors = 256;  // so that a flood of other events hides none
 
   struct Slot {
     std::atomic<uint64_t> written;  // the position plus one; write() pairs with the ring's reader
@@ -117,23 +229,25 @@ struct Ring {
 
   struct Module {
     std::atomic<uint64_t> hash;  // of the path; claims the entry, and publishes nothing
-    std::atomic<bool> written;   // intern() pairs with RingReader::resolve()
+    std::atomic<bool> written;   // intern() pairs with module_of()
     std::array<char, 1015> path;
   };
 
   uint64_t magic;
   // A tool that attaches keeps moving the time on. If it is killed, the writers stop by themselves.
   std::atomic<bool> listening;    // the tool's store pairs with write(), for `listens_until`
-  std::atomic<bool> all_changes;  // only while listening; this and the next six publish nothing
+  std::atomic<bool> all_changes;  // only while listening; this and the next seven publish nothing
   std::atomic<int64_t> listens_until;
   std::atomic<uint64_t> processes;
   std::atomic<uint64_t> registrations;
   std::atomic<uint64_t> devices_opened;
   std::atomic<uint64_t> lookups_confirmed;  // for the cache of a middleware
   std::atomic<uint64_t> lost;
+  std::atomic<uint32_t> stack_depth;       // or 0 for that of the environment
   alignas(64) std::atomic<uint64_t> head;  // relaxed; the next position to claim
   alignas(64) std::atomic<uint64_t> tail;  // the next to read; the reader pairs with write()
   std::array<Module, 2048> modules;
+  StackTable stacks;
   std::array<Slot, kSlots> slots;
 };
 
@@ -147,6 +261,12 @@ struct Status {
     std::atomic<uint64_t> hits, misses, regions, cached_bytes;
   };
 
+  struct Slowdown {
+    std::atomic<uint64_t> count;     // relaxed
+    std::atomic<bool> was_captured;  // relaxed
+    std::atomic<Stack> first;        // in `ring`; slowdown() pairs with the tool's load
+  };
+
   std::atomic<uint64_t> magic;  // its store pairs with the tool's load, for the next three
   int32_t process;
   int32_t rank;
@@ -157,6 +277,7 @@ struct Status {
   std::atomic<uint32_t> asked;     // publishes nothing
   std::atomic<uint32_t> answered;  // answer_tools() pairs with ask_for_totals()
   Totals totals;
+  std::array<Slowdown, kReasons.size()> slowdowns;
   Ring ring;
 };
 

@@ -12,19 +12,32 @@ void use(Ring* ring);
 int32_t own_rank();
 void offer_status();
 
+// These two come before the first stack is taken. The depth holds unless a ring has one of its own.
+void set_stack_depth(uint32_t depth);
+void find_program_path();
+// The calling thread's stack, in the table of that ring.
+Stack capture_into(Ring& ring);
+
 // Opens libunwind. It must be called before the program has threads.
 void load_unwinder();
-// Writes the calling thread's return addresses, innermost first, and returns their number. It does
-// not allocate and leaves errno alone.
-size_t unwind(std::span<uintptr_t> addresses);
+
+// Outside a hook, libunwind may keep a cache for the thread, which makes it many times as fast.
+enum class Where : bool { kAnywhere, kOutsideHooks };
+// Writes the calling thread's return addresses, innermost first, and returns their number. It
+// leaves errno alone, and for kAnywhere does not allocate.
+size_t unwind(std::span<uintptr_t> addresses, Where where);
+
+// Writes the counts that slowdown() has held back.
+void flush_slowdowns();
 
 // For PINWATCH_TRACE, where no tool reads the ring, and a thread of the process writes it to a
 // file.
 namespace file {
 Ring* make_ring(const char* file_name);  // null if there is no memory
-// These two do nothing without such a ring. wake() is safe in a hook.
+// These three do nothing without such a ring. wake() is safe in a hook.
 void start();
 void wake();
+void flush();
 }  // namespace file
 
 }  // namespace pinwatch::trace

@@ -17,9 +17,13 @@ inline Ring& ring() { return *static_cast<Ring*>(current_ring.load(std::memory_o
 inline bool active() { return ring().listening.load(std::memory_order_relaxed); }
 inline bool wants_all_changes() { return ring().all_changes.load(std::memory_order_relaxed); }
 
-// At load. Maps the ring of the tool that the environment names. Without a tool, events go to the
-// file, unless its name is null.
-void attach(const char* file_name);
+struct Options {
+  const char* file_name = nullptr;  // where events go without a tool, unless it is null
+  uint32_t stack_depth = kUsualStackDepth;
+  bool sanitized = false;
+};
+// At load. Maps the ring of the tool that the environment names.
+void attach(const Options& options);
 // Once in each process. Starts to write the file, and offers a Status to the tool.
 void start();
 void flush();  // at exit
@@ -37,6 +41,25 @@ inline const Origin* captured(Origin& room) {
   capture(room);
   return &room;
 }
+
+// Does the same far faster, for a caller that is not inside a hook. kNone unless a tool listens.
+PINWATCH_EXPORT Stack current_stack();
+
+// While it lives, capture() gives its thread this stack. It is for a call that the program made
+// earlier, and that pinwatch has put off.
+class AsIfCalledFrom {
+ public:
+  PINWATCH_EXPORT explicit AsIfCalledFrom(Stack stack);
+
+ private:
+  PerThread<Stack>::Scope scope_;
+};
+
+// It adds the time, the process and the rank. It does nothing unless a tool listens.
+PINWATCH_EXPORT void write(const Event& event);
+
+// Counts a lookup that was slow, for the summary and for `pinwatch top`. It may unwind.
+PINWATCH_EXPORT void slowdown(Reason reason);
 
 PINWATCH_EXPORT void count_registration();
 void memory_change(const MemoryChange& change);
@@ -57,11 +80,8 @@ class Stopwatch {
   std::optional<PerThread<Timing>::Scope> scope_;
 };
 
-// These do nothing unless a tool listens. The first and the last unwind.
-PINWATCH_EXPORT void registered(const Registration& registration, bool pins);
+// These do nothing unless a tool listens. The first unwinds, and returns the stack.
+PINWATCH_EXPORT Stack registered(const Registration& registration, bool pins);
 PINWATCH_EXPORT void deregistered(const Registration& registration, bool pins);
-// `loss` has the bytes that the request names, and the origin of their unmap.
-PINWATCH_EXPORT void stale_key(const MemoryChange& loss, const Registration& registration,
-                               const Stack& registered_at);
 
 }  // namespace pinwatch::trace

@@ -40,6 +40,7 @@ constexpr const char* kLibrary = "libunwind.so.8";
 constinit auto init_local = PINWATCH_LAZY(kLibrary, unw_init_local);
 constinit auto step = PINWATCH_LAZY(kLibrary, unw_step);
 constinit auto get_register = PINWATCH_LAZY(kLibrary, unw_get_reg);
+constinit auto cached_backtrace = PINWATCH_LAZY(kLibrary, unw_backtrace);
 #if defined(__x86_64__)
 constinit LazyFunction<int(unw_context_t*)> get_context{kLibrary,
                                                         PINWATCH_QUOTE(unw_tdep_getcontext)};
@@ -53,7 +54,11 @@ struct Pipe {
 constinit std::array<Pipe, 2> pipe_ends;
 constinit int loaded_in = 0;
 
-size_t with_libunwind(std::span<uintptr_t> addresses) {
+size_t with_libunwind(std::span<uintptr_t> addresses, Where where) {
+  if (where == Where::kOutsideHooks) {
+    return static_cast<size_t>(cached_backtrace.get()(reinterpret_cast<void**>(addresses.data()),
+                                                      static_cast<int>(addresses.size())));
+  }
   unw_context_t context;
   unw_cursor_t cursor;
 #if defined(__x86_64__)
@@ -81,7 +86,10 @@ bool libunwind_is_safe() {
 
 void load_libunwind() {
   const SavedErrno saved;
-  if (init_local.get() == nullptr || step.get() == nullptr || get_register.get() == nullptr) return;
+  if (init_local.get() == nullptr || step.get() == nullptr || get_register.get() == nullptr ||
+      cached_backtrace.get() == nullptr) {
+    return;
+  }
 #if defined(__x86_64__)
   if (get_context.get() == nullptr) return;
 #endif
@@ -96,7 +104,7 @@ void load_libunwind() {
     pipe_ends = {Pipe{next[0].get()}, Pipe{next[1].get()}};
   }
   std::array<uintptr_t, 1> address{};
-  with_libunwind(address);
+  with_libunwind(address, Where::kAnywhere);
   for (Pipe& end : pipe_ends) end.inode = inode_of(end.descriptor);
   loaded_in = sys::process_id();
 }
@@ -105,7 +113,7 @@ void load_libunwind() {
 
 void load_libunwind() {}
 bool libunwind_is_safe() { return false; }
-constexpr auto with_libunwind = with_compiler_runtime;
+size_t with_libunwind(std::span<uintptr_t> /*addresses*/, Where /*where*/) { return 0; }
 
 #endif
 
@@ -113,12 +121,12 @@ constexpr auto with_libunwind = with_compiler_runtime;
 
 void load_unwinder() { load_libunwind(); }
 
-size_t unwind(std::span<uintptr_t> addresses) {
+size_t unwind(std::span<uintptr_t> addresses, Where where) {
   const PerThread<bool>::Scope unwinding(unwinding_threads, true);
   if (!unwinding.has_value() || unwinding.outer()) return 0;  // the unwinder has come into a hook
   const SavedErrno saved;
   const NoCancellation no_cancellation;
-  return libunwind_is_safe() ? with_libunwind(addresses) : with_compiler_runtime(addresses);
+  return libunwind_is_safe() ? with_libunwind(addresses, where) : with_compiler_runtime(addresses);
 }
 
 }  // namespace pinwatch::trace

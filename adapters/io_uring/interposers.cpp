@@ -6,8 +6,9 @@
 #include <mutex>
 #include <new>
 
-#include "adapters/guard.h"
+#include "adapters/io_uring/requests.h"
 #include "adapters/preload.h"
+#include "adapters/reported.h"
 #include "base/arena.h"
 #include "base/lock.h"
 #include "hooks/extensions.h"
@@ -16,22 +17,10 @@
 namespace pinwatch::preload {
 namespace {
 
-struct Buffer final : Guard {
-  explicit Buffer(const trace::Registration& registration) : shown(registration) {
-    trace::registered(shown, true);
-    start(shown, false);
-  }
-  ~Buffer() override {
-    stop();
-    trace::deregistered(shown, true);
-  }
-
-  const trace::Registration shown;
-};
-
 struct State {
-  Lock<LockRank::kHandle> lock;                                   // no hook takes it
-  std::map<std::pair<int, uint32_t>, Buffer>* buffers = nullptr;  // by ring and index; never freed
+  Lock<LockRank::kHandle> lock;  // no hook takes it
+  std::map<std::pair<int, uint32_t>, Reported>* buffers =
+      nullptr;  // by ring and index; never freed
 };
 PINWATCH_FORK_WIPED(State, state);
 
@@ -53,8 +42,8 @@ void replace(int ring, uint32_t first, uint32_t end, const iovec* now) {
       const Range range = Range::clamped(address_of(now->iov_base), now->iov_len);
       if (range.empty()) continue;
       buffers.try_emplace(
-          {ring, index},
-          trace::Registration{.range = range, .lkey = index, .kind = trace::Kind::kIoUring});
+          {ring, index}, static_cast<uintptr_t>(ring),
+          trace::Registration{.range = range, .lkey = index, .kind = trace::Kind::kIoUring}, true);
     }
   } catch (const std::bad_alloc&) {
     return;  // the rest goes unreported, and the program goes on
@@ -144,7 +133,30 @@ PINWATCH_EXPORT int io_uring_unregister_buffers(io_uring* ring) {
   return result;
 }
 
+PINWATCH_EXPORT int io_uring_submit(io_uring* ring) {
+  before_submit(*ring);
+  return PINWATCH_CALL_NEXT(io_uring_submit, ring);
+}
+
+PINWATCH_EXPORT int io_uring_submit_and_get_events(io_uring* ring) {
+  before_submit(*ring);
+  return PINWATCH_CALL_NEXT(io_uring_submit_and_get_events, ring);
+}
+
+PINWATCH_EXPORT int io_uring_submit_and_wait(io_uring* ring, unsigned wait_nr) {
+  before_submit(*ring);
+  return PINWATCH_CALL_NEXT(io_uring_submit_and_wait, ring, wait_nr);
+}
+
+PINWATCH_EXPORT int io_uring_submit_and_wait_timeout(io_uring* ring, io_uring_cqe** cqe_ptr,
+                                                     unsigned wait_nr, __kernel_timespec* ts,
+                                                     sigset_t* sigmask) {
+  before_submit(*ring);
+  return PINWATCH_CALL_NEXT(io_uring_submit_and_wait_timeout, ring, cqe_ptr, wait_nr, ts, sigmask);
+}
+
 PINWATCH_EXPORT void io_uring_queue_exit(io_uring* ring) {
+  forget_requests_of(*ring);
   set_table(ring->ring_fd, nullptr, 0);
   PINWATCH_CALL_NEXT(io_uring_queue_exit, ring);
 }

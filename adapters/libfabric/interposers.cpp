@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "adapters/libfabric/transfers.h"
 #include "adapters/preload.h"
 #include "hooks/search_order.h"
 
@@ -40,7 +41,8 @@ PINWATCH_EXPORT int fi_fabric(fi_fabric_attr* attr, fid_fabric** fabric, void* c
     uses_opx.store(true);
   }
   attach();
-  return call_next<fi_fabric>(kLibrary, "fi_fabric", attr, fabric, context);
+  return open_and_follow(
+      [&] { return call_next<fi_fabric>(kLibrary, "fi_fabric", attr, fabric, context); }, fabric);
 }
 
 // To a middleware that has a monitor of its own, libfabric then looks like one that takes none.

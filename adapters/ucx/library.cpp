@@ -6,6 +6,7 @@
 #include <array>
 
 #include "adapters/preload.h"
+#include "adapters/ucx/scope.h"
 #include "hooks/search_order.h"
 #include "notifier/notifier.h"
 
@@ -16,23 +17,10 @@ constexpr const char* kCreateCache = "ucs_rcache_create";
 
 constinit std::array<UcxLibrary, 16> libraries;
 
-// The handle stays open, so that the library is there for as long as we send it events.
-void* handle_of(const void* address) {
-  const link_map* object = object_of(address);
-  if (object == nullptr || is_main_program(*object)) return nullptr;
-  return dlopen(object->l_name, RTLD_LAZY | RTLD_NOLOAD);
-}
-
-// The loader tries the global scope first, and then what the caller was loaded with. A caller that
-// ends in a jump is not known, and the usual name is the last resort.
+// The usual name is the last resort.
 void* find_create_cache(const void* caller) {
-  if (void* global = dlsym(RTLD_NEXT, kCreateCache)) return global;
-  if (void* handle = handle_of(caller)) {
-    void* own = dlsym(handle, kCreateCache);
-    dlclose(handle);
-    if (own != nullptr) return own;
-  }
-  return LazyFunction<void>("libucs.so.0", kCreateCache).get();
+  void* const function = ucx::definition_for(caller, kCreateCache);
+  return function != nullptr ? function : LazyFunction<void>("libucs.so.0", kCreateCache).get();
 }
 
 template <class Function>
@@ -45,7 +33,8 @@ void look_up(void* scope, const char* name, Function*& function) {
 UcxLibrary* UcxLibrary::used_by(const void* caller) {
   const SavedErrno saved;
   void* const function = find_create_cache(caller);
-  void* const scope = function != nullptr ? handle_of(function) : nullptr;
+  // The handle stays open, so that the library is there for as long as we send it events.
+  void* const scope = function != nullptr ? ucx::handle_of(function) : nullptr;
   if (scope == nullptr) return nullptr;
   for (UcxLibrary& library : libraries) {
     void* known = nullptr;

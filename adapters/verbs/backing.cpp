@@ -21,13 +21,14 @@ constexpr unsigned kCacheable = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDE
 
 using Protect = Settings::Protect;
 
+// To check its uses, each registration needs a key of its own.
+bool caches_at_all() { return settings().protect != Protect::kReport && !settings().check_keys; }
+
 bool is_cacheable(const MemoryRequest& request) {
   // libibverbs refuses remote write without local write, where the cache would add it.
   const bool lingers =
       settings().linger && cache::rights::with_implied(request.access) == request.access;
-  // To check its uses, each registration needs a key of its own.
-  return settings().protect != Protect::kReport && !settings().check_keys &&
-         (request.access & ~(kCacheable | (lingers ? kRemote : 0))) == 0 &&
+  return caches_at_all() && (request.access & ~(kCacheable | (lingers ? kRemote : 0))) == 0 &&
          request.iova == address_of(request.address);
 }
 
@@ -149,7 +150,19 @@ int Backing::end() {
 // A window is bound through the provider's own struct, so the program must hold that.
 bool is_revocable(const MemoryRequest& request) {
   return settings().protect != Protect::kReport && (request.access & kRemote) != 0 &&
-         (request.access & (IBV_ACCESS_MW_BIND | IBV_ACCESS_ON_DEMAND)) == 0;
+         !request.is_dmabuf && (request.access & (IBV_ACCESS_MW_BIND | IBV_ACCESS_ON_DEMAND)) == 0;
+}
+
+// Where the cache was asked, it has given its own reason.
+void count_as_uncached(const MemoryRequest& request, bool is_of_another_call) {
+  using trace::Reason;
+  if (!caches_at_all()) return;
+  MemoryRequest local = request;
+  local.access &= ~kRemote;
+  if (is_of_another_call || !is_cacheable(local))
+    return trace::slowdown(Reason::kOtherRegistration);
+  if (cache::fork_protection_is_on()) return trace::slowdown(Reason::kForkProtection);
+  if (!is_cacheable(request)) trace::slowdown(Reason::kRemoteRights);
 }
 
 int register_own(const MemoryRequest& request, ibv_mr*& region) {

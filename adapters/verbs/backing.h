@@ -22,6 +22,8 @@ bool is_revocable(const MemoryRequest& request);
 int back(const MemoryRequest& request, Backing& backing);
 // Does the same if the rights are local and the cache has the region. It takes no lock as a rule.
 bool back_by_a_hit(const MemoryRequest& request, Backing& backing);
+// After a registration that is not from the cache. The trace is told why.
+void count_as_uncached(const MemoryRequest& request, bool is_of_another_call);
 int register_own(const MemoryRequest& request, ibv_mr*& region);
 
 // These do nothing where there is no cache. No two of them may run at once.

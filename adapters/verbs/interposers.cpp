@@ -1,11 +1,13 @@
-// The interposed libibverbs functions. dma-buf and imported regions never come here.
+// The interposed libibverbs functions. Imported regions never come here.
 
 #include "adapters/preload.h"
-#include "adapters/verbs/queues.h"
+#include "adapters/verbs/posts.h"
 #include "adapters/verbs/registrations.h"
+#include "adapters/verbs/work_queues.h"
 #include "base/libibverbs.h"
 #include "hooks/extensions.h"
 #include "hooks/loaded_object.h"
+#include "trace/trace.h"
 
 // The header's macros choose between the functions that we define.
 #undef ibv_reg_mr
@@ -30,6 +32,31 @@ ibv_mr* register_or_null(const MemoryRequest& request) {
   return with_errno([&] { return register_memory(request, region); }) == 0 ? region : nullptr;
 }
 
+// struct ibv_mr_init_attr, which older headers lack. Fields are only ever added at its end.
+struct RegionAttributes {
+  static constexpr uint64_t kHasIova = 1;
+  static constexpr uint64_t kHasDescriptor = 4;
+
+  size_t length;
+  int access;
+  uint64_t has;
+  uint64_t iova;
+  void* address;
+};
+
+// libibverbs builds some of these calls on others, and must get its own struct back.
+template <auto& Ours, class... Arguments>
+ibv_mr* register_by(const char* name, const void* caller, const MemoryRequest& request,
+                    Arguments... arguments) {
+  auto* function = find_next<Ours>(libibverbs::kLibrary, name);
+  if (function == nullptr) return errno = EOPNOTSUPP, nullptr;
+  const auto make = [&] { return function(arguments...); };
+  if (object_of(caller) == object_of(function)) return make();
+  note_that_verbs_are_seen();
+  ibv_mr* region = nullptr;
+  return with_errno([&] { return register_with(request, make, region); }) == 0 ? region : nullptr;
+}
+
 // For programs that open libibverbs themselves and look each function up in it, as NCCL does. An
 // older version of a function takes other structs, and is left alone.
 void* stand_in(const char* name, void* found) {
@@ -42,6 +69,40 @@ void* stand_in(const char* name, void* found) {
 [[gnu::constructor]] void load() { hooks::stand_in = stand_in; }
 
 }  // namespace
+
+// These have names of our own, because only newer headers declare them.
+PINWATCH_EXPORT ibv_mr* register_extended(ibv_pd* pd,
+                                          RegionAttributes* attributes) asm("ibv_reg_mr_ex");
+PINWATCH_EXPORT ibv_mr* register_buffer(ibv_pd* pd, void* buffer, void* address, size_t length,
+                                        int access) asm("ibv_reg_buf_mr");
+PINWATCH_EXPORT ibv_mr* register_dmabuf(ibv_pd* pd, uint64_t offset, size_t length, uint64_t iova,
+                                        int descriptor, int access) asm("ibv_reg_dmabuf_mr");
+
+ibv_mr* register_extended(ibv_pd* pd, RegionAttributes* attributes) {
+  const bool is_dmabuf = (attributes->has & RegionAttributes::kHasDescriptor) != 0;
+  const bool has_iova = (attributes->has & RegionAttributes::kHasIova) != 0;
+  const uint64_t iova = has_iova ? attributes->iova : address_of(attributes->address);
+  return register_by<register_extended>(
+      "ibv_reg_mr_ex", __builtin_return_address(0),
+      {pd, is_dmabuf ? pointer_to(iova) : attributes->address, attributes->length, iova,
+       static_cast<unsigned>(attributes->access), is_dmabuf},
+      pd, attributes);
+}
+
+ibv_mr* register_buffer(ibv_pd* pd, void* buffer, void* address, size_t length, int access) {
+  return register_by<register_buffer>(
+      "ibv_reg_buf_mr", __builtin_return_address(0),
+      {pd, address, length, address_of(address), static_cast<unsigned>(access)}, pd, buffer,
+      address, length, access);
+}
+
+ibv_mr* register_dmabuf(ibv_pd* pd, uint64_t offset, size_t length, uint64_t iova, int descriptor,
+                        int access) {
+  return register_by<register_dmabuf>(
+      "ibv_reg_dmabuf_mr", __builtin_return_address(0),
+      {pd, pointer_to(iova), length, iova, static_cast<unsigned>(access), true}, pd, offset, length,
+      iova, descriptor, access);
+}
 
 extern "C" {
 
@@ -80,7 +141,7 @@ PINWATCH_EXPORT int ibv_dereg_mr(ibv_mr* mr) {
 
 PINWATCH_EXPORT ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* qp) {
   ibv_qp_ex* extended = libibverbs::qp_to_qp_ex.get()(qp);
-  if (extended != nullptr && settings().check_keys) check_posts_of(*extended);
+  if (extended != nullptr && trace::active()) follow_posts_of(*extended);
   return extended;
 }
 
@@ -97,6 +158,7 @@ PINWATCH_EXPORT void ibv_unimport_pd(ibv_pd* pd) {
 PINWATCH_EXPORT int ibv_close_device(ibv_context* context) {
   {
     const SavedErrno saved;
+    work_queues::forget_all_of(*context);
     close_device(context);
   }
   return libibverbs::close_device.get()(context);

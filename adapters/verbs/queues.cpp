@@ -2,9 +2,12 @@
 
 #include <pinwatch/pinwatch.h>
 
+#include "adapters/detours.h"
 #include "adapters/preload.h"
-#include "adapters/verbs/detours.h"
+#include "adapters/verbs/posts.h"
+#include "adapters/verbs/work_queues.h"
 #include "base/libibverbs.h"
+#include "trace/trace.h"
 
 namespace pinwatch::preload {
 namespace {
@@ -37,7 +40,36 @@ struct MakeQueuePair {
   ibv_qp* operator()(auto* make, auto* owner, auto* attributes) const {
     ibv_qp* made = MakeQueue{}(make, owner, attributes);
     note_transport(made, attributes);
+    if (made != nullptr) work_queues::add(made, attributes->cap, attributes->sq_sig_all != 0);
     return made;
+  }
+};
+
+struct MakeSharedQueue {
+  ibv_srq* operator()(auto* make, auto* owner, auto* attributes) const {
+    ibv_srq* made = MakeQueue{}(make, owner, attributes);
+    if (made != nullptr) work_queues::add(made, attributes->attr);
+    return made;
+  }
+};
+
+// To be followed, each completion must name its queue pair. A device may not offer that.
+struct MakeExtendedCompletionQueue {
+  ibv_cq_ex* operator()(auto* make, ibv_context* device, ibv_cq_init_attr_ex* attributes) const {
+    if (trace::active()) {
+      const int previous_error = errno;
+      const uint64_t asked =
+          std::exchange(attributes->wc_flags, attributes->wc_flags | IBV_WC_EX_WITH_QP_NUM);
+      ibv_cq_ex* made = MakeQueue{}(make, device, attributes);
+      attributes->wc_flags = asked;
+      if (made != nullptr && made->read_qp_num != nullptr) {
+        follow_polls_of(*made);
+        work_queues::add(ibv_cq_ex_to_cq(made));
+      }
+      if (made != nullptr) return made;
+      errno = previous_error;
+    }
+    return MakeQueue{}(make, device, attributes);
   }
 };
 
@@ -48,11 +80,12 @@ struct MakeQueuePair {
 #pragma GCC diagnostic ignored "-Warray-bounds"
 void follow_queues_of(ibv_context& device) {
   constexpr size_t kProviders = 8;
+  if (trace::active()) follow_posts_of(device);
   if (auto* table = __extension__ verbs_get_ctx_op(&device, create_cq_ex)) {
-    divert_through<MakeQueue, kProviders>(table->create_cq_ex);
+    divert_through<MakeExtendedCompletionQueue, kProviders>(table->create_cq_ex);
   }
   if (auto* table = __extension__ verbs_get_ctx_op(&device, create_srq_ex)) {
-    divert_through<MakeQueue, kProviders>(table->create_srq_ex);
+    divert_through<MakeSharedQueue, kProviders>(table->create_srq_ex);
   }
   if (auto* table = __extension__ verbs_get_ctx_op(&device, create_wq)) {
     divert_through<MakeQueue, kProviders>(table->create_wq);
@@ -80,7 +113,16 @@ PINWATCH_EXPORT ibv_context* ibv_open_device(ibv_device* device) {
 
 PINWATCH_EXPORT ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_context,
                                       ibv_comp_channel* channel, int comp_vector) {
-  return MakeQueue{}(PINWATCH_NEXT(ibv_create_cq), context, cqe, cq_context, channel, comp_vector);
+  if (trace::active()) follow_queues_of(*context);  // a vendor's own call may have opened it
+  ibv_cq* made =
+      MakeQueue{}(PINWATCH_NEXT(ibv_create_cq), context, cqe, cq_context, channel, comp_vector);
+  work_queues::add(made);
+  return made;
+}
+
+PINWATCH_EXPORT int ibv_destroy_cq(ibv_cq* cq) {
+  work_queues::forget(*cq);
+  return PINWATCH_NEXT(ibv_destroy_cq)(cq);
 }
 
 // Providers give the error with either sign.
@@ -90,11 +132,27 @@ PINWATCH_EXPORT int ibv_resize_cq(ibv_cq* cq, int cqe) {
 }
 
 PINWATCH_EXPORT ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* srq_init_attr) {
-  return MakeQueue{}(PINWATCH_NEXT(ibv_create_srq), pd, srq_init_attr);
+  return MakeSharedQueue{}(PINWATCH_NEXT(ibv_create_srq), pd, srq_init_attr);
+}
+
+PINWATCH_EXPORT int ibv_destroy_srq(ibv_srq* srq) {
+  work_queues::forget(*srq);
+  return PINWATCH_NEXT(ibv_destroy_srq)(srq);
 }
 
 PINWATCH_EXPORT ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
   return MakeQueuePair{}(PINWATCH_NEXT(ibv_create_qp), pd, qp_init_attr);
+}
+
+PINWATCH_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
+  const int error = PINWATCH_NEXT(ibv_modify_qp)(qp, attr, attr_mask);
+  if (error == 0 && (attr_mask & IBV_QP_STATE) != 0) work_queues::note_state(*qp, attr->qp_state);
+  return error;
+}
+
+PINWATCH_EXPORT int ibv_destroy_qp(ibv_qp* qp) {
+  work_queues::forget(*qp);
+  return PINWATCH_NEXT(ibv_destroy_qp)(qp);
 }
 
 }  // extern "C"

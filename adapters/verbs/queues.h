@@ -1,5 +1,5 @@
-// The verbs that make queues. Queues are pinned under the same limit as registrations, so a call
-// that fails with ENOMEM is repeated once the caches have given up what is idle.
+// The verbs that make and end queues. Queues are pinned under the same limit as registrations, so a
+// call that fails with ENOMEM is repeated once the caches have given up what is idle.
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -11,11 +11,6 @@ namespace pinwatch::preload {
 
 // For the extended calls, which are inline and go through the context.
 void follow_queues_of(ibv_context& device);
-
-// For PINWATCH_CHECK_KEYS. The calls that post are inline, and go through a table in the device's
-// context or, for ibv_wr_*, in the queue pair.
-void check_posts_of(ibv_context& device);
-void check_posts_of(ibv_qp_ex& queue);
 
 // The transports of the queue pairs made so far, as a mask of enum pinwatch_transport. RC is always
 // among them. Nothing if one was of a type for which a device does not report its ODP support.

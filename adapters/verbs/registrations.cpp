@@ -6,6 +6,7 @@
 
 #include "adapters/guard.h"
 #include "adapters/preload.h"
+#include "adapters/sanitizer/keys.h"
 #include "adapters/verbs/backing.h"
 #include "adapters/verbs/queues.h"
 #include "adapters/verbs/spares.h"
@@ -20,15 +21,13 @@
 namespace pinwatch::preload {
 namespace {
 
-struct ByKey;
-
 // What the program holds where the real struct is shared, or may be freed by a revocation.
 // Providers keep more behind an ibv_mr, and find zeroes here.
 struct Proxy : ibv_mr {
   std::array<uint64_t, 8> padding{};
 };
 
-struct Registration final : Proxy, Guard, IntervalNode<Registration>, IntervalNode<ByKey> {
+struct Registration final : Proxy, Guard, IntervalNode<Registration> {
   Registration() : Proxy{} {}
 
   ibv_mr& proxy() { return *this; }
@@ -37,10 +36,10 @@ struct Registration final : Proxy, Guard, IntervalNode<Registration>, IntervalNo
   MemoryRequest request;
   Backing backing;
   std::optional<trace::Registration> traced;
+  sanitizer::Key checked;
   bool pins = false;
   bool has_proxy = false;
   bool is_guarded = false;
-  bool is_checked = false;
   bool was_queued = false;  // for revocation
   Registration* next_in_stack = nullptr;
 
@@ -57,7 +56,6 @@ struct State {
   // done.
   Lock<LockRank::kRegistrations> lock;
   Index<Registration> without_proxy;            // by the pointer that the program holds
-  Index<Registration, ByKey> checked;           // by lkey
   std::atomic<bool> ever_without_proxy{false};  // publishes nothing
   HandoffStack<Registration> pending_revocation;
   std::atomic<size_t> unrevoked{0};      // revoke_pending() pairs with wait_for_revocations()
@@ -137,43 +135,45 @@ void activate(Registration& registration, const MemoryRequest& request, const Ba
       .range = Range::clamped(address_of(request.address), request.length),
       .lkey = proxy.lkey,
       .rkey = proxy.rkey,
-      .kind = trace::Kind::kVerbs};
+      .kind = request.is_dmabuf ? trace::Kind::kDmaBuf : trace::Kind::kVerbs};
   const bool on_demand = (request.access & IBV_ACCESS_ON_DEMAND) != 0;
   registration.traced = trace::active() && notifier_runs() ? std::optional(shown) : std::nullopt;
-  registration.pins = cached == nullptr && !on_demand && !backing.paged;
-  if (registration.traced) trace::registered(shown, registration.pins);
+  const bool has_host_pages = !on_demand && !request.is_dmabuf;
+  registration.pins = cached == nullptr && has_host_pages && !backing.paged;
+  const trace::Stack stack =
+      registration.traced ? trace::registered(shown, registration.pins) : trace::Stack::kNone;
   const bool revocable = registration.has_proxy && is_revocable(request) && start_revoker();
   const bool reported = registration.traced && cached == nullptr;  // the cache reports its own
-  if (on_demand || (!revocable && !reported)) return;
-  registration.is_guarded = true;
-  registration.start(shown, revocable,
-                     cached != nullptr && cached->kind == PINWATCH_KIND_PINNED ? cached : nullptr,
-                     !backing.paged);
-  if (!settings().check_keys || request.iova != address_of(request.address) ||
-      (request.access & IBV_ACCESS_ZERO_BASED) != 0) {
-    return;
+  registration.is_guarded = has_host_pages && (revocable || reported);
+  if (registration.is_guarded) {
+    registration.start(shown, revocable,
+                       cached != nullptr && cached->kind == PINWATCH_KIND_PINNED ? cached : nullptr,
+                       !backing.paged);
   }
-  const std::lock_guard guard(state.lock);
-  check_posts_of(*request.domain->context);
-  registration.is_checked = true;
-  state.checked.insert(registration, proxy.lkey);
-}
-
-// Under the lock.
-void stop_checking(Registration& registration) {
-  if (std::exchange(registration.is_checked, false)) state.checked.remove(registration);
+  if (reported && request.is_dmabuf) trace::count_registration();
+  if (!reported || !settings().check_keys) return;
+  follow_queues_of(*request.domain->context);
+  constexpr unsigned kWrites =
+      IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC | IBV_ACCESS_MW_BIND;
+  sanitizer::add_key(registration.checked,
+                     {.owner = address_of(request.domain->context),
+                      .shown = shown,
+                      .iova = (request.access & IBV_ACCESS_ZERO_BASED) != 0 ? 0 : request.iova,
+                      .peers_can_write = (request.access & kWrites) != 0,
+                      .registered_at = stack,
+                      .guard = registration.is_guarded ? &registration : nullptr});
 }
 
 // Afterwards no revocation of it is under way or still to come.
 void deactivate(Registration& registration) {
+  sanitizer::remove_key(registration.checked, sanitizer::InFlight::kError);
   registration.stop();
   registration.is_guarded = false;
   if (const auto traced = std::exchange(registration.traced, {})) {
     trace::deregistered(*traced, registration.pins);
   }
-  if (!std::exchange(registration.was_queued, false) && !registration.is_checked) return;
+  if (!std::exchange(registration.was_queued, false)) return;
   const std::lock_guard guard(state.lock);
-  stop_checking(registration);
   revoke_pending();
 }
 
@@ -209,6 +209,22 @@ void index_by_pointer(Registration& registration, const ibv_mr* own) {
   const std::lock_guard guard(state.lock);
   state.ever_without_proxy.store(true);
   state.without_proxy.insert(registration, address_of(own));
+}
+
+// Gives the program its region. Returns false if there is no memory for our record of it.
+bool hand_out(const MemoryRequest& request, const Backing& backing, ibv_mr*& region) {
+  const bool has_proxy = backing.own == nullptr || is_revocable(request);
+  region = backing.own;
+  if (!has_proxy && !trace::active()) return true;
+  Registration* registration = take_spare(request, has_proxy);
+  if (registration == nullptr) return false;
+  if (has_proxy) {
+    region = &registration->proxy();
+  } else {
+    index_by_pointer(*registration, region);
+  }
+  activate(*registration, request, backing);
+  return true;
 }
 
 MemoryRequest with_changes(MemoryRequest request, int flags, const MemoryRequest& changes) {
@@ -276,21 +292,24 @@ int register_memory(const MemoryRequest& request, ibv_mr*& region) {
   const trace::Stopwatch stopwatch;
   Backing backing;
   if (const int error = back(request, backing)) return error;
-  const bool has_proxy = backing.own == nullptr || is_revocable(request);
-  region = backing.own;
-  if (!has_proxy && !trace::active()) return 0;
-
-  Registration* registration = take_spare(request, has_proxy);
-  if (registration == nullptr) {
+  if (!hand_out(request, backing, region)) {
     pinwatch_release(&backing.lease);
     return region != nullptr ? 0 : register_own(request, region);
   }
-  if (has_proxy) {
-    region = &registration->proxy();
-  } else {
-    index_by_pointer(*registration, region);
-  }
-  activate(*registration, request, backing);
+  if (backing.own != nullptr) count_as_uncached(request, false);
+  return 0;
+}
+
+int register_with(const MemoryRequest& request, FunctionRef<ibv_mr*()> make, ibv_mr*& region) {
+  const NoCancellation no_cancellation;
+  const trace::Stopwatch stopwatch;
+  errno = 0;
+  const Backing backing{.own = until_it_fits(make, [](const ibv_mr* made) {
+                          return made == nullptr && errno == ENOMEM;
+                        })};
+  if (backing.own == nullptr) return errno > 0 ? -errno : -EIO;
+  hand_out(request, backing, region);
+  count_as_uncached(request, true);
   return 0;
 }
 
@@ -335,13 +354,6 @@ int reregister_memory(ibv_mr* region, int flags, const MemoryRequest& changes) {
   return result;
 }
 
-void check_use(const ibv_pd* domain, const ibv_sge& piece) {
-  const std::lock_guard guard(state.lock);
-  const Registration* registration = state.checked.find(
-      piece.lkey, [&](const Registration& other) { return other.request.domain == domain; });
-  if (registration != nullptr) registration->check_use(Range::clamped(piece.addr, piece.length));
-}
-
 int close_domain(ibv_pd* domain) {
   const NoCancellation no_cancellation;
   notifier::wait_for_events();
@@ -356,8 +368,8 @@ void close_device(ibv_context* device) {
   const std::lock_guard guard(state.lock);
   spares.for_each([&](Registration& registration) {
     if (registration.device.load(std::memory_order_relaxed) != device) return;
+    sanitizer::remove_key(registration.checked, sanitizer::InFlight::kAllowed);
     registration.stop();
-    stop_checking(registration);
     revoke_pending();
     pinwatch_release(&registration.backing.lease);
     if (!registration.has_proxy) state.without_proxy.remove(registration);

@@ -5,6 +5,8 @@
 
 #include <cstdint>
 
+#include "base/function_ref.h"
+
 namespace pinwatch::preload {
 
 struct MemoryRequest {
@@ -13,6 +15,7 @@ struct MemoryRequest {
   size_t length = 0;
   uint64_t iova = 0;
   unsigned access = 0;
+  bool is_dmabuf = false;  // the address is then the iova, and means nothing in this process
 };
 
 // The commonest calls, which take no lock, leave errno alone and reach no point of cancellation.
@@ -21,13 +24,12 @@ ibv_mr* register_from_cache(const MemoryRequest& request);
 bool deregister_to_cache(ibv_mr* region);
 
 int register_memory(const MemoryRequest& request, ibv_mr*& region);
+// For a call whose region is never cached. `make` calls the library, and leaves its error in errno.
+int register_with(const MemoryRequest& request, FunctionRef<ibv_mr*()> make, ibv_mr*& region);
 int deregister_memory(ibv_mr* region);
 
 // Returns and sets errno as ibv_rereg_mr does.
 int reregister_memory(ibv_mr* region, int flags, const MemoryRequest& changes);
-
-// A work request is about to be posted with this piece.
-void check_use(const ibv_pd* domain, const ibv_sge& piece);
 
 // Before the domain or the device goes, deregisters what is only cached.
 int close_domain(ibv_pd* domain);

@@ -24,10 +24,10 @@ LIBRARY_LAYERS = [layer for layer in MAY_INCLUDE if layer not in ("tools", "exam
 
 # The headers that other layers may include. All those of base/ and runtime/ are public.
 PUBLIC = {
-    "trace": {"format.h", "trace.h"},
+    "trace": {"format.h", "line.h", "trace.h"},
     "notifier": {"notifier.h", "watch.h", "mapping_info.h",
                  "hooked_call.h", "hook_status.h", "thread_stacks.h"},
-    "hooks": {"calls.h", "extensions.h", "loaded_object.h", "search_order.h", "symbols.h"},
+    "hooks": {"calls.h", "extensions.h", "loaded_object.h", "sanitizer.h", "search_order.h", "symbols.h"},
     "cache": {"client.h", "rights.h"},
 }
 

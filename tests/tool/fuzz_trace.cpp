@@ -8,21 +8,26 @@
 
 namespace pinwatch::tool {
 
-static void parse(std::string_view text, const std::function<void(Event&)>& take) {
+static void parse(std::string_view text, const std::function<void(const Event&)>& take) {
   static const int file = memfd_create("trace", 0);
   if (ftruncate(file, 0) != 0 || pwrite(file, text.data(), text.size(), 0) < 0) std::abort();
-  parse_trace("/proc/self/fd/" + std::to_string(file), take);
+  TraceParser([](std::vector<Frame> frames, const Event&) {
+    return Stack(std::move(frames));
+  }).parse("/proc/self/fd/" + std::to_string(file), take);
 }
 
 extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   static FILE* const nowhere = std::fopen("/dev/null", "w");
   const TextReport report(nowhere);
   Processes processes;
-  Findings findings;
+  const Suppressions none;
+  Findings findings(none);
+  Slowdowns slowdowns;
   std::string written;
   try {
     parse({data, size}, [&](const Event& event) {
       findings.add(event, processes.add(event));
+      slowdowns.add(event.reason, event.count, event.stacks.own);
       report.show(event);
       written += to_line(event);
     });
@@ -31,7 +36,9 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   }
   const std::vector<Finding> found = findings.conclude(processes, true);
   report.show(found);
-  if (render_page(found, processes, 1, 0).find("<script") != std::string::npos) std::abort();
+  if (render_page(found, slowdowns.conclude(true), processes, 1, 0).find("<script") !=
+      std::string::npos)
+    std::abort();
   std::string written_again;
   parse(written, [&](const Event& event) { written_again += to_line(event); });
   if (written_again != written) std::abort();

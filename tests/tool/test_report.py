@@ -89,7 +89,7 @@ class Variants(unittest.TestCase):
                           (changed(LINES[1], start=4096), '"start" is not a string'), (changed(LINES[1], end="0x1g"), "hex string"),
                           (changed(LINES[1], end="0x1"), "lies before"), (changed(LINES[1], pid=2**40), "too large"),
                           (changed(LINES[1], stack=[3]), "not an object"), (changed(LINES[1], version=2), "newer pinwatch"),
-                          (b"[" * 65, "nested over 64"), (changed(LINES[1], a="x" * 2**20), "longer than 1 MiB")):
+                          (b"[" * 65 + b"1" + b"]" * 65, "nested over 64"), (changed(LINES[1], a="x" * 2**20), "longer than 1 MiB")):
             result = report(joined([LINES[0], b"", line, LINES[1]]), "--html", "old", "--trace", "old")
             self.assertEqual((result.returncode, result.stdout), (125, ""), why)
             self.assertRegex(result.stderr, rf"\Apinwatch: given:3: .*{why}")

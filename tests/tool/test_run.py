@@ -97,7 +97,7 @@ class Events(unittest.TestCase):
 
     def test_a_programs_name_stays_text(self):
         odd = os.fsencode(scratch) + b"/a\x1b[31m\n\xff\"b"
-        shutil.copy(SUBJECT, odd)
+        subprocess.run(["strip", SUBJECT, "-o", odd], check=True)
         result, (event,) = trace(odd, "liburing")
         self.assertNotIn("\x1b", result.stderr)
         self.assertIn("a\\x1b[31m\\x0a", result.stderr)

@@ -9,14 +9,15 @@ bool Filter::accepts(const Event& event) const {
   const trace::Registration& hit = event.registration;
   const Range wanted = Range::clamped(address.value_or(0), 1);
   return (causes.empty() || !trace::has_cause(event.type) ||
-          std::ranges::count(causes, event.cause) != 0) &&
+          std::ranges::count(causes, event.cause_name()) != 0) &&
          event.range.size() >= least_bytes &&
          (!address || event.range.overlaps(wanted) || hit.range.overlaps(wanted)) &&
-         (!key || (event.type != Type::kMemoryChange && (hit.lkey == *key || hit.rkey == *key)));
+         (!key || (trace::has_registration(event.type) && (hit.lkey == *key || hit.rkey == *key)));
 }
 
 Analysis::Analysis(const AnalysisOptions& options, FILE* stream)
     : options_(options), text_(stream) {
+  for (const std::string& path : options.suppression_paths) suppressions_.read(path);
   if (options.json_path) json_.emplace(*options.json_path);
   if (options.timeline_path) timeline_.emplace(*options.timeline_path);
   if (options.page_path) page_.emplace(*options.page_path);
@@ -37,16 +38,21 @@ void Analysis::begin() {
 void Analysis::add(const Event& event) {
   if (!options_.filter.accepts(event)) return;
   ++events_;
+  const trace::Kind kind = event.registration.kind;
   // A registration that a cache served is not counted, because the cache reports its own.
   if (event.type == Type::kRegistration &&
-      (event.cost.pins || event.registration.kind == trace::Kind::kOdp)) {
+      (event.cost.pins || kind == trace::Kind::kOdp || kind == trace::Kind::kDmaBuf)) {
     ++registrations_;
   }
   text_.count(event);
   if (!options_.quiet) text_.show(event);
   if (json_) json_->write(to_line(event));
   const Process& process = processes_.add(event);
-  findings_.add(event, process);
+  const std::optional<Finding> error = findings_.add(event, process);
+  if (error && options_.shows_errors_early && ++errors_shown_ <= 10) text_.show_early(*error);
+  // The sanitizer's own checks decide what is slow.
+  if (event.type == Type::kSlowdown && !event.sanitized)
+    slowdowns_.add(event.reason, event.count, event.stacks.own);
   if (timeline_) timeline_->add(event, process);
 }
 
@@ -57,10 +63,12 @@ void Analysis::flush() {
 Analysis::Outcome Analysis::finish(const Ending& ending) {
   const std::vector<Finding> findings =
       findings_.conclude(processes_, ending.saw_every_start && ending.lost == 0);
+  const std::vector<Slowdown> slowdowns =
+      slowdowns_.conclude(findings_.has_repeated_registrations());
+  const auto errors =
+      static_cast<size_t>(std::ranges::count(findings, Level::kError, &Finding::level));
   Outcome outcome;
-  if (!findings.empty() && findings.front().level == Level::kError) {
-    outcome.status = options_.error_status;
-  }
+  if (errors != 0) outcome.status = options_.error_status;
   if (json_) {
     if (ending.lost != 0) json_->write(line_for_lost(ending.lost));
     outcome.written &= json_->finish();
@@ -68,11 +76,15 @@ Analysis::Outcome Analysis::finish(const Ending& ending) {
   if (timeline_) outcome.written &= timeline_->finish();
   if (page_) {
     page_->begin();
-    page_->write(render_page(findings, processes_, events_, ending.lost));
+    page_->write(render_page(findings, slowdowns, processes_, events_, ending.lost));
     outcome.written &= page_->finish();
   }
   text_.show(findings);
-  text_.summarize(ending.registrations.value_or(registrations_), ending.lost);
+  text_.show(slowdowns);
+  if (!options_.is_silent_if_clean || !findings.empty() || ending.lost != 0) {
+    text_.summarize({ending.registrations.value_or(registrations_), ending.lost, errors,
+                     findings_.suppressed()});
+  }
   return outcome;
 }
 

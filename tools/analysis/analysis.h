@@ -3,6 +3,7 @@
 
 #include <optional>
 
+#include "tools/analysis/findings.h"
 #include "tools/output/outputs.h"
 
 namespace pinwatch::tool {
@@ -19,6 +20,9 @@ struct Filter {
 struct AnalysisOptions {
   Filter filter;
   bool quiet = false;  // no line for each event
+  bool shows_errors_early = false;
+  bool is_silent_if_clean = false;
+  std::vector<std::string> suppression_paths;
   std::optional<int> error_status;
   std::optional<std::string> json_path;
   std::optional<std::string> timeline_path;
@@ -49,12 +53,15 @@ class Analysis {
 
  private:
   const AnalysisOptions& options_;
+  Suppressions suppressions_;  // first, so that a bad file is found before any output is made
   TextReport text_;
   std::optional<OutputFile> json_;
   std::optional<Timeline> timeline_;
   std::optional<OutputFile> page_;
   Processes processes_;
-  Findings findings_;
+  Findings findings_{suppressions_};
+  Slowdowns slowdowns_;
+  size_t errors_shown_ = 0;
   uint64_t events_ = 0;
   uint64_t registrations_ = 0;
 };

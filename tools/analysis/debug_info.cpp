@@ -28,7 +28,7 @@ std::string demangle(const std::string& name) {
   return readable != nullptr ? readable.get() : name;
 }
 
-std::string text(const char* maybe) { return maybe != nullptr ? maybe : ""; }
+std::string text(const char* maybe) { return bounded_name(maybe != nullptr ? maybe : ""); }
 
 Dwarf_Word number_of(Dwarf_Die& entry, unsigned name) {
   Dwarf_Attribute attribute{};
@@ -109,7 +109,7 @@ std::vector<Frame> DebugInfo::describe(Frame frame) const {
                                                        nullptr, nullptr);
   // In a stripped file the nearest symbol is often another function's.
   if (name != nullptr && within < symbol.st_size) {
-    frame.function = demangle({name, std::strcspn(name, "@")});
+    frame.function = bounded_name(demangle({name, std::strcspn(name, "@")}));
   }
   return with_source(contents_, call, frame);
 }

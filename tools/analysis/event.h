@@ -4,40 +4,21 @@
 #include <algorithm>
 #include <limits>
 #include <string>
-#include <vector>
 
+#include "tools/analysis/stack.h"
 #include "trace/format.h"
 
 namespace pinwatch::tool {
 
 using trace::Type;
 
-// Members that are not known are empty, or zero.
-struct Frame {
-  std::string module;
-  uint64_t offset = 0;
-  std::string function;
-  std::string file;
-  int line = 0;
-};
-
-using Stack = std::vector<Frame>;
-
-struct Event {
-  Type type = Type::kMemoryChange;
-  int64_t time = 0;
+struct Event : trace::Facts {
   std::string host;
-  int rank = -1;
-  int process = 0;
-  int thread = 0;
-  std::string cause;
-  std::string source;
-  Range range;
-  Stack stack;
-  trace::Registration registration;  // unless the type is kMemoryChange
-  trace::Cost cost;
-  Stack registered_at;
-  Stack lost_at;
+  trace::Stacks<Stack> stacks;
+
+  [[nodiscard]] std::string_view cause_name() const {
+    return trace::name_of_bit(cause, trace::kCauses);
+  }
 };
 
 // A trace can hold any number, so sums stop at the largest.

@@ -3,91 +3,114 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-
-#include "tools/output/text.h"
+#include <utility>
 
 namespace pinwatch::tool {
 namespace {
 
 using trace::Kind;
 
-constexpr size_t kMostGroups = 1000;
+constexpr size_t kMostGroups = 1000;  // of each topic
 constexpr size_t kMostRemembered = 200000;
+constexpr size_t kMostRevocations = 2000000;
+constexpr size_t kMostRemoteAccessErrors = 10000;
+constexpr size_t kMostKeysNamed = 3;
 constexpr uint64_t kOften = 8;
 
-constexpr const char* kGlibcSetting =
-    "GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x7fffffffffff";
-constexpr const char* kJemallocSetting =
-    "MALLOC_CONF=dirty_decay_ms:-1,muzzy_decay_ms:-1,oversize_threshold:0";
-
-bool is_the_programs(Kind kind) { return kind == Kind::kVerbs || kind == Kind::kIoUring; }
-
-// A library has another address in each process, but the same offsets.
-std::string site_of(const Stack& stack) {
-  const Stack own = from_call_site(stack);
-  if (own.empty()) return {};
-  return own[0].file.empty() ? fmt::format("{}+{}", own[0].module, own[0].offset)
-                             : fmt::format("{}:{}", own[0].file, own[0].line);
+bool is_the_programs(Kind kind) {
+  return kind == Kind::kVerbs || kind == Kind::kIoUring || kind == Kind::kDmaBuf ||
+         kind == Kind::kDevx;
 }
 
-Finding describe_peak(const Process& process) {
-  std::string title =
-      fmt::format("pinned memory peaked at {} in {}", format_bytes(process.peak), process.label);
-  if (process.memlock == 0) return {Level::kNotice, title + ", with no memlock limit", {}, ""};
-  const double part = static_cast<double>(process.peak) / static_cast<double>(process.memlock);
-  title += fmt::format(", {:.0f} % of the memlock limit of {}", 100 * part,
-                       format_bytes(process.memlock));
-  if (part < 0.8) return {Level::kNotice, title, {}, ""};
-  return {Level::kWarning,
-          title,
-          {{"reached at", process.peak_at}},
-          "Registrations fail at the limit. Raise it, with ulimit -l, memlock in limits.conf or "
-          "LimitMEMLOCK= in a systemd unit, or deregister sooner."};
+uint64_t number_of_buffer(const Event& event, const Process& process) {
+  return mixed(mixed(mixed(0, process.number), event.range.start), event.range.end);
+}
+
+uint64_t number_of_registration(const Event& event, const Process& process) {
+  return mixed(mixed(number_of_buffer(event, process), event.registration.lkey),
+               static_cast<uint64_t>(event.registration.kind));
+}
+
+// A middleware may end its own receives in any order as it shuts down. Under the sanitizer, the
+// user hears nothing of what a cache does by design, or of a middleware's own registrations.
+bool is_of_interest(Topic topic, const Event& event) {
+  const trace::Stacks<Stack>& stacks = event.stacks;
+  if (topic == Topic::kInFlight) {
+    return event.registration.kind != Kind::kVerbs || !stacks.own.is_middlewares() ||
+           !stacks.released_at.is_middlewares();
+  }
+  if (!event.sanitized || trace::is_an_error(event.type)) return true;
+  return topic != Topic::kUnmapped &&
+         !(topic == Topic::kRevoked ? stacks.registered_at : stacks.own).is_middlewares();
+}
+
+void count_in(Group& group, size_t process, uint64_t bytes) {
+  group.processes.add(process);
+  ++group.count;
+  add_at_most(group.bytes, bytes);
 }
 
 }  // namespace
 
-Findings::Group& Findings::group_of(Topic topic, const Event& event, const Process& process) {
-  std::pair key(topic, site_of(event.stack));
-  const bool has_room = groups_.size() < kMostGroups || groups_.contains(key);
-  if (!has_room) key.second = "further sites";
+std::pair<const Findings::GroupKey, Group>& Findings::group_of(Topic topic, const Event& event,
+                                                               uint64_t more, bool is_suppressed) {
+  const trace::Stacks<Stack>& stacks = event.stacks;
+  Showing showing = Showing::kShown;
+  if (is_suppressed || suppressions_.hide(topic, stacks)) showing = Showing::kSuppressed;
+  if (!is_of_interest(topic, event)) showing = Showing::kOfNoInterest;
+  if (topic == Topic::kRevoked) more = stacks.registered_at.site_number();
+  GroupKey key(
+      topic, showing,
+      mixed(mixed(mixed(1, more), stacks.own.site_number()), stacks.released_at.site_number()));
+  if (const auto known = groups_.find(key); known != groups_.end()) return *known;
+  const bool has_room = groups_of_topic_.at(static_cast<size_t>(topic))++ < kMostGroups;
+  if (!has_room) std::get<uint64_t>(key) = 0;
   const auto [entry, is_new] = groups_.try_emplace(key);
-  Group& group = entry->second;
-  if (is_new && has_room) {
-    group.first.stack = from_call_site(event.stack);
-    group.first.registered_at = from_call_site(event.registered_at);
-    group.first.lost_at = from_call_site(event.lost_at);
-  }
-  if (is_new) {
-    group.first.cause = event.cause;
-    group.first.registration = event.registration;
-  }
-  group.processes.insert(process.number);
-  ++group.count;
-  add_at_most(group.bytes, event.range.size());
-  return group;
+  if (is_new) entry->second.first = event;
+  // The first error's stacks are better than none.
+  if (!has_room && !trace::is_an_error(event.type)) entry->second.first.stacks = {};
+  return *entry;
 }
 
-void Findings::add(const Event& event, const Process& process) {
-  const trace::Registration& registration = event.registration;
-  if (event.type == Type::kStaleKey) {
-    group_of(Topic::kStaleKey, event, process);
-  } else if (event.type == Type::kRegistration) {
-    add_registration(event, process);
-  } else if (event.type == Type::kDeregistration) {
-    const auto live = live_.find(
-        {process.number, registration.kind, registration.lkey, event.range.start, event.range.end});
-    if (live == live_.end()) return;
-    --live->second->count;
-    live->second->bytes -= std::min(live->second->bytes, event.range.size());
-    live_.erase(live);
-  } else if (event.type == Type::kInvalidation) {
-    uses_jemalloc_ |=
-        !event.stack.empty() && event.stack[0].module.find("jemalloc") != std::string::npos;
-    if (is_the_programs(registration.kind) || registration.in_use) {
-      group_of(Topic::kUnmapped, event, process);
-    }
+std::optional<Finding> Findings::add(const Event& event, const Process& process) {
+  switch (event.type) {
+    case Type::kStaleKey:
+      return add_error(Topic::kStaleKey, event, process);
+    case Type::kInFlight:
+      return add_error(Topic::kInFlight, event, process);
+    case Type::kWriteAfterFree:
+      return add_error(Topic::kWriteAfterFree, event, process);
+    case Type::kRemoteAccessError:
+      if (remote_access_errors_.size() == kMostRemoteAccessErrors) {
+        return add_error(Topic::kRemoteAccess, event, process);
+      }
+      remote_access_errors_.emplace(event.registration.rkey,
+                                    RemoteAccessError{event, &process, std::nullopt});
+      break;
+    case Type::kRegistration:
+      add_registration(event, process);
+      break;
+    case Type::kDeregistration:
+      if (const auto live = live_.find(number_of_registration(event, process));
+          live != live_.end()) {
+        live_.erase(live);
+      }
+      break;
+    case Type::kInvalidation:
+      add_invalidation(event, process);
+      break;
+    default:
+      break;
   }
+  return std::nullopt;
+}
+
+std::optional<Finding> Findings::add_error(Topic topic, const Event& event,
+                                           const Process& process) {
+  auto& [key, group] = group_of(topic, event);
+  count_in(group, process.number, event.range.size());
+  if (group.count != 1 || std::get<Showing>(key) != Showing::kShown) return std::nullopt;
+  return describe(topic, group, uses_jemalloc_);
 }
 
 void Findings::add_registration(const Event& event, const Process& process) {
@@ -95,103 +118,130 @@ void Findings::add_registration(const Event& event, const Process& process) {
   if (pinned_anew_.size() == kMostRemembered) pinned_anew_.clear();
   if (event.cost.inner) return void(pinned_anew_.emplace(process.number, event.thread));
   const bool pins = pinned_anew_.erase({process.number, event.thread}) != 0 || event.cost.pins;
-  const trace::Registration& registration = event.registration;
+  const Kind kind = event.registration.kind;
   if (registered_before_.size() == kMostRemembered) registered_before_.clear();
-  const size_t buffer = std::hash<std::string>()(
-      fmt::format("{} {} {}", process.number, event.range.start, event.range.end));
-  if (!registered_before_.insert(buffer).second) {
-    Group& group = group_of(Topic::kRepeated, event, process);
+  if (!registered_before_.insert(number_of_buffer(event, process)).second) {
+    Group& group = group_of(Topic::kRepeated, event).second;
+    count_in(group, process.number, event.range.size());
     add_at_most(group.nanoseconds, event.cost.nanoseconds);
-    if (registration.kind == Kind::kVerbs && !pins) ++group.served_by_the_cache;
+    if (kind == Kind::kVerbs && !pins) ++group.served_by_the_cache;
+    has_repeats_ = true;
   }
   // A cache keeps its regions by design.
-  if (!is_the_programs(registration.kind)) return;
+  if (!is_the_programs(kind)) return;
   lost_track_ |= live_.size() == kMostRemembered;
   if (live_.size() == kMostRemembered) return;
-  live_.emplace(Identity{process.number, registration.kind, registration.lkey, event.range.start,
-                         event.range.end},
-                &group_of(Topic::kLeaked, event, process));
+  live_.emplace(number_of_registration(event, process),
+                Live{&group_of(Topic::kLeaked, event).second, process.number, event.range.size()});
 }
 
-Finding Findings::describe(Topic topic, const Group& group) const {
-  const Event& first = group.first;
-  const std::string where =
-      group.processes.size() > 1 ? " in " + counted(group.processes.size(), "process") : "";
-  const std::string times = counted(group.count, "time") + where;
-  const std::string churn =
-      fmt::format("If the allocator gave the pages back to the kernel, {} makes it keep them.",
-                  uses_jemalloc_ ? kJemallocSetting : kGlibcSetting);
-  switch (topic) {
-    case Topic::kStaleKey:
-      return {Level::kError,
-              fmt::format("a work request used lkey {:#x} after its memory was {}, {}",
-                          first.registration.lkey, first.cause, times),
-              {{"posted at", first.stack},
-               {"released at", first.lost_at},
-               {"registered at", first.registered_at}},
-              "The device used the old pages. Deregister before the memory is freed or unmapped, "
-              "or take keys from pinwatch_acquire."};
-    case Topic::kRepeated:
-      return {
-          Level::kWarning,
-          fmt::format(
-              "the same buffers were registered again {}, which took {}{}", times,
-              format_time(group.nanoseconds),
-              group.served_by_the_cache != 0
-                  ? fmt::format(" with {} of them not pinned anew", group.served_by_the_cache)
-                  : ""),
-          {{"registered at", first.stack}},
-          is_the_programs(first.registration.kind)
-              ? "Keep the registration, or cache it with pinwatch_acquire. The preload caches "
-                "verbs registrations, and with --linger also those with remote rights. If a cache "
-                "is in "
-                "use, its memory may be going away between uses. " +
-                    churn
-              : "Its memory goes away between uses, or the cache's limits are too low. " + churn};
-    case Topic::kLeaked:
-      return {Level::kWarning,
-              fmt::format("{} never deregistered, {} in all",
-                          group.count == 1 ? "1 registration was"
-                                           : fmt::format("{} registrations were", group.count),
-                          format_bytes(group.bytes)),
-              {{"registered at", first.stack}},
-              "Its pages stay pinned, and its keys work, until the process ends. Deregister when "
-              "the buffer is done with."};
-    case Topic::kUnmapped:
-      break;
+void Findings::add_invalidation(const Event& event, const Process& process) {
+  const trace::Registration& hit = event.registration;
+  const std::span<const Frame> frames = event.stacks.own.frames();
+  uses_jemalloc_ |= !frames.empty() && frames[0].module.find("jemalloc") != std::string::npos;
+  if (!hit.revoked && !hit.in_use && !is_the_programs(hit.kind)) return;
+  Group& group = group_of(hit.revoked ? Topic::kRevoked : Topic::kUnmapped, event).second;
+  count_in(group, process.number, event.range.size());
+  if (!hit.revoked) return;
+  if (group.revoked.size() < kMostKeysNamed) group.revoked.emplace_back(hit.rkey, event.time);
+  if (revocations_.size() == kMostRevocations) {
+    forgot_revocations_ = true;
+    join_remote_access_errors();
   }
-  return {Level::kNotice,
-          fmt::format("memory was {} under a live registration, {}", first.cause, times),
-          {{"released at", first.stack}, {"registered at", first.registered_at}},
-          "A lazy cache does this by design. Anything else should deregister first, and "
-          "--check-keys shows whether the key is used again. " +
-              churn};
+  revocations_.push_back({hit.range, event.time, hit.rkey, event.cause, &process, &group});
 }
 
-std::vector<Finding> Findings::conclude(const Processes& processes, bool whole) const {
+// Keys and addresses repeat, over time and between hosts, and the hosts' clocks differ. So the
+// cause is the revocation of that key and address that is nearest in time.
+void Findings::join_remote_access_errors() {
+  for (const Revocation& revocation : std::exchange(revocations_, {})) {
+    const auto [first, end] = remote_access_errors_.equal_range(revocation.rkey);
+    std::for_each(first, end, [&](auto& entry) {
+      RemoteAccessError& error = entry.second;
+      const auto distance = [&](const Revocation& other) {
+        return std::abs(other.time - error.event.time);
+      };
+      if (revocation.range.overlaps(error.event.range) &&
+          (!error.cause || distance(revocation) < distance(*error.cause))) {
+        error.cause = revocation;
+      }
+    });
+  }
+}
+
+void Findings::add_remote_access_errors(std::vector<Finding>& findings) {
+  join_remote_access_errors();
+  bool lacks_a_cause = false;
+  for (const auto& [rkey, error] : remote_access_errors_) {
+    const std::optional<Revocation>& cause = error.cause;
+    const trace::Stacks<Stack> stacks = cause ? cause->group->first.stacks : trace::Stacks<Stack>{};
+    Group& group =
+        group_of(Topic::kRemoteAccess, error.event, cause ? mixed(1, stacks.own.site_number()) : 0,
+                 suppressions_.hide(Topic::kRemoteAccess, stacks))
+            .second;
+    count_in(group, error.process->number, error.event.range.size());
+    lacks_a_cause |= !cause;
+    if (!cause || group.count != 1) continue;
+    group.revocation = Event{{.time = cause->time, .cause = cause->cause}, {}, stacks};
+    group.revoked_in = cause->process->label;
+  }
+  if (lacks_a_cause && forgot_revocations_) {
+    findings.push_back({Level::kNotice,
+                        "there were too many revocations to keep; to join them all, name the trace "
+                        "with the remote access error first"});
+  }
+}
+
+std::optional<Finding> Findings::peak_finding(const Processes& processes) {
+  const std::vector<const Process*> by_peak = processes.by_peak();
+  const Process* highest = nullptr;
+  ProcessSet near_limit;
+  bool is_suppressed = false;
+  for (const Process* process : by_peak) {
+    if (!is_near_limit(*process)) continue;
+    if (suppressions_.hide(Topic::kPinned, {.own = process->peak_at})) {
+      is_suppressed = true;
+      continue;
+    }
+    if (highest == nullptr) highest = process;
+    near_limit.add(process->number);
+  }
+  suppressed_ += is_suppressed ? 1 : 0;
+  if (highest == nullptr) {
+    if (by_peak.empty() || is_suppressed || by_peak.front()->sanitized) return std::nullopt;
+    highest = by_peak.front();
+  }
+  Finding finding = describe_peak(*highest, near_limit.size());
+  finding.ranks = processes.ranks_of(near_limit);
+  return finding;
+}
+
+std::vector<Finding> Findings::conclude(const Processes& processes, bool whole) {
+  for (const auto& [number, live] : live_) {
+    if (whole) count_in(*live.group, live.process, live.bytes);
+  }
+  std::vector<Finding> findings;
+  add_remote_access_errors(findings);
   std::vector<std::pair<Topic, const Group*>> kept;
   for (const auto& [key, group] : groups_) {
-    if (group.count < (key.first == Topic::kRepeated ? kOften : 1)) continue;
-    if (key.first != Topic::kLeaked || whole) kept.emplace_back(key.first, &group);
+    const auto [topic, showing, sites] = key;
+    if (group.count < (topic == Topic::kRepeated ? kOften : 1)) continue;
+    if (showing == Showing::kShown) kept.emplace_back(topic, &group);
+    if (showing == Showing::kSuppressed) ++suppressed_;
   }
   std::stable_sort(kept.begin(), kept.end(), [](const auto& one, const auto& other) {
-    return std::pair(one.first, other.second->count) < std::pair(other.first, one.second->count);
+    return std::tuple(one.first, other.second->count, one.second->first.time) <
+           std::tuple(other.first, one.second->count, other.second->first.time);
   });
-  std::vector<Finding> findings;
   if (lost_track_) {
-    findings.push_back({Level::kNotice,
-                        fmt::format("only {} live registrations were followed", kMostRemembered),
-                        {},
-                        ""});
+    findings.push_back(
+        {Level::kNotice, fmt::format("only {} live registrations were followed", kMostRemembered)});
   }
-  const std::vector<const Process*> by_peak = processes.by_peak();
-  for (const Process* process : by_peak) {
-    Finding peak = describe_peak(*process);
-    if (peak.level != Level::kNotice || process == by_peak.front()) {
-      findings.push_back(std::move(peak));
-    }
+  if (std::optional<Finding> peak = peak_finding(processes)) findings.push_back(std::move(*peak));
+  for (const auto& [topic, group] : kept) {
+    findings.push_back(describe(topic, *group, uses_jemalloc_));
+    findings.back().ranks = processes.ranks_of(group->processes);
   }
-  for (const auto& [topic, group] : kept) findings.push_back(describe(topic, *group));
   std::stable_sort(findings.begin(), findings.end(), [](const Finding& one, const Finding& other) {
     return one.level < other.level;
   });

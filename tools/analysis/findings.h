@@ -1,58 +1,77 @@
 // What matters in a stream of events, grouped by call site. It needs bounded memory.
 #pragma once
 
+#include <deque>
 #include <map>
-#include <set>
+#include <unordered_map>
 #include <unordered_set>
 
-#include "tools/analysis/pinned.h"
+#include "tools/analysis/suppressions.h"
 
 namespace pinwatch::tool {
 
-enum class Level : uint8_t { kError, kWarning, kNotice };
-
-constexpr std::string_view name_of(Level level) {
-  return std::array{"error", "warning", "notice"}.at(static_cast<size_t>(level));
-}
-
-struct Finding {
-  Level level;
-  std::string title;
-  std::vector<std::pair<std::string, Stack>> stacks;  // of the first time, each with its label
-  std::string advice;
-};
-
 class Findings {
  public:
-  void add(const Event& event, const Process& process);
+  explicit Findings(const Suppressions& suppressions) : suppressions_(suppressions) {}
 
-  // The gravest first. A registration can be called leaked only if the trace is `whole`.
-  [[nodiscard]] std::vector<Finding> conclude(const Processes& processes, bool whole) const;
+  // Returns the finding if the event is the first of an error.
+  std::optional<Finding> add(const Event& event, const Process& process);
+
+  // Once, at the end. The gravest comes first. A registration can be called leaked only if the
+  // trace is `whole`.
+  std::vector<Finding> conclude(const Processes& processes, bool whole);
+
+  [[nodiscard]] bool has_repeated_registrations() const { return has_repeats_; }
+  [[nodiscard]] size_t suppressed() const { return suppressed_; }
 
  private:
-  enum class Topic : uint8_t { kStaleKey, kRepeated, kLeaked, kUnmapped };
+  // A group that is not shown is kept all the same. It may explain a remote access error.
+  enum class Showing : uint8_t { kShown, kSuppressed, kOfNoInterest };
+  using GroupKey = std::tuple<Topic, Showing, uint64_t>;
 
-  struct Group {
-    uint64_t count = 0;
-    uint64_t bytes = 0;
-    int64_t nanoseconds = 0;
-    uint64_t served_by_the_cache = 0;
-    std::set<size_t> processes;
-    Event first;
+  struct Live {
+    Group* group;
+    size_t process;
+    uint64_t bytes;
   };
 
-  // A live registration is identified by its process, kind, lkey and range.
-  using Identity = std::tuple<size_t, trace::Kind, uint32_t, uintptr_t, uintptr_t>;
+  struct Revocation {
+    Range range;
+    int64_t time;
+    uint32_t rkey;
+    uint32_t cause;
+    const Process* process;
+    const Group* group;
+  };
 
-  Group& group_of(Topic topic, const Event& event, const Process& process);
+  struct RemoteAccessError {
+    Event event;
+    const Process* process;
+    std::optional<Revocation> cause;
+  };
+
+  // `more` tells groups apart that have the same call sites.
+  std::pair<const GroupKey, Group>& group_of(Topic topic, const Event& event, uint64_t more = 0,
+                                             bool is_suppressed = false);
+  std::optional<Finding> add_error(Topic topic, const Event& event, const Process& process);
   void add_registration(const Event& event, const Process& process);
-  [[nodiscard]] Finding describe(Topic topic, const Group& group) const;
+  void add_invalidation(const Event& event, const Process& process);
+  void join_remote_access_errors();
+  void add_remote_access_errors(std::vector<Finding>& findings);
+  std::optional<Finding> peak_finding(const Processes& processes);
 
-  std::map<std::pair<Topic, std::string>, Group> groups_;
-  std::multimap<Identity, Group*> live_;
+  const Suppressions& suppressions_;
+  std::map<GroupKey, Group> groups_;
+  std::array<size_t, kTopics.size()> groups_of_topic_{};
+  std::unordered_multimap<uint64_t, Live> live_;    // by a hash of process, kind, lkey and range
+  std::unordered_set<uint64_t> registered_before_;  // hashes
+  std::set<std::pair<size_t, int>> pinned_anew_;    // by process and thread
+  std::deque<Revocation> revocations_;
+  std::multimap<uint32_t, RemoteAccessError> remote_access_errors_;  // by rkey
+  size_t suppressed_ = 0;
   bool lost_track_ = false;
-  std::unordered_set<size_t> registered_before_;  // hashes
-  std::set<std::pair<size_t, int>> pinned_anew_;  // by process and thread
+  bool forgot_revocations_ = false;
+  bool has_repeats_ = false;
   bool uses_jemalloc_ = false;
 };
 

@@ -29,7 +29,7 @@ class RingReader {
  private:
   std::optional<Event> next();
   bool writer_has_died();
-  Stack resolve(const trace::Stack& stack);
+  Stack resolve(trace::Stack stack, int process);
 
   trace::Ring& ring_;
   Analysis& analysis_;
@@ -38,12 +38,26 @@ class RingReader {
   std::optional<uint64_t> end_;
   std::optional<std::chrono::steady_clock::time_point> stalled_since_;
   Symbolizer symbolizer_;
+  StackCache stacks_;
 };
 
 std::string host_name();
 
-// Reads a line at a time. "-" is standard input. Returns the number of events that the file says
-// were lost. A bad line is a Failure that names it, unless it is a last one that was cut off.
-uint64_t parse_trace(const std::string& path, const std::function<void(Event&)>& take);
+// Reads trace files, a line at a time.
+class TraceParser {
+ public:
+  // `name` makes a Stack of frames that may lack their names. It is called once for equal stacks.
+  using Name = std::function<Stack(std::vector<Frame> frames, const Event& of)>;
+  explicit TraceParser(Name name) : name_(std::move(name)) {}
+
+  // "-" is standard input. Returns the number of events that the file says were lost. A bad line is
+  // a Failure that names it, unless it is a last one that was cut off.
+  uint64_t parse(const std::string& path, const std::function<void(const Event&)>& take,
+                 const std::function<void(size_t bytes)>& progress = nullptr);
+
+ private:
+  Name name_;
+  StackCache stacks_;
+};
 
 }  // namespace pinwatch::tool

@@ -10,8 +10,6 @@ namespace {
 
 constexpr size_t kMostProcesses = 4096;
 constexpr size_t kMostSamples = 400;
-constexpr size_t kMostFrames = 8;
-constexpr size_t kLongestName = 1024;
 
 void add_sample(std::vector<Process::Sample>& samples, Process::Sample sample, int64_t width) {
   if (samples.empty() || sample.time - samples.back().time >= width) {
@@ -31,35 +29,14 @@ void record(Process& process, int64_t time) {
   }
 }
 
-bool is_the_systems(const Frame& frame) {
-  constexpr std::array kLibraries{"libc.so",  "libstdc++",   "libibverbs",  "librdmacm",
-                                  "liburing", "libjemalloc", "libmimalloc", "libtcmalloc"};
-  const std::string_view name = std::string_view(frame.module).substr(frame.module.rfind('/') + 1);
-  return frame.file.starts_with("/usr/include/") ||
-         frame.file.find("include/pinwatch/") != std::string::npos ||
-         std::any_of(kLibraries.begin(), kLibraries.end(),
-                     [&](const char* library) { return name.starts_with(library); });
-}
-
 }  // namespace
 
-Stack from_call_site(const Stack& stack) {
-  auto first = std::find_if_not(stack.begin(), stack.end(), is_the_systems);
-  if (first == stack.end()) first = stack.begin();
-  auto end =
-      std::find_if(first, stack.end(), [](const Frame& frame) { return frame.function == "main"; });
-  if (end != stack.end()) ++end;
-  Stack kept(first, first + std::min<ptrdiff_t>(end - first, kMostFrames));
-  for (Frame& frame : kept) {
-    for (std::string* name : {&frame.module, &frame.function, &frame.file}) {
-      *name = name->substr(0, kLongestName);
-    }
+Process& Processes::find_or_add(const Event& event) {
+  if (latest_ != nullptr && latest_->first.second == event.process &&
+      latest_->first.first == event.host) {
+    return latest_->second;
   }
-  return kept;
-}
-
-Process& Processes::add(const Event& event) {
-  std::pair key(event.host.substr(0, kLongestName), event.process);
+  std::pair key(event.host, event.process);
   if (all_.size() >= kMostProcesses && !all_.contains(key)) key = {"", -1};
   const auto [entry, is_new] = all_.try_emplace(key);
   Process& process = entry->second;
@@ -69,8 +46,16 @@ Process& Processes::add(const Event& event) {
         fmt::format("pid {}{}{}", key.second, key.first.empty() ? "" : " on ", key.first);
     if (event.rank >= 0) process.label = fmt::format("rank {} ({})", event.rank, process.label);
     if (key.second == -1) process.label = "all further processes";
+    process.rank = key.second != -1 ? event.rank : -1;
   }
-  if (trace::has_cause(event.type) || !event.cost.pins) return process;
+  latest_ = &*entry;
+  return process;
+}
+
+Process& Processes::add(const Event& event) {
+  Process& process = find_or_add(event);
+  process.sanitized = event.sanitized;
+  if (!trace::has_cost(event.type) || !event.cost.pins) return process;
   const uint64_t bytes = event.range.pages().size();
   if (event.type == Type::kDeregistration) {
     process.pinned -= std::min(process.pinned, bytes);
@@ -80,10 +65,18 @@ Process& Processes::add(const Event& event) {
   }
   if (process.pinned > process.peak) {
     process.peak = process.pinned;
-    process.peak_at = from_call_site(event.stack);
+    process.peak_at = event.stacks.own;
   }
   record(process, event.time);
   return process;
+}
+
+std::set<int> Processes::ranks_of(const ProcessSet& some) const {
+  std::set<int> ranks;
+  for (const auto& [key, process] : all_) {
+    if (process.rank >= 0 && some.contains(process.number)) ranks.insert(process.rank);
+  }
+  return ranks;
 }
 
 std::vector<const Process*> Processes::by_peak() const {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -18,6 +19,8 @@ struct Process {
   };
 
   size_t number = 0;
+  int rank = -1;
+  bool sanitized = false;
   std::string label;
   uint64_t pinned = 0;
   uint64_t peak = 0;
@@ -25,6 +28,22 @@ struct Process {
   Stack peak_at;
   std::vector<Sample> samples;
   int64_t sample_width = 1;
+};
+
+// Processes, by their numbers.
+class ProcessSet {
+ public:
+  void add(size_t number) {
+    if (has_.size() <= number) has_.resize(number + 1);
+    has_[number] = true;
+  }
+  [[nodiscard]] bool contains(size_t number) const { return number < has_.size() && has_[number]; }
+  [[nodiscard]] size_t size() const {
+    return static_cast<size_t>(std::count(has_.begin(), has_.end(), true));
+  }
+
+ private:
+  std::vector<bool> has_;
 };
 
 class Processes {
@@ -35,11 +54,16 @@ class Processes {
   // Those that have pinned anything, the highest peak first.
   [[nodiscard]] std::vector<const Process*> by_peak() const;
 
- private:
-  std::map<std::pair<std::string, int>, Process> all_;
-};
+  // In order, and each once.
+  [[nodiscard]] std::set<int> ranks_of(const ProcessSet& some) const;
 
-// The frames up to main, from the first that is the program's own if one is.
-Stack from_call_site(const Stack& stack);
+ private:
+  using All = std::map<std::pair<std::string, int>, Process>;
+
+  Process& find_or_add(const Event& event);
+
+  All all_;
+  All::value_type* latest_ = nullptr;
+};
 
 }  // namespace pinwatch::tool

@@ -2,9 +2,6 @@
 
 #include <sys/utsname.h>
 
-#include <cstring>
-#include <span>
-
 namespace pinwatch::tool {
 
 using trace::Ring;
@@ -50,43 +47,25 @@ std::optional<Event> RingReader::next() {
     const trace::Event raw = slot.event;
     stalled_since_.reset();
     ring_.tail.store(++position_, std::memory_order_release);  // pairs with the writer's first load
-    if (!written || static_cast<size_t>(raw.type) >= trace::kTypes.size()) {
+    if (!written || static_cast<size_t>(raw.facts.type) >= trace::kTypes.size()) {
       ++ring_.lost;
       continue;
     }
-    return Event{.type = raw.type,
-                 .time = std::max<int64_t>(raw.time, 0),
-                 .host = host,
-                 .rank = raw.rank,
-                 .process = raw.process,
-                 .thread = raw.origin.thread,
-                 .cause = std::string(trace::name_of_bit(raw.cause, trace::kCauses)),
-                 .source = std::string(trace::name_of_bit(raw.source, trace::kSources)),
-                 .range = raw.range,
-                 .stack = resolve(raw.origin.stack),
-                 .registration = raw.registration,
-                 .cost = raw.cost,
-                 .registered_at = resolve(raw.registered_at),
-                 .lost_at = resolve(raw.lost_at)};
+    const int process = raw.facts.process;
+    Event event{raw.facts,
+                host,
+                {resolve(raw.stacks.own, process), resolve(raw.stacks.registered_at, process),
+                 resolve(raw.stacks.released_at, process)}};
+    event.time = std::max<int64_t>(event.time, 0);
+    return event;
   }
   return std::nullopt;
 }
 
-Stack RingReader::resolve(const trace::Stack& stack) {
-  Stack frames;
-  for (const trace::Frame frame :
-       std::span(stack.frames).first(std::min<size_t>(stack.depth, stack.frames.size()))) {
-    std::string path;
-    if (frame.module != 0 && frame.module <= ring_.modules.size()) {
-      const Ring::Module& module = ring_.modules[frame.module - 1U];
-      if (module.written.load(std::memory_order_acquire)) {  // pairs with the store in intern()
-        path.assign(module.path.data(), strnlen(module.path.data(), module.path.size()));
-      }
-    }
-    const Stack& file_backed = symbolizer_.describe(path, frame.offset);
-    frames.insert(frames.end(), file_backed.begin(), file_backed.end());
-  }
-  return frames;
+Stack RingReader::resolve(trace::Stack stack, int process) {
+  const uint64_t number =
+      uint64_t{static_cast<uint32_t>(process)} << 32 | static_cast<uint32_t>(stack);
+  return stacks_.get(number, [&] { return symbolizer_.name(ring_, stack, process); });
 }
 
 }  // namespace pinwatch::tool

@@ -5,6 +5,31 @@
 
 namespace pinwatch::tool {
 
+Stack Symbolizer::name(std::vector<Frame> frames, int process) {
+  if (perf_maps_.size() > 64) perf_maps_.clear();
+  std::vector<Frame> named;
+  for (Frame& frame : frames) {
+    const bool has_names = !frame.function.empty() || !frame.file.empty();
+    if (!has_names && !frame.module.empty()) {
+      const std::vector<Frame>& calls = describe(frame.module, frame.offset);
+      named.insert(named.end(), calls.begin(), calls.end());
+      continue;
+    }
+    if (!has_names && process != 0)
+      perf_maps_.try_emplace(process, process).first->second.add_name(frame);
+    named.push_back(std::move(frame));
+  }
+  return Stack(std::move(named));
+}
+
+Stack Symbolizer::name(const trace::Ring& ring, trace::Stack stack, int process) {
+  std::vector<Frame> frames;
+  for (const trace::Frame frame : ring.stacks.find(stack)) {
+    frames.push_back({std::string(ring.module_of(frame)), frame.offset, {}, {}, 0});
+  }
+  return name(std::move(frames), process);
+}
+
 const std::vector<Frame>& Symbolizer::describe(const std::string& path, uint64_t return_offset) {
   if (!DebugInfo::can_be_read() && !std::exchange(has_warned_, true)) {
     std::fputs("pinwatch: without libdw of elfutils, stacks have no function names or lines\n",

@@ -1,194 +1,241 @@
 #include "tools/analysis/inputs.h"
 
 #include <fmt/format.h>
+#include <simdjson.h>
 
 #include <charconv>
-#include <fstream>
-#include <nlohmann/json.hpp>
 #include <optional>
+#include <utility>
 
-#include "tools/failure.h"
+#include "tools/analysis/lines.h"
 #include "tools/output/text.h"
+#include "trace/line.h"
 
 namespace pinwatch::tool {
 namespace {
 
-using Json = nlohmann::json;
-using BadLine = std::invalid_argument;
+namespace json = simdjson::dom;
 
-constexpr size_t kLongestLine = size_t{1} << 20;
-constexpr int kDeepest = 64;
+static_assert(kBytesAfterLine >= simdjson::SIMDJSON_PADDING);
+constexpr size_t kDeepest = 64;
 
-void check_depth(std::string_view line) {
-  int depth = 0;
-  bool in_string = false;
-  for (size_t index = 0; index < line.size(); ++index) {
-    const char letter = line[index];
-    if (letter == '"') in_string = !in_string;
-    if (in_string && letter == '\\') ++index;
-    if (in_string) continue;
-    if (letter == ']' || letter == '}') --depth;
-    if ((letter == '[' || letter == '{') && ++depth > kDeepest) {
-      throw BadLine("it is nested over 64 deep");
+// The fields of an object. A null one counts as absent.
+class Fields {
+ public:
+  explicit Fields(json::object object)
+      : first_(object.begin()), end_(object.end()), next_(first_) {}
+
+  template <class Value>
+  std::optional<Value> find(std::string_view name, const char* wanted) {
+    const std::optional<json::element> found = find(name);
+    Value value;
+    if (!found || found->is_null()) return std::nullopt;
+    if (found->get(value) != simdjson::SUCCESS) {
+      throw BadLine(fmt::format("\"{}\" is not {}", name, wanted));
+    }
+    return value;
+  }
+
+  template <class Number>
+  Number number(std::string_view name, Number absent = 0) {
+    const auto value = find<uint64_t>(name, "a whole number of 0 or more");
+    if (!value) return absent;
+    if (!std::in_range<Number>(*value)) throw BadLine(fmt::format("\"{}\" is too large", name));
+    return static_cast<Number>(*value);
+  }
+
+  bool flag(std::string_view name) { return find<bool>(name, "true or false").value_or(false); }
+
+  std::string_view text(std::string_view name, bool needed = false) {
+    const auto value = find<std::string_view>(name, "a string");
+    if (!value && needed) throw BadLine(fmt::format("\"{}\" is missing", name));
+    return value.value_or("");
+  }
+
+  uint64_t address(std::string_view name) {
+    const std::string_view digits = text(name, true);
+    uint64_t value = 0;
+    if (digits.starts_with("0x")) {
+      const auto [stop, error] = std::from_chars(digits.begin() + 2, digits.end(), value, 16);
+      if (error == std::errc() && stop == digits.end()) return value;
+    }
+    throw BadLine(fmt::format(R"("{}" is not a hex string such as "0x1000")", name));
+  }
+
+  Range range() {
+    const Range found{address("start"), address("end")};
+    if (found.start > found.end) throw BadLine(R"("end" lies before "start")");
+    return found;
+  }
+
+  // One past the last for a name that is not known.
+  template <class Choice>
+  Choice one_of(std::span<const std::string_view> names, std::string_view name,
+                bool needed = false) {
+    return static_cast<Choice>(std::ranges::find(names, text(name, needed)) - names.begin());
+  }
+
+ private:
+  // The search goes on from the last field that was found. So it takes one comparison when fields
+  // are asked for in the order in which we write them.
+  std::optional<json::element> find(std::string_view name) {
+    for (auto [field, end] : {std::pair(next_, end_), std::pair(first_, next_)}) {
+      for (; field != end; ++field) {
+        if (field.key() != name) continue;
+        const json::element value = field.value();
+        next_ = ++field;
+        return value;
+      }
+    }
+    return std::nullopt;
+  }
+
+  json::object::iterator first_, end_, next_;
+};
+
+class EventReader {
+ public:
+  EventReader(const TraceParser::Name& name, StackCache& stacks) : name_(name), stacks_(stacks) {}
+
+  // Null for a type that is no event, or that a later version has added.
+  const Event* read(json::element element) {
+    json::object object;
+    if (element.get(object) != simdjson::SUCCESS) throw BadLine("it is not a JSON object");
+    Fields line(object);
+    const std::string_view type = line.text("type", true);
+    if (const int version = line.number("version", 1); version > trace::kFileVersion) {
+      throw BadLine(fmt::format("its format version is {}, which needs a newer pinwatch", version));
+    }
+    if (type == "lost") add_at_most(lost, line.number<uint64_t>("count"));
+    const auto* known = std::ranges::find(trace::kTypes, type);
+    if (known == trace::kTypes.end()) return nullptr;
+    static_cast<trace::Facts&>(event_) = {.type = static_cast<Type>(known - trace::kTypes.begin())};
+    event_.time = line.number<int64_t>("time_ns");
+    if (const std::string_view host = line.text("host"); host != event_.host) {
+      event_.host = bounded_name(host);
+    }
+    event_.rank = line.number("rank", -1);
+    event_.process = line.number<int>("pid");
+    event_.thread = line.number<int>("tid");
+    event_.sanitized = line.flag("sanitized");
+    read_particulars(line);
+    event_.range = line.range();
+    event_.stacks = {.own = stack(line, "stack")};
+    if (trace::has_registration(event_.type)) read_registration(line);
+    if (trace::has_release_stack(event_.type))
+      event_.stacks.released_at = stack(line, "release_stack");
+    return &event_;
+  }
+
+  uint64_t lost = 0;
+
+ private:
+  void read_particulars(Fields& line) {
+    const Type type = event_.type;
+    if (trace::has_cause(type)) {
+      event_.cause = 1U << line.one_of<unsigned>(trace::kCauses, "cause", true);
+      event_.source = 1U << line.one_of<unsigned>(trace::kSources, "source");
+    }
+    if (trace::has_cost(type)) event_.cost.pins = line.flag("pins");
+    if (trace::has_operation(type)) {
+      event_.operation = line.one_of<trace::Operation>(trace::kOperations, "operation");
+    }
+    if (type == Type::kRegistration) {
+      event_.cost.inner = line.flag("inner");
+      event_.cost.nanoseconds = line.number<int64_t>("duration_ns");
+      event_.cost.memlock = line.number<uint64_t>("memlock");
+    } else if (type == Type::kWriteAfterFree) {
+      event_.offset = line.number<uint64_t>("offset");
+      event_.count = line.number<uint64_t>("count");
+    } else if (type == Type::kSlowdown) {
+      event_.reason = line.one_of<trace::Reason>(trace::kReasons, "reason");
+      event_.count = line.number<uint64_t>("count");
     }
   }
-}
 
-// Null if it is absent.
-const Json* find(const Json& object, const char* name, bool (Json::*is)() const noexcept,
-                 const char* wanted) {
-  const auto found = object.find(name);
-  if (found == object.end() || found->is_null()) return nullptr;
-  if (!((*found).*is)()) throw BadLine(fmt::format("\"{}\" is not {}", name, wanted));
-  return &*found;
-}
-
-template <class Number>
-Number number(const Json& object, const char* name, Number absent = 0) {
-  const Json* value = find(object, name, &Json::is_number_unsigned, "a whole number of 0 or more");
-  if (value == nullptr) return absent;
-  if (!std::in_range<Number>(value->get<uint64_t>())) {
-    throw BadLine(fmt::format("\"{}\" is too large", name));
+  void read_registration(Fields& line) {
+    const auto object = line.find<json::object>("registration", "an object");
+    if (!object) throw BadLine("\"registration\" is missing");
+    Fields fields(*object);
+    const auto kind = fields.one_of<trace::Kind>(trace::kKinds, "kind", true);
+    event_.registration = {
+        fields.range(), fields.number<uint32_t>("lkey"), fields.number<uint32_t>("rkey"),
+        kind,           fields.flag("in_use"),           fields.flag("revoked")};
+    event_.stacks.registered_at = stack(fields, "stack");
   }
-  return value->get<Number>();
-}
 
-bool flag(const Json& object, const char* name) {
-  const Json* value = find(object, name, &Json::is_boolean, "true or false");
-  return value != nullptr && value->get<bool>();
-}
-
-std::string text(const Json& object, const char* name, bool needed = false) {
-  const Json* value = find(object, name, &Json::is_string, "a string");
-  if (value == nullptr && needed) throw BadLine(fmt::format("\"{}\" is missing", name));
-  return value != nullptr ? value->get<std::string>() : "";
-}
-
-uint64_t address(const Json& object, const char* name) {
-  const std::string digits = text(object, name, true);
-  const char* end = digits.data() + digits.size();
-  uint64_t value = 0;
-  if (digits.starts_with("0x")) {
-    const auto [stop, error] = std::from_chars(digits.data() + 2, end, value, 16);
-    if (error == std::errc() && stop == end) return value;
+  template <class Visit>
+  static void for_each_frame(json::array list, std::string_view name, Visit visit) {
+    for (const json::element element : list) {
+      json::object object;
+      if (element.get(object) != simdjson::SUCCESS) {
+        throw BadLine(fmt::format("a frame of \"{}\" is not an object", name));
+      }
+      Fields frame(object);
+      visit(trace::FrameNames{frame.text("module"), frame.address("offset"), frame.text("function"),
+                              frame.text("file"), frame.number<int>("line")});
+    }
   }
-  throw BadLine(fmt::format(R"("{}" is not a hex string such as "0x1000")", name));
-}
 
-Range range(const Json& object) {
-  const Range found{address(object, "start"), address(object, "end")};
-  if (found.start > found.end) throw BadLine(R"("end" lies before "start")");
-  return found;
-}
-
-template <class Names>
-std::string one_of(const Names& names, const std::string& name) {
-  return std::find(names.begin(), names.end(), name) != names.end() ? name : "unknown";
-}
-
-Stack stack(const Json& object, const char* name) {
-  Stack frames;
-  const Json* list = find(object, name, &Json::is_array, "an array");
-  if (list == nullptr) return frames;
-  for (const Json& frame : *list) {
-    if (!frame.is_object()) throw BadLine(fmt::format("a frame of \"{}\" is not an object", name));
-    frames.push_back({text(frame, "module"), address(frame, "offset"), text(frame, "function"),
-                      text(frame, "file"), number<int>(frame, "line")});
+  // Nearly every stack has come before, and is known by its hash. Generated code is its process's
+  // own.
+  Stack stack(Fields& object, std::string_view name) {
+    const auto list = object.find<json::array>(name, "an array");
+    if (!list || list->size() == 0) return {};
+    uint64_t hash = 0;
+    for_each_frame(*list, name, [&](const trace::FrameNames& frame) {
+      hash = mixed(mixed(mixed(hash, frame.offset), frame.module), frame.function);
+      hash = mixed(mixed(hash, frame.file), static_cast<uint64_t>(frame.line));
+      if (frame.module.empty())
+        hash = mixed(mixed(hash, event_.host), static_cast<uint64_t>(event_.process));
+    });
+    return stacks_.get(hash, [&] {
+      std::vector<Frame> frames;
+      for_each_frame(*list, name, [&](const trace::FrameNames& frame) {
+        frames.push_back({bounded_name(frame.module), frame.offset, bounded_name(frame.function),
+                          bounded_name(frame.file), frame.line});
+      });
+      return name_(std::move(frames), event_);
+    });
   }
-  return frames;
-}
 
-void read_registration(const Json& line, Event& event) {
-  const Json* object = find(line, "registration", &Json::is_object, "an object");
-  if (object == nullptr) throw BadLine("\"registration\" is missing");
-  const auto* kind =
-      std::find(trace::kKinds.begin(), trace::kKinds.end(), text(*object, "kind", true));
-  event.registration = {range(*object),
-                        number<uint32_t>(*object, "lkey"),
-                        number<uint32_t>(*object, "rkey"),
-                        static_cast<trace::Kind>(kind - trace::kKinds.begin()),
-                        flag(*object, "in_use"),
-                        flag(*object, "revoked")};
-  event.registered_at = stack(*object, "stack");
-}
+  const TraceParser::Name& name_;
+  StackCache& stacks_;
+  Event event_;
+};
 
-// Nothing for a type that is no event, or that a later version has added.
-std::optional<Event> to_event(const Json& line, uint64_t& lost) {
-  if (!line.is_object()) throw BadLine("it is not a JSON object");
-  const std::string type = text(line, "type", true);
-  if (const int version = number(line, "version", 1); version > trace::kFileVersion) {
-    throw BadLine(fmt::format("its format version is {}, which needs a newer pinwatch", version));
+// Throws, unless the line is a last one that was cut off.
+void explain(simdjson::error_code error, std::string_view line) {
+  if (error == simdjson::DEPTH_ERROR) throw BadLine("it is nested over 64 deep");
+  // Without this check, a whole file of such lines would look like one line that is cut off.
+  if (line.find('\r') < line.find_last_not_of(" \t\r\n")) {
+    throw BadLine("its lines end in CR alone, where JSON Lines needs LF or CRLF");
   }
-  if (type == "lost") add_at_most(lost, number<uint64_t>(line, "count"));
-  const auto* known = std::find(trace::kTypes.begin(), trace::kTypes.end(), type);
-  if (known == trace::kTypes.end()) return std::nullopt;
-  Event event;
-  event.type = static_cast<Type>(known - trace::kTypes.begin());
-  event.time = number<int64_t>(line, "time_ns");
-  event.host = text(line, "host");
-  event.rank = number(line, "rank", -1);
-  event.process = number<int>(line, "pid");
-  event.thread = number<int>(line, "tid");
-  event.cause = one_of(trace::kCauses, text(line, "cause", trace::has_cause(event.type)));
-  event.source = one_of(trace::kSources, text(line, "source"));
-  event.range = range(line);
-  event.stack = stack(line, "stack");
-  event.lost_at = stack(line, "release_stack");
-  event.cost = {flag(line, "pins"), flag(line, "inner"), number<int64_t>(line, "duration_ns"),
-                number<uint64_t>(line, "memlock")};
-  if (event.type != Type::kMemoryChange) read_registration(line, event);
-  return event;
-}
-
-// Nothing at the end of the file. The line has its newline, if there was one.
-std::optional<std::string_view> next_line(std::istream& file, std::vector<char>& buffer) {
-  file.getline(buffer.data(), static_cast<std::streamsize>(buffer.size()));
-  const auto length = static_cast<size_t>(file.gcount());
-  if (length == 0) return std::nullopt;
-  if (file.fail()) throw BadLine("it is longer than 1 MiB");
-  if (!file.eof()) buffer[length - 1] = '\n';
-  return std::string_view(buffer.data(), length);
-}
-
-// A crash may also leave a file longer than what was written to it.
-bool is_cut_off(std::string_view line) {
-  return !line.ends_with('\n') && (line.starts_with('{') || line.starts_with('\0'));
+  // A crash may also leave a file longer than what was written to it.
+  const bool is_cut_off =
+      !line.ends_with('\n') && (line.starts_with('{') || line.starts_with('\0'));
+  if (!is_cut_off) throw BadLine("it is not valid JSON");
 }
 
 }  // namespace
 
-uint64_t parse_trace(const std::string& path, const std::function<void(Event&)>& take) {
-  std::ifstream file(path == "-" ? "/dev/stdin" : path, std::ios::binary);
-  if (!file) throw Failure(kToolFailed, "cannot read " + path, errno);
-  std::vector<char> buffer(kLongestLine + 2);
-  uint64_t lost = 0;
-  uint64_t number = 1;
-  try {
-    for (; std::optional<std::string_view> line = next_line(file, buffer); ++number) {
-      if (line->starts_with("\xef\xbb\xbf")) line->remove_prefix(3);  // files may have been joined
-      if (line->starts_with("\xff\xfe") || line->starts_with("\xfe\xff")) {
-        throw BadLine("it is UTF-16, not UTF-8");
-      }
-      if (line->find_first_not_of(" \t\r\n") == std::string_view::npos) continue;
-      check_depth(*line);
-      const Json parsed = Json::parse(*line, nullptr, false);
-      if (parsed.is_discarded()) {
-        // Without this check, a whole file of such lines would look like one line that is cut off.
-        if (line->find('\r') < line->find_last_not_of(" \t\r\n")) {
-          throw BadLine("its lines end in CR alone, where JSON Lines needs LF or CRLF");
-        }
-        if (!is_cut_off(*line)) throw BadLine("it is not valid JSON");
-        say(fmt::format("warning: {}:{}: the last line is cut off, and was left out", path,
-                        number));
-      } else if (std::optional<Event> event = to_event(parsed, lost)) {
-        take(*event);
-      }
+uint64_t TraceParser::parse(const std::string& path, const std::function<void(const Event&)>& take,
+                            const std::function<void(size_t bytes)>& progress) {
+  json::parser parser;
+  if (parser.allocate(1 << 14, kDeepest + 1) != simdjson::SUCCESS) throw std::bad_alloc();
+  EventReader reader(name_, stacks_);
+  const auto take_line = [&](std::string_view line, uint64_t number) {
+    json::element element;
+    const simdjson::error_code error = parser.parse(line.data(), line.size(), false).get(element);
+    if (error != simdjson::SUCCESS) {
+      explain(error, line);
+      say(fmt::format("warning: {}:{}: the last line is cut off, and was left out", path, number));
+    } else if (const Event* event = reader.read(element)) {
+      take(*event);
     }
-  } catch (const BadLine& bad) {
-    throw Failure(kToolFailed, fmt::format("{}:{}: {}", path, number, bad.what()));
-  }
-  if (file.bad()) throw Failure(kToolFailed, "cannot read " + path, errno);
-  return lost;
+  };
+  for_each_line(path, kToolFailed, take_line, progress);
+  return reader.lost;
 }
 
 }  // namespace pinwatch::tool

@@ -40,7 +40,7 @@ Target wait_for_status(int id, const Descriptor& process) {
 
 }  // namespace
 
-int attach(int process, bool all_changes, const AnalysisOptions& options) {
+int attach(int process, const RunOptions& live, const AnalysisOptions& options) {
   const Descriptor handle(sys::status(SYS_pidfd_open, process, 0));
   if (!handle.valid()) {
     throw Failure(kToolFailed, fmt::format("cannot attach to {}", process), -handle.get());
@@ -60,13 +60,14 @@ int attach(int process, bool all_changes, const AnalysisOptions& options) {
   const uint64_t registrations_before = ring.registrations;
   const auto listen = [&] {
     ring.listens_until = sys::now(CLOCK_REALTIME) + kListenTime;
-    ring.all_changes = all_changes;
+    ring.all_changes = live.all_changes;
+    ring.stack_depth = live.stack_depth;
     return ring.listening.exchange(true);
   };
   listen();
   say(fmt::format("attached to {}; Ctrl-C detaches", process));
   while (goes_on(handle, reader.read_some() ? 0 : 10)) {
-    std::fflush(stdout);
+    flush_stdout();
     if (!listen()) say("the tool was held up for seconds, and events of that time are missing");
   }
   ring.all_changes = false;

@@ -11,6 +11,7 @@ namespace pinwatch::tool {
 
 struct RunOptions {
   bool all_changes = false;
+  uint32_t stack_depth = 0;                     // 0: as the environment says
   std::map<std::string, std::string> settings;  // by the name of their variable
   std::vector<std::string> command;
 };
@@ -21,7 +22,7 @@ struct TopOptions {
 };
 
 int run(const RunOptions& options, AnalysisOptions analysis_options);
-int attach(int process, bool all_changes, const AnalysisOptions& options);
+int attach(int process, const RunOptions& live, const AnalysisOptions& options);
 int report(const std::vector<std::string>& paths, const AnalysisOptions& options);
 int top(const TopOptions& options);
 int doctor(bool as_json);

@@ -26,8 +26,7 @@ Program::Program(std::vector<std::string> command, const Variables& variables) {
     sigaddset(&handled_, signal);
   }
   sigset_t blocked = handled_;
-  sigaddset(&blocked, SIGPIPE);  // a closed stderr or a full file must not end the wait
-  sigaddset(&blocked, SIGXFSZ);
+  sigaddset(&blocked, SIGPIPE);  // a closed stderr must not end the wait
   sigset_t inherited_mask;
   sigprocmask(SIG_BLOCK, &blocked, &inherited_mask);
   const sighandler_t inherited_on_child = std::signal(SIGCHLD, SIG_DFL);
@@ -84,12 +83,8 @@ int Program::imitate(int wait_status) {
 
 namespace fs = std::filesystem;
 
-std::string path_of(const Descriptor& descriptor) {
-  return fmt::format("/proc/{}/fd/{}", getpid(), descriptor.get());
-}
-
 // An installed tree may have been moved, and the build tree keeps its tool in bin.
-PreloadPath::PreloadPath() {
+PreloadPath::PreloadPath(bool for_the_sanitizer) {
   constexpr const char* kPreload = "libpinwatch-preload.so";
   fs::path folder =
       (fs::read_symlink("/proc/self/exe").parent_path() / PINWATCH_BIN_TO_LIB).lexically_normal();
@@ -98,8 +93,11 @@ PreloadPath::PreloadPath() {
   }
   // The loader splits LD_PRELOAD at spaces and colons and expands $, with no way to quote them.
   folder_ = Descriptor::open(folder.c_str(), O_PATH);
-  if (folder.string().find_first_of(" :$") != std::string::npos) folder = path_of(folder_);
+  if (folder.string().find_first_of(" :$") != std::string::npos) {
+    folder = fmt::format("/proc/{}/fd/{}", getpid(), folder_.get());
+  }
   path_ = folder / kPreload;
+  if (for_the_sanitizer) path_ += ':' + (folder / "libpinwatch-ucp.so").string();
 }
 
 std::string PreloadPath::with_the_others() const { return in_front_of("LD_PRELOAD", path_); }

@@ -32,13 +32,10 @@ class Program {
   sigset_t handled_{};
 };
 
-// A name by which another process of this user can open one of our descriptors.
-std::string path_of(const Descriptor& descriptor);
-
 // The preload that belongs to this tool, under a name that LD_PRELOAD can hold while this lives.
 class PreloadPath {
  public:
-  PreloadPath();
+  explicit PreloadPath(bool for_the_sanitizer = false);
 
   // The value for LD_PRELOAD, with whatever that has already.
   [[nodiscard]] std::string with_the_others() const;

@@ -8,17 +8,36 @@
 namespace pinwatch::tool {
 namespace {
 
-// A process that writes its own trace leaves the naming to us. Ranks on other hosts mostly run the
-// same files, and where they are absent the frame stays as it is.
-void add_names(Stack& stack, Symbolizer& symbolizer) {
-  for (Frame& frame : std::exchange(stack, {})) {
-    if (!frame.function.empty() || !frame.file.empty()) {
-      stack.push_back(std::move(frame));
-    } else {
-      const Stack& file_backed = symbolizer.describe(frame.module, frame.offset);
-      stack.insert(stack.end(), file_backed.begin(), file_backed.end());
-    }
+// 0 unless each is a regular file.
+uint64_t total_size(const std::vector<std::string>& paths) {
+  uint64_t total = 0;
+  for (const std::string& path : paths) {
+    std::error_code error;
+    total += std::filesystem::file_size(path, error);
+    if (error) return 0;
   }
+  return total;
+}
+
+// A process that writes its own trace leaves the naming to us. Ranks on other hosts mostly run the
+// same files, and where they are absent the frame stays as it is. Returns the events that were
+// lost.
+uint64_t read_all(const std::vector<std::string>& paths, Analysis& analysis, bool shows_progress) {
+  const std::string host = host_name();
+  Symbolizer symbolizer;
+  TraceParser parser([&](std::vector<Frame> frames, const Event& event) {
+    return symbolizer.name(std::move(frames), event.host == host ? event.process : 0);
+  });
+  ProgressBar bar(total_size(paths));
+  uint64_t lost = 0;
+  for (const std::string& path : paths) {
+    add_at_most(lost, parser.parse(
+                          path, [&](const Event& event) { analysis.add(event); },
+                          [&](size_t bytes) {
+                            if (shows_progress) bar.advance(bytes);
+                          }));
+  }
+  return lost;
 }
 
 }  // namespace
@@ -33,16 +52,7 @@ int report(const std::vector<std::string>& paths, const AnalysisOptions& options
       }
     }
   }
-  Symbolizer symbolizer;
-  uint64_t lost = 0;
-  for (const std::string& path : paths) {
-    lost += parse_trace(path, [&](Event& event) {
-      for (Stack* stack : {&event.stack, &event.registered_at, &event.lost_at}) {
-        add_names(*stack, symbolizer);
-      }
-      analysis.add(event);
-    });
-  }
+  const uint64_t lost = read_all(paths, analysis, options.quiet);
   const Analysis::Outcome outcome = analysis.finish({std::nullopt, lost});
   return outcome.status.value_or(outcome.written ? 0 : int{kToolFailed});
 }

@@ -1,6 +1,8 @@
-#include <sys/stat.h>
+#include <fmt/format.h>
+#include <sys/shm.h>
 #include <unistd.h>
 
+#include "base/file_name.h"
 #include "runtime/settings.h"
 #include "tools/analysis/inputs.h"
 #include "tools/commands/commands.h"
@@ -11,21 +13,28 @@
 namespace pinwatch::tool {
 namespace {
 
-// An anonymous file, so that nothing is left behind however the tool ends.
-Descriptor make_ring_file() {
-  Descriptor file(memfd_create("pinwatch-trace", MFD_CLOEXEC | MFD_ALLOW_SEALING));
-  if (!file.valid() || fchmod(file.get(), 0600) != 0 ||
-      ftruncate(file.get(), sizeof(trace::Ring)) != 0 ||
-      fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) != 0) {
-    throw Failure(kToolFailed, "cannot make shared memory for the trace", errno);
+// A System V segment, because even an anonymous file must keep to the file size limit. It is
+// removed at once, so that nothing is left behind however the tool ends. Linux still lets others
+// attach it.
+std::pair<int, Shared<trace::Ring>> make_ring() {
+  const int id = shmget(IPC_PRIVATE, sizeof(trace::Ring), 0600 | SHM_NORESERVE);
+  void* const memory = id >= 0 ? shmat(id, nullptr, 0) : MAP_FAILED;
+  const int error = errno;
+  shmctl(id, IPC_RMID, nullptr);
+  if (memory == MAP_FAILED) {
+    throw Failure(kToolFailed, "cannot make System V shared memory for the trace", error);
   }
-  return file;
+  return {id, Shared<trace::Ring>(static_cast<trace::Ring*>(memory),
+                                  [](trace::Ring* ring) { shmdt(ring); })};
 }
 
-void remark_on(const trace::Ring& ring) {
+void remark_on(const trace::Ring& ring, bool briefly) {
   if (ring.processes == 0) {
     say("nothing was traced: a static or set-user-ID program does not load the library");
   }
+  if (ring.stacks.refused != 0)
+    say("there were too many different stacks, and later events lack theirs");
+  if (briefly) return;
   if (ring.devices_opened != 0 && ring.registrations == 0) {
     say("an RDMA device was opened, and no registration was seen");
   }
@@ -44,29 +53,38 @@ int run(const RunOptions& options, AnalysisOptions analysis_options) {
     analysis_options.json_path = settings.trace_file;
   }
 
-  const PreloadPath preload;
-  const Descriptor file = make_ring_file();
-  const Shared<trace::Ring> ring = map_shared<trace::Ring>(file);
+  if (settings.sanitize) {
+    analysis_options.quiet |= !options.all_changes;
+    analysis_options.shows_errors_early = true;
+    // Where each rank has a tool of its own, the first speaks for the job.
+    analysis_options.is_silent_if_clean =
+        rank_of_this_process().find_first_not_of('0') != std::string_view::npos;
+  }
+
+  const PreloadPath preload(settings.sanitize);
+  const auto [segment, ring] = make_ring();
   ring->magic = trace::Ring::kMagic;
   ring->listens_until = sys::kNever;
   ring->listening = true;
   ring->all_changes = options.all_changes;
+  ring->stack_depth = options.stack_depth;
   Analysis analysis(analysis_options, stderr);
   RingReader reader(*ring, analysis);
   Program program(options.command,
                   {{"LD_PRELOAD", preload.with_the_others()},
                    // Without this, a program with AddressSanitizer refuses our preload.
                    {"ASAN_OPTIONS", in_front_of("ASAN_OPTIONS", "verify_asan_link_order=0")},
-                   {trace::kRingVariable, path_of(file)}});
+                   {trace::kRingVariable, fmt::format("{}:{}", segment, getpid())}});
   analysis.begin();
 
   std::optional<int> status;
   while (!status) status = program.wait_for(std::chrono::milliseconds(reader.read_some() ? 0 : 10));
   ring->listens_until = 0;  // for children that outlive the program
   reader.finish();
-  remark_on(*ring);
+  remark_on(*ring, settings.sanitize);
   const Analysis::Outcome outcome = analysis.finish({ring->registrations, reader.lost()});
-  return outcome.status ? *outcome.status : Program::imitate(*status);
+  if (outcome.status) return *outcome.status;
+  return *status == 0 && !outcome.written ? int{kToolFailed} : Program::imitate(*status);
 }
 
 }  // namespace pinwatch::tool

@@ -4,6 +4,7 @@
 
 #include <filesystem>
 
+#include "tools/analysis/symbolizer.h"
 #include "tools/commands/commands.h"
 #include "tools/commands/target.h"
 #include "tools/output/text.h"
@@ -76,11 +77,32 @@ std::string format_row(int process, const trace::Status& status, const Sample& n
                      each_second(since(now.invalidations, before.invalidations)));
 }
 
+// A process takes the stack of the first slow lookup after a tool has asked for its totals.
+std::vector<Slowdown> find_slowdowns(const std::map<int, Target>& targets, Symbolizer& symbolizer) {
+  sys::poll_until(100 * sys::kMillisecond, [&] {
+    return std::ranges::all_of(targets, [](const auto& entry) {
+      return std::ranges::all_of(entry.second.status->slowdowns, [](const auto& shown) {
+        return shown.count == 0 || shown.first != trace::Stack::kNone;
+      });
+    });
+  });
+  Slowdowns all;
+  for (const auto& [process, target] : targets) {
+    for (size_t reason = 0; reason < trace::kReasons.size(); ++reason) {
+      const trace::Status::Slowdown& shown = target.status->slowdowns.at(reason);
+      all.add(static_cast<trace::Reason>(reason), shown.count,
+              symbolizer.name(target.status->ring, shown.first, process));
+    }
+  }
+  return all.conclude(true);
+}
+
 }  // namespace
 
 int top(const TopOptions& options) {
   const bool redraws = isatty(STDOUT_FILENO) != 0 && options.count != 1;
   std::map<int, Sample> samples;
+  Symbolizer symbolizer;
   for (unsigned shown = 0; options.count == 0 || shown < options.count; ++shown) {
     if (shown != 0) sys::sleep_for(static_cast<sys::Nanos>(options.interval * sys::kSecond));
     const std::map<int, Target> targets = find_targets();
@@ -96,7 +118,9 @@ int top(const TopOptions& options) {
                           status.invalidations};
       table += format_row(process, status, samples[process], earlier[process]);
     }
+    const std::vector<Slowdown> slowdowns = find_slowdowns(targets, symbolizer);
     put(stdout, targets.empty() ? table + "No process of yours is using pinwatch.\n" : table);
+    TextReport(stdout).show(slowdowns);
     if (std::fflush(stdout) != 0) throw Failure(kToolFailed, "cannot write the table", errno);
   }
   return 0;

@@ -30,7 +30,8 @@ void OutputFile::flush() {
 }
 
 bool OutputFile::finish() {
-  flush();
+  // A network file system may report a full disk only now.
+  if (std::fclose(file_.release()) != 0) error_ = errno;
   if (error_ != 0) say(path_ + " is incomplete: " + std::strerror(error_));
   return error_ == 0;
 }

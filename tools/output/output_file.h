@@ -19,7 +19,7 @@ class OutputFile {
   void begin();
   void write(std::string_view text);
   void flush();
-  // Says so if any write has failed, and returns whether none has.
+  // Closes it. Says so if any write has failed, and returns whether none has.
   bool finish();
 
  private:

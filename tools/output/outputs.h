@@ -1,11 +1,13 @@
-// The four outputs of an analysis.
+// The outputs of an analysis.
 #pragma once
 
 #include <cstdio>
 #include <map>
 #include <string>
 
-#include "tools/analysis/findings.h"
+#include "base/scoped.h"
+#include "base/sys.h"
+#include "tools/analysis/slowdowns.h"
 #include "tools/output/output_file.h"
 
 namespace pinwatch::tool {
@@ -18,13 +20,43 @@ class TextReport {
   void count(const Event& event);
   void show(const Event& event) const;
   void show(const std::vector<Finding>& findings) const;
-  void summarize(uint64_t registrations, uint64_t lost) const;
+  void show(const std::vector<Slowdown>& slowdowns) const;
+  // One line, for a user whose program may never end.
+  void show_early(const Finding& error) const;
+
+  struct Totals {
+    uint64_t registrations = 0;
+    uint64_t lost = 0;
+    size_t errors = 0;
+    size_t suppressed = 0;
+  };
+  void summarize(const Totals& totals) const;
 
  private:
   FILE* stream_;
-  std::map<std::string, uint64_t> invalidations_;  // by cause
+  std::map<std::string_view, uint64_t> invalidations_;  // by cause
   uint64_t in_use_ = 0;
+  uint64_t revoked_ = 0;
   uint64_t other_changes_ = 0;
+};
+
+// Such as "app.c:20: in main, ranks 0-3:". Empty if the finding has neither a place nor ranks.
+std::string heading_of(const Finding& finding, size_t columns);
+
+// Shows on a terminal how much of the input has been read.
+class ProgressBar : Immovable {
+ public:
+  // `total` is 0 if it is not known.
+  explicit ProgressBar(uint64_t total);
+  ~ProgressBar();
+
+  void advance(size_t bytes);
+
+ private:
+  uint64_t total_;
+  uint64_t done_ = 0;
+  sys::Nanos next_drawing_;
+  bool is_drawn_ = false;
 };
 
 // --trace: the events in the Trace Event Format, which Perfetto opens. It gathers them in a
@@ -44,7 +76,8 @@ class Timeline {
 };
 
 // --html: one page that needs no other file, and runs no script.
-std::string render_page(const std::vector<Finding>& findings, const Processes& processes,
+std::string render_page(const std::vector<Finding>& findings,
+                        const std::vector<Slowdown>& slowdowns, const Processes& processes,
                         uint64_t events, uint64_t lost);
 
 // --json: the lines of a trace file. docs/trace-format.md gives their format.
@@ -52,6 +85,6 @@ std::string to_line(const Event& event);
 std::string line_for_lost(uint64_t count);
 
 // Returns a JSON string with its quotes. Bytes that are not UTF-8 are replaced.
-std::string json_string(const std::string& text);
+std::string json_string(std::string_view text);
 
 }  // namespace pinwatch::tool

@@ -17,8 +17,9 @@ constexpr std::string_view kHead = R"(<!doctype html>
 :root { color-scheme: light dark; font: 16px/1.5 system-ui, sans-serif }
 body { max-width: 58rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
 section { border-left: 4px solid var(--level); padding: 0 1rem; margin: 1.5rem 0 }
-.error { --level: #d33 } .warning { --level: #b87800 } .notice { --level: #38a }
+.error { --level: #d33 } .warning { --level: #b87800 } .notice { --level: #38a } .slow { --level: #888 }
 h3 { font-size: 1rem; margin: 0 } h3 span { color: var(--level) }
+.site { font: bold .9375rem ui-monospace, monospace; margin: 0 }
 h4 { font-size: .875rem; font-weight: normal; margin: .5rem 0 0; opacity: .75 }
 pre { font-size: .8125rem; margin: 0; white-space: pre-wrap }
 svg { width: 100% } text { fill: currentColor; font-size: 13px }
@@ -38,6 +39,15 @@ std::string escaped(std::string_view text) {
     result += is_markup ? fmt::format("&#{};", static_cast<int>(letter)) : std::string(1, letter);
   }
   return result;
+}
+
+// The least of 1, 2, 5, 10, 20 and so on that divides `span` into no more than `most` steps.
+int64_t round_step(int64_t span, int64_t most) {
+  for (int64_t power = 1;; power *= 10) {
+    for (const int64_t step : {power, 2 * power, 5 * power}) {
+      if (span / step < most) return step;
+    }
+  }
 }
 
 class Chart {
@@ -60,12 +70,15 @@ class Chart {
         R"(<svg viewBox="0 0 900 310" role="img" aria-label="Pinned bytes over time">)";
     for (uint64_t quarter = 0; quarter <= 4; ++quarter) {
       const uint64_t bytes = top_ / 4 * quarter;
-      const int64_t time = (end_ - start_) / 4 * static_cast<int64_t>(quarter);
       svg += fmt::format(
           R"(<line x1="80" x2="860" y1="{0:.1f}" y2="{0:.1f}"/><text x="72" y="{0:.1f}" dy="4" text-anchor="end">{1}</text>)",
           y(bytes), format_bytes(bytes));
-      svg += fmt::format(R"(<text x="{:.1f}" y="300" text-anchor="middle">{}</text>)",
-                         x(start_ + time), format_time(time));
+    }
+    const int64_t step = round_step(end_ - start_, 8);
+    for (int64_t tick = 0; tick <= (end_ - start_) / step; ++tick) {
+      svg += fmt::format(
+          R"(<line x1="{0:.1f}" x2="{0:.1f}" y1="275" y2="281"/><text x="{0:.1f}" y="300" text-anchor="middle">{1}</text>)",
+          x(start_ + tick * step), tick == 0 ? "0" : format_time(tick * step));
     }
     if (limit_ != 0) {
       svg += fmt::format(
@@ -107,24 +120,27 @@ class Chart {
   uint64_t top_ = 1;
 };
 
-std::string render(const Finding& finding) {
-  std::string html = fmt::format("<section class=\"{0}\"><h3><span>{0}:</span> {1}</h3>\n",
-                                 name_of(finding.level), escaped(finding.title));
-  for (const auto& [label, stack] : finding.stacks) {
+std::string render(std::string_view level, const std::string& heading, const std::string& title,
+                   const std::vector<std::pair<std::string, Stack>>& stacks,
+                   std::string_view advice) {
+  std::string html = fmt::format("<section class=\"{}\">", level);
+  if (!heading.empty()) html += fmt::format("<p class=\"site\">{}</p>", escaped(heading));
+  html += fmt::format("<h3><span>{}:</span> {}</h3>\n", level, escaped(title));
+  for (const auto& [label, stack] : stacks) {
     if (stack.empty()) continue;
     html += fmt::format("<h4>{}</h4><pre>", label);
-    for (const Frame& frame : stack) html += escaped(format_frame(frame, 4 * kColumns)) + '\n';
+    for (const Frame& frame : stack.from_call_site())
+      html += escaped(format_frame(frame, 4 * kColumns)) + '\n';
     html += "</pre>\n";
   }
-  if (!finding.advice.empty()) {
-    html += fmt::format("<p><b>To do:</b> {}</p>", escaped(finding.advice));
-  }
+  if (!advice.empty()) html += fmt::format("<p><b>To do:</b> {}</p>", escaped(advice));
   return html + "</section>\n";
 }
 
 }  // namespace
 
-std::string render_page(const std::vector<Finding>& findings, const Processes& processes,
+std::string render_page(const std::vector<Finding>& findings,
+                        const std::vector<Slowdown>& slowdowns, const Processes& processes,
                         uint64_t events, uint64_t lost) {
   std::string html =
       fmt::format("{}<p>{}, and {} lost.</p>\n<h2>Pinned bytes over time</h2>\n", kHead,
@@ -136,7 +152,14 @@ std::string render_page(const std::vector<Finding>& findings, const Processes& p
   }
   html += shown.empty() ? "<p>Nothing was pinned.</p>\n" : Chart(shown).render();
   html += findings.empty() ? "<h2>Findings</h2>\n<p>None.</p>\n" : "<h2>Findings</h2>\n";
-  for (const Finding& finding : findings) html += render(finding);
+  for (const Finding& finding : findings) {
+    html += render(name_of(finding.level), heading_of(finding, 100 * kColumns), finding.title,
+                   finding.stacks, finding.advice);
+  }
+  if (!slowdowns.empty()) html += "<h2>Why it is slow</h2>\n";
+  for (const Slowdown& slowdown : slowdowns) {
+    html += render("slow", "", slowdown.title, {{"first at", slowdown.first_at}}, slowdown.advice);
+  }
   return html + "</html>\n";
 }
 

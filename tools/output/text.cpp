@@ -3,7 +3,10 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <cstdlib>
+#include <cstring>
+#include <ctime>
 
 #include "base/utf8.h"
 
@@ -39,8 +42,16 @@ size_t fitting(std::string_view text, size_t columns) {
   return bytes;
 }
 
-// Without parameters and template arguments, which can run to hundreds of characters.
+// A reader that has gone, or a stream that the user has closed, is no failure of ours.
+int stream_error = 0;
+void note_stream_error() {
+  if (errno != EPIPE && errno != EBADF && errno != EAGAIN) stream_error = errno;
+}
+
+}  // namespace
+
 std::string short_name(std::string_view function) {
+  if (function.starts_with("py::")) return std::string(function);  // such as py::<module>
   constexpr std::string_view kAnonymous = "(anonymous namespace)::";
   std::string name;
   int depth = 0;
@@ -57,8 +68,6 @@ std::string short_name(std::string_view function) {
   }
   return name;
 }
-
-}  // namespace
 
 std::string printable(std::string_view text) {
   std::string result;
@@ -111,7 +120,20 @@ std::string coloured(std::string_view text, Colour colour, FILE* stream) {
   return fmt::format("\x1b[1;{}m{}\x1b[0m", static_cast<int>(colour), text);
 }
 
-void put(FILE* stream, std::string_view text) { std::fwrite(text.data(), 1, text.size(), stream); }
+void put(FILE* stream, std::string_view text) {
+  if (std::fwrite(text.data(), 1, text.size(), stream) != text.size()) note_stream_error();
+}
+
+void flush_stdout() {
+  if (std::fflush(stdout) != 0) note_stream_error();
+}
+
+bool finish_standard_streams() {
+  flush_stdout();
+  if (stream_error == 0) return true;
+  say(std::string("the output is incomplete: ") + std::strerror(stream_error));
+  return false;
+}
 
 void say(std::string_view sentence) {
   put(stderr, wrapped("pinwatch: " + printable(sentence), "  "));
@@ -135,6 +157,7 @@ std::string format_time(int64_t nanoseconds) {
   auto time = static_cast<double>(nanoseconds);
   size_t unit = 0;
   for (; time >= 1000 && unit + 1 < kUnits.size(); ++unit) time /= 1000;
+  if (time >= 10000) return fmt::format("{:.0f} s", time);
   return fmt::format("{:.4g} {}", time, kUnits[unit]);
 }
 
@@ -142,21 +165,45 @@ std::string format_range(Range range) {
   return fmt::format("{:#x}-{:#x} ({})", range.start, range.end, format_bytes(range.size()));
 }
 
+std::string format_date(int64_t nanoseconds_since_1970) {
+  const time_t seconds = nanoseconds_since_1970 / 1000000000;
+  tm parts{};
+  std::array<char, 32> text{};
+  std::strftime(text.data(), text.size(), "%FT%T", gmtime_r(&seconds, &parts));
+  return fmt::format("{}.{:06}Z", text.data(), nanoseconds_since_1970 % 1000000000 / 1000);
+}
+
+std::string format_ranks(const std::set<int>& ranks) {
+  std::string text = ranks.size() == 1 ? "rank " : "ranks ";
+  for (auto first = ranks.begin(); first != ranks.end();) {
+    auto last = first;
+    while (std::next(last) != ranks.end() && *std::next(last) - 1 == *last) ++last;
+    text += fmt::format("{}{}", first == ranks.begin() ? "" : ", ", *first);
+    if (last != first) text += fmt::format("-{}", *last);
+    first = std::next(last);
+  }
+  return text;
+}
+
+std::string place_of(const Frame& frame) {
+  if (!frame.file.empty()) {
+    return frame.line != 0 ? fmt::format("{}:{}", frame.file, frame.line) : frame.file;
+  }
+  if (frame.module.empty()) return fmt::format("{:#x}", frame.offset);
+  return fmt::format("{}+{:#x}", frame.module.substr(frame.module.rfind('/') + 1), frame.offset);
+}
+
 std::string format_frame(const Frame& frame, size_t columns) {
-  const std::string_view module =
-      std::string_view(frame.module).substr(frame.module.rfind('/') + 1);
-  const std::string place =
-      printable(frame.file.empty() ? fmt::format("{}+{:#x}", module, frame.offset)
-                                   : fmt::format("{}:{}", frame.file, frame.line));
+  const std::string place = printable(place_of(frame));
   if (frame.function.empty()) return keep_end(place, columns);
   const std::string name = keep_end(printable(short_name(frame.function)), columns / 2) + " at ";
   return name + keep_end(place, columns - columns_of(name));
 }
 
-std::string format_stack(const Stack& stack, size_t most) {
+std::string format_stack(std::span<const Frame> frames, size_t most) {
   std::string text;
-  for (size_t index = 0; index < std::min(stack.size(), most); ++index) {
-    text += fmt::format("    #{:<2} {}\n", index, format_frame(stack[index], kColumns - 9));
+  for (size_t index = 0; index < std::min(frames.size(), most); ++index) {
+    text += fmt::format("    #{:<2} {}\n", index, format_frame(frames[index], kColumns - 9));
   }
   return text;
 }

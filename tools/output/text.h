@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdio>
+#include <set>
 #include <string>
 #include <string_view>
 
@@ -29,12 +30,23 @@ void say(std::string_view sentence);
 
 // Writes the text in one piece, because the traced program writes to the same stream.
 void put(FILE* stream, std::string_view text);
+void flush_stdout();
+// Flushes stdout. Says so if there was no room for what went there or to stderr, and returns
+// whether there was.
+bool finish_standard_streams();
 
 std::string counted(uint64_t count, std::string_view noun);
 std::string format_bytes(uint64_t bytes);
 std::string format_time(int64_t nanoseconds);
 std::string format_range(Range range);
+std::string format_date(int64_t nanoseconds_since_1970);
+// Such as "rank 2" or "ranks 0-3, 7".
+std::string format_ranks(const std::set<int>& ranks);
+// Without parameters and template arguments, which can run to hundreds of characters.
+std::string short_name(std::string_view function);
+// The file and line, or else the module and offset.
+std::string place_of(const Frame& frame);
 std::string format_frame(const Frame& frame, size_t columns);
-std::string format_stack(const Stack& stack, size_t most = SIZE_MAX);
+std::string format_stack(std::span<const Frame> frames, size_t most = SIZE_MAX);
 
 }  // namespace pinwatch::tool

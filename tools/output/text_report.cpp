@@ -9,12 +9,18 @@ namespace {
 
 constexpr size_t kFindingsOfALevel = 10;
 constexpr size_t kFramesOfAFinding = 4;
+constexpr size_t kFramesOfAnError = 8;
 
 std::string format_registration(const trace::Registration& registration) {
   using trace::Kind;
   std::string text =
       fmt::format("  hit {} {}", name_of(registration.kind), format_range(registration.range));
-  if (registration.kind == Kind::kWatch || registration.kind >= Kind::kLibfabric) return text;
+  if (registration.kind == Kind::kWatch || registration.kind == Kind::kLibfabric ||
+      registration.kind == Kind::kUcx) {
+    return text;
+  }
+  if (registration.kind == Kind::kDevx)
+    return text + fmt::format(", umem {:#x}", registration.lkey);
   text += registration.kind == Kind::kIoUring
               ? fmt::format(", buffer {}", registration.lkey)
               : fmt::format(", lkey {:#x}, rkey {:#x}", registration.lkey, registration.rkey);
@@ -29,9 +35,13 @@ std::string format_finding(const Finding& finding, FILE* stream) {
       wrapped(fmt::format("pinwatch: {}: {}", level, printable(finding.title)), "  ");
   text.replace(text.find(level), level.size(),
                coloured(level, kColours.at(static_cast<size_t>(finding.level)), stream));
+  if (const std::string heading = heading_of(finding, kColumns); !heading.empty()) {
+    text.insert(0, wrapped(heading, "  "));
+  }
+  const size_t frames = finding.level == Level::kError ? kFramesOfAnError : kFramesOfAFinding;
   for (const auto& [label, stack] : finding.stacks) {
     if (!stack.empty()) {
-      text += fmt::format("  {}:\n{}", label, format_stack(stack, kFramesOfAFinding));
+      text += fmt::format("  {}:\n{}", label, format_stack(stack.from_call_site(), frames));
     }
   }
   return finding.advice.empty() ? text : text + wrapped("  To do: " + finding.advice, "    ");
@@ -39,24 +49,39 @@ std::string format_finding(const Finding& finding, FILE* stream) {
 
 }  // namespace
 
+std::string heading_of(const Finding& finding, size_t columns) {
+  std::string text;
+  if (const Frame* site = finding.guilty.call_site()) {
+    text = keep_end(printable(place_of(*site)), columns - 1) + ':';
+    if (!site->function.empty())
+      text += " in " + keep_end(printable(short_name(site->function)), columns / 2);
+  }
+  if (!finding.ranks.empty()) {
+    if (!text.empty()) text += text.ends_with(':') ? " " : ", ";
+    text += keep_start(format_ranks(finding.ranks), 4 * columns);
+  }
+  return text.empty() || text.ends_with(':') ? text : text + ':';
+}
+
 void TextReport::count(const Event& event) {
   if (event.type == Type::kMemoryChange) ++other_changes_;
   if (event.type != Type::kInvalidation) return;
-  ++invalidations_[event.cause];
+  ++invalidations_[event.cause_name()];
+  if (event.registration.revoked) ++revoked_;
   if (event.registration.in_use) ++in_use_;
 }
 
 void TextReport::show(const Event& event) const {
   if (event.type != Type::kMemoryChange && event.type != Type::kInvalidation) return;
   std::string text = fmt::format("pinwatch: {}: {} {}\n  source {}, pid {}, thread {}{}\n",
-                                 trace::kTypes.at(static_cast<size_t>(event.type)), event.cause,
-                                 format_range(event.range), event.source, event.process,
+                                 name_of(event.type), event.cause_name(), format_range(event.range),
+                                 trace::name_of_bit(event.source, trace::kSources), event.process,
                                  event.thread != 0 ? std::to_string(event.thread) : "unknown",
                                  event.rank >= 0 ? fmt::format(", rank {}", event.rank) : "");
-  text += format_stack(event.stack);
+  text += format_stack(event.stacks.own.frames());
   if (event.type == Type::kInvalidation) {
     text += wrapped(format_registration(event.registration), "      ") +
-            format_stack(event.registered_at);
+            format_stack(event.stacks.registered_at.frames());
   }
   put(stream_, text);
 }
@@ -77,7 +102,25 @@ void TextReport::show(const std::vector<Finding>& findings) const {
   }
 }
 
-void TextReport::summarize(uint64_t registrations, uint64_t lost) const {
+void TextReport::show(const std::vector<Slowdown>& slowdowns) const {
+  for (const Slowdown& slowdown : slowdowns) {
+    std::string text = wrapped("pinwatch: slow: " + slowdown.title, "  ");
+    if (const Frame* site = slowdown.first_at.call_site()) {
+      text += "  first at: " + format_frame(*site, kColumns - 12) + '\n';
+    }
+    put(stream_, text + wrapped(fmt::format("  To do: {}", slowdown.advice), "    "));
+  }
+}
+
+void TextReport::show_early(const Finding& error) const {
+  const Frame* site = error.guilty.call_site();
+  put(stream_,
+      wrapped(fmt::format("pinwatch: found a bug{}; its report follows when the program ends",
+                          site != nullptr ? " at " + printable(place_of(*site)) : ""),
+              "  "));
+}
+
+void TextReport::summarize(const Totals& totals) const {
   uint64_t total = 0;
   std::string causes;
   for (const auto& [cause, count] : invalidations_) {
@@ -85,11 +128,14 @@ void TextReport::summarize(uint64_t registrations, uint64_t lost) const {
     causes += fmt::format("{}{} {}", causes.empty() ? "" : ", ", count, cause);
   }
   std::string line =
-      fmt::format("pinwatch: summary: {}, {}", counted(registrations, "registration"),
+      fmt::format("pinwatch: summary: {}, {}", counted(totals.registrations, "registration"),
                   counted(total, "invalidation"));
   if (total != 0) line += fmt::format(" ({}; {} in use)", causes, in_use_);
   if (other_changes_ != 0) line += ", " + counted(other_changes_, "other release");
-  if (lost != 0) line += ", " + counted(lost, "event") + " lost";
+  if (totals.lost != 0) line += ", " + counted(totals.lost, "event") + " lost";
+  if (revoked_ != 0) line += ", " + counted(revoked_, "key") + " revoked";
+  if (totals.errors != 0) line += ", " + counted(totals.errors, "error");
+  if (totals.suppressed != 0) line += ", " + counted(totals.suppressed, "finding") + " suppressed";
   put(stream_, wrapped(line, "  "));
 }
 

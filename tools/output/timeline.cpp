@@ -28,29 +28,29 @@ void Timeline::add(const Event& event, const Process& process) {
                     processes_named_ == 0 ? "" : ",\n", process.number, json_string(process.label));
     processes_named_ = process.number;
   }
-  const Stack own = from_call_site(event.stack);
+  const Frame* site = event.stacks.own.call_site();
   const int64_t took =
       std::clamp<int64_t>(event.cost.nanoseconds, 0, std::max<int64_t>(event.time, 0));
   text += fmt::format(
       ",\n"
       R"({{{},"name":"{}","pid":{},"tid":{},"ts":{},"args":{{"range":"{}","cause":"{}","lkey":{},"rkey":{},"at":{}}}}})",
       took != 0 ? R"("ph":"X","dur":)" + microseconds(took) : R"("ph":"i","s":"t")",
-      trace::kTypes.at(static_cast<size_t>(event.type)), process.number, event.thread,
-      microseconds(event.time - took), format_range(event.range),
-      trace::has_cause(event.type) ? event.cause : "", event.registration.lkey,
-      event.registration.rkey, json_string(own.empty() ? "" : format_frame(own[0], 2 * kColumns)));
+      name_of(event.type), process.number, event.thread, microseconds(event.time - took),
+      format_range(event.range), trace::has_cause(event.type) ? event.cause_name() : "",
+      event.registration.lkey, event.registration.rkey,
+      json_string(site == nullptr ? "" : format_frame(*site, 2 * kColumns)));
   if (event.cost.pins) {
     text += fmt::format(
         ",\n"
         R"({{"ph":"C","name":"pinned","pid":{},"ts":{},"args":{{"bytes":{}}}}})",
         process.number, microseconds(event.time), process.pinned);
   }
-  put(gathered_.get(), text);
+  std::fwrite(text.data(), 1, text.size(), gathered_.get());
 }
 
 bool Timeline::finish() {
   if (std::fflush(gathered_.get()) != 0 || std::ferror(gathered_.get()) != 0) {
-    say(path() + " was not written: there was no room for a temporary file");
+    say(path() + " was not written: its temporary file met a full disk or a file size limit");
     return false;
   }
   std::rewind(gathered_.get());

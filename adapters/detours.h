@@ -1,5 +1,5 @@
-// Many verbs are inline functions that call through a table in a device's context or in a queue
-// pair. The only way to see those is to change the table.
+// Many calls of libibverbs and libfabric are inline functions that go through a provider's table.
+// The only way to see those is to change the table.
 #pragma once
 
 #include <algorithm>

@@ -1,0 +1,41 @@
+#include "adapters/sanitizer/lock.h"
+
+#include "base/lock.h"
+#include "base/page_set.h"
+
+namespace pinwatch::sanitizer {
+namespace {
+
+struct State {
+  Lock<LockRank::kSanitizer> lock;
+  Arena arena;
+  uint64_t serial = 0;
+  PageSet ever_of_interest;
+};
+PINWATCH_FORK_WIPED(State, state);
+
+PINWATCH_THREAD_LOCAL bool is_inside = false;
+
+}  // namespace
+
+Locked::Locked(sys::Nanos timeout) : is_held_(!std::exchange(is_inside, true)) {
+  if (is_held_) is_inside = is_held_ = state.lock.try_lock_for(timeout);
+}
+
+Locked::~Locked() {
+  if (!is_held_) return;
+  state.lock.unlock();
+  is_inside = false;
+}
+
+Arena& arena() { return state.arena; }
+uint64_t next_serial() { return ++state.serial; }
+
+// A range of terabytes is no buffer, but a key for the whole address space or a mistake.
+void note_interest(Range bytes) {
+  if (bytes.size() <= size_t{1} << 42) state.ever_of_interest.add(bytes.pages(), state.arena);
+}
+
+bool may_matter(Range bytes) { return !bytes.empty() && state.ever_of_interest.overlaps(bytes); }
+
+}  // namespace pinwatch::sanitizer

@@ -1,0 +1,198 @@
+#include "adapters/sanitizer/quarantine.h"
+
+#include <sys/mman.h>
+
+#include <cstring>
+#include <span>
+
+#include "adapters/preload.h"
+#include "adapters/sanitizer/keys.h"
+#include "adapters/sanitizer/lock.h"
+#include "hooks/sanitizer.h"
+#include "notifier/mapping_info.h"
+#include "trace/trace.h"
+
+namespace pinwatch::sanitizer::quarantine {
+namespace {
+
+constexpr uint8_t kPattern = 0xdb;
+
+struct Freed : IntervalNode<Freed> {  // the key has the addresses that the program knew
+  Range kept;                         // the block, or the pages at their new address
+  uintptr_t first_byte = 0;           // where the first byte of the key is now
+  uintptr_t buffer = 0;               // the start of what the program freed
+  uint32_t cause = 0;
+  trace::Origin origin{};
+  uint64_t serial = 0;  // later keys at this address are for other memory
+  ListLink<Freed> by_age;
+};
+
+// Blocks and pages have a bound each, because a hook of munmap may not call free to make room.
+struct Part {
+  List<Freed, &Freed::by_age> oldest_first;
+  size_t count = 0;
+  size_t bytes = 0;
+};
+constexpr size_t kMostBlocks = 16384;
+constexpr size_t kMostMappings = 1024;
+
+struct State {
+  Pool<Freed> pool{};
+  IntervalTree<Freed> all;
+  Part blocks;
+  Part mappings;
+  std::atomic<size_t> limit{0};  // publishes nothing
+};
+PINWATCH_FORK_WIPED(State, state);
+
+std::span<uint8_t> bytes_under(const Key& key, const Freed& freed) {
+  if (!key.peers_can_write || key.serial > freed.serial) return {};
+  const Range bytes =
+      freed.key.intersection(key.host_bytes()).rebased(freed.key.start, freed.first_byte);
+  return {pointer_to<uint8_t>(bytes.start), bytes.size()};
+}
+
+void check(const Key& key, const Freed& freed) {
+  const std::span<uint8_t> bytes = bytes_under(key, freed);
+  if (bytes.empty() || (bytes[0] == kPattern &&
+                        std::memcmp(bytes.data(), bytes.data() + 1, bytes.size() - 1) == 0)) {
+    return;
+  }
+  const auto is_changed = [](uint8_t byte) { return byte != kPattern; };
+  const uintptr_t first = address_of(std::to_address(std::ranges::find_if(bytes, is_changed)));
+  trace::write({{.type = trace::Type::kWriteAfterFree,
+                 .thread = freed.origin.thread,
+                 .cause = freed.cause,
+                 .source = PINWATCH_FROM_HOOK,
+                 .range = {freed.buffer, freed.key.end},
+                 .registration = key.shown,
+                 .offset = first - freed.first_byte + (freed.key.start - freed.buffer),
+                 .count = static_cast<uint64_t>(std::ranges::count_if(bytes, is_changed))},
+                {.registered_at = key.registered_at, .released_at = freed.origin.stack}});
+  std::ranges::fill(bytes, kPattern);  // so that another key does not report it again
+}
+
+// From the first byte that a peer can write to the last.
+Range exposed_part(Range bytes) {
+  Range part;
+  for_each_key(bytes, [&](const Key& key) {
+    if (key.peers_can_write) part = part.hull(bytes.intersection(key.host_bytes()));
+  });
+  return part;
+}
+
+void add(Part& part, Freed& freed) {
+  freed.serial = next_serial();
+  for_each_key(freed.key,
+               [&](const Key& key) { std::ranges::fill(bytes_under(key, freed), kPattern); });
+  state.all.insert(freed);
+  part.oldest_first.append(freed);
+  ++part.count;
+  part.bytes += freed.kept.size();
+}
+
+std::optional<Freed> take_oldest_beyond(Part& part, size_t most) {
+  const Locked locked(kHookTimeout);
+  if (!locked || (part.count <= most && part.bytes <= state.limit.load())) return std::nullopt;
+  Freed& freed = *part.oldest_first.take_first();
+  for_each_key(freed.key, [&](const Key& key) { check(key, freed); });
+  state.all.remove(freed);
+  --part.count;
+  part.bytes -= freed.kept.size();
+  state.pool.give_back(&freed);
+  return freed;
+}
+
+void free_blocks_beyond(size_t most) {
+  while (const std::optional<Freed> freed = take_oldest_beyond(state.blocks, most)) {
+    const trace::AsIfCalledFrom as_if(freed->origin.stack);
+    hooks::free_at_once(pointer_to(freed->kept.start));
+  }
+}
+
+void unmap_pages_beyond(size_t most) {
+  while (const std::optional<Freed> freed = take_oldest_beyond(state.mappings, most)) {
+    sys::call(SYS_munmap, freed->kept.start, freed->kept.size());
+  }
+}
+
+// Fails before Linux 5.7. The pattern must not reach memory that anything else can still read.
+std::optional<Range> move_away(Range pages) {
+  const auto memory = notifier::MappingInfo::of(pages);
+  if (!memory.is_anonymous() || memory.shared) return std::nullopt;
+  const long moved = sys::call(SYS_mremap, pages.start, pages.size(), pages.size(),
+                               MREMAP_MAYMOVE | MREMAP_DONTUNMAP, 0);
+  if (moved < 0) return std::nullopt;
+  return Range::clamped(static_cast<uintptr_t>(moved), pages.size());
+}
+
+// `keep` puts the exposed part of the bytes out of the program's reach, and says where that is.
+template <class Keep>
+bool add_if_possible(Part& part, Range bytes, uint32_t cause, Keep keep) {
+  trace::Origin origin;
+  trace::capture(origin);
+  const Locked locked(kHookTimeout);
+  Freed* freed = locked ? state.pool.take(arena()) : nullptr;
+  if (freed == nullptr) return false;
+  freed->key = exposed_part(bytes);
+  freed->buffer = bytes.start;
+  freed->cause = cause;
+  freed->origin = origin;
+  if (freed->key.empty() || !keep(*freed)) return state.pool.give_back(freed), false;
+  add(part, *freed);
+  return true;
+}
+
+}  // namespace
+
+// A lazy cache registers the blocks that take the place of those kept here, and pins more.
+void update_limit() {
+  if (!preload::sanitizes()) return;
+  state.limit.store(
+      std::min(preload::settings().quarantine_bytes, pin_budget::enforced_memlock() / 4));
+}
+
+bool would_take(Range bytes) {
+  const Range part = exposed_part(bytes);
+  return !part.empty() && part.size() <= state.limit.load();
+}
+
+void check_writes_through(const Key& key) {
+  state.all.for_each(key.host_bytes(), [&](const Freed& freed) { check(key, freed); });
+}
+
+bool keep_block(void* block, Range bytes) {
+  const bool kept = bytes.size() <= state.limit.load() &&
+                    add_if_possible(state.blocks, bytes, PINWATCH_FREED, [&](Freed& freed) {
+                      freed.kept = Range::clamped(address_of(block), bytes.size());
+                      freed.first_byte = freed.key.start;
+                      return true;
+                    });
+  free_blocks_beyond(kMostBlocks);
+  return kept;
+}
+
+void keep_pages(Range bytes, uint32_t cause) {
+  add_if_possible(state.mappings, bytes, cause, [&](Freed& freed) {
+    const Range pages = freed.key.pages();
+    const std::optional<Range> moved = move_away(pages);
+    if (!moved) return false;
+    // glibc's free reads the words in front of the block.
+    std::memcpy(pages.pointer(), moved->pointer(), pages.before(bytes).size());
+    freed.kept = *moved;
+    freed.first_byte = freed.key.rebased(pages.start, moved->start).start;
+    for_each_key(freed.key, [](const Key& key) {
+      if (key.peers_can_write && key.guard != nullptr) key.guard->never_revoke();
+    });
+    return true;
+  });
+  unmap_pages_beyond(kMostMappings);
+}
+
+void empty() {
+  state.limit.store(0);
+  unmap_pages_beyond(0);
+  free_blocks_beyond(0);
+}
+
+}  // namespace pinwatch::sanitizer::quarantine

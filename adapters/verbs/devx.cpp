@@ -1,0 +1,99 @@
+// The user memory of mlx5's DEVX. The program builds its keys on that memory by commands that we do
+// not see, so there is nothing to cache or to revoke.
+#include <infiniband/verbs.h>
+
+#include <map>
+#include <mutex>
+
+#include "adapters/preload.h"
+#include "adapters/reported.h"
+#include "base/arena.h"
+#include "base/lock.h"
+
+namespace pinwatch::preload {
+
+// These two are struct mlx5dv_devx_umem and the start of struct mlx5dv_devx_umem_in.
+struct UserMemory {
+  uint32_t id;
+};
+struct UserMemoryRequest {
+  static constexpr uint64_t kIsDmaBuf = 1;
+
+  void* address;
+  size_t length;
+  uint32_t access;
+  uint64_t page_sizes = 0;
+  uint64_t has = 0;
+};
+
+namespace {
+
+constexpr const char* kLibrary = "libmlx5.so.1";
+
+struct State {
+  Lock<LockRank::kHandle> lock;                          // no hook takes it
+  std::map<const UserMemory*, Reported>* all = nullptr;  // never freed
+};
+PINWATCH_FORK_WIPED(State, state);
+
+void add(const UserMemory& memory, const UserMemoryRequest& request) try {
+  const bool is_dmabuf = (request.has & UserMemoryRequest::kIsDmaBuf) != 0;
+  const std::lock_guard guard(state.lock);
+  if (state.all == nullptr) state.all = new std::remove_pointer_t<decltype(state.all)>;
+  state.all->erase(&memory);  // one that went with its device
+  state.all->try_emplace(
+      &memory, address_of(&memory),
+      trace::Registration{.range = Range::clamped(address_of(request.address), request.length),
+                          .lkey = memory.id,
+                          .kind = is_dmabuf ? trace::Kind::kDmaBuf : trace::Kind::kDevx},
+      (request.access & IBV_ACCESS_REMOTE_WRITE) != 0);
+} catch (const std::bad_alloc&) {
+  return;  // it goes unreported, and the program goes on
+}
+
+template <auto& Ours, class... Arguments>
+UserMemory* register_by(const char* name, const UserMemoryRequest& request,
+                        Arguments... arguments) {
+  auto* function = find_next<Ours>(kLibrary, name);
+  if (function == nullptr) return errno = EOPNOTSUPP, nullptr;
+  const trace::Stopwatch stopwatch;
+  UserMemory* memory =
+      until_it_fits([&] { return function(arguments...); },
+                    [](const UserMemory* made) { return made == nullptr && errno == ENOMEM; });
+  const SavedErrno saved;
+  note_that_verbs_are_seen();
+  if (memory != nullptr && trace::active() && notifier_runs()) add(*memory, request);
+  return memory;
+}
+
+}  // namespace
+
+extern "C" {
+
+PINWATCH_EXPORT UserMemory* mlx5dv_devx_umem_reg(ibv_context* context, void* address, size_t length,
+                                                 uint32_t access) {
+  return register_by<mlx5dv_devx_umem_reg>("mlx5dv_devx_umem_reg", {address, length, access},
+                                           context, address, length, access);
+}
+
+PINWATCH_EXPORT UserMemory* mlx5dv_devx_umem_reg_ex(ibv_context* context,
+                                                    UserMemoryRequest* request) {
+  return register_by<mlx5dv_devx_umem_reg_ex>("mlx5dv_devx_umem_reg_ex", *request, context,
+                                              request);
+}
+
+// Under the lock, since the library may give the address of its struct to another thread at once.
+PINWATCH_EXPORT int mlx5dv_devx_umem_dereg(UserMemory* memory) {
+  auto* function = find_next<mlx5dv_devx_umem_dereg>(kLibrary, "mlx5dv_devx_umem_dereg");
+  if (function == nullptr) return EOPNOTSUPP;
+  std::unique_lock guard(state.lock);
+  if (state.all == nullptr) return guard.unlock(), function(memory);
+  const int error = function(memory);
+  const SavedErrno saved;
+  if (error == 0) state.all->erase(memory);
+  return error;
+}
+
+}  // extern "C"
+
+}  // namespace pinwatch::preload

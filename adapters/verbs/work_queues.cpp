@@ -1,0 +1,227 @@
+#include "adapters/verbs/work_queues.h"
+
+#include "base/index.h"
+#include "trace/trace.h"
+
+namespace pinwatch::preload::work_queues {
+namespace {
+
+using sanitizer::Locked;
+using sanitizer::Transfer;
+
+struct CompletionQueue : IntervalNode<CompletionQueue> {
+  const ibv_context* device = nullptr;
+};
+
+struct State {
+  Table<CompletionQueue> completion_queues;  // by address
+  Table<SharedQueue> shared_queues;          // by address
+  Table<Pair> pairs;                         // by number
+  std::atomic<bool> was_used{false};         // publishes nothing
+};
+PINWATCH_FORK_WIPED(State, state);
+
+size_t capacity_of(size_t requests, size_t pieces) { return 2 * (requests + 1) * (pieces + 1); }
+
+Pair* find_pair(const ibv_context& device, uint32_t number) {
+  return state.pairs.find(number, [&](const Pair& pair) { return pair.device == &device; });
+}
+
+// Each of these completes its requests in the order of their posts.
+bool is_followed(const ibv_qp& pair) {
+  const auto is_seen = [](const ibv_cq* queue) {
+    return state.completion_queues.find(address_of(queue)) != nullptr;
+  };
+  if (pair.qp_type == IBV_QPT_XRC_SEND) return is_seen(pair.send_cq);
+  return (pair.qp_type == IBV_QPT_RC || pair.qp_type == IBV_QPT_UC || pair.qp_type == IBV_QPT_UD ||
+          pair.qp_type == IBV_QPT_RAW_PACKET) &&
+         is_seen(pair.send_cq) && is_seen(pair.recv_cq);
+}
+
+void end_requests(Pair& pair) {
+  pair.sends.end_all();
+  pair.receives.end_all();
+}
+
+void erase(Pair* pair) {
+  if (pair == nullptr) return;
+  end_requests(*pair);
+  if (pair->shared != nullptr) --pair->shared->pairs;
+  state.pairs.erase(*pair);
+}
+
+void erase(SharedQueue* shared) {
+  if (shared == nullptr) return;
+  if (shared->pairs != 0) {
+    state.pairs.for_each([&](Pair& pair) {
+      if (pair.shared == shared) pair.shared = nullptr;
+    });
+  }
+  shared->end_all();
+  state.shared_queues.erase(*shared);
+}
+
+void erase(CompletionQueue* queue) {
+  if (queue != nullptr) state.completion_queues.erase(*queue);
+}
+
+void end_receive(WorkQueue& queue, uint64_t id) {
+  Transfer* first = queue.find([&](const Transfer& other) { return other.request.id == id; });
+  if (first != nullptr) queue.end_request(*first);
+}
+
+// A send also completes those that were posted before it. If it is one that we did not see posted,
+// it is not known how many those are, and all that have no completion of their own to come end.
+void end_send(WorkQueue& queue, uint64_t id) {
+  const Transfer* first = queue.find(
+      [&](const Transfer& other) { return other.request.is_signalled && other.request.id == id; });
+  const uint64_t serial = first != nullptr ? first->request.serial : 0;
+  queue.end_while([&](const Transfer& oldest) {
+    return serial != 0 ? oldest.request.serial <= serial : !oldest.request.is_signalled;
+  });
+}
+
+// Of the requests that share the id, the one that failed is the last up to the first signalled one,
+// or lies before that.
+std::optional<trace::Event> remote_access_error(const WorkQueue& sends, uint64_t id) {
+  const Transfer* failed = nullptr;
+  size_t length = 0;
+  sends.find([&](const Transfer& piece) {
+    const bool is_same = failed != nullptr && piece.request.serial == failed->request.serial;
+    if (!is_same && failed != nullptr && failed->request.is_signalled) return true;
+    if (piece.request.id != id || piece.request.operation == trace::Operation::kSend) return false;
+    length = (is_same ? length : 0) + piece.bytes.size();
+    failed = &piece;
+    return false;
+  });
+  if (failed == nullptr) return std::nullopt;
+  const sanitizer::Request& request = failed->request;
+  const Range remote = Range::clamped(request.remote_address, std::max<size_t>(length, 1));
+  return trace::Event{
+      {.type = trace::Type::kRemoteAccessError,
+       .operation = request.operation,
+       .thread = sys::thread_id(),
+       .range = remote,
+       .registration = {.range = remote, .rkey = request.rkey, .kind = trace::Kind::kVerbs}},
+      {.own = failed->posted_at}};
+}
+
+// A failed completion does not say which queue it is of. After it, the device flushes them all.
+std::optional<trace::Event> complete_one(const ibv_context& device, const ibv_wc& completion) {
+  const Locked locked;
+  Pair* pair = find_pair(device, completion.qp_num);
+  if (pair == nullptr) return std::nullopt;
+  const bool failed = completion.status != IBV_WC_SUCCESS;
+  if (failed || (completion.opcode & IBV_WC_RECV) != 0) {
+    end_receive(pair->shared != nullptr ? *pair->shared : pair->receives, completion.wr_id);
+  } else {
+    end_send(pair->sends, completion.wr_id);
+  }
+  if (!failed) return std::nullopt;
+  const auto error = completion.status == IBV_WC_REM_ACCESS_ERR
+                         ? remote_access_error(pair->sends, completion.wr_id)
+                         : std::nullopt;
+  end_requests(*pair);
+  return error;
+}
+
+}  // namespace
+
+void add(const ibv_cq* completions) {
+  if (completions == nullptr || !trace::active()) return;
+  const Locked locked;
+  state.was_used.store(true);
+  erase(state.completion_queues.find(address_of(completions)));
+  if (auto* added = state.completion_queues.add(address_of(completions), sanitizer::arena())) {
+    added->device = completions->context;
+  }
+}
+
+void add(const ibv_srq* shared, const ibv_srq_attr& shape) {
+  if (!trace::active()) return;
+  const Locked locked;
+  state.was_used.store(true);
+  erase(find(*shared));
+  if (SharedQueue* added = state.shared_queues.add(address_of(shared), sanitizer::arena())) {
+    added->device = shared->context;
+    added->capacity = capacity_of(shape.max_wr, shape.max_sge);
+  }
+}
+
+void add(const ibv_qp* pair, const ibv_qp_cap& shape, bool signals_all) {
+  if (!state.was_used.load()) return;
+  const Locked locked;
+  erase(find_pair(*pair->context, pair->qp_num));
+  SharedQueue* shared = pair->srq != nullptr ? find(*pair->srq) : nullptr;
+  Pair* added = is_followed(*pair) ? state.pairs.add(pair->qp_num, sanitizer::arena()) : nullptr;
+  if (shared != nullptr) {
+    shared->has_unfollowed_pair |= added == nullptr;
+    shared->pairs += added != nullptr ? 1 : 0;
+  }
+  if (added == nullptr) return;
+  added->device = pair->context;
+  added->sends.capacity = capacity_of(shape.max_send_wr, shape.max_send_sge);
+  added->receives.capacity = capacity_of(shape.max_recv_wr, shape.max_recv_sge);
+  added->shared = shared;
+  added->signals_all = signals_all;
+}
+
+void forget(const ibv_cq& completions) {
+  if (!state.was_used.load()) return;
+  const Locked locked;
+  erase(state.completion_queues.find(address_of(&completions)));
+}
+
+void forget(const ibv_srq& shared) {
+  if (!state.was_used.load()) return;
+  const Locked locked;
+  erase(find(shared));
+}
+
+void forget(const ibv_qp& pair) {
+  if (!state.was_used.load()) return;
+  const Locked locked;
+  erase(find_pair(*pair.context, pair.qp_num));
+}
+
+void forget_all_of(const ibv_context& device) {
+  if (!state.was_used.load()) return;
+  const Locked locked;
+  const auto is_its = [&](const auto& queue) { return queue.device == &device; };
+  while (Pair* pair = state.pairs.find_if(is_its)) erase(pair);
+  while (SharedQueue* shared = state.shared_queues.find_if(is_its)) erase(shared);
+  while (CompletionQueue* queue = state.completion_queues.find_if(is_its)) erase(queue);
+}
+
+void note_state(const ibv_qp& pair, ibv_qp_state new_state) {
+  if (!state.was_used.load()) return;
+  const Locked locked;
+  Pair* known = find_pair(*pair.context, pair.qp_num);
+  if (known == nullptr) return;
+  known->has_failed = new_state == IBV_QPS_ERR;
+  if (new_state == IBV_QPS_ERR || new_state == IBV_QPS_RESET) end_requests(*known);
+}
+
+Pair* find(const ibv_qp& pair) {
+  Pair* known = find_pair(*pair.context, pair.qp_num);
+  return known != nullptr && !known->has_failed ? known : nullptr;
+}
+
+SharedQueue* find(const ibv_srq& shared) { return state.shared_queues.find(address_of(&shared)); }
+
+bool can_be_received(Transfer& of_shared_queue) {
+  const auto& shared = static_cast<const SharedQueue&>(*of_shared_queue.queue);
+  return shared.pairs != 0 && !shared.has_unfollowed_pair;
+}
+
+// Without the sanitizer no post has a stack, and that of the poll stands in for it.
+void complete(const ibv_context& device, std::span<const ibv_wc> completions) {
+  for (const ibv_wc& completion : completions) {
+    std::optional<trace::Event> error = complete_one(device, completion);
+    if (!error) continue;
+    if (error->stacks.own == trace::Stack::kNone) error->stacks.own = trace::current_stack();
+    trace::write(*error);
+  }
+}
+
+}  // namespace pinwatch::preload::work_queues

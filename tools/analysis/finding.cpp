@@ -1,0 +1,235 @@
+// The words of each finding.
+#include "tools/analysis/finding.h"
+
+#include <fmt/format.h>
+
+#include "tools/output/text.h"
+
+namespace pinwatch::tool {
+namespace {
+
+using trace::Kind;
+
+constexpr const char* kGlibcSetting =
+    "GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x7fffffffffff";
+constexpr const char* kJemallocSetting =
+    "MALLOC_CONF=dirty_decay_ms:-1,muzzy_decay_ms:-1,oversize_threshold:0";
+
+double part_of_limit(const Process& process) {
+  return static_cast<double>(process.peak) / static_cast<double>(process.memlock);
+}
+
+std::string times(const Group& group) {
+  const size_t processes = group.processes.size();
+  return counted(group.count, "time") +
+         (processes > 1 ? " in " + counted(processes, "process") : "");
+}
+
+std::string name_of_key(const trace::Registration& registration, bool remote) {
+  if (registration.kind == Kind::kIoUring) return fmt::format("fixed buffer {}", registration.lkey);
+  if (registration.kind == Kind::kDevx) return fmt::format("DEVX umem {:#x}", registration.lkey);
+  return remote ? fmt::format("rkey {:#x}", registration.rkey)
+                : fmt::format("lkey {:#x}", registration.lkey);
+}
+
+std::string name_of_transfer(const Event& event) {
+  const Kind holder = event.registration.kind;
+  const std::string_view operation = name_of(event.operation);
+  if (holder == Kind::kUcx) return fmt::format("a UCX {}", operation);
+  if (holder == Kind::kLibfabric) return fmt::format("a libfabric {}", operation);
+  if (holder == Kind::kIoUring) return fmt::format("an io_uring {}", operation);
+  if (event.operation == trace::Operation::kAtomic) return "an atomic operation";
+  return fmt::format("{} {}", event.operation <= trace::Operation::kReceive ? "a" : "an RDMA",
+                     operation);
+}
+
+Finding in_flight(const Group& group) {
+  const Event& first = group.first;
+  const Kind holder = first.registration.kind;
+  const char* advice =
+      "Poll the request's completion first. An unsignalled send has completed only when a later "
+      "signalled one has. To give up on a request, move its queue pair to the error state or "
+      "destroy it.";
+  if (holder == Kind::kUcx || holder == Kind::kLibfabric) {
+    advice =
+        "Wait for the transfer first. Under MPI, MPI_Wait or a successful MPI_Test must come "
+        "before this call.";
+  } else if (holder == Kind::kIoUring) {
+    advice = "Wait for the request's completion first, also after you have cancelled it.";
+  }
+  return {Level::kError,
+          fmt::format("a buffer was {} while {} of {} at {:#x} was in flight, {}",
+                      first.cause_name(), name_of_transfer(first), format_bytes(first.range.size()),
+                      first.range.start, times(group)),
+          first.stacks.released_at,
+          {{"released at", first.stacks.released_at},
+           {"posted at", first.stacks.own},
+           {"registered at", first.stacks.registered_at}},
+          advice};
+}
+
+Finding write_after_free(const Group& group) {
+  const Event& first = group.first;
+  return {
+      Level::kError,
+      fmt::format("a buffer was written after it was {}: {} changed from offset {} of the "
+                  "buffer at {:#x}, which {} still covered, {}",
+                  first.cause_name(), counted(first.count, "byte"), first.offset, first.range.start,
+                  name_of_key(first.registration, true), times(group)),
+      first.stacks.released_at,
+      {{"released at", first.stacks.released_at}, {"registered at", first.stacks.registered_at}},
+      "Deregister before this call, or wait until the peer has finished with the key. If no "
+      "transfer wrote here, the program did so itself."};
+}
+
+Finding stale_key(const Group& group) {
+  const Event& first = group.first;
+  const trace::Stacks<Stack>& stacks = first.stacks;
+  return {Level::kError,
+          fmt::format("a work request used {} after its memory was {}, {}",
+                      name_of_key(first.registration, false), first.cause_name(), times(group)),
+          stacks.released_at.empty() ? stacks.own : stacks.released_at,
+          {{"posted at", stacks.own},
+           {"released at", stacks.released_at},
+           {"registered at", stacks.registered_at}},
+          "The device used the old pages. Deregister before the memory is freed or unmapped, "
+          "or take keys from pinwatch_acquire."};
+}
+
+// Without the sanitizer, the stack is that of the poll.
+Finding remote_access(const Group& group) {
+  const Event& first = group.first;
+  const std::string what = fmt::format("{} to {:#x} with rkey {:#x} got a remote access error, {}",
+                                       name_of_transfer(first), first.range.start,
+                                       first.registration.rkey, times(group));
+  const std::pair<std::string, Stack> own(first.sanitized ? "posted at" : "polled at",
+                                          first.stacks.own);
+  if (!group.revocation) {
+    return {first.sanitized ? Level::kError : Level::kWarning,
+            what,
+            first.stacks.own,
+            {own},
+            "The key was revoked or deregistered, or does not allow this access. Run the peer with "
+            "--json too, and give both traces to pinwatch report, which names the line that "
+            "caused a revocation."};
+  }
+  const Event& revocation = *group.revocation;
+  return {Level::kError,
+          fmt::format("{}. pinwatch revoked that key in {} at {}, because its memory was {}", what,
+                      group.revoked_in, format_date(revocation.time), revocation.cause_name()),
+          revocation.stacks.own.empty() ? first.stacks.own : revocation.stacks.own,
+          {{"released at", revocation.stacks.own},
+           own,
+           {"registered at", revocation.stacks.registered_at}},
+          "Without pinwatch the transfer would have used the old pages, and reported success. Keep "
+          "the buffer until the peer has finished with its key."};
+}
+
+Finding revoked(const Group& group) {
+  const Event& first = group.first;
+  std::string keys;
+  for (const auto& [rkey, time] : group.revoked) {
+    keys += fmt::format("{}rkey {:#x} at {}", keys.empty() ? "" : ", ", rkey, format_date(time));
+  }
+  if (group.count > group.revoked.size()) {
+    keys += fmt::format(", and {} more", group.count - group.revoked.size());
+  }
+  return {Level::kNotice,
+          fmt::format("pinwatch revoked a key because its memory was {}, {}: {}",
+                      first.cause_name(), times(group), keys),
+          first.stacks.own,
+          {{"released at", first.stacks.own}, {"registered at", first.stacks.registered_at}},
+          "A peer that uses such a key gets a remote access error. A lazy cache does this by "
+          "design. Anything else should deregister first."};
+}
+
+Finding repeated(const Group& group, const std::string& churn) {
+  const Kind kind = group.first.registration.kind;
+  const bool is_a_caches = kind == Kind::kPinned || kind == Kind::kOdp;
+  return {
+      Level::kWarning,
+      fmt::format("the same buffers were registered again {}, which took {}{}", times(group),
+                  format_time(group.nanoseconds),
+                  group.served_by_the_cache != 0
+                      ? fmt::format(" with {} of them not pinned anew", group.served_by_the_cache)
+                      : ""),
+      group.first.stacks.own,
+      {{"registered at", group.first.stacks.own}},
+      is_a_caches
+          ? "Its memory goes away between uses, or the cache's limits are too low. " + churn
+          : "Keep the registration, or cache it with pinwatch_acquire. The preload caches "
+            "verbs registrations, and with --linger also those with remote rights. If a cache "
+            "is in use, its memory may be going away between uses. " +
+                churn};
+}
+
+Finding leaked(const Group& group) {
+  return {Level::kWarning,
+          fmt::format("{} {} never deregistered, {} in all", counted(group.count, "registration"),
+                      group.count == 1 ? "was" : "were", format_bytes(group.bytes)),
+          group.first.stacks.own,
+          {{"registered at", group.first.stacks.own}},
+          "Its pages stay pinned, and its keys work, until the process ends. Deregister when "
+          "the buffer is done with."};
+}
+
+Finding unmapped(const Group& group, const std::string& churn) {
+  const Event& first = group.first;
+  return {
+      Level::kNotice,
+      fmt::format("memory was {} under a live registration, {}", first.cause_name(), times(group)),
+      first.stacks.own,
+      {{"released at", first.stacks.own}, {"registered at", first.stacks.registered_at}},
+      "A lazy cache does this by design. Anything else should deregister first, and "
+      "--sanitize shows whether the key is used again. " +
+          churn};
+}
+
+}  // namespace
+
+Finding describe(Topic topic, const Group& group, bool uses_jemalloc) {
+  const std::string churn =
+      fmt::format("If the allocator gave the pages back to the kernel, {} makes it keep them.",
+                  uses_jemalloc ? kJemallocSetting : kGlibcSetting);
+  switch (topic) {
+    case Topic::kInFlight:
+      return in_flight(group);
+    case Topic::kWriteAfterFree:
+      return write_after_free(group);
+    case Topic::kStaleKey:
+      return stale_key(group);
+    case Topic::kRemoteAccess:
+      return remote_access(group);
+    case Topic::kRepeated:
+      return repeated(group, churn);
+    case Topic::kLeaked:
+      return leaked(group);
+    case Topic::kRevoked:
+      return revoked(group);
+    default:
+      return unmapped(group, churn);
+  }
+}
+
+bool is_near_limit(const Process& process) {
+  return process.memlock != 0 && part_of_limit(process) >= 0.8;
+}
+
+Finding describe_peak(const Process& highest, size_t processes) {
+  std::string title =
+      fmt::format("pinned memory peaked at {} in {}", format_bytes(highest.peak), highest.label);
+  if (highest.memlock == 0) return {Level::kNotice, title + ", with no memlock limit"};
+  title += fmt::format(", {:.0f} % of the memlock limit of {}", 100 * part_of_limit(highest),
+                       format_bytes(highest.memlock));
+  if (!is_near_limit(highest)) return {Level::kNotice, title};
+  if (processes > 1) title += fmt::format(", and at 80 % or more in {} processes", processes);
+  return {
+      Level::kWarning,
+      title,
+      highest.peak_at,
+      {{"reached at", highest.peak_at}},
+      "Without CAP_IPC_LOCK, registrations fail at the limit. Raise it, with ulimit -l, memlock "
+      "in limits.conf or LimitMEMLOCK= in a systemd unit, or deregister sooner."};
+}
+
+}  // namespace pinwatch::tool

@@ -1,0 +1,90 @@
+#include "tools/analysis/slowdowns.h"
+
+#include <fmt/format.h>
+
+#include <numeric>
+
+#include "tools/output/text.h"
+
+namespace pinwatch::tool {
+namespace {
+
+using trace::Reason;
+
+struct Explanation {
+  std::string_view because;
+  std::string_view advice;
+};
+
+// In the order of trace::Reason.
+constexpr auto kExplanations = std::to_array<Explanation>({
+    {"it was registered with remote rights",
+     "Keep the registration, or ask only for local rights. If a key may outlive ibv_dereg_mr, use "
+     "--linger."},
+    {"it was registered with other flags or another iova, or not by ibv_reg_mr",
+     "Keep the registration. The preload caches only ibv_reg_mr with plain access flags."},
+    {"fork protection is on",
+     "From Linux 5.13 it is not needed. Unset RDMAV_FORK_SAFE and IBV_FORK_SAFE, and do not call "
+     "ibv_fork_init."},
+    {"no event source can watch it",
+     "Run pinwatch doctor, which says how to get a better monitoring mode. Private anonymous "
+     "memory "
+     "is the easiest to watch."},
+    {"it is device memory, or has no access rights",
+     "Register it once, and keep the registration."},
+    {"it is a mapping of a file on a disk",
+     "Use anonymous memory or tmpfs. If no other process truncates the file, open the cache with "
+     "PINWATCH_CACHE_DISK_FILES."},
+    {"it is larger than a limit of the cache",
+     "Raise --max-pinned, or the cache's max_pinned_bytes and max_region_bytes. By default the "
+     "caches may pin 3/4 of ulimit -l."},
+    {"its mapping was changing meanwhile",
+     "Keep the buffers in a mapping of their own, in which no other thread unmaps or discards."},
+    {"the cache was full",
+     "Raise --max-pinned, or the cache's max_pinned_bytes and max_regions. By default the caches "
+     "may "
+     "pin 3/4 of ulimit -l."},
+    {"PINWATCH_STRICT is set", "Unset it, unless the program unmaps by raw system calls."},
+    {"the hooks are off or not trusted",
+     "Run pinwatch doctor. As a rule it helps to preload pinwatch, and to use the allocator of "
+     "glibc, jemalloc, mimalloc or tcmalloc."},
+    {"cached memory was once unmapped by a raw system call",
+     "Unmap through libc. Such an unmap is an event with the source kernel."},
+    {"the buffer is on a thread's stack or in a library's data",
+     "Take the buffer from malloc or mmap."},
+    {"the buffer's pages had been given to free, in a heap that glibc may unmap",
+     "Keep the buffers in a pool, or allocate them on the main thread."},
+});
+static_assert(kExplanations.size() == trace::kReasons.size());
+
+}  // namespace
+
+void Slowdowns::add(Reason reason, uint64_t count, const Stack& stack) {
+  if (static_cast<size_t>(reason) >= by_reason_.size()) return;
+  Count& known = by_reason_.at(static_cast<size_t>(reason));
+  add_at_most(known.count, count);
+  if (known.first_at.empty()) known.first_at = stack;
+}
+
+std::vector<Slowdown> Slowdowns::conclude(bool registers_again) const {
+  std::array<size_t, trace::kReasons.size()> order{};
+  std::iota(order.begin(), order.end(), 0);
+  std::stable_sort(order.begin(), order.end(), [&](size_t one, size_t other) {
+    return by_reason_.at(one).count > by_reason_.at(other).count;
+  });
+  std::vector<Slowdown> slowdowns;
+  for (const size_t index : order) {
+    const auto reason = static_cast<Reason>(index);
+    const auto& [count, first_at] = by_reason_.at(index);
+    if (count == 0 || (reason <= Reason::kForkProtection && !registers_again)) continue;
+    const char* what =
+        reason >= Reason::kStrict ? "a hit had to ask the kernel" : "memory was not cached";
+    if (reason == Reason::kEvicted) what = "a miss evicted cached memory";
+    slowdowns.push_back({fmt::format("{} {}, because {}", what, counted(count, "time"),
+                                     kExplanations.at(index).because),
+                         first_at, kExplanations.at(index).advice});
+  }
+  return slowdowns;
+}
+
+}  // namespace pinwatch::tool

@@ -1,0 +1,26 @@
+// The findings that the user does not want to see. docs/sanitizer.md gives the file's format.
+#pragma once
+
+#include "tools/analysis/finding.h"
+
+namespace pinwatch::tool {
+
+class Suppressions {
+ public:
+  // A bad line is a Failure that names it.
+  void read(const std::string& path);
+
+  [[nodiscard]] bool hide(Topic topic, const trace::Stacks<Stack>& stacks) const;
+
+ private:
+  struct Rule {
+    uint32_t topics;  // a bit for each
+    std::string pattern;
+  };
+
+  [[nodiscard]] uint32_t topics_of(const Stack& stack) const;
+
+  std::vector<Rule> rules_;
+};
+
+}  // namespace pinwatch::tool
