@@ -61,7 +61,7 @@ template <class Forward>
   const Range pages = whole_pages(address, length);
   notifier::HookedCall hooked(pages);
   hooked.expect(pages, PINWATCH_UNMAPPED);
-  if (sanitizer != nullptr) [[unlikely]] {
+  if (sanitizer != nullptr && !hooked.is_nested()) [[unlikely]] {
     sanitizer->before_unmap(pages, PINWATCH_UNMAPPED);
   }
   const long result = call();

@@ -204,12 +204,16 @@ bool finds_interposer(void* handle, const char* name, const void* address) {
   const bool is_global = handle == &search_order::program() ||
                          (handle == RTLD_DEFAULT && caller != nullptr &&
                           search_order::precedes(*caller, search_order::glibc()));
-  void* const interposer = is_global ? own_hook(name) : nullptr;
-  return interposer != nullptr && interposer == search_order::first_definition(name);
+  void* const first = is_global ? search_order::first_definition(name) : nullptr;
+  return first != nullptr &&
+         (first == own_hook(name) ||
+          after_prefix(file_name_of(object_of(first)), "libpinwatch-ucp") != nullptr);
 }
 
+// libpinwatch-ucp.so comes before this library.
 void* look_behind_interposer(void* /*handle*/, const char* name) noexcept {
-  return next_dlsym()(RTLD_NEXT, name) != nullptr ? own_hook(name) : nullptr;
+  if (next_dlsym()(RTLD_NEXT, name) == nullptr) return nullptr;
+  return own_hook(name) != nullptr ? own_hook(name) : search_order::first_definition(name);
 }
 
 [[gnu::noinline]] Lookup* choose(void* handle, const char* name, const void* caller) {

@@ -48,6 +48,9 @@ class HookedCall : Immovable {
     }
   }
 
+  // Whether an outer hook is reporting the same change.
+  [[nodiscard]] bool is_nested() const { return nested_; }
+
   // Before an mremap of the scope, and before expect().
   PINWATCH_EXPORT void prepare_remap(bool to_fixed_address);
 

@@ -164,6 +164,7 @@ target_link_libraries(without PRIVATE GTest::gtest)
 foreach(name run findings report live doctor)
   python_test(tool.${name} tool/test_${name}.py)
 endforeach()
+include(sanitizer/Sanitizer.cmake)
 add_library(bare-user OBJECT EXCLUDE_FROM_ALL platforms/bare_user.c)  # for clang-tidy; platforms/bare builds it
 add_library(parts-that-are-off OBJECT EXCLUDE_FROM_ALL  # for clang-tidy
   ../adapters/libfabric/without_libfabric.cpp ../cache/backends/without_verbs.cpp ../grants/without_verbs.cpp)
@@ -184,7 +185,6 @@ if(PINWATCH_QUICK_TESTS)
   return()
 endif()
 
-find_package(PkgConfig REQUIRED)
 pkg_check_modules(ucs REQUIRED IMPORTED_TARGET ucx-ucs)
 test_program(two-hookers-test SOURCES field/two_hookers_test.cpp LIBRARIES pinwatch PkgConfig::ucs)
 target_link_options(two-hookers-test PRIVATE LINKER:--no-as-needed)
@@ -197,7 +197,6 @@ two_hookers_test(UcxIsLoadedFirst libucs.so.0:libucm.so.0)
 # Nothing that defines munmap follows UCX, as when it is a dependency of a dependency.
 two_hookers_test(UcxIsLoadedAfterLibc $<TARGET_FILE:pinwatch-preload>:$<TARGET_FILE:pinwatch>:libc.so.6)
 
-pkg_check_modules(libfabric REQUIRED IMPORTED_TARGET libfabric)
 include(adapters/Adapters.cmake)
 
 # The rest measures the libraries, or checks them as they are released.

@@ -11,6 +11,7 @@
 #include "cache/client.h"
 #include "cache/rights.h"
 #include "notifier/notifier.h"
+#include "trace/trace.h"
 
 namespace pinwatch::preload {
 namespace {

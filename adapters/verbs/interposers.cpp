@@ -14,6 +14,19 @@
 #undef ibv_reg_mr_iova
 
 namespace pinwatch::preload {
+
+// struct ibv_mr_init_attr, which older headers lack. Fields are only ever added at its end.
+struct RegionAttributes {
+  static constexpr uint64_t kHasIova = 1;
+  static constexpr uint64_t kHasDescriptor = 4;
+
+  size_t length;
+  int access;
+  uint64_t has;
+  uint64_t iova;
+  void* address;
+};
+
 namespace {
 
 // Runs `work`, which gives a negative errno value, and reports as libibverbs does.
@@ -31,18 +44,6 @@ ibv_mr* register_or_null(const MemoryRequest& request) {
   ibv_mr* region = nullptr;
   return with_errno([&] { return register_memory(request, region); }) == 0 ? region : nullptr;
 }
-
-// struct ibv_mr_init_attr, which older headers lack. Fields are only ever added at its end.
-struct RegionAttributes {
-  static constexpr uint64_t kHasIova = 1;
-  static constexpr uint64_t kHasDescriptor = 4;
-
-  size_t length;
-  int access;
-  uint64_t has;
-  uint64_t iova;
-  void* address;
-};
 
 // libibverbs builds some of these calls on others, and must get its own struct back.
 template <auto& Ours, class... Arguments>

@@ -41,6 +41,8 @@ ibv_global_route route_to_self(ibv_context* context, const ibv_port_attr& port) 
   return route;
 }
 
+}  // namespace
+
 void connect(ibv_qp* pair, uint32_t peer) {
   ibv_port_attr port{};
   check(ibv_query_port(pair->context, kPort, &port), "ibv_query_port");
@@ -68,8 +70,6 @@ void connect(ibv_qp* pair, uint32_t peer) {
   move_to(IBV_QPS_RTS, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_SQ_PSN |
                            IBV_QP_MAX_QP_RD_ATOMIC);
 }
-
-}  // namespace
 
 Link::Link(ibv_pd* domain, uint32_t depth, uint64_t extended) {
   for (End* end : {&near, &far}) {

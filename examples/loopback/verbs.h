@@ -13,6 +13,9 @@ namespace loopback {
 template <class T>
 using Owned = std::unique_ptr<T, int (*)(T*)>;
 
+// Brings a reliable queue pair up, towards another on the same port.
+void connect(ibv_qp* pair, uint32_t peer);
+
 // Two reliable queue pairs on one port, connected to each other. An access error breaks both.
 class Link {
  public:

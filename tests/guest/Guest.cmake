@@ -15,6 +15,8 @@ target_link_libraries(mpi-churn PRIVATE PkgConfig::ompi)
 # scripts/test-wide builds it again with a newer Open MPI.
 add_executable(mpi-phases guest/mpi_phases.c)
 target_link_libraries(mpi-phases PRIVATE PkgConfig::ompi)
+planted_bugs(mpi-bugs mpi_bugs.c PkgConfig::ompi)
+planted_bugs(verbs-bugs verbs_bugs.cpp loopback)
 
 set(suite ${CMAKE_CURRENT_LIST_DIR}/suite)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${suite} ${CMAKE_CURRENT_LIST_DIR}/programs.sh)

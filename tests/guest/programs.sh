@@ -173,3 +173,34 @@ open_mpi() {
 
 check_open_mpi_over_ucx() { open_mpi ucx "${over_ucx[@]}"; }
 check_open_mpi_over_libfabric() { open_mpi libfabric "${over_libfabric[@]}"; }
+
+planted=$here/../sanitizer
+sanitized=(bin/pinwatch run --sanitize --error-exitcode 9 --)
+has_its_marks() { /usr/bin/python3 -B "$planted/marks.py" bin/pinwatch "$planted/$1" "${@:2}"; }
+
+# A correct job prints its own one line, and the tool's summary.
+is_silent() { shown "$@" && printed '^finished' && printed 'summary: [1-9]' && (($(wc -l </var/tmp/output) == 2)); }
+
+check_sanitizer_on_verbs() { has_its_marks verbs_bugs.cpp tests/verbs-bugs; }
+
+check_sanitizer_on_perftest_and_rping() {
+  local traced=("${sanitized[@]}") command
+  check_rping && check_perftest && check_rc_pingpong || return
+  for command in 'ib_send_bw --use-srq -q 2' 'ib_write_bw --use_old_post_send -l 4' 'ib_send_lat -c UD' ib_atomic_bw; do
+    read -ra command <<<"$command -d rxe0 -x 1 -n 100 -F"
+    [[ ${command[0]} == ib_atomic_bw ]] || command+=(-s 1024)
+    both_ends listens_on_tcp "${command[@]}" --- "${command[@]}" 127.0.0.1 || return
+  done
+}
+
+sanitizer_on_mpi() {
+  has_its_marks mpi_bugs.c "${mpirun[@]}" "$@" tests/mpi-bugs early &&
+    is_silent "${mpirun[@]}" "$@" "${sanitized[@]}" tests/mpi-bugs
+}
+check_sanitizer_on_mpi_over_ucx() { sanitizer_on_mpi "${over_ucx[@]}"; }
+check_sanitizer_on_mpi_over_libfabric() { sanitizer_on_mpi "${over_libfabric[@]}"; }
+
+check_sanitizer_on_mpi_for_python() {
+  is_silent "${sanitized[@]}" "${mpirun[@]}" "${over_ucx[@]}" /usr/bin/python3 -B "$planted/with_mpi4py.py" &&
+    is_silent "${sanitized[@]}" "${mpirun[@]}" "${over_libfabric[@]}" /usr/bin/python3 -B "$planted/with_mpi4py.py"
+}

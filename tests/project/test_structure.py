@@ -136,6 +136,11 @@ class Structure(unittest.TestCase):
         self.assertEqual({name for name in symbols if "PINWATCH_" not in name}, hooks)
         self.assertLessEqual(hooks, exported("libpinwatch-preload.so"))
 
+    def test_the_preload_exports_each_function_of_its_version_script(self):
+        named = set(re.findall(r"\b((?:ibv|mlx5dv|fi)_\w+);", (TOP / "cmake/libpinwatch-preload.map").read_text()))
+        self.assertIn("ibv_reg_mr_ex", named)
+        self.assertEqual(named - {name.split("@@")[0] for name in exported("libpinwatch-preload.so")}, set())
+
     def test_no_released_symbol_is_gone_or_has_another_version(self):
         released = set(Path(__file__).with_name("released-symbols.txt").read_text().split())
         self.assertIn("pinwatch_acquire@PINWATCH_0.1", released)

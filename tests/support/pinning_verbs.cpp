@@ -1,5 +1,7 @@
 #include "tests/support/pinning_verbs.h"
 
+#include <dlfcn.h>
+
 #include <map>
 #include <mutex>
 #include <numeric>
@@ -112,6 +114,26 @@ Counts counts() {
 
 void allow_reregistration(bool allowed) { device().reregisters = allowed; }
 
+ibv_mr* register_extended(ibv_pd* pd, RegionAttributes* attributes) {
+  return ibv_reg_mr_iova2(pd, attributes->address, attributes->length, attributes->iova,
+                          static_cast<unsigned>(attributes->access));
+}
+
+// As in libibverbs, the call goes through the loader, and so through the preload.
+ibv_mr* register_buffer(ibv_pd* pd, void* /*buffer*/, void* address, size_t length, int access) {
+  RegionAttributes attributes{length, access, 2, 0, address};
+  return reinterpret_cast<decltype(&register_extended)>(dlsym(RTLD_DEFAULT, "ibv_reg_mr_ex"))(
+      pd, &attributes);
+}
+
+// A page of our own stands for the buffer's.
+ibv_mr* register_dmabuf(ibv_pd* pd, uint64_t /*offset*/, size_t length, uint64_t iova,
+                        int descriptor, int /*access*/) {
+  if (descriptor < 0) return errno = EBADF, nullptr;
+  const uint32_t key = device().pin(map(nullptr, kPage), kPage);
+  return new ibv_mr{pd->context, pd, pointer_to(iova), length, key, key, key};
+}
+
 // The names in brackets are macros too.
 #pragma GCC visibility push(default)
 extern "C" {
@@ -181,6 +203,22 @@ ibv_srq* ibv_create_srq(ibv_pd* /*pd*/, ibv_srq_init_attr* srq_init_attr) {
 
 ibv_qp* ibv_create_qp(ibv_pd* /*pd*/, ibv_qp_init_attr* qp_init_attr) {
   return make_queue<ibv_qp>(qp_init_attr->cap.max_send_wr);
+}
+
+UserMemory* mlx5dv_devx_umem_reg(ibv_context* /*context*/, void* address, size_t length,
+                                 uint32_t /*access*/) {
+  const uint32_t key = device().pin(address, length);
+  return key != 0 ? new UserMemory{key} : nullptr;
+}
+
+UserMemory* mlx5dv_devx_umem_reg_ex(ibv_context* context, UserMemoryRequest* request) {
+  return mlx5dv_devx_umem_reg(context, request->address, request->length, request->access);
+}
+
+int mlx5dv_devx_umem_dereg(UserMemory* memory) {
+  device().unpin(memory->id);
+  delete memory;
+  return 0;
 }
 
 int ibv_dealloc_pd(ibv_pd* pd) {

@@ -25,5 +25,35 @@ Counts counts();
 // Whether ibv_rereg_mr works. Soft-RoCE has none.
 void allow_reregistration(bool allowed);
 
+// Newer calls of libibverbs, and those of libmlx5, with the layouts of their structs.
+struct RegionAttributes {
+  size_t length;
+  int access;
+  uint64_t mask;  // 1: iova, 2: address, 4: descriptor
+  uint64_t iova;
+  void* address;
+};
+struct UserMemory {
+  uint32_t id;
+};
+struct UserMemoryRequest {
+  void* address;
+  size_t length;
+  uint32_t access;
+  uint64_t page_sizes;
+  uint64_t mask;
+};
+ibv_mr* register_extended(ibv_pd* pd, RegionAttributes* attributes) asm("ibv_reg_mr_ex");
+ibv_mr* register_buffer(ibv_pd* pd, void* buffer, void* address, size_t length,
+                        int access) asm("ibv_reg_buf_mr");
+ibv_mr* register_dmabuf(ibv_pd* pd, uint64_t offset, size_t length, uint64_t iova, int descriptor,
+                        int access) asm("ibv_reg_dmabuf_mr");
+extern "C" {
+UserMemory* mlx5dv_devx_umem_reg(ibv_context* context, void* address, size_t length,
+                                 uint32_t access);
+UserMemory* mlx5dv_devx_umem_reg_ex(ibv_context* context, UserMemoryRequest* request);
+int mlx5dv_devx_umem_dereg(UserMemory* memory);
+}
+
 }  // namespace pinwatch::test::pinning_verbs
 #pragma GCC visibility pop

@@ -99,14 +99,14 @@ Finding stale_key(const Group& group) {
 // Without the sanitizer, the stack is that of the poll.
 Finding remote_access(const Group& group) {
   const Event& first = group.first;
-  const std::string what = fmt::format("{} to {:#x} with rkey {:#x} got a remote access error, {}",
-                                       name_of_transfer(first), first.range.start,
-                                       first.registration.rkey, times(group));
+  const std::string what =
+      fmt::format("{} at {:#x} with rkey {:#x} got a remote access error", name_of_transfer(first),
+                  first.range.start, first.registration.rkey);
   const std::pair<std::string, Stack> own(first.sanitized ? "posted at" : "polled at",
                                           first.stacks.own);
   if (!group.revocation) {
     return {first.sanitized ? Level::kError : Level::kWarning,
-            what,
+            what + ", " + times(group),
             first.stacks.own,
             {own},
             "The key was revoked or deregistered, or does not allow this access. Run the peer with "
@@ -115,8 +115,10 @@ Finding remote_access(const Group& group) {
   }
   const Event& revocation = *group.revocation;
   return {Level::kError,
-          fmt::format("{}. pinwatch revoked that key in {} at {}, because its memory was {}", what,
-                      group.revoked_in, format_date(revocation.time), revocation.cause_name()),
+          fmt::format(
+              "{} in {}, {}. pinwatch had revoked that key in {} at {}, because its memory was {}",
+              what, group.failed_in->label, counted(group.count, "time"), group.revoked_in->label,
+              format_date(revocation.time), revocation.cause_name()),
           revocation.stacks.own.empty() ? first.stacks.own : revocation.stacks.own,
           {{"released at", revocation.stacks.own},
            own,

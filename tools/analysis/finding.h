@@ -53,7 +53,8 @@ struct Group {
 
   // For a remote access error, the revocation that caused it.
   std::optional<Event> revocation;
-  std::string revoked_in;
+  const Process* revoked_in = nullptr;
+  const Process* failed_in = nullptr;
 };
 
 // These give all but the ranks.

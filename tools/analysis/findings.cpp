@@ -179,11 +179,12 @@ void Findings::add_remote_access_errors(std::vector<Finding>& findings) {
         group_of(Topic::kRemoteAccess, error.event, cause ? mixed(1, stacks.own.site_number()) : 0,
                  suppressions_.hide(Topic::kRemoteAccess, stacks))
             .second;
-    count_in(group, error.process->number, error.event.range.size());
+    count_in(group, (cause ? cause->process : error.process)->number, error.event.range.size());
     lacks_a_cause |= !cause;
     if (!cause || group.count != 1) continue;
     group.revocation = Event{{.time = cause->time, .cause = cause->cause}, {}, stacks};
-    group.revoked_in = cause->process->label;
+    group.revoked_in = cause->process;
+    group.failed_in = error.process;
   }
   if (lacks_a_cause && forgot_revocations_) {
     findings.push_back({Level::kNotice,

@@ -97,7 +97,7 @@ PreloadPath::PreloadPath(bool for_the_sanitizer) {
     folder = fmt::format("/proc/{}/fd/{}", getpid(), folder_.get());
   }
   path_ = folder / kPreload;
-  if (for_the_sanitizer) path_ += ':' + (folder / "libpinwatch-ucp.so").string();
+  if (for_the_sanitizer) path_ = (folder / "libpinwatch-ucp.so").string() + ':' + path_;
 }
 
 std::string PreloadPath::with_the_others() const { return in_front_of("LD_PRELOAD", path_); }

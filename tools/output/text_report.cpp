@@ -7,6 +7,7 @@
 namespace pinwatch::tool {
 namespace {
 
+constexpr size_t kMostErrors = 100;
 constexpr size_t kFindingsOfALevel = 10;
 constexpr size_t kFramesOfAFinding = 4;
 constexpr size_t kFramesOfAnError = 8;
@@ -90,7 +91,8 @@ void TextReport::show(const std::vector<Finding>& findings) const {
   std::map<Level, size_t> shown;
   size_t left_out = 0;
   for (const Finding& finding : findings) {
-    if (++shown[finding.level] <= kFindingsOfALevel) {
+    if (++shown[finding.level] <=
+        (finding.level == Level::kError ? kMostErrors : kFindingsOfALevel)) {
       put(stream_, format_finding(finding, stream_));
     } else {
       ++left_out;
@@ -114,10 +116,9 @@ void TextReport::show(const std::vector<Slowdown>& slowdowns) const {
 
 void TextReport::show_early(const Finding& error) const {
   const Frame* site = error.guilty.call_site();
-  put(stream_,
-      wrapped(fmt::format("pinwatch: found a bug{}; its report follows when the program ends",
-                          site != nullptr ? " at " + printable(place_of(*site)) : ""),
-              "  "));
+  put(stream_, wrapped(fmt::format("pinwatch: found a bug{}; the report comes at the end",
+                                   site != nullptr ? " at " + printable(place_of(*site)) : ""),
+                       "  "));
 }
 
 void TextReport::summarize(const Totals& totals) const {

@@ -1,0 +1,22 @@
+# Programs with planted bugs. Without optimisation, each call keeps its own line.
+function(planted_bugs name source)
+  add_executable(${name} sanitizer/${source})
+  target_link_libraries(${name} PRIVATE ${ARGN})
+  target_compile_options(${name} PRIVATE -g -O0)
+endfunction()
+
+planted_bugs(uring-bugs uring_bugs.cpp examples::uring)
+planted_bugs(other-registrations other_registrations.cpp pinning-verbs)
+python_test(sanitizer.checks sanitizer/test_checks.py)
+if(PINWATCH_QUICK_TESTS)
+  return()
+endif()
+
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(ucp REQUIRED IMPORTED_TARGET ucx)
+pkg_check_modules(libfabric REQUIRED IMPORTED_TARGET libfabric)
+add_library(ucx-bugs MODULE sanitizer/ucx_bugs.cpp)
+target_link_libraries(ucx-bugs PRIVATE PkgConfig::ucp)
+target_compile_options(ucx-bugs PRIVATE -g -O0)
+planted_bugs(fabric-bugs fabric_bugs.cpp PkgConfig::libfabric)
+python_test(sanitizer.middleware sanitizer/test_middleware.py)
