@@ -33,7 +33,7 @@ if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_DEBIAN_PACKAGE_DESCRIPTION
       "The library and its headers, the preload for unmodified programs, and the pinwatch command.")
   if(PINWATCH_PORTABLE)
-    set(CPACK_DEBIAN_PACKAGE_DEPENDS "libc6 (>= 2.28), libgcc-s1 | libgcc1")
+    set(CPACK_DEBIAN_PACKAGE_DEPENDS "libc6 (>= 2.28), libgcc-s1 | libgcc1, libstdc++6")
   else()
     set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
   endif()
@@ -50,7 +50,12 @@ if(PROJECT_IS_TOP_LEVEL)
   set(CPACK_RPM_POST_INSTALL_SCRIPT_FILE ${PROJECT_BINARY_DIR}/ldconfig.sh)
   set(CPACK_RPM_POST_UNINSTALL_SCRIPT_FILE ${PROJECT_BINARY_DIR}/ldconfig.sh)
   # The demo's workload runs without libibverbs, and its liburing is no other package's business.
-  set(CPACK_RPM_SPEC_MORE_DEFINE "%define __requires_exclude_from /(libexec|doc|pkgconfig)/\n%define __provides_exclude_from /libexec/\n%define _build_id_links none")
+  # Nor is the simdjson of a portable package.
+  if(PINWATCH_PORTABLE)
+    set(CPACK_RPM_PACKAGE_REQUIRES libstdc++)
+    set(own_simdjson "%define __requires_exclude libsimdjson\n")
+  endif()
+  set(CPACK_RPM_SPEC_MORE_DEFINE "${own_simdjson}%define __requires_exclude_from /(libexec|doc|pkgconfig)/\n%define __provides_exclude_from /libexec/\n%define _build_id_links none")
   set(CPACK_RPM_EXCLUDE_FROM_AUTO_FILELIST_ADDITION
       lib64/cmake lib64/pkgconfig libexec share/man share/man/man1 share/man/man3 share/man/man7
       share/bash-completion share/bash-completion/completions)

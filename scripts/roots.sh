@@ -40,7 +40,7 @@ portable_tools() {
   local platform=linux-64
   [[ $(uname -m) == x86_64 ]] || platform=linux-$(uname -m)
   conda_env portable "gxx_$platform=12" "sysroot_$platform=2.28" cmake ninja rdma-core liburing libfabric=1.22 libunwind elfutils \
-    cli11 fmt nlohmann_json
+    cli11 fmt nlohmann_json simdjson
 }
 
 # portable_build FOLDER [CMAKE OPTION...]: what it installs does not depend on that environment.

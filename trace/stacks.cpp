@@ -75,6 +75,11 @@ class ReturnAddresses {
 
   [[nodiscard]] std::span<const uintptr_t> all() const { return {addresses_.data(), count_}; }
 
+  [[nodiscard]] bool has_generated_code() const {
+    return std::ranges::any_of(
+        all(), [](uintptr_t address) { return object_at(pointer_to(address)) == nullptr; });
+  }
+
   // Without our own frames, wherever they are: a middleware's calls pass through our interposers.
   Stack add_to(Ring& ring) const {
     constexpr uint64_t kOffsetMask = (uint64_t{1} << 48) - 1;
@@ -158,6 +163,7 @@ Stack current_stack() {
   std::atomic<uint64_t>& entry = state.recent[hash % state.recent.size()];
   uint64_t known = entry.load(std::memory_order_acquire);
   if ((known ^ hash) > kStackBits) {
+    if (addresses.has_generated_code()) return capture_into(ring);  // which can get through it
     known = (hash & ~kStackBits) | static_cast<uint32_t>(addresses.add_to(ring));
     entry.store(known, std::memory_order_release);
   }

@@ -54,6 +54,43 @@ struct Pipe {
 constinit std::array<Pipe, 2> pipe_ends;
 constinit int loaded_in = 0;
 
+// Python 3.12 and 3.13 call each function through a trampoline that has neither unwind tables nor a
+// frame pointer. If the cursor is in one, this moves it to the caller.
+bool step_over_trampoline([[maybe_unused]] unw_cursor_t& cursor,
+                          [[maybe_unused]] unw_context_t& context,
+                          [[maybe_unused]] uintptr_t address) {
+#if defined(__x86_64__)
+  constexpr std::array<uint8_t, 5> kItsEnd{0x48, 0x83, 0xc4, 0x08, 0xc3};  // add $8, %rsp; ret
+  std::array<uint8_t, kItsEnd.size()> code{};
+  const iovec to{code.data(), code.size()};
+  const iovec from{pointer_to(address), code.size()};
+  if (object_at(pointer_to(address)) != nullptr ||
+      sys::call(SYS_process_vm_readv, sys::thread_id(), &to, 1, &from, 1, 0) < 0 ||
+      code != kItsEnd) {
+    return false;
+  }
+  unw_context_t caller = context;
+  greg_t* const registers = caller.uc_mcontext.gregs;
+  for (const auto& [theirs, ours] : {std::pair(UNW_X86_64_RSP, REG_RSP),
+                                     {UNW_X86_64_RBP, REG_RBP},
+                                     {UNW_X86_64_RBX, REG_RBX},
+                                     {UNW_X86_64_R12, REG_R12},
+                                     {UNW_X86_64_R13, REG_R13},
+                                     {UNW_X86_64_R14, REG_R14},
+                                     {UNW_X86_64_R15, REG_R15}}) {
+    unw_word_t value = 0;
+    if (get_register.get()(&cursor, theirs, &value) != 0) return false;
+    registers[ours] = static_cast<greg_t>(value);
+  }
+  registers[REG_RIP] = pointer_to<greg_t>(static_cast<uintptr_t>(registers[REG_RSP]))[1];
+  registers[REG_RSP] += 16;
+  context = caller;
+  return init_local.get()(&cursor, &context) == 0;
+#else
+  return false;
+#endif
+}
+
 size_t with_libunwind(std::span<uintptr_t> addresses, Where where) {
   if (where == Where::kOutsideHooks) {
     return static_cast<size_t>(cached_backtrace.get()(reinterpret_cast<void**>(addresses.data()),
@@ -69,8 +106,10 @@ size_t with_libunwind(std::span<uintptr_t> addresses, Where where) {
   if (init_local.get()(&cursor, &context) != 0) return 0;
   size_t depth = 0;
   unw_word_t address = 0;
-  while (depth < addresses.size() && step.get()(&cursor) > 0 &&
-         get_register.get()(&cursor, UNW_REG_IP, &address) == 0) {
+  while (
+      depth < addresses.size() &&
+      ((depth != 0 && step_over_trampoline(cursor, context, address)) || step.get()(&cursor) > 0) &&
+      get_register.get()(&cursor, UNW_REG_IP, &address) == 0) {
     addresses[depth++] = address;
   }
   return depth;

@@ -1,10 +1,11 @@
 """Compares the errors that the sanitizer finds in a program with the marks in its source.
 
-A line with the comment "error: PATTERN" must head exactly one error, whose title matches that.
-No other line may head one.
+A line with the comment "error: PATTERN" must head an error whose title matches that, and which
+happened once. "3 errors: PATTERN" asks for three times. No other line may head an error.
 
     marks.py TOOL SOURCE COMMAND...
 """
+import collections
 import html
 import re
 import subprocess
@@ -23,16 +24,17 @@ def run(tool, *command, flags=(), **more):
 
 
 def check(tool, source, *command, **more):
-    marks = {number: found[1] for number, line in enumerate(source.read_text().splitlines(), 1)
-             if (found := re.search(r"(?://|/\*|#) error: (.*?)(?: \*/)?$", line))}
+    marks = {number: found for number, line in enumerate(source.read_text().splitlines(), 1)
+             if (found := re.search(r"(?://|/\*) (\d*) ?errors?: (.*?)(?: \*/)?$", line))}
+    expected = {number: int(mark[1] or 1) for number, mark in marks.items()}
     result, findings = run(tool, *command, **more)
-    unexpected = []
-    for level, heading, title in findings:
-        site = re.search(rf"{source.name}:(\d+):", heading)
-        if level == "error" and not (site and re.search(marks.pop(int(site[1]), "no mark"), title)):
-            unexpected.append(f"{heading} {title}")
-    assert (unexpected, marks, result.returncode) == ([], {}, 9) and "finished" in result.stdout, (
-        f"{result.stdout}{result.stderr}unexpected: {unexpected}\nmissing: {marks}\nstatus: {result.returncode}")
+    seen = collections.Counter()
+    for heading, title in (finding[1:] for finding in findings if finding[0] == "error"):
+        number = int(site[1]) if (site := re.search(rf"{source.name}:(\d+):", heading)) else None
+        is_marked = number in marks and re.search(marks[number][2], title)
+        seen[number if is_marked else f"{heading} {title}"] += int(re.search(r"(\d+) times?", title)[1])
+    assert (seen, result.returncode) == (expected, 9) and "finished" in result.stdout, (
+        f"{result.stdout}{result.stderr}expected: {expected}\nseen: {seen}\nstatus: {result.returncode}")
     return result, findings
 
 

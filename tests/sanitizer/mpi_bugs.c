@@ -23,13 +23,13 @@ static void free_too_early(int peer) {
   char* in = calloc(1, kBytes);
   MPI_Request request = NULL;
   MPI_Isend(out, kBytes, MPI_CHAR, peer, 1, MPI_COMM_WORLD, &request);
-  free(out); /* error: freed while a (UCX|libfabric) send of 1 MiB .* 2 times in 2 processes */
+  free(out); /* 2 errors: freed while a (UCX|libfabric) send of 1 MiB .* in 2 processes */
   MPI_Barrier(MPI_COMM_WORLD);
   MPI_Recv(in, kBytes, MPI_CHAR, peer, 1, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
   MPI_Wait(&request, MPI_STATUS_IGNORE);
 
   MPI_Irecv(in, kBytes, MPI_CHAR, peer, 2, MPI_COMM_WORLD, &request);
-  free(in); /* error: freed while a (UCX|libfabric) receive of 1 MiB */
+  free(in); /* 2 errors: freed while a (UCX|libfabric) receive of 1 MiB */
   MPI_Cancel(&request);
   MPI_Wait(&request, MPI_STATUS_IGNORE);
 }

@@ -36,7 +36,7 @@ struct Buffer {
 
 enum Features : unsigned { kPlain = 0, kExtended = 1, kShared = 2, kSignalsAll = 4 };
 
-// A queue pair that is connected to itself.
+// A queue pair that sends and one that receives, with one completion queue.
 class Loop {
  public:
   explicit Loop(unsigned features = kPlain) {
@@ -58,13 +58,17 @@ class Loop {
     shape.pd = domain;
     shape.send_ops_flags = IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_RDMA_WRITE;
     pair = ibv_create_qp_ex(domain->context, &shape);
-    need(pair != nullptr && (extended_ != nullptr) == ((features & kExtended) != 0));
-    loopback::connect(pair, pair->qp_num);
+    receiver_ = ibv_create_qp_ex(domain->context, &shape);
+    need(pair != nullptr && receiver_ != nullptr &&
+         (extended_ != nullptr) == ((features & kExtended) != 0));
+    loopback::connect(pair, receiver_->qp_num);
+    loopback::connect(receiver_, pair->qp_num);
   }
   Loop(const Loop&) = delete;
   Loop& operator=(const Loop&) = delete;
   ~Loop() {
     ibv_destroy_qp(pair);
+    ibv_destroy_qp(receiver_);
     if (shared_ != nullptr) ibv_destroy_srq(shared_);
     ibv_destroy_cq(queue_);
   }
@@ -73,7 +77,7 @@ class Loop {
     ibv_recv_wr request{id, nullptr, &piece, 1};
     ibv_recv_wr* refused = nullptr;
     need((shared_ != nullptr ? ibv_post_srq_recv(shared_, &request, &refused)
-                             : ibv_post_recv(pair, &request, &refused)) == 0);
+                             : ibv_post_recv(receiver_, &request, &refused)) == 0);
   }
 
   // A send, or a write if there is a target.
@@ -113,18 +117,19 @@ class Loop {
   void move_to(ibv_qp_state state) const {
     ibv_qp_attr attributes{};
     attributes.qp_state = state;
-    need(ibv_modify_qp(pair, &attributes, IBV_QP_STATE) == 0);
+    need(ibv_modify_qp(receiver_, &attributes, IBV_QP_STATE) == 0);
   }
 
   ibv_qp* pair = nullptr;
 
  private:
+  ibv_qp* receiver_ = nullptr;
   ibv_cq_ex* extended_ = nullptr;
   ibv_cq* queue_ = nullptr;
   ibv_srq* shared_ = nullptr;
 };
 
-// A line that says "3 times" must be found with each kind of queue.
+// A line that says "3 errors" must be found with each kind of queue.
 void released_in_flight(unsigned features, const Buffer& target) {
   const Loop loop(features);
   const Buffer received;
@@ -134,12 +139,12 @@ void released_in_flight(unsigned features, const Buffer& target) {
   loop.post(target.piece, IBV_SEND_SIGNALED);
   loop.wait(), loop.wait();
   received.release();
-  free(waiting.data);  // error: freed while a receive of 8 B .* 3 times
+  free(waiting.data);  // 3 errors: freed while a receive of 8 B
   ibv_dereg_mr(waiting.region);
 
   const Buffer unpolled;
   loop.post(unpolled.piece, IBV_SEND_SIGNALED, &target);
-  ibv_dereg_mr(unpolled.region);  // error: deregistered while an RDMA write .* 3 times
+  ibv_dereg_mr(unpolled.region);  // 3 errors: deregistered while an RDMA write
   free(unpolled.data);
 }
 
@@ -152,7 +157,7 @@ void unsignalled(unsigned features, const Buffer& target) {
   loop.post(sources[2].piece, 0, &target);
   loop.wait();
   sources[0].release(), sources[1].release();
-  free(sources[2].data);  // error: freed while an RDMA write .* 3 times
+  free(sources[2].data);  // 3 errors: freed while an RDMA write
   ibv_dereg_mr(sources[2].region);
 }
 
@@ -184,7 +189,7 @@ void written_after_free(const Buffer& source) {
 void revoked(unsigned features, const Buffer& source) {
   const Loop loop(features);
   const Buffer discarded(map_pages(kLarge), kLarge, kRemote);
-  madvise(discarded.data, kLarge, MADV_DONTNEED);  // error: remote access .* 3 times.* revoked
+  madvise(discarded.data, kLarge, MADV_DONTNEED);  // 3 errors: remote access.* revoked
   loop.post(source.piece, IBV_SEND_SIGNALED, &discarded);
   loop.wait(IBV_WC_REM_ACCESS_ERR);
   ibv_dereg_mr(discarded.region);

@@ -45,6 +45,40 @@ __attribute__((noinline)) static void guilty_function(void* buffer) {
   check(munmap(buffer, kBytes)); /* the guilty line */
 }
 
+__attribute__((noinline)) static void descend(void* buffer,
+                                              int levels) { /* NOLINT(misc-no-recursion) */
+  static volatile int returns;
+  levels == 0 ? guilty_function(buffer) : descend(buffer, levels - 1);
+  returns = returns + 1;
+}
+
+/* Two functions, of which one calls the other and that calls munmap. They are like the trampolines
+ * of Python 3.12, which have neither unwind tables nor a frame pointer, and are named as those are.
+ */
+static void unmap_from_generated_code(void* buffer) {
+  typedef struct {
+    unsigned char bytes[32];
+  } Code;
+  const Code code = {{0x48,        0x83, 0xec, 8, 0xff, 0xd1, 0x48, 0x83, 0xc4, 8, 0xc3,
+                      [16] = 0x48, 0x83, 0xec, 8, 0xff, 0xd2, 0x48, 0x83, 0xc4, 8, 0xc3}};
+  union {
+    Code* data;
+    char* bytes;
+    void (*call)(void*, size_t, int (*)(void*, size_t), char*);
+  } made = {new_buffer()};
+  char* name = NULL;
+  *made.data = code;
+  check(mprotect(made.data, kBytes, PROT_READ | PROT_EXEC) ||
+        asprintf(&name, "/tmp/perf-%d.map", getpid()) < 0);
+  FILE* map = fopen(name, "w");
+  check(map == NULL);
+  fprintf(map, "%p b py::outer:/home/a b/job.py\nnonsense\n%lx b py::inner:/home/a b/job.py\n",
+          (void*)made.bytes, (unsigned long)(made.bytes + 16));
+  fclose(map);
+  free(name);
+  made.call(buffer, kBytes, munmap, made.bytes + 16);
+}
+
 static void repeat(void) {
   const struct iovec range = {new_buffer(), kBytes};
   check(io_uring_queue_init(1, &ring, 0));
@@ -92,6 +126,10 @@ int main(int argc, char** argv) {
     repeat();
   } else if (strcmp(how, "greedy") == 0) {
     pin_nearly_all();
+  } else if (strcmp(how, "deep") == 0 || strcmp(how, "generated") == 0) {
+    void* buffer = new_buffer();
+    pin(how, buffer);
+    strcmp(how, "deep") == 0 ? descend(buffer, 100) : unmap_from_generated_code(buffer);
   } else if (strcmp(how, "trim") == 0) {
     void* block = malloc(kBytes);
     pin(how, block);

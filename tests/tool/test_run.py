@@ -128,6 +128,55 @@ class WithoutTheTool(unittest.TestCase):
         self.assertEqual(self.preloaded(SUBJECT, "liburing", PINWATCH_TRACE="no/such").stderr.count("PINWATCH_TRACE"), 1)
 
 
+class OutputThatDoesNotFit(unittest.TestCase):
+    def fails(self, script, message, status=125):
+        result = subprocess.run(["bash", "-c", script, tool, SUBJECT], cwd=scratch, capture_output=True, text=True)
+        self.assertEqual(result.returncode, status, script)
+        self.assertRegex(unwrapped(result.stderr), message)
+
+    def test_each_file_on_a_full_disk_and_under_a_size_limit(self):
+        for flag in ("--json", "--html", "--trace"):
+            self.fails(f'"$0" run {flag} /dev/full -- "$1" repeat', "/dev/full is incomplete: No space left")
+            self.fails(f'ulimit -f 1; "$0" run {flag} small -- "$1" repeat', "small (is incomplete: File too large|.* file size limit)")
+
+    def test_the_standard_streams(self):
+        trace(SUBJECT, "repeat")
+        for command in ("report trace.jsonl", "doctor", "doctor --json", "top --count 1", "--help"):
+            self.fails(f'"$0" {command} >/dev/full', "No space left")
+            self.fails(f'ulimit -f 0; "$0" {command} >small', "File too large")
+        self.fails('"$0" run -- true 2>/dev/full', "^$")
+        self.fails('"$0" run -- true 2>&-', "^$", status=0)
+
+    def test_a_failing_program_keeps_its_status_and_a_limit_alone_does_no_harm(self):
+        self.fails('"$0" run --html /dev/full -- sh -c "exit 7"', "incomplete", status=7)
+        self.fails('ulimit -f 0; "$0" run -- "$1" liburing', "1 invalidation", status=0)
+        self.fails('ulimit -f 0; "$0" run -- sh -c "echo >small"; exit', "summary", status=128 + signal.SIGXFSZ)
+
+    def test_a_program_that_writes_its_own_trace_says_so_and_goes_on(self):
+        preloaded = f'LD_PRELOAD={BUILD}/lib/libpinwatch-preload.so "$1" repeat'
+        self.fails(f"ulimit -f 1; PINWATCH_TRACE=small {preloaded}", "PINWATCH_TRACE .* file size limit$", status=0)
+        self.fails(f"PINWATCH_TRACE=/dev/full {preloaded}", "PINWATCH_TRACE .* the disk is full$", status=0)
+
+
+class Stacks(unittest.TestCase):
+    def functions(self, *flags, **variables):
+        (event,) = trace(SUBJECT, "deep", flags=flags, env=variables)[1]
+        return [frame.get("function") for frame in event["stack"]]
+
+    def test_their_depth_can_be_chosen_and_they_end_at_main(self):
+        self.assertEqual(self.functions("--stack-depth", "256"), ["guilty_function", *["descend"] * 101, "main"])
+        self.assertEqual([len(self.functions()), len(self.functions("--stack-depth", "3")), len(self.functions(PINWATCH_STACK_DEPTH="5"))], [64, 3, 5])
+
+    @unittest.skipUnless(os.uname().machine == "x86_64", "the program generates code for x86-64")
+    def test_generated_code_has_the_names_of_its_perf_map(self):
+        result, (event,) = trace(SUBJECT, "generated")
+        os.remove(f"/tmp/perf-{event['pid']}.map")
+        self.assertEqual([(frame["function"], frame["file"]) for frame in event["stack"][:2]],
+                         [("py::inner", "/home/a b/job.py"), ("py::outer", "/home/a b/job.py")])
+        self.assertEqual(event["stack"][-1]["function"], "main")
+        self.assertIn("/home/a b/job.py: in py::inner:\npinwatch: notice:", result.stderr)
+
+
 class TheProgramKeeps(unittest.TestCase):
     def test_its_streams_arguments_and_status(self):
         result = run("run", "--", "sh", "-c", 'cat; printf "[%s]" "$@"; echo err >&2; exit 7', "sh", "--all", "--", "", "[a,b]", input="in")
@@ -161,7 +210,8 @@ class BadInput(unittest.TestCase):
         self.refused(2, "usage", "run")
         self.refused(2, "usage", "run", "--")
         self.refused(2, "walk", "walk")
-        for flag, value in (("--cause", "lost"), ("--key", "-1"), ("--address", "zz"), ("--min-size", "1X"), ("--error-exitcode", "0")):
+        for flag, value in (("--cause", "lost"), ("--key", "-1"), ("--address", "zz"), ("--min-size", "1X"), ("--error-exitcode", "0"),
+                            ("--stack-depth", "0"), ("--stack-depth", "257")):
             self.refused(2, flag, "run", f"{flag}={value}", "--", "echo", "ran")
         self.refused(2, "--bogus", "run", "--bogus", "--", "echo", "ran")
         self.refused(2, "--json", "run", "--json", "--", "echo", "ran")
@@ -172,7 +222,7 @@ class BadInput(unittest.TestCase):
 
     def test_settings(self):
         for option, variable in (("--protect=all", "PROTECT"), ("--adapters=ucx,mpi", "ADAPTERS"), ("--max-pinned=0", "MAX_PINNED"),
-                                 ("--max-pinned=1.5G", "MAX_PINNED"), ("--max-pinned=99999999T", "MAX_PINNED")):
+                                 ("--quarantine=-1", "QUARANTINE"), ("--max-pinned=1.5G", "MAX_PINNED"), ("--max-pinned=99999999T", "MAX_PINNED")):
             self.refused(2, variable, "run", option, "--", "echo", "ran")
         self.refused(2, "LINGER", "run", "--linger", "--protect=report", "--", "echo", "ran")
         self.assertEqual(run("run", "--max-pinned=64MiB", "--adapters=none", "--", "printenv", "PINWATCH_MAX_PINNED").stdout, "64MiB\n")
@@ -186,7 +236,6 @@ class BadInput(unittest.TestCase):
 
     def test_a_trace_that_cannot_be_written(self):
         self.refused(125, "cannot write", "run", "--json", scratch / "no/such", "--", "echo", "ran")
-        self.assertIn("incomplete", run("run", "--json", "/dev/full", "--", SUBJECT, "liburing").stderr)
 
     def test_a_static_program_is_called_out(self):
         self.assertIn("nothing was traced", run("run", "--", "/sbin/ldconfig", "--version").stderr)

@@ -30,6 +30,7 @@ requirements:
     - liburing
     - nlohmann_json
     - rdma-core
+    - simdjson
   run:
     - elfutils
   # The library opens the program's own libfabric, whichever that is.

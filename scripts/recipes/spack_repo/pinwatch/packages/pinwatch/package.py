@@ -30,6 +30,7 @@ class Pinwatch(CMakePackage):
     depends_on("libunwind", when="+libunwind")
     depends_on("cli11@2.1:", when="+tool", type="build")
     depends_on("nlohmann-json@3.9:", when="+tool", type="build")
+    depends_on("simdjson@3:", when="+tool")
     depends_on("fmt@7.1:", when="+tool")
     depends_on("elfutils", when="+tool")
 

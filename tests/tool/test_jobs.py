@@ -1,0 +1,76 @@
+"""`pinwatch report` on the traces of many ranks."""
+import os
+import pty
+import subprocess
+import time
+import unittest
+
+import jobs
+from installed import run, scratch, tool, unwrapped
+
+
+def report(*traces, flags=()):
+    for number, trace in enumerate(traces):
+        (scratch / f"rank-{number}").write_text(trace)
+    result = run("report", "--error-exitcode", "9", *flags, *(f"rank-{number}" for number in range(len(traces))), cwd=scratch)
+    return result.returncode, unwrapped(result.stdout)
+
+
+class Joining(unittest.TestCase):
+    def test_a_remote_access_error_names_the_line_that_caused_the_revocation(self):
+        decoys = (jobs.revocation(2, line=21, key=0x102) + jobs.revocation(2, line=22, start=0x7e0000000000)
+                  + jobs.revocation(2, line=23, time=-10**10))
+        traces = [jobs.remote_access_error(0, time=5000), decoys, jobs.revocation(1, time=2000)]
+        for order in (traces, traces[::-1]):
+            status, text = report(*order)
+            self.assertEqual(status, 9)
+            self.assertRegex(text, r"\A/src/app.c:20: in release, rank 1: pinwatch: error: an RDMA write .* rkey 0x101 got a remote access error in rank 0 "
+                                   r".* revoked that key in rank 1 .* at 2026-12-25T12:00:00.000002Z, .* #0 put at /src/app.c:30 .* #0 expose at")
+            self.assertRegex(text, r"notice: pinwatch revoked a key because its memory was unmapped, 1 time: rkey 0x102 at 2026-12-25T12:00:00.000000Z")
+
+    def test_without_its_cause_it_is_an_error_only_under_the_sanitizer(self):
+        self.assertEqual([report(jobs.remote_access_error(0, sanitized=flag))[0] for flag in (False, True)], [0, 9])
+
+    def test_the_line_that_caused_it_can_suppress_it(self):
+        (scratch / "rules").write_text("remote_access_error:app.c:20\n")
+        self.assertEqual(report(jobs.remote_access_error(0), jobs.revocation(1), flags=["--suppressions", "rules"])[0], 0)
+
+
+class Ranks(unittest.TestCase):
+    def test_a_finding_of_many_ranks_is_shown_once_with_them(self):
+        status, text = report(*(jobs.in_flight(rank) for rank in range(1000) if rank not in (500, 502)))
+        self.assertEqual((status, text.count("error:")), (9, 1))
+        self.assertRegex(text, r"\A/src/app.c:41: in drop, ranks 0-499, 501, 503-999: .* 998 times in 998 processes .* posted at: #0 post at /src/app.c:40 ")
+
+    def test_so_is_a_peak_near_the_limit(self):
+        text = report(*(jobs.event("registration", rank, pins=True, memlock=0x11000 << (rank == 3), stack=jobs.stack("pin", 5)) for rank in range(5)))[1]
+        self.assertEqual(text.count("peaked"), 1)
+        self.assertRegex(text, "ranks 0-2, 4: pinwatch: warning: pinned memory peaked .* in 4 processes")
+
+    def test_a_leak_names_only_the_ranks_that_have_it(self):
+        made = {"pins": True, "stack": jobs.stack("pin", 5)}
+        text = report(jobs.event("registration", 0, **made) + jobs.event("deregistration", 0, **made), jobs.event("registration", 1, **made))[1]
+        self.assertIn("in pin, rank 1: pinwatch: warning: 1 registration was never", text)
+
+    def test_a_middleware_may_end_its_own_receives_but_not_the_users(self):
+        def released_by_middleware(posted_by_middleware):
+            return jobs.event("in_flight", 0, cause="deregistered", operation="receive", stack=jobs.stack("open", 1, posted_by_middleware),
+                              release_stack=jobs.stack("close", 2, middleware=3))
+        self.assertEqual([report(released_by_middleware(frames))[0] for frames in (3, 0)], [0, 9])
+
+    def test_there_is_a_progress_bar_on_a_terminal_only(self):
+        def stderr_to(stream):
+            with subprocess.Popen([tool, "report", "-"], stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=stream, text=True, bufsize=1) as process:
+                for _ in range(10):
+                    process.stdin.write(jobs.in_flight(0))
+                    time.sleep(0.1)
+                return process.communicate()[1]
+        ours, theirs = pty.openpty()
+        stderr_to(theirs)
+        os.write(theirs, b"end")
+        self.assertRegex(os.read(ours, 4096), rb"\A(reading [\d.]+ K?i?B +\r)+ +\rend")
+        self.assertEqual(stderr_to(subprocess.PIPE), "")
+
+
+if __name__ == "__main__":
+    unittest.main()

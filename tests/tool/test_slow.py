@@ -1,0 +1,49 @@
+"""Why memory was not cached, or a hit had to ask the kernel."""
+import subprocess
+import unittest
+from pathlib import Path
+
+from installed import BUILD, run, scratch, unwrapped
+
+SLOW = BUILD / "tests/slow"
+LINE = next(n for n, line in enumerate(Path(__file__).with_name("slow.cpp").read_text().splitlines(), 1) if "the slow line" in line)
+SITE = rf" first at: .*slow.cpp:{LINE} To do: "
+HAS_KERNEL_SOURCE = "mode: both" in run("doctor").stdout
+
+
+class Summary(unittest.TestCase):
+    def expect(self, how, pattern, **variables):
+        ran = run("run", "--quiet", "--json", scratch / "trace", "--", SLOW, how, input="\n" * 20, env=variables)
+        self.assertEqual(ran.returncode, 0, ran.stderr)
+        for text in map(unwrapped, (ran.stderr, run("report", scratch / "trace").stdout)):
+            self.assertEqual(text.count("slow: "), 1 if pattern else 0, text)
+            self.assertRegex(text, f"slow: {pattern}{SITE}" if pattern else "summary")
+
+    def test_memory_that_was_not_cached(self):
+        self.expect("plain", None)
+        self.expect("large", "memory was not cached 20 times, because it is larger than a limit of the cache")
+        self.expect("device", "memory was not cached 20 times, because it is device memory, or has no access rights")
+        self.expect("full", "a miss evicted cached memory 19 times, because the cache was full")
+        self.expect("plain", "memory was not cached 20 times, because no event source can watch it", PINWATCH_SOURCES="none")
+
+    @unittest.skipUnless(HAS_KERNEL_SOURCE, "without userfaultfd no hit asks the kernel")
+    def test_hits_that_asked_the_kernel(self):
+        asked = "a hit had to ask the kernel 19 times, because "
+        self.expect("plain", asked + "PINWATCH_STRICT is set", PINWATCH_STRICT="1")
+        self.expect("plain", asked + "the hooks are off or not trusted", PINWATCH_SOURCES="kernel")
+        self.expect("raw", asked + "cached memory was once unmapped by a raw system call")
+        self.expect("stack", asked + "the buffer is on a thread's stack or in a library's data")
+
+    def test_top_says_the_same(self):
+        with subprocess.Popen([SLOW, "large"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as program:
+            def work():
+                program.stdin.write("\n")
+                program.stdout.readline()
+                return unwrapped(run("top", "--count", "1").stdout)
+            reason = r"slow: memory was not cached \d+ times?, because it is larger than a limit of the cache"
+            self.assertRegex(work(), reason)
+            self.assertRegex(work(), reason + SITE)  # a process takes a stack only once a tool has looked
+
+
+if __name__ == "__main__":
+    unittest.main()
