@@ -6,8 +6,8 @@ add_executable(pinwatch-tool
   main.cpp ${PROJECT_SOURCE_DIR}/runtime/settings.cpp
   commands/attach.cpp commands/doctor.cpp commands/program.cpp
   commands/report.cpp commands/run.cpp commands/target.cpp commands/top.cpp
-  analysis/analysis.cpp analysis/finding.cpp analysis/findings.cpp analysis/lines.cpp analysis/perf_map.cpp
-  analysis/pinned.cpp analysis/ring_reader.cpp analysis/slowdowns.cpp analysis/stack.cpp analysis/suppressions.cpp
+  analysis/analysis.cpp analysis/finding.cpp analysis/findings.cpp analysis/lines.cpp analysis/parallel_parser.cpp
+  analysis/perf_map.cpp analysis/pinned.cpp analysis/ring_reader.cpp analysis/slowdowns.cpp analysis/stack.cpp analysis/suppressions.cpp
   analysis/symbolizer.cpp analysis/trace_parser.cpp
   output/output_file.cpp output/page.cpp output/progress_bar.cpp output/text.cpp output/text_report.cpp output/timeline.cpp
   output/trace_writer.cpp)

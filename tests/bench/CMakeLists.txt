@@ -45,3 +45,8 @@ target_link_libraries(bench-messages PRIVATE pinwatch benchmark::benchmark examp
 add_test(NAME bench.smoke COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/compare.py
                                   --build ${PROJECT_BINARY_DIR} --smoke --plot smoke.svg)
 set_tests_properties(bench.smoke PROPERTIES TIMEOUT 900)
+
+add_executable(bench-checks checks.cpp)
+target_link_libraries(bench-checks PRIVATE pinning-verbs)
+add_test(NAME bench.checks COMMAND pinwatch-tool run --sanitize --error-exitcode 9 -- $<TARGET_FILE:bench-checks>)
+add_test(NAME bench.whole_job COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/whole_job.py $<TARGET_FILE:pinwatch-tool> . 10 0.01)

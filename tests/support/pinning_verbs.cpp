@@ -188,9 +188,11 @@ int ibv_dereg_mr(ibv_mr* mr) {
   return 0;
 }
 
-ibv_cq* ibv_create_cq(ibv_context* /*context*/, int cqe, void* /*cq_context*/,
+ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* /*cq_context*/,
                       ibv_comp_channel* /*channel*/, int /*comp_vector*/) {
-  return make_queue<ibv_cq>(static_cast<size_t>(cqe));
+  auto* queue = make_queue<ibv_cq>(static_cast<size_t>(cqe));
+  if (queue != nullptr) queue->context = context;
+  return queue;
 }
 
 int ibv_resize_cq(ibv_cq* /*cq*/, int cqe) {
@@ -201,8 +203,14 @@ ibv_srq* ibv_create_srq(ibv_pd* /*pd*/, ibv_srq_init_attr* srq_init_attr) {
   return make_queue<ibv_srq>(srq_init_attr->attr.max_wr);
 }
 
-ibv_qp* ibv_create_qp(ibv_pd* /*pd*/, ibv_qp_init_attr* qp_init_attr) {
-  return make_queue<ibv_qp>(qp_init_attr->cap.max_send_wr);
+ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
+  auto* pair = make_queue<ibv_qp>(qp_init_attr->cap.max_send_wr);
+  if (pair == nullptr) return nullptr;
+  pair->context = pd->context;
+  pair->send_cq = qp_init_attr->send_cq;
+  pair->recv_cq = qp_init_attr->recv_cq;
+  pair->qp_type = qp_init_attr->qp_type;
+  return pair;
 }
 
 UserMemory* mlx5dv_devx_umem_reg(ibv_context* /*context*/, void* address, size_t length,

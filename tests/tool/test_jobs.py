@@ -1,6 +1,7 @@
 """`pinwatch report` on the traces of many ranks."""
 import os
 import pty
+import re
 import subprocess
 import time
 import unittest
@@ -57,6 +58,14 @@ class Ranks(unittest.TestCase):
             return jobs.event("in_flight", 0, cause="deregistered", operation="receive", stack=jobs.stack("open", 1, posted_by_middleware),
                               release_stack=jobs.stack("close", 2, middleware=3))
         self.assertEqual([report(released_by_middleware(frames))[0] for frames in (3, 0)], [0, 9])
+
+    def test_long_files_are_read_in_order_and_the_first_bad_one_is_named(self):
+        long = [jobs.revocation(rank) * 30000 for rank in range(3)]
+        text = report(*long, flags=["--trace", "timeline"])[1]
+        self.assertRegex(text, "90000 invalidations")
+        self.assertEqual(re.findall(r'"name":"rank (\d)', (scratch / "timeline").read_text()), ["0", "1", "2"])
+        report(long[0] + "bad\n", "worse\n", long[2])
+        self.assertRegex(run("report", "rank-0", "rank-2", "rank-1", cwd=scratch).stderr, r"\Apinwatch: rank-0:30001: ")
 
     def test_there_is_a_progress_bar_on_a_terminal_only(self):
         def stderr_to(stream):

@@ -60,4 +60,11 @@ class TraceParser {
   StackCache stacks_;
 };
 
+// Parses the files on several threads, and gives `take` their events in order, on the calling
+// thread. Returns the number of lost events. Each must be a regular file, so that no read waits for
+// long.
+uint64_t parse_in_parallel(std::span<const std::string> paths, const TraceParser::Name& name,
+                           const std::function<void(const Event&)>& take,
+                           const std::function<void(size_t bytes)>& progress);
+
 }  // namespace pinwatch::tool

@@ -1,7 +1,9 @@
 // A stack with the names of its frames, and which of them is the user's.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <optional>
 #include <span>
@@ -81,7 +83,17 @@ constexpr uint64_t mixed(uint64_t hash, uint64_t value) {
   return hash ^ hash >> 29;
 }
 inline uint64_t mixed(uint64_t hash, std::string_view text) {
-  return mixed(hash, std::hash<std::string_view>()(text));
+  uint64_t word = 0;
+  if (text.size() < sizeof(word)) {
+    for (const char byte : text) word = word << 8 | static_cast<unsigned char>(byte);
+    return mixed(hash, word << 8 | text.size());
+  }
+  // Most of a trace passes through here, and std::hash takes twice as long.
+  for (size_t start = 0; start < text.size(); start += sizeof(word)) {
+    std::memcpy(&word, text.data() + std::min(start, text.size() - sizeof(word)), sizeof(word));
+    hash = mixed(hash, word);
+  }
+  return mixed(hash, text.size());
 }
 
 }  // namespace pinwatch::tool

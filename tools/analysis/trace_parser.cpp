@@ -27,10 +27,10 @@ class Fields {
 
   template <class Value>
   std::optional<Value> find(std::string_view name, const char* wanted) {
-    const std::optional<json::element> found = find(name);
+    json::element found;
     Value value;
-    if (!found || found->is_null()) return std::nullopt;
-    if (found->get(value) != simdjson::SUCCESS) {
+    if (!find(name, found) || found.is_null()) return std::nullopt;
+    if (found.get(value) != simdjson::SUCCESS) {
       throw BadLine(fmt::format("\"{}\" is not {}", name, wanted));
     }
     return value;
@@ -78,16 +78,17 @@ class Fields {
  private:
   // The search goes on from the last field that was found. So it takes one comparison when fields
   // are asked for in the order in which we write them.
-  std::optional<json::element> find(std::string_view name) {
-    for (auto [field, end] : {std::pair(next_, end_), std::pair(first_, next_)}) {
+  bool find(std::string_view name, json::element& value) {
+    const auto search = [&](json::object::iterator field, json::object::iterator end) {
       for (; field != end; ++field) {
-        if (field.key() != name) continue;
-        const json::element value = field.value();
+        if (!field.key_equals(name)) continue;
+        value = field.value();
         next_ = ++field;
-        return value;
+        return true;
       }
-    }
-    return std::nullopt;
+      return false;
+    };
+    return search(next_, end_) || search(first_, next_);
   }
 
   json::object::iterator first_, end_, next_;
@@ -164,39 +165,47 @@ class EventReader {
     event_.stacks.registered_at = stack(fields, "stack");
   }
 
-  template <class Visit>
-  static void for_each_frame(json::array list, std::string_view name, Visit visit) {
-    for (const json::element element : list) {
-      json::object object;
-      if (element.get(object) != simdjson::SUCCESS) {
-        throw BadLine(fmt::format("a frame of \"{}\" is not an object", name));
-      }
-      Fields frame(object);
-      visit(trace::FrameNames{frame.text("module"), frame.address("offset"), frame.text("function"),
-                              frame.text("file"), frame.number<int>("line")});
-    }
-  }
-
-  // Nearly every stack has come before, and is known by its hash. Generated code is its process's
-  // own.
+  // Nearly every stack has come before, and is known by its hash. Only a new one is looked at
+  // closely.
   Stack stack(Fields& object, std::string_view name) {
     const auto list = object.find<json::array>(name, "an array");
     if (!list || list->size() == 0) return {};
-    uint64_t hash = 0;
-    for_each_frame(*list, name, [&](const trace::FrameNames& frame) {
-      hash = mixed(mixed(mixed(hash, frame.offset), frame.module), frame.function);
-      hash = mixed(mixed(hash, frame.file), static_cast<uint64_t>(frame.line));
-      if (frame.module.empty())
-        hash = mixed(mixed(hash, event_.host), static_cast<uint64_t>(event_.process));
-    });
-    return stacks_.get(hash, [&] {
+    return stacks_.get(hash_of(*list), [&] {
       std::vector<Frame> frames;
-      for_each_frame(*list, name, [&](const trace::FrameNames& frame) {
-        frames.push_back({bounded_name(frame.module), frame.offset, bounded_name(frame.function),
-                          bounded_name(frame.file), frame.line});
-      });
+      for (const json::element element : *list) {
+        json::object fields;
+        if (element.get(fields) != simdjson::SUCCESS) {
+          throw BadLine(fmt::format("a frame of \"{}\" is not an object", name));
+        }
+        Fields frame(fields);
+        frames.push_back({bounded_name(frame.text("module")), frame.address("offset"),
+                          bounded_name(frame.text("function")), bounded_name(frame.text("file")),
+                          frame.number<int>("line")});
+      }
       return name_(std::move(frames), event_);
     });
+  }
+
+  // Code that has no module was generated, and is its process's own.
+  [[nodiscard]] uint64_t hash_of(json::array frames) const {
+    uint64_t hash = 0;
+    for (const json::element frame : frames) {
+      hash = mixed(hash, static_cast<uint64_t>(frame.type()));
+      if (!frame.is_object()) continue;
+      bool has_module = false;
+      for (const auto [key, value] : json::object(frame)) {
+        std::string_view text;
+        uint64_t number = 0;
+        if (value.get(text) != simdjson::SUCCESS && value.get(number) != simdjson::SUCCESS) {
+          number = ~static_cast<uint64_t>(value.type());
+        }
+        hash = mixed(hash, mixed(mixed(number, key), text));
+        has_module |= key == "module" && !text.empty();
+      }
+      if (!has_module)
+        hash = mixed(mixed(hash, event_.host), static_cast<uint64_t>(event_.process));
+    }
+    return hash;
   }
 
   const TraceParser::Name& name_;

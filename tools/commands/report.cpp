@@ -14,7 +14,7 @@ uint64_t total_size(const std::vector<std::string>& paths) {
   for (const std::string& path : paths) {
     std::error_code error;
     total += std::filesystem::file_size(path, error);
-    if (error) return 0;
+    if (error || path == "-") return 0;
   }
   return total;
 }
@@ -25,18 +25,19 @@ uint64_t total_size(const std::vector<std::string>& paths) {
 uint64_t read_all(const std::vector<std::string>& paths, Analysis& analysis, bool shows_progress) {
   const std::string host = host_name();
   Symbolizer symbolizer;
-  TraceParser parser([&](std::vector<Frame> frames, const Event& event) {
+  const TraceParser::Name name = [&](std::vector<Frame> frames, const Event& event) {
     return symbolizer.name(std::move(frames), event.host == host ? event.process : 0);
-  });
-  ProgressBar bar(total_size(paths));
+  };
+  const uint64_t total = total_size(paths);
+  ProgressBar bar(total);
+  const auto take = [&](const Event& event) { analysis.add(event); };
+  const auto progress = [&](size_t bytes) {
+    if (shows_progress) bar.advance(bytes);
+  };
+  if (total != 0) return parse_in_parallel(paths, name, take, progress);
+  TraceParser parser(name);
   uint64_t lost = 0;
-  for (const std::string& path : paths) {
-    add_at_most(lost, parser.parse(
-                          path, [&](const Event& event) { analysis.add(event); },
-                          [&](size_t bytes) {
-                            if (shows_progress) bar.advance(bytes);
-                          }));
-  }
+  for (const std::string& path : paths) add_at_most(lost, parser.parse(path, take, progress));
   return lost;
 }
 
