@@ -134,9 +134,9 @@ END
 # The commands of the manual's walk-throughs.
 check_walk_throughs() {
   shown examples/transport && printed '^17 hits, 7 misses, 3 invalidations, 0 wrong' || return
-  shown bin/pinwatch run --quiet --check-keys --error-exitcode 9 -- examples/stale-demo plain
+  shown bin/pinwatch run --sanitize --error-exitcode 9 -- examples/stale-demo plain
   (($? == 9)) && printed 'error: a work request used lkey .* after its memory was unmapped, 2 times' &&
-    shown bin/pinwatch run --quiet --check-keys --error-exitcode 9 -- examples/stale-demo pinwatch
+    shown bin/pinwatch run --sanitize --error-exitcode 9 -- examples/stale-demo pinwatch
 }
 
 check_verbs_example() { shown examples/verbs-cache && printed '12 messages, 3 registrations, 0 wrong'; }

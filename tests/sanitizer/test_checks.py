@@ -66,7 +66,7 @@ class Checks(unittest.TestCase):
         def hidden(text):
             (self.scratch / "rules").write_bytes(text.encode())
             return len(everything) - len(self.errors(PROGRAM, flags=["--suppressions", self.scratch / "rules"]))
-        for text, count in ((f"write_after_free:{line}", 1), (f"in_flight:{line}", 0), ("*:stale_buffer", 1), ("write_after_free:*_after_unmap", 1),
+        for text, count in ((f"write_after_free:{line}", 1), (f"in_flight:{line}", 0), ("*:stale_buffer", 1), ("*:while_reading", 10), ("write_after_free:*_after_unmap", 1),
                             ("\ufeff# why\r\n\r\n stale_key : sanitizer/uring_bugs.cpp \r\n", 1), ("*:uring-bugs", len(everything)), ("*:bugs", 0)):
             self.assertEqual(hidden(text), count, text)
         (self.scratch / "rules").write_text("*:main\n*:correct_in_threads*\n")

@@ -1,4 +1,4 @@
-// The findings that the user does not want to see. docs/sanitizer.md gives the file's format.
+// The findings that the user does not want to see. docs/tool.md gives the file's format.
 #pragma once
 
 #include "tools/analysis/finding.h"

@@ -53,6 +53,8 @@ void note_stream_error() {
 std::string short_name(std::string_view function) {
   if (function.starts_with("py::")) return std::string(function);  // such as py::<module>
   constexpr std::string_view kAnonymous = "(anonymous namespace)::";
+  const bool has_result_type = function.find(">(") != std::string_view::npos;  // a template has
+  if (function.ends_with(") const")) function.remove_suffix(6);
   std::string name;
   int depth = 0;
   for (; !function.empty(); function.remove_prefix(1)) {
@@ -66,7 +68,7 @@ std::string short_name(std::string_view function) {
     if (function.starts_with(')') || function.starts_with('>')) depth = std::max(depth - 1, 0);
     if (function.empty()) break;
   }
-  return name;
+  return has_result_type ? name.substr(name.rfind(' ') + 1) : name;
 }
 
 std::string printable(std::string_view text) {

@@ -42,7 +42,8 @@ std::string format_range(Range range);
 std::string format_date(int64_t nanoseconds_since_1970);
 // Such as "rank 2" or "ranks 0-3, 7".
 std::string format_ranks(const std::set<int>& ranks);
-// Without parameters and template arguments, which can run to hundreds of characters.
+// Without its result type, parameters and template arguments, which can run to hundreds of
+// characters.
 std::string short_name(std::string_view function);
 // The file and line, or else the module and offset.
 std::string place_of(const Frame& frame);
