@@ -5,6 +5,7 @@
 
 #include <cerrno>
 #include <csignal>
+#include <initializer_list>
 
 namespace pinwatch {
 
@@ -23,13 +24,19 @@ class SavedErrno : Immovable {
   int value_ = errno;
 };
 
-// Blocks every signal of the calling thread.
+// Blocks every signal of the calling thread, or those that are named.
 class NoSignals : Immovable {
  public:
   NoSignals() {
     sigset_t all;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous_);
+  }
+  NoSignals(std::initializer_list<int> signals) {
+    sigset_t some;
+    sigemptyset(&some);
+    for (const int signal : signals) sigaddset(&some, signal);
+    pthread_sigmask(SIG_BLOCK, &some, &previous_);
   }
   ~NoSignals() { pthread_sigmask(SIG_SETMASK, &previous_, nullptr); }
 

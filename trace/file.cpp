@@ -62,7 +62,7 @@ void print_error_once(long error) {
   sys::print_error(message.view().data());
 }
 
-// The caller has blocked its signals. Those that a failed write raises would end the program.
+// The caller has blocked the signals that a failed write raises. They would end the program.
 void write_line(const Descriptor& file) {
   std::string_view rest = state.line.view();
   long result = 1;
@@ -82,7 +82,7 @@ void write_line(const Descriptor& file) {
 // Each line is one write at the end, so that processes can share a file. It is opened each time,
 // since a program may close any descriptor that we keep.
 void drain() {
-  const NoSignals no_signals;
+  const NoSignals no_signals{SIGXFSZ, SIGPIPE};
   const std::lock_guard guard(state.lock);
   if (state.path.view().empty()) return;  // a child that has not started
   const Descriptor file(sys::status(SYS_openat, AT_FDCWD, state.path.view().data(),

@@ -1,11 +1,14 @@
 // Releases buffers under work requests and remote keys in each way that the sanitizer knows, and
-// rightly in ways that look alike. It needs a device.
+// rightly in ways that look alike. It needs a device. With an argument, it registers by ibv_reg_mr_ex.
+#include <dlfcn.h>
+
 #include <array>
 #include <cstring>
 #include <thread>
 
 #include "examples/loopback/verbs.h"
 #include "tests/sanitizer/common.h"
+#include "tests/support/pinning_verbs.h"
 
 using namespace pinwatch::test;
 
@@ -15,12 +18,19 @@ constexpr unsigned kRemote = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
 
 ibv_pd* domain = nullptr;
 
+decltype(&pinning_verbs::register_extended) register_extended = nullptr;
+
+ibv_mr* register_memory(char* memory, size_t bytes, unsigned access) {
+  pinning_verbs::RegionAttributes attributes{bytes, static_cast<int>(access), 2, 0, memory};
+  return register_extended != nullptr ? register_extended(domain, &attributes) : ibv_reg_mr(domain, memory, bytes, access);
+}
+
 struct Buffer {
   explicit Buffer(size_t bytes = kSmall, unsigned access = IBV_ACCESS_LOCAL_WRITE)
       : Buffer(allocate(bytes), bytes, access) {}
   Buffer(char* memory, size_t bytes, unsigned access)
       : data(memory),
-        region(ibv_reg_mr(domain, memory, bytes, access)),
+        region(register_memory(memory, bytes, access)),
         piece{reinterpret_cast<uintptr_t>(memory), 8, region->lkey} {}
 
   // Rightly.
@@ -253,7 +263,11 @@ void correct_without_a_transfer(const Buffer& target) {
 
 }  // namespace
 
-int main() {
+int main(int argc, char** /*argv*/) {
+  if (argc > 1) {
+    register_extended = reinterpret_cast<decltype(register_extended)>(dlsym(RTLD_DEFAULT, "ibv_reg_mr_ex"));
+    need(register_extended != nullptr);
+  }
   fix_the_threshold();
   const auto device = loopback::Verbs::open();
   domain = device->domain();

@@ -14,8 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1] / "tool"))
-import jobs  # noqa: E402
+import jobs
 
 
 def one_rank(size):
