@@ -12,14 +12,19 @@ namespace {
 struct State {
   Index<Key, ByNumber> by_lkey;
   IntervalTree<Key> by_address;
+  size_t bytes = 0;  // of the pages of those that are guarded
 };
 PINWATCH_FORK_WIPED(State, state);
+
+size_t pinned_bytes(const Key& key) {
+  return key.guard != nullptr ? key.shown.range.pages().size() : 0;
+}
 
 }  // namespace
 
 void add_key(Key& key, const KeyFacts& facts) {
   if (!preload::settings().check_keys) return;
-  if (facts.peers_can_write) quarantine::update_limit();
+  const size_t memlock = preload::sanitizes() ? pin_budget::enforced_memlock() : 0;
   const Locked locked;
   static_cast<KeyFacts&>(key) = facts;
   key.serial = next_serial();
@@ -27,6 +32,8 @@ void add_key(Key& key, const KeyFacts& facts) {
   state.by_address.insert(key);
   state.by_lkey.insert(key, facts.shown.lkey);
   if (facts.peers_can_write) note_interest(key.host_bytes());
+  state.bytes += pinned_bytes(key);
+  quarantine::set_room_to_pin(memlock - std::min(memlock, state.bytes));
 }
 
 void remove_key(Key& key, InFlight in_flight) {
@@ -34,13 +41,15 @@ void remove_key(Key& key, InFlight in_flight) {
   std::optional<trace::Event> error;
   {
     const Locked locked;
-    error = release_transfers_of(key);
+    if (in_flight == InFlight::kError) error = release_transfers_of(key);
+    while (Transfer* transfer = key.transfers.take_first()) transfer->local_key = nullptr;
+    state.bytes -= pinned_bytes(key);
     quarantine::check_writes_through(key);
     state.by_address.remove(key);
     state.by_lkey.remove(key);
     key.serial = 0;
   }
-  if (in_flight == InFlight::kError) report_release(error, trace::kDeregistered);
+  report_release(error, trace::kDeregistered);
 }
 
 // A device may have given the number of a revoked key to a later one.

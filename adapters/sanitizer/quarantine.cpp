@@ -31,7 +31,8 @@ struct Freed : IntervalNode<Freed> {  // the key has the addresses that the prog
 struct Part {
   List<Freed, &Freed::by_age> oldest_first;
   size_t count = 0;
-  size_t bytes = 0;
+  size_t bytes = 0;  // in whole pages
+  size_t limit = 0;
 };
 constexpr size_t kMostBlocks = 16384;
 constexpr size_t kMostMappings = 1024;
@@ -41,7 +42,6 @@ struct State {
   IntervalTree<Freed> all;
   Part blocks;
   Part mappings;
-  std::atomic<size_t> limit{0};  // publishes nothing
 };
 PINWATCH_FORK_WIPED(State, state);
 
@@ -88,17 +88,17 @@ void add(Part& part, Freed& freed) {
   state.all.insert(freed);
   part.oldest_first.append(freed);
   ++part.count;
-  part.bytes += freed.kept.size();
+  part.bytes += freed.kept.pages().size();
 }
 
 std::optional<Freed> take_oldest_beyond(Part& part, size_t most) {
   const Locked locked(kHookTimeout);
-  if (!locked || (part.count <= most && part.bytes <= state.limit.load())) return std::nullopt;
+  if (!locked || (part.count <= most && part.bytes <= part.limit)) return std::nullopt;
   Freed& freed = *part.oldest_first.take_first();
   for_each_key(freed.key, [&](const Key& key) { check(key, freed); });
   state.all.remove(freed);
   --part.count;
-  part.bytes -= freed.kept.size();
+  part.bytes -= freed.kept.pages().size();
   state.pool.give_back(&freed);
   return freed;
 }
@@ -145,16 +145,22 @@ bool add_if_possible(Part& part, Range bytes, uint32_t cause, Keep keep) {
 
 }  // namespace
 
-// A lazy cache registers the blocks that take the place of those kept here, and pins more.
-void update_limit() {
-  if (!preload::sanitizes()) return;
-  state.limit.store(
-      std::min(preload::settings().quarantine_bytes, pin_budget::enforced_memlock() / 4));
+// A lazy cache registers the blocks that take the place of those kept here, and may never let go of
+// them. So the more is pinned, the fewer are kept. Moved pages were pinned anyway.
+void set_room_to_pin(size_t bytes) {
+  state.mappings.limit = preload::settings().quarantine_bytes;
+  state.blocks.limit = std::min(state.mappings.limit, bytes / 4);
 }
 
 bool would_take(Range bytes) {
   const Range part = exposed_part(bytes);
-  return !part.empty() && part.size() <= state.limit.load();
+  return !part.empty() && part.size() <= state.mappings.limit;
+}
+
+std::optional<trace::Stack> where_freed(Range bytes) {
+  const Freed* block =
+      state.all.find(bytes, [](const Freed& freed) { return freed.first_byte == freed.key.start; });
+  return block != nullptr ? std::optional(block->origin.stack) : std::nullopt;
 }
 
 void check_writes_through(const Key& key) {
@@ -162,12 +168,11 @@ void check_writes_through(const Key& key) {
 }
 
 bool keep_block(void* block, Range bytes) {
-  const bool kept = bytes.size() <= state.limit.load() &&
-                    add_if_possible(state.blocks, bytes, PINWATCH_FREED, [&](Freed& freed) {
-                      freed.kept = Range::clamped(address_of(block), bytes.size());
-                      freed.first_byte = freed.key.start;
-                      return true;
-                    });
+  const bool kept = add_if_possible(state.blocks, bytes, PINWATCH_FREED, [&](Freed& freed) {
+    freed.kept = Range::clamped(address_of(block), bytes.size());
+    freed.first_byte = freed.key.start;
+    return bytes.pages().size() <= state.blocks.limit;
+  });
   free_blocks_beyond(kMostBlocks);
   return kept;
 }
@@ -190,7 +195,6 @@ void keep_pages(Range bytes, uint32_t cause) {
 }
 
 void empty() {
-  state.limit.store(0);
   unmap_pages_beyond(0);
   free_blocks_beyond(0);
 }

@@ -6,14 +6,16 @@
 // be without pinwatch, so the bugs that depend on that still show.
 #pragma once
 
+#include <optional>
+
 #include "adapters/sanitizer/records.h"
 
 namespace pinwatch::sanitizer::quarantine {
 
-// Before a key is added. It makes system calls.
-void update_limit();
-
-// These two need the lock.
+// These need the lock. The first is told what the memlock limit leaves, whenever a key is added.
+void set_room_to_pin(size_t bytes);
+// The stack of the free, if some of the bytes lie in a block that is kept here.
+std::optional<trace::Stack> where_freed(Range bytes);
 bool would_take(Range bytes);
 void check_writes_through(const Key& key);
 

@@ -2,6 +2,7 @@
 
 #include "adapters/preload.h"
 #include "adapters/sanitizer/keys.h"
+#include "adapters/sanitizer/quarantine.h"
 #include "base/index.h"
 #include "notifier/notifier.h"
 #include "trace/trace.h"
@@ -34,6 +35,20 @@ trace::Event error_for(const Transfer& transfer) {
            .registration = key != nullptr ? key->shown : unknown},
           {.own = transfer.posted_at,
            .registered_at = key != nullptr ? key->registered_at : trace::Stack::kNone}};
+}
+
+// A transfer into a freed block is found by the quarantine's own check.
+std::optional<trace::Event> stale_use(const Key& key, const Request& request, Range bytes) {
+  const bool reads_the_buffer =
+      request.operation == trace::Operation::kSend || request.operation == trace::Operation::kWrite;
+  const auto freed_at = reads_the_buffer ? quarantine::where_freed(bytes) : std::nullopt;
+  if (!freed_at) return key.guard->stale_use(bytes);
+  return trace::Event{{.type = trace::Type::kStaleKey,
+                       .cause = PINWATCH_FREED,
+                       .source = PINWATCH_FROM_HOOK,
+                       .range = bytes,
+                       .registration = key.shown},
+                      {.released_at = *freed_at}};
 }
 
 // `next` gives a transfer that is still watched, or null. The oldest request is the one to report,
@@ -123,7 +138,7 @@ void Post::add(Queue* queue, const Request& request, Range named, uintptr_t owne
   if (key != nullptr && named.start < key->iova) key = nullptr;  // the device will refuse it
   const Range bytes = key != nullptr ? named.rebased(key->iova, key->shown.range.start) : named;
   if (key != nullptr && key->guard != nullptr && !stale_use_) {
-    stale_use_ = key->guard->stale_use(bytes);
+    stale_use_ = stale_use(*key, request, bytes);
     if (stale_use_) stale_use_->stacks.registered_at = key->registered_at;
   }
   if (queue != nullptr) add(*queue, request, bytes, key);

@@ -160,8 +160,9 @@ void count_as_uncached(const MemoryRequest& request, bool is_of_another_call) {
   if (!caches_at_all()) return;
   MemoryRequest local = request;
   local.access &= ~kRemote;
-  if (is_of_another_call || !is_cacheable(local))
+  if (is_of_another_call || !is_cacheable(local)) {
     return trace::slowdown(Reason::kOtherRegistration);
+  }
   if (cache::fork_protection_is_on()) return trace::slowdown(Reason::kForkProtection);
   if (!is_cacheable(request)) trace::slowdown(Reason::kRemoteRights);
 }

@@ -177,8 +177,9 @@ struct EndBatch {
   }
   static void undo(const ibv_qp& theirs, std::pair<uint64_t, uint64_t> serials) {
     const sanitizer::Locked locked;
-    if (Pair* pair = work_queues::find(theirs))
+    if (Pair* pair = work_queues::find(theirs)) {
       pair->sends.end_between(serials.first, serials.second);
+    }
   }
   int operator()(int (*complete)(ibv_qp_ex*), ibv_qp_ex* theirs) const {
     const auto serials = serials_of(theirs->qp_base);
@@ -197,8 +198,9 @@ struct EndBatch {
 struct Poll {
   int operator()(auto* original, ibv_cq* queue, int room, ibv_wc* completions) const {
     const int count = original(queue, room, completions);
-    if (count > 0)
+    if (count > 0) {
       work_queues::complete(*queue->context, {completions, static_cast<size_t>(count)});
+    }
     return count;
   }
 };

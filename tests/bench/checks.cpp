@@ -9,9 +9,7 @@
 #include "tests/support/memory.h"
 #include "tests/support/pinning_verbs.h"
 
-using namespace pinwatch;
-using namespace pinwatch::test;
-
+namespace pinwatch::test {
 namespace {
 
 template <class Call>
@@ -63,13 +61,16 @@ void measure_verbs() {
   }
 }
 
-}  // namespace
-
-int main() try {
+void measure_all() {
   mallopt(M_MMAP_THRESHOLD, kMiB / 2);
   measure("malloc and free of memory that was never registered", 5000000, [] { free(malloc(64)); });
   measure_verbs();
-} catch (const std::exception& error) {
+}
+
+}  // namespace
+}  // namespace pinwatch::test
+
+int main() try { pinwatch::test::measure_all(); } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 2;
 }

@@ -7,8 +7,6 @@
 #include <cstdio>
 #include <cstdlib>
 
-namespace pinwatch::test {
-
 // A block of the first size lies in glibc's heap, and one of the second has a mapping of its own.
 inline constexpr size_t kSmall = 8192;
 inline constexpr size_t kLarge = 256 << 10;
@@ -28,5 +26,3 @@ inline char* map_pages(size_t bytes, int flags = MAP_PRIVATE) {
   need(pages != MAP_FAILED);
   return static_cast<char*>(pages);
 }
-
-}  // namespace pinwatch::test

@@ -9,8 +9,6 @@
 
 #include "tests/sanitizer/common.h"
 
-using namespace pinwatch::test;
-
 namespace {
 
 class Endpoint {

@@ -55,6 +55,10 @@ class Checks(unittest.TestCase):
         for size in ("1M", "0"):  # it is still there when the program calls _exit, or never was
             self.assertEqual(self.errors(PROGRAM, "written_and_pushed_out", flags=["--quarantine", size]), [])
 
+    @unittest.skipUnless(os.geteuid() == 0, "it needs a user who has pinned nothing else")
+    def test_the_quarantine_does_not_push_a_lazy_cache_over_the_memlock_limit(self):
+        self.assertEqual(marks.run(TOOL, PROGRAM, "lazy_cache_near_the_limit")[0].stdout, "finished\n")
+
     def test_only_the_first_rank_of_a_correct_job_prints_anything(self):
         for rank, lines in (("0", 1), ("7", 0)):
             result, _ = marks.run(TOOL, BUILD / "tests/subject", "unregister", env={"PMI_RANK": rank})
@@ -66,8 +70,8 @@ class Checks(unittest.TestCase):
         def hidden(text):
             (self.scratch / "rules").write_bytes(text.encode())
             return len(everything) - len(self.errors(PROGRAM, flags=["--suppressions", self.scratch / "rules"]))
-        for text, count in ((f"write_after_free:{line}", 1), (f"in_flight:{line}", 0), ("*:stale_buffer", 1), ("*:while_reading", 10), ("write_after_free:*_after_unmap", 1),
-                            ("\ufeff# why\r\n\r\n stale_key : sanitizer/uring_bugs.cpp \r\n", 1), ("*:uring-bugs", len(everything)), ("*:bugs", 0)):
+        for text, count in ((f"write_after_free:{line}", 1), (f"in_flight:{line}", 0), ("*:stale_buffer  # why", 1), ("*:while_reading", 10), ("write_after_free:*_after_unmap", 1),
+                            ("\ufeff# why\r\n\r\n stale_key : sanitizer/uring_bugs.cpp \r\n", 2), ("*:uring-bugs", len(everything)), ("*:bugs", 0)):
             self.assertEqual(hidden(text), count, text)
         (self.scratch / "rules").write_text("*:main\n*:correct_in_threads*\n")
         result, _ = marks.run(TOOL, PROGRAM, flags=["--suppressions", self.scratch / "rules"])

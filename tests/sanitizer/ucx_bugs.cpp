@@ -6,8 +6,6 @@
 
 #include "tests/sanitizer/common.h"
 
-using namespace pinwatch::test;
-
 namespace {
 
 ucp_worker_h worker = nullptr;

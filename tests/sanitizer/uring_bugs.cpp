@@ -1,17 +1,17 @@
 // Misuses io_uring's fixed buffers in each way that the sanitizer knows, and uses them rightly in
 // ways that look alike. With an argument, it runs only the function of that name.
 #include <liburing.h>
+#include <sys/resource.h>
 #include <sys/shm.h>
 #include <unistd.h>
 
 #include <array>
 #include <cstring>
+#include <map>
 #include <string_view>
 #include <thread>
 
 #include "tests/sanitizer/common.h"
-
-using namespace pinwatch::test;
 
 namespace {
 
@@ -162,6 +162,38 @@ void stale_buffer() {
   need(first[0] == 0);
 }
 
+void unregistered_and_freed() {
+  char* block = allocate(kSmall);
+  Ring ring(block, kSmall);
+  ring.start_read(at(block));
+  need(io_uring_unregister_buffers(ring.get()) == 0);
+  free(block);  // error: freed while an io_uring read
+  ring.cancel(1);
+}
+
+void sent_after_free() {
+  char* block = allocate(kSmall);
+  Ring ring(block, kSmall);
+  io_uring_prep_write_fixed(io_uring_get_sqe(ring.get()), -1, block, 8, 0, 0);
+  free(block);  // error: used fixed buffer 0 after its memory was freed
+  need(io_uring_submit_and_wait(ring.get(), 1) == 1);
+}
+
+// It caches by address and never evicts, and most of the memlock limit is taken. Alone it pins one
+// block.
+void lazy_cache_near_the_limit() {
+  constexpr size_t kLimit = 2 << 20;
+  const rlimit limit{kLimit, kLimit};
+  need(setrlimit(RLIMIT_MEMLOCK, &limit) == 0 && (geteuid() != 0 || setuid(65533) == 0));
+  const Ring most(map_pages(kLimit / 8 * 7), kLimit / 8 * 7);
+  std::map<char*, Ring> cache;
+  for (int round = 0; round < 100; ++round) {
+    char* block = allocate(4 * kSmall);
+    cache.try_emplace(block, block, 4 * kSmall);
+    free(block);
+  }
+}
+
 void correct() {
   for (const size_t bytes : {kSmall, kLarge}) {
     char* buffer = allocate(bytes);
@@ -229,7 +261,10 @@ int main(int argc, char** argv) {
   const std::string_view only = argc > 1 ? argv[1] : "";
   if (only == "written_and_pushed_out") written_and_pushed_out();
   if (only.empty() || only == "correct") correct(), correct_in_threads();
-  if (only.empty())
+  if (only.empty()) {
     released_in_flight(), stale_buffer(), written_after_free(), written_after_unmap();
+  }
+  if (only.empty()) unregistered_and_freed(), sent_after_free();
+  if (only == "lazy_cache_near_the_limit") lazy_cache_near_the_limit();
   std::puts("finished");
 }

@@ -1,5 +1,6 @@
 // Releases buffers under work requests and remote keys in each way that the sanitizer knows, and
-// rightly in ways that look alike. It needs a device. With an argument, it registers by ibv_reg_mr_ex.
+// rightly in ways that look alike. It needs a device. With an argument, it registers by
+// ibv_reg_mr_ex.
 #include <dlfcn.h>
 
 #include <array>
@@ -10,7 +11,7 @@
 #include "tests/sanitizer/common.h"
 #include "tests/support/pinning_verbs.h"
 
-using namespace pinwatch::test;
+namespace pinning_verbs = pinwatch::test::pinning_verbs;
 
 namespace {
 
@@ -22,7 +23,8 @@ decltype(&pinning_verbs::register_extended) register_extended = nullptr;
 
 ibv_mr* register_memory(char* memory, size_t bytes, unsigned access) {
   pinning_verbs::RegionAttributes attributes{bytes, static_cast<int>(access), 2, 0, memory};
-  return register_extended != nullptr ? register_extended(domain, &attributes) : ibv_reg_mr(domain, memory, bytes, access);
+  return register_extended != nullptr ? register_extended(domain, &attributes)
+                                      : ibv_reg_mr(domain, memory, bytes, access);
 }
 
 struct Buffer {
@@ -173,7 +175,8 @@ void unsignalled(unsigned features, const Buffer& target) {
 
 void with_another_iova() {
   char* pages = map_pages(kLarge);
-  ibv_mr* region = ibv_reg_mr_iova(domain, pages, kLarge, 1 << 20, IBV_ACCESS_LOCAL_WRITE);
+  ibv_mr* region =
+      ibv_reg_mr_iova(domain, pages, kLarge, 1 << 20, unsigned{IBV_ACCESS_LOCAL_WRITE});
   const Loop loop;
   loop.receive({(1 << 20) + kLarge / 2, 8, region->lkey});
   munmap(pages, kLarge / 2);
@@ -265,7 +268,8 @@ void correct_without_a_transfer(const Buffer& target) {
 
 int main(int argc, char** /*argv*/) {
   if (argc > 1) {
-    register_extended = reinterpret_cast<decltype(register_extended)>(dlsym(RTLD_DEFAULT, "ibv_reg_mr_ex"));
+    register_extended =
+        reinterpret_cast<decltype(register_extended)>(dlsym(RTLD_DEFAULT, "ibv_reg_mr_ex"));
     need(register_extended != nullptr);
   }
   fix_the_threshold();

@@ -37,8 +37,9 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   const std::vector<Finding> found = findings.conclude(processes, true);
   report.show(found);
   if (render_page(found, slowdowns.conclude(true), processes, 1, 0).find("<script") !=
-      std::string::npos)
+      std::string::npos) {
     std::abort();
+  }
   std::string written_again;
   parse(written, [&](const Event& event) { written_again += to_line(event); });
   if (written_again != written) std::abort();

@@ -6,10 +6,10 @@
 
 #include "tests/support/memory.h"
 
-using namespace pinwatch::test;
+namespace pinwatch::test {
+namespace {
 
-int main(int argc, char** argv) try {
-  const std::string how = argc > 1 ? argv[1] : "";
+void be_slow(const std::string& how) {
   pinwatch_backend backend{};
   backend.size = sizeof(backend);
   backend.register_range = [](void*, pinwatch_region*) { return 0; };
@@ -40,6 +40,13 @@ int main(int argc, char** argv) try {
       use(how == "stack" ? local.data() : buffer, how == "large" ? 2 * kMiB : 1);
     }
   }).join();
+}
+
+}  // namespace
+}  // namespace pinwatch::test
+
+int main(int argc, char** argv) try {
+  pinwatch::test::be_slow(argc > 1 ? argv[1] : "");
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
   return 2;

@@ -58,6 +58,8 @@ class Ranks(unittest.TestCase):
             return jobs.event("in_flight", 0, cause="deregistered", operation="receive", stack=jobs.stack("open", 1, posted_by_middleware),
                               release_stack=jobs.stack("close", 2, middleware=3))
         self.assertEqual([report(released_by_middleware(frames))[0] for frames in (3, 0)], [0, 9])
+        of_libfabric = released_by_middleware(3).replace("verbs", "libfabric")
+        self.assertEqual([report(trace)[0] for trace in (of_libfabric, of_libfabric.replace("ucp_step_2", "PMPI_Free_mem"))], [0, 9])
 
     def test_long_files_are_read_in_order_and_the_first_bad_one_is_named(self):
         long = [jobs.revocation(rank) * 30000 for rank in range(3)]
@@ -77,7 +79,10 @@ class Ranks(unittest.TestCase):
         ours, theirs = pty.openpty()
         stderr_to(theirs)
         os.write(theirs, b"end")
-        self.assertRegex(os.read(ours, 4096), rb"\A(reading [\d.]+ K?i?B +\r)+ +\rend")
+        shown = b""
+        while not shown.endswith(b"end"):
+            shown += os.read(ours, 4096)
+        self.assertRegex(shown, rb"\A(reading [\d.]+ K?i?B +\r)+ +\rend")
         self.assertEqual(stderr_to(subprocess.PIPE), "")
 
 

@@ -34,6 +34,12 @@ class Summary(unittest.TestCase):
         self.expect("raw", asked + "cached memory was once unmapped by a raw system call")
         self.expect("stack", asked + "the buffer is on a thread's stack or in a library's data")
 
+    def test_what_the_preload_passes_on_counts_only_if_a_buffer_is_registered_again(self):
+        once, again = (unwrapped(run("run", "--quiet", "--", BUILD / "tests/other-registrations", *more).stderr) for more in ([], ["again"]))
+        self.assertNotIn("slow:", once)
+        self.assertRegex(again, r"5 times, because it was registered with remote rights first at: main at \S*other_registrations.cpp.*--linger"
+                                r".* 3 times, because it was registered with other flags")
+
     def test_top_says_the_same(self):
         with subprocess.Popen([SLOW, "large"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as program:
             def work():

@@ -51,8 +51,9 @@ void Analysis::add(const Event& event) {
   const std::optional<Finding> error = findings_.add(event, process);
   if (error && options_.shows_errors_early && ++errors_shown_ <= 10) text_.show_early(*error);
   // The sanitizer's own checks decide what is slow.
-  if (event.type == Type::kSlowdown && !event.sanitized)
+  if (event.type == Type::kSlowdown && !event.sanitized) {
     slowdowns_.add(event.reason, event.count, event.stacks.own);
+  }
   if (timeline_) timeline_->add(event, process);
 }
 

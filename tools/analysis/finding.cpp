@@ -46,10 +46,12 @@ std::string name_of_transfer(const Event& event) {
 Finding in_flight(const Group& group) {
   const Event& first = group.first;
   const Kind holder = first.registration.kind;
-  const char* advice =
-      "Poll the request's completion first. An unsignalled send has completed only when a later "
-      "signalled one has. To give up on a request, move its queue pair to the error state or "
-      "destroy it.";
+  std::string advice =
+      "Poll the request's completion first. To give up on a request, move its queue pair to the "
+      "error state or destroy it.";
+  if (first.operation != trace::Operation::kReceive) {
+    advice += " An unsignalled request has completed only when a later signalled one has.";
+  }
   if (holder == Kind::kUcx || holder == Kind::kLibfabric) {
     advice =
         "Wait for the transfer first. Under MPI, MPI_Wait or a successful MPI_Test must come "
@@ -70,6 +72,13 @@ Finding in_flight(const Group& group) {
 
 Finding write_after_free(const Group& group) {
   const Event& first = group.first;
+  std::string advice =
+      "Deregister before this call, or wait until the peer has finished with the key.";
+  if (first.registration.kind == Kind::kIoUring) {
+    advice = "Keep the buffer until the last request that uses it has completed.";
+  } else if (first.stacks.registered_at.is_middlewares()) {
+    advice = "Complete every transfer that uses the buffer first, by a wait, a flush or a fence.";
+  }
   return {
       Level::kError,
       fmt::format("a buffer was written after it was {}: {} changed from offset {} of the "
@@ -78,8 +87,7 @@ Finding write_after_free(const Group& group) {
                   name_of_key(first.registration, true), times(group)),
       first.stacks.released_at,
       {{"released at", first.stacks.released_at}, {"registered at", first.stacks.registered_at}},
-      "Deregister before this call, or wait until the peer has finished with the key. If no "
-      "transfer wrote here, the program did so itself."};
+      advice + " If no transfer wrote here, the program did so itself."};
 }
 
 Finding stale_key(const Group& group) {
@@ -92,8 +100,10 @@ Finding stale_key(const Group& group) {
           {{"posted at", stacks.own},
            {"released at", stacks.released_at},
            {"registered at", stacks.registered_at}},
-          "The device used the old pages. Deregister before the memory is freed or unmapped, "
-          "or take keys from pinwatch_acquire."};
+          first.cause_name() == "freed"
+              ? "Keep the buffer until the last request that uses it has completed."
+              : "The device used the old pages. Deregister before the memory is freed or unmapped, "
+                "or take keys from pinwatch_acquire."};
 }
 
 // Without the sanitizer, the stack is that of the poll.

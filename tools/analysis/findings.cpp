@@ -36,8 +36,10 @@ uint64_t number_of_registration(const Event& event, const Process& process) {
 bool is_of_interest(Topic topic, const Event& event) {
   const trace::Stacks<Stack>& stacks = event.stacks;
   if (topic == Topic::kInFlight) {
-    return event.registration.kind != Kind::kVerbs || !stacks.own.is_middlewares() ||
-           !stacks.released_at.is_middlewares();
+    return !stacks.own.is_middlewares() || !stacks.released_at.is_middlewares() ||
+           std::ranges::any_of(stacks.released_at.frames(), [](const Frame& frame) {
+             return frame.function.ends_with("MPI_Free_mem");
+           });
   }
   if (!event.sanitized || trace::is_an_error(event.type)) return true;
   return topic != Topic::kUnmapped &&

@@ -109,7 +109,9 @@ const Frame* Stack::call_site() const {
 std::vector<Frame> Stack::from_call_site() const {
   std::vector<Frame> kept;
   if (empty()) return kept;
-  const bool is_interpreted = call_site()->module.empty() && owner_of(*call_site()) == Owner::kUser;
+  const bool is_interpreted = std::ranges::any_of(frames(), [](const Frame& frame) {
+    return frame.module.empty() && owner_of(frame) == Owner::kUser;
+  });
   for (const Frame& frame : frames().subspan(shared_->site)) {
     if (!is_interpreted || owner_of(frame) != Owner::kInterpreter) kept.push_back(frame);
     if (frame.function == "main") break;

@@ -54,6 +54,7 @@ void Suppressions::read(const std::string& path) {
     line = trimmed(line);
     if (line.find('\r') != std::string_view::npos) throw BadLine("its lines end in CR alone");
     if (line.starts_with('#')) return;
+    line = line.substr(0, std::min(line.find(" #"), line.find("\t#")));
     const size_t colon = std::min(line.find(':'), line.size());
     const Rule rule{topics_named(trimmed(line.substr(0, colon))),
                     std::string(trimmed(line.substr(std::min(colon + 1, line.size()))))};

@@ -15,8 +15,9 @@ Stack Symbolizer::name(std::vector<Frame> frames, int process) {
       named.insert(named.end(), calls.begin(), calls.end());
       continue;
     }
-    if (!has_names && process != 0)
+    if (!has_names && process != 0) {
       perf_maps_.try_emplace(process, process).first->second.add_name(frame);
+    }
     named.push_back(std::move(frame));
   }
   return Stack(std::move(named));

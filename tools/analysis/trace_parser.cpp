@@ -123,8 +123,9 @@ class EventReader {
     event_.range = line.range();
     event_.stacks = {.own = stack(line, "stack")};
     if (trace::has_registration(event_.type)) read_registration(line);
-    if (trace::has_release_stack(event_.type))
+    if (trace::has_release_stack(event_.type)) {
       event_.stacks.released_at = stack(line, "release_stack");
+    }
     return &event_;
   }
 
@@ -202,8 +203,9 @@ class EventReader {
         hash = mixed(hash, mixed(mixed(number, key), text));
         has_module |= key == "module" && !text.empty();
       }
-      if (!has_module)
+      if (!has_module) {
         hash = mixed(mixed(hash, event_.host), static_cast<uint64_t>(event_.process));
+      }
     }
     return hash;
   }

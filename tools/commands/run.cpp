@@ -32,8 +32,9 @@ void remark_on(const trace::Ring& ring, bool briefly) {
   if (ring.processes == 0) {
     say("nothing was traced: a static or set-user-ID program does not load the library");
   }
-  if (ring.stacks.refused != 0)
+  if (ring.stacks.refused != 0) {
     say("there were too many different stacks, and later events lack theirs");
+  }
   if (briefly) return;
   if (ring.devices_opened != 0 && ring.registrations == 0) {
     say("an RDMA device was opened, and no registration was seen");

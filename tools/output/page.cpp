@@ -129,8 +129,9 @@ std::string render(std::string_view level, const std::string& heading, const std
   for (const auto& [label, stack] : stacks) {
     if (stack.empty()) continue;
     html += fmt::format("<h4>{}</h4><pre>", label);
-    for (const Frame& frame : stack.from_call_site())
+    for (const Frame& frame : stack.from_call_site()) {
       html += escaped(format_frame(frame, 4 * kColumns)) + '\n';
+    }
     html += "</pre>\n";
   }
   if (!advice.empty()) html += fmt::format("<p><b>To do:</b> {}</p>", escaped(advice));

@@ -20,8 +20,9 @@ std::string format_registration(const trace::Registration& registration) {
       registration.kind == Kind::kUcx) {
     return text;
   }
-  if (registration.kind == Kind::kDevx)
+  if (registration.kind == Kind::kDevx) {
     return text + fmt::format(", umem {:#x}", registration.lkey);
+  }
   text += registration.kind == Kind::kIoUring
               ? fmt::format(", buffer {}", registration.lkey)
               : fmt::format(", lkey {:#x}, rkey {:#x}", registration.lkey, registration.rkey);
@@ -54,8 +55,9 @@ std::string heading_of(const Finding& finding, size_t columns) {
   std::string text;
   if (const Frame* site = finding.guilty.call_site()) {
     text = keep_end(printable(place_of(*site)), columns - 1) + ':';
-    if (!site->function.empty())
+    if (!site->function.empty()) {
       text += " in " + keep_end(printable(short_name(site->function)), columns / 2);
+    }
   }
   if (!finding.ranks.empty()) {
     if (!text.empty()) text += text.ends_with(':') ? " " : ", ";
