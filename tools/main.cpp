@@ -196,18 +196,18 @@ int dispatch(int argc, char** argv) {
 }  // namespace pinwatch::tool
 
 int main(int argc, char** argv) {
-  using namespace pinwatch::tool;
+  namespace tool = pinwatch::tool;
   // A write beyond the file size limit then fails. Unlike SIG_IGN, a handler is not inherited by
   // exec.
   if (std::signal(SIGXFSZ, [](int) {}) == SIG_IGN) std::signal(SIGXFSZ, SIG_IGN);
   try {
-    const int status = dispatch(argc, argv);
-    return finish_standard_streams() || status != 0 ? status : kToolFailed;
-  } catch (const Failure& failure) {
-    say(failure.what());
+    const int status = tool::dispatch(argc, argv);
+    return tool::finish_standard_streams() || status != 0 ? status : tool::kToolFailed;
+  } catch (const tool::Failure& failure) {
+    tool::say(failure.what());
     return failure.status();
   } catch (const std::exception& error) {
-    say(error.what());
-    return kToolFailed;
+    tool::say(error.what());
+    return tool::kToolFailed;
   }
 }
