@@ -19,6 +19,7 @@ class ExternalCacheMonitor::Entry final : public notifier::Watch, public Interva
   void belong_to(ExternalCacheMonitor& cache_monitor) { set_owner(&cache_monitor); }
 
   bool in_part = false;  // it can be unmapped without any event
+  bool awaits_registration = false;
   Entry* next_in_stack = nullptr;
   ListLink<Entry> age_link;
 
@@ -90,7 +91,7 @@ int ExternalCacheMonitor::start() {
 }
 
 // Needs the lock. Returns null if the memory cannot be watched.
-ExternalCacheMonitor::Entry* ExternalCacheMonitor::add(Range bytes, bool even_in_part) {
+ExternalCacheMonitor::Entry* ExternalCacheMonitor::add(Range bytes, bool around_lookup) {
   const NoCancellation no_cancellation;
   const SavedErrno saved;
   State& state = *state_.load();
@@ -99,12 +100,14 @@ ExternalCacheMonitor::Entry* ExternalCacheMonitor::add(Range bytes, bool even_in
   if (entry == nullptr) return nullptr;
   entry->belong_to(*this);
   const notifier::Armed armed =
-      notifier::arm(*entry, bytes, bytes, notifier::Purpose::kRegistration);
+      notifier::arm(*entry, bytes, bytes, notifier::Purpose::kRegistration,
+                    around_lookup ? notifier::Registers::kNext : notifier::Registers::kNoMore);
+  entry->awaits_registration = around_lookup;
   // The middleware follows device memory by itself.
   entry->in_part = armed.error != 0;
   const bool keeps = armed.memory.device_memory ||
                      (armed.error == -EOPNOTSUPP && after_free() == Entry::AfterFree::kKeep);
-  if ((entry->in_part && !(even_in_part && keeps)) || !entry->publish()) {
+  if ((entry->in_part && !(around_lookup && keeps)) || !entry->publish()) {
     notifier::disarm(*entry);
     state.pool.give_back(entry);
     trace::slowdown(armed.reason());
@@ -150,7 +153,8 @@ Range ExternalCacheMonitor::first_unwatched(Range bytes) {
   Range first;
   const auto covered_by = [&](Entry& entry) {
     const Range part = entry.range().pages().intersection(bytes);
-    const bool good = entry.in_part ? entry.valid() : notifier::may_use(entry, part, true);
+    const bool good =
+        entry.in_part ? notifier::is_valid(entry) : notifier::may_use(entry, part, true);
     return good ? entry.range().pages() : Range{};
   };
   state_.load()->entries.for_each_gap(bytes.pages(), covered_by, [&](Range gap) {
@@ -165,7 +169,7 @@ ExternalCacheMonitor::Lookup ExternalCacheMonitor::prepare_lookup(Range bytes) {
   Lookup lookup{.bytes = bytes};
   if (start() == 0) {
     State& state = *state_.load();
-    notifier::wait_for_events();
+    notifier::wait_for_unmarked_events();
     lookup.changes = state.changes.load();
     const std::lock_guard guard(state.lock);
     Range gap = first_unwatched(bytes);
@@ -176,6 +180,7 @@ ExternalCacheMonitor::Lookup ExternalCacheMonitor::prepare_lookup(Range bytes) {
         if (entry.invalidate()) state.report(entry);
       });
       if (add(gap, true) == nullptr) break;
+      lookup.added = true;
       gap = first_unwatched(bytes.after(gap.pages()));
     }
     lookup.watched = gap.empty();
@@ -186,6 +191,13 @@ ExternalCacheMonitor::Lookup ExternalCacheMonitor::prepare_lookup(Range bytes) {
 }
 
 void ExternalCacheMonitor::finish_lookup(const Lookup& lookup) {
+  if (State* state = current_state(); lookup.added && notifier::has_module()) {
+    const std::lock_guard guard(state->lock);
+    state->entries.for_each(lookup.bytes, [](Entry& entry) {
+      if (std::exchange(entry.awaits_registration, false))
+        notifier::note_registered(entry, notifier::Paging::kPinned);
+    });
+  }
   bool watched = lookup.watched;
   if (State* state = current_state(); watched && state->changes.load() != lookup.changes) {
     // A watch may have ended, and the middleware been notified, before it registered the range.

@@ -30,6 +30,7 @@ class ExternalCacheMonitor : public worker::Task {
     Range bytes;
     uint64_t changes = 0;
     bool watched = false;
+    bool added = false;  // it has started a watch
   };
   PINWATCH_EXPORT Lookup prepare_lookup(Range bytes);
   PINWATCH_EXPORT void finish_lookup(const Lookup& lookup);
@@ -54,7 +55,7 @@ class ExternalCacheMonitor : public worker::Task {
   class Entry;
   struct State;
 
-  Entry* add(Range bytes, bool even_in_part);
+  Entry* add(Range bytes, bool around_lookup);
   Range first_unwatched(Range bytes);
   void forget(Entry& entry);
   [[nodiscard]] State* current_state() const;

@@ -37,8 +37,10 @@ class Cache final : public ClientInterface {
     Region& region = index_.candidate_or_blank(start, access);
     Slot& slot = thread.latest();
     slot.reserve(&region);
-    if (!hot::equals(region.flags_seen, slow_path.word()) ||
-        !region.ready_for(start, length, access)) [[unlikely]] {
+    if (!hot::equals(region.flags_seen, slow_path.word())) [[unlikely]] {
+      if (!hot::equals(region.flags_seen, slow_path.word_with_events())) return false;
+    }
+    if (!region.ready_for(start, length, access)) [[unlikely]] {
       return false;
     }
     leases_.finish_hit(thread, slot, region, lease);
@@ -99,10 +101,11 @@ class Cache final : public ClientInterface {
   int build_uncached(Region& region, const Request& request);
   [[nodiscard]] bool can_page(const notifier::MappingInfo& memory, uint32_t access) const;
   [[nodiscard]] notifier::Purpose purpose() const;
-  [[nodiscard]] bool is_on_a_disk(const notifier::MappingInfo& memory) const;
-  [[nodiscard]] bool may_keep_pinned(const notifier::Armed& armed) const;
-  [[nodiscard]] trace::Reason why_not_kept(const notifier::Armed& armed) const;
-  [[nodiscard]] bool prefers_paging(const notifier::Armed& armed) const;
+  [[nodiscard]] bool is_left_to_its_disk(const notifier::MappingInfo& memory,
+                                         uint32_t access) const;
+  [[nodiscard]] bool may_keep_pinned(const notifier::Armed& armed, uint32_t access) const;
+  [[nodiscard]] trace::Reason why_not_kept(const notifier::Armed& armed, uint32_t access) const;
+  [[nodiscard]] bool prefers_paging(const notifier::Armed& armed, uint32_t access) const;
   int register_as(pinwatch_kind kind, Region& region, const Request& request, Plan plan,
                   bool evicts_on_enomem);
   void publish(CacheGuard& guard, Region& region, const Request& request);

@@ -8,9 +8,7 @@ namespace {
 
 // A region that is paged on demand follows its address, so it cannot be stale.
 bool usable(Region& region, Range bytes) {
-  if (!region.on_demand) return notifier::may_use(region, bytes, true);
-  notifier::wait_for_events();
-  return region.valid();
+  return region.on_demand ? notifier::is_valid(region) : notifier::may_use(region, bytes, true);
 }
 
 }  // namespace
@@ -29,7 +27,7 @@ bool Cache::hit_in_slot(Region* region, pinwatch_lease& lease, Check is_usable) 
   slot->reserve(region);
   // Pairs with the fence in the barrier of a scan.
   if (!has_membarrier()) std::atomic_thread_fence(std::memory_order_seq_cst);
-  const uint64_t flags = slow_path.word();
+  const uint64_t flags = slow_path.word_with_events();
   leases_.mark(*region);
   if (!is_usable(flags)) {
     slot->release();
@@ -46,8 +44,10 @@ bool Cache::hit_in_slot(Region* region, pinwatch_lease& lease, Check is_usable) 
 bool Cache::try_any_slot(uintptr_t start, size_t length, uint32_t access, pinwatch_lease& lease) {
   Region* region = index_.candidate(start, access);
   return hit_in_slot(region, lease, [&](uint64_t flags) {
-    return SlowPathFlags::all_clear(flags) && (region->ready_for(start, length, access) ||
-                                               region->ready_in_part_for(start, length, access));
+    return SlowPathFlags::all_clear(flags) &&
+           (region->ready_for(start, length, access) ||
+            region->ready_in_part_for(start, length, access)) &&
+           notifier::is_unmarked(*region);
   });
 }
 

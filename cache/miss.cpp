@@ -15,6 +15,7 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
   const bool cacheable =
       (request.flags & PINWATCH_BYPASS_CACHE) == 0 && exact.pages.size() <= setup_.max_region_bytes;
 
+  notifier::wait_for_events();  // so that the plan has no region whose pages are gone
   std::unique_lock guard(lock_);
   ++counts_.misses;
   const uint64_t evictions = counts_.evictions;
@@ -91,13 +92,15 @@ Cache::Plan Cache::plan(const Request& request, size_t alignment) {
 
 // It gives up at the first error, since the exact request may still succeed.
 int Cache::build_widened(Region& region, const Request& request, Plan plan) {
-  const notifier::Armed armed = notifier::arm(region, plan.pages, request.bytes, purpose());
+  const notifier::Armed armed =
+      notifier::arm(region, plan.pages, request.bytes, purpose(), notifier::Registers::kNext);
   int error = armed.error;
-  if (error == 0 && prefers_paging(armed) && can_page(armed.memory, plan.access)) {
+  if (error == 0 && prefers_paging(armed, plan.access) && can_page(armed.memory, plan.access)) {
     error = register_as(PINWATCH_KIND_ODP, region, request, plan, false);
   } else if (error == 0) {
-    error = may_keep_pinned(armed) ? register_as(PINWATCH_KIND_PINNED, region, request, plan, false)
-                                   : -EOPNOTSUPP;
+    error = may_keep_pinned(armed, plan.access)
+                ? register_as(PINWATCH_KIND_PINNED, region, request, plan, false)
+                : -EOPNOTSUPP;
   }
   if (error != 0) notifier::disarm(region);
   return error;
@@ -105,7 +108,8 @@ int Cache::build_widened(Region& region, const Request& request, Plan plan) {
 
 int Cache::build_exact(Region& region, const Request& request) {
   const Plan plan{request.bytes.pages(), request.access, request.bytes.size()};
-  const notifier::Armed armed = notifier::arm(region, plan.pages, request.bytes, purpose());
+  const notifier::Armed armed =
+      notifier::arm(region, plan.pages, request.bytes, purpose(), notifier::Registers::kNext);
   region.unwatched = armed.error != 0;
   const auto page = [&] {
     return can_page(armed.memory, plan.access) &&
@@ -113,14 +117,16 @@ int Cache::build_exact(Region& region, const Request& request) {
   };
   int error = -EFAULT;
   if (armed.error != -EFAULT) {
-    const bool pages_first = prefers_paging(armed);
+    const bool pages_first = prefers_paging(armed, plan.access);
     if (pages_first && page()) return 0;
-    error = register_as(may_keep_pinned(armed) ? PINWATCH_KIND_PINNED : PINWATCH_KIND_UNCACHED,
-                        region, request, plan, true);
+    error = register_as(
+        may_keep_pinned(armed, plan.access) ? PINWATCH_KIND_PINNED : PINWATCH_KIND_UNCACHED, region,
+        request, plan, true);
     if (error != 0 && !pages_first && page()) return 0;
   }
   if (error != 0 || region.kind == PINWATCH_KIND_UNCACHED) notifier::disarm(region);
-  if (error == 0 && region.kind == PINWATCH_KIND_UNCACHED) trace::slowdown(why_not_kept(armed));
+  if (error == 0 && region.kind == PINWATCH_KIND_UNCACHED)
+    trace::slowdown(why_not_kept(armed, plan.access));
   return error;
 }
 
@@ -152,24 +158,30 @@ notifier::Purpose Cache::purpose() const {
   return pages ? notifier::Purpose::kWatch : notifier::Purpose::kCache;
 }
 
-bool Cache::is_on_a_disk(const notifier::MappingInfo& memory) const {
-  return memory.device != 0 && !setup_.caches_disk_files && !keeps_files_in_memory(memory.device);
+// Only the module sees O_DIRECT drop a file's pages. Even then, what a device writes to a shared
+// mapping is sure to reach the disk only once the pages are unpinned.
+bool Cache::is_left_to_its_disk(const notifier::MappingInfo& memory, uint32_t access) const {
+  const bool writes_back = memory.shared && (access & PINWATCH_LOCAL_WRITE) != 0;
+  return memory.device != 0 && !setup_.caches_disk_files &&
+         (writes_back || !notifier::has_module()) && !keeps_files_in_memory(memory.device);
 }
 
-bool Cache::may_keep_pinned(const notifier::Armed& armed) const {
-  return armed.error == 0 && !is_on_a_disk(armed.memory) &&
+bool Cache::may_keep_pinned(const notifier::Armed& armed, uint32_t access) const {
+  return armed.error == 0 && !is_left_to_its_disk(armed.memory, access) &&
          (setup_.may_keep_pins == nullptr || setup_.may_keep_pins());
 }
 
-trace::Reason Cache::why_not_kept(const notifier::Armed& armed) const {
+trace::Reason Cache::why_not_kept(const notifier::Armed& armed, uint32_t access) const {
   if (armed.error != 0) return armed.reason();
-  return is_on_a_disk(armed.memory) ? trace::Reason::kDiskFile : trace::Reason::kForkProtection;
+  return is_left_to_its_disk(armed.memory, access) ? trace::Reason::kDiskFile
+                                                   : trace::Reason::kForkProtection;
 }
 
-// Another process can truncate a shared file, and no source here would see it.
-bool Cache::prefers_paging(const notifier::Armed& armed) const {
+// Another process can truncate a shared file, and only the module would see it.
+bool Cache::prefers_paging(const notifier::Armed& armed, uint32_t access) const {
   return purpose() == notifier::Purpose::kWatch || armed.error == -EOPNOTSUPP ||
-         (armed.memory.shared && armed.memory.file_backed) || is_on_a_disk(armed.memory);
+         (armed.memory.shared && armed.memory.file_backed && !notifier::has_module()) ||
+         is_left_to_its_disk(armed.memory, access);
 }
 
 int Cache::register_as(pinwatch_kind kind, Region& region, const Request& request, Plan plan,
@@ -204,6 +216,9 @@ int Cache::register_as(pinwatch_kind kind, Region& region, const Request& reques
     const std::lock_guard guard(lock_);
     forget_registration(region);
     ++counts_.failed_registrations;
+  } else if (kind != PINWATCH_KIND_UNCACHED) {
+    using notifier::Paging;
+    notifier::note_registered(region, region.on_demand ? Paging::kOnDemand : Paging::kPinned);
   }
   return error;
 }

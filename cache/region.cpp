@@ -28,7 +28,7 @@ void arm_guard(notifier::Watch& watch, Range bytes, const pinwatch_region* lease
     return notifier::arm_guard(watch, bytes, sharing, is_pinned);
   }
   sharing = region->sharing();
-  notifier::arm_guard_within(watch, bytes);
+  notifier::arm_guard_within(watch, bytes, *region);
 }
 
 }  // namespace pinwatch::cache

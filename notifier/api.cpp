@@ -95,7 +95,7 @@ void signal_notifiers() {
 
 bool start_signaller() {
   const std::lock_guard guard(signaller.starting);
-  if (!signaller.started && mode().kernel) {
+  if (!signaller.started && mode().kernel && !mode().module) {
     signaller.started = start_background_thread("pinwatch-bell", signal_notifiers,
                                                 [] { signaller.wake_up.signal(); });
     return signaller.started;
@@ -105,6 +105,9 @@ bool start_signaller() {
 
 bool CookieWatch::changed(const Change& change, bool first) {
   if (change.stage == Change::Stage::kAfter) return false;
+  if (change.only_for != kNoMark && changed_.contains(change.range.intersection(range()))) {
+    return false;  // the unread event stands for it
+  }
   auto& notifier = *static_cast<pinwatch_notifier*>(owner());
   if (!has_event()) notifier.unread.append(*this);
   changed_ = changed_.hull(change.range.intersection(range()));

@@ -10,6 +10,13 @@ namespace pinwatch::notifier {
 using FileId = uint32_t;
 inline constexpr FileId kAnyFile = 0;
 
+// The kernel module's name for a watch.
+using MarkId = uint32_t;
+inline constexpr MarkId kNoMark = 0;
+
+// How a registration holds its pages.
+enum class Paging : bool { kPinned, kOnDemand };
+
 // One item of the event stream.
 struct Change {
   enum class Stage : uint8_t {
@@ -41,6 +48,9 @@ struct Change {
   const trace::Origin* origin = nullptr;
   Reach reach = Reach::kAll;
   uintptr_t moved_to = 0;  // in the kernel's report of a move
+  // The module's report reaches only the watches with this id. It may come after the address has a
+  // new owner, and after a hook has reported the same change.
+  MarkId only_for = kNoMark;
 
   [[nodiscard]] trace::MemoryChange traced() const { return {range, cause, source, origin}; }
 

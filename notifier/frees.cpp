@@ -30,7 +30,8 @@ void Registry::stop_following(Range pages) {
 void Registry::choose_frees(Watch& watch, Range callers_range, bool outlives_free) {
   const Mode now = mode();
   watch.in_lasting_heap_ = now.follows_free && !watch.in_file_list_ && heaps_.have(watch.pages());
-  if (!watch.in_lasting_heap_ || watch.after_free() == Watch::AfterFree::kInvalidate) return;
+  const bool may_ignore_frees = watch.in_lasting_heap_ || watch.mark_id_ != kNoMark;
+  if (!may_ignore_frees || watch.after_free() == Watch::AfterFree::kInvalidate) return;
   if (watch.source_ != nullptr) {
     if (watch.notes_ == nullptr) watch.frees_ = Frees::kNone;
   } else if (outlives_free && now.knows_heap_tops && note_allocated(callers_range)) {

@@ -146,9 +146,10 @@ bool HookedCall::files_are_watched() { return process.registry.watches_files(); 
 void invalidate_reused_pages(Range pages) {
   if (!hooks_wanted()) return;
   sources::wait_for_delivery();  // the source's event, if there is one, is more exact
+  // The module has seen the unmap, but a hook may not wait for its events to be delivered.
   process.registry.post({.range = pages,
                          .cause = PINWATCH_UNMAPPED,
-                         .source = PINWATCH_FROM_HOOK,
+                         .source = has_module() ? PINWATCH_FROM_KERNEL : PINWATCH_FROM_HOOK,
                          .certain = true,
                          .reach = Change::Reach::kStillValid});
   // A source may have notified the watches already, but it cannot notify a middleware.

@@ -16,19 +16,21 @@ enum Fact : uint32_t {
   kHeapTopsAreKnown = 64,     // glibc trims only the top of a heap, and malloc_trim reaches a hook
   kMprotectLosesPages = 128,  // see base/kernel_trials.h for these two
   kForkLosesPages = 256,
-  kStrict = 512,  // PINWATCH_STRICT is set, or the kernel source is stopping at exit
-  kRawDiscardSeen = 1024,
-  kRawUnmapSeen = 2048,
-  kHooksBypassed = 4096,  // some code calls glibc directly; see hook_status.h
+  kModule = 512,   // the source for host memory is the kernel module
+  kStrict = 1024,  // PINWATCH_STRICT is set, or the kernel source is stopping at exit
+  kRawDiscardSeen = 2048,
+  kRawUnmapSeen = 4096,
+  kHooksBypassed = 8192,  // some code calls glibc directly; see hook_status.h
 };
 
 struct Mode {
   bool hooks;            // the hooks are trusted to see every call of libc's functions
   bool kernel;           // the kernel source is running
+  bool module;           // that source is the module, which sees every change in time
   bool rebound;          // objects that are loaded later must be rebound too
   bool always_probes;    // every hit must ask its event source whether an unmap is in flight
   bool hooks_suffice;    // memory that the kernel source cannot watch may be cached all the same
-  bool watches_files;    // the hooks see every truncation that this process makes
+  bool watches_files;    // every truncation that this process makes is seen
   bool follows_free;     // glibc may unmap freed pages unseen, so they need revalidation
   bool knows_heap_tops;  // without a source, freed pages below an allocated block may stay cached
   bool mprotect_loses_pages;  // a write after either can copy a pinned page, so both invalidate
@@ -40,19 +42,21 @@ struct Mode {
 constexpr Mode decide_mode(uint32_t facts) {
   const auto has = [facts](uint32_t any) { return (facts & any) != 0; };
   const bool hooked = has(kAllocatorIsKnown) && has(kCallsReachHooks | kRebound);
-  const bool always_probes = !hooked || has(kStrict | kRawUnmapSeen | kHooksBypassed);
+  const bool module = has(kModule);
+  const bool always_probes = !module && (!hooked || has(kStrict | kRawUnmapSeen | kHooksBypassed));
   // An object that is loaded after rebinding bypasses the hooks until the next miss. So rebound
   // hooks count only beside the kernel source.
   return {.hooks = hooked && !has(kHooksBypassed) && (has(kKernelSource) || !has(kRebound)),
           .kernel = has(kKernelSource),
+          .module = module,
           .rebound = has(kRebound),
           .always_probes = always_probes,
-          .hooks_suffice = !always_probes && !has(kRebound | kRawDiscardSeen),
-          .watches_files = has(kCallsReachHooks) && !has(kHooksBypassed),
+          .hooks_suffice = !always_probes && !has(kModule | kRebound | kRawDiscardSeen),
+          .watches_files = module || (has(kCallsReachHooks) && !has(kHooksBypassed)),
           .follows_free = hooked && has(kGlibcAllocator),
           .knows_heap_tops = hooked && has(kGlibcAllocator) && has(kHeapTopsAreKnown),
-          .mprotect_loses_pages = has(kMprotectLosesPages),
-          .fork_loses_pages = has(kForkLosesPages)};
+          .mprotect_loses_pages = !module && has(kMprotectLosesPages),
+          .fork_loses_pages = !module && has(kForkLosesPages)};
 }
 
 Mode mode();

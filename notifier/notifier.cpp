@@ -4,7 +4,7 @@
 #include <mutex>
 
 #include "notifier/hook_status.h"
-#include "notifier/running_sources.h"
+#include "notifier/marks.h"
 #include "notifier/whole_mappings.h"
 #include "trace/trace.h"
 
@@ -54,14 +54,31 @@ int add_to(Source& source, Watch& watch, const MappingInfo& memory, uint64_t ver
   return 0;
 }
 
+// The module also watches holes and device memory, for the owners that keep a watch there.
+int connect_module(MarkingSource& source, Watch& watch, Range callers_range,
+                   const MappingInfo& memory, Registers registers) {
+  const bool registers_next = registers == Registers::kNext;
+  const int error = marks::add(source, watch, registers_next ? callers_range.pages() : Range{});
+  if (error == 0 && !registers_next) note_registered(watch, Paging::kPinned);
+  if (!memory.all_mapped) return -EFAULT;
+  if (error != 0 || memory.unknown || memory.device_memory) return -EOPNOTSUPP;
+  // The hooks have the stack of a truncation.
+  if (memory.has_inode) process.registry.insert_in_file_list(watch, memory);
+  process.registry.check_extra_pages(watch, callers_range, false, false);
+  return 0;
+}
+
 int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory, uint64_t version,
-                    Purpose purpose) {
+                    Purpose purpose, Registers registers) {
   const Range pages = watch.range().pages();
   const Range pinned = purpose != Purpose::kWatch ? callers_range.pages() : Range{};
-  if (!memory.all_mapped) {
-    process.registry.note_holes(watch);
-    return -EFAULT;
+  if (!memory.all_mapped) process.registry.note_holes(watch);
+  if (MarkingSource* const module = marks::running();
+      module != nullptr &&
+      !(memory.device_memory && sources::running(Source::kDevice) != nullptr)) {
+    return connect_module(*module, watch, callers_range, memory, registers);
   }
+  if (!memory.all_mapped) return -EFAULT;
   Source* const source = sources::running(memory.device_memory ? Source::kDevice : Source::kHost);
   if (memory.unknown || (memory.device_memory && source == nullptr)) return -EOPNOTSUPP;
   // Inserted before the checks, so that a hook that sees a truncation or a bypass finds the watch.
@@ -104,7 +121,7 @@ trace::Reason Armed::reason() const {
   return memory.device_memory ? Reason::kDeviceMemory : Reason::kUnwatchable;
 }
 
-Armed arm(Watch& watch, Range range, Range callers_range, Purpose purpose) {
+Armed arm(Watch& watch, Range range, Range callers_range, Purpose purpose, Registers registers) {
   rebind_new_objects();
   trace::Origin room;
   const trace::Origin* origin = trace::captured(room);
@@ -124,7 +141,7 @@ Armed arm(Watch& watch, Range range, Range callers_range, Purpose purpose) {
   Armed armed{.memory =
                   known ? *known : look_at(range.pages(), pins ? callers_range.pages() : Range{})};
   if (quiet || !armed.memory.all_mapped) {
-    armed.error = connect_sources(watch, callers_range, armed.memory, version, purpose);
+    armed.error = connect_sources(watch, callers_range, armed.memory, version, purpose, registers);
   } else if (inserted) {
     armed.error = -EAGAIN;
   } else {
@@ -135,16 +152,18 @@ Armed arm(Watch& watch, Range range, Range callers_range, Purpose purpose) {
 
 void arm_guard(Watch& watch, Range range, Sharing& sharing, bool is_pinned) {
   for (int attempt = 0; attempt < 8; ++attempt) {
-    const Armed armed =
-        arm(watch, range, range, is_pinned ? Purpose::kRegistration : Purpose::kWatch);
+    const Armed armed = arm(watch, range, range,
+                            is_pinned ? Purpose::kRegistration : Purpose::kWatch, Registers::kNext);
+    note_registered(watch, is_pinned ? Paging::kPinned : Paging::kOnDemand);
     sharing = armed.memory.sharing();
     if ((armed.error == 0 || armed.error == -EOPNOTSUPP) && watch.publish()) return;
     disarm(watch);
   }
 }
 
-void arm_guard_within(Watch& watch, Range range) {
+void arm_guard_within(Watch& watch, Range range, const Watch& outer) {
   process.registry.insert(watch, range, nullptr);
+  if (const MarkId id = Registry::mark_id_of(outer)) process.registry.note_mark(watch, id, nullptr);
   // Only a neighbour's free can have come in between.
   while (!watch.publish()) process.registry.forget_changes(watch);
 }
@@ -152,12 +171,21 @@ void arm_guard_within(Watch& watch, Range range) {
 void disarm(Watch& watch, Again again) {
   if (trace::active()) wait_for_events();  // or the trace could miss an unmap
   const Range pages = watch.range().pages();
+  MarkingSource* const module = marks::running();
+  const bool is_the_modules = module != nullptr && Registry::source_of(watch) == module;
+  const MarkId id = Registry::mark_id_of(watch);
   if (process.registry.erase(watch, again == Again::kSoon)) whole_mappings::remove_unwatched(pages);
+  if (is_the_modules) module->unwatch(id);  // it can sleep, so not under the registry's lock
 }
 
 void want_confirmations() { process.wants_confirmations.store(true); }
 
 void wait_for_events() {
+  if (Source* const module = marks::running()) sources::probe(*module);
+  wait_for_unmarked_events();
+}
+
+void wait_for_unmarked_events() {
   sources::wait_for_delivery();
   if (slow_path.has_backlog() && !process.registry.interrupted_its_holder()) {
     const std::lock_guard apply_it(process.registry);
@@ -165,8 +193,7 @@ void wait_for_events() {
 }
 
 bool may_use(Watch& watch, Range part, bool caller_owns_it) {
-  wait_for_events();
-  if (!watch.valid()) return false;
+  if (!is_valid(watch)) return false;
   if (mode().always_probes || Registry::needs_revalidation(watch, part)) {
     if (mode().always_probes || !Registry::needs_no_probe(watch)) {
       Source* const source = Registry::source_of(watch);

@@ -8,12 +8,15 @@
 namespace pinwatch::notifier {
 
 // Starts the event sources, once in each process, and must come before every other call here.
-// Returns -EINVAL if an environment variable has a bad value.
+// Returns -EINVAL if an environment variable has a bad value, and -ENODEV if one asks for the
+// kernel module in vain.
 PINWATCH_EXPORT int start();
 // Zero before start(), and different in the child of a fork.
 uint32_t fork_generation();
 // The notifier's bits of enum pinwatch_feature.
 int features();
+// Whether the kernel module is the event source.
+bool has_module();
 
 struct Armed {
   // -EFAULT: part of the range is not mapped. -EOPNOTSUPP: no source can watch it. -EAGAIN: it is
@@ -32,18 +35,25 @@ enum class Purpose : uint8_t {
   kCache,         // the same, and the owner calls may_use() only for bytes that its caller owns
 };
 
+// Whether the owner registers the pages after arm(), on the same thread.
+enum class Registers : bool { kNoMore, kNext };
+
 // Starts to watch `range`, which may be wider than the part that the caller owns. After a success,
 // pages that are pinned there are the mapped ones for as long as may_use() returns true. disarm()
 // must follow, whatever the result.
 PINWATCH_EXPORT Armed arm(Watch& watch, Range range, Range callers_range,
-                          Purpose purpose = Purpose::kWatch);
+                          Purpose purpose = Purpose::kWatch,
+                          Registers registers = Registers::kNoMore);
+
+// With Registers::kNext, this must follow the registration. The module then records the pages.
+void note_registered(Watch& watch, Paging paging);
 
 // Arms and publishes a watch that revokes a key when it is notified, and so must not be notified of
 // an unmap by the address's previous owner. Memory that cannot be watched in full is watched as far
 // as it can be. `sharing` is set before the watch's first notification.
 void arm_guard(Watch& watch, Range range, Sharing& sharing, bool is_pinned);
 // Does the same with no system call, for a part of another watch that stays armed for longer.
-void arm_guard_within(Watch& watch, Range range);
+void arm_guard_within(Watch& watch, Range range, const Watch& outer);
 
 enum class Again : bool { kUnlikely, kSoon };  // whether that memory will be watched again
 
@@ -58,6 +68,13 @@ PINWATCH_EXPORT void want_confirmations();
 
 // Returns once every memory change whose call has returned is applied to the watches.
 PINWATCH_EXPORT void wait_for_events();
+// The same without the module's events, which each watch's mark shows.
+void wait_for_unmarked_events();
+
+// Whether the module has had no event for the watch, which must be valid. It is one load.
+bool is_unmarked(const Watch& watch);
+// Whether no memory change whose call has returned has invalidated the watch.
+bool is_valid(const Watch& watch);
 
 // Returns whether `part` of the watch still has its pages. If the caller owns that part, it needs
 // no further revalidation until it is freed again.
@@ -71,6 +88,16 @@ struct EventLock {
 
 // Invalidates the watches in a range, for pinwatch_invalidate().
 void request_invalidation(Range range);
+
+// The module's counter moves before each change of watched memory. It is at the start of what the
+// descriptor maps. Without the module, `value` is null.
+struct EventCounter {
+  const std::atomic<uint64_t>* value = nullptr;
+  int descriptor = -1;
+};
+PINWATCH_EXPORT EventCounter event_counter();
+// Moves it for a change that the kernel does not see. Watch::changed() may call this.
+PINWATCH_EXPORT void advance_event_counter();
 
 // For adapters that must do work that Watch::changed() may not do under the registry's lock. Each
 // may be null. They may run inside an allocator or a signal handler.

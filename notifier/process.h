@@ -25,8 +25,10 @@ struct Process {
 
   std::atomic<uint32_t> facts{0};                 // observe() pairs with mode()
   std::array<std::atomic<Source*>, 2> sources{};  // sources::start() pairs with sources::running()
-  std::atomic<bool> wants_confirmations{false};   // publishes nothing
-  std::atomic<uintptr_t> main_thread{0};          // relaxed: only that thread compares it
+  // It stays set if the source is lost. marks::use() pairs with its readers.
+  std::atomic<MarkingSource*> marking_source{nullptr};
+  std::atomic<bool> wants_confirmations{false};  // publishes nothing
+  std::atomic<uintptr_t> main_thread{0};         // relaxed: only that thread compares it
 
   alignas(64) Lock<LockRank::kDelivery> delivery_lock;
   std::atomic<uintptr_t> delivering_thread{0};  // relaxed: only that thread compares it

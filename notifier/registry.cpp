@@ -60,7 +60,7 @@ bool Registry::apply(const Change& change, bool is_late) {
       change.cause == PINWATCH_REQUESTED && change.source == PINWATCH_FROM_KERNEL;
   if (frees || events_are_lost || change.ends_mapping()) shown |= forget_allocated(change, is_late);
   if (std::exchange(saw_raw_discard_, false)) apply(Change::hooks_are_not_enough());
-  if (change.source == PINWATCH_FROM_KERNEL) record_kernel_event(change, shown);
+  if (change.source == PINWATCH_FROM_KERNEL && !mode().module) record_kernel_event(change, shown);
   return shown;
 }
 
@@ -94,11 +94,12 @@ void Registry::record_kernel_event(const Change& change, bool shown) {
 }
 
 bool Registry::reaches(const Change& change, const Watch& watch) {
+  if (change.only_for != kNoMark) return change.only_for == watch.mark_id_;
   switch (change.reach) {
     case Change::Reach::kStillValid:
       return (watch.flags() & Watch::kInvalid) == 0 && !watch.had_holes_;
     case Change::Reach::kSeenByHooksOnly:
-      return (watch.source_ == nullptr || watch.file_backed_) &&
+      return (watch.source_ == nullptr || watch.file_backed_) && watch.mark_id_ == kNoMark &&
              watch.after_free() != Watch::AfterFree::kKeep;
     case Change::Reach::kCached:
       return !watch.waits_for_unmap();
@@ -131,7 +132,10 @@ bool Registry::apply(Watch& watch, Change change) {
 // No hook has reported the change. Unless it was glibc's, the program makes raw calls. Only after
 // an unmap can another thread get the address too early, so a discard makes no hit probe.
 void Registry::note_raw_call(const Watch& watch, const Change& change) {
-  if (watch.in_lasting_heap_ || !was_usable_without_probe(watch, change.range)) return;
+  if (watch.mark_id_ != kNoMark || watch.in_lasting_heap_ ||
+      !was_usable_without_probe(watch, change.range)) {
+    return;
+  }
   if (change.cause != PINWATCH_DISCARDED) return observe(kRawUnmapSeen);
   saw_raw_discard_ |= mode().hooks_suffice;
   observe(kRawDiscardSeen);
@@ -207,9 +211,16 @@ bool Registry::note_source(Watch& watch, Source& source, Range mappings, bool an
   return had_them;
 }
 
+void Registry::note_mark(Watch& watch, MarkId id, Source* source) {
+  const std::lock_guard guard(*this);
+  watch.mark_id_ = id;
+  watch.source_ = source;
+}
+
 // Pages outside the caller's range may be free memory of the allocator. Those that a valid watch
 // covers are safe. The others are safe only if no discard can be under way. glibc may also unmap
 // any of them with no further call of free, so outside its lasting heaps they need revalidation.
+// The module sees all of that.
 Registry::Extra Registry::check_extra_pages(Watch& watch, Range callers_range,
                                             bool always_revalidate, bool outlives_free) {
   const std::lock_guard guard(*this);
@@ -219,7 +230,7 @@ Registry::Extra Registry::check_extra_pages(Watch& watch, Range callers_range,
   watch.connected_ = true;
   watch.widened_ = !callers_range.contains(watch.pages());
   choose_frees(watch, callers_bytes, outlives_free);
-  if (!watch.widened_) return Extra::kNone;
+  if (!watch.widened_ || watch.mark_id_ != kNoMark) return Extra::kNone;
   bool unseen = false;
   bool refused = false;
   const auto covered_by = [](const Watch& other) {
@@ -251,6 +262,7 @@ bool Registry::erase(Watch& watch, bool may_leave_them) {
   watch.inserted_ = false;
   watches_.remove(watch);
   Source* const source = std::exchange(watch.source_, nullptr);
+  watch.mark_id_ = kNoMark;
   const bool has_whole_mappings = source != nullptr && source->traits.splits_mappings;
   watches_.for_each_gap(
       pages, [](const Watch& other) { return other.pages(); },
@@ -259,7 +271,8 @@ bool Registry::erase(Watch& watch, bool may_leave_them) {
         if (source != nullptr && !has_whole_mappings) source->remove(gap);
       });
   if (watch.frees_ == Frees::kAll) stop_following(pages);
-  if (std::exchange(watch.in_file_list_, false)) {
+  if (watch.in_file_list_) {
+    watch.in_file_list_ = false;
     in_files_.remove(watch);
     file_watches_.fetch_sub(1);
   }

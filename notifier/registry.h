@@ -60,6 +60,8 @@ class Registry {
   void note_holes(Watch& watch);
   // `mappings` is empty unless the source was given whole ones. Returns whether it had them before.
   bool note_source(Watch& watch, Source& source, Range mappings, bool anonymous);
+  // `source` is null if the id is that of an outer watch.
+  void note_mark(Watch& watch, MarkId id, Source* source);
   enum class Extra : uint8_t { kNone, kUnseen, kRefused };
   Extra check_extra_pages(Watch& watch, Range callers_range, bool always_revalidate,
                           bool outlives_free);
@@ -75,12 +77,16 @@ class Registry {
   // These take no lock.
   static bool needs_revalidation(const Watch& watch, Range part);
   static Source* source_of(const Watch& watch) { return watch.source_; }
+  static MarkId mark_id_of(const Watch& watch) { return watch.mark_id_; }
 
   static bool always_needs_revalidation(const Watch& watch) {
     return (watch.flags() & Watch::kAlwaysRevalidate) != 0;
   }
-  // Whether its marks only ask the next user of the pages to call mark_revalidated().
-  static bool needs_no_probe(const Watch& watch) { return watch.frees_ == Watch::Frees::kAtTheTop; }
+  // Whether a need for revalidation only asks the next user of the pages to call
+  // mark_revalidated().
+  static bool needs_no_probe(const Watch& watch) {
+    return watch.frees_ == Watch::Frees::kAtTheTop || watch.mark_id_ != kNoMark;
+  }
 
   void mark_revalidated(Watch& watch, Range callers_range);
 

@@ -1,5 +1,6 @@
 #include "notifier/running_sources.h"
 
+#include "notifier/marks.h"
 #include "notifier/notifier.h"
 
 namespace pinwatch::notifier {
@@ -39,13 +40,16 @@ void Delivery::report(Change change) {
 void sources::start() {
   for (Source* source = offered; source != nullptr; source = source->next) {
     std::atomic<Source*>& place = process.sources[source->traits.memory];
-    if (place.load() == nullptr && source->start(*process.settings)) place.store(source);
+    if (place.load() != nullptr || !source->start(*process.settings)) continue;
+    place.store(source);
+    if (source->traits.marks) marks::use(*static_cast<MarkingSource*>(source));
   }
 }
 
 bool sources::stop() {
   bool any = false;
   for (std::atomic<Source*>& place : process.sources) {
+    if (place.load() == marks::running()) continue;
     Source* const source = place.exchange(nullptr);
     if (source != nullptr && !source->stop()) place.store(source);
     any |= source != nullptr;

@@ -10,7 +10,8 @@ inline Source* running(Source::Memory memory) { return process.sources[memory].l
 
 // Starts a source for each kind of memory that has none, with the settings in `process`.
 void start();
-// Returns whether any was running. Watches stay as they are, and their probes fail.
+// A MarkingSource goes on. Returns whether any other was running. Watches stay as they are, and
+// their probes fail.
 bool stop();
 void drop_inherited();
 

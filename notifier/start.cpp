@@ -9,9 +9,10 @@
 
 #include "base/kernel_trials.h"
 #include "base/mapping_probes.h"
+#include "base/module.h"
 #include "base/scoped.h"
 #include "notifier/hook_status.h"
-#include "notifier/running_sources.h"
+#include "notifier/marks.h"
 #include "runtime/process_threads.h"
 #include "runtime/settings.h"
 #include "trace/trace.h"
@@ -28,6 +29,8 @@ constinit std::atomic<bool> hooks_turned_off{false};  // relaxed
 constinit Settings settings_at_start;
 constinit uint32_t starts = 0;
 constinit bool wiped_by_fork = false;
+
+uint32_t fact(Fact name, bool holds) { return holds ? uint32_t{name} : 0; }
 
 void drop_descriptors() {
   sources::drop_inherited();
@@ -56,6 +59,7 @@ void stop_at_exit() {
 [[gnu::destructor]] void unload() {
   if (trace::active()) {
     sources::wait_for_delivery();
+    if (Source* const source = marks::running()) sources::probe(*source);
     sys::poll_until(100 * sys::kMillisecond, [] { return !slow_path.has_backlog(); });
   }
   trace::flush();
@@ -64,13 +68,16 @@ void stop_at_exit() {
 }  // namespace
 
 Mode mode() {
-  return decide_mode(process.facts.load() |
-                     (sources::running(Source::kHost) != nullptr ? uint32_t{kKernelSource} : 0));
+  const Source* const host = sources::running(Source::kHost);
+  return decide_mode(process.facts.load() | fact(kKernelSource, host != nullptr) |
+                     fact(kModule, host != nullptr && host->traits.marks));
 }
 
 // A bypass has a slow-path flag of its own, so that its end cannot lower one that must stay raised.
+// The module needs neither flag. Nor does its loss, after which nothing is cached that would probe.
 void observe(uint32_t facts) {
   const uint32_t lasting = (process.facts.fetch_or(facts) | facts) & ~uint32_t{kHooksBypassed};
+  if (mode().module) return;
   if ((facts & kHooksBypassed) != 0) slow_path.raise(SlowPathFlags::kHooksBypassed);
   if ((lasting & kStarted) != 0 && decide_mode(lasting).always_probes) {
     slow_path.raise(SlowPathFlags::kAlwaysProbe);
@@ -87,7 +94,7 @@ int features() {
   const Mode now = mode();
   return (now.hooks ? PINWATCH_HAS_HOOKS : 0) | (now.kernel ? PINWATCH_HAS_KERNEL : 0) |
          (now.kernel && now.always_probes ? PINWATCH_ALWAYS_PROBES : 0) |
-         (now.rebound ? PINWATCH_REBOUND : 0);
+         (now.rebound ? PINWATCH_REBOUND : 0) | (now.module ? PINWATCH_HAS_MODULE : 0);
 }
 
 void set_hook_test(HookTest* test) { hook_test = test; }
@@ -128,12 +135,15 @@ int start() {
   trace::start();
   process.settings = &(settings_at_start = settings);
   sources::start();
+  if (settings.module_alone() && !mode().module) {
+    sys::print_error(module::kWantedInVain);
+    return -ENODEV;
+  }
   if (!hooks.symbols && hooks.allocator && mode().kernel &&
       hooks.start_rebinding(hooks.glibc_free)) {
     process.rebind_new_objects = hooks.rebind_new_objects;
     observe(kRebound);
   }
-  const auto fact = [](Fact name, bool holds) { return holds ? uint32_t{name} : 0; };
   observe(kStarted | fact(kCallsReachHooks, hooks.symbols) |
           fact(kAllocatorIsKnown, hooks.allocator) | fact(kGlibcAllocator, hooks.glibc_free) |
           fact(kHeapTopsAreKnown, hooks.trims && GlibcHeaps::trims_only_the_top()) |

@@ -104,7 +104,7 @@ class Watch : public IntervalNode<Watch>, Immovable {
   // Which calls of glibc's free it must be told of. glibc_heaps.h has the reasons.
   enum class Frees : uint8_t {
     kAll,       // each that overlaps it
-    kNone,      // it lies in a lasting heap, and the kernel source watches it
+    kNone,      // the module watches it, or userfaultfd does and it lies in a lasting heap
     kAtTheTop,  // it lies in such a heap, below a buffer that is known to be allocated
   };
 
@@ -119,17 +119,18 @@ class Watch : public IntervalNode<Watch>, Immovable {
 
   FileId file_ = kAnyFile;
   // These change only under the registry's lock.
-  bool inserted_ = false;
-  bool in_file_list_ = false;
-  bool connected_ = false;  // arm() has connected it to the sources
-  Frees frees_ = Frees::kAll;
+  MarkId mark_id_ = kNoMark;  // its own if it has a source, and otherwise that of an outer watch
   // A bit for each page. Its store in mark_for_revalidation() pairs with needs_revalidation().
   std::atomic<Bits::Word*> revalidate_{nullptr};
   Bits::Word small_revalidate_{0};
-  bool file_backed_ = false;  // it can change with no kernel event
-  bool had_holes_ = false;    // when it was armed
-  bool widened_ = false;      // it has pages that its owner did not ask for
-  bool in_lasting_heap_ = false;
+  bool inserted_ = false;
+  Frees frees_ = Frees::kAll;
+  bool in_file_list_ : 1 = false;
+  bool connected_ : 1 = false;    // arm() has connected it to the sources
+  bool file_backed_ : 1 = false;  // it can change with no event from userfaultfd
+  bool had_holes_ : 1 = false;    // when it was armed
+  bool widened_ : 1 = false;      // it has pages that its owner did not ask for
+  bool in_lasting_heap_ : 1 = false;
   Sharing sharing_;
   Source* source_ = nullptr;  // null if only the hooks watch it
   uint64_t file_offset_ = 0;

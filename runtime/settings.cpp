@@ -74,8 +74,9 @@ Settings Settings::from_environment() {
   };
   settings.hooks = both || sources == "hooks";
   settings.kernel = both || sources == "kernel";
-  require(settings.hooks || settings.kernel || sources == "none",
-          "PINWATCH_SOURCES must be both, hooks, kernel or none");
+  settings.module = sources.empty() || sources == "module";
+  require(settings.hooks || settings.kernel || settings.module || sources == "none",
+          "PINWATCH_SOURCES must be both, hooks, kernel, module or none");
   require(read_flag("PINWATCH_STRICT", settings.strict), "PINWATCH_STRICT must be 0 or 1");
   if (!variable("PINWATCH_TRACE").empty()) settings.trace_file = variable("PINWATCH_TRACE").data();
   require(read_depth(variable("PINWATCH_STACK_DEPTH"), settings.stack_depth),

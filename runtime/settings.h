@@ -14,7 +14,8 @@ struct Settings {
   enum class Protect : uint8_t { kRevoke, kOdp, kReport };
 
   bool hooks = true;
-  bool kernel = true;
+  bool kernel = true;  // userfaultfd
+  bool module = true;
   bool kernel_by_default = true;  // the environment names no source
   bool strict = false;
   const char* trace_file = nullptr;
@@ -32,6 +33,8 @@ struct Settings {
   bool ummunotify = true;
 
   const char* error = nullptr;  // a sentence for the user, if a variable has a bad value
+
+  [[nodiscard]] bool module_alone() const { return module && !hooks; }
 
   PINWATCH_EXPORT static Settings from_environment();
 };

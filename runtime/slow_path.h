@@ -27,7 +27,16 @@ class SlowPathFlags {
   [[nodiscard]] bool has_backlog() const {
     return static_cast<uint32_t>(word_.load()) >= kOneChange;
   }
-  static bool all_clear(uint64_t word) { return static_cast<uint32_t>(word) == 0; }
+  static bool all_clear(uint64_t word) { return (static_cast<uint32_t>(word) & ~kWithEvents) == 0; }
+
+  // With the kernel module, its counter of events adds to the epoch. The sum never equals word(),
+  // so a hit looks at the counter only after that comparison has failed.
+  [[nodiscard]] uint64_t word_with_events() const {
+    const std::atomic<uint64_t>* const events = events_.load(std::memory_order_acquire);
+    if (events == nullptr) return word();
+    return word() + kWithEvents + (events->load(std::memory_order_acquire) << 32);
+  }
+  void follow(const std::atomic<uint64_t>& events) { events_.store(&events); }
 
   void next_epoch() { word_.fetch_add(uint64_t{1} << 32); }
   void raise(Flag flag) { word_.fetch_or(flag); }
@@ -37,8 +46,10 @@ class SlowPathFlags {
 
  private:
   static constexpr uint64_t kOneChange = 16;
+  static constexpr uint32_t kWithEvents = uint32_t{1} << 31;
 
   std::atomic<uint64_t> word_{0};  // its loads pair with its read-modify-writes
+  std::atomic<const std::atomic<uint64_t>*> events_{nullptr};  // follow() pairs with its load
 };
 
 // Hidden, so that code outside libpinwatch.so fails to link rather than getting a copy of its own.

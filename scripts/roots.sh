@@ -52,16 +52,21 @@ portable_build() {
 }
 
 # debian_root NAME SUITE ARCHITECTURE PACKAGE...
-# A root of another architecture is only unpacked, because its programs cannot run here.
+# A root of another architecture is only unpacked, because its programs cannot run here. With a suite
+# of backports, a package comes from there only if it is given as NAME/SUITE.
 debian_root() {
-  local variant=apt
+  local variant=apt mirrors=("$(debian_mirror)")
+  [[ $2 != *-backports ]] || mirrors+=("deb ${mirrors[0]} $2 main")
   [[ $3 == "$(dpkg --print-architecture)" ]] || variant=extract
   install_packages mmdebstrap bubblewrap debian-archive-keyring
   # A mirror's copy of a suite may be past its date. Its signature is still checked.
   make_once "$roots/$1" mmdebstrap --variant=$variant --architectures="$3" --include="libc6 ${*:4}" \
     --aptopt='Acquire::Check-Valid-Until "false"' --keyring=/usr/share/keyrings/debian-archive-keyring.gpg \
-    "$2" "$roots/$1" "$(debian_mirror)"
+    "${2%-backports}" "$roots/$1" "${mirrors[@]}"
 }
+
+# kernel_root SUITE: the root kernel-SUITE, with the headers of that suite's kernel and their compiler.
+kernel_root() { debian_root "kernel-$1" "$1" amd64 "linux-headers-amd64/$1" gcc make perl dkms; }
 
 # sysroot_root NAME ENV: the glibc that the environment builds against, with its programs as /usr/bin.
 # conda-forge takes that glibc from a rebuild of RHEL.

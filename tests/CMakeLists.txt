@@ -224,4 +224,5 @@ set_tests_properties(packaging.fetchcontent PROPERTIES LABELS wide)
 python_test(structure project/test_structure.py)
 
 add_subdirectory(bench)
+include(module/Module.cmake)
 include(guest/Guest.cmake)

@@ -17,14 +17,15 @@ constexpr const char* kLibrary = "libfabric.so.1";
 
 constinit std::atomic<bool> uses_opx{false};  // publishes nothing
 
-// Without hooks, libfabric's own monitor may see more than we do. Without the kernel source we take
-// each of glibc's frees for an unmap, where its own monitor keeps the registration.
+// With neither hooks nor the module, libfabric's own monitor may see more than we do. Without the
+// kernel source we take each of glibc's frees for an unmap, where its own monitor keeps the
+// registration.
 bool attach() {
   if (!settings().libfabric || uses_opx.load() || std::getenv("FI_MR_CACHE_MONITOR") != nullptr) {
     return false;
   }
   const int features = pinwatch_features();
-  if (features < 0 || (features & PINWATCH_HAS_HOOKS) == 0) return false;
+  if (features < 0 || (features & (PINWATCH_HAS_HOOKS | PINWATCH_HAS_MODULE)) == 0) return false;
   const bool frees_invalidate =
       (features & PINWATCH_HAS_KERNEL) == 0 &&
       hooks::search_order::first_definition("malloc") == hooks::search_order::in_glibc("malloc");

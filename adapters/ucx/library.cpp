@@ -94,18 +94,21 @@ void UcxLibrary::notify_all() {
   }
 }
 
-// Without our hooks, UCX's own may see more than we do.
+// With neither our hooks nor the module, UCX's own hooks may see more than we do.
 bool UcxLibrary::attach() {
   static constinit notifier::HookCallbacks callbacks{.before_call = notify_all};
   if (attached_.load()) return true;
   const SavedErrno saved;
   if (!settings().ucx || report_unmap_ == nullptr || declare_external_ == nullptr ||
       set_handler_ == nullptr || unset_handler_ == nullptr || start() != 0 ||
-      (pinwatch_features() & PINWATCH_HAS_HOOKS) == 0) {
+      (pinwatch_features() & (PINWATCH_HAS_HOOKS | PINWATCH_HAS_MODULE)) == 0) {
     return false;
   }
-  // UCX then installs no further hooks. Those of its mode "reloc" would bypass ours.
-  declare_external_(kUnmappedEvent);
+  // UCX then installs no further hooks. Those of its mode "reloc" would bypass ours. With the
+  // module alone, only they tell an inline lookup of an unmap before the call returns.
+  if ((pinwatch_features() & PINWATCH_HAS_HOOKS) != 0 || !looks_up_inline_) {
+    declare_external_(kUnmappedEvent);
+  }
   using AfterFree = notifier::Watch::AfterFree;
   const AfterFree if_unpatched = looks_up_inline_ ? AfterFree::kInvalidate : AfterFree::kRevalidate;
   after_free_ = sees_calls_inside_glibc() ? AfterFree::kKeep : if_unpatched;

@@ -39,9 +39,10 @@ class Region final : public notifier::Watch, public IntervalNode<Region> {
 
   bool changed(const notifier::Change& change, bool first) override;
   [[nodiscard]] trace::Registration describe() const override { return {.range = range()}; }
-  // The kernel watches no mapping that takes the place of one that went.
+  // userfaultfd watches no mapping that takes the place of one that went.
   [[nodiscard]] AfterFree after_free() const override {
-    return was_unmapped_ ? AfterFree::kInvalidate : AfterFree::kRevalidate;
+    return was_unmapped_ && notifier::event_counter().value == nullptr ? AfterFree::kInvalidate
+                                                                       : AfterFree::kRevalidate;
   }
 
   uint64_t cookie_ = 0;
@@ -58,6 +59,9 @@ struct Device {
   HandoffStack<Region> changed;
   // The page stays mapped for the next device here, since a source may be about to write to it.
   std::atomic<std::atomic<uint64_t>*> counter{nullptr};  // prepare_counter() pairs with changed()
+
+  // With the module, the client maps its counter instead, which the kernel moves in time.
+  std::atomic<const std::atomic<uint64_t>*> modules_counter{nullptr};  // pairs with the same
 
   Lock<LockRank::kUmmunotifyDevice> lock;  // taken only with signals blocked
   int counter_file = 0;
@@ -98,6 +102,10 @@ bool Region::changed(const notifier::Change& change, bool first) {
   using Stage = notifier::Change::Stage;
   if (change.stage == Stage::kAfter || change.stage == Stage::kDuplicate) return false;
   was_unmapped_ |= change.ends_mapping();
+  const bool from_module = change.only_for != notifier::kNoMark;
+  if (from_module && has_event() && hint_.contains(change.range.intersection(range()))) {
+    return false;  // the unread event stands for it
+  }
   auto& device = *static_cast<Device*>(owner());
   Pending unread = kOneChange;
   if (!pending_.compare_exchange_strong(unread, kMore) && unread == kNone) {
@@ -105,7 +113,11 @@ bool Region::changed(const notifier::Change& change, bool first) {
     pending_.store(kOneChange);
     device.changed.push(*this);
   }
-  device.counter.load()->fetch_add(1);
+  if (device.modules_counter.load() == nullptr) {
+    device.counter.load()->fetch_add(1);
+  } else if (!from_module) {
+    notifier::advance_event_counter();
+  }
   worker::wake();
   return first;
 }
@@ -168,7 +180,8 @@ struct PipeUpdater final : worker::Task {
 // goes on before the event is applied. So the counter moves first, and read() waits for the rest.
 void move_counters() {
   for (Device& device : devices()) {
-    if (device.descriptor_plus_one.load() != 0) device.counter.load()->fetch_add(1);
+    if (device.descriptor_plus_one.load() != 0 && device.counter.load() != nullptr)
+      device.counter.load()->fetch_add(1);
   }
 }
 
@@ -192,6 +205,13 @@ int start() {
 
 // Under the device's lock, with no region in it.
 int prepare_counter(Device& device) {
+  const notifier::EventCounter modules = notifier::event_counter();
+  device.modules_counter.store(modules.value);
+  if (modules.value != nullptr) {
+    device.counter_file =
+        sys::status(SYS_fcntl, modules.descriptor, F_DUPFD_CLOEXEC, out_of_the_way());
+    return std::min(device.counter_file, 0);
+  }
   Descriptor file(sys::status(SYS_memfd_create, "ummunotify", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!file.valid()) return file.get();
   if (const int error = sys::status(SYS_ftruncate, file.get(), page_size())) return error;
@@ -208,7 +228,8 @@ int prepare_counter(Device& device) {
 // Returns the number of events.
 size_t take_events(Device& device, std::span<ummunotify_event> events) {
   const checks::NotInHook not_in_hook;  // a SIGIO handler may have interrupted one
-  const uint64_t counter = device.counter.load()->load();
+  const std::atomic<uint64_t>* const modules = device.modules_counter.load();
+  const uint64_t counter = (modules != nullptr ? modules : device.counter.load())->load();
   notifier::wait_for_events();
   const NoSignals blocked;
   const std::lock_guard guard(device.lock);

@@ -25,14 +25,16 @@ extern "C" {
 
 enum pinwatch_feature {
   PINWATCH_HAS_HOOKS = 1,      /* every hook is in effect, and no known code bypasses them */
-  PINWATCH_HAS_KERNEL = 2,     /* userfaultfd reports unmaps and discards */
+  PINWATCH_HAS_KERNEL = 2,     /* userfaultfd or the module reports unmaps and discards */
   PINWATCH_ALWAYS_PROBES = 4,  /* every hit asks the kernel first */
   PINWATCH_HAS_MEMBARRIER = 8, /* a hit needs no memory fence */
-  PINWATCH_REBOUND = 16        /* it was loaded after libc, and put the hooks in effect itself */
+  PINWATCH_REBOUND = 16,       /* it was loaded after libc, and put the hooks in effect itself */
+  PINWATCH_HAS_MODULE = 32     /* the kernel module sees every loss of a page, by any route */
 };
 
 /* A mask of enum pinwatch_feature. It starts the sources, as opening a notifier or a cache does.
- * All of those give -EINVAL, and say why on stderr, if a PINWATCH_ variable has a bad value. */
+ * All of those give -EINVAL, and say why on stderr, if a PINWATCH_ variable has a bad value.
+ * They give -ENODEV in the same way if PINWATCH_SOURCES=module cannot be met. */
 int pinwatch_features(void);
 
 /* Notifier: tells when a watched range stops being backed by the pages that it had. */

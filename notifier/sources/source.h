@@ -18,6 +18,7 @@ class Source {
     int preference;  // for each kind of memory, the highest one that starts is the one that runs
     // add() would split a mapping, so it must be given whole ones. See whole_mappings.h.
     bool splits_mappings;
+    bool marks = false;  // it is a MarkingSource
   };
 
   constexpr explicit Source(Traits own) : traits(own) {}
@@ -44,6 +45,40 @@ class Source {
 
  protected:
   ~Source() = default;
+};
+
+// A source for host memory that sees every loss of a page before the address can be used again,
+// and shows that in memory that a hit can read. It follows single watches in place of ranges. Its
+// probe() delivers the events itself, so nothing waits for its thread, and no hit needs a probe.
+class MarkingSource : public Source {
+ public:
+  enum class Mark : uint8_t { kClear, kSuspect, kChanged };
+
+  constexpr explicit MarkingSource(int preference) : Source({kHost, preference, false, true}) {}
+
+  // Tells its thread that the notifier now uses it.
+  virtual void wake() = 0;
+  // It never has to stop, because its thread can end and start again by itself.
+  bool stop() final { return false; }
+  int add(Range /*pages*/) final { return -EOPNOTSUPP; }
+  void remove(Range /*pages*/) final {}
+
+  // Until record(), the calling thread's page faults in `to_be_pinned` are no changes.
+  virtual int watch(Range pages, Range to_be_pinned, MarkId& id) = 0;
+  virtual int record(MarkId id, Paging paging) = 0;
+  virtual void unwatch(MarkId id) = 0;
+
+  // A mark is set before the counter moves, and these two loads acquire.
+  [[nodiscard]] virtual Mark mark(MarkId id) const = 0;
+  [[nodiscard]] virtual const std::atomic<uint64_t>& counter() const = 0;
+  [[nodiscard]] virtual int counter_descriptor() const = 0;
+  virtual void advance_counter() = 0;
+
+  // In place of a Delivery.
+  static void report(Change change);
+
+ protected:
+  ~MarkingSource() = default;
 };
 
 void offer(Source& source);

@@ -19,9 +19,10 @@ std::string describe(Mode mode) {
   std::string text;
   for (const auto& [holds, name] :
        {std::pair(mode.hooks, " hooks"), std::pair(mode.kernel, " kernel"),
-        std::pair(mode.rebound, " rebound"), std::pair(mode.always_probes, " probes"),
-        std::pair(mode.hooks_suffice, " suffice"), std::pair(mode.watches_files, " files"),
-        std::pair(mode.follows_free, " free"), std::pair(mode.knows_heap_tops, " tops")}) {
+        std::pair(mode.module, " module"), std::pair(mode.rebound, " rebound"),
+        std::pair(mode.always_probes, " probes"), std::pair(mode.hooks_suffice, " suffice"),
+        std::pair(mode.watches_files, " files"), std::pair(mode.follows_free, " free"),
+        std::pair(mode.knows_heap_tops, " tops")}) {
     if (holds) text += name;
   }
   return text.substr(1);
@@ -47,6 +48,8 @@ TEST(Mode, EachKindOfProcess) {
       {"after a raw discard", kLinked | kKernelSource | kRawDiscardSeen, "hooks kernel files free"},
       {"a container with a known glibc", kLinked | kHeapTopsAreKnown,
        "hooks suffice files free tops"},
+      {"the module", kLinked | kKernelSource | kModule, "hooks kernel module files free"},
+      {"the module alone", kKernelSource | kModule | kStrict, "kernel module files"},
       {"after dlmopen", kLinked | kKernelSource | kHooksBypassed, "kernel probes free"}};
   for (const Row& row : rows) EXPECT_EQ(describe(decide_mode(row.facts)), row.mode) << row.process;
 }
@@ -57,7 +60,7 @@ TEST(Mode, HooksSufficeOnlyIfTrustedAndEachReasonToProbeRestrictsTheMode) {
     EXPECT_TRUE(!mode.hooks_suffice || (mode.hooks && !mode.always_probes)) << facts;
     for (const Fact bad : {kStrict, kRawUnmapSeen, kHooksBypassed}) {
       const Mode worse = decide_mode(facts | bad);
-      EXPECT_TRUE(worse.always_probes && !worse.hooks_suffice) << facts;
+      EXPECT_TRUE(worse.always_probes != worse.module && !worse.hooks_suffice) << facts;
       EXPECT_LE(worse.watches_files, mode.watches_files) << facts;
     }
   }

@@ -9,7 +9,8 @@ TOP = Path(__file__).resolve().parents[2]
 LIB = Path(os.environ["PINWATCH_BUILD"]) / "lib"
 
 MAY_INCLUDE = {
-    "base": set(),
+    "kernel": set(),
+    "base": {"kernel"},
     "trace": {"base"},
     "runtime": {"base", "trace"},
     "notifier": {"base", "trace", "runtime"},
@@ -20,10 +21,11 @@ MAY_INCLUDE = {
     "tools": {"base", "trace", "runtime"},
     "examples": set(),
 }
-LIBRARY_LAYERS = [layer for layer in MAY_INCLUDE if layer not in ("tools", "examples")]
+LIBRARY_LAYERS = [layer for layer in MAY_INCLUDE if layer not in ("kernel", "tools", "examples")]
 
 # The headers that other layers may include. All those of base/ and runtime/ are public.
 PUBLIC = {
+    "kernel": {"interface.h"},
     "trace": {"format.h", "line.h", "trace.h"},
     "notifier": {"notifier.h", "watch.h", "mapping_info.h",
                  "hooked_call.h", "hook_status.h", "thread_stacks.h"},

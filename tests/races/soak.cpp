@@ -2,6 +2,8 @@
 //
 //   soak LENGTH [SEED]     The length is in seconds, or with an M in millions of acquires.
 //
+// With SOAK_BESIDE_COMPACTION, which is for a guest, one more thread forks and compacts memory.
+//
 // Every acquire is checked. Either bytes are sent through it and compared, or it gave the very
 // registration that has already passed that check while the buffer has been held.
 #include <malloc.h>
@@ -33,8 +35,11 @@ struct Shared {
   std::atomic<bool> stop{false};
   std::atomic<uint64_t> acquires{0};
   std::atomic<uint64_t> transfers{0};
-  // Raw unmaps race only where every hit probes. Elsewhere that is a listed limit.
-  const bool raw_is_safe = (pinwatch_features() & PINWATCH_ALWAYS_PROBES) != 0;
+  std::atomic<uint64_t> compactions{0};
+  // Raw unmaps race only with the module, or where every hit probes. Elsewhere that is a listed
+  // limit.
+  const bool has_module = (pinwatch_features() & PINWATCH_HAS_MODULE) != 0;
+  const bool raw_is_safe = has_module || (pinwatch_features() & PINWATCH_ALWAYS_PROBES) != 0;
 };
 
 class Worker {
@@ -62,7 +67,9 @@ class Worker {
     } else {
       char* buffer = map(nullptr, bytes);
       exercise(buffer, bytes);
-      if (way == 4) madvise(buffer, bytes, MADV_DONTNEED);
+      const bool is_raw = shared_.has_module && below(2) == 0;
+      if (way == 4 && is_raw) sys::call(SYS_madvise, buffer, bytes, MADV_DONTNEED);
+      if (way == 4 && !is_raw) madvise(buffer, bytes, MADV_DONTNEED);
       if (way == 5) map(buffer, bytes, kAnonymous | MAP_FIXED);
       if (way < 6) exercise(buffer, bytes);
       if (way == 7 && shared_.raw_is_safe) return raw_munmap(buffer, bytes);
@@ -157,6 +164,15 @@ void short_lived_threads(Shared& shared, uint64_t seed) {
   }
 }
 
+void fork_and_compact(Shared& shared) {
+  for (; !shared.stop; ++shared.compactions) {
+    const pid_t child = fork();
+    if (child == 0) sys::sleep_for(20 * sys::kMillisecond), _exit(0);
+    if (!(std::ofstream("/proc/sys/vm/compact_memory") << 1 << std::flush)) fail("compaction");
+    if (waitpid(child, nullptr, 0) != child) fail("fork");
+  }
+}
+
 int soak(long seconds, uint64_t acquires, uint64_t seed) {
   // So that glibc gives pages back often, and in each of its ways.
   mallopt(M_MMAP_THRESHOLD, 200 * kKiB);
@@ -174,6 +190,8 @@ int soak(long seconds, uint64_t acquires, uint64_t seed) {
     });
   }
   threads.emplace_back(short_lived_threads, std::ref(shared), seed << 32);
+  if (std::getenv("SOAK_BESIDE_COMPACTION") != nullptr)
+    threads.emplace_back(fork_and_compact, std::ref(shared));
   for (long second = 0; second < seconds || shared.acquires < acquires; ++second) {
     alarm(60);
     const uint64_t before = shared.acquires;
@@ -193,6 +211,8 @@ int soak(long seconds, uint64_t acquires, uint64_t seed) {
       seed, shared.acquires.load(), shared.transfers.load(), stats.hits, stats.invalidations,
       stats.merges, stats.evictions, stats.uncached_registrations, pinwatch_features(),
       status_bytes("VmHWM:") / kMiB);
+  if (shared.compactions != 0)
+    std::printf("%lu forks and compactions\n", shared.compactions.load());
   if (stats.hits + stats.misses != shared.acquires) fail("the counters do not add up");
   if (stats.regions != 0 || stats.registrations != stats.deregistrations) {
     fail("a registration leaked");

@@ -1,5 +1,6 @@
-// Plays every cell with every choice of sources. How pinwatch is loaded, and which allocator is in
-// use, is up to whoever starts the process.
+// Plays every cell with every choice of sources, or with those that use the module if that is
+// loaded. How pinwatch is loaded, and which allocator is in use, is up to whoever starts the
+// process.
 //
 // Beside pinwatch, a plain address-keyed cache registers the same buffer. It must deliver wrong
 // bytes in every cell that loses pages, which shows that the cell could catch pinwatch too.
@@ -7,6 +8,7 @@
 
 #include <cstdio>
 
+#include "base/module.h"
 #include "base/userfaultfd.h"
 #include "tests/staleness/oracle.h"
 #include "tests/staleness/scene.h"
@@ -28,10 +30,10 @@ bool is_expected_number_of_skips(size_t skips) {
   return skips <= (sys::kernel_is_at_least(6, 15) ? 0 : kOnLinux61);
 }
 
-// The table of limits in docs/guarantees.md.
+// The table of limits in docs/guarantees.md, which has none for the module.
 bool is_a_listed_limit(const Cell& cell, int features) {
   const bool hook_sees_it = (!cell.raw || cell.maps_again) && (features & PINWATCH_HAS_HOOKS) != 0;
-  if (!cell.loses_pages) return false;
+  if (!cell.loses_pages || (features & PINWATCH_HAS_MODULE) != 0) return false;
   const bool kernel_sees_it = !cell.kernel_silent && (features & PINWATCH_HAS_KERNEL) != 0 &&
                               (!cell.has_file || kernel_watches_any_file());
   return !hook_sees_it && !kernel_sees_it;
@@ -39,13 +41,14 @@ bool is_a_listed_limit(const Cell& cell, int features) {
 
 // The table in docs/caching.md.
 bool must_be_cached(const Cell& cell, int features) {
+  if ((features & PINWATCH_HAS_MODULE) != 0) return true;
   const int needed = cell.needs_the_kernel_source ? kBothSources : PINWATCH_HAS_HOOKS;
   return (features & needed) == needed && !(cell.has_file && (features & PINWATCH_REBOUND) != 0);
 }
 
 Outcome play(const Cell& cell, std::string& why) {
   auto options = default_options();
-  options.flags = PINWATCH_CACHE_DISK_FILES;
+  if ((pinwatch_features() & PINWATCH_HAS_MODULE) == 0) options.flags = PINWATCH_CACHE_DISK_FILES;
   Oracle oracle(options);
   loopback::Device& plain = oracle.plain();
   uint32_t plain_key = 0;
@@ -86,7 +89,14 @@ Outcome play(const Cell& cell, std::string& why) {
       fail("STALE");
     }
   };
-  cell.play({use, use_again});
+  std::atomic<bool> raced_wrongly{false};
+  cell.play(
+      {use, use_again,
+       [&](char* buffer) { Lease(oracle.cache(), buffer, kBufferBytes, PINWATCH_LOCAL_WRITE); },
+       [&](char* buffer) {
+         if (!oracle.cache_delivers(buffer, kBufferBytes)) raced_wrongly = true;
+       }});
+  if (raced_wrongly) fail("STALE");
   return outcome;
 }
 
@@ -140,7 +150,13 @@ extern "C" [[gnu::visibility("default")]] int run(int argc, char** argv) {
   const bool has_userfaultfd =
       pinwatch::userfaultfd::first_failed_trial(pinwatch::userfaultfd::open()) ==
       pinwatch::userfaultfd::Trial::kPassed;
-  for (const std::string sources : {"both", "hooks", "kernel", "none"}) {
+  std::vector<std::string> choices{"both", "hooks", "kernel", "none"};
+  // Beside the module, the empty choice means the module and the hooks.
+  if (pinwatch::module::open().valid()) {
+    choices = {"module", ""};
+    add_limit_cells(cells);
+  }
+  for (const std::string& sources : choices) {
     if (!has_userfaultfd && (sources == "hooks" || sources == "kernel")) {
       std::printf("sources %-6s: skipped, because without userfaultfd it is another line\n",
                   sources.c_str());

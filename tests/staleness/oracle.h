@@ -12,6 +12,11 @@ class Oracle {
  public:
   static bool exists() { return uses_io_uring() || loopback::Verbs::open() != nullptr; }
 
+  static std::shared_ptr<loopback::Device> open_plain() {
+    if (uses_io_uring()) return std::make_shared<loopback::IoUring>();
+    return loopback::Verbs::open();
+  }
+
   explicit Oracle(pinwatch_cache_options options) {
     options.odp = PINWATCH_ODP_OFF;
     if (uses_io_uring()) {
@@ -30,11 +35,13 @@ class Oracle {
   Oracle(const Oracle&) = delete;
   Oracle& operator=(const Oracle&) = delete;
 
+  [[nodiscard]] pinwatch_cache* cache() const { return cache_; }
   loopback::Device& plain() { return *plain_; }
   [[nodiscard]] pinwatch_stats stats() const { return stats_of(cache_); }
 
   bool cache_delivers(char* buffer, size_t bytes) {
     const Lease lease(cache_, buffer, bytes, PINWATCH_LOCAL_WRITE);
+    const std::lock_guard guard(sending_);
     return arrives(*cached_, buffer, bytes, lease->lkey);
   }
 
@@ -43,6 +50,7 @@ class Oracle {
 
   std::shared_ptr<loopback::Device> cached_;
   std::shared_ptr<loopback::Device> plain_;
+  std::mutex sending_;
   pinwatch_cache* cache_ = nullptr;
 };
 

@@ -16,6 +16,9 @@ struct Scene {
   std::function<void(char* buffer)> use;
   // The same address again, now that it should have other pages.
   std::function<void(char* buffer)> use_again;
+  // For races, on any thread. The first only acquires, and the second also checks what arrives.
+  std::function<void(char* buffer)> acquire;
+  std::function<void(char* buffer)> check;
 };
 
 struct Cell {
@@ -35,6 +38,7 @@ struct CannotPlay {
 };
 
 void add_system_call_cells(std::vector<Cell>& cells);
+void add_limit_cells(std::vector<Cell>& cells);
 void add_runtime_cells(std::vector<Cell>& cells);
 
 }  // namespace pinwatch::test

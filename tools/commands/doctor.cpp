@@ -13,6 +13,7 @@
 #include "base/glibc_chunk.h"
 #include "base/kernel_trials.h"
 #include "base/mappings.h"
+#include "base/module.h"
 #include "base/nvidia_hmm.h"
 #include "base/userfaultfd.h"
 #include "runtime/settings.h"
@@ -72,6 +73,34 @@ Check check_hooks(int features, const Settings& settings) {
           "LD_PRELOAD."};
 }
 
+Check check_module(int features, const Settings& settings) {
+  if ((features & PINWATCH_HAS_MODULE) != 0)
+    return {"module", true, "sees every loss of a page", ""};
+  const auto failed = [](const char* what, const char* advice) {
+    return Check{"module", false, what, advice};
+  };
+  switch (const Descriptor device = module::open(); std::min(device.get(), 0)) {
+    case 0:
+      if (!settings.module) return failed("turned off", "Unset PINWATCH_SOURCES.");
+      [[fallthrough]];
+    case -ENOSPC:
+      return failed("has no room for this user",
+                    "Raise max_user_watches or max_user_bytes in /sys/module/pinwatch/parameters.");
+    case -EPROTO:
+      return failed(
+          "has another version of the interface",
+          "Install the pinwatch-dkms package of this release, and load the module again.");
+    case -EACCES:
+    case -EPERM:
+      return failed("refused", "Give this user, or this container, access to /dev/pinwatch.");
+    default:
+      // It is optional, so that is no fault unless it is asked for.
+      return {
+          "module", !settings.module_alone(), "not loaded",
+          "Install pinwatch-dkms and run `modprobe pinwatch`. A container needs /dev/pinwatch."};
+  }
+}
+
 // As it does from Linux 5.19. Otherwise only the hooks watch that.
 bool watches_shared_memory() {
   void* const page =
@@ -83,6 +112,7 @@ bool watches_shared_memory() {
 }
 
 Check check_kernel(int features, const Settings& settings) {
+  if ((features & PINWATCH_HAS_MODULE) != 0) return {"userfaultfd", true, "not needed", ""};
   if ((features & PINWATCH_HAS_KERNEL) != 0) {
     return {"userfaultfd", true,
             watches_shared_memory() ? "reports unmaps" : "reports unmaps, but not of shared memory",
@@ -129,16 +159,18 @@ Check check_kernel(int features, const Settings& settings) {
                 "address space and descriptors: ulimit -u, -v and -n.");
 }
 
-Check check_mprotect() {
+Check check_mprotect(bool has_module) {
   const bool keeps = kernel_trials::mprotect_keeps_pinned_pages();
+  if (!keeps && has_module) return {"mprotect", true, "the module sees what it loses", ""};
   return {"mprotect", keeps,
           keeps ? "keeps pinned pages" : "makes the next write copy a pinned page",
           "So each call invalidates the registrations of its pages, and one that reaches no hook "
           "can give a stale hit. Linux 5.19 has the fix."};
 }
 
-Check check_fork() {
+Check check_fork(bool has_module) {
   const bool keeps = kernel_trials::fork_keeps_pinned_pages();
+  if (!keeps && has_module) return {"fork", true, "the module sees what it loses", ""};
   return {"fork", keeps, keeps ? "keeps pinned pages" : "is not known to keep pinned pages",
           "So each fork invalidates every registration, and one by a raw system call can give a "
           "stale hit. Linux 5.12 has the fix."};
@@ -185,16 +217,23 @@ Check check_mappings() {
 Examination examine() {
   const auto settings = Settings::from_environment();
   if (settings.error != nullptr) throw Failure(kBadUsage, settings.error);
+  if (settings.module_alone() && !module::open().valid()) {
+    const Check module = check_module(0, settings);
+    throw Failure(kToolFailed, fmt::format("PINWATCH_SOURCES=module cannot be met (module: {}). {}",
+                                           module.found, module.advice));
+  }
   const int features = features_under_the_preload();
+  const bool has_module = (features & PINWATCH_HAS_MODULE) != 0;
   const bool membarrier = (features & PINWATCH_HAS_MEMBARRIER) != 0;
   return {features,
           {check_hooks(features, settings),
+           check_module(features, settings),
            check_kernel(features, settings),
            {"membarrier", membarrier,
             membarrier ? "a hit needs no fence" : "refused, so each hit takes a fence",
             "Allow the membarrier system call in the container's seccomp profile."},
-           check_mprotect(),
-           check_fork(),
+           check_mprotect(has_module),
+           check_fork(has_module),
            check_mappings(),
            check_memlock(),
            check_io_uring()},
@@ -208,6 +247,9 @@ struct ModeText {
 
 ModeText describe_mode(int features) {
   const bool hooks = (features & PINWATCH_HAS_HOOKS) != 0;
+  if ((features & PINWATCH_HAS_MODULE) != 0) {
+    return {"module", "That is the best: no hit is stale or makes a system call."};
+  }
   if ((features & PINWATCH_HAS_KERNEL) == 0) {
     return hooks ? ModeText{"hooks",
                             "Unmaps by raw system call go unseen, and a buffer that glibc has "
@@ -218,8 +260,10 @@ ModeText describe_mode(int features) {
   }
   if (!hooks) return {"kernel", "Every hit makes a system call, and files are not cached."};
   return {"both", (features & PINWATCH_ALWAYS_PROBES) != 0
-                      ? "That is the best. With PINWATCH_STRICT every hit makes a system call."
-                      : "That is the best: a hit makes no system call, and raw unmaps are seen."};
+                      ? "That is the best without the module. With PINWATCH_STRICT every hit makes "
+                        "a system call."
+                      : "That is the best without the module: a hit makes no system call, and raw "
+                        "unmaps are seen."};
 }
 
 std::string to_json(const Examination& found) {

@@ -1,0 +1,87 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/*
+ * The interface of /dev/pinwatch. docs/module.md describes it with an example.
+ *
+ * A descriptor belongs to the address space that opened it. From any other, an
+ * ioctl or mmap gives EPERM, poll gives POLLERR, and a mapping reads as zeroes.
+ * Ranges are half-open, and their ends are multiples of the page size.
+ */
+#ifndef PINWATCH_KERNEL_INTERFACE_H
+#define PINWATCH_KERNEL_INTERFACE_H
+
+#include <linux/ioctl.h>
+#include <linux/types.h>
+
+/* It changes whenever a program for the last version would no longer work. */
+#define PW_VERSION 1
+
+/*
+ * The descriptor can be mapped, read-only, from offset 0 and for up to
+ * PW_MAP_BYTES. That shows a 64-bit counter, and from PW_MARKS_OFFSET one byte
+ * for each slot, which is called its mark. Before the kernel changes the page
+ * tables of a watched range, it sets the watch's mark and then adds one to the
+ * counter.
+ */
+#define PW_MAP_BYTES 0x100000UL
+#define PW_MARKS_OFFSET 128UL
+#define PW_SLOTS (PW_MAP_BYTES - PW_MARKS_OFFSET)
+
+/* The watch has events that PW_NEXT has not finished with. */
+#define PW_MARK_PENDING 1U
+/* It has lost a page, or may have. This stays until PW_UNWATCH. */
+#define PW_MARK_CHANGED 2U
+
+/*
+ * Returns a slot. EINVAL: a bad range. ENOSPC: the user is at a limit. The range
+ * need not be mapped, and whatever is mapped there later is watched too.
+ */
+struct pw_watch_args {
+	__u64 start, end;
+	/*
+	 * The part that the calling thread is about to pin, or an empty range.
+	 * Until PW_RECORD, that thread's page faults there are no events.
+	 */
+	__u64 pin_start, pin_end;
+	__u64 cookie;
+};
+
+/*
+ * Records the pages of the watch, once they are pinned. From then on, an event
+ * is reported only if a page differs from the record, or is not pinned. ENOENT:
+ * no such slot. EALREADY: it is the second call.
+ */
+struct pw_record_args {
+	__u32 slot;
+	__u32 flags;
+};
+
+/* Records nothing, and from now on ignores everything but unmaps. */
+#define PW_RECORD_UNMAPS_ONLY 1U
+
+/* Returns 1 and the oldest change, or 0 if there is none. */
+struct pw_next_args {
+	/* In: events that moved the counter beyond this value can wait. */
+	__u64 until;
+	/* Out. */
+	__u64 cookie;
+	__u64 start, end;
+	__u32 slot;
+	__u32 verdict;
+};
+
+enum pw_verdict {
+	PW_KEPT, /* it is never reported */
+	PW_UNMAPPED, /* or moved away, or replaced by another mapping */
+	PW_LOST, /* pinned pages are no longer mapped here */
+	PW_MAYBE_LOST,
+};
+
+#define PW_IOCTL_TYPE 0xbf
+#define PW_GET_VERSION _IO(PW_IOCTL_TYPE, 0x70)
+#define PW_WATCH _IOW(PW_IOCTL_TYPE, 0x71, struct pw_watch_args)
+#define PW_RECORD _IOW(PW_IOCTL_TYPE, 0x72, struct pw_record_args)
+#define PW_NEXT _IOWR(PW_IOCTL_TYPE, 0x73, struct pw_next_args)
+/* The argument is the slot itself. ENOENT: there is no such slot. */
+#define PW_UNWATCH _IO(PW_IOCTL_TYPE, 0x74)
+
+#endif

@@ -1,0 +1,71 @@
+/* SPDX-License-Identifier: MIT OR GPL-2.0-only */
+/* What the files of the module share. */
+#ifndef PINWATCH_KERNEL_MODULE_H
+#define PINWATCH_KERNEL_MODULE_H
+
+#include <linux/mm.h>
+#include <linux/mutex.h>
+#include <linux/spinlock.h>
+#include <linux/wait.h>
+#include <linux/xarray.h>
+
+#include "interface.h"
+
+struct pw_user;
+struct pw_watch;
+
+struct pw_range {
+	unsigned long start, end;
+};
+
+/* The events of one watch that have not been reported. */
+struct pw_events {
+	struct pw_range unmapped;
+	struct pw_range suspect; /* its pages must be compared with the record */
+	bool write_protected;
+};
+
+/* One open descriptor. */
+struct pw_context {
+	struct mm_struct *mm; /* held by mmgrab(), so no other has its address */
+	struct pw_user *user;
+	struct xarray watches; /* by slot */
+	wait_queue_head_t wait;
+	u64 *counter;
+	struct page *pages[PW_MAP_BYTES / PAGE_SIZE]; /* each is set once */
+
+	/* The notifier takes it, so its holder neither allocates nor sleeps. */
+	spinlock_t lock;
+	struct list_head queue; /* watches with events, the oldest first */
+
+	/* It is held during PW_NEXT, and guards the next two. */
+	struct mutex reporting;
+	struct pw_watch *reported;
+	struct pw_events unreported;
+};
+
+/* marks.c */
+int pw_marks_init(void);
+void pw_marks_exit(void);
+void *pw_mapped_address(struct pw_context *context, unsigned long offset);
+void pw_free_marks(struct pw_context *context);
+int pw_mmap(struct file *file, struct vm_area_struct *vma);
+
+/* pages.c */
+bool pw_record_pages(unsigned long *records, struct pw_range range);
+enum pw_verdict pw_compare_page(unsigned long address, unsigned long record);
+
+/* users.c */
+struct pw_user *pw_get_user(void);
+void pw_put_user(struct pw_user *user);
+bool pw_charge(struct pw_user *user, unsigned long watches, size_t bytes);
+void pw_uncharge(struct pw_user *user, unsigned long watches, size_t bytes);
+
+/* watches.c */
+int pw_watch(struct pw_context *context, const struct pw_watch_args *args);
+int pw_record(struct pw_context *context, const struct pw_record_args *args);
+int pw_next(struct pw_context *context, struct pw_next_args *args);
+int pw_unwatch(struct pw_context *context, unsigned long slot);
+void pw_unwatch_all(struct pw_context *context);
+
+#endif

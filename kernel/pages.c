@@ -1,0 +1,222 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+/*
+ * Records the pages of a range of the current process, and compares them later.
+ *
+ * The module holds no page, since a reference would stop the migration that a
+ * long-term pin may need. A frame number alone proves nothing, because a
+ * discarded page can come back at the next fault. So a page counts as kept only
+ * if it is also pinned. Frame numbers never leave this file.
+ */
+#include <linux/delay.h>
+#include <linux/file.h>
+#include <linux/fs.h>
+#include <linux/memory_hotplug.h>
+#include <linux/sched/signal.h>
+
+#include "compat.h"
+#include "module.h"
+
+/* A record is 0, or a frame number above these two bits. */
+#define PW_WAS_PRESENT 1UL
+#define PW_WAS_PINNED 2UL
+#define PW_FRAME_SHIFT 2
+
+#define PW_BATCH 32
+#define PW_INODE_WAIT HZ
+
+static bool pw_is_pinned(struct page *page)
+{
+	return folio_maybe_dma_pinned(page_folio(page));
+}
+
+/*
+ * Fills in the zeroed records of the pages that are present. It causes no fault.
+ * Returns whether every page is pinned.
+ */
+bool pw_record_pages(unsigned long *records, struct pw_range range)
+{
+	struct page *pages[PW_BATCH];
+	bool all_pinned = true;
+
+	while (range.start < range.end && !fatal_signal_pending(current)) {
+		unsigned long left = (range.end - range.start) >> PAGE_SHIFT;
+		int wanted = min_t(unsigned long, left, PW_BATCH);
+		int got =
+			get_user_pages_fast_only(range.start, wanted, 0, pages);
+		int index;
+
+		for (index = 0; index < got; index++) {
+			bool pinned = pw_is_pinned(pages[index]);
+
+			records[index] =
+				PW_WAS_PRESENT | (pinned ? PW_WAS_PINNED : 0) |
+				page_to_pfn(pages[index]) << PW_FRAME_SHIFT;
+			all_pinned &= pinned;
+			put_page(pages[index]);
+		}
+		if (got < wanted) {
+			all_pinned = false;
+			index++;
+		}
+		records += index;
+		range.start += (unsigned long)index << PAGE_SHIFT;
+		cond_resched();
+	}
+	return all_pinned && range.start == range.end;
+}
+
+static bool pw_is_present(unsigned long address, const struct page *old,
+			  unsigned int flags)
+{
+	struct page *page;
+
+	if (get_user_pages_fast_only(address, 1, flags, &page) != 1)
+		return false;
+	put_page(page);
+	return page == old;
+}
+
+/* The page may have been freed and used for anything since it was recorded. */
+static pw_folio *pw_get_if_pinned(struct page *page)
+{
+	pw_folio *folio = page_folio(page);
+
+	if (!folio_try_get(folio))
+		return NULL;
+	if (page_folio(page) == folio && folio_maybe_dma_pinned(folio))
+		return folio;
+	folio_put(folio);
+	return NULL;
+}
+
+static struct file *pw_get_file_at(unsigned long address)
+{
+	struct vm_area_struct *vma;
+	struct file *file = NULL;
+
+	if (mmap_read_lock_killable(current->mm))
+		return NULL;
+	vma = find_vma(current->mm, address);
+	if (vma && vma->vm_start <= address && vma->vm_file)
+		file = get_file(vma->vm_file);
+	mmap_read_unlock(current->mm);
+	return file;
+}
+
+/* There is a timeout, because the lock's holder may be waiting for the caller. */
+static bool pw_try_lock_inode(struct inode *inode)
+{
+	unsigned long deadline = jiffies + PW_INODE_WAIT;
+
+	while (!inode_trylock_shared(inode)) {
+		if (time_after(jiffies, deadline) ||
+		    fatal_signal_pending(current))
+			return false;
+		usleep_range(100, 200);
+	}
+	return true;
+}
+
+/*
+ * Looks the address up as a page fault would, which waits for a migration and
+ * maps a file's page again. FOLL_DUMP keeps it out of a hole in anonymous
+ * memory, and FOLL_FORCE gets it past PROT_NONE.
+ */
+static enum pw_verdict pw_look_up(unsigned long address, struct page *old,
+				  bool is_anonymous)
+{
+	enum pw_verdict verdict = PW_LOST;
+	struct vm_area_struct *vma;
+	struct page *page;
+	long got;
+
+	if (mmap_read_lock_killable(current->mm))
+		return PW_MAYBE_LOST;
+	vma = find_vma(current->mm, address);
+	if (!vma || vma->vm_start > address)
+		goto unlock;
+	got = pw_get_user_page(
+		address, FOLL_DUMP | (vma->vm_flags & VM_READ ? 0 : FOLL_FORCE),
+		&page);
+	if (got != 1) {
+		verdict = got == -EFAULT ? PW_LOST : PW_MAYBE_LOST;
+		goto unlock;
+	}
+	put_page(page);
+	if (page != old)
+		goto unlock;
+	verdict = PW_KEPT;
+	if (PW_WRITES_COPY_PINNED_PAGES && is_anonymous &&
+	    (vma->vm_flags & VM_WRITE) &&
+	    !pw_is_present(address, old, FOLL_WRITE))
+		verdict = PW_MAYBE_LOST;
+unlock:
+	mmap_read_unlock(current->mm);
+	return verdict;
+}
+
+/*
+ * A fault would allocate a page where the program has discarded one. So only a
+ * page that is still mapped somewhere, or still in its file, is looked up. A
+ * locked one may be in the middle of a migration that its pin will defeat.
+ */
+static enum pw_verdict pw_look_up_if_held(unsigned long address,
+					  struct page *old, pw_folio *folio,
+					  const struct address_space *file)
+{
+	bool held = true;
+
+	if (folio_trylock(folio)) {
+		held = file ? folio->mapping == file : folio_mapped(folio);
+		folio_unlock(folio);
+	}
+	return held ? pw_look_up(address, old, !file) : PW_LOST;
+}
+
+/*
+ * A truncation first unmaps the pages, and only then takes them out of the file.
+ * It holds the inode's lock for both.
+ */
+static enum pw_verdict pw_look_up_in_file(unsigned long address,
+					  struct page *old, pw_folio *folio)
+{
+	struct file *file = pw_get_file_at(address);
+	enum pw_verdict verdict = PW_MAYBE_LOST;
+
+	if (!file)
+		return fatal_signal_pending(current) ? verdict : PW_LOST;
+	if (pw_try_lock_inode(file->f_mapping->host)) {
+		verdict = pw_look_up_if_held(address, old, folio,
+					     file->f_mapping);
+		inode_unlock_shared(file->f_mapping->host);
+	}
+	fput(file);
+	return verdict;
+}
+
+/* A page that is kept is present afterwards, so that its loss gives an event. */
+enum pw_verdict pw_compare_page(unsigned long address, unsigned long record)
+{
+	struct page *old = NULL;
+	enum pw_verdict verdict;
+	pw_folio *folio = NULL;
+
+	if (record)
+		old = pfn_to_online_page(record >> PW_FRAME_SHIFT);
+	if (old)
+		folio = pw_get_if_pinned(old);
+	if (!folio)
+		return PW_MAYBE_LOST;
+	if (pw_is_present(address, old,
+			  PW_WRITES_COPY_PINNED_PAGES ? FOLL_WRITE : 0))
+		verdict = PW_KEPT;
+	else if (folio_test_anon(folio))
+		verdict = pw_look_up_if_held(address, old, folio, NULL);
+	else
+		verdict = pw_look_up_in_file(address, old, folio);
+	folio_put(folio);
+	/* The pin may be that of the page's next owner. */
+	if (verdict == PW_LOST && !(record & PW_WAS_PINNED))
+		return PW_MAYBE_LOST;
+	return verdict;
+}

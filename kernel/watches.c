@@ -1,0 +1,460 @@
+// SPDX-License-Identifier: MIT OR GPL-2.0-only
+/*
+ * Watches: one interval notifier each. Its callback runs before the page tables
+ * change, and only marks and queues the watch. An unmap is final. Any other
+ * event makes a range suspect, and PW_NEXT finds out whether a page was lost.
+ */
+#include <linux/mmu_notifier.h>
+#include <linux/poll.h>
+#include <linux/refcount.h>
+#include <linux/sched/signal.h>
+#include <linux/slab.h>
+#include <linux/uaccess.h>
+
+#include "compat.h"
+#include "module.h"
+
+struct pw_watch {
+	struct mmu_interval_notifier notifier;
+	struct pw_context *context;
+	struct pw_range range;
+	u64 cookie;
+	u8 *mark;
+	u32 slot;
+	refcount_t references; /* one for the slot, and one for each call */
+
+	/* Under the context's lock. */
+	struct list_head in_queue;
+	u64 queued_at; /* the counter after the oldest of its events */
+	struct pw_events events;
+	const struct task_struct
+		*pinner; /* only compared; NULL after PW_RECORD */
+	struct pw_range pinning;
+	bool pinner_has_faulted;
+	bool unmaps_only;
+	bool removed;
+	/* One for each page, or NULL. Once it is set, only PW_NEXT uses them. */
+	unsigned long *records;
+};
+
+static bool pw_is_empty(struct pw_range range)
+{
+	return range.start >= range.end;
+}
+
+static void pw_widen(struct pw_range *range, struct pw_range more)
+{
+	if (pw_is_empty(*range))
+		*range = more;
+	range->start = min(range->start, more.start);
+	range->end = max(range->end, more.end);
+}
+
+static size_t pw_record_bytes(struct pw_range range)
+{
+	return ((range.end - range.start) >> PAGE_SHIFT) *
+	       sizeof(unsigned long);
+}
+
+static unsigned long *pw_record_at(unsigned long *records,
+				   const struct pw_watch *watch,
+				   unsigned long address)
+{
+	return &records[(address - watch->range.start) >> PAGE_SHIFT];
+}
+
+/* The next two need the context's lock. */
+static void pw_set_mark(struct pw_watch *watch, u8 bits)
+{
+	WRITE_ONCE(*watch->mark, *watch->mark | bits);
+}
+
+static void pw_queue(struct pw_watch *watch, u8 bits)
+{
+	struct pw_context *context = watch->context;
+	u64 count = *context->counter + 1;
+
+	if (list_empty(&watch->in_queue)) {
+		watch->queued_at = count;
+		list_add_tail(&watch->in_queue, &context->queue);
+	}
+	pw_set_mark(watch, PW_MARK_PENDING | bits);
+	/* A process that loads the counter, and then the mark, sees the mark. */
+	smp_wmb();
+	WRITE_ONCE(*context->counter, count);
+}
+
+static void pw_note_unmap(struct pw_watch *watch, struct pw_range range)
+{
+	struct pw_range *unmapped = &watch->events.unmapped;
+
+	/* Keys are revoked on it, so it must not span what is still mapped. */
+	if (pw_is_empty(*unmapped) ||
+	    (range.start <= unmapped->end && unmapped->start <= range.end))
+		pw_widen(unmapped, range);
+	else
+		pw_widen(&watch->events.suspect, range);
+	pw_queue(watch, PW_MARK_CHANGED);
+}
+
+/* Returns whether it has queued the watch. */
+static bool pw_note_event(struct pw_watch *watch, struct pw_range range,
+			  enum mmu_notifier_event event)
+{
+	bool protects = event == MMU_NOTIFY_PROTECTION_VMA ||
+			event == MMU_NOTIFY_PROTECTION_PAGE ||
+			event == MMU_NOTIFY_SOFT_DIRTY;
+
+	if (event == MMU_NOTIFY_UNMAP || event == MMU_NOTIFY_RELEASE) {
+		pw_note_unmap(watch, range);
+		return true;
+	}
+	if (watch->unmaps_only || (protects && !PW_WRITES_COPY_PINNED_PAGES))
+		return false;
+	if (watch->pinner == current && range.start >= watch->pinning.start &&
+	    range.end <= watch->pinning.end) {
+		watch->pinner_has_faulted = true;
+		return false;
+	}
+	watch->events.write_protected |= protects;
+	pw_widen(&watch->events.suspect, range);
+	pw_queue(watch, 0);
+	return true;
+}
+
+static bool pw_invalidate(struct mmu_interval_notifier *notifier,
+			  const struct mmu_notifier_range *changing,
+			  unsigned long sequence)
+{
+	struct pw_watch *watch =
+		container_of(notifier, struct pw_watch, notifier);
+	struct pw_context *context = watch->context;
+	struct pw_range range = {
+		max(changing->start, watch->range.start) & PAGE_MASK,
+		PAGE_ALIGN(min(changing->end, watch->range.end)),
+	};
+	bool queued;
+
+	spin_lock(&context->lock);
+	mmu_interval_set_seq(notifier, sequence);
+	queued = !pw_is_empty(range) &&
+		 pw_note_event(watch, range, changing->event);
+	spin_unlock(&context->lock);
+	if (queued && wq_has_sleeper(&context->wait))
+		wake_up_interruptible_poll(&context->wait,
+					   EPOLLIN | EPOLLRDNORM);
+	return true;
+}
+
+static const struct mmu_interval_notifier_ops pw_notifier_operations = {
+	.invalidate = pw_invalidate,
+};
+
+static struct pw_watch *pw_get(struct pw_context *context, unsigned long slot)
+{
+	struct pw_watch *watch;
+
+	xa_lock(&context->watches);
+	watch = xa_load(&context->watches, slot);
+	if (watch && !refcount_inc_not_zero(&watch->references))
+		watch = NULL;
+	xa_unlock(&context->watches);
+	return watch;
+}
+
+static void pw_free_records(struct pw_watch *watch, unsigned long *records)
+{
+	if (!records)
+		return;
+	kvfree(records);
+	pw_uncharge(watch->context->user, 0, pw_record_bytes(watch->range));
+}
+
+static void pw_put(struct pw_watch *watch)
+{
+	struct pw_context *context = watch->context;
+
+	if (!refcount_dec_and_test(&watch->references))
+		return;
+	mmu_interval_notifier_remove(&watch->notifier);
+	spin_lock(&context->lock);
+	list_del(&watch->in_queue);
+	WRITE_ONCE(*watch->mark, 0);
+	spin_unlock(&context->lock);
+	xa_erase(&context->watches, watch->slot);
+	pw_free_records(watch, watch->records);
+	pw_uncharge(context->user, 1, sizeof(*watch));
+	kfree(watch);
+}
+
+static bool pw_is_valid(const struct pw_watch_args *args)
+{
+	u64 ends = args->start | args->end | args->pin_start | args->pin_end;
+
+	return !(ends & (PAGE_SIZE - 1)) && args->start < args->end &&
+	       args->end <= TASK_SIZE && args->pin_start <= args->pin_end &&
+	       (args->pin_start == args->pin_end ||
+		(args->pin_start >= args->start && args->pin_end <= args->end));
+}
+
+int pw_watch(struct pw_context *context, const struct pw_watch_args *args)
+{
+	struct pw_watch *watch;
+	int error = -ENOMEM;
+	u32 slot;
+
+	if (!pw_is_valid(args))
+		return -EINVAL;
+	if (!pw_charge(context->user, 1, sizeof(*watch)))
+		return -ENOSPC;
+	watch = kzalloc(sizeof(*watch), GFP_KERNEL_ACCOUNT);
+	if (!watch)
+		goto uncharge;
+	watch->context = context;
+	watch->range = (struct pw_range){ args->start, args->end };
+	watch->pinning = (struct pw_range){ args->pin_start, args->pin_end };
+	watch->pinner = current;
+	watch->cookie = args->cookie;
+	INIT_LIST_HEAD(&watch->in_queue);
+
+	/* Until it has a reference, no other call can take it. */
+	error = xa_alloc(&context->watches, &slot, watch,
+			 XA_LIMIT(0, PW_SLOTS - 1), GFP_KERNEL_ACCOUNT);
+	if (error)
+		goto free;
+	watch->slot = slot;
+	watch->mark = pw_mapped_address(context, PW_MARKS_OFFSET + slot);
+	error = PTR_ERR_OR_ZERO(watch->mark);
+	if (!error)
+		error = mmu_interval_notifier_insert(&watch->notifier,
+						     context->mm, args->start,
+						     args->end - args->start,
+						     &pw_notifier_operations);
+	if (error)
+		goto erase;
+	/* This waits for the changes that began too early to call back. */
+	mmu_interval_read_begin(&watch->notifier);
+	xa_lock(&context->watches);
+	refcount_set(&watch->references, 1);
+	xa_unlock(&context->watches);
+	return (int)slot;
+
+erase:
+	xa_erase(&context->watches, slot);
+free:
+	kfree(watch);
+uncharge:
+	pw_uncharge(context->user, 1, sizeof(*watch));
+	return error == -EBUSY ? -ENOSPC : error;
+}
+
+static unsigned long *pw_allocate_records(struct pw_watch *watch)
+{
+	size_t bytes = pw_record_bytes(watch->range);
+	unsigned long *records;
+
+	if (bytes > INT_MAX || !pw_charge(watch->context->user, 0, bytes))
+		return NULL;
+	records = kvzalloc(bytes, GFP_KERNEL_ACCOUNT | __GFP_NOWARN);
+	if (!records)
+		pw_uncharge(watch->context->user, 0, bytes);
+	return records;
+}
+
+/* A watch that gets no records is still safe, because all its events count. */
+int pw_record(struct pw_context *context, const struct pw_record_args *args)
+{
+	unsigned long *records = NULL;
+	bool all_pinned = false;
+	struct pw_watch *watch;
+	int error = -EALREADY;
+
+	if (args->flags & ~PW_RECORD_UNMAPS_ONLY)
+		return -EINVAL;
+	watch = pw_get(context, args->slot);
+	if (!watch)
+		return -ENOENT;
+	if (!args->flags)
+		records = pw_allocate_records(watch);
+	if (records)
+		all_pinned = pw_record_pages(records, watch->range);
+
+	spin_lock(&context->lock);
+	if (watch->pinner) {
+		error = 0;
+		watch->pinner = NULL;
+		watch->unmaps_only = args->flags;
+		/* What was taken for a fault may have been a discard. */
+		if (watch->pinner_has_faulted && !all_pinned && !args->flags) {
+			pw_widen(&watch->events.suspect, watch->pinning);
+			pw_queue(watch, 0);
+		}
+		/* After an event, these need not be the pages that were pinned. */
+		if (!*watch->mark)
+			swap(watch->records, records);
+	}
+	spin_unlock(&context->lock);
+	if (READ_ONCE(*watch->mark))
+		wake_up_interruptible(&context->wait);
+	pw_free_records(watch, records);
+	pw_put(watch);
+	return error;
+}
+
+int pw_unwatch(struct pw_context *context, unsigned long slot)
+{
+	struct pw_watch *watch = pw_get(context, slot);
+	bool was_removed;
+
+	if (!watch)
+		return -ENOENT;
+	spin_lock(&context->lock);
+	was_removed = watch->removed;
+	watch->removed = true;
+	spin_unlock(&context->lock);
+	if (!was_removed)
+		refcount_dec(&watch->references);
+	pw_put(watch);
+	return was_removed ? -ENOENT : 0;
+}
+
+void pw_unwatch_all(struct pw_context *context)
+{
+	struct pw_watch *watch;
+	unsigned long slot;
+
+	if (context->reported)
+		pw_put(context->reported);
+	xa_for_each(&context->watches, slot, watch) {
+		pw_put(watch);
+		cond_resched();
+	}
+	xa_destroy(&context->watches);
+}
+
+/* Makes the oldest watch of the queue the one that is being reported. */
+static struct pw_watch *pw_dequeue(struct pw_context *context, u64 until)
+{
+	struct pw_watch *watch;
+
+	spin_lock(&context->lock);
+	while (!context->reported && !list_empty(&context->queue)) {
+		watch = list_first_entry(&context->queue, struct pw_watch,
+					 in_queue);
+		if (watch->queued_at > until)
+			break;
+		list_del_init(&watch->in_queue);
+		if (!refcount_inc_not_zero(&watch->references))
+			continue;
+		context->reported = watch;
+		context->unreported = watch->events;
+		memset(&watch->events, 0, sizeof(watch->events));
+	}
+	watch = context->reported;
+	spin_unlock(&context->lock);
+	return watch;
+}
+
+/*
+ * Takes the first run of pages with one verdict out of the suspect range, and
+ * skips those that are kept. Each page is reported as lost only once.
+ */
+static enum pw_verdict pw_compare(struct pw_watch *watch,
+				  unsigned long *records,
+				  struct pw_events *events,
+				  struct pw_range *run)
+{
+	struct pw_range *rest = &events->suspect;
+	enum pw_verdict verdict = PW_KEPT;
+
+	/* Until the change has ended, the old pages may still be mapped. */
+	mmu_interval_read_begin(&watch->notifier);
+	for (; !pw_is_empty(*rest); rest->start += PAGE_SIZE) {
+		unsigned long *record =
+			pw_record_at(records, watch, rest->start);
+		enum pw_verdict next = PW_MAYBE_LOST;
+
+		if (!fatal_signal_pending(current))
+			next = pw_compare_page(rest->start, *record);
+		/* A key still works for a page that a write has only copied. */
+		if (next == PW_LOST && events->write_protected)
+			next = PW_MAYBE_LOST;
+		if (verdict == PW_KEPT)
+			run->start = rest->start;
+		else if (next != verdict)
+			break;
+		verdict = next;
+		if (verdict != PW_KEPT)
+			*record = 0;
+		cond_resched();
+	}
+	run->end = rest->start;
+	return verdict;
+}
+
+static enum pw_verdict pw_take_change(struct pw_watch *watch,
+				      struct pw_events *events,
+				      struct pw_range *range)
+{
+	unsigned long *records;
+
+	spin_lock(&watch->context->lock);
+	records = watch->records;
+	spin_unlock(&watch->context->lock);
+	if (!pw_is_empty(events->unmapped)) {
+		swap(*range, events->unmapped);
+		if (records)
+			memset(pw_record_at(records, watch, range->start), 0,
+			       pw_record_bytes(*range));
+		return PW_UNMAPPED;
+	}
+	if (pw_is_empty(events->suspect))
+		return PW_KEPT;
+	if (records)
+		return pw_compare(watch, records, events, range);
+	swap(*range, events->suspect);
+	return PW_MAYBE_LOST;
+}
+
+int pw_next(struct pw_context *context, struct pw_next_args *args)
+{
+	enum pw_verdict verdict = PW_KEPT;
+	struct pw_watch *watch;
+
+	if (mutex_lock_killable(&context->reporting))
+		return -EINTR;
+	while (verdict == PW_KEPT &&
+	       (watch = pw_dequeue(context, args->until))) {
+		struct pw_events *events = &context->unreported;
+		struct pw_range range = {};
+		bool done;
+
+		if (!READ_ONCE(watch->removed))
+			verdict = pw_take_change(watch, events, &range);
+		done = verdict == PW_KEPT || pw_is_empty(events->suspect);
+		args->cookie = watch->cookie;
+		args->start = range.start;
+		args->end = range.end;
+		args->slot = watch->slot;
+		args->verdict = verdict;
+
+		spin_lock(&context->lock);
+		if (verdict != PW_KEPT)
+			pw_set_mark(watch, PW_MARK_CHANGED);
+		if (done && list_empty(&watch->in_queue))
+			WRITE_ONCE(*watch->mark,
+				   *watch->mark & ~PW_MARK_PENDING);
+		if (done)
+			context->reported = NULL;
+		spin_unlock(&context->lock);
+		if (done)
+			pw_put(watch);
+		if (fatal_signal_pending(current))
+			break;
+		cond_resched();
+	}
+	mutex_unlock(&context->reporting);
+	if (verdict == PW_KEPT && fatal_signal_pending(current))
+		return -EINTR;
+	return verdict != PW_KEPT;
+}

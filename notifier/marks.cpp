@@ -1,0 +1,66 @@
+#include "notifier/marks.h"
+
+#include "notifier/notifier.h"
+
+namespace pinwatch::notifier {
+namespace {
+
+using Mark = MarkingSource::Mark;
+
+// The marks of a source that is lost can still be read.
+Mark mark_of(const Watch& watch) {
+  const MarkId id = Registry::mark_id_of(watch);
+  return id != kNoMark ? process.marking_source.load()->mark(id) : Mark::kClear;
+}
+
+}  // namespace
+
+void marks::use(MarkingSource& source) {
+  process.marking_source.store(&source);
+  slow_path.follow(source.counter());
+  source.wake();
+}
+
+int marks::add(MarkingSource& source, Watch& watch, Range to_be_pinned) {
+  MarkId id = kNoMark;
+  if (source.watch(watch.range().pages(), to_be_pinned, id) != 0) return -EOPNOTSUPP;
+  process.registry.note_mark(watch, id, &source);
+  return 0;
+}
+
+// It waits for the registry's lock, since a change in the backlog would slow every hit down.
+void MarkingSource::report(Change change) {
+  const checks::InHook in_hook;
+  if (process.in_flight.overlaps(change.range)) change.stage = Change::Stage::kDuplicate;
+  process.registry.post(change);
+}
+
+bool has_module() { return marks::running() != nullptr; }
+
+void note_registered(Watch& watch, Paging paging) {
+  MarkingSource* const source = process.marking_source.load();
+  if (source == nullptr || Registry::source_of(watch) != source) return;
+  source->record(Registry::mark_id_of(watch), paging);
+  if (mark_of(watch) != Mark::kClear) wait_for_events();
+}
+
+bool is_unmarked(const Watch& watch) { return mark_of(watch) == Mark::kClear; }
+
+// A mark that is suspect again afterwards is so for an event that came during this call.
+bool is_valid(const Watch& watch) {
+  wait_for_unmarked_events();
+  if (!watch.valid()) return false;
+  if (is_unmarked(watch)) return true;
+  wait_for_events();
+  return mark_of(watch) != Mark::kChanged && watch.valid();
+}
+
+EventCounter event_counter() {
+  const MarkingSource* const source = marks::running();
+  if (source == nullptr) return {};
+  return {&source->counter(), source->counter_descriptor()};
+}
+
+void advance_event_counter() { process.marking_source.load()->advance_counter(); }
+
+}  // namespace pinwatch::notifier

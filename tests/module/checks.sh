@@ -1,0 +1,85 @@
+# shellcheck shell=bash disable=SC2154
+# The checks of a guest that has the kernel module. Sourced by tests/guest/suite.
+
+# Two NUMA nodes, the debugging of slabs and pages, and a record of who allocated each object.
+# shellcheck disable=SC2034
+module_kernel_options='numa=fake=2 numa_balancing=disable slub_debug=FZP;FZPU,kmalloc-* page_poison=1'
+
+# The io_uring of older kernels pins fewer kinds of memory than Soft-RoCE.
+on_real_pins() { if [[ $flavour == odp ]]; then "$@"; else MATRIX_ON_RDMA=1 "$@"; fi; }
+
+with_and_without_hooks() { "$@" && PINWATCH_SOURCES=module "$@"; }
+
+module_device() { on_real_pins unskipped tests/module-test --gtest_filter='ModuleDe*:ModuleSetting.*'; }
+
+module_source() {
+  mkdir -p /run/disk && mkfs.ext4 -qF -b 4096 /dev/ram0 2>/dev/null && mount /dev/ram0 /run/disk &&
+    on_real_pins with_and_without_hooks unskipped tests/module-test --gtest_filter='ModuleSource.*:ModuleDiskFile.*'
+}
+
+module_hits_under_each_allocator() {
+  local allocator
+  for allocator in libjemalloc.so.2 libmimalloc.so.2 libtcmalloc_minimal.so.4; do
+    on_real_pins with_and_without_hooks unskipped env LD_PRELOAD=$allocator tests/module-test \
+      --gtest_filter='*NoHitMakes*:*NorWhile*' || return
+  done
+}
+
+# The Soft-RoCE of Linux 5.10 never completes a write with a wrong key.
+module_keys() {
+  local filter='*'
+  [[ $flavour != 5.10 ]] || filter='-*ARawCall*:*NoFurtherCall*'
+  with_and_without_hooks unskipped env LD_PRELOAD="$preload" tests/module-keys-test --gtest_filter="$filter"
+}
+
+module_adapters() {
+  local mode
+  with_and_without_hooks unskipped env LD_PRELOAD="$preload" tests/ummunotify-test || return
+  for mode in bistro none; do
+    unskipped env LD_PRELOAD="$preload" UCX_MEM_MMAP_HOOK_MODE=$mode tests/ucx-test &&
+      with_and_without_hooks unskipped env LD_PRELOAD="$preload" UCX_MEM_MMAP_HOOK_MODE=$mode tests/middleware-test || return
+  done
+}
+
+module_tool() {
+  shown bin/pinwatch doctor && printed 'mode: module' && printed 'ok +module' &&
+    shown env PINWATCH_SOURCES=hooks bin/pinwatch doctor && printed 'module +turned off' || return
+  [[ $flavour == 5.10 ]] || { check_use_after_unmap && check_tool_reports_a_revocation; } || return
+  shown env PINWATCH_SOURCES=module bin/pinwatch run -- examples/verbs-cache && printed ' 3 invalidations \(3 unmapped'
+}
+
+declare -A module_matrix_skips=([odp]=0 [6.12]=0 [pinned]=0 [5.10]=0)
+module_matrix() { (cd /var/tmp && MATRIX_SKIPS=${module_matrix_skips[$flavour]} on_real_pins "$OLDPWD/tests/host-linked" "$OLDPWD/lib/libmatrix.so"); }
+
+module_soak() {
+  SOAK_BESIDE_COMPACTION=1 tests/soak 30 21 && SOAK_BESIDE_COMPACTION=1 PINWATCH_SOURCES=module tests/soak 30 22 &&
+    SOAK_BESIDE_COMPACTION=1 LD_PRELOAD=libjemalloc.so.2 MALLOC_CONF=dirty_decay_ms:0 tests/soak 15 23
+}
+
+module_open_mpi() { check_open_mpi_over_ucx && check_open_mpi_over_libfabric; }
+module_verbs() { check_verbs_cache && check_verbs_odp && check_preload && check_grants && check_sanitizer_on_verbs; }
+module_generated_programs() { check_generated_programs; }
+
+objects_of_the_module() {
+  cat /sys/kernel/debug/slab/kmalloc-*/alloc_traces /sys/kernel/slab/kmalloc-*/alloc_calls /proc/vmallocinfo 2>/dev/null |
+    grep -F '[pinwatch]'
+}
+anonymous_kibibytes() { awk '/ctive\(anon\)/ { sum += $2 } /^Shmem:/ { sum -= $2 } END { print sum }' /proc/meminfo; }
+unused() { [[ $(</sys/module/pinwatch/refcnt) == 0 ]]; }
+
+# It comes last, so that it also finds the warnings and leaks of every other check.
+stress_and_unload() {
+  local before tries=100
+  mount -t debugfs none /sys/kernel/debug
+  objects_of_the_module </dev/pinwatch 3</dev/pinwatch >/dev/null || { echo "a leak would not show"; return 1; }
+  before=$(anonymous_kibibytes)
+  tests/module-stress "$@" || return
+  until unused; do ((tries--)) && sleep 0.1 || return; done
+  sleep 2
+  echo "anonymous memory: $before KiB before, $(anonymous_kibibytes) KiB after"
+  (($(anonymous_kibibytes) < before + 4096)) && ! objects_of_the_module &&
+    rmmod pinwatch && [[ ! -e /dev/pinwatch ]] && insmod /run/pinwatch.ko &&
+    ! dmesg | grep -A25 -E 'WARNING|BUG|Call Trace|[Pp]oison|Redzone|corrupt' | grep -v 'ommand line'
+}
+module_unloads_after_a_short_stress() { stress_and_unload 16 1; }
+module_unloads_after_stress() { stress_and_unload 200 2; }

@@ -1,0 +1,324 @@
+// The module's own interface: what it reports, what it refuses, and what it keeps from others.
+#include "tests/module/device.h"
+
+#include <poll.h>
+
+#include "tests/module/harmless_events.h"
+#include "tests/staleness/oracle.h"
+
+namespace pinwatch::test {
+namespace {
+
+using Reports = std::vector<std::tuple<uint32_t, size_t, size_t>>;  // a verdict and page numbers
+
+class ModuleDevice : public testing::Test {
+ protected:
+  void SetUp() override {
+    SKIP_WITHOUT_MODULE();
+    device.emplace();
+    std::memset(pages.at(), 1, pages.bytes());
+  }
+
+  // Watches the pages as a cache does.
+  int watch_and_pin() {
+    const int slot = device->watch(pages.range(), pages.range());
+    pinner->pin(pages.at(), pages.bytes());
+    must(slot >= 0 && device->record(slot) == 0, "watching");
+    return slot;
+  }
+
+  void discard(size_t first, size_t count = 1) {
+    must(sys::call(SYS_madvise, pages.at(first), count * kPage, MADV_DONTNEED) == 0, "madvise");
+  }
+
+  Reports reports() {
+    Reports all;
+    while (const auto event = device->next()) {
+      all.emplace_back(event->verdict, (event->start - pages.range().start) / kPage,
+                       (event->end - pages.range().start) / kPage);
+    }
+    return all;
+  }
+
+  static short poll_now(int descriptor) {
+    pollfd waiting{descriptor, POLLIN, 0};
+    poll(&waiting, 1, 0);
+    return waiting.revents;
+  }
+
+  Pages pages{8};
+  std::optional<Device> device;
+  std::shared_ptr<loopback::Device> pinner = Oracle::open_plain();
+};
+
+TEST_F(ModuleDevice, AnUnmapIsMarkedWhenItReturnsAndStaysSo) {
+  const int slot = device->watch(pages.range(), {}, 77);
+  EXPECT_EQ(device->mark(slot), 0U);
+  EXPECT_EQ(poll_now(device->get()), 0);
+  raw_munmap(pages.at(2), 2 * kPage);
+  EXPECT_EQ(device->mark(slot), PW_MARK_PENDING | PW_MARK_CHANGED);
+  EXPECT_EQ(device->counter(), 1U);
+  EXPECT_EQ(poll_now(device->get()), POLLIN);
+  EXPECT_FALSE(device->next(0)) << "it came after that count";
+  const pw_next_args event = device->next(1).value();
+  EXPECT_EQ(std::tuple(event.cookie, event.slot, event.verdict), std::tuple(77, slot, PW_UNMAPPED));
+  EXPECT_EQ((Range{event.start, event.end}), Range::clamped(address_of(pages.at(2)), 2 * kPage));
+  EXPECT_EQ(device->mark(slot), PW_MARK_CHANGED);
+  EXPECT_EQ(poll_now(device->get()), 0);
+  EXPECT_EQ(device->call(PW_UNWATCH, slot), 0);
+  EXPECT_EQ(device->mark(slot), 0U);
+}
+
+TEST_F(ModuleDevice, OnlyThePagesThatWentAreReportedAsLost) {
+  watch_and_pin();
+  discard(1, 2);
+  discard(5);
+  *pages.at(5) = 2;
+  EXPECT_EQ(reports(), (Reports{{PW_LOST, 1, 3}, {PW_LOST, 5, 6}}));
+  raw_munmap(pages.at(0), kPage);
+  raw_munmap(pages.at(7), kPage);
+  EXPECT_EQ(reports(), (Reports{{PW_UNMAPPED, 0, 1}, {PW_LOST, 7, 8}}));
+  discard(5);
+  EXPECT_EQ(reports(), (Reports{{PW_MAYBE_LOST, 5, 6}}));
+}
+
+// Its frame is likely to come back at once.
+TEST_F(ModuleDevice, ADiscardOfAPageThatIsNotPinnedIsReported) {
+  for (int round = 0; round < 100; ++round) {
+    const int slot = device->watch(pages.range());
+    ASSERT_EQ(device->record(slot), 0);
+    discard(3);
+    *pages.at(3) = 2;
+    ASSERT_EQ(reports(), (Reports{{PW_MAYBE_LOST, 3, 4}}));
+    ASSERT_EQ(device->call(PW_UNWATCH, slot), 0);
+  }
+}
+
+TEST_F(ModuleDevice, ThePinsOwnFaultsAreNoEventsButADiscardAfterThePinIs) {
+  discard(0, 8);
+  for (size_t page = 0; page < 8; ++page)
+    EXPECT_EQ(*static_cast<volatile char*>(pages.at(page)), 0);
+  EXPECT_EQ(device->mark(watch_and_pin()), 0U);
+  for (const bool on_another_thread : {false, true}) {
+    const Device other;
+    const int slot = other.watch(pages.range(), pages.range());
+    pinner->pin(pages.at(), pages.bytes());
+    if (on_another_thread) std::jthread([&] { discard(4), pinner->pin(pages.at(4), 1); }).join();
+    if (!on_another_thread) discard(4), *pages.at(4) = 2;
+    EXPECT_EQ(other.record(slot), 0);
+    EXPECT_TRUE(other.next()) << on_another_thread;
+  }
+}
+
+TEST_F(ModuleDevice, AWatchForUnmapsIgnoresTheRest) {
+  const int slot = device->watch(pages.range());
+  ASSERT_EQ(device->record(slot, PW_RECORD_UNMAPS_ONLY), 0);
+  discard(0, 8);
+  EXPECT_EQ(device->counter(), 0U);
+  raw_munmap(pages.at(1), kPage);
+  EXPECT_EQ(reports(), (Reports{{PW_UNMAPPED, 1, 2}}));
+}
+
+// Without this, the tests of harmless events could pass because no notifier was called.
+TEST_F(ModuleDevice, AMigrationThatThePinDefeatsMakesTheWatchSuspectAndThenClear) {
+  const int slot = watch_and_pin();
+  try_to_migrate(pages.range());
+  EXPECT_EQ(device->mark(slot), PW_MARK_PENDING);
+  EXPECT_EQ(reports(), Reports{});
+  EXPECT_EQ(device->mark(slot), 0U);
+}
+
+TEST_F(ModuleDevice, TheComparisonAllocatesNothingWhereThePagesWent) {
+  watch_and_pin();
+  discard(0, 8);
+  EXPECT_EQ(reports(), (Reports{{PW_LOST, 0, 8}}));
+  std::array<unsigned char, 8> resident{};
+  ASSERT_EQ(mincore(pages.at(), pages.bytes(), resident.data()), 0);
+  EXPECT_EQ(std::ranges::count(resident, 0), 8);
+}
+
+TEST_F(ModuleDevice, NorInAHoleThatIsBeingPunched) {
+  const Descriptor file(memfd_create("punched", 0));
+  ASSERT_EQ(ftruncate(file.get(), static_cast<off_t>(pages.bytes())), 0);
+  map(pages.at(), pages.bytes(), MAP_SHARED | MAP_FIXED, file.get());
+  for (int round = 0; round < 200; ++round) {
+    const int slot = watch_and_pin();
+    std::jthread reader([&] {
+      while (device->mark(slot) == 0) sys::relax();
+      EXPECT_EQ(device->next().value_or(pw_next_args{}).verdict, PW_LOST);
+    });
+    must(fallocate(file.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
+                   static_cast<off_t>(pages.bytes())) == 0,
+         "fallocate");
+    reader.join();
+    struct stat status {};
+    ASSERT_EQ(fstat(file.get(), &status), 0);
+    ASSERT_EQ(status.st_blocks, 0) << "round " << round;
+    ASSERT_EQ(device->call(PW_UNWATCH, slot), 0);
+  }
+}
+
+TEST_F(ModuleDevice, BadArgumentsGetAnError) {
+  const Range good = pages.range();
+  const uintptr_t top = -kPage;
+  for (const Range range :
+       {Range{good.start, good.start}, Range{good.end, good.start}, Range{good.start + 1, good.end},
+        Range{good.start, good.end - 1}, Range{good.start, top}, Range{top - kPage, top}}) {
+    EXPECT_EQ(device->watch(range), -EINVAL) << range.start << ' ' << range.end;
+  }
+  for (const Range part : {Range{good.start, good.end + kPage}, Range{good.end, good.start},
+                           Range{good.start + 1, good.end}}) {
+    EXPECT_EQ(device->watch(good, part), -EINVAL);
+  }
+  for (const unsigned long command : {PW_WATCH, PW_RECORD, PW_NEXT}) {
+    EXPECT_EQ(device->call(command, nullptr), -EFAULT);
+    EXPECT_EQ(device->call(command, top), -EFAULT);
+  }
+  EXPECT_EQ(device->call(_IO(PW_IOCTL_TYPE, 0), 0), -ENOTTY);
+  const int slot = device->watch(good);
+  EXPECT_EQ(device->record(slot, 2), -EINVAL);
+  EXPECT_EQ(device->record(slot + 1), -ENOENT);
+  EXPECT_EQ(device->record(slot), 0);
+  EXPECT_EQ(device->record(slot), -EALREADY);
+  raw_munmap(pages.at(), kPage);
+  EXPECT_EQ(device->call(PW_NEXT, device->mapping()), -EFAULT);
+  EXPECT_EQ(reports(), (Reports{{PW_UNMAPPED, 0, 1}})) << "the bad call has lost nothing";
+  EXPECT_EQ(device->call(PW_UNWATCH, (uint64_t{1} << 32) + static_cast<uint64_t>(slot)), -ENOENT);
+  EXPECT_EQ(device->call(PW_UNWATCH, slot), 0);
+  EXPECT_EQ(device->call(PW_UNWATCH, slot), -ENOENT);
+  char byte = 0;
+  EXPECT_EQ(read(device->get(), &byte, 1), -1);
+}
+
+TEST_F(ModuleDevice, TheMappingCannotBeWrittenOrGrown) {
+  const Descriptor writable = Descriptor::open("/dev/pinwatch", O_RDWR);
+  const auto error_of = [&](size_t bytes, int protection, int flags, size_t offset) {
+    return sys::call(SYS_mmap, nullptr, bytes, protection, flags, writable.get(), offset);
+  };
+  EXPECT_EQ(error_of(kPage, kReadWrite, MAP_SHARED, 0), -EPERM);
+  EXPECT_EQ(error_of(kPage, kReadWrite, MAP_PRIVATE, 0), -EPERM);
+  EXPECT_EQ(error_of(PW_MAP_BYTES + kPage, PROT_READ, MAP_SHARED, 0), -EINVAL);
+  EXPECT_EQ(error_of(kPage, PROT_READ, MAP_SHARED, kPage), -EINVAL);
+  char* const page = map(nullptr, kPage, MAP_SHARED, writable.get(), PROT_READ);
+  EXPECT_EQ(sys::call(SYS_mprotect, page, kPage, kReadWrite), -EACCES);
+  EXPECT_EQ(sys::call(SYS_mremap, page, kPage, 2 * PW_MAP_BYTES, MREMAP_MAYMOVE), -EFAULT);
+  const Descriptor memory = Descriptor::open("/proc/self/mem", O_RDWR);
+  EXPECT_EQ(pwrite(memory.get(), "x", 1, static_cast<off_t>(address_of(page))), -1);
+  munmap(page, kPage);
+}
+
+// The whole mapping is the count and the marks, so it has no room for an address or a frame.
+TEST_F(ModuleDevice, TheMappingShowsNothingElse) {
+  const int slot = watch_and_pin();
+  discard(0);
+  std::string expected(PW_MAP_BYTES, '\0');
+  const uint64_t one = 1;
+  std::memcpy(expected.data(), &one, sizeof(one));
+  expected[PW_MARKS_OFFSET + static_cast<size_t>(slot)] = PW_MARK_PENDING;
+  EXPECT_TRUE(std::string_view(device->mapping(), PW_MAP_BYTES) == expected);
+}
+
+// What a process that did not open the descriptor gets from it.
+bool reveals_nothing(int descriptor) {
+  pollfd waiting{descriptor, POLLIN, 0};
+  std::array<uint64_t, 8> room{UINT64_MAX};
+  return std::ranges::all_of(
+             std::array<unsigned long, 5>{PW_GET_VERSION, PW_WATCH, PW_RECORD, PW_NEXT, PW_UNWATCH},
+             [&](unsigned long command) {
+               return sys::call(SYS_ioctl, descriptor, command, &room) == -EPERM;
+             }) &&
+         sys::call(SYS_mmap, nullptr, kPage, PROT_READ, MAP_SHARED, descriptor, 0) == -EPERM &&
+         poll(&waiting, 1, 0) == 1 && waiting.revents == POLLERR;
+}
+
+TEST_F(ModuleDevice, ADescriptorThatIsInheritedOrPassedOnRevealsNothing) {
+  const int slot = device->watch(pages.range());
+  raw_munmap(pages.at(), kPage);
+  ASSERT_NE(device->mark(slot), 0U);
+  const pid_t parent = getpid();
+  in_child([&] {
+    EXPECT_TRUE(reveals_nothing(device->get()));
+    EXPECT_EQ(device->counter(), 0U);
+    EXPECT_EQ(device->mark(slot), 0U);
+    const Descriptor process(sys::status(SYS_pidfd_open, parent, 0));
+    constexpr long kPidfdGetfd = 438;
+    const Descriptor passed(sys::status(kPidfdGetfd, process.get(), device->get(), 0));
+    EXPECT_TRUE(passed.valid() && reveals_nothing(passed.get()));
+  });
+  EXPECT_EQ(reports(), (Reports{{PW_UNMAPPED, 0, 1}}));
+}
+
+TEST(ModuleDescriptor, OneThatIsKeptOverExecRevealsNothing) {
+  SKIP_WITHOUT_MODULE();
+  static constexpr int kKept = 50;
+  if (std::getenv("KEPT_OVER_EXEC") != nullptr) _exit(reveals_nothing(kKept) ? 0 : 1);
+  in_child([] {
+    const Device device;
+    const Pages pages(1);
+    ASSERT_GE(device.watch(pages.range()), 0);
+    ASSERT_EQ(dup2(device.get(), kKept), kKept);
+    ASSERT_FALSE(reveals_nothing(kKept));
+    setenv("KEPT_OVER_EXEC", "1", 1);
+    execl("/proc/self/exe", "module-test", "--gtest_filter=*KeptOverExec*", nullptr);
+    FAIL() << "exec";
+  });
+}
+
+TEST_F(ModuleDevice, AnyUserCanOpenItAndHasOneLimitForAllTheirDescriptors) {
+  const Parameter limit("max_user_watches", 10);
+  in_child([&] {
+    become_a_new_user();
+    const Device first;
+    std::optional<Device> second(std::in_place);
+    for (int watch = 0; watch < 5; ++watch)
+      EXPECT_TRUE(first.watch(pages.range()) >= 0 && second->watch(pages.range()) >= 0);
+    EXPECT_EQ(first.watch(pages.range()), -ENOSPC);
+    in_child([&] { EXPECT_EQ(Device().watch(pages.range()), -ENOSPC); });
+    second.reset();
+    EXPECT_GE(first.watch(pages.range()), 0);
+  });
+}
+
+TEST_F(ModuleDevice, AWatchWhoseRecordsDoNotFitReportsEveryEvent) {
+  const Parameter limit("max_user_bytes", 64 * kKiB);
+  in_child([&] {
+    become_a_new_user();
+    const Device own;
+    const Pages many(64 * kKiB);
+    const int slot = own.watch(many.range());
+    EXPECT_EQ(own.record(slot), 0);
+    sys::call(SYS_madvise, many.at(9), kPage, MADV_DONTNEED);
+    EXPECT_EQ(own.next().value().verdict, PW_MAYBE_LOST);
+    int watches = 0;
+    while (watches < 1000 && own.watch(many.range()) >= 0) ++watches;
+    EXPECT_TRUE(watches > 100 && watches < 1000) << watches;
+  });
+}
+
+TEST_F(ModuleDevice, ItsMemoryIsChargedToTheOpenersControlGroup) {
+  const std::string group = "/sys/fs/cgroup/module-test";
+  ASSERT_EQ(sys::call(SYS_mount, "none", "/sys/fs/cgroup", "cgroup2", 0, nullptr), 0);
+  write_setting("/sys/fs/cgroup/cgroup.subtree_control", "+memory");
+  std::filesystem::create_directory(group);
+  in_child([&] {
+    write_setting(group + "/cgroup.procs", "0");
+    const auto charged = [&] {
+      size_t bytes = 0;
+      std::ifstream(group + "/memory.current") >> bytes;
+      return bytes;
+    };
+    const Device own;
+    size_t before = charged();
+    for (int watch = 0; watch < 20000; ++watch) ASSERT_GE(own.watch(pages.range()), 0);
+    EXPECT_GT(charged(), before + 20000 * 150);
+    before = charged();
+    const Pages untouched(kMiB / 2, kAnonymous | MAP_NORESERVE);
+    ASSERT_EQ(own.record(own.watch(untouched.range())), 0);
+    EXPECT_GT(charged(), before + 3 * kMiB);
+  });
+  std::filesystem::remove(group);
+  EXPECT_EQ(sys::call(SYS_umount2, "/sys/fs/cgroup", 0), 0);
+}
+
+}  // namespace
+}  // namespace pinwatch::test

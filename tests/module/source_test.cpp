@@ -1,0 +1,300 @@
+// The library over the module, on real pinned pages. The guest runs it with and without the hooks.
+#include <dlfcn.h>
+#include <malloc.h>
+
+#include "tests/module/device.h"
+#include "tests/module/harmless_events.h"
+#include "tests/staleness/oracle.h"
+#include "tests/support/notifier.h"
+#include "tests/support/syscall_counter.h"
+
+namespace pinwatch::test {
+namespace {
+
+class ModuleSource : public testing::Test {
+ protected:
+  void SetUp() override { SKIP_WITHOUT(PINWATCH_HAS_MODULE); }
+};
+
+bool has_userfaultfd() {
+  return std::ranges::any_of(
+      std::filesystem::directory_iterator("/proc/self/fd"), [](const auto& entry) {
+        std::error_code gone;
+        return std::filesystem::read_symlink(entry, gone).string().ends_with("[userfaultfd]");
+      });
+}
+
+TEST(ModuleSetting, AskingForItAloneFailsWithoutIt) {
+  if (module::open().valid()) SKIP_WITHOUT_MOUNTS();
+  with_sources("module", [] {
+    if (module::open().valid()) must(hide_folder("/dev"), "hiding the device");
+    testing::internal::CaptureStderr();
+    pinwatch_notifier* notifier = nullptr;
+    EXPECT_EQ(pinwatch_notifier_open(&notifier), -ENODEV);
+    EXPECT_NE(testing::internal::GetCapturedStderr().find("/dev/pinwatch"), std::string::npos);
+  });
+}
+
+TEST_F(ModuleSource, ItIsTheDefaultAndTakesThePlaceOfUserfaultfd) {
+  constexpr int kModule = PINWATCH_HAS_MODULE | PINWATCH_HAS_KERNEL;
+  for (const auto& [sources, expected] :
+       {std::pair("", kModule | PINWATCH_HAS_HOOKS), std::pair("module", kModule),
+        std::pair("hooks", int{PINWATCH_HAS_HOOKS})}) {
+    with_sources(sources, [features = expected] {
+      EXPECT_EQ(pinwatch_features() & ~PINWATCH_HAS_MEMBARRIER, features);
+      EXPECT_FALSE(has_userfaultfd());
+    });
+  }
+  with_sources("both", [] { EXPECT_EQ(pinwatch_features() & PINWATCH_HAS_MODULE, 0); });
+}
+
+TEST_F(ModuleSource, AnEventThatLosesNoPageCostsNoRegistration) {
+  Oracle oracle(default_options());
+  for_each_harmless_event([&](Range pages, const std::function<void()>& cause) {
+    const auto delivers = [&] {
+      return oracle.cache_delivers(pointer_to<char>(pages.start), pages.size());
+    };
+    ASSERT_TRUE(delivers());
+    const pinwatch_stats before = oracle.stats();
+    cause();
+    EXPECT_TRUE(delivers());
+    EXPECT_EQ(oracle.stats().registrations, before.registrations);
+    EXPECT_EQ(oracle.stats().invalidations, before.invalidations);
+  });
+}
+
+TEST_F(ModuleSource, NorDoHitsThatRaceWithFailingMigrations) {
+  for (const int flags : {kAnonymous, MAP_SHARED | MAP_ANONYMOUS}) {
+    Oracle oracle(default_options());
+    const Pages pages(16, flags);
+    ASSERT_TRUE(oracle.cache_delivers(pages.at(), pages.bytes()));
+    std::atomic<int> rounds{0};
+    const std::jthread migrates([&] {
+      for (; rounds < 300; ++rounds) try_to_migrate(pages.range());
+    });
+    while (rounds < 300) Lease(oracle.cache(), pages.at(), pages.bytes(), PINWATCH_LOCAL_WRITE);
+    EXPECT_TRUE(oracle.cache_delivers(pages.at(), pages.bytes()));
+    EXPECT_EQ(oracle.stats().registrations, 1U);
+  }
+}
+
+TEST_F(ModuleSource, NorDoThePinsOwnFaults) {
+  Oracle oracle(default_options());
+  const Pages zeroes(4);
+  const Pages inherited(4);
+  EXPECT_EQ(*static_cast<volatile char*>(zeroes.at(1)), 0);
+  std::memset(inherited.at(), 1, inherited.bytes());
+  const pid_t child = fork();
+  if (child == 0) _exit(pause());
+  for (const Pages* pages : {&zeroes, &inherited, &zeroes, &inherited}) {
+    EXPECT_TRUE(oracle.cache_delivers(pages->at(), pages->bytes()));
+  }
+  kill(child, SIGKILL);
+  waitpid(child, nullptr, 0);
+  EXPECT_EQ(oracle.stats().registrations, 2U);
+}
+
+TEST_F(ModuleSource, AWatchThatIsRegisteredAfterwardsOutlivesAFailedMigration) {
+  const Notifier notifier;
+  const auto pinner = Oracle::open_plain();
+  const Pages pages(4);
+  std::memset(pages.at(), 1, pages.bytes());
+  ASSERT_EQ(pinwatch_watch(notifier, pages.at(), pages.bytes(), 1), 0);
+  pinner->pin(pages.at(), pages.bytes());
+  try_to_migrate(pages.range());
+  EXPECT_EQ(pinwatch_valid(notifier, 1), 1);
+  sys::call(SYS_madvise, pages.at(2), kPage, MADV_DONTNEED);
+  EXPECT_TRUE(notifier.readable(30000));
+  const pinwatch_event event = notifier.only_event();
+  EXPECT_EQ(std::tuple(event.start, event.end, event.causes, event.sources),
+            std::tuple(address_of(pages.at(2)), address_of(pages.at(3)), PINWATCH_DISCARDED,
+                       PINWATCH_FROM_KERNEL));
+}
+
+// With each kind of memory, and each time after other cached buffers have gone by every route.
+TEST_F(ModuleSource, NoHitMakesASystemCall) {
+  for (const char* strict : {"0", "1"}) {
+    EXPECT_EQ(0, count_system_calls([&](auto mark) {
+                setenv("PINWATCH_STRICT", strict, 1);
+                std::thread([] {}).join();
+                Oracle oracle(default_options());
+                const auto use = [&](void* buffer) {
+                  Lease(oracle.cache(), buffer, kPage, PINWATCH_LOCAL_WRITE);
+                };
+                std::array<char, 2 * kLargestPageSize> local{};
+                const Pages shared(1, MAP_SHARED | MAP_ANONYMOUS);
+                const Pages going(3);
+                void* block = std::malloc(kPage);
+                void* const above = std::malloc(kPage);
+                const std::array<void*, 4> buffers{
+                    local.data(), shared.at(), above,
+                    dlsym(dlopen(PLUGIN_PATH, RTLD_NOW), "plugin_buffer")};
+                for (int round = 0; round < 3; ++round) {
+                  for (void* buffer : buffers) use(buffer);
+                  for (void* buffer :
+                       {block, static_cast<void*>(going.at(0)), static_cast<void*>(going.at(2))})
+                    use(buffer);
+                }
+                const uint64_t misses = oracle.stats().misses;
+                const uintptr_t address = address_of(block);
+                std::free(block);
+                block = std::malloc(kPage);
+                raw_munmap(going.at(0), kPage);
+                sys::call(SYS_madvise, going.at(2), kPage, MADV_DONTNEED);
+                mark();
+                for (int round = 0; round < 100; ++round) {
+                  for (void* buffer : buffers) use(buffer);
+                  if (address_of(block) == address) use(block);
+                }
+                mark();
+                if (oracle.stats().misses != misses || oracle.stats().invalidations != 2) _exit(1);
+              }));
+  }
+}
+
+TEST_F(ModuleSource, NorWhileAnotherThreadKeepsUnmappingCachedBuffers) {
+  EXPECT_EQ(0, count_system_calls([](auto mark) {
+              Oracle oracle(default_options());
+              const Pages kept(1);
+              const auto use = [&](void* buffer) {
+                Lease(oracle.cache(), buffer, kPage, PINWATCH_LOCAL_WRITE);
+              };
+              for (int round = 0; round < 3; ++round) use(kept.at());
+              std::atomic<int> rounds{0};
+              const std::jthread unmaps([&] {
+                const Pages page(1);
+                for (; rounds < 500; ++rounds)
+                  use(page.at()), raw_munmap(page.at(), kPage), map_again(page.at(), kPage);
+              });
+              mark();
+              while (rounds < 500) use(kept.at());
+              mark();
+            }));
+}
+
+// The parent suspends every thread of the child but the first, as a debugger might.
+TEST_F(ModuleSource, NoUnmapWaitsForAThreadOfOursAndNoHitIsStaleWithoutThem) {
+  const Pages shared(1, MAP_SHARED | MAP_ANONYMOUS);
+  auto& step = *new (shared.at()) std::atomic<int>(0);
+  std::fflush(nullptr);
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    Oracle oracle(default_options());
+    const Pages pages(4);
+    bool right = oracle.cache_delivers(pages.at(), pages.bytes());
+    let_other_threads_finish();
+    step = 1;
+    must(eventually([&] { return step == 2; }), "waiting for the parent");
+    for (int round = 0; round < 40; ++round) {
+      if (round % 4 == 0) raw_munmap(pages.at(), kPage), map_again(pages.at(), kPage);
+      if (round % 4 == 1) munmap(pages.at(), kPage), map_again(pages.at(), kPage);
+      if (round % 4 == 2) sys::call(SYS_madvise, pages.at(1), kPage, MADV_DONTNEED);
+      if (round % 4 == 3) madvise(pages.at(2), kPage, MADV_DONTNEED);
+      right &= oracle.cache_delivers(pages.at(), pages.bytes());
+    }
+    _exit(right ? 0 : 1);
+  }
+  ASSERT_TRUE(eventually([&] { return step == 1; }));
+  std::vector<pid_t> suspended;
+  for (const auto& task :
+       std::filesystem::directory_iterator("/proc/" + std::to_string(child) + "/task")) {
+    const pid_t thread = std::stoi(task.path().filename());
+    if (thread == child) continue;
+    ASSERT_EQ(ptrace(PTRACE_SEIZE, thread, nullptr, nullptr), 0);
+    ASSERT_EQ(ptrace(PTRACE_INTERRUPT, thread, nullptr, nullptr), 0);
+    ASSERT_EQ(waitpid(thread, nullptr, __WALL), thread);
+    suspended.push_back(thread);
+  }
+  EXPECT_GE(suspended.size(), 2U);
+  step = 2;
+  for (const pid_t thread : suspended) waitpid(thread, nullptr, __WALL);
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+}
+
+TEST_F(ModuleSource, ItSplitsNoMappingAndDeregistersWithNoCallOfTheProgram) {
+  FakeCache cache;
+  const Pages pages(8);
+  const uint32_t key = cache.key(pages.at(3));
+  EXPECT_EQ(count_mappings_in(pages.range()), 1U);
+  raw_munmap(pages.at(3), kPage);
+  EXPECT_TRUE(eventually([&] { return !cache.is_live(key); }));
+}
+
+TEST_F(ModuleSource, ALateEventDoesNotReachTheAddresssNextOwner) {
+  const Notifier notifier;
+  const Pages pages(2);
+  ASSERT_EQ(pinwatch_watch(notifier, pages.at(), pages.bytes(), 1), 0);
+  raw_munmap(pages.at(), kPage);
+  map_again(pages.at(), kPage);
+  EXPECT_EQ(*static_cast<volatile char*>(pages.at()), 0);  // so that the pin faults
+  Oracle oracle(default_options());
+  for (int round = 0; round < 3; ++round) EXPECT_TRUE(oracle.cache_delivers(pages.at(), kPage));
+  EXPECT_EQ(oracle.stats().registrations, 1U);
+}
+
+TEST_F(ModuleSource, AtTheUsersLimitABufferIsRegisteredEachTime) {
+  in_child([] {
+    Oracle oracle(default_options());
+    const Pages pages(1);
+    const Parameter limit("max_user_watches", 1);
+    for (int round = 0; round < 2; ++round) EXPECT_TRUE(oracle.cache_delivers(pages.at(), kPage));
+    EXPECT_EQ(oracle.stats().uncached_registrations, 2U);
+  });
+}
+
+TEST_F(ModuleSource, AProgramThatClosesTheDescriptorGetsNoStaleHit) {
+  in_child([] {
+    FakeCache cache;
+    const Pages pages(1);
+    const uint32_t key = cache.key(pages.at());
+    for (int descriptor = 3; descriptor < 1024; ++descriptor) close(descriptor);
+    EXPECT_EQ(cache.key(pages.at()), key);
+    sys::call(SYS_madvise, pages.at(), kPage, MADV_DONTNEED);
+    EXPECT_NE(cache.key(pages.at()), key);
+    EXPECT_EQ(pinwatch_features() & PINWATCH_HAS_MODULE, 0);
+  });
+}
+
+// The guest has a file system on a disk at /run/disk.
+class ModuleDiskFile : public ModuleSource {
+ protected:
+  const Descriptor file{open("/run/disk/file", O_CREAT | O_TRUNC | O_RDWR, 0600)};
+  const Descriptor direct = Descriptor::open("/run/disk/file", O_WRONLY | O_DIRECT);
+
+  void write_directly(char byte) const {
+    const Pages page(1);
+    std::memset(page.at(), byte, kPage);
+    must(pwrite(direct.get(), page.at(), kPage, 0) > 0, "writing with O_DIRECT");
+  }
+};
+
+TEST_F(ModuleDiskFile, ItIsCachedUntilADirectWriteDropsItsPages) {
+  const auto verbs = loopback::Verbs::open();
+  pinwatch_cache* cache = nullptr;
+  ASSERT_EQ(pinwatch_cache_open_verbs(verbs->domain(), nullptr, &cache), 0);
+  write_directly('a');
+  const Pages pages(1, MAP_SHARED, file.get());
+  for (const char byte : {'b', 'c', 'd'}) {
+    write_directly(byte);
+    for (int round = 0; round < 3; ++round) {
+      const Lease lease(cache, pages.at(), kPage);
+      EXPECT_EQ(lease->kind, PINWATCH_KIND_PINNED);
+      EXPECT_EQ(verbs->send(pages.at(), 1, lease->lkey), std::string(1, byte));
+    }
+  }
+  EXPECT_EQ(stats_of(cache).registrations, 3U);
+  EXPECT_EQ(pinwatch_cache_close(cache), 0);
+}
+
+TEST_F(ModuleDiskFile, ASharedMappingThatTheDeviceWritesToDoesNotStayPinned) {
+  FakeCache cache;
+  write_directly('a');
+  const Pages pages(1, MAP_SHARED, file.get());
+  EXPECT_EQ(Lease(cache, pages.at(), kPage, PINWATCH_LOCAL_WRITE)->kind, PINWATCH_KIND_UNCACHED);
+}
+
+}  // namespace
+}  // namespace pinwatch::test
