@@ -22,6 +22,8 @@
 namespace pinwatch::ummunotify {
 namespace {
 
+bool has_module() { return notifier::event_counter().value != nullptr; }
+
 // A hook or an event source changes it under the registry's lock, which a SIGIO handler cannot take
 // to read it. So they share only atomics.
 class Region final : public notifier::Watch, public IntervalNode<Region> {
@@ -41,8 +43,7 @@ class Region final : public notifier::Watch, public IntervalNode<Region> {
   [[nodiscard]] trace::Registration describe() const override { return {.range = range()}; }
   // userfaultfd watches no mapping that takes the place of one that went.
   [[nodiscard]] AfterFree after_free() const override {
-    return was_unmapped_ && notifier::event_counter().value == nullptr ? AfterFree::kInvalidate
-                                                                       : AfterFree::kRevalidate;
+    return was_unmapped_ ? AfterFree::kInvalidate : AfterFree::kRevalidate;
   }
 
   uint64_t cookie_ = 0;
@@ -57,6 +58,7 @@ struct Device {
   std::atomic<int> descriptor_plus_one{0};  // open() pairs with find()
   std::atomic<uint64_t> inode{0};           // the same
   HandoffStack<Region> changed;
+  std::atomic<bool> expects_event{false};  // publishes nothing
   // The page stays mapped for the next device here, since a source may be about to write to it.
   std::atomic<std::atomic<uint64_t>*> counter{nullptr};  // prepare_counter() pairs with changed()
 
@@ -94,19 +96,23 @@ void Region::start(Device& device, Range range, uint64_t cookie) {
   // As with the module, the memory need not be mapped. Only the hooks then see it go.
   do {
     notifier::disarm(*this);
-    was_unmapped_ = notifier::arm(*this, range, range).error != 0;
+    was_unmapped_ = notifier::arm(*this, range, range).error != 0 && !has_module();
   } while (!publish());
 }
 
 bool Region::changed(const notifier::Change& change, bool first) {
   using Stage = notifier::Change::Stage;
-  if (change.stage == Stage::kAfter || change.stage == Stage::kDuplicate) return false;
-  was_unmapped_ |= change.ends_mapping();
-  const bool from_module = change.only_for != notifier::kNoMark;
-  if (from_module && has_event() && hint_.contains(change.range.intersection(range()))) {
-    return false;  // the unread event stands for it
-  }
   auto& device = *static_cast<Device*>(owner());
+  const bool from_module = change.only_for != notifier::kNoMark;
+  if (!from_module && (change.stage == Stage::kAfter || change.stage == Stage::kDuplicate))
+    return false;
+  // The module will report it too, and once is enough. The pipe must be readable before that.
+  if (!from_module && change.cause != PINWATCH_REQUESTED && has_module()) {
+    device.expects_event.store(true);
+    worker::wake();
+    return first;
+  }
+  was_unmapped_ |= change.ends_mapping() && !has_module();
   Pending unread = kOneChange;
   if (!pending_.compare_exchange_strong(unread, kMore) && unread == kNone) {
     hint_ = change.range.intersection(range());
@@ -138,7 +144,7 @@ void collect(Device& device) {
 
 void update_pipe(Device& device) {
   collect(device);
-  const bool readable = !device.unread.empty() || device.owes_last;
+  const bool readable = !device.unread.empty() || device.owes_last || device.expects_event.load();
   if (std::exchange(device.is_readable, readable) == readable) return;
   char byte = 0;
   pollfd waiting{device.pipe[0], POLLIN, 0};
@@ -152,6 +158,7 @@ void update_pipe(Device& device) {
 
 void remove(Device& device, Region& region) {
   notifier::disarm(region);
+  device.expects_event.store(false);
   collect(device);
   if (region.has_event()) device.unread.remove(region);
   device.regions.remove(region);
@@ -161,7 +168,7 @@ void remove(Device& device, Region& region) {
 // A hook leaves a busy device to the worker.
 void update_pipes(sys::Nanos timeout) {
   for (Device& device : devices()) {
-    if (device.changed.top() == nullptr) continue;
+    if (device.changed.top() == nullptr && !device.expects_event.load()) continue;
     const NoSignals blocked;
     if (!device.lock.try_lock_for(timeout)) continue;
     const std::lock_guard guard(device.lock, std::adopt_lock);
@@ -228,6 +235,7 @@ int prepare_counter(Device& device) {
 // Returns the number of events.
 size_t take_events(Device& device, std::span<ummunotify_event> events) {
   const checks::NotInHook not_in_hook;  // a SIGIO handler may have interrupted one
+  device.expects_event.store(false);
   const std::atomic<uint64_t>* const modules = device.modules_counter.load();
   const uint64_t counter = (modules != nullptr ? modules : device.counter.load())->load();
   notifier::wait_for_events();

@@ -3,7 +3,7 @@
 
 # Two NUMA nodes, the debugging of slabs and pages, and a record of who allocated each object.
 # shellcheck disable=SC2034
-module_kernel_options='numa=fake=2 numa_balancing=disable slub_debug=FZP;FZPU,kmalloc-* page_poison=1'
+module_kernel_options='numa=fake=2 numa_balancing=disable slub_debug=FZP;FZPU,kmalloc-*,radix_tree_node page_poison=1'
 
 # The io_uring of older kernels pins fewer kinds of memory than Soft-RoCE.
 on_real_pins() { if [[ $flavour == odp ]]; then "$@"; else MATRIX_ON_RDMA=1 "$@"; fi; }
@@ -61,25 +61,27 @@ module_verbs() { check_verbs_cache && check_verbs_odp && check_preload && check_
 module_generated_programs() { check_generated_programs; }
 
 objects_of_the_module() {
-  cat /sys/kernel/debug/slab/kmalloc-*/alloc_traces /sys/kernel/slab/kmalloc-*/alloc_calls /proc/vmallocinfo 2>/dev/null |
-    grep -F '[pinwatch]'
+  grep -shF '[pinwatch]' /sys/kernel/debug/slab/{kmalloc-cg-*,radix_tree_node}/alloc_traces /sys/kernel/slab/*/alloc_calls \
+    /proc/vmallocinfo || true
 }
+address_spaces() { awk '{ print $1 }' /sys/kernel/slab/mm_struct/objects; }
 anonymous_kibibytes() { awk '/ctive\(anon\)/ { sum += $2 } /^Shmem:/ { sum -= $2 } END { print sum }' /proc/meminfo; }
 unused() { [[ $(</sys/module/pinwatch/refcnt) == 0 ]]; }
 
 # It comes last, so that it also finds the warnings and leaks of every other check.
 stress_and_unload() {
-  local before tries=100
+  local memory spaces tries=100
   mount -t debugfs none /sys/kernel/debug
-  objects_of_the_module </dev/pinwatch 3</dev/pinwatch >/dev/null || { echo "a leak would not show"; return 1; }
-  before=$(anonymous_kibibytes)
+  [[ $(</sys/kernel/slab/kmalloc-256/poison) == 1 && $({ objects_of_the_module; } 3</dev/pinwatch) ]] ||
+    { echo "a fault or a leak would not show"; return 1; }
+  memory=$(anonymous_kibibytes) spaces=$(address_spaces)
   tests/module-stress "$@" || return
   until unused; do ((tries--)) && sleep 0.1 || return; done
   sleep 2
-  echo "anonymous memory: $before KiB before, $(anonymous_kibibytes) KiB after"
-  (($(anonymous_kibibytes) < before + 4096)) && ! objects_of_the_module &&
+  echo "before and after: $memory and $(anonymous_kibibytes) KiB of anonymous memory, $spaces and $(address_spaces) address spaces"
+  (($(anonymous_kibibytes) < memory + 2048 && $(address_spaces) < spaces + 8)) && ! objects_of_the_module | grep . &&
     rmmod pinwatch && [[ ! -e /dev/pinwatch ]] && insmod /run/pinwatch.ko &&
-    ! dmesg | grep -A25 -E 'WARNING|BUG|Call Trace|[Pp]oison|Redzone|corrupt' | grep -v 'ommand line'
+    ! dmesg | grep -A25 -E 'WARNING|BUG|Call Trace|pagealloc:|overwritten'
 }
 module_unloads_after_a_short_stress() { stress_and_unload 16 1; }
 module_unloads_after_stress() { stress_and_unload 200 2; }

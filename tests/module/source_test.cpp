@@ -172,7 +172,7 @@ TEST_F(ModuleSource, NorWhileAnotherThreadKeepsUnmappingCachedBuffers) {
             }));
 }
 
-// The parent suspends every thread of the child but the first, as a debugger might.
+// The parent suspends our threads in the child, as a debugger might.
 TEST_F(ModuleSource, NoUnmapWaitsForAThreadOfOursAndNoHitIsStaleWithoutThem) {
   const Pages shared(1, MAP_SHARED | MAP_ANONYMOUS);
   auto& step = *new (shared.at()) std::atomic<int>(0);
@@ -200,7 +200,9 @@ TEST_F(ModuleSource, NoUnmapWaitsForAThreadOfOursAndNoHitIsStaleWithoutThem) {
   for (const auto& task :
        std::filesystem::directory_iterator("/proc/" + std::to_string(child) + "/task")) {
     const pid_t thread = std::stoi(task.path().filename());
-    if (thread == child) continue;
+    std::string name;
+    std::ifstream(task.path() / "comm") >> name;
+    if (!name.starts_with("pinwatch-")) continue;
     ASSERT_EQ(ptrace(PTRACE_SEIZE, thread, nullptr, nullptr), 0);
     ASSERT_EQ(ptrace(PTRACE_INTERRUPT, thread, nullptr, nullptr), 0);
     ASSERT_EQ(waitpid(thread, nullptr, __WALL), thread);
