@@ -60,26 +60,29 @@ module_open_mpi() { check_open_mpi_over_ucx && check_open_mpi_over_libfabric; }
 module_verbs() { check_verbs_cache && check_verbs_odp && check_preload && check_grants && check_sanitizer_on_verbs; }
 module_generated_programs() { check_generated_programs; }
 
+# The module lies where other modules' initialisation was, so some of their objects are listed too.
 objects_of_the_module() {
   grep -shF '[pinwatch]' /sys/kernel/debug/slab/{kmalloc-cg-*,radix_tree_node}/alloc_traces /sys/kernel/slab/*/alloc_calls \
-    /proc/vmallocinfo || true
+    /proc/vmallocinfo | grep -oE '\w+\+0x\w+' | sort || true
 }
 address_spaces() { awk '{ print $1 }' /sys/kernel/slab/mm_struct/objects; }
 anonymous_kibibytes() { awk '/ctive\(anon\)/ { sum += $2 } /^Shmem:/ { sum -= $2 } END { print sum }' /proc/meminfo; }
 unused() { [[ $(</sys/module/pinwatch/refcnt) == 0 ]]; }
 
-# It comes last, so that it also finds the warnings and leaks of every other check.
+# It comes last, so that it also finds the warnings of every other check.
 stress_and_unload() {
-  local memory spaces tries=100
+  local objects memory spaces tries=100
   mount -t debugfs none /sys/kernel/debug
-  [[ $(</sys/kernel/slab/kmalloc-256/poison) == 1 && $({ objects_of_the_module; } 3</dev/pinwatch) ]] ||
+  objects=$(objects_of_the_module)
+  [[ $(</sys/kernel/slab/kmalloc-256/poison) == 1 && $({ objects_of_the_module; } 3</dev/pinwatch) != "$objects" ]] ||
     { echo "a fault or a leak would not show"; return 1; }
   memory=$(anonymous_kibibytes) spaces=$(address_spaces)
   tests/module-stress "$@" || return
   until unused; do ((tries--)) && sleep 0.1 || return; done
   sleep 2
   echo "before and after: $memory and $(anonymous_kibibytes) KiB of anonymous memory, $spaces and $(address_spaces) address spaces"
-  (($(anonymous_kibibytes) < memory + 2048 && $(address_spaces) < spaces + 8)) && ! objects_of_the_module | grep . &&
+  (($(anonymous_kibibytes) < memory + 2048 && $(address_spaces) < spaces + 8)) &&
+    ! comm -13 <(echo "$objects") <(objects_of_the_module) | grep . &&
     rmmod pinwatch && [[ ! -e /dev/pinwatch ]] && insmod /run/pinwatch.ko &&
     ! dmesg | grep -A25 -E 'WARNING|BUG|Call Trace|pagealloc:|overwritten'
 }
