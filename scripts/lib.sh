@@ -45,7 +45,13 @@ need_test_packages() {
     dpkg-dev file groff-base python3-mpi4py python3-numpy redis-tools \
     libjemalloc2 libmimalloc2.0 libtcmalloc-minimal4 python3 binutils ibverbs-utils \
     spin valgrind git perl nodejs default-jdk-headless chromium chromium-driver python3-selenium \
-    qemu-system-x86 kmod cpio xz-utils iproute2 debian-archive-keyring
+    qemu-system-x86 kmod cpio xz-utils iproute2 e2fsprogs debian-archive-keyring
+}
+
+# Fails with a message if rpmbuild is missing and cannot be installed.
+need_rpmbuild() {
+  command -v rpmbuild >/dev/null || { ((EUID == 0)) && command -v apt-get >/dev/null && install_packages rpm; } ||
+    { echo "rpmbuild was not found, so there is no RPM" >&2; return 1; }
 }
 
 # Configures a preset of CMakePresets.json with the tests, and builds it.

@@ -156,7 +156,7 @@ enum pinwatch_transport {
 enum pinwatch_cache_flag {
   /* Also caches pinned mappings of files on a disk. The caller knows that their pages stay in the
    * page cache: nobody writes to them with O_DIRECT, and no other process or machine changes them.
-   */
+   * With the kernel module it matters only for shared mappings that the device may write to. */
   PINWATCH_CACHE_DISK_FILES = 1,
   PINWATCH_NO_MERGING = 2, /* a miss registers only the pages asked for, widened to the alignment */
   /* Invalidates a region when a hooked mprotect takes write access away, so that a later acquire
