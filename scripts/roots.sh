@@ -66,7 +66,7 @@ debian_root() {
 }
 
 # kernel_root SUITE: the root kernel-SUITE, with the headers of that suite's kernel and their compiler.
-kernel_root() { debian_root "kernel-$1" "$1" amd64 "linux-headers-amd64/$1" gcc make perl dkms rpm; }
+kernel_root() { debian_root "kernel-$1" "$1" amd64 "linux-headers-amd64/$1" gcc make perl dkms openssl rpm; }
 
 # sysroot_root NAME ENV: the glibc that the environment builds against, with its programs as /usr/bin.
 # conda-forge takes that glibc from a rebuild of RHEL.
