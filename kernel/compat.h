@@ -28,6 +28,18 @@ typedef struct page pw_folio;
 #define folio_unlock unlock_page
 #endif
 
+/* Whether a write would copy this pinned page, if it is write-protected. */
+static inline bool pw_write_copies(struct page *page)
+{
+#ifdef PW_HAS_HUGE_PAGE_REUSE
+	/* Before Linux 5.18, it does not if one PMD is all that maps the page. */
+	if (PageCompound(page) && compound_mapcount(page) == 1 &&
+	    !PageDoubleMap(compound_head(page)))
+		return false;
+#endif
+	return PW_WRITES_COPY_PINNED_PAGES;
+}
+
 /* The caller holds mmap_lock. The remote form ignores its protection keys. */
 static inline long pw_get_user_page(unsigned long address, unsigned int flags,
 				    struct page **page)

@@ -146,7 +146,7 @@ static enum pw_verdict pw_look_up(unsigned long address, struct page *old,
 	if (page != old)
 		goto unlock;
 	verdict = PW_KEPT;
-	if (PW_WRITES_COPY_PINNED_PAGES && is_anonymous &&
+	if (is_anonymous && pw_write_copies(old) &&
 	    (vma->vm_flags & VM_WRITE) &&
 	    !pw_is_present(address, old, FOLL_WRITE))
 		verdict = PW_MAYBE_LOST;

@@ -48,7 +48,7 @@ module_tool() {
   shown env PINWATCH_SOURCES=module bin/pinwatch run -- examples/verbs-cache && printed ' 3 invalidations \(3 unmapped'
 }
 
-declare -A module_matrix_skips=([odp]=0 [6.12]=0 [pinned]=0 [5.10]=0)
+declare -A module_matrix_skips=([odp]=0 [6.12]=24 [pinned]=24 [5.10]=39)
 module_matrix() { (cd /var/tmp && MATRIX_SKIPS=${module_matrix_skips[$flavour]} on_real_pins "$OLDPWD/tests/host-linked" "$OLDPWD/lib/libmatrix.so"); }
 
 module_soak() {

@@ -233,6 +233,7 @@ bool reveals_nothing(int descriptor) {
 
 TEST_F(ModuleDevice, ADescriptorThatIsInheritedOrPassedOnRevealsNothing) {
   const int slot = device->watch(pages.range());
+  ASSERT_EQ(device->record(slot, PW_RECORD_UNMAPS_ONLY), 0);
   raw_munmap(pages.at(), kPage);
   ASSERT_NE(device->mark(slot), 0U);
   const pid_t parent = getpid();
