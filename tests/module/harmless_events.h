@@ -48,6 +48,14 @@ inline const std::array kHarmlessEvents{
     HarmlessEvent{"soft_dirty", [](Range) { write_setting("/proc/self/clear_refs", "4"); }, true},
     HarmlessEvent{"compaction", [](Range) { write_setting("/proc/sys/vm/compact_memory", "1"); }},
     HarmlessEvent{"migration", try_to_migrate},
+    HarmlessEvent{"migration_without_access",
+                  [](Range pages) {
+                    must(mprotect(pages.pointer(), pages.size(), PROT_NONE) == 0, "mprotect");
+                    try_to_migrate(pages);
+                    sys::sleep_for(50 * sys::kMillisecond);
+                    must(mprotect(pages.pointer(), pages.size(), kReadWrite) == 0, "mprotect");
+                  },
+                  true},
     HarmlessEvent{"numa_balancing",
                   [](Range pages) {
                     write_setting("/proc/sys/kernel/numa_balancing", "1");
@@ -91,6 +99,15 @@ inline const std::array kHarmlessMemory{
     HarmlessMemory{"huge pages", kAnonymous, MADV_HUGEPAGE},
     HarmlessMemory{"shared memory", MAP_SHARED | MAP_ANONYMOUS, MADV_NOHUGEPAGE}};
 
+// Maps and writes one huge page's worth of it, in a room that is twice as large.
+inline Range fill(const Pages& room, const HarmlessMemory& memory) {
+  const Range pages = Range::clamped(round_up(room.range().start, kHugePage), kHugePage);
+  map(pages.pointer(), kHugePage, memory.flags | MAP_FIXED);
+  must(madvise(pages.pointer(), kHugePage, memory.advice) == 0, "madvise");
+  std::memset(pages.pointer(), 1, kHugePage);
+  return pages;
+}
+
 // Gives `check` each event, with a huge page's worth of each kind of memory.
 inline void for_each_harmless_event(
     const std::function<void(Range, const std::function<void()>&)>& check) {
@@ -101,10 +118,7 @@ inline void for_each_harmless_event(
         continue;
       SCOPED_TRACE(std::string(event.name) + " on " + memory.name);
       const Pages room(2 * kHugePage / kPage);
-      const Range pages = Range::clamped(round_up(room.range().start, kHugePage), kHugePage);
-      map(pages.pointer(), kHugePage, memory.flags | MAP_FIXED);
-      must(madvise(pages.pointer(), kHugePage, memory.advice) == 0, "madvise");
-      std::memset(pages.pointer(), 1, kHugePage);
+      const Range pages = fill(room, memory);
       check(pages, [&] { event.cause(pages); });
     }
   }

@@ -63,19 +63,28 @@ TEST_F(ModuleSource, AnEventThatLosesNoPageCostsNoRegistration) {
   });
 }
 
+// While a huge page is being migrated, its entry in the page table looks like a hole.
 TEST_F(ModuleSource, NorDoHitsThatRaceWithFailingMigrations) {
-  for (const int flags : {kAnonymous, MAP_SHARED | MAP_ANONYMOUS}) {
+  write_setting("/proc/sys/vm/nr_hugepages", "4");
+  for (const HarmlessMemory& memory :
+       {kHarmlessMemory[0], kHarmlessMemory[1], kHarmlessMemory[2],
+        HarmlessMemory{"hugetlbfs", kAnonymous | MAP_HUGETLB, MADV_NORMAL}}) {
+    SCOPED_TRACE(memory.name);
+    const Pages room(2 * kHugePage / kPage);
+    Range pages = fill(room, memory);
+    if (memory.advice == MADV_NOHUGEPAGE) pages.end = pages.start + 16 * kPage;
+    char* const buffer = pointer_to<char>(pages.start);
     Oracle oracle(default_options());
-    const Pages pages(16, flags);
-    ASSERT_TRUE(oracle.cache_delivers(pages.at(), pages.bytes()));
+    ASSERT_TRUE(oracle.cache_delivers(buffer, pages.size()));
     std::atomic<int> rounds{0};
     const std::jthread migrates([&] {
-      for (; rounds < 300; ++rounds) try_to_migrate(pages.range());
+      for (; rounds < 300; ++rounds) try_to_migrate(pages);
     });
-    while (rounds < 300) Lease(oracle.cache(), pages.at(), pages.bytes(), PINWATCH_LOCAL_WRITE);
-    EXPECT_TRUE(oracle.cache_delivers(pages.at(), pages.bytes()));
+    while (rounds < 300) Lease(oracle.cache(), buffer, pages.size(), PINWATCH_LOCAL_WRITE);
+    EXPECT_TRUE(oracle.cache_delivers(buffer, pages.size()));
     EXPECT_EQ(oracle.stats().registrations, 1U);
   }
+  write_setting("/proc/sys/vm/nr_hugepages", "0");
 }
 
 TEST_F(ModuleSource, NorDoThePinsOwnFaults) {
