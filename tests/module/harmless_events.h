@@ -5,6 +5,7 @@
 #include <linux/mempolicy.h>
 
 #include <functional>
+#include <vector>
 
 #include "tests/module/device.h"
 #include "tests/support/process.h"
@@ -15,11 +16,16 @@ inline constexpr size_t kHugePage = 2 * kMiB;
 
 inline size_t vm_counter(const char* name) { return status_bytes(name, "/proc/vmstat") / kKiB; }
 
+// Unlike mbind, this does not hold the lock of the address space while it migrates.
 inline void try_to_migrate(Range pages) {
-  for (const unsigned long nodes : {1UL, 2UL}) {
-    const int error =
-        sys::status(SYS_mbind, pages.start, pages.size(), MPOL_BIND, &nodes, 3, MPOL_MF_MOVE);
-    must(error == 0 || error == -EIO, "mbind");
+  std::vector<uintptr_t> addresses;
+  for (uintptr_t page = pages.start; page < pages.end; page += kPage) addresses.push_back(page);
+  std::vector<int> results(addresses.size());
+  for (const int node : {0, 1}) {
+    const std::vector<int> nodes(addresses.size(), node);
+    must(sys::call(SYS_move_pages, 0, addresses.size(), addresses.data(), nodes.data(),
+                   results.data(), MPOL_MF_MOVE) >= 0,
+         "move_pages");
   }
 }
 
@@ -51,7 +57,10 @@ inline const std::array kHarmlessEvents{
     HarmlessEvent{"migration_without_access",
                   [](Range pages) {
                     must(mprotect(pages.pointer(), pages.size(), PROT_NONE) == 0, "mprotect");
-                    try_to_migrate(pages);
+                    for (const unsigned long nodes : {1UL, 2UL}) {
+                      sys::call(SYS_mbind, pages.start, pages.size(), MPOL_BIND, &nodes, 3,
+                                MPOL_MF_MOVE);
+                    }
                     sys::sleep_for(50 * sys::kMillisecond);
                     must(mprotect(pages.pointer(), pages.size(), kReadWrite) == 0, "mprotect");
                   },

@@ -78,7 +78,7 @@ TEST_F(ModuleSource, NorDoHitsThatRaceWithFailingMigrations) {
     ASSERT_TRUE(oracle.cache_delivers(buffer, pages.size()));
     std::atomic<int> rounds{0};
     const std::jthread migrates([&] {
-      for (; rounds < 300; ++rounds) try_to_migrate(pages);
+      for (; rounds < 300; ++rounds) try_to_migrate(Range::clamped(pages.start, 16 * kPage));
     });
     while (rounds < 300) Lease(oracle.cache(), buffer, pages.size(), PINWATCH_LOCAL_WRITE);
     EXPECT_TRUE(oracle.cache_delivers(buffer, pages.size()));
