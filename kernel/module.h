@@ -11,6 +11,7 @@
 
 #include "interface.h"
 
+struct mmu_interval_notifier;
 struct pw_user;
 struct pw_watch;
 
@@ -53,7 +54,8 @@ int pw_mmap(struct file *file, struct vm_area_struct *vma);
 
 /* pages.c */
 bool pw_record_pages(unsigned long *records, struct pw_range range);
-enum pw_verdict pw_compare_page(unsigned long address, unsigned long record);
+enum pw_verdict pw_compare_page(struct mmu_interval_notifier *notifier,
+				unsigned long address, unsigned long record);
 
 /* users.c */
 struct pw_user *pw_get_user(void);

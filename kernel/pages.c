@@ -11,6 +11,7 @@
 #include <linux/file.h>
 #include <linux/fs.h>
 #include <linux/memory_hotplug.h>
+#include <linux/mmu_notifier.h>
 #include <linux/sched/signal.h>
 
 #include "compat.h"
@@ -22,7 +23,7 @@
 #define PW_FRAME_SHIFT 2
 
 #define PW_BATCH 32
-#define PW_INODE_WAIT HZ
+#define PW_LONGEST_WAIT HZ
 
 static bool pw_is_pinned(struct page *page)
 {
@@ -103,16 +104,22 @@ static struct file *pw_get_file_at(unsigned long address)
 	return file;
 }
 
-/* There is a timeout, because the lock's holder may be waiting for the caller. */
+/* A wait has a deadline, because a lock's holder may be waiting for the caller. */
+static bool pw_pause(unsigned long deadline)
+{
+	if (time_after(jiffies, deadline) || fatal_signal_pending(current))
+		return false;
+	usleep_range(100, 200);
+	return true;
+}
+
 static bool pw_try_lock_inode(struct inode *inode)
 {
-	unsigned long deadline = jiffies + PW_INODE_WAIT;
+	unsigned long deadline = jiffies + PW_LONGEST_WAIT;
 
 	while (!inode_trylock_shared(inode)) {
-		if (time_after(jiffies, deadline) ||
-		    fatal_signal_pending(current))
+		if (!pw_pause(deadline))
 			return false;
-		usleep_range(100, 200);
 	}
 	return true;
 }
@@ -120,7 +127,8 @@ static bool pw_try_lock_inode(struct inode *inode)
 /*
  * Looks the address up as a page fault would, which waits for a migration and
  * maps a file's page again. FOLL_DUMP keeps it out of a hole in anonymous
- * memory, and FOLL_FORCE gets it past PROT_NONE.
+ * memory. FOLL_FORCE gets it past PROT_NONE, and past a huge page that NUMA
+ * balancing has made inaccessible.
  */
 static enum pw_verdict pw_look_up(unsigned long address, struct page *old,
 				  bool is_anonymous)
@@ -135,9 +143,9 @@ static enum pw_verdict pw_look_up(unsigned long address, struct page *old,
 	vma = find_vma(current->mm, address);
 	if (!vma || vma->vm_start > address)
 		goto unlock;
-	got = pw_get_user_page(
-		address, FOLL_DUMP | (vma->vm_flags & VM_READ ? 0 : FOLL_FORCE),
-		&page);
+	got = pw_get_user_page(address, FOLL_DUMP, &page);
+	if (got == -EFAULT)
+		got = pw_get_user_page(address, FOLL_DUMP | FOLL_FORCE, &page);
 	if (got != 1) {
 		verdict = got == -EFAULT ? PW_LOST : PW_MAYBE_LOST;
 		goto unlock;
@@ -157,28 +165,49 @@ unlock:
 
 /*
  * A fault would allocate a page where the program has discarded one. So only a
- * page that is still mapped somewhere, or still in its file, is looked up. A
- * locked one may be in the middle of a migration that its pin will defeat.
+ * page that is still mapped somewhere, or still in its file, is looked up.
+ *
+ * A huge page looks like a hole during a migration that its pin will defeat. A
+ * migration locks the page and raises an event, so a loss counts only if there
+ * was neither.
  */
-static enum pw_verdict pw_look_up_if_held(unsigned long address,
-					  struct page *old, pw_folio *folio,
-					  const struct address_space *file)
+static enum pw_verdict
+pw_look_up_if_held(struct mmu_interval_notifier *notifier,
+		   unsigned long address, struct page *old, pw_folio *folio,
+		   const struct address_space *file)
 {
-	bool held = true;
+	unsigned long deadline = jiffies + PW_LONGEST_WAIT;
 
-	if (folio_trylock(folio)) {
-		held = file ? folio->mapping == file : folio_mapped(folio);
-		folio_unlock(folio);
-	}
-	return held ? pw_look_up(address, old, !file) : PW_LOST;
+	do {
+		unsigned long sequence = mmu_interval_read_begin(notifier);
+		bool is_quiet = folio_trylock(folio);
+		enum pw_verdict verdict;
+
+		if (is_quiet) {
+			bool held = file ? folio->mapping == file :
+					   folio_mapped(folio);
+
+			folio_unlock(folio);
+			if (!held)
+				return PW_LOST;
+		}
+		verdict = pw_look_up(address, old, !file);
+		/* The callback stores the sequence before the page tables change. */
+		smp_rmb();
+		is_quiet &= !mmu_interval_check_retry(notifier, sequence);
+		if (verdict == PW_KEPT || is_quiet)
+			return verdict;
+	} while (pw_pause(deadline));
+	return PW_MAYBE_LOST;
 }
 
 /*
  * A truncation first unmaps the pages, and only then takes them out of the file.
  * It holds the inode's lock for both.
  */
-static enum pw_verdict pw_look_up_in_file(unsigned long address,
-					  struct page *old, pw_folio *folio)
+static enum pw_verdict
+pw_look_up_in_file(struct mmu_interval_notifier *notifier,
+		   unsigned long address, struct page *old, pw_folio *folio)
 {
 	struct file *file = pw_get_file_at(address);
 	enum pw_verdict verdict = PW_MAYBE_LOST;
@@ -186,7 +215,7 @@ static enum pw_verdict pw_look_up_in_file(unsigned long address,
 	if (!file)
 		return fatal_signal_pending(current) ? verdict : PW_LOST;
 	if (pw_try_lock_inode(file->f_mapping->host)) {
-		verdict = pw_look_up_if_held(address, old, folio,
+		verdict = pw_look_up_if_held(notifier, address, old, folio,
 					     file->f_mapping);
 		inode_unlock_shared(file->f_mapping->host);
 	}
@@ -195,7 +224,8 @@ static enum pw_verdict pw_look_up_in_file(unsigned long address,
 }
 
 /* A page that is kept is present afterwards, so that its loss gives an event. */
-enum pw_verdict pw_compare_page(unsigned long address, unsigned long record)
+enum pw_verdict pw_compare_page(struct mmu_interval_notifier *notifier,
+				unsigned long address, unsigned long record)
 {
 	struct page *old = NULL;
 	enum pw_verdict verdict;
@@ -211,9 +241,10 @@ enum pw_verdict pw_compare_page(unsigned long address, unsigned long record)
 			  PW_WRITES_COPY_PINNED_PAGES ? FOLL_WRITE : 0))
 		verdict = PW_KEPT;
 	else if (folio_test_anon(folio))
-		verdict = pw_look_up_if_held(address, old, folio, NULL);
+		verdict =
+			pw_look_up_if_held(notifier, address, old, folio, NULL);
 	else
-		verdict = pw_look_up_in_file(address, old, folio);
+		verdict = pw_look_up_in_file(notifier, address, old, folio);
 	folio_put(folio);
 	/* The pin may be that of the page's next owner. */
 	if (verdict == PW_LOST && !(record & PW_WAS_PINNED))

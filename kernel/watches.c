@@ -27,8 +27,8 @@ struct pw_watch {
 	struct list_head in_queue;
 	u64 queued_at; /* the counter after the oldest of its events */
 	struct pw_events events;
-	const struct task_struct
-		*pinner; /* only compared; NULL after PW_RECORD */
+	/* It is only compared, and is NULL after PW_RECORD. */
+	const struct task_struct *pinner;
 	struct pw_range pinning;
 	bool pinner_has_faulted;
 	bool unmaps_only;
@@ -375,7 +375,8 @@ static enum pw_verdict pw_compare(struct pw_watch *watch,
 		enum pw_verdict next = PW_MAYBE_LOST;
 
 		if (!fatal_signal_pending(current))
-			next = pw_compare_page(rest->start, *record);
+			next = pw_compare_page(&watch->notifier, rest->start,
+					       *record);
 		/* A key still works for a page that a write has only copied. */
 		if (next == PW_LOST && events->write_protected)
 			next = PW_MAYBE_LOST;

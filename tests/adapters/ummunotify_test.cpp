@@ -1,4 +1,4 @@
-// A client of the kernel module's interface, which knows nothing of pinwatch but its header.
+// A client of ummunotify, which knows nothing of pinwatch but its header.
 #include <fcntl.h>
 #include <gtest/gtest.h>
 #include <pinwatch/ummunotify.h>
@@ -104,7 +104,9 @@ TEST_F(Ummunotify, ASecondChangeClearsTheHintAndARegionStaysWatched) {
 }
 
 TEST_F(Ummunotify, TheCounterHasMovedWhenARawUnmapReturns) {
-  if (sys::call(SYS_userfaultfd, 1) < 0) GTEST_SKIP() << "the kernel refuses userfaultfd";
+  if (access("/dev/pinwatch", R_OK) != 0 && sys::call(SYS_userfaultfd, 1) < 0) {
+    GTEST_SKIP() << "the kernel refuses userfaultfd";
+  }
   for (int round = 0; round < 2000; ++round) {
     ASSERT_EQ(add(pages.at(), kPage, 1), 0);
     const uint64_t before = *counter;
