@@ -93,7 +93,7 @@ void Region::start(Device& device, Range range, uint64_t cookie) {
   set_owner(&device);
   cookie_ = cookie;
   pending_.store(kNone);
-  // As with the module, the memory need not be mapped. Only the hooks then see it go.
+  // As with the original driver, the memory need not be mapped. userfaultfd then misses its end.
   do {
     notifier::disarm(*this);
     was_unmapped_ = notifier::arm(*this, range, range).error != 0 && !has_module();

@@ -1,5 +1,5 @@
-// /dev/ummunotify with no kernel module. The program's descriptor is the reading end of a pipe that
-// holds a byte while there is something to read, so that poll, O_NONBLOCK and SIGIO are the
+// /dev/ummunotify without its own driver. The program's descriptor is the reading end of a pipe
+// that holds a byte while there is something to read, so that poll, O_NONBLOCK and SIGIO are the
 // kernel's own. Errors are negative errno values.
 #pragma once
 
