@@ -105,10 +105,12 @@ bool start_signaller() {
 
 bool CookieWatch::changed(const Change& change, bool first) {
   if (change.stage == Change::Stage::kAfter) return false;
-  if (change.only_for != kNoMark && changed_.contains(change.range.intersection(range()))) {
-    return false;  // the unread event stands for it
-  }
   auto& notifier = *static_cast<pinwatch_notifier*>(owner());
+  // The module repeats what a hook has reported, and the unread event stands for both.
+  if (change.only_for != kNoMark && changed_.contains(change.range.intersection(range()))) {
+    notifier.generation.fetch_add(1);
+    return false;
+  }
   if (!has_event()) notifier.unread.append(*this);
   changed_ = changed_.hull(change.range.intersection(range()));
   causes_ |= change.cause;

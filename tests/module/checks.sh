@@ -56,6 +56,12 @@ module_soak() {
     SOAK_BESIDE_COMPACTION=1 LD_PRELOAD=libjemalloc.so.2 MALLOC_CONF=dirty_decay_ms:0 tests/soak 15 23
 }
 
+# The tests that are left out expect a cost or a gap of userfaultfd.
+module_library() {
+  local of_userfaultfd='-Modes.*:*DiscardMayBeUnderWay:OdpPolicy.ASharedFileGetsIt:TheBreak.AMappingWhere*'
+  RC_PARAMS='seed=1 max_success=10' tests/library-test --gtest_filter="$of_userfaultfd"
+}
+
 module_open_mpi() { check_open_mpi_over_ucx && check_open_mpi_over_libfabric; }
 module_verbs() { check_verbs_cache && check_verbs_odp && check_preload && check_grants && check_sanitizer_on_verbs; }
 module_generated_programs() { check_generated_programs; }
