@@ -194,8 +194,9 @@ void ExternalCacheMonitor::finish_lookup(const Lookup& lookup) {
   if (State* state = current_state(); lookup.added && notifier::has_module()) {
     const std::lock_guard guard(state->lock);
     state->entries.for_each(lookup.bytes, [](Entry& entry) {
-      if (std::exchange(entry.awaits_registration, false))
+      if (std::exchange(entry.awaits_registration, false)) {
         notifier::note_registered(entry, notifier::Paging::kPinned);
+      }
     });
   }
   bool watched = lookup.watched;

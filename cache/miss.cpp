@@ -125,8 +125,9 @@ int Cache::build_exact(Region& region, const Request& request) {
     if (error != 0 && !pages_first && page()) return 0;
   }
   if (error != 0 || region.kind == PINWATCH_KIND_UNCACHED) notifier::disarm(region);
-  if (error == 0 && region.kind == PINWATCH_KIND_UNCACHED)
+  if (error == 0 && region.kind == PINWATCH_KIND_UNCACHED) {
     trace::slowdown(why_not_kept(armed, plan.access));
+  }
   return error;
 }
 

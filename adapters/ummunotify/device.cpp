@@ -104,8 +104,9 @@ bool Region::changed(const notifier::Change& change, bool first) {
   using Stage = notifier::Change::Stage;
   auto& device = *static_cast<Device*>(owner());
   const bool from_module = change.only_for != notifier::kNoMark;
-  if (!from_module && (change.stage == Stage::kAfter || change.stage == Stage::kDuplicate))
+  if (!from_module && (change.stage == Stage::kAfter || change.stage == Stage::kDuplicate)) {
     return false;
+  }
   // The module will report it too, and once is enough. The pipe must be readable before that.
   if (!from_module && change.cause != PINWATCH_REQUESTED && has_module()) {
     device.expects_event.store(true);
@@ -187,8 +188,9 @@ struct PipeUpdater final : worker::Task {
 // goes on before the event is applied. So the counter moves first, and read() waits for the rest.
 void move_counters() {
   for (Device& device : devices()) {
-    if (device.descriptor_plus_one.load() != 0 && device.counter.load() != nullptr)
+    if (device.descriptor_plus_one.load() != 0 && device.counter.load() != nullptr) {
       device.counter.load()->fetch_add(1);
+    }
   }
 }
 

@@ -96,8 +96,9 @@ TEST_F(ModuleDevice, ADiscardOfAPageThatIsNotPinnedIsReported) {
 
 TEST_F(ModuleDevice, ThePinsOwnFaultsAreNoEventsButADiscardAfterThePinIs) {
   discard(0, 8);
-  for (size_t page = 0; page < 8; ++page)
+  for (size_t page = 0; page < 8; ++page) {
     EXPECT_EQ(*static_cast<volatile char*>(pages.at(page)), 0);
+  }
   EXPECT_EQ(device->mark(watch_and_pin()), 0U);
   for (const bool on_another_thread : {false, true}) {
     const Device other;
@@ -271,8 +272,9 @@ TEST_F(ModuleDevice, AnyUserCanOpenItAndHasOneLimitForAllTheirDescriptors) {
     become_a_new_user();
     const Device first;
     std::optional<Device> second(std::in_place);
-    for (int watch = 0; watch < 5; ++watch)
+    for (int watch = 0; watch < 5; ++watch) {
       EXPECT_TRUE(first.watch(pages.range()) >= 0 && second->watch(pages.range()) >= 0);
+    }
     EXPECT_EQ(first.watch(pages.range()), -ENOSPC);
     in_child([&] { EXPECT_EQ(Device().watch(pages.range()), -ENOSPC); });
     second.reset();

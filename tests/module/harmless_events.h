@@ -123,8 +123,9 @@ inline void for_each_harmless_event(
   for (const HarmlessEvent& event : kHarmlessEvents) {
     for (const HarmlessMemory& memory : kHarmlessMemory) {
       // There the next write really does take the pinned page away.
-      if (event.write_protects && memory.flags == kAnonymous && !sys::kernel_is_at_least(5, 19))
+      if (event.write_protects && memory.flags == kAnonymous && !sys::kernel_is_at_least(5, 19)) {
         continue;
+      }
       SCOPED_TRACE(std::string(event.name) + " on " + memory.name);
       const Pages room(2 * kHugePage / kPage);
       const Range pages = fill(room, memory);

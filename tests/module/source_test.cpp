@@ -172,8 +172,9 @@ TEST_F(ModuleSource, NorWhileAnotherThreadKeepsUnmappingCachedBuffers) {
               std::atomic<int> rounds{0};
               const std::jthread unmaps([&] {
                 const Pages page(1);
-                for (; rounds < 500; ++rounds)
+                for (; rounds < 500; ++rounds) {
                   use(page.at()), raw_munmap(page.at(), kPage), map_again(page.at(), kPage);
+                }
               });
               mark();
               while (rounds < 500) use(kept.at());

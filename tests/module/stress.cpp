@@ -153,8 +153,9 @@ class Caller {
                  process_.pages.at(below(kPages - 12)));
         return on_pages(SYS_mmap, kReadWrite, kAnonymous | MAP_FIXED, -1, 0);
       case 6:
-        if (below(16) == 0 && sys::call(SYS_clone, SIGCHLD, 0, 0, 0, 0) == 0)
+        if (below(16) == 0 && sys::call(SYS_clone, SIGCHLD, 0, 0, 0, 0) == 0) {
           _exit(next() + static_cast<int>(process_.device.counter()));
+        }
         return;
       default:
         return on_pages(

@@ -190,8 +190,9 @@ int soak(long seconds, uint64_t acquires, uint64_t seed) {
     });
   }
   threads.emplace_back(short_lived_threads, std::ref(shared), seed << 32);
-  if (std::getenv("SOAK_BESIDE_COMPACTION") != nullptr)
+  if (std::getenv("SOAK_BESIDE_COMPACTION") != nullptr) {
     threads.emplace_back(fork_and_compact, std::ref(shared));
+  }
   for (long second = 0; second < seconds || shared.acquires < acquires; ++second) {
     alarm(60);
     const uint64_t before = shared.acquires;
@@ -211,8 +212,9 @@ int soak(long seconds, uint64_t acquires, uint64_t seed) {
       seed, shared.acquires.load(), shared.transfers.load(), stats.hits, stats.invalidations,
       stats.merges, stats.evictions, stats.uncached_registrations, pinwatch_features(),
       status_bytes("VmHWM:") / kMiB);
-  if (shared.compactions != 0)
+  if (shared.compactions != 0) {
     std::printf("%lu forks and compactions\n", shared.compactions.load());
+  }
   if (stats.hits + stats.misses != shared.acquires) fail("the counters do not add up");
   if (stats.regions != 0 || stats.registrations != stats.deregistrations) {
     fail("a registration leaked");

@@ -16,6 +16,16 @@ class Doctor(unittest.TestCase):
             self.assertEqual(found["rung"], sources)
             self.assertEqual("PINWATCH_SOURCES" in str(found["checks"]), sources != "both")
 
+    def test_a_missing_module_is_a_fault_only_if_it_is_asked_for(self):
+        if os.path.exists("/dev/pinwatch"):
+            self.skipTest("the module is loaded")
+        module = json.loads(run("doctor", "--json").stdout)["checks"]["module"]
+        self.assertEqual((module["ok"], module["found"]), (True, "not loaded"))
+        for command in (["doctor"], ["run", "--", "echo", "started"]):
+            failed = subprocess.run([tool, *command], capture_output=True, text=True, env={"PINWATCH_SOURCES": "module"})
+            self.assertEqual((failed.returncode, failed.stdout), (125, ""))
+            self.assertIn("/dev/pinwatch", failed.stderr)
+
     def test_it_names_what_a_container_refuses(self):
         def doctor(*flags):
             return subprocess.run([BUILD / "tests/without", tool, "doctor", *flags], capture_output=True, text=True, check=True).stdout

@@ -51,8 +51,9 @@ int run(const RunOptions& options, AnalysisOptions analysis_options) {
   for (const auto& [name, value] : options.settings) setenv(name.c_str(), value.c_str(), 1);
   const auto settings = Settings::from_environment();
   if (settings.error != nullptr) throw Failure(kBadUsage, settings.error);
-  if (settings.module_alone() && !module::open().valid())
+  if (settings.module_alone() && !module::open().valid()) {
     throw Failure(kToolFailed, module::kWantedInVain);
+  }
   if (!analysis_options.json_path && settings.trace_file != nullptr) {
     analysis_options.json_path = settings.trace_file;
   }
