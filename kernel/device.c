@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: MIT OR GPL-2.0-only
 /* /dev/pinwatch: tells a process when ranges of its own memory lose their pages. */
+#include <linux/file.h>
 #include <linux/fs.h>
 #include <linux/miscdevice.h>
 #include <linux/module.h>
@@ -75,6 +76,23 @@ static __poll_t pw_poll(struct file *file, poll_table *table)
 	return readable ? EPOLLIN | EPOLLRDNORM : 0;
 }
 
+static int pw_reopen(const struct file *ours, unsigned long address)
+{
+	struct file *file = pw_get_file_at(address);
+	int descriptor = -EINVAL;
+
+	if (!file)
+		return descriptor;
+	if (file->f_op == ours->f_op &&
+	    ((struct pw_context *)file->private_data)->mm == current->mm)
+		descriptor = get_unused_fd_flags(O_CLOEXEC);
+	if (descriptor < 0)
+		fput(file);
+	else
+		fd_install(descriptor, file);
+	return descriptor;
+}
+
 static long pw_ioctl(struct file *file, unsigned int command,
 		     unsigned long argument)
 {
@@ -112,6 +130,8 @@ static long pw_ioctl(struct file *file, unsigned int command,
 		return found;
 	case PW_UNWATCH:
 		return pw_unwatch(context, argument);
+	case PW_REOPEN:
+		return pw_reopen(file, argument);
 	default:
 		return -ENOTTY;
 	}

@@ -83,5 +83,12 @@ enum pw_verdict {
 #define PW_NEXT _IOWR(PW_IOCTL_TYPE, 0x73, struct pw_next_args)
 /* The argument is the slot itself. ENOENT: there is no such slot. */
 #define PW_UNWATCH _IO(PW_IOCTL_TYPE, 0x74)
+/*
+ * A mapping keeps the watches of its descriptor, also after that is closed. The
+ * argument is an address in such a mapping, and the result is a new descriptor
+ * for those watches, with O_CLOEXEC. EINVAL: this address space has made no such
+ * mapping there.
+ */
+#define PW_REOPEN _IO(PW_IOCTL_TYPE, 0x75)
 
 #endif

@@ -53,6 +53,7 @@ void pw_free_marks(struct pw_context *context);
 int pw_mmap(struct file *file, struct vm_area_struct *vma);
 
 /* pages.c */
+struct file *pw_get_file_at(unsigned long address);
 bool pw_record_pages(unsigned long *records, struct pw_range range);
 enum pw_verdict pw_compare_page(struct mmu_interval_notifier *notifier,
 				unsigned long address, unsigned long record);

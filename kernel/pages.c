@@ -90,7 +90,7 @@ static pw_folio *pw_get_if_pinned(struct page *page)
 	return NULL;
 }
 
-static struct file *pw_get_file_at(unsigned long address)
+struct file *pw_get_file_at(unsigned long address)
 {
 	struct vm_area_struct *vma;
 	struct file *file = NULL;

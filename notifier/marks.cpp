@@ -16,6 +16,7 @@ Mark mark_of(const Watch& watch) {
 }  // namespace
 
 void marks::use(MarkingSource& source) {
+  observe(kHadModule);
   process.marking_source.store(&source);
   slow_path.follow(source.counter());
   source.wake();

@@ -16,11 +16,12 @@ enum Fact : uint32_t {
   kHeapTopsAreKnown = 64,     // glibc trims only the top of a heap, and malloc_trim reaches a hook
   kMprotectLosesPages = 128,  // see base/kernel_trials.h for these two
   kForkLosesPages = 256,
-  kModule = 512,   // the source for host memory is the kernel module
-  kStrict = 1024,  // PINWATCH_STRICT is set, or the kernel source is stopping at exit
-  kRawDiscardSeen = 2048,
-  kRawUnmapSeen = 4096,
-  kHooksBypassed = 8192,  // some code calls glibc directly; see hook_status.h
+  kModule = 512,      // the source for host memory is the kernel module
+  kHadModule = 1024,  // it is or was, so the hooks alone would break the promise of no stale hit
+  kStrict = 2048,     // PINWATCH_STRICT is set, or the kernel source is stopping at exit
+  kRawDiscardSeen = 4096,
+  kRawUnmapSeen = 8192,
+  kHooksBypassed = 16384,  // some code calls glibc directly; see hook_status.h
 };
 
 struct Mode {
@@ -51,7 +52,7 @@ constexpr Mode decide_mode(uint32_t facts) {
           .module = module,
           .rebound = has(kRebound),
           .always_probes = always_probes,
-          .hooks_suffice = !always_probes && !has(kModule | kRebound | kRawDiscardSeen),
+          .hooks_suffice = !always_probes && !has(kHadModule | kRebound | kRawDiscardSeen),
           .watches_files = module || (has(kCallsReachHooks) && !has(kHooksBypassed)),
           .follows_free = hooked && has(kGlibcAllocator),
           .knows_heap_tops = hooked && has(kGlibcAllocator) && has(kHeapTopsAreKnown),

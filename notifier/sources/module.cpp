@@ -39,9 +39,20 @@ struct State {
 };
 PINWATCH_FORK_WIPED(State, state);
 
+// The program may have closed it. Two threads may then both open it again, which is harmless.
+// Returns -1 if it is gone for good.
+int open_descriptor() {
+  if (descriptor.still_ours()) return descriptor.get();
+  const Descriptor fresh = module::open();
+  Descriptor again(sys::status(SYS_ioctl, fresh.get(), PW_REOPEN, state.mapping));
+  if (!again.valid()) return -1;
+  descriptor.keep(std::move(again));
+  return descriptor.get();
+}
+
 template <class Argument>
 int call(unsigned long command, Argument argument) {
-  return sys::status(SYS_ioctl, descriptor.get(), command, argument);
+  return sys::status(SYS_ioctl, open_descriptor(), command, argument);
 }
 
 Change to_change(const pw_next_args& event) {
@@ -79,12 +90,14 @@ void read_events() {
       state.idle.wait();
       continue;
     }
-    // If the program has closed the descriptor, nothing would wake a poll of its number.
+    // If the program has closed the descriptor, nothing would wake a poll of its number. A daemon
+    // then counts on getting the lowest numbers, so ours must not be in its way at that moment.
     pollfd waiting{.fd = descriptor.get(), .events = POLLIN, .revents = 0};
     if (descriptor.still_ours()) {
       sys::call(SYS_ppoll, &waiting, 1, nullptr, nullptr, 0);
     } else {
-      replace_own_page();
+      sys::sleep_for(100 * sys::kMillisecond);
+      replace_own_page();  // the probe then opens it again, or fails
     }
     wait_for_events();
     sys::sleep_for(kPause);
@@ -138,7 +151,7 @@ struct ModuleSource final : MarkingSource {
     const pw_watch_args request{pages.start, pages.end, to_be_pinned.start, to_be_pinned.end,
                                 serial};
     const int slot = call(PW_WATCH, &request);
-    if (slot == -EBADF || slot == -ENOTTY) replace_own_page();  // so that the next probe fails
+    if (slot == -EBADF) replace_own_page();  // so that the next probe fails
     if (slot < 0) return slot;
     id = serial | static_cast<MarkId>(slot);
     return 0;
@@ -163,7 +176,7 @@ struct ModuleSource final : MarkingSource {
   [[nodiscard]] const std::atomic<uint64_t>& counter() const override {
     return *reinterpret_cast<const std::atomic<uint64_t>*>(state.mapping);
   }
-  [[nodiscard]] int counter_descriptor() const override { return descriptor.get(); }
+  [[nodiscard]] int counter_descriptor() const override { return open_descriptor(); }
   void advance_counter() override { replace_own_page(); }
 };
 

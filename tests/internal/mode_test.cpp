@@ -48,7 +48,9 @@ TEST(Mode, EachKindOfProcess) {
       {"after a raw discard", kLinked | kKernelSource | kRawDiscardSeen, "hooks kernel files free"},
       {"a container with a known glibc", kLinked | kHeapTopsAreKnown,
        "hooks suffice files free tops"},
-      {"the module", kLinked | kKernelSource | kModule, "hooks kernel module files free"},
+      {"the module", kLinked | kKernelSource | kModule | kHadModule,
+       "hooks kernel module files free"},
+      {"after the module is lost", kLinked | kHadModule, "hooks files free"},
       {"the module alone", kKernelSource | kModule | kStrict, "kernel module files"},
       {"after dlmopen", kLinked | kKernelSource | kHooksBypassed, "kernel probes free"}};
   for (const Row& row : rows) EXPECT_EQ(describe(decide_mode(row.facts)), row.mode) << row.process;

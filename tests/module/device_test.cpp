@@ -223,11 +223,11 @@ TEST_F(ModuleDevice, TheMappingShowsNothingElse) {
 bool reveals_nothing(int descriptor) {
   pollfd waiting{descriptor, POLLIN, 0};
   std::array<uint64_t, 8> room{UINT64_MAX};
-  return std::ranges::all_of(
-             std::array<unsigned long, 5>{PW_GET_VERSION, PW_WATCH, PW_RECORD, PW_NEXT, PW_UNWATCH},
-             [&](unsigned long command) {
-               return sys::call(SYS_ioctl, descriptor, command, &room) == -EPERM;
-             }) &&
+  return std::ranges::all_of(std::array<unsigned long, 6>{PW_GET_VERSION, PW_WATCH, PW_RECORD,
+                                                          PW_NEXT, PW_UNWATCH, PW_REOPEN},
+                             [&](unsigned long command) {
+                               return sys::call(SYS_ioctl, descriptor, command, &room) == -EPERM;
+                             }) &&
          sys::call(SYS_mmap, nullptr, kPage, PROT_READ, MAP_SHARED, descriptor, 0) == -EPERM &&
          poll(&waiting, 1, 0) == 1 && waiting.revents == POLLERR;
 }
@@ -242,12 +242,25 @@ TEST_F(ModuleDevice, ADescriptorThatIsInheritedOrPassedOnRevealsNothing) {
     EXPECT_TRUE(reveals_nothing(device->get()));
     EXPECT_EQ(device->counter(), 0U);
     EXPECT_EQ(device->mark(slot), 0U);
+    EXPECT_EQ(Device().call(PW_REOPEN, device->mapping()), -EINVAL);
     const Descriptor process(sys::status(SYS_pidfd_open, parent, 0));
     constexpr long kPidfdGetfd = 438;
     const Descriptor passed(sys::status(kPidfdGetfd, process.get(), device->get(), 0));
     EXPECT_TRUE(passed.valid() && reveals_nothing(passed.get()));
   });
   EXPECT_EQ(reports(), (Reports{{PW_UNMAPPED, 0, 1}}));
+}
+
+TEST_F(ModuleDevice, OnlyAMappingOfTheDeviceCanBeOpenedAgain) {
+  const int slot = device->watch(pages.range());
+  const Device other;
+  const Pages shared(1, MAP_SHARED | MAP_ANONYMOUS);
+  for (char* address : {pages.at(), shared.at(), static_cast<char*>(nullptr)}) {
+    EXPECT_EQ(other.call(PW_REOPEN, address), -EINVAL);
+  }
+  const Descriptor again(other.call(PW_REOPEN, device->mapping()));
+  EXPECT_EQ(fcntl(again.get(), F_GETFD), FD_CLOEXEC);
+  EXPECT_EQ(sys::call(SYS_ioctl, again.get(), PW_UNWATCH, slot), 0);
 }
 
 TEST(ModuleDescriptor, OneThatIsKeptOverExecRevealsNothing) {

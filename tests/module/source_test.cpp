@@ -257,17 +257,35 @@ TEST_F(ModuleSource, AtTheUsersLimitABufferIsRegisteredEachTime) {
   });
 }
 
+// It may also give the number to another file, and may be unable to open the device again.
 TEST_F(ModuleSource, AProgramThatClosesTheDescriptorGetsNoStaleHit) {
-  in_child([] {
-    FakeCache cache;
-    const Pages pages(1);
-    const uint32_t key = cache.key(pages.at());
-    for (int descriptor = 3; descriptor < 1024; ++descriptor) close(descriptor);
-    EXPECT_EQ(cache.key(pages.at()), key);
-    sys::call(SYS_madvise, pages.at(), kPage, MADV_DONTNEED);
-    EXPECT_NE(cache.key(pages.at()), key);
-    EXPECT_EQ(pinwatch_features() & PINWATCH_HAS_MODULE, 0);
-  });
+  for (const std::string_view then : {"", "reuses the number", "is refused", "waits"}) {
+    SCOPED_TRACE(then);
+    in_child([&] {
+      const bool is_lost = then == "is refused";
+      FakeCache cache;
+      const Pages pages(1);
+      uint32_t key = cache.key(pages.at());
+      const Parameter limit("max_user_bytes", is_lost ? 1 : 0);
+      for (int descriptor = 3; descriptor < 1024; ++descriptor) close(descriptor);
+      for (int descriptor = 3; then == "reuses the number" && descriptor < 600; ++descriptor) {
+        must(open("/dev/urandom", O_RDONLY) >= 0, "open");
+      }
+      if (!is_lost) {
+        EXPECT_EQ(cache.key(pages.at()), key);
+      }
+      for (int round = 0; round < 4; ++round) {
+        sys::call(SYS_madvise, pages.at(), kPage, MADV_DONTNEED);
+        if (then == "waits") {
+          EXPECT_TRUE(eventually([&] { return !cache.is_live(key); }));
+        }
+        const uint32_t stale = std::exchange(key, cache.key(pages.at()));
+        EXPECT_NE(key, stale);
+        EXPECT_EQ(cache.key(pages.at()) != key, is_lost);
+      }
+      EXPECT_EQ((pinwatch_features() & PINWATCH_HAS_MODULE) == 0, is_lost);
+    });
+  }
 }
 
 // The guest has a file system on a disk at /run/disk.

@@ -101,7 +101,7 @@ class Caller {
     std::array<uint64_t, 5> words{any_word(), any_word(), below(2) * any_word(),
                                   below(2) * any_word(), any_word()};
     pollfd waiting{device.get(), POLLIN, 0};
-    switch (below(12)) {
+    switch (below(13)) {
       case 0:
       case 1:
         return watch_and_pin();
@@ -121,6 +121,10 @@ class Caller {
         return other.watch(some_pages()) +
                static_cast<int>(other.mark(static_cast<int>(below(PW_SLOTS))));
       }
+      case 8:
+        return Descriptor(device.call(PW_REOPEN,
+                                      below(2) == 0 ? address_of(device.mapping()) : any_word()))
+            .get();
       default:
         return next();
     }
