@@ -326,7 +326,7 @@ TEST_F(ModuleDevice, ItsMemoryIsChargedToTheOpenersControlGroup) {
     const Device own;
     size_t before = charged();
     for (int watch = 0; watch < 20000; ++watch) ASSERT_GE(own.watch(pages.range()), 0);
-    EXPECT_GT(charged(), before + 20000 * 150);
+    EXPECT_GT(charged(), before + size_t{20000} * 150);
     before = charged();
     const Pages untouched(kMiB / 2, kAnonymous | MAP_NORESERVE);
     ASSERT_EQ(own.record(own.watch(untouched.range())), 0);

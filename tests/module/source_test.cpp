@@ -141,8 +141,9 @@ TEST_F(ModuleSource, NoHitMakesASystemCall) {
                 for (int round = 0; round < 3; ++round) {
                   for (void* buffer : buffers) use(buffer);
                   for (void* buffer :
-                       {block, static_cast<void*>(going.at(0)), static_cast<void*>(going.at(2))})
+                       {block, static_cast<void*>(going.at(0)), static_cast<void*>(going.at(2))}) {
                     use(buffer);
+                  }
                 }
                 const uint64_t misses = oracle.stats().misses;
                 const uintptr_t address = address_of(block);

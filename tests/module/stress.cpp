@@ -76,7 +76,7 @@ class Caller {
     const int slot = process_.device.watch(pages, below(2) == 0 ? pages : Range{}, random_());
     pins_.at(below(pins_.size()))
         .reset(ibv_reg_mr(process_.verbs->domain(), pages.pointer(), pages.size(),
-                          IBV_ACCESS_LOCAL_WRITE));
+                          unsigned{IBV_ACCESS_LOCAL_WRITE}));
     if (slot >= static_cast<int>(kSlots)) return process_.device.call(PW_UNWATCH, slot);
     return process_.device.record(slot);
   }

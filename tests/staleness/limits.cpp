@@ -40,7 +40,7 @@ void acquire_beside_raw_discards(const Scene& scene) {
     std::atomic<bool> ready{false};
     std::jthread discards([&] {
       ready = true;
-      spin_for(round % 30 * 10 * sys::kMicrosecond);
+      spin_for(sys::kMicrosecond * 10 * (round % 30));
       sys::call(SYS_madvise, buffer, kBufferBytes, MADV_DONTNEED);
     });
     if (round % 2 == 0) sys::call(SYS_madvise, buffer, kBufferBytes, MADV_DONTNEED);

@@ -74,8 +74,9 @@ Check check_hooks(int features, const Settings& settings) {
 }
 
 Check check_module(int features, const Settings& settings) {
-  if ((features & PINWATCH_HAS_MODULE) != 0)
+  if ((features & PINWATCH_HAS_MODULE) != 0) {
     return {"module", true, "sees every loss of a page", ""};
+  }
   const auto failed = [](const char* what, const char* advice) {
     return Check{"module", false, what, advice};
   };
