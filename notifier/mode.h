@@ -47,17 +47,18 @@ constexpr Mode decide_mode(uint32_t facts) {
   const bool always_probes = !module && (!hooked || has(kStrict | kRawUnmapSeen | kHooksBypassed));
   // An object that is loaded after rebinding bypasses the hooks until the next miss. So rebound
   // hooks count only beside the kernel source.
-  return {.hooks = hooked && !has(kHooksBypassed) && (has(kKernelSource) || !has(kRebound)),
-          .kernel = has(kKernelSource),
-          .module = module,
-          .rebound = has(kRebound),
-          .always_probes = always_probes,
-          .hooks_suffice = !always_probes && !has(kHadModule | kRebound | kRawDiscardSeen),
-          .watches_files = module || (has(kCallsReachHooks) && !has(kHooksBypassed)),
-          .follows_free = hooked && has(kGlibcAllocator),
-          .knows_heap_tops = hooked && has(kGlibcAllocator) && has(kHeapTopsAreKnown),
-          .mprotect_loses_pages = !module && has(kMprotectLosesPages),
-          .fork_loses_pages = !module && has(kForkLosesPages)};
+  return {
+      .hooks = hooked && !has(kHooksBypassed) && (has(kKernelSource) || !has(kRebound)),
+      .kernel = has(kKernelSource),
+      .module = module,
+      .rebound = has(kRebound),
+      .always_probes = always_probes,
+      .hooks_suffice = !always_probes && !has(kModule | kHadModule | kRebound | kRawDiscardSeen),
+      .watches_files = module || (has(kCallsReachHooks) && !has(kHooksBypassed)),
+      .follows_free = hooked && has(kGlibcAllocator),
+      .knows_heap_tops = hooked && has(kGlibcAllocator) && has(kHeapTopsAreKnown),
+      .mprotect_loses_pages = !module && has(kMprotectLosesPages),
+      .fork_loses_pages = !module && has(kForkLosesPages)};
 }
 
 Mode mode();
