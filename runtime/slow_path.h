@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "base/arena.h"
+#include "base/hot_atomics.h"
 
 namespace pinwatch {
 
@@ -34,7 +35,8 @@ class SlowPathFlags {
   [[nodiscard]] uint64_t word_with_events() const {
     const std::atomic<uint64_t>* const events = events_.load(std::memory_order_acquire);
     if (events == nullptr) return word();
-    return word() + kWithEvents + (events->load(std::memory_order_acquire) << 32);
+    // In this form it needs one register, which is all that a hit has to spare.
+    return hot::plus((events->load(std::memory_order_acquire) << 32) + kWithEvents, word_);
   }
   void follow(const std::atomic<uint64_t>& events) { events_.store(&events); }
 
@@ -46,7 +48,7 @@ class SlowPathFlags {
 
  private:
   static constexpr uint64_t kOneChange = 16;
-  static constexpr uint32_t kWithEvents = uint32_t{1} << 31;
+  static constexpr uint32_t kWithEvents = uint32_t{1} << 30;
 
   std::atomic<uint64_t> word_{0};  // its loads pair with its read-modify-writes
   std::atomic<const std::atomic<uint64_t>*> events_{nullptr};  // follow() pairs with its load
