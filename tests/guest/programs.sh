@@ -168,7 +168,9 @@ open_mpi() {
     printed '^0 of 8' && counters_are_right "$adapter" /var/tmp/rank-{0,1} &&
     shown "${mpirun[@]}" "$@" bin/pinwatch run --quiet --check-keys --error-exitcode 9 --json /var/tmp/checked-%r \
       -- tests/mpi-churn raw && printed '^0 of 8' &&
-    shown bin/pinwatch report --error-exitcode 9 /var/tmp/checked-{0,1} && printed 'rank 0:|ranks 0-1:' && printed 'rank 1:|ranks 0-1:'
+    shown bin/pinwatch report --error-exitcode 9 /var/tmp/checked-{0,1} && printed 'rank 0:|ranks 0-1:' && printed 'rank 1:|ranks 0-1:' &&
+    # Over libfabric the ranks register at different lines, so they share no finding.
+    { [[ $adapter != ucx ]] || printed 'notice: .* in 2 processes'; }
 }
 
 check_open_mpi_over_ucx() { open_mpi ucx "${over_ucx[@]}"; }

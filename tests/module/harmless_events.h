@@ -58,8 +58,9 @@ inline const std::array kHarmlessEvents{
                   [](Range pages) {
                     must(mprotect(pages.pointer(), pages.size(), PROT_NONE) == 0, "mprotect");
                     for (const unsigned long nodes : {1UL, 2UL}) {
-                      sys::call(SYS_mbind, pages.start, pages.size(), MPOL_BIND, &nodes, 3,
-                                MPOL_MF_MOVE);
+                      const int error = sys::status(SYS_mbind, pages.start, pages.size(), MPOL_BIND,
+                                                    &nodes, 3, MPOL_MF_MOVE);
+                      must(error == 0 || error == -EIO, "mbind");
                     }
                     sys::sleep_for(50 * sys::kMillisecond);
                     must(mprotect(pages.pointer(), pages.size(), kReadWrite) == 0, "mprotect");
