@@ -64,6 +64,7 @@ struct UffdWriteProtect {
 };
 inline constexpr uint32_t kUffdWriteProtect = _IOWR(0xAA, 6, UffdWriteProtect);
 
+inline constexpr unsigned kUringRegisterBuffers = 0;
 inline constexpr unsigned kUringUnregisterBuffers = 1;
 inline constexpr unsigned kUringRegisterTable = 15;  // IORING_REGISTER_BUFFERS2
 inline constexpr unsigned kUringUpdateTable = 16;    // IORING_REGISTER_BUFFERS_UPDATE
@@ -75,6 +76,12 @@ struct UringUpdate {
   uint32_t first, reserved;
   uint64_t buffers, tags;
   uint32_t count, reserved_too;
+};
+inline constexpr unsigned kUringCloneBuffers = 30;
+inline constexpr uint32_t kUringCloneReplaces = 2;  // IORING_REGISTER_DST_REPLACE
+struct UringClone {
+  uint32_t source, flags, source_index, target_index, count;
+  uint32_t reserved[3];  // NOLINT(modernize-avoid-c-arrays)
 };
 struct UringParameters {
   uint64_t words[15];  // NOLINT(modernize-avoid-c-arrays)

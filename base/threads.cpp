@@ -27,7 +27,8 @@ constinit SmallestStack* smallest_stack = nullptr;
 
 // On the stack of the thread that starts another.
 struct Launch {
-  void (*run)();
+  void (*run)(void*);
+  void* argument;
   std::atomic<uint32_t> begun{0};  // enter() pairs with start_background_thread()
 };
 
@@ -58,14 +59,15 @@ void remember(const char* name, void (*run)(), void (*wake)()) {
 void* enter(void* argument) {
   auto& launch = *static_cast<Launch*>(argument);
   const auto run = launch.run;
+  void* const of_run = launch.argument;
   ++background_threads;
   launch.begun.store(1);  // pairs with the load in start_background_thread()
   sys::futex_wake(launch.begun);
-  run();
+  run(of_run);
   --background_threads;
   if (!must_end.load()) return nullptr;
   for (Restartable& thread : restartable_threads()) {
-    if (thread.run == run) thread.running.store(false);
+    if (reinterpret_cast<void*>(thread.run) == of_run) thread.running.store(false);
   }
   return nullptr;
 }
@@ -89,8 +91,15 @@ bool create_own_thread(pthread_t& thread, void* (*routine)(void*), void* argumen
 }
 
 bool start_background_thread(const char* name, void (*run)(), void (*wake)()) {
+  const auto call = [](void* function) { reinterpret_cast<void (*)()>(function)(); };
+  if (!start_background_thread(name, call, reinterpret_cast<void*>(run))) return false;
+  if (wake != nullptr) remember(name, run, wake);
+  return true;
+}
+
+bool start_background_thread(const char* name, void (*run)(void*), void* argument) {
   const NoSignals no_signals;
-  Launch launch{run};
+  Launch launch{run, argument};
   pthread_t thread{};
   if (!create_own_thread(thread, enter, &launch)) return false;
   // AddressSanitizer allocates as a thread starts, and in GCC 12 does not lock its allocator around
@@ -98,7 +107,6 @@ bool start_background_thread(const char* name, void (*run)(), void (*wake)()) {
   while (launch.begun.load() == 0) sys::futex_wait(launch.begun, 0);
   pthread_setname_np(thread, name);
   pthread_detach(thread);
-  if (wake != nullptr) remember(name, run, wake);
   return true;
 }
 

@@ -13,6 +13,9 @@ bool create_own_thread(pthread_t& thread, void* (*routine)(void*), void* argumen
 // `wake` the thread can be ended and restarted: after that call, `run` checks whether it must end.
 bool start_background_thread(const char* name, void (*run)(), void (*wake)() = nullptr);
 
+// The same for a thread that ends by itself when it has no work.
+bool start_background_thread(const char* name, void (*run)(void*), void* argument);
+
 bool background_threads_must_end();
 
 // For the threads that have a `wake`. The caller must be the program's only thread.

@@ -1,9 +1,10 @@
 #pragma once
 
 #include "base/handoff_stack.h"
+#include "cache/background.h"
 #include "cache/client.h"
+#include "cache/domains.h"
 #include "cache/eviction.h"
-#include "cache/fresh_keys.h"
 #include "cache/index.h"
 #include "cache/leases.h"
 #include "cache/reclaimer.h"
@@ -12,20 +13,21 @@
 namespace pinwatch::cache {
 
 // Decides what to register and what to retire. Its index, LRU order, leases and reclaimer keep the
-// records. Its functions are in lookup.cpp, miss.cpp, covering.cpp and retire.cpp.
+// records. Its functions are in the files that are named below.
 //
 // No hook and no event source takes its lock: they pass regions on through invalidated(). The lock
 // is never held around a backend's callback or an allocation.
 class Cache final : public ClientInterface {
  public:
   // It must be built in zeroed memory.
-  explicit Cache(const Setup& setup) : setup_(setup) {}
+  Cache(const Setup& setup, Devices& devices) : setup_(setup), domains_(setup_, devices) {}
 
   // The whole of the commonest hit, in which the thread's next slot is free. After a failure that
   // slot may still be reserved. try_any_slot() frees it, because a call here would cost a stack
-  // frame.
-  [[gnu::always_inline]] bool try_next_slot(uintptr_t start, size_t length, uint32_t access,
-                                            pinwatch_lease& lease) {
+  // frame. `take` checks the region as Region::ready_for() does.
+  template <class Take>
+  [[gnu::always_inline]] bool try_next_slot(uintptr_t start, uint32_t access, pinwatch_lease& lease,
+                                            Take take) {
     const SlotDirectory::Entry& entry = slot_directory.own_entry();
     if (!hot::equals(entry.thread, this_thread())) [[unlikely]] {
       return false;
@@ -40,7 +42,7 @@ class Cache final : public ClientInterface {
     if (!hot::equals(region.flags_seen, slow_path.word())) [[unlikely]] {
       if (!hot::equals(region.flags_seen, slow_path.word_with_events())) return false;
     }
-    if (!region.ready_for(start, length, access)) [[unlikely]] {
+    if (!take(region)) [[unlikely]] {
       return false;
     }
     leases_.finish_hit(thread, slot, region, lease);
@@ -48,9 +50,26 @@ class Cache final : public ClientInterface {
   }
 
   // Any other hit that needs no probe, no fence and no lock. If it fails, acquire() decides.
-  bool try_any_slot(uintptr_t start, size_t length, uint32_t access, pinwatch_lease& lease);
-  int acquire(const Request& request, pinwatch_lease& lease);
+  bool try_any_slot(uintptr_t start, size_t length, uint32_t access, DomainSet domains,
+                    pinwatch_lease& lease);
+  int acquire(Request request, pinwatch_lease& lease);
   void release_counted(Region& region);
+
+  // multi.cpp
+  int acquire(Request request, pinwatch_multi_lease& lease);
+  int start(Request request, uint64_t cookie);
+  bool read(pinwatch_completion& completion);
+  int completion_descriptor() { return background_.descriptor(); }
+  // Releases the pieces of a request that has failed, and deregisters those that it has made.
+  void undo(std::unique_ptr<Pieces> pieces);
+
+  // Makes the keys that a lease from reserve() or join() lacks. Any thread may call it.
+  int complete(Request request, pinwatch_lease& lease);
+
+  // membership.cpp
+  int add_domain(const Device& device);
+  int remove_domain(size_t domain);
+  [[nodiscard]] DomainSet open_domains() const { return domains_.open(); }
 
   // The region has just become invalid. This is safe under the registry's lock.
   void invalidated(Region& region);
@@ -64,11 +83,16 @@ class Cache final : public ClientInterface {
   pinwatch_stats stats();
 
   [[nodiscard]] const Setup& setup() const override { return setup_; }
-  [[nodiscard]] const Quarantine& quarantine() const override { return keys_.quarantine(); }
+  [[nodiscard]] const Device* first_device() const override {
+    return (open_domains() & kFirstDomain) != 0 ? &domains_.device(0) : nullptr;
+  }
+  [[nodiscard]] const Quarantine& quarantine() const override {
+    return domains_.keys(0).quarantine();
+  }
   int retry_deregistrations() override;
   sys::Nanos run() override;
   void evict_idle(size_t bytes) override;
-  void evict_reserves() override { keys_.unpark_some(); }
+  void evict_reserves() override;
   size_t idle_bytes_in_budget() override;
   void retire_for_budget() override;
   void add_to(worker::Totals& totals) override;
@@ -77,12 +101,40 @@ class Cache final : public ClientInterface {
   using Batch = Reclaimer::Batch;
   using Scan = Leases::Scan;
 
+  // Another thread's callback may be waiting for a lock that our caller holds.
+  static constexpr sys::Nanos kCallbackTimeout = 200 * sys::kMillisecond;
+
   // lookup.cpp
+  static bool usable(Region& region, Range bytes);
+  bool hit(const Request& request, pinwatch_lease& lease);
   bool hit_with_checks(const Request& request, pinwatch_lease& lease);
   bool hit_with_lock(const Request& request, pinwatch_lease& lease);
   template <class Check>
   bool hit_in_slot(Region* region, pinwatch_lease& lease, Check is_usable);
-  void prefetch(const pinwatch_region& region, Range bytes);
+  void prefetch(const Request& request, const pinwatch_lease& lease);
+
+  // multi.cpp
+  size_t chunk_bytes_for(const Request& request);
+  int prepare(Job& job, size_t chunk_bytes);
+  static int deliver(Job& job, pinwatch_multi_lease& lease);
+
+  // keys.cpp. Only join() needs the lock.
+  struct Joinable {
+    bool pinned = false;
+    bool paged = false;
+  };
+  static bool is_adding_keys();
+  [[nodiscard]] Joinable joinable_for(const Request& request) const;
+  bool join(const Request& request, Joinable joinable, pinwatch_lease& lease);
+  int reserve(const Request& request, pinwatch_lease& lease);
+  int add_keys(Region& region, const Request& request);
+  int make_keys(pinwatch_region& first, const Request& request, DomainSet set,
+                bool evicts_on_enomem, pinwatch_key* keys);
+  static void trace_keys(const Region& region, const Request& request, DomainSet set);
+  int drop_keys(Region& region, uint64_t& dropped);
+
+  // membership.cpp
+  void drop_keys_of(size_t domain);
 
   // miss.cpp
   struct Plan {
@@ -94,25 +146,28 @@ class Cache final : public ClientInterface {
     }
   };
   int miss(const Request& request, pinwatch_lease& lease);
-  Region* new_region(CacheGuard& guard);
+  Region* new_region(CacheGuard& guard, const Request& request);
   Plan plan(const Request& request, size_t alignment);
   int build_widened(Region& region, const Request& request, Plan plan);
   int build_exact(Region& region, const Request& request);
   int build_uncached(Region& region, const Request& request);
-  [[nodiscard]] bool can_page(const notifier::MappingInfo& memory, uint32_t access) const;
+  [[nodiscard]] bool can_page(const notifier::MappingInfo& memory, const Request& request,
+                              uint32_t access) const;
   [[nodiscard]] notifier::Purpose purpose() const;
   [[nodiscard]] bool is_left_to_its_disk(const notifier::MappingInfo& memory,
                                          uint32_t access) const;
-  [[nodiscard]] bool may_keep_pinned(const notifier::Armed& armed, uint32_t access) const;
+  [[nodiscard]] bool may_keep_pinned(const notifier::Armed& armed, const Request& request,
+                                     uint32_t access) const;
   [[nodiscard]] trace::Reason why_not_kept(const notifier::Armed& armed, uint32_t access) const;
   [[nodiscard]] bool prefers_paging(const notifier::Armed& armed, uint32_t access) const;
   int register_as(pinwatch_kind kind, Region& region, const Request& request, Plan plan,
                   bool evicts_on_enomem);
   void publish(CacheGuard& guard, Region& region, const Request& request);
+  void add_to_index(Region& region);
 
   // covering.cpp
   int build_cover(Region& region, const Request& request);
-  Range widen_cover(const notifier::MappingInfo& memory, Range pages);
+  Range widen_cover(const notifier::MappingInfo& memory, const Request& request);
 
   // retire.cpp. All but make_room() need the lock, and the last two may let go of it.
   struct Reclaim {
@@ -133,6 +188,9 @@ class Cache final : public ClientInterface {
   bool look_at_leases(Scan scan = Scan::kPlain);
   int reclaim(CacheGuard& guard, const Reclaim& how);
   int deregister(CacheGuard& guard, Batch& batch);
+  [[nodiscard]] uint8_t pins_for(DomainSet domains) const;
+  void count_in(Region& region);
+  void count_pins(Region& region);
   void forget_registration(Region& region);
   [[nodiscard]] bool expires(const Region& region) const;
   void make_room(Region& incoming);
@@ -149,13 +207,18 @@ class Cache final : public ClientInterface {
   std::atomic<uint64_t> invalidations_{0};  // relaxed
 
   alignas(64) const Setup setup_;
-  FreshKeys keys_{setup_};
-  std::atomic<bool> cannot_prefetch_{false};  // relaxed
+  Domains domains_;
+  Lock<LockRank::kHandle> changing_domains_;
+  // Whether a region may lack a request's keys, so that a miss must look for one to join.
+  std::atomic<bool> may_lack_keys_{count_of(domains_.open()) > 1};  // relaxed
+  Background background_{*this, setup_};
 
   CacheLock lock_;
   Arena arena_;
   Pool<Region> pool_{};
   Reclaimer reclaimer_;
+  Condition keys_made_;
+  List<Region, &Region::link_of_all> all_;  // those that `registered_` counts
   Range heap_cover_;
   Range mappings_cover_;
   Amount registered_;  // includes the regions that are being registered or deregistered

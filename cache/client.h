@@ -1,6 +1,7 @@
 // What grants and the preload need of a cache beyond its C interface.
 #pragma once
 
+#include "cache/device.h"
 #include "cache/quarantine.h"
 #include "cache/setup.h"
 #include "notifier/watch.h"
@@ -14,11 +15,13 @@ class ClientInterface : public worker::Task {
   static int of(pinwatch_cache* handle, ClientInterface*& found);
 
   [[nodiscard]] virtual const Setup& setup() const = 0;
+  // Null if the cache has no domain 0. The quarantine is that domain's, too.
+  [[nodiscard]] virtual const Device* first_device() const = 0;
   [[nodiscard]] virtual const Quarantine& quarantine() const = 0;
   // Tries the failed deregistrations again, and returns 0 if none is left.
   virtual int retry_deregistrations() = 0;
 
-  // The cache cannot be closed while it has clients. Their changes pair with
+  // While it has clients, the cache cannot be closed or lose domain 0. Their changes pair with
   // pinwatch_cache_close().
   std::atomic<size_t> clients{0};
 

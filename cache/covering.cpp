@@ -38,12 +38,13 @@ Range with_room(Range needed, bool upwards, size_t largest) {
 }  // namespace
 
 // Empty if the pages are in no allocator's memory, or too far from the rest of it.
-Range Cache::widen_cover(const notifier::MappingInfo& memory, Range pages) {
+Range Cache::widen_cover(const notifier::MappingInfo& memory, const Request& request) {
   if (memory.has_inode || memory.in_image || is_on_main_stack(memory)) {
     return {};
   }
+  const Range pages = request.bytes.pages();
   const bool heap = is_in_heap(pages);
-  const size_t largest = std::min(kLargestCover, setup_.max_region_bytes);
+  const size_t largest = std::min(kLargestCover, domains_.max_region_bytes(request.domains));
   const std::lock_guard guard(lock_);
   Range& cover = heap ? heap_cover_ : mappings_cover_;
   const Range needed = cover.hull(pages);
@@ -59,7 +60,7 @@ Range Cache::widen_cover(const notifier::MappingInfo& memory, Range pages) {
 int Cache::build_cover(Region& region, const Request& request) {
   const notifier::MappingInfo memory =
       notifier::MappingInfo::of(request.bytes.pages(), notifier::MappingInfo::Images::kAsk);
-  if (!memory.all_mapped || !can_page(memory, request.access)) return -EOPNOTSUPP;
+  if (!memory.all_mapped || !can_page(memory, request, request.access)) return -EOPNOTSUPP;
   const auto cover = [&](Range pages) {
     if (pages.empty()) return -EOPNOTSUPP;
     region.leave_unarmed();
@@ -68,8 +69,8 @@ int Cache::build_cover(Region& region, const Request& request) {
     region.covers = error == 0;
     return error;
   };
-  if (setup_.backend.has_implicit_odp != 0 && cover(Range::everything()) == 0) return 0;
-  return cover(widen_cover(memory, request.bytes.pages()));
+  if (domains_.have_implicit_odp(request.domains) && cover(Range::everything()) == 0) return 0;
+  return cover(widen_cover(memory, request));
 }
 
 }  // namespace pinwatch::cache

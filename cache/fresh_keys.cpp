@@ -23,7 +23,7 @@ bool is_remote(const pinwatch_region& region) { return (region.access & rights::
 
 int FreshKeys::call_register(pinwatch_region& region) const {
   const pinwatch_region wanted = region;
-  const int result = setup_.backend.register_range(setup_.backend.context, &region);
+  const int result = backend_.register_range(backend_.context, &region);
   // The backend may fill in only the two keys and the handle.
   const pinwatch_region given = std::exchange(region, wanted);
   if (result != 0) return as_error(result);
@@ -34,7 +34,7 @@ int FreshKeys::call_register(pinwatch_region& region) const {
 }
 
 int FreshKeys::call_deregister(const pinwatch_region& region) const {
-  return as_error(setup_.backend.deregister(setup_.backend.context, &region));
+  return as_error(backend_.deregister(backend_.context, &region));
 }
 
 int FreshKeys::register_range(pinwatch_region& region) {
@@ -45,12 +45,7 @@ int FreshKeys::register_range(pinwatch_region& region) {
     if (const int error = after_trial ? park_repeats(wanted) : 0) return error;
     if (const int error = call_register(region)) return error;
     if (region.rkey == 0 || !quarantine_.holds(region.rkey)) return 0;
-    if (call_deregister(region) != 0) {
-      if (Parked* undone_later = reserve()) {
-        undone_later->region = region;
-        park(*undone_later, 0);
-      }
-    }
+    if (call_deregister(region) != 0) deregister_later(region);
     region = wanted;
     if (after_trial) keys_go_by_size_.store(true, std::memory_order_relaxed);
     repeats_.fetch_add(1, std::memory_order_relaxed);
@@ -66,6 +61,18 @@ int FreshKeys::deregister(const pinwatch_region& region) const {
   const int error = call_deregister(region);
   if (is_remote(region)) quarantine_.add(region.rkey);
   return error;
+}
+
+void FreshKeys::discard(const pinwatch_region& region) {
+  if (deregister(region) != 0) deregister_later(region);
+}
+
+void FreshKeys::deregister_later(const pinwatch_region& region) {
+  if (Parked* later = reserve(SIZE_MAX)) {
+    later->region = region;
+    later->is_trial = false;
+    park(*later, 0);
+  }
 }
 
 // False if there is no memory. The caller has reserved a record, which keeps the memory mapped.
@@ -104,9 +111,12 @@ void FreshKeys::abandon() {
 
 // Parks trials until the driver's next key is not in quarantine, if the driver is predictable.
 int FreshKeys::park_repeats(const pinwatch_region& wanted) {
+  // Their number is limited, since each counts against RLIMIT_MEMLOCK.
+  const size_t most = std::clamp<size_t>(setup_.max_pinned_bytes / 4 / page_size(), 16, 65536);
   for (uint32_t previous = 0;;) {
-    Parked* trial = reserve();
+    Parked* trial = reserve(most);
     if (trial == nullptr) return -ENOKEY;
+    trial->is_trial = true;
     if (const int error =
             place_trial(wanted, trial->region) ? call_register(trial->region) : -ENOMEM) {
       drop(*trial);
@@ -127,11 +137,9 @@ int FreshKeys::park_repeats(const pinwatch_region& wanted) {
   }
 }
 
-// The number of parked keys is limited, since each counts against RLIMIT_MEMLOCK.
-FreshKeys::Parked* FreshKeys::reserve() {
-  const size_t most = std::min<size_t>(setup_.max_pinned_bytes / 4 / page_size(), 65536);
+FreshKeys::Parked* FreshKeys::reserve(size_t most) {
   const std::lock_guard guard(lock_);
-  Parked* parked = reserved_ < std::max<size_t>(most, 16) ? pool_.take(arena_) : nullptr;
+  Parked* parked = reserved_ < most ? pool_.take(arena_) : nullptr;
   if (parked != nullptr) ++reserved_;
   return parked;
 }
@@ -162,7 +170,7 @@ int FreshKeys::unpark(sys::Nanos due_by) {
     Parked& first = *parked_.take_first();
     ++unparking_;
     guard.unlock();
-    const int error = call_deregister(first.region);
+    const int error = first.is_trial ? call_deregister(first.region) : deregister(first.region);
     if (error != 0) {
       park(first, 0);
     } else {
@@ -185,8 +193,8 @@ sys::Nanos FreshKeys::run() {
 
 void FreshKeys::add_to(pinwatch_stats& stats) {
   const std::lock_guard guard(lock_);
-  stats.repeated_keys = repeats_.load(std::memory_order_relaxed);
-  stats.parked_keys = reserved_;
+  stats.repeated_keys += repeats_.load(std::memory_order_relaxed);
+  stats.parked_keys += reserved_;
 }
 
 }  // namespace pinwatch::cache

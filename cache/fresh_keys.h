@@ -1,4 +1,4 @@
-// Stands between a cache and its backend, and lets no region with remote rights have an rkey that
+// Stands between a cache and one backend, and lets no region with remote rights have an rkey that
 // is in quarantine.
 //
 // The driver chooses a registration's key. If it repeats one, that registration is undone at once.
@@ -14,6 +14,7 @@
 #include "base/arena.h"
 #include "base/list.h"
 #include "base/lock.h"
+#include "cache/device.h"
 #include "cache/quarantine.h"
 #include "cache/setup.h"
 
@@ -21,14 +22,18 @@ namespace pinwatch::cache {
 
 class FreshKeys {
  public:
-  explicit FreshKeys(const Setup& setup)
-      : setup_(setup), quarantine_(setup.domain, setup.quarantine) {}
+  FreshKeys(const Setup& setup, const Device& device)
+      : setup_(setup),
+        backend_(device.backend),
+        quarantine_(device.protection_domain, setup.quarantine) {}
 
   [[nodiscard]] const Quarantine& quarantine() const { return quarantine_; }
 
   // These call the backend, so no cache's lock may be held. Errors are negative.
   int register_range(pinwatch_region& region);
   int deregister(const pinwatch_region& region) const;
+  // Deregisters a key that no region keeps. After a failure it is parked, and so tried again.
+  void discard(const pinwatch_region& region);
   int unpark_all() { return unpark(sys::kNever); }
   // For when locked memory is short. The keys stay in quarantine.
   void unpark_some() { unpark(sys::kNever - 1); }
@@ -41,6 +46,7 @@ class FreshKeys {
  private:
   struct Parked {
     pinwatch_region region{};
+    bool is_trial = false;  // no peer was ever given its key
     sys::Nanos until = 0;
     ListLink<Parked> link;
   };
@@ -50,12 +56,14 @@ class FreshKeys {
   int park_repeats(const pinwatch_region& wanted);
   bool place_trial(const pinwatch_region& wanted, pinwatch_region& trial);
   void drop_scratch();
-  Parked* reserve();
+  Parked* reserve(size_t most);
+  void deregister_later(const pinwatch_region& region);
   void drop(Parked& reserved);
   void park(Parked& reserved, sys::Nanos duration);
   int unpark(sys::Nanos due_by);
 
   const Setup& setup_;
+  const pinwatch_backend backend_;
   const Quarantine quarantine_;
   std::atomic<sys::Nanos> tries_until_{0};  // all three are relaxed
   std::atomic<uint64_t> repeats_{0};

@@ -25,17 +25,22 @@ class RegionIndex {
     return tree_.find(request.bytes, [&](const Region& region) { return region.matches(request); });
   }
 
+  template <class Accept>
+  [[nodiscard]] Region* find(Range bytes, Accept accept) const {
+    return tree_.find(bytes, accept);
+  }
+
   template <class Visit>
   void for_each(Range range, Visit visit) const {
     tree_.for_each(range, visit);
   }
 
-  void insert(Region& region, const Request& request, Arena& arena) {
+  // No hit finds it before make_candidate(), so one that has no key yet displaces no other.
+  void insert(Region& region) {
     PINWATCH_ASSERT(region.stage == Region::Stage::kPrivate);
     region.stage = Region::Stage::kIndexed;
     region.IntervalNode<ByAddress>::key = region.extent();
     tree_.insert(region);
-    make_candidate(region, request, arena);
   }
 
   // A covering region can be the whole address space, so it is entered 1 GiB at a time, as it is

@@ -4,14 +4,11 @@
 #include "cache/cache.h"
 
 namespace pinwatch::cache {
-namespace {
 
 // A region that is paged on demand follows its address, so it cannot be stale.
-bool usable(Region& region, Range bytes) {
+bool Cache::usable(Region& region, Range bytes) {
   return region.on_demand ? notifier::is_valid(region) : notifier::may_use(region, bytes, true);
 }
-
-}  // namespace
 
 // `is_usable` gets the slow-path word, and runs while the slot keeps the region from being
 // reclaimed.
@@ -41,38 +38,51 @@ bool Cache::hit_in_slot(Region* region, pinwatch_lease& lease, Check is_usable) 
   return true;
 }
 
-bool Cache::try_any_slot(uintptr_t start, size_t length, uint32_t access, pinwatch_lease& lease) {
+bool Cache::try_any_slot(uintptr_t start, size_t length, uint32_t access, DomainSet domains,
+                         pinwatch_lease& lease) {
   Region* region = index_.candidate(start, access);
   return hit_in_slot(region, lease, [&](uint64_t flags) {
     return SlowPathFlags::all_clear(flags) &&
-           (region->ready_for(start, length, access) ||
-            region->ready_in_part_for(start, length, access)) &&
+           (region->ready_for(start, length, access, domains) ||
+            region->ready_in_part_for(start, length, access, domains)) &&
            notifier::is_unmarked(*region);
   });
 }
 
-int Cache::acquire(const Request& request, pinwatch_lease& lease) {
-  if ((request.flags & PINWATCH_BYPASS_CACHE) != 0 ||
-      !(hit_with_checks(request, lease) || hit_with_lock(request, lease))) {
-    if ((request.flags & PINWATCH_LOOKUP_ONLY) != 0) return -ENOENT;
+bool Cache::hit(const Request& request, pinwatch_lease& lease) {
+  return !request.bypasses_cache() &&
+         (hit_with_checks(request, lease) || hit_with_lock(request, lease));
+}
+
+int Cache::acquire(Request request, pinwatch_lease& lease) {
+  if (!hit(request, lease)) {
+    const Domains::Use use(domains_, request.domains);
+    if (!request.narrow_to(use.got())) return -ENODEV;
+    if (const int error = request.error_of_a_miss()) return error;
+    if (may_lack_keys_.load(std::memory_order_relaxed)) {
+      const NoCancellation no_cancellation;
+      const SavedErrno saved;
+      const Joinable joinable = joinable_for(request);
+      const std::lock_guard guard(lock_);
+      if (join(request, joinable, lease)) ++counts_.misses;
+    }
+    if (lease.region != nullptr) return complete(request, lease);
     if (const int error = miss(request, lease)) return error;
   }
-  if ((request.flags & PINWATCH_PREFETCH) != 0) prefetch(*lease.region, request.bytes);
+  prefetch(request, lease);
   return 0;
 }
 
-// It is only advice: the transfer faults the pages in anyway.
-void Cache::prefetch(const pinwatch_region& region, Range bytes) {
-  const pinwatch_backend& backend = setup_.backend;
-  if (region.kind != PINWATCH_KIND_ODP || backend.prefetch == nullptr ||
-      cannot_prefetch_.load(std::memory_order_relaxed)) {
-    return;
-  }
+void Cache::prefetch(const Request& request, const pinwatch_lease& lease) {
+  const Region& region = *region_of(lease);
+  if ((request.flags & PINWATCH_PREFETCH) == 0 || region.kind != PINWATCH_KIND_ODP) return;
   const NoCancellation no_cancellation;
   const SavedErrno saved;
-  if (backend.prefetch(backend.context, &region, bytes.pointer(), bytes.size()) == -EOPNOTSUPP) {
-    cannot_prefetch_.store(true, std::memory_order_relaxed);
-  }
+  const Domains::Use use(domains_, request.domains);
+  for_each_domain(use.got() & region.table.domains(), [&](size_t domain) {
+    const pinwatch_region other = with_key(region, region.table.keys()[domain]);
+    domains_.prefetch(domain, domain == 0 ? *lease.region : other, request.bytes);
+  });
 }
 
 bool Cache::hit_with_checks(const Request& request, pinwatch_lease& lease) {
@@ -97,6 +107,8 @@ bool Cache::hit_with_lock(const Request& request, pinwatch_lease& lease) {
 }
 
 void Cache::add_to(worker::Totals& totals) {
+  if (const size_t domains = count_of(open_domains()); domains > 1) totals.domains += domains;
+  totals.requests += background_.unfinished();
   const std::lock_guard guard(lock_);
   totals.hits += counts_.hits + leases_.hits();
   totals.misses += counts_.misses;
@@ -115,7 +127,7 @@ pinwatch_stats Cache::stats() {
   stats.pinned_bytes = registered_.bytes;
   look_at_leases();
   stats.idle_pinned_bytes = lru_.bytes() - leases_.bytes_in_slots();
-  keys_.add_to(stats);
+  domains_.for_each_open([&](FreshKeys& keys) { keys.add_to(stats); });
   stats.max_regions = setup_.max_regions;
   stats.max_pinned_bytes = setup_.max_pinned_bytes;
   return stats;

@@ -12,18 +12,17 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
   const SavedErrno saved;
   const trace::Stopwatch stopwatch;
   const Plan exact{request.bytes.pages(), request.access};
+  // In the background the bytes may have a new owner by now, so no watch may be armed on them.
+  const bool may_cache = !request.bypasses_cache() && !request.in_background;
   const bool cacheable =
-      (request.flags & PINWATCH_BYPASS_CACHE) == 0 && exact.pages.size() <= setup_.max_region_bytes;
+      may_cache && exact.pages.size() <= domains_.max_region_bytes(request.domains);
 
   notifier::wait_for_events();  // so that the plan has no region whose pages are gone
   std::unique_lock guard(lock_);
-  ++counts_.misses;
+  if (!request.is_counted) ++counts_.misses;
   const uint64_t evictions = counts_.evictions;
-  Region* region = new_region(guard);
+  Region* region = new_region(guard, request);
   if (region == nullptr) return -ENOMEM;
-  region->set_cache(*this);
-  region->stage = Region::Stage::kPrivate;
-  region->unwatched = region->covers = false;
   const Plan aligned = cacheable ? plan(request, setup_.alignment) : exact;
   const Plan merged =
       cacheable && setup_.alignment > page_size() ? plan(request, page_size()) : aligned;
@@ -38,9 +37,9 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
   if (error != 0) {
     error = cacheable ? build_exact(*region, request) : build_uncached(*region, request);
   }
-  if (error == 0) trace::registered(region->for_the_trace(), !region->on_demand);
+  if (error == 0) trace_keys(*region, request, request.domains);
   const bool is_too_large = region->kind == PINWATCH_KIND_UNCACHED ? !cacheable : region->transient;
-  if (error == 0 && is_too_large && (request.flags & PINWATCH_BYPASS_CACHE) == 0) {
+  if (error == 0 && is_too_large && may_cache) {
     trace::slowdown(trace::Reason::kTooLarge);
   }
 
@@ -59,12 +58,23 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
 
 // Where there is no memory for another, an idle region is evicted. Another thread's miss may take
 // its place first.
-Region* Cache::new_region(CacheGuard& guard) {
+Region* Cache::new_region(CacheGuard& guard, const Request& request) {
   Region* region = pool_.take(arena_);
   for (int attempt = 0; region == nullptr && attempt < 8; ++attempt) {
     reclaim(guard, {.evict_bytes = 1});
     region = pool_.take(arena_);
   }
+  if (region == nullptr) return nullptr;
+  if (!region->table.make_room(request.domains, arena_)) {
+    pool_.give_back(region);
+    return nullptr;
+  }
+  region->set_cache(*this);
+  region->stage = Region::Stage::kPrivate;
+  region->unwatched = region->covers = region->awaits_first_pin = region->transient = false;
+  region->is_chunk = request.is_chunk;
+  region->pins = 0;
+  region->merge_credit = 0;
   return region;
 }
 
@@ -72,9 +82,12 @@ Region* Cache::new_region(CacheGuard& guard) {
 //
 // Merging registers pages again, and a chain of requests that overlap would do so without end. So
 // each miss earns a credit of the bytes that it asks for, a merge spends what it adds to the
-// request, and the new region keeps the rest. Regions that cannot pay stand side by side.
+// request, and the new region keeps the rest. Regions that cannot pay stand side by side, and so do
+// those that have keys of other domains.
 Cache::Plan Cache::plan(const Request& request, size_t alignment) {
-  const size_t largest = std::min(setup_.max_region_bytes, setup_.max_pinned_bytes);
+  if (request.is_chunk) return {request.bytes.pages(), request.access};
+  const size_t largest = std::min(domains_.max_region_bytes(request.domains),
+                                  setup_.max_pinned_bytes / pins_for(request.domains));
   Plan plan{request.bytes.aligned(alignment), request.access, request.bytes.size()};
   if (plan.pages.size() > largest) plan.pages = request.bytes.pages();
   if (!setup_.merges) return plan;
@@ -82,8 +95,9 @@ Cache::Plan Cache::plan(const Request& request, size_t alignment) {
     const Range both = plan.pages.hull(other.extent());
     const size_t cost = both.size() - plan.pages.size();
     const size_t credit = plan.merge_credit + other.merge_credit;
-    if (other.valid() && !other.unwatched && !other.covers && both.size() <= largest &&
-        cost <= credit && rights::can_merge(other.access, plan.access)) {
+    if (other.valid() && !other.unwatched && !other.covers && !other.is_chunk &&
+        other.has_only(request.domains) && both.size() <= largest && cost <= credit &&
+        rights::can_merge(other.access, plan.access)) {
       plan = {both, plan.access | other.access, credit - cost};
     }
   });
@@ -95,10 +109,11 @@ int Cache::build_widened(Region& region, const Request& request, Plan plan) {
   const notifier::Armed armed =
       notifier::arm(region, plan.pages, request.bytes, purpose(), notifier::Registers::kNext);
   int error = armed.error;
-  if (error == 0 && prefers_paging(armed, plan.access) && can_page(armed.memory, plan.access)) {
+  if (error == 0 && prefers_paging(armed, plan.access) &&
+      can_page(armed.memory, request, plan.access)) {
     error = register_as(PINWATCH_KIND_ODP, region, request, plan, false);
   } else if (error == 0) {
-    error = may_keep_pinned(armed, plan.access)
+    error = may_keep_pinned(armed, request, plan.access)
                 ? register_as(PINWATCH_KIND_PINNED, region, request, plan, false)
                 : -EOPNOTSUPP;
   }
@@ -112,16 +127,16 @@ int Cache::build_exact(Region& region, const Request& request) {
       notifier::arm(region, plan.pages, request.bytes, purpose(), notifier::Registers::kNext);
   region.unwatched = armed.error != 0;
   const auto page = [&] {
-    return can_page(armed.memory, plan.access) &&
+    return can_page(armed.memory, request, plan.access) &&
            register_as(PINWATCH_KIND_ODP, region, request, plan, true) == 0;
   };
   int error = -EFAULT;
   if (armed.error != -EFAULT) {
     const bool pages_first = prefers_paging(armed, plan.access);
     if (pages_first && page()) return 0;
-    error = register_as(
-        may_keep_pinned(armed, plan.access) ? PINWATCH_KIND_PINNED : PINWATCH_KIND_UNCACHED, region,
-        request, plan, true);
+    error = register_as(may_keep_pinned(armed, request, plan.access) ? PINWATCH_KIND_PINNED
+                                                                     : PINWATCH_KIND_UNCACHED,
+                        region, request, plan, true);
     if (error != 0 && !pages_first && page()) return 0;
   }
   if (error != 0 || region.kind == PINWATCH_KIND_UNCACHED) notifier::disarm(region);
@@ -134,23 +149,26 @@ int Cache::build_exact(Region& region, const Request& request) {
 // With the cache bypassed, the address need not mean anything to this process's page tables.
 int Cache::build_uncached(Region& region, const Request& request) {
   const Plan plan{request.bytes.pages(), request.access};
-  if ((request.flags & PINWATCH_BYPASS_CACHE) == 0 &&
-      !notifier::MappingInfo::of(plan.pages).all_mapped) {
-    return -EFAULT;
+  if (request.bypasses_cache())
+    return register_as(PINWATCH_KIND_UNCACHED, region, request, plan, true);
+  const notifier::MappingInfo memory = notifier::MappingInfo::of(plan.pages);
+  if (!memory.all_mapped) return -EFAULT;
+  const int error = register_as(PINWATCH_KIND_UNCACHED, region, request, plan, true);
+  if (error == 0 || !request.in_background || !can_page(memory, request, plan.access) ||
+      register_as(PINWATCH_KIND_ODP, region, request, plan, true) != 0) {
+    return error;
   }
-  return register_as(PINWATCH_KIND_UNCACHED, region, request, plan, true);
+  return 0;
 }
 
 // With ODP, registering read-only memory for writing would succeed, and the transfer would fail.
-bool Cache::can_page(const notifier::MappingInfo& memory, uint32_t access) const {
-  const pinwatch_backend& backend = setup_.backend;
+bool Cache::can_page(const notifier::MappingInfo& memory, const Request& request,
+                     uint32_t access) const {
   const auto allows = [access](const notifier::MappingInfo& now) {
     return !now.device_memory && !now.unknown &&
            !(now.read_only && (access & PINWATCH_LOCAL_WRITE) != 0);
   };
-  return setup_.odp != PINWATCH_ODP_OFF && backend.supports_odp != nullptr &&
-         (memory.remembered || allows(memory)) &&
-         backend.supports_odp(backend.context, access) != 0 &&
+  return (memory.remembered || allows(memory)) && domains_.can_page(request.domains, access) &&
          (!memory.remembered || allows(notifier::MappingInfo::of(memory.mappings)));
 }
 
@@ -167,9 +185,10 @@ bool Cache::is_left_to_its_disk(const notifier::MappingInfo& memory, uint32_t ac
          (writes_back || !notifier::has_module()) && !keeps_files_in_memory(memory.device);
 }
 
-bool Cache::may_keep_pinned(const notifier::Armed& armed, uint32_t access) const {
+bool Cache::may_keep_pinned(const notifier::Armed& armed, const Request& request,
+                            uint32_t access) const {
   return armed.error == 0 && !is_left_to_its_disk(armed.memory, access) &&
-         (setup_.may_keep_pins == nullptr || setup_.may_keep_pins());
+         domains_.may_keep_pins(request.domains);
 }
 
 trace::Reason Cache::why_not_kept(const notifier::Armed& armed, uint32_t access) const {
@@ -187,34 +206,20 @@ bool Cache::prefers_paging(const notifier::Armed& armed, uint32_t access) const 
 
 int Cache::register_as(pinwatch_kind kind, Region& region, const Request& request, Plan plan,
                        bool evicts_on_enomem) {
-  const Range extent = kind == PINWATCH_KIND_UNCACHED ? request.bytes : plan.pages;
-  const pinwatch_region wanted{.address = extent.pointer(),
-                               .length = extent.size(),
-                               .access = plan.access,
-                               .lkey = 0,
-                               .rkey = 0,
-                               .handle = nullptr,
-                               .argument = request.argument,
-                               .kind = kind};
-  pinwatch_region& shown = region;
-  shown = wanted;
-  region.on_demand = kind == PINWATCH_KIND_ODP;
+  region.describe_as(kind, kind == PINWATCH_KIND_UNCACHED ? request.bytes : plan.pages, plan.access,
+                     request.argument);
+  region.adding = request.domains;
+  region.pins = pins_for(request.domains);
   region.transient =
       kind == PINWATCH_KIND_UNCACHED || region.pinned_bytes() > setup_.max_pinned_bytes;
   region.merge_credit = plan.merge_credit;
   make_room(region);
 
-  const auto attempt = [&] {
-    shown = wanted;
-    return keys_.register_range(shown);
-  };
-  // For a remote region, giving up the parked keys would only make us park them again.
-  using Reserves = pin_budget::Eviction::Reserves;
-  pin_budget::Eviction eviction(region.pinned_bytes(),
-                                region.is_remote() ? Reserves::kKeep : Reserves::kGiveUp);
-  const int error = evicts_on_enomem ? eviction.retry(attempt) : attempt();
+  const int error =
+      make_keys(region, request, request.domains, evicts_on_enomem, region.table.to_fill());
   if (error != 0) {
     const std::lock_guard guard(lock_);
+    region.adding = 0;
     forget_registration(region);
     ++counts_.failed_registrations;
   } else if (kind != PINWATCH_KIND_UNCACHED) {
@@ -228,24 +233,31 @@ int Cache::register_as(pinwatch_kind kind, Region& region, const Request& reques
 void Cache::publish(CacheGuard& guard, Region& region, const Request& request) {
   PINWATCH_ASSERT(!region.has_counted_lease());
   leases_.add_counted(region);
-  ++counts_.registrations;
-  if (trace::active()) trace::count_registration();
-  if (region.kind == PINWATCH_KIND_UNCACHED || !region.publish_for_hits()) {
+  region.table.add(std::exchange(region.adding, 0));
+  const size_t keys = count_of(request.domains);
+  counts_.registrations += keys;
+  if (region.kind == PINWATCH_KIND_UNCACHED || request.in_background ||
+      !region.publish_for_hits()) {
     region.kind = PINWATCH_KIND_UNCACHED;
     region.leave_budget();
-    ++counts_.uncached_registrations;
+    counts_.uncached_registrations += keys;
     return;
   }
-  if (region.on_demand) ++counts_.odp_registrations;
+  if (region.on_demand) counts_.odp_registrations += keys;
   const bool merged = !region.transient && retire_covered_by(region);
-  index_.insert(region, request, arena_);
+  add_to_index(region);
+  index_.make_candidate(region, request, arena_);
+  if (merged) reclaim(guard, {.scan = Scan::kIfCheap});
+}
+
+void Cache::add_to_index(Region& region) {
+  index_.insert(region);
   lru_.set_near_limit(kept_.regions >= setup_.max_regions / 2 ||
                       kept_.bytes >= setup_.max_pinned_bytes / 2);
   if (region.is_remote() && region.unwatched) ++unwatched_remote_regions_;
   if (expires(region) && expiring_regions_++ == 0 && next_idle_check_ == sys::kNever) {
     worker::wake();
   }
-  if (merged) reclaim(guard, {.scan = Scan::kIfCheap});
 }
 
 }  // namespace pinwatch::cache

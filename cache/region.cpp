@@ -4,20 +4,50 @@ namespace pinwatch::cache {
 
 bool Region::changed(const notifier::Change& /*change*/, bool first) {
   if (first) cache()->invalidated(*this);
-  return first;
+  return first && table.domains() != 0;
 }
 
 bool Region::follows_protection() const { return cache()->setup().follows_protection; }
 
+void Region::add_keys(DomainSet set, std::span<const pinwatch_key> made) {
+  for_each_domain(set, [&](size_t domain) { table.to_fill()[domain] = made[domain]; });
+  if ((set & kFirstDomain) != 0) {
+    lkey = made[0].lkey;
+    rkey = narrow_key(made[0].rkey);
+    handle = made[0].handle;
+    argument = made[0].argument;
+  }
+  table.add(set);
+  show_domains();
+}
+
+bool Region::take_key(size_t domain) {
+  if ((table.domains() & only(domain)) == 0 || !table.take(domain)) return false;
+  show_domains();
+  return true;
+}
+
+trace::Registration Region::for_the_trace(DomainSet shown) const {
+  const pinwatch_key key = shown != 0 ? table.keys()[lowest_of(shown)] : pinwatch_key{};
+  const bool has_several = (shown | cache()->open_domains()) != kFirstDomain;
+  return {.range = extent(),
+          .lkey = key.lkey,
+          .rkey = narrow_key(key.rkey),
+          .kind = on_demand ? trace::Kind::kOdp : trace::Kind::kPinned,
+          .chunk = is_chunk,
+          .domains = has_several ? shown : 0,
+          .wide_key = key.rkey > UINT32_MAX ? key.rkey : 0};
+}
+
 trace::Registration Region::describe() const {
-  trace::Registration shown = for_the_trace();
+  trace::Registration shown = for_the_trace(table.domains());
   shown.in_use = has_counted_lease();
   for_each_slot([&](const Slot& slot) { shown.in_use |= slot.look().region == this; });
   return shown;
 }
 
 size_t pinned_bytes(const pinwatch_region& region) {
-  return static_cast<const Region&>(region).pinned_bytes();
+  return static_cast<const Region&>(region).page_bytes();
 }
 
 void arm_guard(notifier::Watch& watch, Range bytes, const pinwatch_region* leased,

@@ -2,8 +2,11 @@
 
 #include <pinwatch/pinwatch.h>
 
+#include <span>
+
 #include "base/checks.h"
 #include "base/sys.h"
+#include "cache/key_table.h"
 #include "cache/rights.h"
 #include "notifier/watch.h"
 #include "runtime/pin_budget.h"
@@ -21,6 +24,27 @@ struct Request {
   uint32_t access = 0;  // those, and the rights that they imply
   uint64_t flags = 0;
   void* argument = nullptr;
+  DomainSet domains = kFirstDomain;
+  DomainSet* refused = nullptr;    // gets the domain whose backend fails
+  bool takes_any_domains = false;  // it does without those that are removed meanwhile
+  bool is_chunk = false;
+  bool in_background = false;  // so its bytes need not be the caller's any more
+  bool is_counted = false;     // as a miss
+
+  [[nodiscard]] bool bypasses_cache() const { return (flags & PINWATCH_BYPASS_CACHE) != 0; }
+  // Zero if it may register.
+  [[nodiscard]] int error_of_a_miss() const {
+    if ((flags & PINWATCH_LOOKUP_ONLY) != 0) return -ENOENT;
+    return (flags & PINWATCH_NO_WAIT) != 0 ? -EAGAIN : 0;
+  }
+  [[nodiscard]] bool is_content_with(DomainSet part) const {
+    return part == domains || (takes_any_domains && part != 0);
+  }
+  bool narrow_to(DomainSet part) {
+    const bool is_content = is_content_with(part);
+    domains = part;
+    return is_content;
+  }
 };
 
 // With the watch's state before it and the keys after it, this is the one cache line that a hit
@@ -29,12 +53,15 @@ struct HitFields {
   // The slow-path word when the region got its LRU stamp, if no flag was raised then.
   hot::Word flags_seen{SlowPathFlags::kNeverSeen};  // stamp() pairs with the fast path
   uintptr_t end = 0;
-  std::atomic<uint32_t> optional_rights{0};  // relaxed
+  // No region's label has this bit. As an optional right it keeps pinwatch_acquire from a region
+  // that lacks domain 0, at no cost to the hit.
+  static constexpr uint32_t kLacksFirstDomain = 1U << 31;
+  std::atomic<uint32_t> optional_rights{0};  // show_domains() pairs with ready_for()
 };
 
-// One registration. Its memory stays a Region of the same cache until that is closed, so a hit may
-// look at one that has been recycled. Its state shows that, so a hit reads the state before any
-// other member.
+// One watched range, with a key for each domain that has asked for it. Its memory stays a Region of
+// the same cache until that is closed, so a hit may look at one that has been recycled. Its state
+// shows that, so a hit reads the state before any other member.
 class Region final : public notifier::Watch,
                      public HitFields,
                      public pinwatch_region,
@@ -71,22 +98,37 @@ class Region final : public notifier::Watch,
   bool publish_for_hits() {
     flags_seen.store(SlowPathFlags::kNeverSeen, std::memory_order_relaxed);
     end = extent().end;
-    optional_rights.store(access & PINWATCH_LOCAL_WRITE, std::memory_order_relaxed);
+    show_domains();
     return publish(access);
   }
+
+  void describe_as(pinwatch_kind wanted, Range bytes, uint32_t rights, void* for_the_backend) {
+    static_cast<pinwatch_region&>(*this) = {bytes.pointer(), bytes.size(),    rights, 0, 0,
+                                            nullptr,         for_the_backend, wanted};
+    on_demand = wanted == PINWATCH_KIND_ODP;
+  }
+
+  // Both need the cache's lock. `made` has the keys by their domains' numbers.
+  void add_keys(DomainSet set, std::span<const pinwatch_key> made);
+  bool take_key(size_t domain);
 
   // Whether it is valid, needs no revalidation and serves the request, which is not checked yet.
   [[nodiscard, gnu::always_inline]] bool ready_for(uintptr_t start, size_t bytes,
                                                    uint32_t asked) const {
-    return usable_with(asked | optional_rights.load(std::memory_order_relaxed)) &&
-           start >= address_of(address) && start + bytes > start && start + bytes <= end;
+    return ready_as(start, bytes, asked | optional_rights.load(std::memory_order_acquire));
+  }
+
+  [[nodiscard, gnu::always_inline]] bool ready_for(uintptr_t start, size_t bytes, uint32_t asked,
+                                                   DomainSet wanted) const {
+    return ready_as(start, bytes, label_for(asked)) && has_all(table.domains(), wanted);
   }
 
   // The same, if other pages of it need revalidation.
-  [[nodiscard]] bool ready_in_part_for(uintptr_t start, size_t bytes, uint32_t asked) const {
+  [[nodiscard]] bool ready_in_part_for(uintptr_t start, size_t bytes, uint32_t asked,
+                                       DomainSet wanted) const {
     const Range part{start, start + bytes};
     return valid() && !part.empty() && extent().contains(part) &&
-           usable_in(part, asked | optional_rights.load(std::memory_order_relaxed));
+           usable_in(part, label_for(asked)) && has_all(table.domains(), wanted);
   }
 
   [[nodiscard]] bool serves(Range bytes, uint32_t asked) const {
@@ -94,22 +136,26 @@ class Region final : public notifier::Watch,
   }
 
   [[nodiscard]] bool matches(const Request& request) const {
-    return valid() && serves(request.bytes, request.access);
+    return valid() && serves(request.bytes, request.access) &&
+           has_all(table.domains(), request.domains);
   }
   [[nodiscard]] bool has_counted_lease() const {
     return counted_leases.load(std::memory_order_relaxed) != 0;
   }
   [[nodiscard]] Range extent() const { return Range::clamped(address_of(address), length); }
-  [[nodiscard]] size_t pinned_bytes() const { return on_demand ? 0 : extent().pages().size(); }
+  [[nodiscard]] size_t page_bytes() const { return on_demand ? 0 : extent().pages().size(); }
+  // What it counts against the limits.
+  [[nodiscard]] size_t pinned_bytes() const { return page_bytes() * pins; }
+  // Whether a region of these domains can take its place.
+  [[nodiscard]] bool has_only(DomainSet set) const {
+    return table.domains() != 0 && has_all(set, coming_domains());
+  }
+  [[nodiscard]] DomainSet coming_domains() const { return table.domains() | adding; }
   [[nodiscard]] bool is_remote() const { return (access & rights::kRemote) != 0; }
 
-  [[nodiscard]] trace::Registration for_the_trace() const {
-    return {.range = extent(),
-            .lkey = lkey,
-            .rkey = rkey,
-            .kind = on_demand ? trace::Kind::kOdp : trace::Kind::kPinned};
-  }
+  [[nodiscard]] trace::Registration for_the_trace(DomainSet shown) const;
 
+  KeyTable table;
   std::atomic<uint64_t> last_used{0};  // relaxed; on the cache's clock
   // Leases that have no slot. It changes under the cache's lock, and only the trace reads it
   // without.
@@ -123,6 +169,9 @@ class Region final : public notifier::Watch,
   bool on_demand = false;
   bool unwatched = false;  // on demand, and no source would see it unmapped
   bool covers = false;     // on demand, and meant to outlive its memory
+  bool is_chunk = false;   // it merges with no other
+  bool awaits_first_pin = false;
+  uint8_t pins = 1;        // how often its pages count; see Cache::count_pins()
   bool set_aside = false;  // see EvictionOrder
   bool transient = false;  // it goes with its leases, and so counts against no limit
   enum class Budget : uint8_t { kNone, kUsed, kRetired };
@@ -131,9 +180,24 @@ class Region final : public notifier::Watch,
   uint64_t seen_in_slot = 0;      // see Leases::in_slot()
   uint64_t last_used_when_checked = 0;
   sys::Nanos idle_since = 0;
+  DomainSet adding = 0;  // those whose keys are being made
   ListLink<Region> link;
+  ListLink<Region> link_of_all;
 
  private:
+  [[nodiscard, gnu::always_inline]] bool ready_as(uintptr_t start, size_t bytes,
+                                                  uint32_t label) const {
+    return usable_with(label) && start >= address_of(address) && start + bytes > start &&
+           start + bytes <= end;
+  }
+  [[nodiscard, gnu::always_inline]] uint32_t label_for(uint32_t asked) const {
+    return asked | (optional_rights.load(std::memory_order_relaxed) & ~kLacksFirstDomain);
+  }
+  void show_domains() {
+    const uint32_t lack = (table.domains() & kFirstDomain) == 0 ? kLacksFirstDomain : 0;
+    optional_rights.store((access & PINWATCH_LOCAL_WRITE) | lack, std::memory_order_release);
+  }
+
   bool changed(const notifier::Change& change, bool first) override;
   [[nodiscard]] trace::Registration describe() const override;
   [[nodiscard]] bool follows_protection() const override;

@@ -9,8 +9,6 @@ namespace {
 
 using Stage = Region::Stage;
 
-// Another thread's callback may be waiting for a lock that our caller holds.
-constexpr sys::Nanos kCallbackTimeout = 200 * sys::kMillisecond;
 constexpr sys::Nanos kPausePerSlot = 128;
 
 size_t beyond(size_t value, size_t limit) { return value - std::min(value, limit); }
@@ -32,7 +30,10 @@ bool Cache::retire(Region& region) {
 bool Cache::retire_covered_by(const Region& cover) {
   const uint64_t before = counts_.merges;
   index_.for_each(cover.extent(), [&](Region& other) {
-    if (cover.serves(other.extent(), other.access) && retire(other)) ++counts_.merges;
+    if (&other != &cover && cover.serves(other.extent(), other.access) &&
+        other.has_only(cover.coming_domains()) && retire(other)) {
+      ++counts_.merges;
+    }
   });
   return counts_.merges != before;
 }
@@ -148,14 +149,15 @@ int Cache::reclaim(CacheGuard& guard, const Reclaim& how) {
 }
 
 int Cache::deregister(CacheGuard& guard, Batch& batch) {
+  uint64_t dropped = 0;
   const auto unpin = [&](Region& region) {
-    const int error = keys_.deregister(region);
+    const int error = drop_keys(region, dropped);
     notifier::disarm(region);
-    if (error == 0) trace::deregistered(region.for_the_trace(), !region.on_demand);
     return error;
   };
   const int error = reclaimer_.run(guard, batch, unpin, [&](Region& region, int result) {
-    ++(result == 0 ? counts_.deregistrations : counts_.failed_deregistrations);
+    counts_.deregistrations += std::exchange(dropped, 0);
+    if (result != 0) ++counts_.failed_deregistrations;
     if (result != 0) return;
     forget_registration(region);
     ++pin_budget::deregistrations;
@@ -165,7 +167,39 @@ int Cache::deregister(CacheGuard& guard, Batch& batch) {
   return error;
 }
 
+uint8_t Cache::pins_for(DomainSet domains) const {
+  return static_cast<uint8_t>(
+      std::min<size_t>(count_of(domains), setup_.counts_each_domain() ? kMostDomains : 1));
+}
+
+void Cache::count_in(Region& region) {
+  all_.append(region);
+  registered_.add(region);
+  if (region.transient) return;
+  kept_.add(region);
+  if (!setup_.shares_budget || region.on_demand) return;
+  region.budget = Region::Budget::kUsed;
+  pin_budget::used += region.pinned_bytes();
+}
+
+// After its domains have changed. The region must be in no batch, and not in the LRU order.
+void Cache::count_pins(Region& region) {
+  const size_t before = region.pinned_bytes();
+  region.pins = pins_for(region.coming_domains());
+  const size_t growth = region.pinned_bytes() - before;  // it wraps if there are fewer
+  registered_.bytes += growth;
+  if (region.budget == Region::Budget::kUsed) pin_budget::used += growth;
+  if (region.budget == Region::Budget::kRetired) pin_budget::retired += growth;
+  if (region.transient) return;
+  kept_.bytes += growth;
+  if (region.pinned_bytes() <= setup_.max_pinned_bytes) return;
+  kept_.remove(region);
+  region.note_unpinned();
+  region.transient = true;
+}
+
 void Cache::forget_registration(Region& region) {
+  all_.remove(region);
   region.note_unpinned();
   registered_.remove(region);
   if (!region.transient) kept_.remove(region);
@@ -176,13 +210,8 @@ void Cache::make_room(Region& incoming) {
   const Region* const staying = incoming.transient ? nullptr : &incoming;
   reclaim(guard, {.incoming = staying, .retries = 1, .scan = Scan::kIfCheap});
   if (!excess({}, staying).empty()) reclaimer_.wait_for_batches(guard, kCallbackTimeout);
-  registered_.add(incoming);
-  if (incoming.transient) return;
-  kept_.add(incoming);
-  if (!setup_.shares_budget || incoming.on_demand) return;
-  incoming.budget = Region::Budget::kUsed;
-  pin_budget::used += incoming.pinned_bytes();
-  keep_to_budget(guard);
+  count_in(incoming);
+  if (incoming.budget == Region::Budget::kUsed) keep_to_budget(guard);
 }
 
 // The worker deregisters other caches' regions, since our caller may hold their backends' locks. A
@@ -241,6 +270,7 @@ void Cache::release_counted(Region& region) {
   } else {
     region.last_used.store(lru_.advance_clock(), std::memory_order_relaxed);
     lru_.add(region);
+    if (region.table.domains() == 0 && retire(region)) worker::wake();
     if (region.transient && retire(region)) ++counts_.evictions;
     if (region.transient || !excess(reclaimer_.leaving(), nullptr).empty()) {
       reclaim(guard, {.scan = Scan::kIfCheap});
@@ -254,6 +284,10 @@ void Cache::evict_idle(size_t bytes) {
   std::unique_lock guard(lock_);
   reclaim(guard, {.evict_bytes = bytes, .retries = SIZE_MAX});
   reclaimer_.wait_for_batches(guard, kCallbackTimeout);
+}
+
+void Cache::evict_reserves() {
+  domains_.for_each_open([](FreshKeys& keys) { keys.unpark_some(); });
 }
 
 int Cache::fence() {
@@ -292,24 +326,32 @@ int Cache::flush() {
     const std::lock_guard guard(lock_);
     index_.for_each(Range::everything(), [&](Region& region) { retire(region); });
   }
-  const int error = fence();
-  return error != 0 ? error : keys_.unpark_all();
+  int error = fence();
+  if (error != 0) return error;
+  domains_.for_each_open([&](FreshKeys& keys) { error = std::min(error, keys.unpark_all()); });
+  return error;
 }
 
 int Cache::close() {
+  const NoCancellation no_cancellation;
+  background_.cancel_all();
   {
     const std::lock_guard guard(lock_);
     if (leases_.any()) return -EBUSY;
   }
-  if (const int error = flush()) return error;
+  int error = flush();
+  for_each_domain(domains_.present() & ~open_domains(),
+                  [&](size_t domain) { error = std::min(error, remove_domain(domain)); });
+  if (error != 0) return error;
   worker::remove(*this);
+  background_.close();
   abandon();
   return 0;
 }
 
 void Cache::abandon() {
   leases_.close();
-  keys_.abandon();
+  domains_.for_each_open([](FreshKeys& keys) { keys.abandon(); });
   arena_.unmap_all();
 }
 
@@ -336,7 +378,9 @@ void Cache::retire_idle(sys::Nanos now) {
 }
 
 sys::Nanos Cache::run() {
-  const sys::Nanos next_unparking = keys_.run();
+  sys::Nanos next_unparking = sys::kNever;
+  domains_.for_each_open(
+      [&](FreshKeys& keys) { next_unparking = std::min(next_unparking, keys.run()); });
   std::unique_lock guard(lock_);
   const sys::Nanos now = sys::now();
   // A look at the slots holds the lock, so the worker spends only a small part of its time on them.

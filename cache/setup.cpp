@@ -9,6 +9,9 @@ namespace pinwatch::cache {
 namespace {
 
 constexpr size_t kDefaultRegions = 65536;
+constexpr size_t kDefaultChunkBytes = size_t{256} << 20;
+constexpr size_t kDefaultThreads = 8;
+constexpr size_t kMostThreads = 64;
 constexpr uint32_t kDefaultIdleMs = 10000;
 constexpr uint64_t kDefaultQuarantineMs = 10000;
 constexpr uint64_t kTransports = PINWATCH_TRANSPORT_RC | PINWATCH_TRANSPORT_UC |
@@ -19,7 +22,8 @@ constexpr uint64_t kFlags =
 
 }  // namespace
 
-int Setup::read_options(const pinwatch_cache_options* theirs) {
+int Setup::read_options(const pinwatch_cache_options* theirs,
+                        const pinwatch_chunk_options* chunks) {
   pinwatch_cache_options options;
   if (const int error = copy_in(theirs, offsetof(pinwatch_cache_options, alignment), options)) {
     return error;
@@ -48,14 +52,22 @@ int Setup::read_options(const pinwatch_cache_options* theirs) {
     quarantine = static_cast<sys::Nanos>(value_or(options.quarantine_ms, kDefaultQuarantineMs)) *
                  sys::kMillisecond;
   }
-  return 0;
+  return read_chunk_options(chunks);
 }
 
-int Setup::read_backend(const pinwatch_backend* theirs) {
-  if (const int error = copy_in(theirs, offsetof(pinwatch_backend, supports_odp), backend)) {
-    return error;
+int Setup::read_chunk_options(const pinwatch_chunk_options* theirs) {
+  pinwatch_chunk_options options;
+  if (const int error = copy_in(theirs, sizeof(options), options)) return error;
+  chunk_bytes = value_or(options.chunk_bytes, kDefaultChunkBytes);
+  if (!std::has_single_bit(chunk_bytes) || chunk_bytes < page_size() ||
+      options.threads > kMostThreads) {
+    return -EINVAL;
   }
-  return backend.register_range != nullptr && backend.deregister != nullptr ? 0 : -EINVAL;
+  // It fails only where the machine has more cores than the set has room for.
+  const bool is_known = sys::call(SYS_sched_getaffinity, 0, sizeof(cores), &cores) > 0;
+  const size_t usable = is_known ? static_cast<size_t>(CPU_COUNT(&cores)) : SIZE_MAX;
+  threads = value_or<size_t>(options.threads, std::min(usable, kDefaultThreads));
+  return 0;
 }
 
 }  // namespace pinwatch::cache

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <pinwatch/pinwatch.h>
+#include <sched.h>
 
 #include <cstddef>
 
@@ -10,12 +11,6 @@ namespace pinwatch::cache {
 
 // What a cache was opened with, checked and with the defaults filled in.
 struct Setup {
-  pinwatch_backend backend{};
-  // Set by the built-in backends, whose devices and rings belong to the process that opened them.
-  void (*close_backend)(void* context) = nullptr;
-  // Null, or says whether a pinned region may outlive its leases. Called just before one is made.
-  bool (*may_keep_pins)() = nullptr;
-
   size_t max_regions = 0;
   size_t max_pinned_bytes = 0;
   size_t max_region_bytes = 0;
@@ -29,17 +24,17 @@ struct Setup {
   pinwatch_odp odp = PINWATCH_ODP_FALLBACK;
   uint64_t odp_transports = 0;
   sys::Nanos quarantine = 0;
-  ibv_pd* domain = nullptr;  // if the backend is libibverbs
+  size_t chunk_bytes = 0;
+  size_t threads = 0;
+  cpu_set_t cores{};  // where those threads run; empty if they inherit that
 
-  int read_options(const pinwatch_cache_options* theirs);
-  int read_backend(const pinwatch_backend* theirs);
+  int read_options(const pinwatch_cache_options* theirs, const pinwatch_chunk_options* chunks);
+
+  // RLIMIT_MEMLOCK counts a page once for each domain that pins it, so the budget does too.
+  [[nodiscard]] bool counts_each_domain() const { return shares_budget && pins_expire; }
+
+ private:
+  int read_chunk_options(const pinwatch_chunk_options* theirs);
 };
-
-// A callback's result, whichever sign it gave its error.
-inline int as_error(int result) { return result < 0 ? result : -result; }
-
-// Each fills in the backend, and narrows the limits to its own.
-int use_verbs(ibv_pd* domain, Setup& setup);
-int use_io_uring(int ring, Setup& setup);
 
 }  // namespace pinwatch::cache

@@ -48,7 +48,7 @@ endfunction()
 optional_headers(verbs infiniband/verbs.h ibv_unimport_pd "infiniband/verbs.h of rdma-core 32 or later"
                  "the cache over libibverbs, grants and the preload's caching of ibv_reg_mr are off")
 optional_headers(fabric rdma/fi_ext.h fi_import_fid "rdma/fi_ext.h of libfabric 1.13 or later"
-                 "the memory monitor for libfabric is off")
+                 "the cache over libfabric and the memory monitor for libfabric are off")
 optional_headers(uring liburing.h io_uring_register "liburing.h of liburing 2.3 or later"
                  "the preload does not follow a program's own io_uring buffers")
 optional_headers(unwind libunwind.h unw_step "libunwind.h" "traces take their stacks from the compiler's unwinder")

@@ -48,7 +48,7 @@ int choose_method(PoolSetup& setup) {
   }
 }
 
-int read_setup(const cache::Setup& of_cache, const pinwatch_pool_options* theirs,
+int read_setup(const cache::ClientInterface& over, const pinwatch_pool_options* theirs,
                PoolSetup& setup) {
   constexpr uint32_t kCapabilities =
       PINWATCH_DEVICE_WINDOW_1 | PINWATCH_DEVICE_WINDOW_2 | PINWATCH_DEVICE_REMOTE_SINK;
@@ -62,8 +62,10 @@ int read_setup(const cache::Setup& of_cache, const pinwatch_pool_options* theirs
       setup.backend.read_with_invalidate > UINT32_MAX) {
     return -EINVAL;
   }
-  if (options.backend == nullptr && of_cache.domain != nullptr) {
-    use_verbs(of_cache.domain, setup.backend);
+  const cache::Device* const device = over.first_device();
+  if (device == nullptr) return -ENODEV;
+  if (options.backend == nullptr && device->protection_domain != nullptr) {
+    use_verbs(device->protection_domain, setup.backend);
   }
   options.max_grants = value_or<size_t>(options.max_grants, 1024);
   options.max_windows = value_or<size_t>(options.max_windows, 65536);
@@ -71,7 +73,7 @@ int read_setup(const cache::Setup& of_cache, const pinwatch_pool_options* theirs
   options.idle_ms = value_or<uint32_t>(options.idle_ms, 10000);
   options.patience_ms = value_or<uint32_t>(options.patience_ms, 1000);
   options.wr_id_tag = value_or<uint64_t>(options.wr_id_tag, 0xfe77);
-  setup.max_unused_bytes = std::max<size_t>(of_cache.max_pinned_bytes / 4, 1);
+  setup.max_unused_bytes = std::max<size_t>(over.setup().max_pinned_bytes / 4, 1);
   return choose_method(setup);
 }
 
@@ -104,7 +106,7 @@ PINWATCH_EXPORT int pinwatch_pool_open(pinwatch_cache* cache, const pinwatch_poo
   const NoCancellation no_cancellation;
   const SavedErrno saved;
   PoolSetup setup;
-  if (const int error = read_setup(over->setup(), options, setup)) return error;
+  if (const int error = read_setup(*over, options, setup)) return error;
   std::unique_ptr<pinwatch_pool> opened(new (std::nothrow) pinwatch_pool(*cache, *over, setup));
   if (opened == nullptr) return -ENOMEM;
   if (opened->pool.descriptor() < 0) return opened->pool.descriptor();

@@ -45,6 +45,18 @@ void note_registered(Watch& watch, Paging paging) {
   if (mark_of(watch) != Mark::kClear) wait_for_events();
 }
 
+// The module ignores the page faults only of the thread that made a watch, so this one makes
+// another. The first sees each unmap until the second is in its place.
+bool prepare_to_pin(Watch& watch) {
+  MarkingSource* const source = process.marking_source.load();
+  if (source == nullptr || Registry::source_of(watch) != source) return true;
+  const MarkId first = Registry::mark_id_of(watch);
+  if (marks::add(*source, watch, watch.range().pages()) != 0) return false;
+  const bool is_intact = source->mark(first) == Mark::kClear;
+  source->unwatch(first);
+  return is_intact;
+}
+
 bool is_unmarked(const Watch& watch) { return mark_of(watch) == Mark::kClear; }
 
 // A mark that is suspect again afterwards is so for an event that came during this call.

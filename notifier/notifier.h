@@ -48,6 +48,10 @@ PINWATCH_EXPORT Armed arm(Watch& watch, Range range, Range callers_range,
 // With Registers::kNext, this must follow the registration. The module then records the pages.
 void note_registered(Watch& watch, Paging paging);
 
+// For a watch that was armed earlier, maybe on another thread, and noted as Paging::kOnDemand. The
+// calling thread pins its pages next, and note_registered() must follow. False if they are gone.
+bool prepare_to_pin(Watch& watch);
+
 // Arms and publishes a watch that revokes a key when it is notified, and so must not be notified of
 // an unmap by the address's previous owner. Memory that cannot be watched in full is watched as far
 // as it can be. `sharing` is set before the watch's first notification.

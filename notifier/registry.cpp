@@ -213,8 +213,8 @@ bool Registry::note_source(Watch& watch, Source& source, Range mappings, bool an
 
 void Registry::note_mark(Watch& watch, MarkId id, Source* source) {
   const std::lock_guard guard(*this);
-  watch.mark_id_ = id;
-  watch.source_ = source;
+  watch.mark_id_.store(id, std::memory_order_relaxed);
+  if (watch.source_ != source) watch.source_ = source;  // a published watch's is read with no lock
 }
 
 // Pages outside the caller's range may be free memory of the allocator. Those that a valid watch
@@ -262,7 +262,7 @@ bool Registry::erase(Watch& watch, bool may_leave_them) {
   watch.inserted_ = false;
   watches_.remove(watch);
   Source* const source = std::exchange(watch.source_, nullptr);
-  watch.mark_id_ = kNoMark;
+  watch.mark_id_.store(kNoMark, std::memory_order_relaxed);
   const bool has_whole_mappings = source != nullptr && source->traits.splits_mappings;
   watches_.for_each_gap(
       pages, [](const Watch& other) { return other.pages(); },

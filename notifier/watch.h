@@ -119,7 +119,8 @@ class Watch : public IntervalNode<Watch>, Immovable {
 
   FileId file_ = kAnyFile;
   // These change only under the registry's lock.
-  MarkId mark_id_ = kNoMark;  // its own if it has a source, and otherwise that of an outer watch
+  // Its own if it has a source, and otherwise that of an outer watch. It publishes nothing.
+  std::atomic<MarkId> mark_id_{kNoMark};
   // A bit for each page. Its store in mark_for_revalidation() pairs with needs_revalidation().
   std::atomic<Bits::Word*> revalidate_{nullptr};
   Bits::Word small_revalidate_{0};

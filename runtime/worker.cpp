@@ -95,6 +95,8 @@ void answer_tools() {
     status.totals.misses.store(totals.misses);
     status.totals.regions.store(totals.regions);
     status.totals.cached_bytes.store(totals.bytes);
+    status.totals.domains.store(totals.domains);
+    status.totals.requests.store(totals.requests);
     status.answered.store(asked);
     sys::sleep_for(20 * sys::kMillisecond);  // however often it is asked
   }

@@ -14,6 +14,8 @@ namespace pinwatch::worker {
 
 struct Totals {
   uint64_t hits = 0, misses = 0, regions = 0, bytes = 0;
+  uint64_t domains = 0;   // of the caches that have several
+  uint64_t requests = 0;  // in the background
 };
 
 // Something that needs the worker thread: a cache, a pool of grants or an adapter.

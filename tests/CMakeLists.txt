@@ -52,8 +52,9 @@ register_tests(kernel-test)
 
 # The layers below the hooks, linked in, so that their private classes can be tested alone.
 test_program(internal-test
-  SOURCES internal/cache_parts_test.cpp internal/fake_source_test.cpp internal/mode_test.cpp
-  LIBRARIES pinwatch_base pinwatch_trace pinwatch_runtime pinwatch_notifier pinwatch_cache)
+  SOURCES internal/cache_parts_test.cpp internal/failed_requests_test.cpp internal/fake_source_test.cpp
+          internal/mode_test.cpp
+  LIBRARIES pinwatch_base pinwatch_trace pinwatch_runtime pinwatch_notifier pinwatch_cache loopback)
 register_tests(internal-test)
 
 if(PINWATCH_CHECKS)
@@ -73,6 +74,10 @@ test_program(library-test
   LIBRARIES pinwatch pinwatch_base loopback ${rapidcheck_library})
 add_dependencies(library-test plugin)
 register_tests(library-test)
+
+test_program(engines-test
+  SOURCES engines/background_test.cpp engines/chunks_test.cpp engines/domains_test.cpp LIBRARIES pinwatch loopback)
+register_tests(engines-test)
 
 test_program(harmless-test
   SOURCES harmless/cards_test.cpp harmless/costs_test.cpp harmless/growth_test.cpp harmless/mappings_test.cpp
@@ -170,7 +175,8 @@ endforeach()
 include(sanitizer/Sanitizer.cmake)
 add_library(bare-user OBJECT EXCLUDE_FROM_ALL platforms/bare_user.c)  # for clang-tidy; platforms/bare builds it
 add_library(parts-that-are-off OBJECT EXCLUDE_FROM_ALL  # for clang-tidy
-  ../adapters/libfabric/without_libfabric.cpp ../cache/backends/without_verbs.cpp ../grants/without_verbs.cpp)
+  ../adapters/libfabric/without_libfabric.cpp ../cache/backends/without_libfabric.cpp
+  ../cache/backends/without_verbs.cpp ../grants/without_verbs.cpp)
 add_library(fuzz-trace OBJECT EXCLUDE_FROM_ALL tool/fuzz_trace.cpp)  # for clang-tidy; scripts/fuzz builds it
 
 add_test(NAME examples.own_cache COMMAND own-cache)
@@ -201,6 +207,9 @@ two_hookers_test(UcxIsLoadedFirst libucs.so.0:libucm.so.0)
 two_hookers_test(UcxIsLoadedAfterLibc $<TARGET_FILE:pinwatch-preload>:$<TARGET_FILE:pinwatch>:libc.so.6)
 
 include(adapters/Adapters.cmake)
+
+test_program(libfabric-test SOURCES engines/libfabric_test.cpp LIBRARIES pinwatch PkgConfig::libfabric)
+register_tests(libfabric-test)
 
 # The rest measures the libraries, or checks them as they are released.
 if(PINWATCH_SANITIZE OR PINWATCH_CHECKS)

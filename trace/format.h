@@ -49,7 +49,8 @@ enum class Kind : uint8_t {
   kLibfabric,
   kUcx,
   kDmaBuf,
-  kDevx
+  kDevx,
+  kRequest
 };
 
 // What a transfer does with its local buffer.
@@ -86,8 +87,9 @@ enum class Type : uint8_t {
 };
 
 // As trace files have them.
-inline constexpr auto kKinds = std::to_array<std::string_view>(
-    {"watch", "pinned", "odp", "verbs", "io_uring", "grant", "libfabric", "ucx", "dmabuf", "devx"});
+inline constexpr auto kKinds =
+    std::to_array<std::string_view>({"watch", "pinned", "odp", "verbs", "io_uring", "grant",
+                                     "libfabric", "ucx", "dmabuf", "devx", "request"});
 inline constexpr auto kOperations =
     std::to_array<std::string_view>({"send", "receive", "write", "read", "atomic"});
 inline constexpr auto kReasons = std::to_array<std::string_view>(
@@ -128,6 +130,9 @@ struct Registration {
   Kind kind = Kind::kWatch;
   bool in_use = false;
   bool revoked = false;
+  bool chunk = false;     // of a larger buffer
+  uint64_t domains = 0;   // if its cache has several; the keys are those of the lowest
+  uint64_t wide_key = 0;  // in place of an rkey that has more than 32 bits
 };
 
 constexpr bool has_cost(Type type) {
@@ -154,7 +159,8 @@ struct Cost {
   bool pins = false;   // it is the kernel's own, and not paged on demand
   bool inner = false;  // a cache made it to serve another that is reported too
   int64_t nanoseconds = 0;
-  uint64_t memlock = 0;  // the limit, or 0 if there is none
+  uint64_t memlock = 0;     // the limit, or 0 if there is none
+  bool background = false;  // no caller waited for it
 };
 
 // All of an event but its stacks. docs/trace-format.md says which type has which field.
@@ -218,7 +224,7 @@ struct Ring {
     return {module.path.begin(), std::ranges::find(module.path, '\0')};
   }
 
-  static constexpr uint64_t kMagic = 0x70696e7761746303;
+  static constexpr uint64_t kMagic = 0x70696e7761746304;
   static constexpr size_t kSlots = 32768;
   static constexpr size_t kSlotsForErrors = 256;  // so that a flood of other events hides none
 
@@ -258,7 +264,7 @@ struct Status {
 
   struct Totals {
     // their stores pair with the load of `answered`.
-    std::atomic<uint64_t> hits, misses, regions, cached_bytes;
+    std::atomic<uint64_t> hits, misses, regions, cached_bytes, domains, requests;
   };
 
   struct Slowdown {

@@ -134,6 +134,7 @@ class LineWriter {
       add("inner", event.cost.inner);
       add("duration_ns", event.cost.nanoseconds);
       add("memlock", event.cost.memlock);
+      if (event.cost.background) add("background", true);
     } else if (event.type == Type::kWriteAfterFree) {
       add("offset", event.offset);
       add("count", event.count);
@@ -154,6 +155,9 @@ class LineWriter {
     add("rkey", registration.rkey);
     add("in_use", registration.in_use);
     add("revoked", registration.revoked);
+    if (registration.chunk) add("chunk", true);
+    if (registration.domains != 0) add_address("domains", registration.domains);
+    if (registration.wide_key != 0) add_address("wide_key", registration.wide_key);
   }
 
   // Outer frames are left out where three such stacks could make a line too long.

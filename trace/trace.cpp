@@ -132,7 +132,7 @@ Stopwatch::Stopwatch() {
 }
 
 // One call may register several buffers. Its time goes to the first.
-Stack registered(const Registration& registration, bool pins) {
+Stack registered(const Registration& registration, bool pins, bool in_background) {
   if (!active()) return Stack::kNone;
   Timing* const running = timings.find();
   const Timing timing = running != nullptr ? *running : Timing{};
@@ -142,13 +142,13 @@ Stack registered(const Registration& registration, bool pins) {
   sys::call(SYS_prlimit64, 0, RLIMIT_MEMLOCK, nullptr, &locked);
   Origin origin;
   capture(origin);
-  write(
-      {{.type = Type::kRegistration,
-        .thread = origin.thread,
-        .range = registration.range,
-        .registration = registration,
-        .cost = {pins, timing.inner, took, locked.rlim_cur != RLIM_INFINITY ? locked.rlim_cur : 0}},
-       {.own = origin.stack}});
+  write({{.type = Type::kRegistration,
+          .thread = origin.thread,
+          .range = registration.range,
+          .registration = registration,
+          .cost = {pins, timing.inner, took, locked.rlim_cur != RLIM_INFINITY ? locked.rlim_cur : 0,
+                   in_background}},
+         {.own = origin.stack}});
   return origin.stack;
 }
 

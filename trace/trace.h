@@ -81,7 +81,8 @@ class Stopwatch {
 };
 
 // These do nothing unless a tool listens. The first unwinds, and returns the stack.
-PINWATCH_EXPORT Stack registered(const Registration& registration, bool pins);
+PINWATCH_EXPORT Stack registered(const Registration& registration, bool pins,
+                                 bool in_background = false);
 PINWATCH_EXPORT void deregistered(const Registration& registration, bool pins);
 
 }  // namespace pinwatch::trace

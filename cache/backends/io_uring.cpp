@@ -1,4 +1,4 @@
-// Fixed buffers, in a sparse table of the caller's ring. That takes three calls on its descriptor,
+// Fixed buffers, in a sparse table of the caller's ring. That takes only calls on its descriptor,
 // so it works whichever library made the ring.
 #include <sys/uio.h>
 
@@ -10,8 +10,9 @@
 #include <numeric>
 
 #include "base/arena.h"
+#include "base/descriptor.h"
 #include "base/lock.h"
-#include "cache/setup.h"
+#include "cache/device.h"
 
 namespace pinwatch::cache {
 namespace {
@@ -19,6 +20,9 @@ namespace {
 // The kernel's limits.
 constexpr size_t kBuffers = 16384;
 constexpr size_t kLargestBuffer = size_t{1} << 30;
+
+// A clone copies the whole table, which pays only where pinning takes longer.
+constexpr size_t kSmallestClone = size_t{16} << 20;
 
 // Older kernels unpin a removed buffer about a second later, and count it as locked until then.
 constexpr sys::Nanos kUnpinDelay = 2 * sys::kSecond;
@@ -55,6 +59,10 @@ class BufferTable {
       if (taken_ - returned_ == kBuffers) return -ENOMEM;
       region.lkey = free_[taken_++ % kBuffers];
     }
+    if (can_clone_ && region.length >= kSmallestClone && is_background_thread() &&
+        pin_elsewhere(region.lkey, {region.address, region.length})) {
+      return 0;
+    }
     const sys::Nanos deadline = all_unpinned_by.load(std::memory_order_relaxed);
     int error = set(region.lkey, {region.address, region.length});
     while (error == -ENOMEM && sys::now() < deadline) {
@@ -83,6 +91,28 @@ class BufferTable {
                                    &update, sizeof(update)));
   }
 
+  // The kernel holds a ring's uring_lock while it pins, which stops that ring's other
+  // registrations and its submissions. So the buffer is pinned in a ring of its own, and then
+  // cloned. Closing that ring interrupts a system call of its thread, which must therefore be ours.
+  [[nodiscard]] bool pin_elsewhere(uint32_t index, iovec buffer) const {
+    linux_abi::UringParameters parameters{};
+    const Descriptor own(sys::status(SYS_io_uring_setup, 1, &parameters));
+    if (sys::status(SYS_io_uring_register, own.get(), linux_abi::kUringRegisterBuffers, &buffer,
+                    1) != 0) {
+      return false;
+    }
+    linux_abi::UringClone clone{};
+    clone.source = static_cast<uint32_t>(own.get());
+    clone.flags = linux_abi::kUringCloneReplaces;
+    clone.target_index = index;
+    clone.count = 1;
+    const int error =
+        sys::status(SYS_io_uring_register, ring_, linux_abi::kUringCloneBuffers, &clone, 1);
+    // Closing alone would keep the pages pinned for a while longer.
+    sys::call(SYS_io_uring_register, own.get(), linux_abi::kUringUnregisterBuffers, nullptr, 0);
+    return error == 0;
+  }
+
   void give_back(uint32_t index) {
     const std::lock_guard guard(lock_);
     free_[returned_++ % kBuffers] = static_cast<uint16_t>(index);
@@ -90,6 +120,8 @@ class BufferTable {
 
   int ring_;
   bool unpins_late_ = !sys::kernel_is_at_least(6, 4);
+  // From Linux 6.13 to 6.18, a clone may succeed and lose the table's later buffers.
+  bool can_clone_ = sys::kernel_is_at_least(6, 19);
   Lock<LockRank::kLeaf> lock_;
   // A queue, so that an index that is used too late fails for as long as possible.
   std::array<uint16_t, kBuffers> free_{};
@@ -101,24 +133,23 @@ BufferTable& table_of(void* context) { return *static_cast<BufferTable*>(context
 
 }  // namespace
 
-int use_io_uring(int ring, Setup& setup) {
+int Device::use_io_uring(int ring) {
   if (ring < 0) return -EBADF;
   std::unique_ptr<BufferTable> table(new (std::nothrow) BufferTable(ring));
   if (table == nullptr) return -ENOMEM;
   if (const int error = table->create()) return error;
-  setup.max_regions = std::min(setup.max_regions, kBuffers);
-  setup.max_region_bytes = std::min(setup.max_region_bytes, kLargestBuffer);
-  setup.backend = {
-      sizeof(pinwatch_backend),
-      table.release(),
-      [](void* context, pinwatch_region* region) { return table_of(context).add(*region); },
-      [](void* context, const pinwatch_region* region) {
-        return table_of(context).remove(*region);
-      },
-      nullptr,
-      nullptr,
-      0};
-  setup.close_backend = [](void* context) {
+  max_regions = kBuffers;
+  max_region_bytes = kLargestBuffer;
+  backend = {sizeof(pinwatch_backend),
+             table.release(),
+             [](void* context, pinwatch_region* region) { return table_of(context).add(*region); },
+             [](void* context, const pinwatch_region* region) {
+               return table_of(context).remove(*region);
+             },
+             nullptr,
+             nullptr,
+             0};
+  close_backend = [](void* context) {
     table_of(context).destroy();
     delete &table_of(context);
   };

@@ -8,6 +8,7 @@
 #include "base/mappings.h"
 #include "base/scoped.h"
 #include "cache/client.h"
+#include "cache/device.h"
 
 namespace pinwatch::cache {
 namespace {
@@ -61,17 +62,6 @@ int supports_odp(void* context, uint32_t access) {
   return libibverbs::can_page(verbs.device, verbs.transports, access) ? 1 : 0;
 }
 
-// A cached region outlives its buffer, and a child must not lack whatever comes to lie there.
-bool may_keep_pins() { return !fork_protection_is_on() || remembered<says_unneeded>(); }
-
-// hugetlbfs takes advice only for whole huge pages.
-void give_back_to_children(const pinwatch_region& region) {
-  for (size_t unit = page_size(); unit <= kLargestHugePage; unit *= 2) {
-    const Range pages = Range::clamped(address_of(region.address), region.length).aligned(unit);
-    if (sys::call(SYS_madvise, pages.start, pages.size(), MADV_DOFORK) != -EINVAL) return;
-  }
-}
-
 int register_range(void* context, pinwatch_region* region) {
   const unsigned paging = region->kind == PINWATCH_KIND_ODP ? IBV_ACCESS_ON_DEMAND : 0;
   ibv_mr* registered = nullptr;
@@ -79,9 +69,7 @@ int register_range(void* context, pinwatch_region* region) {
       static_cast<Verbs*>(context)->domain, region->address, region->length,
       address_of(region->address), region->access | paging, registered);
   if (error != 0) return error;
-  if (region->kind == PINWATCH_KIND_PINNED && fork_protection_is_on()) {
-    give_back_to_children(*region);
-  }
+  give_back_to_children(*region);
   region->lkey = registered->lkey;
   region->rkey = registered->rkey;
   region->handle = registered;
@@ -110,25 +98,34 @@ int prefetch(void* context, const pinwatch_region* region, const void* address, 
 
 bool fork_protection_is_on() { return remembered<splits_a_mapping>(); }
 
-int use_verbs(ibv_pd* domain, Setup& setup) {
-  if (domain == nullptr || domain->context == nullptr) return -EINVAL;
-  if (libibverbs::reg_mr.get() == nullptr) return -ELIBACC;
-  auto* verbs = new (std::nothrow) Verbs{domain, setup.odp_transports};
-  if (verbs == nullptr) return -ENOMEM;
-  verbs->device = libibverbs::attributes_of(domain->context);
-  if (const uint64_t largest = verbs->device.orig_attr.max_mr_size) {
-    setup.max_region_bytes = std::min<size_t>(setup.max_region_bytes, largest);
+bool verbs_may_keep_pins() { return !fork_protection_is_on() || remembered<says_unneeded>(); }
+
+// hugetlbfs takes advice only for whole huge pages.
+void give_back_to_children(const pinwatch_region& region) {
+  if (region.kind != PINWATCH_KIND_PINNED || !fork_protection_is_on()) return;
+  for (size_t unit = page_size(); unit <= kLargestHugePage; unit *= 2) {
+    const Range pages = Range::clamped(address_of(region.address), region.length).aligned(unit);
+    if (sys::call(SYS_madvise, pages.start, pages.size(), MADV_DOFORK) != -EINVAL) return;
   }
-  setup.backend = {sizeof(pinwatch_backend),
-                   verbs,
-                   register_range,
-                   deregister,
-                   supports_odp,
-                   prefetch,
-                   verbs->device.odp_caps.general_caps & IBV_ODP_SUPPORT_IMPLICIT};
-  setup.domain = domain;
-  setup.may_keep_pins = may_keep_pins;
-  setup.close_backend = [](void* context) { delete static_cast<Verbs*>(context); };
+}
+
+int Device::use_verbs(ibv_pd* pd, uint64_t odp_transports) {
+  if (pd == nullptr || pd->context == nullptr) return -EINVAL;
+  if (libibverbs::reg_mr.get() == nullptr) return -ELIBACC;
+  auto* verbs = new (std::nothrow) Verbs{pd, odp_transports};
+  if (verbs == nullptr) return -ENOMEM;
+  verbs->device = libibverbs::attributes_of(pd->context);
+  if (const uint64_t largest = verbs->device.orig_attr.max_mr_size) max_region_bytes = largest;
+  backend = {sizeof(pinwatch_backend),
+             verbs,
+             register_range,
+             deregister,
+             supports_odp,
+             prefetch,
+             verbs->device.odp_caps.general_caps & IBV_ODP_SUPPORT_IMPLICIT};
+  protection_domain = pd;
+  may_keep_pins = verbs_may_keep_pins;
+  close_backend = [](void* context) { delete static_cast<Verbs*>(context); };
   return 0;
 }
 

@@ -1,10 +1,15 @@
 // In place of verbs.cpp, for a build without the headers of libibverbs.
 #include <cerrno>
 
-#include "cache/setup.h"
+#include "cache/device.h"
 
 namespace pinwatch::cache {
 
-int use_verbs(ibv_pd* /*domain*/, Setup& /*setup*/) { return -ELIBACC; }
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static)
+int Device::use_verbs(ibv_pd* /*pd*/, uint64_t /*odp_transports*/) { return -ELIBACC; }
+
+// Nothing here can tell whether fork protection is on.
+bool verbs_may_keep_pins() { return false; }
+void give_back_to_children(const pinwatch_region& /*region*/) {}
 
 }  // namespace pinwatch::cache

@@ -117,18 +117,24 @@ ibv_wc_status Link::End::write(ibv_sge source, const void* target, uint32_t rkey
 }
 
 std::unique_ptr<Verbs> Verbs::open() {
+  std::vector<std::unique_ptr<Verbs>> first = open_several(1);
+  return first.empty() ? nullptr : std::move(first[0]);
+}
+
+std::vector<std::unique_ptr<Verbs>> Verbs::open_several(size_t most) {
   int count = 0;
   const std::unique_ptr<ibv_device*, void (*)(ibv_device**)> devices(ibv_get_device_list(&count),
                                                                      ibv_free_device_list);
-  for (int index = 0; devices != nullptr && index < count; ++index) {
+  std::vector<std::unique_ptr<Verbs>> opened;
+  for (int index = 0; devices != nullptr && index < count && opened.size() < most; ++index) {
     Owned<ibv_context> context(ibv_open_device(devices.get()[index]), ibv_close_device);
     ibv_port_attr port{};
     if (context != nullptr && ibv_query_port(context.get(), kPort, &port) == 0 &&
         port.state == IBV_PORT_ACTIVE) {
-      return std::make_unique<Verbs>(std::move(context));
+      opened.push_back(std::make_unique<Verbs>(std::move(context)));
     }
   }
-  return nullptr;
+  return opened;
 }
 
 Verbs::Verbs(Owned<ibv_context> context)

@@ -40,6 +40,7 @@ class Verbs final : public Device {
  public:
   // Null if no device has an active first port.
   static std::unique_ptr<Verbs> open();
+  static std::vector<std::unique_ptr<Verbs>> open_several(size_t most);
 
   explicit Verbs(Owned<ibv_context> context);
 

@@ -90,6 +90,9 @@ int pinwatch_attach_libfabric(void);
 
 typedef struct pinwatch_cache pinwatch_cache;
 struct ibv_pd;
+struct fi_info;
+struct fid_domain;
+struct fid_ep;
 
 /* The values of enum ibv_access_flags. 0 is local read. */
 enum pinwatch_access {
@@ -114,7 +117,9 @@ struct pinwatch_region {
   size_t length;
   uint32_t access;
   uint32_t lkey, rkey;
-  void* handle;   /* the backend's own, and the place for wider keys; a struct ibv_mr * for verbs */
+  /* The backend's own, and the place for wider keys: a struct ibv_mr * for verbs, and a
+   * struct fid_mr * for libfabric. */
+  void* handle;
   void* argument; /* from the pinwatch_acquire_ex that registered it */
   uint32_t kind;  /* enum pinwatch_kind */
 };
@@ -200,8 +205,17 @@ int pinwatch_cache_open_verbs(struct ibv_pd* pd, const struct pinwatch_cache_opt
  * A region's lkey is its buffer index. The ring must outlive the cache. */
 int pinwatch_cache_open_io_uring(int ring_fd, const struct pinwatch_cache_options* options,
                                  pinwatch_cache** cache);
-/* Deregisters everything. -EBUSY, with the cache left open, while a lease is held or a pool of
- * grants is open. It also stays open if the backend fails to deregister. */
+/* Registers with fi_mr_regattr. `info` is what the domain was opened with, and is read only during
+ * this call. With FI_MR_ENDPOINT each region is bound to `endpoint`, which must be enabled, and
+ * otherwise that may be NULL. Both must outlive the cache. -EOPNOTSUPP: the domain has FI_MR_RAW or
+ * FI_THREAD_DOMAIN. pinwatch_acquire_multi gives the descriptors and the 64-bit keys. */
+int pinwatch_cache_open_libfabric(struct fid_domain* domain, const struct fi_info* info,
+                                  struct fid_ep* endpoint,
+                                  const struct pinwatch_cache_options* options,
+                                  pinwatch_cache** cache);
+/* Cancels the background requests whose completions are unread, and deregisters everything. -EBUSY,
+ * with the cache left open, while a lease is held or a pool of grants is open. It also stays open
+ * if the backend fails to deregister. */
 int pinwatch_cache_close(pinwatch_cache* cache);
 
 /* The region covers the range, has every right asked for and no remote right that was not.
@@ -215,7 +229,9 @@ PINWATCH_DIRECT int pinwatch_acquire(pinwatch_cache* cache, const void* address,
 enum pinwatch_acquire_flag {
   PINWATCH_LOOKUP_ONLY = 1,  /* -ENOENT in place of a registration */
   PINWATCH_BYPASS_CACHE = 2, /* registers exactly these bytes, for this lease alone */
-  PINWATCH_PREFETCH = 4      /* if the region is ODP, asks the device to page these bytes in */
+  PINWATCH_PREFETCH = 4,     /* if the region is ODP, asks the device to page these bytes in */
+  /* -EAGAIN in place of registering, or of waiting for a registration. It starts none. */
+  PINWATCH_NO_WAIT = 8
 };
 
 struct pinwatch_acquire_options {
@@ -268,7 +284,7 @@ struct pinwatch_stats {
   size_t size;
   /* Since the cache was opened. */
   uint64_t hits, misses;
-  uint64_t registrations, deregistrations;
+  uint64_t registrations, deregistrations;            /* one for each domain of a region */
   uint64_t odp_registrations, uncached_registrations; /* among the registrations */
   uint64_t failed_registrations, failed_deregistrations;
   uint64_t invalidations; /* regions retired because their pages changed */
@@ -284,6 +300,105 @@ struct pinwatch_stats {
 
 /* Set stats->size first. */
 int pinwatch_cache_stats(pinwatch_cache* cache, struct pinwatch_stats* stats);
+
+/* Transfer engines: one cache over several domains, with very large buffers in chunks, and
+ * registration in the background. These calls work on every cache.
+ *
+ * A domain is one backend, as a rule one card's protection domain. It has a number from 0 to 63,
+ * and a set of domains is a mask of 1 << number. The calls above open a cache with domain 0.
+ * pinwatch_acquire, grants, and the keys, handle and argument of a pinwatch_region are for that
+ * domain alone. */
+
+#define PINWATCH_ALL_DOMAINS UINT64_MAX /* those that the cache has at the time */
+
+struct pinwatch_chunk_options {
+  size_t size;
+  /* A power of two, of at least a page. A larger buffer is cut at each address that is a multiple
+   * of it. It is lowered to fit max_region_bytes and the devices' limits. Default: 256 MiB. */
+  size_t chunk_bytes;
+  /* The most threads that register for this cache at once, up to 64. They start when there is work
+   * for them, and end after it. Default: the cores that the caller may use, at most 8. */
+  uint64_t threads;
+};
+
+/* A cache with no domain. Both kinds of options may be NULL. */
+int pinwatch_cache_open_empty(const struct pinwatch_cache_options* options,
+                              const struct pinwatch_chunk_options* chunks, pinwatch_cache** cache);
+/* Each takes what the pinwatch_cache_open call for that backend takes, and returns the domain's
+ * number, which is the lowest free one. -ENOSPC: the cache has 64. */
+int pinwatch_add_domain(pinwatch_cache* cache, const struct pinwatch_backend* backend);
+int pinwatch_add_domain_verbs(pinwatch_cache* cache, struct ibv_pd* pd);
+int pinwatch_add_domain_io_uring(pinwatch_cache* cache, int ring_fd);
+int pinwatch_add_domain_libfabric(pinwatch_cache* cache, struct fid_domain* domain,
+                                  const struct fi_info* info, struct fid_ep* endpoint);
+/* Deregisters every key of the domain, also in regions that are leased, so its transfers must have
+ * ended. Leases stay good for their other domains. After a success the backend is never called
+ * again. After its error the domain serves no request, and the call can be repeated. -ENODEV: there
+ * is no such domain. -EBUSY: it is domain 0, and a pool of grants is open. */
+int pinwatch_remove_domain(pinwatch_cache* cache, int domain);
+
+/* One domain's registration of a region. */
+struct pinwatch_key {
+  uint32_t lkey; /* for io_uring, the buffer's index */
+  uint32_t reserved;
+  uint64_t rkey;
+  /* A peer names a byte by its address less this. It is 0, except with a libfabric domain that
+   * lacks FI_MR_VIRT_ADDR. */
+  uint64_t base;
+  void* descriptor; /* fi_mr_desc, and NULL for other backends */
+  void* handle;     /* this and the next are as in struct pinwatch_region */
+  void* argument;
+};
+
+/* The part of a buffer that one region covers. The pieces follow each other with no gap, and are
+ * exactly the bytes that were asked for. */
+struct pinwatch_piece {
+  void* address;
+  size_t length;
+  const struct pinwatch_key* keys; /* by the domain's number; read only those of the lease */
+  const struct pinwatch_region* region;
+  const struct pinwatch_piece* next; /* NULL in the last */
+};
+
+struct pinwatch_multi_lease {
+  struct pinwatch_piece first;
+  /* Those that each piece has a key for. After a failure it has the domain whose backend refused,
+   * if one did, and the rest of the struct is zero. */
+  uint64_t domains;
+  struct pinwatch_lease lease; /* pinwatch_release(&lease) releases all pieces */
+};
+
+/* As pinwatch_acquire_ex, for a set of domains and a buffer of any size. It makes the keys that are
+ * missing, or waits for the background request that is making them. Several chunks are registered
+ * in parallel. If a domain refuses a region, the other keys that were just made for that region are
+ * deregistered, and so are the call's other new chunks. -EINVAL: the set is empty. -ENODEV: the
+ * cache lacks one of the domains. -E2BIG: there would be over 2^20 pieces. */
+PINWATCH_DIRECT int pinwatch_acquire_multi(pinwatch_cache* cache, const void* address,
+                                           size_t length, uint32_t access, uint64_t domains,
+                                           const struct pinwatch_acquire_options* options,
+                                           struct pinwatch_multi_lease* lease);
+
+struct pinwatch_completion {
+  uint64_t cookie;
+  /* What pinwatch_acquire_multi would return, or -ECANCELED if any of the buffer was unmapped,
+   * discarded or freed before the completion was read. */
+  int32_t status;
+  uint32_t reserved;
+  struct pinwatch_multi_lease lease; /* with status 0, the reader must release it */
+};
+
+/* Starts pinwatch_acquire_multi in the background, and calls no backend to register. Each success
+ * is followed by one completion, also if all was cached. Requests for one range share their
+ * registrations. -EFAULT: part of the range is not mapped. -EAGAIN: no thread could be started.
+ * PINWATCH_LOOKUP_ONLY and PINWATCH_NO_WAIT give -EINVAL. */
+int pinwatch_start_acquire(pinwatch_cache* cache, const void* address, size_t length,
+                           uint32_t access, uint64_t domains,
+                           const struct pinwatch_acquire_options* options, uint64_t cookie);
+/* Returns the number of completions written, 0 if there is none. Never waits for a new one. */
+int pinwatch_read_completions(pinwatch_cache* cache, struct pinwatch_completion* completions,
+                              size_t capacity);
+/* Readable, for poll or epoll, while a completion is unread. It is the cache's to close. */
+int pinwatch_completion_fd(pinwatch_cache* cache);
 
 #ifdef __cplusplus
 }

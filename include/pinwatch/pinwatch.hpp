@@ -1,5 +1,5 @@
 // pinwatch for C++20: owners of the C interface's handles. Each is the size of what it holds, and
-// all of it is inline. Failures throw std::system_error, except in try_acquire.
+// all of it is inline. Failures throw std::system_error, except in the try_ calls.
 #ifndef PINWATCH_PINWATCH_HPP
 #define PINWATCH_PINWATCH_HPP
 
@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <system_error>
 #include <utility>
@@ -21,6 +22,10 @@ inline int check(int result, const char* what) {
     throw std::system_error(-result, std::generic_category(), what);
   }
   return result;
+}
+
+inline std::error_code code_of(int result) noexcept {
+  return result == 0 ? std::error_code() : std::error_code(-result, std::generic_category());
 }
 
 }  // namespace detail
@@ -55,6 +60,60 @@ class Lease {
   pinwatch_lease lease_{};
 };
 
+// Keeps each piece of a buffer registered with a set of domains. It must not outlive its cache. A
+// range-based for loop walks the pieces.
+class MultiLease {
+ public:
+  class Iterator {
+   public:
+    using value_type = pinwatch_piece;
+    using difference_type = std::ptrdiff_t;
+
+    Iterator() = default;
+    explicit Iterator(const pinwatch_piece* piece) : piece_(piece) {}
+    const pinwatch_piece& operator*() const noexcept { return *piece_; }
+    const pinwatch_piece* operator->() const noexcept { return piece_; }
+    Iterator& operator++() noexcept { return piece_ = piece_->next, *this; }
+    Iterator operator++(int) noexcept { return Iterator(std::exchange(piece_, piece_->next)); }
+    bool operator==(const Iterator&) const = default;
+
+   private:
+    const pinwatch_piece* piece_ = nullptr;
+  };
+
+  MultiLease() = default;
+  MultiLease(MultiLease&& other) noexcept : lease_(std::exchange(other.lease_, {})) {}
+  MultiLease& operator=(MultiLease&& other) noexcept {
+    const pinwatch_multi_lease taken = std::exchange(other.lease_, {});
+    release();
+    lease_ = taken;
+    return *this;
+  }
+  ~MultiLease() { release(); }
+
+  void release() noexcept {
+    if (*this) pinwatch_release(&lease_.lease);
+  }
+
+  explicit operator bool() const noexcept { return lease_.lease.region != nullptr; }
+  // After a failure, the domain whose backend refused, if one did.
+  [[nodiscard]] std::uint64_t domains() const noexcept { return lease_.domains; }
+  [[nodiscard]] Iterator begin() const noexcept {
+    return Iterator(*this ? &lease_.first : nullptr);
+  }
+  [[nodiscard]] static Iterator end() noexcept { return {}; }
+
+ private:
+  friend class Cache;
+  pinwatch_multi_lease lease_{};
+};
+
+struct Completion {
+  std::uint64_t cookie = 0;
+  std::error_code error;
+  MultiLease lease;  // empty after an error
+};
+
 class Cache {
  public:
   static constexpr pinwatch_cache_options defaults() {
@@ -71,6 +130,37 @@ class Cache {
   static Cache over_io_uring(int ring, const pinwatch_cache_options& options = defaults()) {
     return {pinwatch_cache_open_io_uring, ring, options};
   }
+  static Cache over_libfabric(fid_domain* domain, const fi_info* info, fid_ep* endpoint = nullptr,
+                              const pinwatch_cache_options& options = defaults()) {
+    const auto open = [&](fid_domain* first, const pinwatch_cache_options* given,
+                          pinwatch_cache** opened) {
+      return pinwatch_cache_open_libfabric(first, info, endpoint, given, opened);
+    };
+    return {open, domain, options};
+  }
+  // A cache with no domain. The last two arguments are those of pinwatch_chunk_options.
+  static Cache empty(const pinwatch_cache_options& options = defaults(),
+                     std::size_t chunk_bytes = 0, unsigned threads = 0) {
+    const auto open = [](const pinwatch_chunk_options& chunks, const pinwatch_cache_options* given,
+                         pinwatch_cache** opened) {
+      return pinwatch_cache_open_empty(given, &chunks, opened);
+    };
+    return {open, pinwatch_chunk_options{sizeof(pinwatch_chunk_options), chunk_bytes, threads},
+            options};
+  }
+
+  // Each returns the domain's number.
+  int add_domain(ibv_pd* domain) { return added(pinwatch_add_domain_verbs(get(), domain)); }
+  int add_domain(const pinwatch_backend& backend) {
+    return added(pinwatch_add_domain(get(), &backend));
+  }
+  int add_domain(fid_domain* domain, const fi_info* info, fid_ep* endpoint = nullptr) {
+    return added(pinwatch_add_domain_libfabric(get(), domain, info, endpoint));
+  }
+  int add_io_uring(int ring) { return added(pinwatch_add_domain_io_uring(get(), ring)); }
+  void remove_domain(int domain) {
+    detail::check(pinwatch_remove_domain(get(), domain), "pinwatch_remove_domain");
+  }
 
   template <class T, std::size_t Extent>
   [[nodiscard]] Lease acquire(std::span<T, Extent> buffer, std::uint32_t access = 0) {
@@ -86,10 +176,54 @@ class Cache {
   [[nodiscard]] Lease try_acquire(std::span<T, Extent> buffer, std::uint32_t access,
                                   std::error_code& error) noexcept {
     Lease lease;
-    const int result =
-        pinwatch_acquire(get(), buffer.data(), buffer.size_bytes(), access, &lease.lease_);
-    error = result == 0 ? std::error_code() : std::error_code(-result, std::generic_category());
+    error = detail::code_of(
+        pinwatch_acquire(get(), buffer.data(), buffer.size_bytes(), access, &lease.lease_));
     return lease;
+  }
+
+  template <class T, std::size_t Extent>
+  [[nodiscard]] MultiLease acquire_multi(std::span<T, Extent> buffer, std::uint32_t access,
+                                         std::uint64_t domains = PINWATCH_ALL_DOMAINS) {
+    MultiLease lease;
+    detail::check(pinwatch_acquire_multi(get(), buffer.data(), buffer.size_bytes(), access, domains,
+                                         nullptr, &lease.lease_),
+                  "pinwatch_acquire_multi");
+    return lease;
+  }
+
+  // `flags` is a mask of enum pinwatch_acquire_flag. On failure the lease is empty.
+  template <class T, std::size_t Extent>
+  [[nodiscard]] MultiLease try_acquire_multi(std::span<T, Extent> buffer, std::uint32_t access,
+                                             std::uint64_t domains, std::uint64_t flags,
+                                             std::error_code& error) noexcept {
+    MultiLease lease;
+    const pinwatch_acquire_options options{sizeof(options), flags, nullptr};
+    error = detail::code_of(pinwatch_acquire_multi(get(), buffer.data(), buffer.size_bytes(),
+                                                   access, domains, &options, &lease.lease_));
+    return lease;
+  }
+
+  template <class T, std::size_t Extent>
+  void start_acquire(std::span<T, Extent> buffer, std::uint32_t access, std::uint64_t domains,
+                     std::uint64_t cookie) {
+    detail::check(pinwatch_start_acquire(get(), buffer.data(), buffer.size_bytes(), access, domains,
+                                         nullptr, cookie),
+                  "pinwatch_start_acquire");
+  }
+
+  // It never waits.
+  [[nodiscard]] std::optional<Completion> read_completion() {
+    pinwatch_completion read{};
+    if (detail::check(pinwatch_read_completions(get(), &read, 1), "pinwatch_read_completions") ==
+        0) {
+      return std::nullopt;
+    }
+    Completion completion{read.cookie, detail::code_of(read.status), {}};
+    completion.lease.lease_ = read.lease;
+    return completion;
+  }
+  [[nodiscard]] int completion_descriptor() {
+    return detail::check(pinwatch_completion_fd(get()), "pinwatch_completion_fd");
   }
 
   template <class T, std::size_t Extent>
@@ -119,6 +253,8 @@ class Cache {
   struct Close {
     void operator()(pinwatch_cache* cache) const noexcept { pinwatch_cache_close(cache); }
   };
+
+  static int added(int result) { return detail::check(result, "adding a domain"); }
 
   template <class Open, class Device>
   Cache(Open open, Device device, const pinwatch_cache_options& options) {

@@ -22,7 +22,7 @@ endif()
 
 # pinwatch's is a library, like a middleware. The program that runs it decides how it is loaded.
 add_library(bench-pinwatch SHARED pinwatch.cpp)
-target_link_libraries(bench-pinwatch PRIVATE pinwatch benchmark::benchmark)
+target_link_libraries(bench-pinwatch PRIVATE pinwatch benchmark::benchmark examples::uring)
 host_program(bench-indirect bench-pinwatch)
 
 # For the preload, which opens libibverbs by its name.

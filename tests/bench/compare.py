@@ -33,6 +33,7 @@ class Entry:
     who: Contestant
     work: str
     samples: Samples
+    is_optional: bool = False
 
 
 class Run:
@@ -49,7 +50,8 @@ class Run:
         if row.replay and row.replay not in self.replays:
             self.replays[row.replay] = capture(row.replay, field.build, field.folder, self.briefly)
         replay = {"BENCH_REPLAY": str(self.replays[row.replay])} if row.replay else {}
-        return [who.having({**row.environment, **replay}) for who in everyone]
+        size = {"BENCH_BRIEFLY": "1"} if self.briefly else {}
+        return [who.having({**row.environment, **replay, **size}) for who in everyone]
 
     def heat(self, entries: Sequence[Entry], turns: int) -> None:
         """Starts a process for each entry, and has them take turns."""
@@ -61,7 +63,7 @@ class Run:
                     try:
                         nanoseconds = process.turn()
                     except CannotRun as why:
-                        if entry.who.name in (OURS, NONE):
+                        if entry.who.name in (OURS, NONE) and not entry.is_optional:
                             raise CannotRun(f"{entry.title}: {why}") from None
                         self.results.left_out[entry.title] = str(why)
                         entry.samples.turns.pop(entry.who.name, None)
@@ -75,7 +77,7 @@ class Run:
         for key, row in rows.items():
             samples = self.results.times[key] = Samples()
             groups.setdefault(row.beside or key, []).extend(
-                Entry(f"{row.title}, {who.name}", who, row.work, samples) for who in self.entrants(row))
+                Entry(f"{row.title}, {who.name}", who, row.work, samples, row.is_optional) for who in self.entrants(row))
         for heat in range(self.heats):
             print(f"Heat {heat + 1} of {self.heats}", file=sys.stderr)
             for entries in groups.values():

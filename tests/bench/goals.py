@@ -32,7 +32,13 @@ def judge(results: Results) -> list[Verdict]:
     def within(row: str, other: str, factor: float) -> Verdict:
         return at_most(ROWS[row].title, f'{factor}× the time of "{ROWS[other].title}"', "{:.2f}×", slowdown(row, other), factor)
 
-    scaling = slowdown("preload", "preload_two")
+    def can_compare(*rows: str) -> bool:
+        return all(OURS in times[row].turns for row in rows)
+
+    def speeds_up(row: str, other: str, factor: float) -> Verdict:
+        measured = slowdown(other, row)
+        return Verdict(ROWS[row].title, f"{factor}× the rate of one thread", f"{measured:.2f}×", measured >= factor)
+
     small, counts = times["small"], results.instructions["hit"]
     late_calls = max(calls["hit_dlopen"], calls["hit_indirect"])
     return [
@@ -62,7 +68,11 @@ def judge(results: Results) -> list[Verdict]:
         within("map_leases", "map_hit", 1.5),
         within("over_65536", "over_4096", 2),
         within("slow_backend", "quick_backend", 1.5),
-        Verdict(ROWS["preload_two"].title, "1.8× the rate of one thread", f"{scaling:.2f}×", scaling >= 1.8),
+        within("keys_8", "keys_1", 1.5),
+        within("keys_8", "hit", 1.5),
+        *(speeds_up(f"{row}_2", f"{row}_1", 1.6) for row in ("pin_resident", "pin_fresh") if can_compare(f"{row}_1", f"{row}_2")),
+        *([within("hit_pinning", "hit_busy", 1.1)] if can_compare("hit_pinning", "hit_busy") else []),
+        speeds_up("preload_two", "preload", 1.8),
         *(at_most(ROWS[row].title, "3 µs of our own", "{:.2f} µs", times[row].own_cost() / 1000, 3) for row in ("remote", "remote_old")),
         at_most("Map round of 1 GiB", "4× the own cost of 1 MiB", "{:.1f}×",
                 times["map_1gib"].own_cost() / times["map_1mib"].own_cost(), 4),

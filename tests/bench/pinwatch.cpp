@@ -1,5 +1,6 @@
 #include <pinwatch/pinwatch.h>
 
+#include "tests/bench/engines.h"
 #include "tests/bench/workloads.h"
 
 namespace pinwatch::bench {
@@ -114,5 +115,6 @@ extern "C" [[gnu::visibility("default")]] int run(int argc, char** argv) {
       ->Iterations(1);
   add("over_the_limit_4096", window_over_the_limit, size_t{4096});
   add("over_the_limit_65536", window_over_the_limit, size_t{65536});
+  Engines::add_all();
   return Workloads<Pinwatch>::run_all(argc, argv);
 }

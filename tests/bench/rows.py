@@ -22,11 +22,16 @@ class Row:
     with_peers: bool = True  # if not, they have nothing like it
     with_control: bool = True  # whether it can be done with no cache
     beside: str = ""  # the row that it is compared with, and so takes turns with
+    is_optional: bool = False  # a machine may be unable to run it
     replay: str = ""  # the program whose traffic it repeats
 
 
 def setting(words: str) -> dict[str, str]:
     return {"BENCH_SETTING": words}
+
+
+def ours_alone(title: str, work: str, beside: str = "", is_optional: bool = False) -> Row:
+    return Row(title, work, with_peers=False, with_control=False, beside=beside, is_optional=is_optional)
 
 
 ROWS = {
@@ -74,6 +79,13 @@ ROWS = {
                      with_control=False),
     "over_65536": Row("65,536 in flight keep the cache over its limit", "over_the_limit_65536", with_peers=False,
                       with_control=False, beside="over_4096"),
+    "keys_1": ours_alone("Hit that gives one domain's keys", "keys_of_1_domain", "hit"),
+    "keys_8": ours_alone("Hit that gives eight domains' keys", "keys_of_8_domains", "hit"),
+    **{f"pin_{pages}_{threads}": ours_alone(f"io_uring pins 4 GiB of {words} on {by}", f"pin_{pages}_{threads}", f"pin_{pages}_1", True)
+       for pages, words in (("resident", "resident pages"), ("fresh", "untouched pages"))
+       for threads, by in ((1, "one thread"), (2, "two threads"))},
+    "hit_busy": ours_alone("Hit beside a busy core", "hit_beside_a_busy_core", "", True),
+    "hit_pinning": ours_alone("Hit while 4 GiB are pinned in the background", "hit_beside_pinning", "hit_busy", True),
     "preload": Row("Preload, a cached registration", "handle", "preloaded"),
     "preload_two": Row("Preload, a cached registration on two threads", "two_threads_handle", "preloaded",
                        beside="preload"),

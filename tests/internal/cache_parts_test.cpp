@@ -26,6 +26,7 @@ class CacheParts : public testing::Test {
     made.address = pointer_to(first_page * kPage);
     made.length = pages * kPage;
     made.access = access;
+    made.table.add(kFirstDomain);
     made.leave_unarmed();
     EXPECT_TRUE(made.publish_for_hits());
     return made;
@@ -50,7 +51,8 @@ class CacheParts : public testing::Test {
 TEST_F(CacheParts, TheIndexFindsARegionByAnyOfItsPagesUntilItIsRemoved) {
   RegionIndex& index = new_index();
   Region& four = region(10, 4);
-  index.insert(four, request(10), arena);
+  index.insert(four);
+  index.make_candidate(four, request(10), arena);
   EXPECT_EQ(index.candidate(13 * kPage, 0), &four);
   EXPECT_EQ(index.candidate(14 * kPage, 0), nullptr);
   EXPECT_EQ(index.find(request(12)), &four);
@@ -64,7 +66,8 @@ TEST_F(CacheParts, TheIndexFindsARegionByAnyOfItsPagesUntilItIsRemoved) {
 TEST_F(CacheParts, TheIndexForgetsAWritableRegionUnderBothSetsOfRights) {
   RegionIndex& index = new_index();
   Region& writable = region(10, 1, PINWATCH_LOCAL_WRITE);
-  index.insert(writable, request(10, PINWATCH_LOCAL_WRITE), arena);
+  index.insert(writable);
+  index.make_candidate(writable, request(10, PINWATCH_LOCAL_WRITE), arena);
   ASSERT_EQ(index.find(request(10)), &writable);
   index.make_candidate(writable, request(10), arena);
   EXPECT_EQ(index.candidate(10 * kPage, 0), &writable);

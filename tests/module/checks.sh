@@ -64,6 +64,10 @@ module_library() {
   RC_PARAMS='seed=1 max_success=10' tests/library-test --gtest_filter="$of_userfaultfd"
 }
 
+module_engines() {
+  with_and_without_hooks tests/engines-test && check_transfer_engine
+}
+
 module_open_mpi() { check_open_mpi_over_ucx && check_open_mpi_over_libfabric; }
 module_verbs() { check_verbs_cache && check_verbs_odp && check_preload && check_grants && check_sanitizer_on_verbs; }
 module_generated_programs() { check_generated_programs; }

@@ -4,6 +4,9 @@
 //
 // With SOAK_BESIDE_COMPACTION, which is for a guest, one more thread forks and compacts memory.
 //
+// A second cache has two rings as its domains. Its buffers are registered in chunks, in the
+// background, and are often freed before that has ended.
+//
 // Every acquire is checked. Either bytes are sent through it and compared, or it gave the very
 // registration that has already passed that check while the buffer has been held.
 #include <malloc.h>
@@ -13,6 +16,7 @@
 #include <random>
 #include <span>
 
+#include "tests/races/background_user.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
 
@@ -189,6 +193,12 @@ int soak(long seconds, uint64_t acquires, uint64_t seed) {
       for (Worker worker(shared, own_seed); !shared.stop;) worker.round();
     });
   }
+  BackgroundUsers background(options, shared.raw_is_safe, fail);
+  for (uint64_t index = 0; index < 2; ++index) {
+    threads.emplace_back([&, own_seed = seed * 100 + index] {
+      for (std::mt19937_64 random(own_seed); !shared.stop;) background.round(random);
+    });
+  }
   threads.emplace_back(short_lived_threads, std::ref(shared), seed << 32);
   if (std::getenv("SOAK_BESIDE_COMPACTION") != nullptr) {
     threads.emplace_back(fork_and_compact, std::ref(shared));
@@ -212,6 +222,7 @@ int soak(long seconds, uint64_t acquires, uint64_t seed) {
       seed, shared.acquires.load(), shared.transfers.load(), stats.hits, stats.invalidations,
       stats.merges, stats.evictions, stats.uncached_registrations, pinwatch_features(),
       status_bytes("VmHWM:") / kMiB);
+  background.conclude();
   if (shared.compactions != 0) {
     std::printf("%lu forks and compactions\n", shared.compactions.load());
   }

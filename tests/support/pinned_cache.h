@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <fstream>
 
 #include "examples/loopback/io_uring.h"
 #include "tests/support/fake_device.h"
@@ -22,6 +23,18 @@ inline bool has_io_uring() {
   if (!pinwatch::test::has_io_uring())                      \
   GTEST_SKIP() << "the kernel refuses io_uring, or is too " \
                   "old"
+
+// What the kernel has pinned for a ring. VmPin leaves that out for a privileged process.
+inline size_t pinned_bytes_of(const loopback::IoUring& ring) {
+  std::ifstream info("/proc/self/fdinfo/" + std::to_string(ring.descriptor()));
+  size_t bytes = 0;
+  for (std::string word; info >> word;) {
+    const size_t slash = word.find('/');
+    if (word.starts_with("0x") && slash != std::string::npos)
+      bytes += std::stoull(word.substr(slash + 1));
+  }
+  return bytes;
+}
 
 // Writes a number that was never used before into every page, and returns whether `device` reads
 // the same through `key`.

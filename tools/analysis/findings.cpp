@@ -22,8 +22,10 @@ bool is_the_programs(Kind kind) {
          kind == Kind::kDevx;
 }
 
+// A buffer that several domains register is no repeat.
 uint64_t number_of_buffer(const Event& event, const Process& process) {
-  return mixed(mixed(mixed(0, process.number), event.range.start), event.range.end);
+  const uint64_t owner = mixed(mixed(0, process.number), event.registration.domains);
+  return mixed(mixed(owner, event.range.start), event.range.end);
 }
 
 uint64_t number_of_registration(const Event& event, const Process& process) {

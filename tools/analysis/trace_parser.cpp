@@ -52,6 +52,8 @@ class Fields {
     return value.value_or("");
   }
 
+  uint64_t address_or_zero(std::string_view name) { return text(name).empty() ? 0 : address(name); }
+
   uint64_t address(std::string_view name) {
     const std::string_view digits = text(name, true);
     uint64_t value = 0;
@@ -146,6 +148,7 @@ class EventReader {
       event_.cost.inner = line.flag("inner");
       event_.cost.nanoseconds = line.number<int64_t>("duration_ns");
       event_.cost.memlock = line.number<uint64_t>("memlock");
+      event_.cost.background = line.flag("background");
     } else if (type == Type::kWriteAfterFree) {
       event_.offset = line.number<uint64_t>("offset");
       event_.count = line.number<uint64_t>("count");
@@ -160,9 +163,15 @@ class EventReader {
     if (!object) throw BadLine("\"registration\" is missing");
     Fields fields(*object);
     const auto kind = fields.one_of<trace::Kind>(trace::kKinds, "kind", true);
-    event_.registration = {
-        fields.range(), fields.number<uint32_t>("lkey"), fields.number<uint32_t>("rkey"),
-        kind,           fields.flag("in_use"),           fields.flag("revoked")};
+    event_.registration = {fields.range(),
+                           fields.number<uint32_t>("lkey"),
+                           fields.number<uint32_t>("rkey"),
+                           kind,
+                           fields.flag("in_use"),
+                           fields.flag("revoked"),
+                           fields.flag("chunk"),
+                           fields.address_or_zero("domains"),
+                           fields.address_or_zero("wide_key")};
     event_.stacks.registered_at = stack(fields, "stack");
   }
 

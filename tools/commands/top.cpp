@@ -77,6 +77,16 @@ std::string format_row(int process, const trace::Status& status, const Sample& n
                      each_second(since(now.invalidations, before.invalidations)));
 }
 
+// Empty for a process that has neither.
+std::string format_domains_and_requests(int process, const trace::Status& status) {
+  const uint64_t domains = status.totals.domains;
+  const uint64_t requests = status.totals.requests;
+  if (domains == 0 && requests == 0) return {};
+  const std::string shared = domains != 0 ? fmt::format("{} domains share regions, ", domains) : "";
+  return fmt::format("pinwatch: pid {}: {}{} in the background\n", process, shared,
+                     counted(requests, "request"));
+}
+
 // A process takes the stack of the first slow lookup after a tool has asked for its totals.
 std::vector<Slowdown> find_slowdowns(const std::map<int, Target>& targets, Symbolizer& symbolizer) {
   sys::poll_until(100 * sys::kMillisecond, [&] {
@@ -117,6 +127,9 @@ int top(const TopOptions& options) {
       samples[process] = {sys::now(), status.totals.hits, status.totals.misses,
                           status.invalidations};
       table += format_row(process, status, samples[process], earlier[process]);
+    }
+    for (const auto& [process, target] : targets) {
+      table += format_domains_and_requests(process, *target.status);
     }
     const std::vector<Slowdown> slowdowns = find_slowdowns(targets, symbolizer);
     put(stdout, targets.empty() ? table + "No process of yours is using pinwatch.\n" : table);

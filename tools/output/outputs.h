@@ -37,6 +37,8 @@ class TextReport {
   std::map<std::string_view, uint64_t> invalidations_;  // by cause
   uint64_t in_use_ = 0;
   uint64_t revoked_ = 0;
+  uint64_t in_background_ = 0;
+  uint64_t cancelled_ = 0;
   uint64_t other_changes_ = 0;
 };
 

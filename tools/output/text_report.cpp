@@ -12,10 +12,19 @@ constexpr size_t kFindingsOfALevel = 10;
 constexpr size_t kFramesOfAFinding = 4;
 constexpr size_t kFramesOfAnError = 8;
 
+std::string format_domains(uint64_t set) {
+  std::string text = std::has_single_bit(set) ? "domain" : "domains";
+  for (; set != 0; set &= set - 1) text += fmt::format(" {}", std::countr_zero(set));
+  return text;
+}
+
 std::string format_registration(const trace::Registration& registration) {
   using trace::Kind;
   std::string text =
-      fmt::format("  hit {} {}", name_of(registration.kind), format_range(registration.range));
+      fmt::format("  hit {} {}{}", name_of(registration.kind), registration.chunk ? "chunk " : "",
+                  format_range(registration.range));
+  if (registration.kind == Kind::kRequest) return text + ", cancelled";
+  if (registration.domains != 0) text += ", " + format_domains(registration.domains);
   if (registration.kind == Kind::kWatch || registration.kind == Kind::kLibfabric ||
       registration.kind == Kind::kUcx) {
     return text;
@@ -25,7 +34,8 @@ std::string format_registration(const trace::Registration& registration) {
   }
   text += registration.kind == Kind::kIoUring
               ? fmt::format(", buffer {}", registration.lkey)
-              : fmt::format(", lkey {:#x}, rkey {:#x}", registration.lkey, registration.rkey);
+              : fmt::format(", lkey {:#x}, rkey {:#x}", registration.lkey,
+                            registration.wide_key != 0 ? registration.wide_key : registration.rkey);
   if (registration.revoked) return text + ", revoked";
   return text + (registration.in_use ? ", in use" : ", idle");
 }
@@ -68,7 +78,9 @@ std::string heading_of(const Finding& finding, size_t columns) {
 
 void TextReport::count(const Event& event) {
   if (event.type == Type::kMemoryChange) ++other_changes_;
+  if (event.cost.background) ++in_background_;
   if (event.type != Type::kInvalidation) return;
+  if (event.registration.kind == trace::Kind::kRequest) return void(++cancelled_);
   ++invalidations_[event.cause_name()];
   if (event.registration.revoked) ++revoked_;
   if (event.registration.in_use) ++in_use_;
@@ -134,6 +146,9 @@ void TextReport::summarize(const Totals& totals) const {
       fmt::format("pinwatch: summary: {}, {}", counted(totals.registrations, "registration"),
                   counted(total, "invalidation"));
   if (total != 0) line += fmt::format(" ({}; {} in use)", causes, in_use_);
+  if (in_background_ != 0)
+    line += ", " + counted(in_background_, "key") + " made in the background";
+  if (cancelled_ != 0) line += ", " + counted(cancelled_, "request") + " cancelled";
   if (other_changes_ != 0) line += ", " + counted(other_changes_, "other release");
   if (totals.lost != 0) line += ", " + counted(totals.lost, "event") + " lost";
   if (revoked_ != 0) line += ", " + counted(revoked_, "key") + " revoked";

@@ -33,11 +33,11 @@ void Timeline::add(const Event& event, const Process& process) {
       std::clamp<int64_t>(event.cost.nanoseconds, 0, std::max<int64_t>(event.time, 0));
   text += fmt::format(
       ",\n"
-      R"({{{},"name":"{}","pid":{},"tid":{},"ts":{},"args":{{"range":"{}","cause":"{}","lkey":{},"rkey":{},"at":{}}}}})",
+      R"({{{},"name":"{}","pid":{},"tid":{},"ts":{},"args":{{"range":"{}","cause":"{}","lkey":{},"rkey":{},"domains":"{:#x}","at":{}}}}})",
       took != 0 ? R"("ph":"X","dur":)" + microseconds(took) : R"("ph":"i","s":"t")",
       name_of(event.type), process.number, event.thread, microseconds(event.time - took),
       format_range(event.range), trace::has_cause(event.type) ? event.cause_name() : "",
-      event.registration.lkey, event.registration.rkey,
+      event.registration.lkey, event.registration.rkey, event.registration.domains,
       json_string(site == nullptr ? "" : format_frame(*site, 2 * kColumns)));
   if (event.cost.pins) {
     text += fmt::format(

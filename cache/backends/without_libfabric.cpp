@@ -1,0 +1,13 @@
+// In place of libfabric.cpp, for a build without the headers of libfabric.
+#include <cerrno>
+
+#include "cache/device.h"
+
+namespace pinwatch::cache {
+
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static)
+int Device::use_libfabric(fid_domain* /*domain*/, const fi_info* /*info*/, fid_ep* /*endpoint*/) {
+  return -ELIBACC;
+}
+
+}  // namespace pinwatch::cache

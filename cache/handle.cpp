@@ -1,0 +1,97 @@
+#include "cache/handle.h"
+
+#include <cerrno>
+
+#include "base/sized_struct.h"
+
+using namespace pinwatch;         // NOLINT(google-build-using-namespace)
+using namespace pinwatch::cache;  // NOLINT(google-build-using-namespace)
+
+static_assert(offsetof(pinwatch_cache, inherited) == pinwatch_cache::kWiped);
+
+int pinwatch_cache::run() {
+  if (const int error = notifier::start()) return error;
+  const std::lock_guard guard(starting);
+  if (running.load()) return 0;
+  prepare_barrier();
+  new (storage.data()) Cache(inherited.setup, inherited.devices);
+  if (!worker::add(get())) {
+    get().abandon();
+    return -EAGAIN;
+  }
+  notifier::use_worker();
+  if (inherited.setup.shares_budget) pin_budget::limit.store(inherited.setup.max_pinned_bytes);
+  running.store(true);
+  return 0;
+}
+
+void pinwatch_cache::close_backends() const {
+  const Devices& devices = inherited.devices;
+  for_each_domain(devices.present, [&](size_t domain) { devices.by_number[domain].close(); });
+}
+
+namespace pinwatch::cache {
+
+// A child may go on with the caller's own backends. It starts empty.
+int check(pinwatch_cache* cache) {
+  if (cache == nullptr) return -EINVAL;
+  if (cache->running.load()) return 0;
+  const Devices& devices = cache->inherited.devices;
+  bool is_the_parents = false;
+  for_each_domain(devices.present, [&](size_t domain) {
+    is_the_parents |= devices.by_number[domain].close_backend != nullptr;
+  });
+  return is_the_parents ? -ESTALE : cache->run();
+}
+
+int open(const pinwatch_cache_options* options, const pinwatch_chunk_options* chunks,
+         pinwatch_cache** cache, FirstDevice first) {
+  if (cache == nullptr) return -EINVAL;
+  *cache = nullptr;
+  Setup setup;
+  Device device;
+  if (const int error = setup.read_options(options, chunks)) return error;
+  if (const int error = first(setup, device)) return error;
+  setup.max_regions = std::min(setup.max_regions, device.max_regions);
+  // Zeroed pages are a handle that is not running.
+  auto* opened = static_cast<pinwatch_cache*>(
+      map_private(sizeof(pinwatch_cache), sizeof(pinwatch_cache) - pinwatch_cache::kWiped));
+  int error = -ENOMEM;
+  if (opened != nullptr) {
+    opened->inherited.setup = setup;
+    opened->inherited.devices.by_number[0] = device;
+    opened->inherited.devices.present = device.backend.register_range != nullptr ? kFirstDomain : 0;
+    error = opened->run();
+  }
+  if (error == 0) {
+    *cache = opened;
+    return 0;
+  }
+  device.close();
+  if (opened != nullptr) unmap_private(opened, sizeof(pinwatch_cache));
+  return error;
+}
+
+int read_request(const void* address, size_t length, uint32_t access,
+                 const pinwatch_acquire_options* theirs, Request& request) {
+  constexpr uint64_t kNeverRegister = PINWATCH_LOOKUP_ONLY | PINWATCH_NO_WAIT;
+  constexpr uint64_t kKnown = kNeverRegister | PINWATCH_BYPASS_CACHE | PINWATCH_PREFETCH;
+  pinwatch_acquire_options options;
+  if (const int error = copy_in(theirs, sizeof(options), options)) return error;
+  const std::optional<Range> bytes = Range::checked(address, length);
+  const uint64_t flags = options.flags;
+  if (!bytes || (access & ~rights::kKnown) != 0 || (flags & ~kKnown) != 0 ||
+      ((flags & kNeverRegister) != 0 && (flags & PINWATCH_BYPASS_CACHE) != 0)) {
+    return -EINVAL;
+  }
+  request = {*bytes, access, rights::with_implied(access), flags, options.argument};
+  return 0;
+}
+
+int ClientInterface::of(pinwatch_cache* handle, ClientInterface*& found) {
+  const int error = check(handle);
+  if (error == 0) found = &handle->get();
+  return error;
+}
+
+}  // namespace pinwatch::cache

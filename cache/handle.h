@@ -1,0 +1,52 @@
+// What a pinwatch_cache is, and the checks that its calls share.
+#pragma once
+
+#include <pinwatch/pinwatch.h>
+
+#include <new>
+
+#include "cache/cache.h"
+
+// In the child of a fork, all but the last part is zero. A hit then finds empty tables.
+struct pinwatch_cache {
+  using Cache = pinwatch::cache::Cache;
+
+  alignas(Cache) std::array<std::byte, sizeof(Cache)> storage;
+  std::atomic<bool> running;  // pairs with the store in run()
+  pinwatch::Lock<pinwatch::LockRank::kStartUp> starting;
+
+  // The handle is aligned to a page, so this lies at the start of one, whatever their size.
+  static constexpr size_t kWiped =
+      pinwatch::round_up(sizeof(Cache) + 64, pinwatch::kLargestPageSize);
+  std::array<std::byte, kWiped - sizeof(Cache) - sizeof(uint64_t)> padding;
+  struct Inherited {
+    pinwatch::cache::Setup setup;
+    pinwatch::cache::Devices devices;
+  } inherited;
+
+  Cache& get() { return *std::launder(reinterpret_cast<Cache*>(storage.data())); }
+  int run();
+  void close_backends() const;
+};
+
+namespace pinwatch::cache {
+
+// Returns 0 if the cache can be used, and starts it in a child.
+int check(pinwatch_cache* cache);
+
+// Fills in domain 0, or leaves the device as it is for a cache with none.
+using FirstDevice = FunctionRef<int(const Setup&, Device&)>;
+int open(const pinwatch_cache_options* options, const pinwatch_chunk_options* chunks,
+         pinwatch_cache** cache, FirstDevice first);
+
+int read_request(const void* address, size_t length, uint32_t access,
+                 const pinwatch_acquire_options* theirs, Request& request);
+
+// Whether the options are right, and make no difference to a hit.
+[[gnu::always_inline]] inline bool may_hit_inline(const pinwatch_acquire_options* options) {
+  constexpr uint64_t kForMisses = PINWATCH_LOOKUP_ONLY | PINWATCH_NO_WAIT;
+  return options == nullptr ||
+         (options->size == sizeof(*options) && (options->flags & ~kForMisses) == 0);
+}
+
+}  // namespace pinwatch::cache

@@ -1,0 +1,51 @@
+#pragma once
+
+#include "cache/pieces.h"
+#include "trace/trace.h"
+
+namespace pinwatch::cache {
+
+// One request, and the pieces of it that lack keys. Its own watch is armed only in the background,
+// where the program may free the buffer meanwhile. That watch only cancels the request: the
+// regions' watches keep stale keys out of the cache.
+class Job final : public notifier::Watch {
+ public:
+  explicit Job(const Request& whole) : request(whole) {}
+  ~Job();
+
+  // On the requesting thread.
+  void watch();
+
+  void cancel() { cancelled_.store(true); }
+  [[nodiscard]] bool is_cancelled() const { return cancelled_.load(); }
+
+  // The next piece that lacks keys. There must be one.
+  Pieces::Item& take_piece();
+
+  const Request request;
+  const trace::Stack requested_at = trace::current_stack();
+  uint64_t cookie = 0;
+  std::unique_ptr<Pieces> pieces;
+
+  // While threads work on it, the rest is under their lock.
+  size_t waiting = 0;  // the pieces that no thread has taken
+  size_t running = 0;
+  bool is_done = false;
+  int error = 0;  // the first
+  DomainSet refused = 0;
+  ListLink<Job> link;
+
+ private:
+  bool changed(const notifier::Change& change, bool first) override;
+  [[nodiscard]] trace::Registration describe() const override {
+    return {.range = request.bytes, .kind = trace::Kind::kRequest};
+  }
+  [[nodiscard]] AfterFree after_free() const override { return AfterFree::kInvalidate; }
+  [[nodiscard]] bool waits_for_unmap() const override { return true; }
+
+  size_t next_ = 0;
+  bool is_watched_ = false;
+  std::atomic<bool> cancelled_{false};  // publishes nothing
+};
+
+}  // namespace pinwatch::cache

@@ -1,0 +1,109 @@
+// Requests for a set of domains and a buffer of any size, at once or in the background.
+#include "cache/cache.h"
+
+namespace pinwatch::cache {
+
+// Returns 0 for a buffer that stays in one piece. One that is no larger than a chunk is cut only
+// where it crosses the edge of a cached chunk.
+size_t Cache::chunk_bytes_for(const Request& request) {
+  const size_t largest = std::max(domains_.max_region_bytes(request.domains), page_size());
+  const size_t chunk_bytes = std::min(setup_.chunk_bytes, std::bit_floor(largest));
+  const Range bytes = request.bytes;
+  if (bytes.pages().size() > chunk_bytes) return chunk_bytes;
+  if (bytes.start / chunk_bytes == (bytes.end - 1) / chunk_bytes) return 0;
+  bool touches_a_chunk = false;
+  const std::lock_guard guard(lock_);
+  index_.for_each(bytes, [&](const Region& region) {
+    touches_a_chunk |=
+        region.is_chunk && region.valid() && rights::serve(region.access, request.access);
+  });
+  return touches_a_chunk ? chunk_bytes : 0;
+}
+
+// Takes a lease for each piece. It runs on the requesting thread, because a hit and a new watch are
+// right only for memory that the caller owns.
+int Cache::prepare(Job& job, size_t chunk_bytes) {
+  if (const int error = Pieces::cut(job.request.bytes, chunk_bytes, job.pieces)) return error;
+  for (Pieces::Item& item : job.pieces->items()) {
+    const Request request = job.pieces->request_for(item, job.request);
+    if (hit(request, item.lease)) {
+      prefetch(request, item.lease);
+      continue;
+    }
+    if (const int error = request.error_of_a_miss()) return error;
+    if (const int error = reserve(request, item.lease)) return error;
+    const Region* const region = region_of(item.lease);
+    item.is_new = region == nullptr || region->table.domains() == 0;
+    item.lacks_keys = true;
+    ++job.waiting;
+  }
+  return 0;
+}
+
+int Cache::acquire(Request request, pinwatch_multi_lease& lease) {
+  const NoCancellation no_cancellation;
+  const SavedErrno saved;
+  const Domains::Use use(domains_, request.domains);
+  if (!request.narrow_to(use.got())) return -ENODEV;
+  if (const size_t chunk_bytes = chunk_bytes_for(request); chunk_bytes == 0) {
+    DomainSet refused = 0;
+    request.refused = &refused;
+    if (const int error = acquire(request, lease.lease)) return lease.domains = refused, error;
+  } else if (hit(request, lease.lease)) {
+    prefetch(request, lease.lease);
+  } else {
+    Job job(request);
+    if (const int error = prepare(job, chunk_bytes)) return error;
+    background_.run(job, !is_adding_keys());
+    return deliver(job, lease);
+  }
+  const Region& region = *region_of(lease.lease);
+  lease.domains = request.domains & region.table.domains();
+  describe_piece(region, request.bytes.pointer(), request.bytes.size(), lease.first);
+  return 0;
+}
+
+int Cache::start(Request request, uint64_t cookie) {
+  const NoCancellation no_cancellation;
+  const SavedErrno saved;
+  const Domains::Use use(domains_, request.domains);
+  if (!request.narrow_to(use.got())) return -ENODEV;
+  request.in_background = true;
+  std::unique_ptr<Job> job(new (std::nothrow) Job(request));
+  if (job == nullptr) return -ENOMEM;
+  job->cookie = cookie;
+  if (const int error = prepare(*job, chunk_bytes_for(request))) return error;
+  return background_.start(std::move(job));
+}
+
+int Cache::deliver(Job& job, pinwatch_multi_lease& lease) {
+  if (job.is_cancelled()) return -ECANCELED;
+  lease.domains = job.refused;
+  return job.error != 0 ? job.error : Pieces::deliver(std::move(job.pieces), job.request, lease);
+}
+
+bool Cache::read(pinwatch_completion& completion) {
+  const std::unique_ptr<Job> job = background_.take_completed();
+  if (job == nullptr) return false;
+  notifier::wait_for_events();
+  completion = {};
+  completion.cookie = job->cookie;
+  completion.status = deliver(*job, completion.lease);
+  return true;
+}
+
+// A new chunk that another request has joined stays.
+void Cache::undo(std::unique_ptr<Pieces> pieces) {
+  std::unique_lock guard(lock_);
+  for (const Pieces::Item& item : pieces->items()) {
+    Region* const region = region_of(item.lease);
+    if (item.is_new && region != nullptr && region->counted_leases.load() == 1) retire(*region);
+  }
+  guard.unlock();
+  pieces.reset();
+  guard.lock();
+  reclaim(guard, {});
+  reclaimer_.wait_for_batches(guard, kCallbackTimeout);
+}
+
+}  // namespace pinwatch::cache

@@ -1,0 +1,272 @@
+// The libfabric backend. PROVIDER names a real provider, and DOMAINS how many domains of it to use.
+// No provider here has the mr_mode bits of efa and cxi, so a simulated domain stands for those.
+#include <rdma/fi_cm.h>
+#include <rdma/fi_domain.h>
+#include <rdma/fi_endpoint.h>
+#include <rdma/fi_errno.h>
+#include <rdma/fi_rma.h>
+
+#include <set>
+
+#include "tests/engines/rig.h"
+
+namespace pinwatch::test {
+namespace {
+
+using Info = std::unique_ptr<fi_info, void (*)(fi_info*)>;
+
+void check(long result, const char* what) {
+  errno = static_cast<int>(-result);
+  must(result >= 0, what);
+}
+
+// An endpoint that writes to itself.
+class Port {
+ public:
+  explicit Port(fi_info& offered) : info(offered) {
+    fi_cq_attr queue{};
+    queue.format = FI_CQ_FORMAT_CONTEXT;
+    fi_av_attr table{};
+    table.type = FI_AV_TABLE;
+    std::array<char, 256> name{};
+    size_t length = name.size();
+    check(fi_fabric(info.fabric_attr, &fabric_, nullptr), "fi_fabric");
+    check(fi_domain(fabric_, &info, &domain, nullptr), "fi_domain");
+    check(fi_cq_open(domain, &queue, &completions_, nullptr), "fi_cq_open");
+    check(fi_av_open(domain, &table, &addresses_, nullptr), "fi_av_open");
+    check(fi_endpoint(domain, &info, &endpoint, nullptr), "fi_endpoint");
+    check(fi_ep_bind(endpoint, &completions_->fid, FI_TRANSMIT | FI_RECV), "fi_ep_bind");
+    check(fi_ep_bind(endpoint, &addresses_->fid, 0), "fi_ep_bind");
+    check(fi_enable(endpoint), "fi_enable");
+    check(fi_getname(&endpoint->fid, name.data(), &length), "fi_getname");
+    check(fi_av_insert(addresses_, name.data(), 1, &self_, 0, nullptr), "fi_av_insert");
+  }
+  ~Port() {
+    // The domain cannot be closed while it has a region.
+    for (fid* part :
+         {&endpoint->fid, &addresses_->fid, &completions_->fid, &domain->fid, &fabric_->fid}) {
+      EXPECT_EQ(fi_close(part), 0);
+    }
+  }
+  Port(const Port&) = delete;
+  Port& operator=(const Port&) = delete;
+
+  // Whether the write completed without an error.
+  bool write(void* source, size_t length, void* descriptor, uint64_t target, uint64_t key) {
+    const iovec local{source, length};
+    const fi_rma_iov remote{target, length, key};
+    const fi_msg_rma message{&local, &descriptor, 1, self_, &remote, 1, nullptr, 0};
+    ssize_t result = 0;
+    const auto is_settled = [&] { return result != -FI_EAGAIN; };
+    eventually([&] {
+      fi_cq_read(completions_, nullptr, 0);
+      return result = fi_writemsg(endpoint, &message, FI_COMPLETION | FI_DELIVERY_COMPLETE),
+             is_settled();
+    });
+    check(result, "fi_writemsg");
+    fi_cq_entry entry{};
+    must(eventually([&] { return result = fi_cq_read(completions_, &entry, 1), is_settled(); }),
+         "fi_cq_read");
+    return result == 1;
+  }
+
+  fi_info& info;
+  fid_domain* domain = nullptr;
+  fid_ep* endpoint = nullptr;
+
+ private:
+  fid_fabric* fabric_ = nullptr;
+  fid_cq* completions_ = nullptr;
+  fid_av* addresses_ = nullptr;
+  fi_addr_t self_ = 0;
+};
+
+class Libfabric : public testing::Test {
+ protected:
+  void SetUp() override {
+    const char* const provider = std::getenv("PROVIDER");
+    const char* const domains = std::getenv("DOMAINS");
+    const Info hints(fi_allocinfo(), fi_freeinfo);
+    hints->fabric_attr->prov_name = strdup(provider != nullptr ? provider : "tcp;ofi_rxm");
+    hints->ep_attr->type = FI_EP_RDM;
+    hints->caps = FI_RMA;
+    hints->addr_format = FI_SOCKADDR_IN;
+    hints->domain_attr->threading = FI_THREAD_SAFE;
+    // Without these, tcp takes offsets and the caller's keys.
+    if (provider != nullptr) {
+      hints->domain_attr->mr_mode =
+          FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+    }
+    fi_info* found = nullptr;
+    const char* const own = provider != nullptr ? nullptr : "127.0.0.1";
+    if (fi_getinfo(FI_VERSION(1, 17), own, nullptr, own != nullptr ? FI_SOURCE : 0, hints.get(),
+                   &found) != 0) {
+      GTEST_SKIP() << "libfabric finds no domain of " << hints->fabric_attr->prov_name;
+    }
+    offered.reset(found);
+    std::set<std::string> names;
+    for (; found != nullptr; found = found->next) {
+      if (!names.insert(found->domain_attr->name).second) continue;
+      const Port& port = ports.emplace_back(*found);
+      ASSERT_EQ(pinwatch_add_domain_libfabric(rig, port.domain, found, port.endpoint),
+                ports.size() - 1);
+    }
+    ASSERT_EQ(ports.size(), domains != nullptr ? std::stoul(domains) : 1);
+  }
+
+  bool write(size_t domain, const pinwatch_piece& from, const pinwatch_piece& to) {
+    const pinwatch_key& key = to.keys[domain];
+    return ports[domain].write(from.address, from.length, from.keys[domain].descriptor,
+                               address_of(to.address) - key.base, key.rkey);
+  }
+
+  Info offered{nullptr, fi_freeinfo};
+  std::deque<Port> ports;
+  Rig rig{0};
+  const Chunks source{3};
+  const Chunks target{3};
+};
+
+TEST_F(Libfabric, EachDomainMovesTheRightBytesAlsoAfterBothBuffersAreMappedAgain) {
+  constexpr size_t kSkipped = 100;
+  const size_t bytes = source.bytes() - kSkipped;
+  uint32_t number = 0;
+  for (int round = 0; round < 4; ++round) {
+    for (size_t domain = 0; domain < ports.size(); ++domain) {
+      std::generate(source.at(), source.at(3),
+                    [&] { return static_cast<char>(++number * 2654435761U >> 24); });
+      ASSERT_EQ(rig.start(source.at() + kSkipped, bytes), 0);
+      const Held from(rig);
+      const Held to(rig, target.at() + kSkipped, bytes, kAll, 0, PINWATCH_REMOTE_WRITE);
+      ASSERT_TRUE(from.pieces().size() == 3 && to.pieces().size() == 3)
+          << from.status << " " << to.status;
+      for (size_t piece = 0; piece < 3; ++piece) {
+        ASSERT_TRUE(write(domain, from.pieces()[piece], to.pieces()[piece]));
+      }
+      EXPECT_EQ(std::memcmp(source.at() + kSkipped, target.at() + kSkipped, bytes), 0);
+    }
+    if (round == 0) continue;
+    for (const Chunks* buffer : {&source, &target}) {
+      munmap(buffer->at(1), kChunk);
+      map_again(buffer->at(1), kChunk);
+    }
+  }
+  EXPECT_EQ(rig.stats().registrations, (6 + 2 + 2) * ports.size());
+}
+
+// A provider's own cache would keep it working.
+TEST_F(Libfabric, AKeyStopsWorkingWhenItIsDeregistered) {
+  const Held from(rig, source.at(), kPage);
+  Held to(rig, target.at(), kPage, kAll, 0, PINWATCH_REMOTE_WRITE);
+  ASSERT_TRUE(write(0, from.lease.first, to.lease.first));
+  const pinwatch_key key = to.lease.first.keys[0];
+  to.release();
+  ASSERT_EQ(pinwatch_flush(rig), 0);
+  *source.at() = 1;
+  EXPECT_FALSE(ports[0].write(source.at(), kPage, from.lease.first.keys[0].descriptor,
+                              address_of(target.at()) - key.base, key.rkey));
+  EXPECT_EQ(*target.at(), 0);
+}
+
+// As fi_mr(3) describes it. With FI_MR_ENDPOINT a region has no key until it is enabled.
+class SimulatedDomain : public testing::Test {
+ protected:
+  static constexpr int kEfa =
+      FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_HMEM;
+  static constexpr int kCxi = FI_MR_ENDPOINT | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
+  static constexpr uint64_t kWideKey = 0xabcd00001234;
+
+  void SetUp() override {
+    self = this;
+    domain.mr = &domain_calls;
+    domain_calls.regattr = [](fid*, const fi_mr_attr* asked, uint64_t, fid_mr** opened) {
+      if (self->keys_in_use-- > 0) return -FI_ENOKEY;
+      self->access = asked->access;
+      const int mode = self->info->domain_attr->mr_mode;
+      const uint64_t key = (mode & FI_MR_PROV_KEY) != 0 ? kWideKey : asked->requested_key;
+      self->region = {{FI_CLASS_MR, nullptr, &self->region_calls},
+                      self,
+                      (mode & FI_MR_ENDPOINT) != 0 ? FI_KEY_NOTAVAIL : key};
+      *opened = &self->region;
+      return self->step('r');
+    };
+    region_calls.bind = [](fid*, fid* to, uint64_t) {
+      return to == &self->endpoint.fid ? self->step('b') : -FI_EINVAL;
+    };
+    region_calls.control = [](fid*, int command, void*) {
+      self->region.key = kWideKey;
+      return command == FI_ENABLE ? self->step('e') : -FI_EINVAL;
+    };
+    region_calls.close = [](fid*) { return self->step('c'); };
+  }
+
+  int step(char name) {
+    steps += name;
+    return name == failing ? -FI_EOPBADSTATE : 0;
+  }
+
+  int add(int mode, fid_ep* to) {
+    info->domain_attr->mr_mode = mode;
+    return pinwatch_add_domain_libfabric(rig, &domain, info.get(), to);
+  }
+
+  static inline SimulatedDomain* self = nullptr;
+  Info info{fi_allocinfo(), fi_freeinfo};
+  fid_domain domain{};
+  fi_ops_mr domain_calls{};
+  fid_ep endpoint{};
+  fid_mr region{};
+  fi_ops region_calls{};
+  std::string steps;
+  char failing = 0;
+  int keys_in_use = 0;
+  uint64_t access = 0;
+  const Pages pages{1};
+  Rig rig{0};
+};
+
+TEST_F(SimulatedDomain, WithTheBitsOfEfaAKeyHas64BitsAndAPeerUsesAddresses) {
+  ASSERT_EQ(add(kEfa, &endpoint), 0);
+  const Held held(rig, pages.at(), kPage, kAll, 0, PINWATCH_REMOTE_READ);
+  const pinwatch_key& key = held.lease.first.keys[0];
+  EXPECT_TRUE(key.rkey == kWideKey && key.base == 0 && key.descriptor == this &&
+              key.handle == &region);
+  EXPECT_EQ(held.lease.first.region->rkey, 0U);
+  EXPECT_EQ(access, FI_SEND | FI_WRITE | FI_REMOTE_READ);
+  EXPECT_EQ(steps, "r");
+}
+
+TEST_F(SimulatedDomain, WithTheBitsOfCxiARegionIsBoundAndEnabledAndAPeerUsesOffsets) {
+  EXPECT_EQ(add(kCxi, nullptr), -EINVAL);
+  ASSERT_EQ(add(kCxi, &endpoint), 0);
+  for (const char step : {'r', 'b', 'e'}) {
+    failing = step;
+    EXPECT_EQ(Held(rig, pages.at(), kPage).status, -EIO);
+  }
+  EXPECT_EQ(std::exchange(steps, ""), "rrbcrbec");
+  failing = 0;
+  const Held held(rig, pages.at() + 8, 8, kAll, 0, PINWATCH_REMOTE_WRITE);
+  EXPECT_EQ(steps, "rbe");
+  EXPECT_EQ(held.lease.first.keys[0].rkey, kWideKey);
+  EXPECT_EQ(held.lease.first.keys[0].base, address_of(pages.at()));
+  EXPECT_EQ(access, FI_SEND | FI_WRITE | FI_RECV | FI_READ | FI_REMOTE_WRITE);
+}
+
+TEST_F(SimulatedDomain, OurOwnKeysFitTheKeySizeAndAvoidThoseInUse) {
+  info->domain_attr->mr_key_size = 2;
+  keys_in_use = 3;
+  pinwatch_cache* cache = nullptr;
+  ASSERT_EQ(pinwatch_cache_open_libfabric(&domain, info.get(), nullptr, nullptr, &cache), 0);
+  EXPECT_EQ(Lease(cache, pages.at(), kPage)->rkey >> 15, 1U);
+  EXPECT_EQ(pinwatch_cache_close(cache), 0);
+  EXPECT_EQ(steps, "rc");
+}
+
+TEST_F(SimulatedDomain, RawKeysAndADomainForOneThreadAreRefused) {
+  EXPECT_EQ(add(kEfa | FI_MR_RAW, nullptr), -EOPNOTSUPP);
+  info->domain_attr->threading = FI_THREAD_DOMAIN;
+  EXPECT_EQ(add(kEfa, nullptr), -EOPNOTSUPP);
+}
+
+}  // namespace
+}  // namespace pinwatch::test
