@@ -200,11 +200,10 @@ int Cache::add_keys(Region& region, const Request& request) {
   region.add_keys(missing, made);
   counts_.registrations += count_of(missing);
   if (region.on_demand) counts_.odp_registrations += count_of(missing);
-  if (region.stage == Region::Stage::kIndexed) {
-    index_.make_candidate(region, request, arena_);
-    if (region.valid() && !region.transient && retire_covered_by(region)) {
-      reclaim(guard, {.scan = Scan::kIfCheap});
-    }
+  // Its first hit makes it a candidate. Here the table's page faults would need a TLB flush, which
+  // waits for every thread that is pinning.
+  if (region.valid() && !region.transient && retire_covered_by(region)) {
+    reclaim(guard, {.scan = Scan::kIfCheap});
   }
   guard.unlock();
   trace_keys(region, request, missing);

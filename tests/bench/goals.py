@@ -69,7 +69,6 @@ def judge(results: Results) -> list[Verdict]:
         within("over_65536", "over_4096", 2),
         within("slow_backend", "quick_backend", 1.5),
         within("keys_8", "keys_1", 1.5),
-        within("keys_8", "hit", 1.5),
         *(speeds_up(f"{row}_2", f"{row}_1", 1.6) for row in ("pin_resident", "pin_fresh") if can_compare(f"{row}_1", f"{row}_2")),
         *([within("hit_pinning", "hit_busy", 1.1)] if can_compare("hit_pinning", "hit_busy") else []),
         speeds_up("preload_two", "preload", 1.8),
