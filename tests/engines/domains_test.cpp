@@ -202,6 +202,7 @@ TEST(Removal, ItTakesTheDomainsKeysFromEveryKindOfRegionAndLeavesTheRest) {
   munmap(pages.at(4), kPage);
   ASSERT_EQ(pinwatch_remove_domain(rig, 1), 0);
   EXPECT_EQ(rig.live(), (Counts{4, 0, 4}));
+  EXPECT_EQ(pinwatch_fence(rig), 0);
   EXPECT_EQ(rig.stats().regions, 4U);
   EXPECT_EQ(pinwatch_remove_domain(rig, 1), -ENODEV);
   EXPECT_EQ(Held(rig, pages.at(0), kPage, 0b011).status, -ENODEV);

@@ -1,4 +1,4 @@
-// The libfabric backend. PROVIDER names a real provider, and DOMAINS how many domains of it to use.
+// The libfabric backend. PROVIDER names a real provider, and ADDRESSES has one for each domain.
 // No provider here has the mr_mode bits of efa and cxi, so a simulated domain stands for those.
 #include <rdma/fi_cm.h>
 #include <rdma/fi_domain.h>
@@ -6,7 +6,7 @@
 #include <rdma/fi_errno.h>
 #include <rdma/fi_rma.h>
 
-#include <set>
+#include <sstream>
 
 #include "tests/engines/rig.h"
 
@@ -85,7 +85,7 @@ class Libfabric : public testing::Test {
  protected:
   void SetUp() override {
     const char* const provider = std::getenv("PROVIDER");
-    const char* const domains = std::getenv("DOMAINS");
+    const char* const addresses = std::getenv("ADDRESSES");
     const Info hints(fi_allocinfo(), fi_freeinfo);
     hints->fabric_attr->prov_name = strdup(provider != nullptr ? provider : "tcp;ofi_rxm");
     hints->ep_attr->type = FI_EP_RDM;
@@ -97,21 +97,19 @@ class Libfabric : public testing::Test {
       hints->domain_attr->mr_mode =
           FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
     }
-    fi_info* found = nullptr;
-    const char* const own = provider != nullptr ? nullptr : "127.0.0.1";
-    if (fi_getinfo(FI_VERSION(1, 17), own, nullptr, own != nullptr ? FI_SOURCE : 0, hints.get(),
-                   &found) != 0) {
-      GTEST_SKIP() << "libfabric finds no domain of " << hints->fabric_attr->prov_name;
-    }
-    offered.reset(found);
-    std::set<std::string> names;
-    for (; found != nullptr; found = found->next) {
-      if (!names.insert(found->domain_attr->name).second) continue;
-      const Port& port = ports.emplace_back(*found);
+    std::istringstream list(addresses != nullptr ? addresses : "127.0.0.1");
+    for (std::string address; list >> address;) {
+      fi_info* found = nullptr;
+      if (fi_getinfo(FI_VERSION(1, 17), address.c_str(), nullptr, FI_SOURCE, hints.get(), &found) !=
+          0) {
+        GTEST_SKIP() << "libfabric finds no domain of " << hints->fabric_attr->prov_name;
+      }
+      const Port& port = ports.emplace_back(*offered.emplace_back(found, fi_freeinfo));
+      std::printf("%s on %s, with mr_mode %#x\n", found->fabric_attr->prov_name,
+                  found->domain_attr->name, static_cast<unsigned>(found->domain_attr->mr_mode));
       ASSERT_EQ(pinwatch_add_domain_libfabric(rig, port.domain, found, port.endpoint),
                 ports.size() - 1);
     }
-    ASSERT_EQ(ports.size(), domains != nullptr ? std::stoul(domains) : 1);
   }
 
   bool write(size_t domain, const pinwatch_piece& from, const pinwatch_piece& to) {
@@ -120,7 +118,7 @@ class Libfabric : public testing::Test {
                                address_of(to.address) - key.base, key.rkey);
   }
 
-  Info offered{nullptr, fi_freeinfo};
+  std::vector<Info> offered;
   std::deque<Port> ports;
   Rig rig{0};
   const Chunks source{3};
