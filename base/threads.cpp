@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <span>
 
 #include "base/scoped.h"
@@ -108,6 +109,11 @@ bool start_background_thread(const char* name, void (*run)(void*), void* argumen
   pthread_setname_np(thread, name);
   pthread_detach(thread);
   return true;
+}
+
+void make_own_heap() {
+  void* volatile block = std::malloc(1);
+  std::free(block);
 }
 
 bool background_threads_must_end() { return must_end.load(); }

@@ -16,6 +16,13 @@ bool start_background_thread(const char* name, void (*run)(), void (*wake)() = n
 // The same for a thread that ends by itself when it has no work.
 bool start_background_thread(const char* name, void (*run)(void*), void* argument);
 
+// For a new thread that will call a backend. Backends allocate, and an allocator maps a heap at a
+// thread's first call. Left until later, that would land in the hole that the program has just
+// made, and may be about to fill with MAP_FIXED. The thread's starter waits for this with a
+// timeout, because the allocator may want a lock that the starter's caller holds, such as the
+// loader's.
+void make_own_heap();
+
 bool background_threads_must_end();
 
 // For the threads that have a `wake`. The caller must be the program's only thread.

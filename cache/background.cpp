@@ -22,7 +22,7 @@ void Background::run(Job& job, bool may_use_threads) {
   if (may_use_threads && job.waiting > 1 && setup_.threads > 1 && !is_background_thread() &&
       submit(job)) {
     const std::lock_guard guard(lock_);
-    has_ended_.wait(lock_, [&] { return job.is_done; });
+    has_changed_.wait(lock_, [&] { return job.is_done; });
     return;
   }
   if (job.waiting == 0) return;
@@ -51,13 +51,15 @@ bool Background::submit(Job& job) {
   work_is_coming_ = true;
   for (bool started = true;
        started && threads_ < std::min(setup_.threads, pieces_ + job.waiting);) {
-    ++threads_;
+    ++threads_, ++without_a_heap_;
     guard.unlock();
     started = start_background_thread(
         "pinwatch-pin", [](void* self) { static_cast<Background*>(self)->work(); }, this);
     guard.lock();
-    if (!started) --threads_;
+    if (!started) --threads_, --without_a_heap_;
   }
+  has_changed_.wait(
+      lock_, [&] { return without_a_heap_ == 0; }, sys::now() + sys::kSecond);
   work_is_coming_ = false;
   if (threads_ == 0) return false;
   pieces_ += job.waiting;
@@ -71,7 +73,10 @@ bool Background::submit(Job& job) {
 void Background::work() {
   sys::call(SYS_sched_setaffinity, 0, sizeof(setup_.cores), &setup_.cores);
   const PerThread<bool>::Scope is_ours(own_threads, true);
+  make_own_heap();
   Guard guard(lock_);
+  --without_a_heap_;
+  has_changed_.notify_all();
   for (;;) {
     has_work_.wait(
         lock_, [&] { return !queue_.empty() || is_cancelling_; }, sys::now() + kLinger);
@@ -91,10 +96,10 @@ void Background::work() {
     guard.lock();
     job->is_done = true;
     if (job->request.in_background) --unfinished_, complete(*job);
-    has_ended_.notify_all();
+    has_changed_.notify_all();
   }
   --threads_;
-  has_ended_.notify_all();
+  has_changed_.notify_all();
 }
 
 void Background::do_piece(Guard& guard, Job& job, Pieces::Item& item) {
@@ -157,7 +162,7 @@ void Background::cancel_all() {
   Guard guard(lock_);
   is_cancelling_ = true;
   has_work_.notify_all();
-  has_ended_.wait(lock_, [&] { return threads_ == 0; });
+  has_changed_.wait(lock_, [&] { return threads_ == 0; });
   is_cancelling_ = false;
   auto unread = std::exchange(completed_, {});
   guard.unlock();

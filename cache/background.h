@@ -45,10 +45,11 @@ class Background {
 
   Lock<LockRank::kLeaf> lock_;
   Condition has_work_;
-  Condition has_ended_;          // a job or a thread
+  Condition has_changed_;        // a job has ended, or a thread has begun or ended
   List<Job, &Job::link> queue_;  // those that have a waiting piece
   List<Job, &Job::link> completed_;
   size_t threads_ = 0;
+  size_t without_a_heap_ = 0;
   size_t pieces_ = 0;  // waiting or running
   size_t unfinished_ = 0;
   bool work_is_coming_ = false;  // so no thread may end

@@ -10,7 +10,7 @@ namespace pinwatch::cache {
 // regions' watches keep stale keys out of the cache.
 class Job final : public notifier::Watch {
  public:
-  explicit Job(const Request& whole) : request(whole) {}
+  explicit Job(const Request& whole) : request(whole) { request.cancelled = &cancelled_; }
   ~Job();
 
   // On the requesting thread.
@@ -22,7 +22,7 @@ class Job final : public notifier::Watch {
   // The next piece that lacks keys. There must be one.
   Pieces::Item& take_piece();
 
-  const Request request;
+  Request request;
   const trace::Stack requested_at = trace::current_stack();
   uint64_t cookie = 0;
   std::unique_ptr<Pieces> pieces;

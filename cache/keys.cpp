@@ -34,7 +34,7 @@ int Cache::make_keys(pinwatch_region& first, const Request& request, DomainSet s
     pinwatch_region& shown = domain == 0 ? first : other;
     const auto attempt = [&] {
       shown = wanted;
-      return domains_.keys(domain).register_range(shown);
+      return request.is_cancelled() ? -ECANCELED : domains_.keys(domain).register_range(shown);
     };
     const int error =
         evicts_on_enomem ? pin_budget::Eviction(bytes, reserves).retry(attempt) : attempt();
@@ -147,8 +147,9 @@ int Cache::complete(Request request, pinwatch_lease& lease) {
         region->extent() == request.bytes.pages() && region->access == request.access;
     // The rest of an invalid region may have a new owner.
     error = is_exact || region->valid() ? add_keys(*region, request) : -EAGAIN;
-    tries_alone = error != 0 && (!is_exact || region->on_demand ||
-                                 domains_.can_page(request.domains, request.access));
+    tries_alone =
+        error != 0 && !request.is_cancelled() &&
+        (!is_exact || region->on_demand || domains_.can_page(request.domains, request.access));
     if (error != 0) release(lease);
   }
   request.is_counted = true;

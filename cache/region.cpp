@@ -4,7 +4,7 @@ namespace pinwatch::cache {
 
 bool Region::changed(const notifier::Change& /*change*/, bool first) {
   if (first) cache()->invalidated(*this);
-  return first && table.domains() != 0;
+  return first && traced_domains_.load() != 0;
 }
 
 bool Region::follows_protection() const { return cache()->setup().follows_protection; }
@@ -40,7 +40,7 @@ trace::Registration Region::for_the_trace(DomainSet shown) const {
 }
 
 trace::Registration Region::describe() const {
-  trace::Registration shown = for_the_trace(table.domains());
+  trace::Registration shown = for_the_trace(traced_domains_.load());
   shown.in_use = has_counted_lease();
   for_each_slot([&](const Slot& slot) { shown.in_use |= slot.look().region == this; });
   return shown;

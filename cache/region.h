@@ -25,13 +25,15 @@ struct Request {
   uint64_t flags = 0;
   void* argument = nullptr;
   DomainSet domains = kFirstDomain;
-  DomainSet* refused = nullptr;    // gets the domain whose backend fails
+  DomainSet* refused = nullptr;  // gets the domain whose backend fails
+  const std::atomic<bool>* cancelled = nullptr;
   bool takes_any_domains = false;  // it does without those that are removed meanwhile
   bool is_chunk = false;
   bool in_background = false;  // so its bytes need not be the caller's any more
   bool is_counted = false;     // as a miss
 
   [[nodiscard]] bool bypasses_cache() const { return (flags & PINWATCH_BYPASS_CACHE) != 0; }
+  [[nodiscard]] bool is_cancelled() const { return cancelled != nullptr && cancelled->load(); }
   // Zero if it may register.
   [[nodiscard]] int error_of_a_miss() const {
     if ((flags & PINWATCH_LOOKUP_ONLY) != 0) return -ENOENT;
@@ -196,11 +198,15 @@ class Region final : public notifier::Watch,
   void show_domains() {
     const uint32_t lack = (table.domains() & kFirstDomain) == 0 ? kLacksFirstDomain : 0;
     optional_rights.store((access & PINWATCH_LOCAL_WRITE) | lack, std::memory_order_release);
+    traced_domains_.store(table.domains(), std::memory_order_release);
   }
 
   bool changed(const notifier::Change& change, bool first) override;
   [[nodiscard]] trace::Registration describe() const override;
   [[nodiscard]] bool follows_protection() const override;
+
+  // The worker may empty the table before an invalidation has been traced.
+  std::atomic<DomainSet> traced_domains_{0};  // show_domains() pairs with describe()
 };
 
 // What some regions count against a cache's limits.

@@ -27,7 +27,7 @@ struct State {
   Condition left;
   List<Task, &Task::link> tasks;
   bool started = false;
-  std::atomic<bool> has_heap{false};       // make_heap() pairs with add()
+  std::atomic<bool> has_heap{false};       // work() pairs with add()
   std::atomic<bool> exiting{false};        // stop() pairs with work()
   std::atomic<bool> running_tasks{false};  // work() pairs with stop()
   std::atomic<uint64_t> rounds_begun{0};   // work() pairs with wait_for_a_round()
@@ -37,15 +37,6 @@ struct State {
   std::atomic<sys::Nanos> run_began{0};    // the same
 };
 PINWATCH_FORK_WIPED(State, state);
-
-// Backends allocate, and an allocator maps a heap at a thread's first call. Left until the first
-// deregistration, that would land in the hole that the program has just made, and may be about to
-// fill with MAP_FIXED.
-void make_heap() {
-  void* volatile block = std::malloc(1);
-  std::free(block);
-  state.has_heap.store(true);  // pairs with the load in add()
-}
 
 sys::Nanos run_timed(Task& task) {
   const sys::Nanos began = sys::now();
@@ -61,7 +52,8 @@ sys::Nanos run_timed(Task& task) {
 
 void work() {
   state.thread.store(this_thread(), std::memory_order_relaxed);
-  make_heap();
+  make_own_heap();
+  state.has_heap.store(true);
   sys::Nanos due = sys::kNever;
   sys::Nanos pause = kShortestPause;
   while (!background_threads_must_end()) {
@@ -121,8 +113,6 @@ bool add(Task& task) {
   if (!state.started) {
     state.started = start_background_thread("pinwatch-tidy", work, wake_now);
     if (!state.started) return false;
-    // There is a timeout, because the allocator may want a lock that our caller holds, such as the
-    // loader's.
     sys::poll_until(sys::kSecond, [] { return state.has_heap.load(); });
     // A child inherits the handler, and may inherit the lock of glibc's list of those held.
     static constinit bool stops_at_exit = false;

@@ -69,7 +69,7 @@ void add_analysis_options(CLI::App& command, AnalysisOptions& options) {
       [&](const std::string& text) { filter.address = to_number<uint64_t>("--address", text); });
   add_text_option(
       command, "--key", "KEY", "Only events with this lkey or rkey",
-      [&](const std::string& text) { filter.key = to_number<uint32_t>("--key", text); });
+      [&](const std::string& text) { filter.key = to_number<uint64_t>("--key", text); });
 }
 
 void add_live_options(CLI::App& command, RunOptions& live, AnalysisOptions& options) {

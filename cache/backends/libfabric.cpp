@@ -36,7 +36,7 @@ struct Fabric {
   size_t key_bytes;
   bool uses_libibverbs;
 
-  // Programs tend to count their own keys from 0, so ours are in the upper half.
+  // Most programs count their own keys from 0, so ours are in the upper half.
   [[nodiscard]] uint64_t choose_key() const {
     const uint64_t half = uint64_t{1} << (8 * key_bytes - 1);
     return half + keys_chosen.fetch_add(1, std::memory_order_relaxed) % (half - 1);

@@ -133,6 +133,17 @@ TEST_F(Background, EachWayToLoseThePagesCancelsAndLeavesNoKey) {
   }
 }
 
+TEST_F(Background, NoFurtherCardIsGivenABufferThatHasGone) {
+  ASSERT_EQ(rig.add(), 1);
+  ASSERT_EQ(rig.start(pool.at(), kPage), 0);
+  ASSERT_TRUE(stop.is_reached_by(1));
+  ASSERT_EQ(pinwatch_invalidate(rig, pool.at(), kPage), 0);
+  stop.open();
+  EXPECT_EQ(Held(rig).status, -ECANCELED);
+  EXPECT_EQ(rig.cards[1].registrations, 0U);
+  EXPECT_EQ(rig.live(), (Counts{0, 0}));
+}
+
 TEST_F(Background, AnUnmapCancelsACompletionThatIsUnread) {
   stop.open();
   for (const bool is_cached : {false, true}) {
@@ -256,6 +267,19 @@ TEST_F(Background, ItsThreadsAreNotBoundToTheCoreOfTheRequester) {
     EXPECT_EQ(rig.start(pool.at(), kPage), 0);
   }).join();
   EXPECT_EQ(Held(rig).status, 0);
+}
+
+// The simulated card allocates, and with glibc a thread's first allocation maps 64 MiB.
+TEST_F(Background, ABackendsAllocationDoesNotLandInTheHoleOfAnUnmappedBuffer) {
+  if (kSanitized) GTEST_SKIP() << "needs glibc's allocator";
+  constexpr size_t kBytes = 512 * kMiB;
+  char* const large = map(nullptr, kBytes, kAnonymous | MAP_NORESERVE);
+  ASSERT_EQ(rig.start(large, kPage), 0);
+  ASSERT_TRUE(stop.is_reached_by(1));
+  munmap(large, kBytes);
+  stop.open();
+  EXPECT_EQ(Held(rig).status, -ECANCELED);
+  EXPECT_EQ(count_mappings_in(Range::clamped(address_of(large), kBytes)), 0U);
 }
 
 // The program has read the pages, so the pin replaces the zero page. The kernel module reports that

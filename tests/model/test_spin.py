@@ -24,7 +24,7 @@ RULES = {
     "REUSE": ["CHECK_WHERE_THE_ADDRESS_COMES_BACK"],
     "STRICT": ["STRICT_PROBES"],
 }
-SMALL_MODELS = ("leases.pml", "marks.pml", "module.pml", "ring.pml", "heap_top.pml")
+SMALL_MODELS = ("keys.pml", "leases.pml", "marks.pml", "module.pml", "ring.pml", "heap_top.pml")
 
 
 def rules_in(model):

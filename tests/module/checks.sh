@@ -5,6 +5,10 @@
 # shellcheck disable=SC2034
 module_kernel_options='numa=fake=2 numa_balancing=disable slub_debug=FZP;FZPU,kmalloc-*,radix_tree_node page_poison=1'
 
+# These wait for a write with a wrong key, which the Soft-RoCE of Linux 5.10 never completes, or are too slow on it.
+# shellcheck disable=SC2034
+declare -A module_left_out=([5.10]="verbs open_mpi")
+
 # The io_uring of older kernels pins fewer kinds of memory than Soft-RoCE.
 on_real_pins() { if [[ $flavour == odp ]]; then "$@"; else MATRIX_ON_RDMA=1 "$@"; fi; }
 

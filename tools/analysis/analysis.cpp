@@ -12,7 +12,9 @@ bool Filter::accepts(const Event& event) const {
           std::ranges::count(causes, event.cause_name()) != 0) &&
          event.range.size() >= least_bytes &&
          (!address || event.range.overlaps(wanted) || hit.range.overlaps(wanted)) &&
-         (!key || (trace::has_registration(event.type) && (hit.lkey == *key || hit.rkey == *key)));
+         (!key ||
+          (trace::has_registration(event.type) &&
+           (hit.lkey == *key || hit.rkey == *key || (hit.wide_key != 0 && hit.wide_key == *key))));
 }
 
 Analysis::Analysis(const AnalysisOptions& options, FILE* stream)

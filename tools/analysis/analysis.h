@@ -12,7 +12,7 @@ struct Filter {
   std::vector<std::string> causes;
   size_t least_bytes = 0;
   std::optional<uint64_t> address;
-  std::optional<uint32_t> key;
+  std::optional<uint64_t> key;
 
   [[nodiscard]] bool accepts(const Event& event) const;
 };
