@@ -14,6 +14,7 @@ namespace {
   *lease = {};
   Request request;
   if (const int error = read_request(address, length, access, theirs, request)) return error;
+  if ((request.flags & PINWATCH_NO_WAIT) != 0) return -EINVAL;
   if (const int error = check(cache)) return error;
   return cache->get().acquire(request, *lease);
 }
@@ -100,8 +101,9 @@ PINWATCH_EXPORT int pinwatch_acquire(pinwatch_cache* cache, const void* address,
 PINWATCH_EXPORT int pinwatch_acquire_ex(pinwatch_cache* cache, const void* address, size_t length,
                                         uint32_t access, const pinwatch_acquire_options* options,
                                         pinwatch_lease* lease) {
-  return may_hit_inline(options) ? acquire(cache, address, length, access, lease, options)
-                                 : acquire_slowly(cache, address, length, access, lease, options);
+  return may_hit_inline(options, PINWATCH_LOOKUP_ONLY)
+             ? acquire(cache, address, length, access, lease, options)
+             : acquire_slowly(cache, address, length, access, lease, options);
 }
 
 PINWATCH_EXPORT void(pinwatch_release)(pinwatch_lease* lease) {

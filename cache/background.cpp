@@ -33,7 +33,7 @@ void Background::run(Job& job, bool may_use_threads) {
 }
 
 int Background::start(std::unique_ptr<Job> job) {
-  job->watch();
+  if (!job->watch()) return -EAGAIN;
   if (job->waiting == 0) {
     const std::lock_guard guard(lock_);
     complete(*job.release());
@@ -103,7 +103,9 @@ void Background::work() {
 }
 
 void Background::do_piece(Guard& guard, Job& job, Pieces::Item& item) {
-  if (is_cancelling_ && job.request.in_background) job.cancel();
+  const worker::InBackend in_backend;
+  const bool must_stop = is_cancelling_ || (worker::is_exiting() && !job.began_during_exit);
+  if (must_stop && job.request.in_background) job.cancel();
   if (job.error != 0 || job.is_cancelled()) return;
   guard.unlock();
   DomainSet refused = 0;

@@ -116,7 +116,7 @@ class Cache final : public ClientInterface {
   // multi.cpp
   size_t chunk_bytes_for(const Request& request);
   int prepare(Job& job, size_t chunk_bytes);
-  static int deliver(Job& job, pinwatch_multi_lease& lease);
+  int deliver(Job& job, pinwatch_multi_lease& lease) const;
 
   // keys.cpp. Only join() needs the lock.
   struct Joinable {
@@ -129,11 +129,12 @@ class Cache final : public ClientInterface {
   int reserve(const Request& request, pinwatch_lease& lease);
   int add_keys(Region& region, const Request& request);
   int make_keys(pinwatch_region& first, const Request& request, DomainSet set,
-                bool evicts_on_enomem, pinwatch_key* keys);
+                bool evicts_on_enomem, pinwatch_key* keys, Region* unrecorded);
   static void trace_keys(const Region& region, const Request& request, DomainSet set);
-  int drop_keys(Region& region, uint64_t& dropped);
+  int drop_keys(Region& region, DomainSet& dropped);
 
   // membership.cpp
+  void update_max_regions();
   void drop_keys_of(size_t domain);
 
   // miss.cpp
@@ -221,6 +222,7 @@ class Cache final : public ClientInterface {
   List<Region, &Region::link_of_all> all_;  // those that `registered_` counts
   Range heap_cover_;
   Range mappings_cover_;
+  size_t max_regions_ = domains_.max_regions();
   Amount registered_;  // includes the regions that are being registered or deregistered
   Amount kept_;        // the same, without the transient ones
   size_t expiring_regions_ = 0;

@@ -25,8 +25,23 @@ int Domains::add(const Device& device) {
   keys_[domain].emplace(setup_, device);
   devices_.present |= only(domain);
   cannot_prefetch_.fetch_and(~only(domain), std::memory_order_relaxed);
+  added_as_[domain].store(++additions_);
   open_ |= only(domain);
   return static_cast<int>(domain);
+}
+
+DomainSet Domains::added_by(uint64_t additions, DomainSet set) const {
+  for_each_domain(set, [&](size_t domain) {
+    if (added_as_[domain].load() > additions) set &= ~only(domain);
+  });
+  return set;
+}
+
+size_t Domains::max_regions() const {
+  size_t most = setup_.max_regions;
+  for_each_domain(present(),
+                  [&](size_t domain) { most = std::min(most, device(domain).max_regions); });
+  return most;
 }
 
 void Domains::end_removal(size_t domain) {

@@ -36,8 +36,14 @@ class Domains {
   // Its load pairs with the stores in add() and begin_removal().
   [[nodiscard]] DomainSet open() const { return open_.load(); }
 
+  // A number is used again after a removal. added_by() leaves out the domains that are newer than
+  // an earlier result of additions().
+  [[nodiscard]] uint64_t additions() const { return additions_.load(); }
+  [[nodiscard]] DomainSet added_by(uint64_t additions, DomainSet set) const;
+
   // The caller lets only one thread at a time call these.
   int add(const Device& device);
+  [[nodiscard]] size_t max_regions() const;
   [[nodiscard]] DomainSet present() const { return devices_.present; }
   void begin_removal(size_t domain) { open_ &= ~only(domain); }
   [[nodiscard]] bool has_users(size_t domain) const { return users_[domain].load() != 0; }
@@ -69,6 +75,8 @@ class Domains {
   Devices& devices_;
   alignas(64) std::atomic<DomainSet> cannot_prefetch_{0};  // relaxed
   std::array<std::atomic<size_t>, kMostDomains> users_{};  // Use() pairs with has_users()
+  std::atomic<uint64_t> additions_{0};  // add() pairs with added_by(), for this and the next
+  std::array<std::atomic<uint64_t>, kMostDomains> added_as_{};
   std::array<std::optional<FreshKeys>, kMostDomains> keys_;
 };
 

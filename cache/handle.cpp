@@ -52,7 +52,6 @@ int open(const pinwatch_cache_options* options, const pinwatch_chunk_options* ch
   Device device;
   if (const int error = setup.read_options(options, chunks)) return error;
   if (const int error = first(setup, device)) return error;
-  setup.max_regions = std::min(setup.max_regions, device.max_regions);
   // Zeroed pages are a handle that is not running.
   auto* opened = static_cast<pinwatch_cache*>(
       map_private(sizeof(pinwatch_cache), sizeof(pinwatch_cache) - pinwatch_cache::kWiped));
@@ -74,7 +73,6 @@ int open(const pinwatch_cache_options* options, const pinwatch_chunk_options* ch
 
 int read_request(const void* address, size_t length, uint32_t access,
                  const pinwatch_acquire_options* theirs, Request& request) {
-  constexpr uint64_t kNeverRegister = PINWATCH_LOOKUP_ONLY | PINWATCH_NO_WAIT;
   constexpr uint64_t kKnown = kNeverRegister | PINWATCH_BYPASS_CACHE | PINWATCH_PREFETCH;
   pinwatch_acquire_options options;
   if (const int error = copy_in(theirs, sizeof(options), options)) return error;

@@ -39,14 +39,16 @@ using FirstDevice = FunctionRef<int(const Setup&, Device&)>;
 int open(const pinwatch_cache_options* options, const pinwatch_chunk_options* chunks,
          pinwatch_cache** cache, FirstDevice first);
 
+inline constexpr uint64_t kNeverRegister = PINWATCH_LOOKUP_ONLY | PINWATCH_NO_WAIT;
+
 int read_request(const void* address, size_t length, uint32_t access,
                  const pinwatch_acquire_options* theirs, Request& request);
 
-// Whether the options are right, and make no difference to a hit.
-[[gnu::always_inline]] inline bool may_hit_inline(const pinwatch_acquire_options* options) {
-  constexpr uint64_t kForMisses = PINWATCH_LOOKUP_ONLY | PINWATCH_NO_WAIT;
+// Whether the options are right, and have only such flags as make no difference to a hit.
+[[gnu::always_inline]] inline bool may_hit_inline(const pinwatch_acquire_options* options,
+                                                  uint64_t for_misses) {
   return options == nullptr ||
-         (options->size == sizeof(*options) && (options->flags & ~kForMisses) == 0);
+         (options->size == sizeof(*options) && (options->flags & ~for_misses) == 0);
 }
 
 }  // namespace pinwatch::cache

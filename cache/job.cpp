@@ -8,10 +8,19 @@ Job::~Job() {
   if (is_watched_) notifier::disarm(*this);
 }
 
-void Job::watch() {
+// With the cache bypassed, the address need not be mapped.
+bool Job::watch() {
   notifier::Sharing sharing;
   notifier::arm_guard(*this, request.bytes, sharing, false);
   is_watched_ = true;
+  return valid() || request.bypasses_cache();
+}
+
+bool Job::may_have_lost_pages() const {
+  return missed_events_.load() ||
+         std::ranges::any_of(pieces->items(), [](const Pieces::Item& item) {
+           return region_of(item.lease)->module_has_reported(item.bytes());
+         });
 }
 
 Pieces::Item& Job::take_piece() {
@@ -23,10 +32,12 @@ Pieces::Item& Job::take_piece() {
 
 // Only what the program has done to its buffer cancels, and not what a source merely suspects.
 bool Job::changed(const notifier::Change& change, bool /*first*/) {
-  const bool is_a_precaution =
-      (change.cause == PINWATCH_REQUESTED && change.source != PINWATCH_FROM_CALLER) ||
-      (change.only_for != notifier::kNoMark && !change.certain);
-  return !is_a_precaution && !cancelled_.exchange(true);
+  if (change.only_for != notifier::kNoMark && !change.certain) return false;
+  if (change.cause != PINWATCH_REQUESTED || change.source == PINWATCH_FROM_CALLER) {
+    return !cancelled_.exchange(true);
+  }
+  missed_events_.store(true);
+  return false;
 }
 
 }  // namespace pinwatch::cache

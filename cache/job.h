@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cache/pieces.h"
+#include "runtime/worker.h"
 #include "trace/trace.h"
 
 namespace pinwatch::cache {
@@ -13,17 +14,21 @@ class Job final : public notifier::Watch {
   explicit Job(const Request& whole) : request(whole) { request.cancelled = &cancelled_; }
   ~Job();
 
-  // On the requesting thread.
-  void watch();
+  // On the requesting thread. False if that is not possible now.
+  bool watch();
 
   void cancel() { cancelled_.store(true); }
   [[nodiscard]] bool is_cancelled() const { return cancelled_.load(); }
+
+  // For one that has all its keys. With the module, the job's own watch sees no raw discard.
+  [[nodiscard]] bool may_have_lost_pages() const;
 
   // The next piece that lacks keys. There must be one.
   Pieces::Item& take_piece();
 
   Request request;
   const trace::Stack requested_at = trace::current_stack();
+  const bool began_during_exit = worker::is_exiting();
   uint64_t cookie = 0;
   std::unique_ptr<Pieces> pieces;
 
@@ -45,7 +50,8 @@ class Job final : public notifier::Watch {
 
   size_t next_ = 0;
   bool is_watched_ = false;
-  std::atomic<bool> cancelled_{false};  // publishes nothing
+  std::atomic<bool> cancelled_{false};  // both publish nothing
+  std::atomic<bool> missed_events_{false};
 };
 
 }  // namespace pinwatch::cache

@@ -16,9 +16,11 @@ PINWATCH_FORK_WIPED(PerThread<bool>, adding_keys);
 // A backend's callback may use the cache, and must not wait for the keys that it is making.
 bool Cache::is_adding_keys() { return adding_keys.find() != nullptr; }
 
-// Domain 0's backend gets `first` itself. `keys` goes by the domains' numbers.
+// Domain 0's backend gets `first` itself. `keys` goes by the domains' numbers. The module records
+// the pages of `unrecorded` after the first pin, since until then it takes this thread's discards
+// for page faults.
 int Cache::make_keys(pinwatch_region& first, const Request& request, DomainSet set,
-                     bool evicts_on_enomem, pinwatch_key* keys) {
+                     bool evicts_on_enomem, pinwatch_key* keys, Region* unrecorded) {
   const pinwatch_region wanted = first;
   const size_t bytes =
       wanted.kind == PINWATCH_KIND_ODP
@@ -44,6 +46,11 @@ int Cache::make_keys(pinwatch_region& first, const Request& request, DomainSet s
       });
       if (request.refused != nullptr) *request.refused = only(domain);
       return error;
+    }
+    if (unrecorded != nullptr) {
+      using notifier::Paging;
+      notifier::note_registered(*std::exchange(unrecorded, nullptr),
+                                bytes != 0 ? Paging::kPinned : Paging::kOnDemand);
     }
     pinwatch_key& key = keys[domain];
     key = {shown.lkey, 0, shown.rkey, 0, nullptr, shown.handle, shown.argument};
@@ -139,7 +146,8 @@ int Cache::complete(Request request, pinwatch_lease& lease) {
   const SavedErrno saved;
   const trace::Stopwatch stopwatch;
   const Domains::Use use(domains_, request.domains);
-  if (!request.narrow_to(use.got())) return -ENODEV;
+  if (!request.narrow_to(domains_.added_by(request.additions, use.got())))
+    return release(lease), -ENODEV;
   int error = 0;
   bool tries_alone = true;
   if (Region* const region = region_of(lease)) {
@@ -186,8 +194,8 @@ int Cache::add_keys(Region& region, const Request& request) {
     if (retire(region)) worker::wake();
   }
   std::array<pinwatch_key, kMostDomains> made;
-  const int error = make_keys(wanted, request, missing, true, made.data());
-  if (error == 0 && is_first_pin) notifier::note_registered(region, notifier::Paging::kPinned);
+  const int error =
+      make_keys(wanted, request, missing, true, made.data(), is_first_pin ? &region : nullptr);
 
   guard.lock();
   region.adding &= ~missing;
@@ -212,7 +220,7 @@ int Cache::add_keys(Region& region, const Request& request) {
 }
 
 // Without the lock. A removal may take its domain's key meanwhile.
-int Cache::drop_keys(Region& region, uint64_t& dropped) {
+int Cache::drop_keys(Region& region, DomainSet& dropped) {
   int error = 0;
   for_each_domain(region.table.domains(), [&](size_t domain) {
     if (!region.table.take(domain)) return;
@@ -223,8 +231,7 @@ int Cache::drop_keys(Region& region, uint64_t& dropped) {
       error = result;
       return;
     }
-    if (trace::active()) trace::deregistered(region.for_the_trace(only(domain)), !region.on_demand);
-    ++dropped;
+    dropped |= only(domain);
     domains_.remove_user(only(domain));
   });
   return error;

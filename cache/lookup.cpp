@@ -128,7 +128,7 @@ pinwatch_stats Cache::stats() {
   look_at_leases();
   stats.idle_pinned_bytes = lru_.bytes() - leases_.bytes_in_slots();
   domains_.for_each_open([&](FreshKeys& keys) { keys.add_to(stats); });
-  stats.max_regions = setup_.max_regions;
+  stats.max_regions = max_regions_;
   stats.max_pinned_bytes = setup_.max_pinned_bytes;
   return stats;
 }

@@ -8,7 +8,13 @@ int Cache::add_domain(const Device& device) {
   const std::lock_guard guard(changing_domains_);
   const int domain = domains_.add(device);
   if (domain > 0) may_lack_keys_.store(true, std::memory_order_relaxed);
+  update_max_regions();
   return domain;
+}
+
+void Cache::update_max_regions() {
+  const std::lock_guard guard(lock_);
+  max_regions_ = domains_.max_regions();
 }
 
 // Registrations and deregistrations that have begun may still leave a key behind, so it looks again
@@ -26,6 +32,7 @@ int Cache::remove_domain(size_t domain) {
   if (const int error = domains_.keys(domain).unpark_all()) return error;
   const Device device = domains_.device(domain);
   domains_.end_removal(domain);
+  update_max_regions();
   device.close();
   return 0;
 }

@@ -215,8 +215,8 @@ int Cache::register_as(pinwatch_kind kind, Region& region, const Request& reques
   region.merge_credit = plan.merge_credit;
   make_room(region);
 
-  const int error =
-      make_keys(region, request, request.domains, evicts_on_enomem, region.table.to_fill());
+  const int error = make_keys(region, request, request.domains, evicts_on_enomem,
+                              region.table.to_fill(), nullptr);
   if (error != 0) {
     const std::lock_guard guard(lock_);
     region.adding = 0;
@@ -252,7 +252,7 @@ void Cache::publish(CacheGuard& guard, Region& region, const Request& request) {
 
 void Cache::add_to_index(Region& region) {
   index_.insert(region);
-  lru_.set_near_limit(kept_.regions >= setup_.max_regions / 2 ||
+  lru_.set_near_limit(kept_.regions >= max_regions_ / 2 ||
                       kept_.bytes >= setup_.max_pinned_bytes / 2);
   if (region.is_remote() && region.unwatched) ++unwatched_remote_regions_;
   if (expires(region) && expiring_regions_++ == 0 && next_idle_check_ == sys::kNever) {

@@ -58,7 +58,9 @@ int Cache::acquire(Request request, pinwatch_multi_lease& lease) {
     return deliver(job, lease);
   }
   const Region& region = *region_of(lease.lease);
-  lease.domains = request.domains & region.table.domains();
+  if (!request.narrow_to(request.domains & region.table.domains()))
+    return release(lease.lease), -ENODEV;
+  lease.domains = request.domains;
   describe_piece(region, request.bytes.pointer(), request.bytes.size(), lease.first);
   return 0;
 }
@@ -69,6 +71,7 @@ int Cache::start(Request request, uint64_t cookie) {
   const Domains::Use use(domains_, request.domains);
   if (!request.narrow_to(use.got())) return -ENODEV;
   request.in_background = true;
+  request.additions = domains_.additions();
   std::unique_ptr<Job> job(new (std::nothrow) Job(request));
   if (job == nullptr) return -ENOMEM;
   job->cookie = cookie;
@@ -76,10 +79,13 @@ int Cache::start(Request request, uint64_t cookie) {
   return background_.start(std::move(job));
 }
 
-int Cache::deliver(Job& job, pinwatch_multi_lease& lease) {
+int Cache::deliver(Job& job, pinwatch_multi_lease& lease) const {
   if (job.is_cancelled()) return -ECANCELED;
   lease.domains = job.refused;
-  return job.error != 0 ? job.error : Pieces::deliver(std::move(job.pieces), job.request, lease);
+  if (job.error != 0) return job.error;
+  if (job.request.in_background && job.may_have_lost_pages()) return -EAGAIN;
+  const DomainSet same = domains_.added_by(job.request.additions, job.request.domains);
+  return Pieces::deliver(std::move(job.pieces), job.request, same, lease);
 }
 
 bool Cache::read(pinwatch_completion& completion) {

@@ -1,6 +1,7 @@
 // The cache's C interface for several domains, chunks and background registration.
 #include <climits>
 
+#include "base/sized_struct.h"
 #include "cache/handle.h"
 
 using namespace pinwatch;         // NOLINT(google-build-using-namespace)
@@ -32,8 +33,9 @@ int read_domains(uint64_t domains, Request& request) {
                                      const pinwatch_acquire_options* options,
                                      pinwatch_multi_lease* lease) {
   if (lease == nullptr) return -EINVAL;
-  const DomainSet wanted = cache != nullptr ? wanted_of(*cache, domains) : 0;
-  if (wanted != 0 && may_hit_inline(options) &&
+  // If the last domain has gone since the fast path, that may still have a slot for this to free.
+  const DomainSet wanted = cache != nullptr ? value_or(wanted_of(*cache, domains), domains) : 0;
+  if (wanted != 0 && may_hit_inline(options, kNeverRegister) &&
       cache->get().try_any_slot(address_of(address), length, access, wanted, lease->lease)) {
     describe_piece(*region_of(lease->lease), address, length, lease->first);
     lease->domains = wanted;
@@ -87,7 +89,8 @@ PINWATCH_EXPORT int pinwatch_acquire_multi(pinwatch_cache* cache, const void* ad
                                            size_t length, uint32_t access, uint64_t domains,
                                            const pinwatch_acquire_options* options,
                                            pinwatch_multi_lease* lease) {
-  if ((address_of(cache) & address_of(lease)) != 0 && may_hit_inline(options)) [[likely]] {
+  if ((address_of(cache) & address_of(lease)) != 0 && may_hit_inline(options, kNeverRegister))
+      [[likely]] {
     const DomainSet wanted = wanted_of(*cache, domains);
     const auto take = [&](const Region& region) {
       if (!region.ready_for(address_of(address), length, access, wanted)) return false;

@@ -36,10 +36,9 @@ Request Pieces::request_for(const Item& item, Request whole) const {
   return whole;
 }
 
-int Pieces::deliver(std::unique_ptr<Pieces> pieces, const Request& request,
+int Pieces::deliver(std::unique_ptr<Pieces> pieces, const Request& request, DomainSet domains,
                     pinwatch_multi_lease& lease) {
   const std::span<Item> items = pieces->items();
-  DomainSet domains = request.domains;
   for (Item& item : items) {
     const Region& region = *region_of(item.lease);
     domains &= region.table.domains();

@@ -35,8 +35,9 @@ class Pieces : Immovable {
   // The part of the whole buffer's request that is for one of them.
   [[nodiscard]] Request request_for(const Item& item, Request whole) const;
 
-  // Passes the leases on to the caller. -ENODEV: a domain has been removed meanwhile.
-  static int deliver(std::unique_ptr<Pieces> pieces, const Request& request,
+  // Passes the leases on to the caller, for those of `domains` that each piece has a key for.
+  // -ENODEV: a domain has been removed meanwhile.
+  static int deliver(std::unique_ptr<Pieces> pieces, const Request& request, DomainSet domains,
                      pinwatch_multi_lease& lease);
 
  private:

@@ -2,9 +2,17 @@
 
 namespace pinwatch::cache {
 
-bool Region::changed(const notifier::Change& /*change*/, bool first) {
+bool Region::changed(const notifier::Change& change, bool first) {
+  if (change.only_for != notifier::kNoMark) reported_ = reported_.hull(change.range);
   if (first) cache()->invalidated(*this);
   return first && traced_domains_.load() != 0;
+}
+
+bool Region::module_has_reported(Range bytes) const {
+  if (kind == PINWATCH_KIND_UNCACHED || valid()) return false;
+  notifier::EventLock events;
+  const std::lock_guard guard(events);
+  return reported_.overlaps(bytes);
 }
 
 bool Region::follows_protection() const { return cache()->setup().follows_protection; }

@@ -25,7 +25,8 @@ struct Request {
   uint64_t flags = 0;
   void* argument = nullptr;
   DomainSet domains = kFirstDomain;
-  DomainSet* refused = nullptr;  // gets the domain whose backend fails
+  DomainSet* refused = nullptr;     // gets the domain whose backend fails
+  uint64_t additions = UINT64_MAX;  // Domains::additions() when it was made
   const std::atomic<bool>* cancelled = nullptr;
   bool takes_any_domains = false;  // it does without those that are removed meanwhile
   bool is_chunk = false;
@@ -100,6 +101,7 @@ class Region final : public notifier::Watch,
   bool publish_for_hits() {
     flags_seen.store(SlowPathFlags::kNeverSeen, std::memory_order_relaxed);
     end = extent().end;
+    reported_ = {};
     show_domains();
     return publish(access);
   }
@@ -109,6 +111,9 @@ class Region final : public notifier::Watch,
                                             nullptr,         for_the_backend, wanted};
     on_demand = wanted == PINWATCH_KIND_ODP;
   }
+
+  // Whether the module has reported any of these pages since the region was armed.
+  [[nodiscard]] bool module_has_reported(Range bytes) const;
 
   // Both need the cache's lock. `made` has the keys by their domains' numbers.
   void add_keys(DomainSet set, std::span<const pinwatch_key> made);
@@ -205,6 +210,7 @@ class Region final : public notifier::Watch,
   [[nodiscard]] trace::Registration describe() const override;
   [[nodiscard]] bool follows_protection() const override;
 
+  Range reported_;  // under the registry's lock, while it is published
   // The worker may empty the table before an invalidation has been traced.
   std::atomic<DomainSet> traced_domains_{0};  // show_domains() pairs with describe()
 };

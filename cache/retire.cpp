@@ -76,8 +76,7 @@ bool Cache::look_at_leases(Scan scan) {
 Amount Cache::excess(Amount gone, const Region* incoming) const {
   Amount staying{kept_.regions - gone.regions, kept_.bytes - gone.bytes};
   if (incoming != nullptr) staying.add(*incoming);
-  return {beyond(staying.regions, setup_.max_regions),
-          beyond(staying.bytes, setup_.max_pinned_bytes)};
+  return {beyond(staying.regions, max_regions_), beyond(staying.bytes, setup_.max_pinned_bytes)};
 }
 
 // It needs a look at the leases first.
@@ -149,14 +148,17 @@ int Cache::reclaim(CacheGuard& guard, const Reclaim& how) {
 }
 
 int Cache::deregister(CacheGuard& guard, Batch& batch) {
-  uint64_t dropped = 0;
+  DomainSet dropped = 0;
   const auto unpin = [&](Region& region) {
     const int error = drop_keys(region, dropped);
-    notifier::disarm(region);
+    notifier::disarm(region);  // so that the invalidation is traced first
+    for_each_domain(trace::active() ? dropped : 0, [&](size_t domain) {
+      trace::deregistered(region.for_the_trace(only(domain)), !region.on_demand);
+    });
     return error;
   };
   const int error = reclaimer_.run(guard, batch, unpin, [&](Region& region, int result) {
-    counts_.deregistrations += std::exchange(dropped, 0);
+    counts_.deregistrations += count_of(std::exchange(dropped, 0));
     if (result != 0) ++counts_.failed_deregistrations;
     if (result != 0) return;
     forget_registration(region);

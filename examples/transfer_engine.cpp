@@ -69,6 +69,7 @@ class Engine {
   uint64_t write(Bytes source, const RemoteBuffer& target) {
     const uint64_t id = ++last_id_;
     Transfer& transfer = transfers_[id];
+    transfer.source = source;
     transfer.target = target;
     std::error_code error;
     transfer.lease =
@@ -116,6 +117,7 @@ class Engine {
 
   struct Transfer {
     pinwatch::MultiLease lease;
+    Bytes source;
     RemoteBuffer target;
     bool has_begun = false;
     size_t slices_left = 0;
@@ -157,7 +159,12 @@ class Engine {
 
   void progress() {
     while (std::optional<pinwatch::Completion> completion = cache_.read_completion()) {
-      transfers_.at(completion->cookie).lease = std::move(completion->lease);
+      Transfer& transfer = transfers_.at(completion->cookie);
+      if (completion->error == std::errc::resource_unavailable_try_again) {
+        cache_.start_acquire(transfer.source, 0, PINWATCH_ALL_DOMAINS, completion->cookie);
+        continue;
+      }
+      transfer.lease = std::move(completion->lease);
       begin(completion->cookie, completion->error);
     }
     bool is_writing = false;

@@ -27,14 +27,14 @@ struct State {
   Condition left;
   List<Task, &Task::link> tasks;
   bool started = false;
-  std::atomic<bool> has_heap{false};       // work() pairs with add()
-  std::atomic<bool> exiting{false};        // stop() pairs with work()
-  std::atomic<bool> running_tasks{false};  // work() pairs with stop()
-  std::atomic<uint64_t> rounds_begun{0};   // work() pairs with wait_for_a_round()
-  std::atomic<uint64_t> rounds_ended{0};   // the same
-  std::atomic<uintptr_t> thread{0};        // relaxed
-  std::atomic<Task*> current{nullptr};     // publishes nothing
-  std::atomic<sys::Nanos> run_began{0};    // the same
+  std::atomic<bool> has_heap{false};      // work() pairs with add()
+  std::atomic<bool> exiting{false};       // stop() pairs with work()
+  std::atomic<int> in_backends{0};        // InBackend pairs with stop()
+  std::atomic<uint64_t> rounds_begun{0};  // work() pairs with wait_for_a_round()
+  std::atomic<uint64_t> rounds_ended{0};  // the same
+  std::atomic<uintptr_t> thread{0};       // relaxed
+  std::atomic<Task*> current{nullptr};    // publishes nothing
+  std::atomic<sys::Nanos> run_began{0};   // the same
 };
 PINWATCH_FORK_WIPED(State, state);
 
@@ -62,13 +62,10 @@ void work() {
     pause =
         sys::now() - rested < kShortestPause ? std::min(2 * pause, kLongestPause) : kShortestPause;
     due = sys::kNever;
-    // These two pair with stop(): it sees us running tasks, or we see it exiting.
-    state.running_tasks.store(true);
     ++state.rounds_begun;
-    if (!state.exiting.load()) {
+    if (const InBackend in_backend; !is_exiting()) {
       for_each_task([&](Task& task) { due = std::min(due, run_timed(task)); });
     }
-    state.running_tasks.store(false);
     ++state.rounds_ended;
     state.urgent.wait(sys::now() + pause);
   }
@@ -100,10 +97,10 @@ void wake_answerer() {
   sys::call(SYS_futex, &status.asked, linux_abi::kFutexWake, 1);
 }
 
-// The destructors that run next may take a backend's state with them. The kernel unpins the rest.
+// It sees a thread in a backend, or that thread sees it exiting. The kernel unpins the rest.
 void stop() {
   state.exiting.store(true);
-  sys::poll_until(100 * sys::kMillisecond, [] { return !state.running_tasks.load(); });
+  sys::poll_until(100 * sys::kMillisecond, [] { return state.in_backends.load() <= 0; });
 }
 
 }  // namespace
@@ -141,6 +138,11 @@ void wake_now() {
 }
 
 bool is_this_thread() { return state.thread.load(std::memory_order_relaxed) == this_thread(); }
+
+bool is_exiting() { return state.exiting.load(); }
+
+InBackend::InBackend() { ++state.in_backends; }
+InBackend::~InBackend() { --state.in_backends; }
 
 bool is_held_up() {
   return state.current.load() != nullptr && sys::now() - state.run_began.load() > kSlowRun;

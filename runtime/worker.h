@@ -8,6 +8,7 @@
 #include "base/export.h"
 #include "base/function_ref.h"
 #include "base/list.h"
+#include "base/scoped.h"
 #include "base/sys.h"
 
 namespace pinwatch::worker {
@@ -57,6 +58,16 @@ void remove(Task& task);
 PINWATCH_EXPORT void wake();
 PINWATCH_EXPORT void wake_now();
 PINWATCH_EXPORT bool is_this_thread();
+
+// Whether exit has begun. The destructors that run next may take a backend's state with them.
+bool is_exiting();
+
+// Keeps exit waiting for a moment, while another thread of ours is in a backend. Make it before the
+// call of is_exiting().
+struct InBackend : Immovable {
+  InBackend();
+  ~InBackend();
+};
 
 // Whether the worker has been inside one task for milliseconds, in a slow backend or preempted.
 bool is_held_up();

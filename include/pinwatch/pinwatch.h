@@ -230,7 +230,8 @@ enum pinwatch_acquire_flag {
   PINWATCH_LOOKUP_ONLY = 1,  /* -ENOENT in place of a registration */
   PINWATCH_BYPASS_CACHE = 2, /* registers exactly these bytes, for this lease alone */
   PINWATCH_PREFETCH = 4,     /* if the region is ODP, asks the device to page these bytes in */
-  /* -EAGAIN in place of registering, or of waiting for a registration. It starts none. */
+  /* Only for pinwatch_acquire_multi: -EAGAIN in place of registering, or of waiting for a
+   * registration. It starts none. */
   PINWATCH_NO_WAIT = 8
 };
 
@@ -381,7 +382,8 @@ PINWATCH_DIRECT int pinwatch_acquire_multi(pinwatch_cache* cache, const void* ad
 struct pinwatch_completion {
   uint64_t cookie;
   /* What pinwatch_acquire_multi would return, or -ECANCELED if any of the buffer was unmapped,
-   * discarded or freed before the completion was read. */
+   * discarded or freed before the completion was read. -EAGAIN: its pages may have changed, which
+   * is rare, and the request can be started again. */
   int32_t status;
   uint32_t reserved;
   struct pinwatch_multi_lease lease; /* with status 0, the reader must release it */
@@ -389,8 +391,8 @@ struct pinwatch_completion {
 
 /* Starts pinwatch_acquire_multi in the background, and calls no backend to register. Each success
  * is followed by one completion, also if all was cached. Requests for one range share their
- * registrations. -EFAULT: part of the range is not mapped. -EAGAIN: no thread could be started.
- * PINWATCH_LOOKUP_ONLY and PINWATCH_NO_WAIT give -EINVAL. */
+ * registrations. -EFAULT: part of the range is not mapped. -EAGAIN: no thread could be started, or
+ * the range kept changing. PINWATCH_LOOKUP_ONLY and PINWATCH_NO_WAIT give -EINVAL. */
 int pinwatch_start_acquire(pinwatch_cache* cache, const void* address, size_t length,
                            uint32_t access, uint64_t domains,
                            const struct pinwatch_acquire_options* options, uint64_t cookie);

@@ -39,9 +39,6 @@ TEST_F(Background, TheCallReturnsAndTheDescriptorTellsOfTheEnd) {
   ASSERT_TRUE(stop.is_reached_by(2));
   EXPECT_FALSE(is_readable(rig));
   EXPECT_EQ(Held(rig, pool.at(), pool.bytes(), kAll, PINWATCH_NO_WAIT).status, -EAGAIN);
-  const pinwatch_acquire_options no_wait{sizeof(no_wait), PINWATCH_NO_WAIT, nullptr};
-  pinwatch_lease plain;
-  EXPECT_EQ(pinwatch_acquire_ex(rig, pool.at(), kPage, 0, &no_wait, &plain), -EAGAIN);
   stop.open();
   const Held done(rig);
   EXPECT_EQ(done.cookie, 42U);
@@ -107,7 +104,7 @@ TEST_F(Background, ASmallRequestDoesNotWaitForAllOfALargeOne) {
 }
 
 TEST_F(Background, EachWayToLoseThePagesCancelsAndLeavesNoKey) {
-  SKIP_WITHOUT(kBothSources);
+  SKIP_WITHOUT(PINWATCH_HAS_KERNEL);
   const std::vector<std::function<void(char*)>> ways{
       [](char* page) { munmap(page, kPage), map_again(page, kPage); },
       [](char* page) { map(page, kPage, kAnonymous | MAP_FIXED); },
@@ -156,6 +153,39 @@ TEST_F(Background, AnUnmapCancelsACompletionThatIsUnread) {
   }
   EXPECT_EQ(pinwatch_fence(rig), 0);
   EXPECT_EQ(rig.live(), Counts{0});
+}
+
+TEST(BackgroundPins, ARawDiscardIsNeverOverlookedByAnUnreadCompletion) {
+  SKIP_WITHOUT_IO_URING();
+  SKIP_WITHOUT(PINWATCH_HAS_KERNEL);
+  const loopback::IoUring ring;
+  Rig rig(0);
+  ASSERT_EQ(pinwatch_add_domain_io_uring(rig, ring.descriptor()), 0);
+  const Chunks pool(2);
+  const int status = (pinwatch_features() & PINWATCH_HAS_MODULE) != 0 ? -EAGAIN : -ECANCELED;
+  for (const size_t discarded : {0U, 1U}) {
+    ASSERT_EQ(Held(rig, pool.at(), pool.bytes()).status, 0);
+    ASSERT_EQ(rig.start(pool.at(), kPage), 0);
+    sys::call(SYS_madvise, pool.at() + discarded * kPage, kPage, MADV_DONTNEED);
+    EXPECT_EQ(Held(rig).status, discarded == 0 ? status : 0);
+  }
+}
+
+// A child inherits the order of the exit handlers, so this needs a process of its own.
+TEST(BackgroundDeathTest, ExitStopsItsThreadsBeforeOlderObjectsAreDestroyed) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto program = [] {
+    static std::atomic<bool> is_destroyed{false};
+    std::atexit([] { is_destroyed = true, sys::sleep_for(50 * sys::kMillisecond), _exit(0); });
+    Rig rig(1);
+    rig.cards[0].before_register = [](auto&) {
+      if (is_destroyed) _exit(1);
+      return sys::sleep_for(sys::kMillisecond), 0;
+    };
+    const Chunks pool(1000);
+    std::exit(rig.start(pool.at(), pool.bytes()));
+  };
+  EXPECT_EXIT(program(), testing::ExitedWithCode(0), "");
 }
 
 TEST_F(Background, ALaterRequestForTheSameAddressIsNotCancelledAndGetsAnotherKey) {

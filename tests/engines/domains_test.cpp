@@ -253,6 +253,56 @@ TEST(Removal, ItWaitsForARegistrationThatHasBegun) {
   EXPECT_EQ(rig.live(), (Counts{3, 0}));
 }
 
+TEST(Removal, AWaitingRequestNeverReachesTheNextDomainOfThatNumber) {
+  Rig rig(2, 1);
+  const Pages pages(6);
+  Stop stop;
+  rig.cards[0].before_register = [&](auto&) { return stop.pass(); };
+  ASSERT_EQ(rig.start(pages.at(0), kPage, 0, 0b01), 0);
+  ASSERT_EQ(rig.start(pages.at(2), kPage, 1, 0b10), 0);
+  ASSERT_EQ(rig.start(pages.at(4), kPage, 2, kAll), 0);
+  ASSERT_EQ(pinwatch_remove_domain(rig, 1), 0);
+  ASSERT_EQ(rig.add(), 1);
+  stop.open();
+  for (int completion = 0; completion < 3; ++completion) {
+    const Held done(rig);
+    EXPECT_EQ(done.status, done.cookie == 1 ? -ENODEV : 0);
+    EXPECT_EQ(done.lease.domains, done.cookie == 1 ? 0 : 0b01U);
+  }
+  EXPECT_EQ(rig.cards[2].registrations, 0U);
+}
+
+// A backend that is asked about ODP is the last step before the request joins the region.
+TEST(Removal, ARequestThatItOvertakesKeepsNoLease) {
+  Rig rig(1);
+  const Pages pages(1);
+  ASSERT_EQ(Held(rig, pages.at(), kPage).status, 0);
+  static Stop stop;
+  pinwatch_backend backend = rig.cards.emplace_back().backend();
+  backend.supports_odp = [](void*, uint32_t) { return stop.pass(); };
+  ASSERT_EQ(pinwatch_add_domain(rig, &backend), 1);
+  const std::jthread request([&] {
+    const Held late(rig, pages.at(), kPage, 0b10);
+    EXPECT_EQ(late.status, -ENODEV);
+    EXPECT_EQ(late.lease.lease.region, nullptr);
+  });
+  ASSERT_TRUE(stop.is_reached_by(1));
+  const std::jthread removal([&] { EXPECT_EQ(pinwatch_remove_domain(rig, 1), 0); });
+  EXPECT_TRUE(eventually(
+      [&] { return Held(rig, pages.at(), 1, 0b10, PINWATCH_NO_WAIT).status == -ENODEV; }));
+  stop.open();
+}
+
+TEST(Removal, ARingLimitsTheRegionsForAsLongAsItIsADomain) {
+  SKIP_WITHOUT_IO_URING();
+  const loopback::IoUring ring;
+  Rig rig(1);
+  ASSERT_EQ(pinwatch_add_domain_io_uring(rig, ring.descriptor()), 1);
+  EXPECT_EQ(rig.stats().max_regions, 16384U);
+  ASSERT_EQ(pinwatch_remove_domain(rig, 1), 0);
+  EXPECT_EQ(rig.stats().max_regions, 65536U);
+}
+
 TEST(Removal, OtherThreadsGoOnWhileADomainComesAndGoes) {
   Rig rig(2);
   const std::jthread user([&](const std::stop_token& stop) {

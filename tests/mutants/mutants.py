@@ -45,7 +45,7 @@ MUTANTS = [
      "(access & PINWATCH_LOCAL_WRITE) | lack", "(access & PINWATCH_LOCAL_WRITE) | (lack & 0)", "^Domains"),
     ("A failure on one domain takes back the new keys of the others", "cache/keys.cpp",
      "for_each_domain(set & ~left,", "for_each_domain(0,", "FailedRequests|^Domains"),
-    ("A background request is watched from its start", "cache/background.cpp", "  job->watch();\n", "", "^Background"),
+    ("A background request is watched from its start", "cache/background.cpp", "  if (!job->watch()) return -EAGAIN;\n", "", "^Background"),
     ("An rkey in quarantine is not used again", "cache/fresh_keys.cpp",
      "region.rkey == 0 || !quarantine_.holds(region.rkey)", "true", "Quarantine"),
     ("Unmapping a grant's memory revokes it", "grants/issue.cpp",

@@ -49,8 +49,10 @@ class BackgroundUsers {
   void conclude() {
     if (pinwatch_flush(rig_) != 0) fail_("pinwatch_flush");
     const pinwatch_stats stats = rig_.stats();
-    std::printf("in the background: %lu requests, %lu cancelled, %lu pieces checked, %lu keys\n",
-                cookies_.load(), cancelled_.load(), checked_.load(), stats.registrations);
+    std::printf(
+        "in the background: %lu requests, %lu cancelled, %lu repeated, %lu pieces checked, %lu "
+        "keys\n",
+        cookies_.load(), cancelled_.load(), repeated_.load(), checked_.load(), stats.registrations);
     if (stats.regions != 0 || stats.registrations != stats.deregistrations) fail_("a key leaked");
     if (cancelled_ == 0 || checked_ == 0) fail_("nothing was tested in the background");
   }
@@ -64,6 +66,7 @@ class BackgroundUsers {
     check(part.status, part.lease);
     for (const uint64_t cookie : cookies) {
       pinwatch_completion done = wait(cookie);
+      while (done.status == -EAGAIN) ++repeated_, done = wait(start(buffer, kAll));
       check(done.status, done.lease);
       pinwatch_release(&done.lease.lease);
     }
@@ -111,6 +114,7 @@ class BackgroundUsers {
   std::map<uint64_t, pinwatch_completion> read_;
   std::atomic<uint64_t> cookies_{0};
   std::atomic<uint64_t> cancelled_{0};
+  std::atomic<uint64_t> repeated_{0};
   std::atomic<uint64_t> checked_{0};
 };
 
