@@ -120,6 +120,7 @@ TEST_P(FailedRequests, TheKernelRefusesToPinEachChunk) {
     ASSERT_EQ(request(), -EFAULT);
     expect_nothing_half_done();
     mprotect(pool.at(chunk), kPage, kReadWrite);
+    start_afresh();  // the next chunk may have got its keys before this one failed
   }
 }
 
