@@ -277,9 +277,11 @@ TEST(Removal, ARequestThatItOvertakesKeepsNoLease) {
   Rig rig(1);
   const Pages pages(1);
   ASSERT_EQ(Held(rig, pages.at(), kPage).status, 0);
-  static Stop stop;
+  Stop stop;
+  static Stop* for_the_backend;
+  for_the_backend = &stop;
   pinwatch_backend backend = rig.cards.emplace_back().backend();
-  backend.supports_odp = [](void*, uint32_t) { return stop.pass(); };
+  backend.supports_odp = [](void*, uint32_t) { return for_the_backend->pass(); };
   ASSERT_EQ(pinwatch_add_domain(rig, &backend), 1);
   const std::jthread request([&] {
     const Held late(rig, pages.at(), kPage, 0b10);
