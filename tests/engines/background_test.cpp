@@ -105,12 +105,15 @@ TEST_F(Background, ASmallRequestDoesNotWaitForAllOfALargeOne) {
 
 TEST_F(Background, EachWayToLoseThePagesCancelsAndLeavesNoKey) {
   SKIP_WITHOUT(PINWATCH_HAS_KERNEL);
-  const std::vector<std::function<void(char*)>> ways{
+  std::vector<std::function<void(char*)>> ways{
       [](char* page) { munmap(page, kPage), map_again(page, kPage); },
       [](char* page) { map(page, kPage, kAnonymous | MAP_FIXED); },
-      [](char* page) { madvise(page, kPage, MADV_DONTNEED); },
       [&](char* page) { pinwatch_invalidate(rig, page, kPage); },
       [](char* page) { raw_munmap(page, kPage), map_again(page, kPage); }};
+  // To the module alone every discard is raw, and those have a test of their own.
+  if ((pinwatch_features() & (PINWATCH_HAS_MODULE | PINWATCH_HAS_HOOKS)) != PINWATCH_HAS_MODULE) {
+    ways.emplace_back([](char* page) { madvise(page, kPage, MADV_DONTNEED); });
+  }
   for (const auto& lose : ways) {
     Stop own;
     rig.cards[0].before_register = [&](auto&) { return own.pass(); };
