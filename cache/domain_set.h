@@ -16,7 +16,8 @@ constexpr DomainSet only(size_t domain) { return DomainSet{1} << domain; }
 constexpr bool has_all(DomainSet set, DomainSet wanted) { return (wanted & ~set) == 0; }
 // std::popcount is a call where the compiler cannot count on the instruction.
 constexpr size_t count_of(DomainSet set) {
-  return (set & (set - 1)) == 0 ? size_t{set != 0} : static_cast<size_t>(std::popcount(set));
+  return (set & (set - 1)) == 0 ? static_cast<size_t>(set != 0)
+                                : static_cast<size_t>(std::popcount(set));
 }
 constexpr size_t lowest_of(DomainSet set) { return static_cast<size_t>(std::countr_zero(set)); }
 

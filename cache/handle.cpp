@@ -33,15 +33,13 @@ void pinwatch_cache::close_backends() const {
 namespace pinwatch::cache {
 
 // A child may go on with the caller's own backends. It starts empty.
-int check(pinwatch_cache* cache) {
-  if (cache == nullptr) return -EINVAL;
-  if (cache->running.load()) return 0;
-  const Devices& devices = cache->inherited.devices;
+int start_in_child(pinwatch_cache& cache) {
+  const Devices& devices = cache.inherited.devices;
   bool is_the_parents = false;
   for_each_domain(devices.present, [&](size_t domain) {
     is_the_parents |= devices.by_number[domain].close_backend != nullptr;
   });
-  return is_the_parents ? -ESTALE : cache->run();
+  return is_the_parents ? -ESTALE : cache.run();
 }
 
 int open(const pinwatch_cache_options* options, const pinwatch_chunk_options* chunks,

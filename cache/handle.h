@@ -31,8 +31,13 @@ struct pinwatch_cache {
 
 namespace pinwatch::cache {
 
+int start_in_child(pinwatch_cache& cache);
+
 // Returns 0 if the cache can be used, and starts it in a child.
-int check(pinwatch_cache* cache);
+inline int check(pinwatch_cache* cache) {
+  if (cache == nullptr) return -EINVAL;
+  return cache->running.load() ? 0 : start_in_child(*cache);
+}
 
 // Fills in domain 0, or leaves the device as it is for a cache with none.
 using FirstDevice = FunctionRef<int(const Setup&, Device&)>;

@@ -146,8 +146,9 @@ int Cache::complete(Request request, pinwatch_lease& lease) {
   const SavedErrno saved;
   const trace::Stopwatch stopwatch;
   const Domains::Use use(domains_, request.domains);
-  if (!request.narrow_to(domains_.added_by(request.additions, use.got())))
+  if (!request.narrow_to(domains_.added_by(request.additions, use.got()))) {
     return release(lease), -ENODEV;
+  }
   int error = 0;
   bool tries_alone = true;
   if (Region* const region = region_of(lease)) {

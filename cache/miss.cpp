@@ -149,8 +149,9 @@ int Cache::build_exact(Region& region, const Request& request) {
 // With the cache bypassed, the address need not mean anything to this process's page tables.
 int Cache::build_uncached(Region& region, const Request& request) {
   const Plan plan{request.bytes.pages(), request.access};
-  if (request.bypasses_cache())
+  if (request.bypasses_cache()) {
     return register_as(PINWATCH_KIND_UNCACHED, region, request, plan, true);
+  }
   const notifier::MappingInfo memory = notifier::MappingInfo::of(plan.pages);
   if (!memory.all_mapped) return -EFAULT;
   const int error = register_as(PINWATCH_KIND_UNCACHED, region, request, plan, true);

@@ -58,8 +58,9 @@ int Cache::acquire(Request request, pinwatch_multi_lease& lease) {
     return deliver(job, lease);
   }
   const Region& region = *region_of(lease.lease);
-  if (!request.narrow_to(request.domains & region.table.domains()))
+  if (!request.narrow_to(request.domains & region.table.domains())) {
     return release(lease.lease), -ENODEV;
+  }
   lease.domains = request.domains;
   describe_piece(region, request.bytes.pointer(), request.bytes.size(), lease.first);
   return 0;

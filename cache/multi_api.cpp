@@ -125,8 +125,9 @@ PINWATCH_EXPORT int pinwatch_read_completions(pinwatch_cache* cache,
   const NoCancellation no_cancellation;
   const SavedErrno saved;
   size_t count = 0;
-  while (count < std::min<size_t>(capacity, INT_MAX) && cache->get().read(completions[count]))
+  while (count < std::min<size_t>(capacity, INT_MAX) && cache->get().read(completions[count])) {
     ++count;
+  }
   return static_cast<int>(count);
 }
 

@@ -200,8 +200,9 @@ class Engine {
          --card.posted) {
       Transfer& transfer = transfers_.at(done.wr_id);
       --transfer.slices_left;
-      if (done.status != IBV_WC_SUCCESS)
+      if (done.status != IBV_WC_SUCCESS) {
         transfer.outcome.error = make_error_code(std::errc::io_error);
+      }
     }
   }
 

@@ -277,8 +277,9 @@ TEST_F(Background, ThreadsExistOnlyWhileThereIsWorkForThemAndAreBounded) {
   EXPECT_EQ(Held(rig).status, 0);
   EXPECT_EQ(pinning_threads(), 0U);
   constexpr int kRequests = 200;
-  for (int request = 0; request < kRequests; ++request)
+  for (int request = 0; request < kRequests; ++request) {
     ASSERT_EQ(rig.start(pool.at(), pool.bytes()), 0);
+  }
   EXPECT_EQ(pinning_threads(), 2U);
   stop.open();
   for (int request = 0; request < kRequests; ++request) ASSERT_EQ(Held(rig).status, 0);

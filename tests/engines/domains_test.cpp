@@ -34,8 +34,9 @@ TEST(Domains, OneHitGivesEveryKeyAndOneUnmapEndsThemAll) {
     ASSERT_EQ(all.pieces().size(), 1U);
     EXPECT_EQ(all.lease.first.address, pages.at() + 8);
     EXPECT_EQ(all.lease.first.length, 100U);
-    for (size_t card = 0; card < 64; ++card)
+    for (size_t card = 0; card < 64; ++card) {
       EXPECT_EQ(all.lease.first.keys[card].rkey, 100 * card + 1);
+    }
   }
   EXPECT_EQ(rig.stats().hits, 2U);
   munmap(pages.at(), kPage);
@@ -152,11 +153,13 @@ TEST(Domains, TheSharedBudgetCountsEachDomainsPinsAsTheMemlockLimitDoes) {
     ASSERT_TRUE(set_memlock(16 * kPage));  // a budget of 12 pages
     Rig rig(4);
     const Pages pages(8);
-    for (size_t page = 0; page < 8; page += 2)
+    for (size_t page = 0; page < 8; page += 2) {
       ASSERT_EQ(Held(rig, pages.at(page), kPage, 1).status, 0);
+    }
     EXPECT_EQ(rig.stats().pinned_bytes, 4 * kPage);
-    for (size_t page = 0; page < 8; page += 2)
+    for (size_t page = 0; page < 8; page += 2) {
       ASSERT_EQ(Held(rig, pages.at(page), kPage).status, 0);
+    }
     EXPECT_EQ(rig.live(), Counts(4, 3));
     EXPECT_EQ(rig.stats().pinned_bytes, 12 * kPage);
     ASSERT_EQ(pinwatch_remove_domain(rig, 1), 0);

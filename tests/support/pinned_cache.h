@@ -31,8 +31,9 @@ inline size_t pinned_bytes_of(const loopback::IoUring& ring) {
   size_t bytes = 0;
   for (std::string word; info >> word;) {
     const size_t slash = word.find('/');
-    if (word.starts_with("0x") && slash != std::string::npos && !word.ends_with("/1"))
+    if (word.starts_with("0x") && slash != std::string::npos && !word.ends_with("/1")) {
       bytes += std::stoull(word.substr(slash + 1));
+    }
   }
   return bytes;
 }

@@ -146,8 +146,9 @@ void TextReport::summarize(const Totals& totals) const {
       fmt::format("pinwatch: summary: {}, {}", counted(totals.registrations, "registration"),
                   counted(total, "invalidation"));
   if (total != 0) line += fmt::format(" ({}; {} in use)", causes, in_use_);
-  if (in_background_ != 0)
+  if (in_background_ != 0) {
     line += ", " + counted(in_background_, "key") + " made in the background";
+  }
   if (cancelled_ != 0) line += ", " + counted(cancelled_, "request") + " cancelled";
   if (other_changes_ != 0) line += ", " + counted(other_changes_, "other release");
   if (totals.lost != 0) line += ", " + counted(totals.lost, "event") + " lost";
