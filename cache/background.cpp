@@ -12,6 +12,9 @@ namespace {
 // unshare, waits a second for ours to end.
 constexpr sys::Nanos kLinger = 100 * sys::kMillisecond;
 
+// A blocking call looks this often whether other jobs have all threads, as when a card hangs.
+constexpr sys::Nanos kPatience = 5 * sys::kMillisecond;
+
 PINWATCH_FORK_WIPED(PerThread<bool>, own_threads);
 
 }  // namespace
@@ -21,8 +24,12 @@ bool is_background_thread() { return own_threads.find() != nullptr; }
 void Background::run(Job& job, bool may_use_threads) {
   if (may_use_threads && job.waiting > 1 && setup_.threads > 1 && !is_background_thread() &&
       submit(job)) {
-    const std::lock_guard guard(lock_);
-    has_changed_.wait(lock_, [&] { return job.is_done; });
+    Guard guard(lock_);
+    while (!has_changed_.wait(
+        lock_, [&] { return job.is_done; },
+        job.waiting != 0 ? sys::now() + kPatience : sys::kNever)) {
+      while (job.waiting != 0 && job.running == 0) take_turn(guard, job);
+    }
     return;
   }
   if (job.waiting == 0) return;
@@ -80,32 +87,39 @@ void Background::work() {
   for (;;) {
     has_work_.wait(
         lock_, [&] { return !queue_.empty() || is_cancelling_; }, sys::now() + kLinger);
-    Job* const job = queue_.take_first();
-    if (job == nullptr) {
-      if (work_is_coming_ && !is_cancelling_) continue;
+    if (!queue_.empty()) {
+      take_turn(guard, *queue_.first());
+    } else if (!work_is_coming_ || is_cancelling_) {
       break;
     }
-    Pieces::Item& item = job->take_piece();
-    if (job->waiting != 0) queue_.append(*job);
-    ++job->running;
-    do_piece(guard, *job, item);
-    --pieces_;
-    if (--job->running != 0 || job->waiting != 0) continue;
-    guard.unlock();
-    conclude(*job);
-    guard.lock();
-    job->is_done = true;
-    if (job->request.in_background) --unfinished_, complete(*job);
-    has_changed_.notify_all();
   }
   --threads_;
   has_changed_.notify_all();
 }
 
+// Does the next piece of a job that is in the queue.
+void Background::take_turn(Guard& guard, Job& job) {
+  Pieces::Item& item = job.take_piece();
+  queue_.remove(job);
+  if (job.waiting != 0) queue_.append(job);
+  ++job.running;
+  do_piece(guard, job, item);
+  --pieces_;
+  if (--job.running != 0 || job.waiting != 0) return;
+  guard.unlock();
+  conclude(job);
+  guard.lock();
+  job.is_done = true;
+  if (job.request.in_background) --unfinished_, complete(job);
+  has_changed_.notify_all();
+}
+
 void Background::do_piece(Guard& guard, Job& job, Pieces::Item& item) {
   const worker::InBackend in_backend;
-  const bool must_stop = is_cancelling_ || (worker::is_exiting() && !job.began_during_exit);
-  if (must_stop && job.request.in_background) job.cancel();
+  if (job.request.in_background) {
+    if (is_cancelling_) job.interrupt();
+    if (worker::is_exiting() && !job.began_during_exit) job.cancel();
+  }
   if (job.error != 0 || job.is_cancelled()) return;
   guard.unlock();
   DomainSet refused = 0;
@@ -168,7 +182,7 @@ void Background::cancel_all() {
   is_cancelling_ = false;
   auto unread = std::exchange(completed_, {});
   guard.unlock();
-  unread.for_each([](Job& job) { job.cancel(), job.pieces.reset(); });
+  unread.for_each([](Job& job) { job.interrupt(), job.pieces.reset(); });
   guard.lock();
   while (Job* job = unread.take_first()) complete(*job);
 }

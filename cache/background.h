@@ -15,7 +15,8 @@ class Background {
  public:
   Background(Cache& cache, const Setup& setup) : cache_(cache), setup_(setup) {}
 
-  // Returns when the job is done. The calling thread does the work if others would be no faster.
+  // Returns when the job is done. The calling thread does the work if others would be no faster,
+  // or are all busy.
   void run(Job& job, bool may_use_threads);
   // After a success the job comes back from take_completed().
   int start(std::unique_ptr<Job> job);
@@ -34,6 +35,7 @@ class Background {
 
   bool submit(Job& job);
   void work();
+  void take_turn(Guard& guard, Job& job);
   void do_piece(Guard& guard, Job& job, Pieces::Item& item);
   void conclude(Job& job);
   void complete(Job& job);

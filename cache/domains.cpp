@@ -15,6 +15,7 @@ Domains::Use::Use(Domains& all, DomainSet wanted) : all_(all), got_(wanted & all
 Domains::Domains(const Setup& setup, Devices& devices) : setup_(setup), devices_(devices) {
   for_each_domain(devices.present,
                   [&](size_t domain) { keys_[domain].emplace(setup, device(domain)); });
+  visitable_.store(devices.present);
   open_.store(devices.present);
 }
 
@@ -26,6 +27,7 @@ int Domains::add(const Device& device) {
   devices_.present |= only(domain);
   cannot_prefetch_.fetch_and(~only(domain), std::memory_order_relaxed);
   added_as_[domain].store(++additions_);
+  visitable_ |= only(domain);
   open_ |= only(domain);
   return static_cast<int>(domain);
 }
@@ -44,10 +46,15 @@ size_t Domains::max_regions() const {
   return most;
 }
 
-void Domains::end_removal(size_t domain) {
+int Domains::end_removal(size_t domain) {
+  visitable_ &= ~only(domain);
+  while (!sys::poll_until(sys::kSecond, [&] { return visitors_[domain].load() == 0; })) {
+  }
+  if (const int error = keys(domain).unpark_all()) return visitable_ |= only(domain), error;
   devices_.present &= ~only(domain);
   keys(domain).abandon();
   keys_[domain].reset();
+  return 0;
 }
 
 void Domains::add_user(DomainSet set) {
@@ -98,10 +105,11 @@ void Domains::prefetch(size_t domain, const pinwatch_region& region, Range bytes
   }
 }
 
-void Domains::for_each_open(FunctionRef<void(FreshKeys&)> visit) {
-  for_each_domain(open(), [&](size_t domain) {
-    const Use use(*this, only(domain));
-    if (use.got() != 0) visit(keys(domain));
+void Domains::for_each_present(FunctionRef<void(FreshKeys&)> visit) {
+  for_each_domain(visitable_.load(), [&](size_t domain) {
+    ++visitors_[domain];
+    if ((visitable_.load() & only(domain)) != 0) visit(keys(domain));
+    --visitors_[domain];
   });
 }
 

@@ -47,8 +47,9 @@ class Domains {
   [[nodiscard]] DomainSet present() const { return devices_.present; }
   void begin_removal(size_t domain) { open_ &= ~only(domain); }
   [[nodiscard]] bool has_users(size_t domain) const { return users_[domain].load() != 0; }
-  // For a domain with no users and no parked keys. It does not close the backend.
-  void end_removal(size_t domain);
+  // For a domain with no users. It does not close the backend. After an error the domain stays
+  // present, with the keys that the backend has refused.
+  int end_removal(size_t domain);
 
   // All the rest is for domains that the caller is a user of.
   void add_user(DomainSet set);
@@ -64,8 +65,8 @@ class Domains {
   [[nodiscard]] bool can_page(DomainSet set, uint32_t access) const;
   void prefetch(size_t domain, const pinwatch_region& region, Range bytes);
 
-  // It needs no user.
-  void for_each_open(FunctionRef<void(FreshKeys&)> visit);
+  // It needs no user, and includes the domains whose removal has begun or failed.
+  void for_each_present(FunctionRef<void(FreshKeys&)> visit);
 
  private:
   [[nodiscard]] bool all_of(DomainSet set, FunctionRef<bool(const Device&)> holds) const;
@@ -75,6 +76,8 @@ class Domains {
   Devices& devices_;
   alignas(64) std::atomic<DomainSet> cannot_prefetch_{0};  // relaxed
   std::array<std::atomic<size_t>, kMostDomains> users_{};  // Use() pairs with has_users()
+  std::atomic<DomainSet> visitable_{0};  // for_each_present() pairs with end_removal(), for both
+  std::array<std::atomic<size_t>, kMostDomains> visitors_{};
   std::atomic<uint64_t> additions_{0};  // add() pairs with added_by(), for this and the next
   std::array<std::atomic<uint64_t>, kMostDomains> added_as_{};
   std::array<std::optional<FreshKeys>, kMostDomains> keys_;

@@ -146,6 +146,7 @@ FreshKeys::Parked* FreshKeys::reserve(size_t most) {
 
 void FreshKeys::drop(Parked& reserved) {
   const std::lock_guard guard(lock_);
+  if (std::exchange(reserved.was_refused, false)) --refused_;
   pool_.give_back(&reserved);
   if (--reserved_ == 0) drop_scratch();
 }
@@ -155,6 +156,7 @@ void FreshKeys::park(Parked& reserved, sys::Nanos duration) {
   if (parked_.empty() || duration == 0) worker::wake();
   reserved.until = sys::now() + std::max(duration, kRetryDelay);
   if (duration == 0) {
+    if (!std::exchange(reserved.was_refused, true)) ++refused_;
     parked_.prepend(reserved);
   } else {
     parked_.append(reserved);
@@ -166,7 +168,12 @@ int FreshKeys::unpark(sys::Nanos due_by) {
   const SavedErrno saved;
   std::unique_lock guard(lock_);
   if (due_by == sys::kNever) unparked_.wait(lock_, [&] { return unparking_ == 0; });
-  while (!parked_.empty() && parked_.first()->until <= due_by) {
+  const auto first_is_due = [&] {
+    if (due_by != kOnlyRefused) return !parked_.empty() && parked_.first()->until <= due_by;
+    unparked_.wait(lock_, [&] { return refused_ == 0 || unparking_ == 0; });
+    return refused_ != 0;
+  };
+  while (first_is_due()) {
     Parked& first = *parked_.take_first();
     ++unparking_;
     guard.unlock();

@@ -34,6 +34,8 @@ class FreshKeys {
   int deregister(const pinwatch_region& region) const;
   // Deregisters a key that no region keeps. After a failure it is parked, and so tried again.
   void discard(const pinwatch_region& region);
+  // Tries each key again that the backend has refused to deregister, until it refuses one.
+  int retry_refused() { return unpark(kOnlyRefused); }
   int unpark_all() { return unpark(sys::kNever); }
   // For when locked memory is short. The keys stay in quarantine.
   void unpark_some() { unpark(sys::kNever - 1); }
@@ -47,6 +49,7 @@ class FreshKeys {
   struct Parked {
     pinwatch_region region{};
     bool is_trial = false;  // no peer was ever given its key
+    bool was_refused = false;
     sys::Nanos until = 0;
     ListLink<Parked> link;
   };
@@ -60,6 +63,7 @@ class FreshKeys {
   void deregister_later(const pinwatch_region& region);
   void drop(Parked& reserved);
   void park(Parked& reserved, sys::Nanos duration);
+  static constexpr sys::Nanos kOnlyRefused = 0;
   int unpark(sys::Nanos due_by);
 
   const Setup& setup_;
@@ -75,6 +79,7 @@ class FreshKeys {
   List<Parked, &Parked::link> parked_;
   size_t reserved_ = 0;              // includes the parked
   std::array<void*, 64> scratch_{};  // the memory for trials, by the logarithm of its size
+  size_t refused_ = 0;               // they come first in `parked_`
   size_t unparking_ = 0;
   Condition unparked_;
 };

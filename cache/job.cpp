@@ -34,7 +34,7 @@ Pieces::Item& Job::take_piece() {
 bool Job::changed(const notifier::Change& change, bool /*first*/) {
   if (change.only_for != notifier::kNoMark && !change.certain) return false;
   if (change.cause != PINWATCH_REQUESTED || change.source == PINWATCH_FROM_CALLER) {
-    return !cancelled_.exchange(true);
+    return cancel();
   }
   missed_events_.store(true);
   return false;

@@ -17,7 +17,15 @@ class Job final : public notifier::Watch {
   // On the requesting thread. False if that is not possible now.
   bool watch();
 
-  void cancel() { cancelled_.store(true); }
+  // Both stop the work. An interrupted job is worth starting again. cancel() is true the first
+  // time.
+  void interrupt() { cancelled_.store(true); }
+  bool cancel() {
+    const bool was_final = is_final_.exchange(true);
+    interrupt();
+    return !was_final;
+  }
+  [[nodiscard]] int reason_for_stopping() const { return is_final_.load() ? -ECANCELED : -EAGAIN; }
   [[nodiscard]] bool is_cancelled() const { return cancelled_.load(); }
 
   // For one that has all its keys. With the module, the job's own watch sees no raw discard.
@@ -50,8 +58,9 @@ class Job final : public notifier::Watch {
 
   size_t next_ = 0;
   bool is_watched_ = false;
-  std::atomic<bool> cancelled_{false};  // both publish nothing
-  std::atomic<bool> missed_events_{false};
+  std::atomic<bool> cancelled_{false};  // cancel() pairs with is_cancelled(), for this and the next
+  std::atomic<bool> is_final_{false};
+  std::atomic<bool> missed_events_{false};  // publishes nothing
 };
 
 }  // namespace pinwatch::cache

@@ -127,7 +127,7 @@ pinwatch_stats Cache::stats() {
   stats.pinned_bytes = registered_.bytes;
   look_at_leases();
   stats.idle_pinned_bytes = lru_.bytes() - leases_.bytes_in_slots();
-  domains_.for_each_open([&](FreshKeys& keys) { keys.add_to(stats); });
+  domains_.for_each_present([&](FreshKeys& keys) { keys.add_to(stats); });
   stats.max_regions = max_regions_;
   stats.max_pinned_bytes = setup_.max_pinned_bytes;
   return stats;

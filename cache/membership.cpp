@@ -29,9 +29,8 @@ int Cache::remove_domain(size_t domain) {
   do {
     drop_keys_of(domain);
   } while (!sys::poll_until(20 * sys::kMillisecond, [&] { return !domains_.has_users(domain); }));
-  if (const int error = domains_.keys(domain).unpark_all()) return error;
   const Device device = domains_.device(domain);
-  domains_.end_removal(domain);
+  if (const int error = domains_.end_removal(domain)) return error;
   update_max_regions();
   device.close();
   return 0;

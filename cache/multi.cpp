@@ -52,10 +52,15 @@ int Cache::acquire(Request request, pinwatch_multi_lease& lease) {
   } else if (hit(request, lease.lease)) {
     prefetch(request, lease.lease);
   } else {
-    Job job(request);
-    if (const int error = prepare(job, chunk_bytes)) return error;
-    background_.run(job, !is_adding_keys());
-    return deliver(job, lease);
+    const auto run = [&](bool may_use_threads) {
+      Job job(request);
+      if (const int error = prepare(job, chunk_bytes)) return error;
+      background_.run(job, may_use_threads);
+      return deliver(job, lease);
+    };
+    // A ring with IORING_SETUP_SINGLE_ISSUER says this to every thread but one.
+    const int error = run(!is_adding_keys());
+    return error == -EEXIST ? run(false) : error;
   }
   const Region& region = *region_of(lease.lease);
   if (!request.narrow_to(request.domains & region.table.domains())) {
@@ -81,7 +86,7 @@ int Cache::start(Request request, uint64_t cookie) {
 }
 
 int Cache::deliver(Job& job, pinwatch_multi_lease& lease) const {
-  if (job.is_cancelled()) return -ECANCELED;
+  if (job.is_cancelled()) return job.reason_for_stopping();
   lease.domains = job.refused;
   if (job.error != 0) return job.error;
   if (job.request.in_background && job.may_have_lost_pages()) return -EAGAIN;

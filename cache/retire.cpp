@@ -289,7 +289,7 @@ void Cache::evict_idle(size_t bytes) {
 }
 
 void Cache::evict_reserves() {
-  domains_.for_each_open([](FreshKeys& keys) { keys.unpark_some(); });
+  domains_.for_each_present([](FreshKeys& keys) { keys.unpark_some(); });
 }
 
 int Cache::fence() {
@@ -310,9 +310,13 @@ int Cache::fence() {
     const std::lock_guard wait_for_it(events);
   }
   reclaimer_.wait_for_batches(guard, sys::kNever);
-  const int error = reclaim(guard, {.retries = SIZE_MAX, .scan = Scan::kExact});
+  int error = reclaim(guard, {.retries = SIZE_MAX, .scan = Scan::kExact});
   reclaimer_.wait_for_batches(guard, sys::kNever);
-  return error != 0 ? error : reclaimer_.pending_error();
+  if (error == 0) error = reclaimer_.pending_error();
+  guard.unlock();
+  domains_.for_each_present(
+      [&](FreshKeys& keys) { error = std::min(error, keys.retry_refused()); });
+  return error;
 }
 
 int Cache::retry_deregistrations() {
@@ -330,7 +334,7 @@ int Cache::flush() {
   }
   int error = fence();
   if (error != 0) return error;
-  domains_.for_each_open([&](FreshKeys& keys) { error = std::min(error, keys.unpark_all()); });
+  domains_.for_each_present([&](FreshKeys& keys) { error = std::min(error, keys.unpark_all()); });
   return error;
 }
 
@@ -353,7 +357,7 @@ int Cache::close() {
 
 void Cache::abandon() {
   leases_.close();
-  domains_.for_each_open([](FreshKeys& keys) { keys.abandon(); });
+  domains_.for_each_present([](FreshKeys& keys) { keys.abandon(); });
   arena_.unmap_all();
 }
 
@@ -381,7 +385,7 @@ void Cache::retire_idle(sys::Nanos now) {
 
 sys::Nanos Cache::run() {
   sys::Nanos next_unparking = sys::kNever;
-  domains_.for_each_open(
+  domains_.for_each_present(
       [&](FreshKeys& keys) { next_unparking = std::min(next_unparking, keys.run()); });
   std::unique_lock guard(lock_);
   const sys::Nanos now = sys::now();

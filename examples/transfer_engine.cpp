@@ -208,7 +208,7 @@ class Engine {
 
   // In this order, so that the leases go before the cache, and that before the cards.
   std::map<int, Card> cards_;
-  pinwatch::Cache cache_ = pinwatch::Cache::empty(options(), kChunkBytes);
+  pinwatch::Cache cache_ = pinwatch::Cache::without_domains(options(), kChunkBytes);
   std::map<uint64_t, Transfer> transfers_;
   uint64_t last_id_ = 0;
 };

@@ -36,7 +36,8 @@ struct Fabric {
   size_t key_bytes;
   bool uses_libibverbs;
 
-  // Most programs count their own keys from 0, so ours are in the upper half.
+  // Most programs count their own keys from 0, so ours are in the upper half. They have at most 32
+  // bits, for pinwatch_region::rkey.
   [[nodiscard]] uint64_t choose_key() const {
     const uint64_t half = uint64_t{1} << (8 * key_bytes - 1);
     return half + keys_chosen.fetch_add(1, std::memory_order_relaxed) % (half - 1);
@@ -127,7 +128,7 @@ int Device::use_libfabric(fid_domain* domain, const fi_info* info, fid_ep* endpo
   const size_t key_bytes = attributes.mr_key_size;
   auto* fabric = new (std::nothrow)
       Fabric{domain, binds ? endpoint : nullptr, mode,
-             key_bytes != 0 ? std::min(key_bytes, sizeof(uint64_t)) : sizeof(uint64_t),
+             key_bytes != 0 ? std::min(key_bytes, sizeof(uint32_t)) : sizeof(uint32_t),
              provider.starts_with("verbs") || provider.starts_with("efa")};
   if (fabric == nullptr) return -ENOMEM;
   backend = {sizeof(pinwatch_backend), fabric, register_range, deregister, nullptr, nullptr, 0};

@@ -208,14 +208,15 @@ int pinwatch_cache_open_io_uring(int ring_fd, const struct pinwatch_cache_option
 /* Registers with fi_mr_regattr. `info` is what the domain was opened with, and is read only during
  * this call. With FI_MR_ENDPOINT each region is bound to `endpoint`, which must be enabled, and
  * otherwise that may be NULL. Both must outlive the cache. -EOPNOTSUPP: the domain has FI_MR_RAW or
- * FI_THREAD_DOMAIN. pinwatch_acquire_multi gives the descriptors and the 64-bit keys. */
+ * FI_THREAD_DOMAIN. pinwatch_acquire_multi gives the descriptors and the 64-bit keys. The rkey of a
+ * pinwatch_region is 0 if the provider's key needs more than 32 bits. */
 int pinwatch_cache_open_libfabric(struct fid_domain* domain, const struct fi_info* info,
                                   struct fid_ep* endpoint,
                                   const struct pinwatch_cache_options* options,
                                   pinwatch_cache** cache);
 /* Cancels the background requests whose completions are unread, and deregisters everything. -EBUSY,
  * with the cache left open, while a lease is held or a pool of grants is open. It also stays open
- * if the backend fails to deregister. */
+ * if the backend fails to deregister. Those requests then complete with -EAGAIN. */
 int pinwatch_cache_close(pinwatch_cache* cache);
 
 /* The region covers the range, has every right asked for and no remote right that was not.
@@ -296,7 +297,8 @@ struct pinwatch_stats {
   uint64_t idle_pinned_bytes; /* in cached regions that no lease holds */
   uint64_t max_regions, max_pinned_bytes;
   uint64_t repeated_keys; /* so far: registrations that were undone for a key in quarantine */
-  uint64_t parked_keys;   /* now: registrations of our own memory that hold such keys */
+  uint64_t parked_keys; /* now: registrations of our own memory that hold such keys, and keys of no
+                         * region that a backend has refused to deregister */
 };
 
 /* Set stats->size first. */
@@ -317,8 +319,9 @@ struct pinwatch_chunk_options {
   /* A power of two, of at least a page. A larger buffer is cut at each address that is a multiple
    * of it. It is lowered to fit max_region_bytes and the devices' limits. Default: 256 MiB. */
   size_t chunk_bytes;
-  /* The most threads that register for this cache at once, up to 64. They start when there is work
-   * for them, and end after it. Default: the cores that the caller may use, at most 8. */
+  /* The most threads that this cache starts to register, up to 64. They start when there is work
+   * for them, and end after it. Your own threads register too, so even with 1 a backend must be
+   * thread-safe. Default: the cores that the caller may use, at most 8. */
   uint64_t threads;
 };
 
@@ -372,8 +375,8 @@ struct pinwatch_multi_lease {
 /* As pinwatch_acquire_ex, for a set of domains and a buffer of any size. It makes the keys that are
  * missing, or waits for the background request that is making them. Several chunks are registered
  * in parallel. If a domain refuses a region, the other keys that were just made for that region are
- * deregistered, and so are the call's other new chunks. -EINVAL: the set is empty. -ENODEV: the
- * cache lacks one of the domains. -E2BIG: there would be over 2^20 pieces. */
+ * deregistered, and so are the call's other new chunks. -EINVAL: `domains` is 0. -ENODEV: the cache
+ * lacks one of the domains, or has none. -E2BIG: there would be over 2^20 pieces. */
 PINWATCH_DIRECT int pinwatch_acquire_multi(pinwatch_cache* cache, const void* address,
                                            size_t length, uint32_t access, uint64_t domains,
                                            const struct pinwatch_acquire_options* options,
@@ -383,7 +386,7 @@ struct pinwatch_completion {
   uint64_t cookie;
   /* What pinwatch_acquire_multi would return, or -ECANCELED if any of the buffer was unmapped,
    * discarded or freed before the completion was read. -EAGAIN: its pages may have changed, which
-   * is rare, and the request can be started again. */
+   * is rare, or an attempt to close the cache has stopped it. It can be started again. */
   int32_t status;
   uint32_t reserved;
   struct pinwatch_multi_lease lease; /* with status 0, the reader must release it */

@@ -61,7 +61,8 @@ class Lease {
 };
 
 // Keeps each piece of a buffer registered with a set of domains. It must not outlive its cache. A
-// range-based for loop walks the pieces.
+// range-based for loop walks the pieces. The first is inside this object, so a move invalidates
+// iterators.
 class MultiLease {
  public:
   class Iterator {
@@ -138,9 +139,9 @@ class Cache {
     };
     return {open, domain, options};
   }
-  // A cache with no domain. The last two arguments are those of pinwatch_chunk_options.
-  static Cache empty(const pinwatch_cache_options& options = defaults(),
-                     std::size_t chunk_bytes = 0, unsigned threads = 0) {
+  // The last two arguments are those of pinwatch_chunk_options.
+  static Cache without_domains(const pinwatch_cache_options& options = defaults(),
+                               std::size_t chunk_bytes = 0, unsigned threads = 0) {
     const auto open = [](const pinwatch_chunk_options& chunks, const pinwatch_cache_options* given,
                          pinwatch_cache** opened) {
       return pinwatch_cache_open_empty(given, &chunks, opened);
@@ -209,6 +210,14 @@ class Cache {
     detail::check(pinwatch_start_acquire(get(), buffer.data(), buffer.size_bytes(), access, domains,
                                          nullptr, cookie),
                   "pinwatch_start_acquire");
+  }
+
+  template <class T, std::size_t Extent>
+  [[nodiscard]] std::error_code try_start_acquire(std::span<T, Extent> buffer, std::uint32_t access,
+                                                  std::uint64_t domains,
+                                                  std::uint64_t cookie) noexcept {
+    return detail::code_of(pinwatch_start_acquire(get(), buffer.data(), buffer.size_bytes(), access,
+                                                  domains, nullptr, cookie));
   }
 
   // It never waits.

@@ -247,7 +247,7 @@ TEST_F(Background, MemoryThatIsNotCachedStillGetsItsLease) {
   });
 }
 
-TEST_F(Background, ClosingCancelsWhatIsUnread) {
+TEST_F(Background, ClosingStopsWhatIsUnreadAndARefusedCloseLetsItBeStartedAgain) {
   rig.cards[0].before_register = [&](auto& region) {
     return region.length > kPage ? stop.pass() : 0;
   };
@@ -258,12 +258,27 @@ TEST_F(Background, ClosingCancelsWhatIsUnread) {
   ASSERT_TRUE(stop.is_reached_by(2));
   const std::jthread opener([&] { sys::sleep_for(20 * sys::kMillisecond), stop.open(); });
   EXPECT_EQ(rig.close(), -EBUSY);
-  for (int completion = 0; completion < 2; ++completion) EXPECT_EQ(Held(rig).status, -ECANCELED);
+  for (int completion = 0; completion < 2; ++completion) EXPECT_EQ(Held(rig).status, -EAGAIN);
+  ASSERT_EQ(rig.start(pool.at(), kPage), 0);
+  EXPECT_EQ(rig.close(), -EBUSY);
+  pinwatch_invalidate(rig, pool.at(), kPage);
+  EXPECT_EQ(Held(rig).status, -ECANCELED);
   held.release();
   ASSERT_EQ(rig.start(pool.at(), pool.bytes()), 0);
   const int descriptor = pinwatch_completion_fd(rig);
   EXPECT_EQ(rig.close(), 0);
   EXPECT_EQ(fcntl(descriptor, F_GETFD), -1);
+}
+
+TEST_F(Background, ABlockingCallDoesNotWaitForThreadsThatAnotherCardHoldsUp) {
+  ASSERT_EQ(rig.add(), 1);
+  ASSERT_EQ(rig.start(pool.at(), pool.bytes(), 0, 0b01), 0);
+  ASSERT_TRUE(stop.is_reached_by(2));
+  const Chunks other(3);
+  EXPECT_EQ(Held(rig, other.at(), other.bytes(), 0b10).pieces().size(), 3U);
+  EXPECT_EQ(stop.arrived(), 2);
+  stop.open();
+  EXPECT_EQ(Held(rig).status, 0);
 }
 
 TEST_F(Background, ThreadsExistOnlyWhileThereIsWorkForThemAndAreBounded) {

@@ -1,6 +1,9 @@
 // Buffers that are larger than a chunk.
+#include <linux/io_uring.h>
+
 #include <pinwatch/pinwatch.hpp>
 
+#include "base/descriptor.h"
 #include "tests/engines/rig.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
@@ -143,10 +146,22 @@ TEST(Chunks, RealPagesArriveThroughEachPiece) {
   EXPECT_EQ(pinned_bytes_of(ring), 0U);
 }
 
+TEST(Chunks, TheCallerRegistersThemIfItsRingServesNoOtherThread) {
+  SKIP_WITHOUT_IO_URING();
+  io_uring_params wanted{};
+  wanted.flags = IORING_SETUP_SINGLE_ISSUER;
+  const Descriptor ring(sys::status(SYS_io_uring_setup, 2, &wanted));
+  if (!ring.valid()) GTEST_SKIP() << "needs Linux 6.0";
+  Rig rig(0);
+  ASSERT_EQ(pinwatch_add_domain_io_uring(rig, ring.get()), 0);
+  const Chunks pool(3);
+  EXPECT_EQ(Held(rig, pool.at(), pool.bytes()).pieces().size(), 3U);
+}
+
 TEST(Chunks, TheCxxHeaderWalksThemAndReadsCompletions) {
   static_assert(std::ranges::forward_range<pinwatch::MultiLease>);
   std::array<FakeDevice, 2> cards;
-  auto cache = pinwatch::Cache::empty(default_options(), kChunk, 2);
+  auto cache = pinwatch::Cache::without_domains(default_options(), kChunk, 2);
   for (FakeDevice& card : cards) cache.add_domain(card.backend());
   const Chunks pool(3);
   const std::span buffer(pool.at(), pool.bytes());
@@ -155,6 +170,7 @@ TEST(Chunks, TheCxxHeaderWalksThemAndReadsCompletions) {
   EXPECT_EQ(error.value(), EAGAIN);
   EXPECT_TRUE(!lease && lease.begin() == lease.end());
   EXPECT_FALSE(cache.read_completion());
+  EXPECT_EQ(cache.try_start_acquire(buffer, 0, 0b100, 8).value(), ENODEV);
   cache.start_acquire(buffer, 0, 0b10, 9);
   std::optional<pinwatch::Completion> completion;
   ASSERT_TRUE(eventually([&] { return (completion = cache.read_completion()).has_value(); }));

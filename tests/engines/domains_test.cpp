@@ -232,6 +232,29 @@ TEST(Removal, ItCanBeRepeatedAfterTheCardHasRefused) {
   EXPECT_EQ(rig.cards[1].live(), 0U);
 }
 
+TEST(RefusedKeys, TheyFailAFenceAndAreTriedAgainThoughNoRegionHasThem) {
+  for (const bool by_removal : {false, true}) {
+    for (const auto retry : {pinwatch_fence, pinwatch_flush, decltype(&pinwatch_fence){}}) {
+      Rig rig(2);
+      const Pages pages(1);
+      std::atomic<int> error = -EIO;
+      rig.cards[0].before_deregister = [&](auto&) { return error.load(); };
+      rig.cards[1].before_register = [&](auto&) { return by_removal ? 0 : -ENOSPC; };
+      EXPECT_EQ(Held(rig, pages.at(), kPage).status, by_removal ? 0 : -ENOSPC);
+      EXPECT_EQ(by_removal ? pinwatch_remove_domain(rig, 0) : -EIO, -EIO);
+      EXPECT_EQ(pinwatch_fence(rig), -EIO);
+      EXPECT_EQ(pinwatch_flush(rig), -EIO);
+      EXPECT_EQ(rig.stats().parked_keys, 1U);
+      error = 0;
+      if (retry != nullptr) {
+        EXPECT_EQ(retry(rig), 0);
+        EXPECT_EQ(rig.cards[0].live(), 0U);
+      }
+      EXPECT_TRUE(eventually([&] { return rig.cards[0].live() == 0; }));
+    }
+  }
+}
+
 TEST(Removal, ItWaitsForARegistrationThatHasBegun) {
   Rig rig(2, 1);
   const Chunks pool(3);

@@ -251,13 +251,15 @@ TEST_F(SimulatedDomain, WithTheBitsOfCxiARegionIsBoundAndEnabledAndAPeerUsesOffs
 }
 
 TEST_F(SimulatedDomain, OurOwnKeysFitTheKeySizeAndAvoidThoseInUse) {
-  info->domain_attr->mr_key_size = 2;
-  keys_in_use = 3;
-  pinwatch_cache* cache = nullptr;
-  ASSERT_EQ(pinwatch_cache_open_libfabric(&domain, info.get(), nullptr, nullptr, &cache), 0);
-  EXPECT_EQ(Lease(cache, pages.at(), kPage)->rkey >> 15, 1U);
-  EXPECT_EQ(pinwatch_cache_close(cache), 0);
-  EXPECT_EQ(steps, "rc");
+  for (const size_t key_bytes : {2U, 8U}) {
+    info->domain_attr->mr_key_size = key_bytes;
+    keys_in_use = 3;
+    pinwatch_cache* cache = nullptr;
+    ASSERT_EQ(pinwatch_cache_open_libfabric(&domain, info.get(), nullptr, nullptr, &cache), 0);
+    EXPECT_EQ(Lease(cache, pages.at(), kPage)->rkey >> (key_bytes == 2 ? 15 : 31), 1U);
+    EXPECT_EQ(pinwatch_cache_close(cache), 0);
+  }
+  EXPECT_EQ(steps, "rcrc");
 }
 
 TEST_F(SimulatedDomain, RawKeysAndADomainForOneThreadAreRefused) {
