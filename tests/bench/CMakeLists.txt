@@ -44,7 +44,8 @@ target_link_libraries(bench-messages PRIVATE pinwatch benchmark::benchmark examp
 
 add_test(NAME bench.smoke COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/compare.py
                                   --build ${PROJECT_BINARY_DIR} --smoke --plot smoke.svg)
-set_tests_properties(bench.smoke PROPERTIES TIMEOUT 900)
+# It is the longest test outside the guests, and its COST has ctest start it early.
+set_tests_properties(bench.smoke PROPERTIES TIMEOUT 900 COST 1)
 
 add_executable(bench-checks checks.cpp)
 target_link_libraries(bench-checks PRIVATE pinning-verbs)
