@@ -228,6 +228,7 @@ set_tests_properties(tool.page PROPERTIES ENVIRONMENT PINWATCH_BUILD=${PROJECT_B
 python_test(programs field/test_programs.py)
 python_test(neighbours field/test_neighbours.py)
 python_test(spin model/test_spin.py)
+set_tests_properties(spin PROPERTIES COST 1)  # it is long, so ctest starts it early
 python_test(released-headers project/test_released_headers.py)
 include(gpu/Gpu.cmake)
 python_test(packaging.deb packaging/test_packaging.py Installed.test_from_the_deb)
