@@ -40,7 +40,7 @@ target_sources(pinwatch_runtime PRIVATE $<$<BOOL:${PINWATCH_CHECKS}>:${PROJECT_S
 
 add_library(pinwatch SHARED)
 add_library(pinwatch::pinwatch ALIAS pinwatch)
-target_link_libraries(pinwatch PRIVATE ${layers})
+target_link_libraries(pinwatch PRIVATE ${layers} pinwatch_gpu_hooks)
 target_include_directories(pinwatch PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 set_target_properties(pinwatch PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})

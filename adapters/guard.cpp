@@ -70,7 +70,8 @@ std::optional<trace::Event> Guard::stale_use(Range bytes) const {
                        .cause = last_loss_.cause,
                        .source = last_loss_.source,
                        .range = bytes,
-                       .registration = registration_},
+                       .registration = registration_,
+                       .call = trace::CallName(last_loss_.call)},
                       {.released_at = lost_at_}};
 }
 

@@ -5,6 +5,7 @@
 #include <link.h>
 
 #include <atomic>
+#include <string_view>
 
 #include "base/export.h"
 #include "base/range.h"
@@ -49,6 +50,11 @@ class RememberedObject {
 
 // The library or program that has this copy of the code.
 const link_map& own_object();
+
+inline std::string_view file_name_in(std::string_view path) {
+  path.remove_prefix(path.rfind('/') + 1);
+  return path;
+}
 
 inline bool is_main_program(const link_map& object) { return object.l_prev == nullptr; }
 

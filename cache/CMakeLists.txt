@@ -1,6 +1,6 @@
 add_library(pinwatch_cache OBJECT
-  api.cpp background.cpp covering.cpp domains.cpp fresh_keys.cpp handle.cpp job.cpp keys.cpp leases.cpp lookup.cpp
-  membership.cpp miss.cpp multi.cpp multi_api.cpp pieces.cpp quarantine.cpp reclaimer.cpp region.cpp retire.cpp
+  api.cpp background.cpp covering.cpp domains.cpp fresh_keys.cpp gpu.cpp handle.cpp job.cpp keys.cpp leases.cpp
+  lookup.cpp membership.cpp miss.cpp multi.cpp multi_api.cpp pieces.cpp quarantine.cpp reclaimer.cpp region.cpp retire.cpp
   setup.cpp slots.cpp backends/callbacks.cpp backends/io_uring.cpp)
 target_sources(pinwatch_cache PRIVATE backends/$<$<NOT:$<BOOL:${has_fabric}>>:without_>libfabric.cpp)
 target_sources(pinwatch_cache PRIVATE backends/$<$<NOT:$<BOOL:${has_verbs}>>:without_>verbs.cpp)

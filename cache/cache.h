@@ -8,6 +8,7 @@
 #include "cache/index.h"
 #include "cache/leases.h"
 #include "cache/reclaimer.h"
+#include "notifier/gpu.h"
 #include "notifier/notifier.h"
 
 namespace pinwatch::cache {
@@ -92,6 +93,7 @@ class Cache final : public ClientInterface {
   int retry_deregistrations() override;
   sys::Nanos run() override;
   void evict_idle(size_t bytes) override;
+  void evict_idle_gpu_memory(size_t bytes) override;
   void evict_reserves() override;
   size_t idle_bytes_in_budget() override;
   void retire_for_budget() override;
@@ -100,12 +102,14 @@ class Cache final : public ClientInterface {
  private:
   using Batch = Reclaimer::Batch;
   using Scan = Leases::Scan;
+  using GpuMemory = notifier::gpu::Memory;
 
   // Another thread's callback may be waiting for a lock that our caller holds.
   static constexpr sys::Nanos kCallbackTimeout = 200 * sys::kMillisecond;
 
   // lookup.cpp
   static bool usable(Region& region, Range bytes);
+  static bool usable_under_lock(Region& region, Range bytes);
   bool hit(const Request& request, pinwatch_lease& lease);
   bool hit_with_checks(const Request& request, pinwatch_lease& lease);
   bool hit_with_lock(const Request& request, pinwatch_lease& lease);
@@ -147,8 +151,9 @@ class Cache final : public ClientInterface {
     }
   };
   int miss(const Request& request, pinwatch_lease& lease);
-  Region* new_region(CacheGuard& guard, const Request& request);
-  Plan plan(const Request& request, size_t alignment);
+  Region* new_region(CacheGuard& guard, const Request& request, const GpuMemory& gpu);
+  Plan plan(const Request& request, size_t alignment, const GpuMemory& gpu);
+  int build_on_host(Region& region, const Request& request, Plan aligned, Plan merged);
   int build_widened(Region& region, const Request& request, Plan plan);
   int build_exact(Region& region, const Request& request);
   int build_uncached(Region& region, const Request& request);
@@ -166,6 +171,18 @@ class Cache final : public ClientInterface {
   void publish(CacheGuard& guard, Region& region, const Request& request);
   void add_to_index(Region& region);
 
+  [[nodiscard]] bool exceeds_a_limit(const Region& region) const {
+    return region.pinned_bytes() > setup_.max_pinned_bytes ||
+           region.gpu_bytes() > setup_.max_gpu_bytes;
+  }
+
+  // gpu.cpp
+  int find_gpu_memory(const Request& request, GpuMemory& gpu) const;
+  [[nodiscard]] pinwatch_kind kind_for(const GpuMemory& gpu, const Request& request) const;
+  int build_on_gpu(Region& region, const Request& request, const GpuMemory& gpu, Plan plan,
+                   bool cacheable);
+  [[nodiscard]] bool wants_dmabuf(const pinwatch_region& region, size_t domain) const;
+
   // covering.cpp
   int build_cover(Region& region, const Request& request);
   Range widen_cover(const notifier::MappingInfo& memory, const Request& request);
@@ -173,7 +190,7 @@ class Cache final : public ClientInterface {
   // retire.cpp. All but make_room() need the lock, and the last two may let go of it.
   struct Reclaim {
     const Region* incoming = nullptr;  // make room for this one
-    size_t evict_bytes = 0;
+    Amount evict{};
     size_t retries = 0;  // how many failed deregistrations to try again
     Scan scan = Scan::kPlain;
   };
@@ -182,7 +199,7 @@ class Cache final : public ClientInterface {
   void retire_idle(sys::Nanos now);
   void unindex_invalid();
   [[nodiscard]] Amount excess(Amount gone, const Region* incoming) const;
-  Region* oldest_idle(uint64_t now, bool must_be_pinned);
+  Region* oldest_idle(uint64_t now, Amount wanted);
   void evict_for_budget();
   bool evict(Amount amount, Scan scan = Scan::kPlain);
   bool take_unleased(Batch& batch, Scan scan);
@@ -203,9 +220,10 @@ class Cache final : public ClientInterface {
   Leases leases_{arena_};
   EvictionOrder lru_;
 
-  // Hooks write these two.
+  // Hooks write these three.
   alignas(64) HandoffStack<Region> invalid_;
-  std::atomic<uint64_t> invalidations_{0};  // relaxed
+  std::atomic<uint64_t> invalidations_{0};    // relaxed
+  std::atomic<bool> lost_gpu_memory_{false};  // invalidated() pairs with run()
 
   alignas(64) const Setup setup_;
   Domains domains_;

@@ -70,6 +70,7 @@ void FreshKeys::discard(const pinwatch_region& region) {
 void FreshKeys::deregister_later(const pinwatch_region& region) {
   if (Parked* later = reserve(SIZE_MAX)) {
     later->region = region;
+    later->region.dmabuf_fd = -1;
     later->is_trial = false;
     park(*later, 0);
   }
@@ -82,6 +83,7 @@ bool FreshKeys::place_trial(const pinwatch_region& wanted, pinwatch_region& tria
   trial.length = page_size();
   trial.access = wanted.access;
   trial.kind = PINWATCH_KIND_UNCACHED;
+  trial.dmabuf_fd = -1;
   if (!keys_go_by_size_.load(std::memory_order_relaxed) || wanted.address == nullptr) return true;
   const size_t offset = address_of(wanted.address) % page_size();
   const auto order =

@@ -11,6 +11,7 @@ static_assert(offsetof(pinwatch_cache, inherited) == pinwatch_cache::kWiped);
 
 int pinwatch_cache::run() {
   if (const int error = notifier::start()) return error;
+  if (inherited.setup.caches_gpu_memory) notifier::gpu::turn_on();
   const std::lock_guard guard(starting);
   if (running.load()) return 0;
   prepare_barrier();

@@ -18,7 +18,11 @@ inline pinwatch_region with_key(const pinwatch_region& region, const pinwatch_ke
           .rkey = narrow_key(key.rkey),
           .handle = key.handle,
           .argument = key.argument,
-          .kind = region.kind};
+          .kind = region.kind,
+          .memory = region.memory,
+          .device = region.device,
+          .dmabuf_fd = -1,
+          .dmabuf_offset = 0};
 }
 
 // A region's keys, by the domain's number. A hit reads domains() and then keys(), with no lock.

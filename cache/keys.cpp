@@ -22,24 +22,32 @@ bool Cache::is_adding_keys() { return adding_keys.find() != nullptr; }
 int Cache::make_keys(pinwatch_region& first, const Request& request, DomainSet set,
                      bool evicts_on_enomem, pinwatch_key* keys, Region* unrecorded) {
   const pinwatch_region wanted = first;
-  const size_t bytes =
-      wanted.kind == PINWATCH_KIND_ODP
-          ? 0
-          : Range::clamped(address_of(wanted.address), wanted.length).pages().size();
+  const Range extent = Range::clamped(address_of(wanted.address), wanted.length);
+  const size_t bytes = wanted.kind == PINWATCH_KIND_ODP ? 0 : extent.pages().size();
   // For a remote region, giving up the parked keys would only make us park them again.
   using Reserves = pin_budget::Eviction::Reserves;
   const Reserves reserves =
       (wanted.access & rights::kRemote) != 0 ? Reserves::kKeep : Reserves::kGiveUp;
+  Descriptor dmabuf;  // one for all domains
   for (DomainSet left = set; left != 0; left &= left - 1) {
     const size_t domain = lowest_of(left);
     pinwatch_region other;
     pinwatch_region& shown = domain == 0 ? first : other;
     const auto attempt = [&] {
       shown = wanted;
-      return request.is_cancelled() ? -ECANCELED : domains_.keys(domain).register_range(shown);
+      if (request.is_cancelled()) return -ECANCELED;
+      if (wants_dmabuf(wanted, domain)) {
+        if (!dmabuf.valid()) dmabuf = notifier::gpu::export_dmabuf(extent);
+        shown.dmabuf_fd = dmabuf.get();
+        shown.dmabuf_offset = extent.start % page_size();
+      }
+      const int result = domains_.keys(domain).register_range(shown);
+      shown.dmabuf_fd = -1;
+      return result;
     };
-    const int error =
-        evicts_on_enomem ? pin_budget::Eviction(bytes, reserves).retry(attempt) : attempt();
+    auto eviction = wanted.memory == PINWATCH_MEMORY_CUDA ? pin_budget::Eviction::for_gpu(bytes)
+                                                          : pin_budget::Eviction(bytes, reserves);
+    const int error = evicts_on_enomem ? eviction.retry(attempt) : attempt();
     if (error != 0) {
       for_each_domain(set & ~left, [&](size_t done) {
         domains_.keys(done).discard(with_key(wanted, keys[done]));
@@ -65,7 +73,8 @@ void Cache::trace_keys(const Region& region, const Request& request, DomainSet s
   if (!trace::active()) return;
   for_each_domain(set, [&](size_t domain) {
     trace::count_registration();
-    trace::registered(region.for_the_trace(only(domain)), !region.on_demand, request.in_background);
+    trace::registered(region.for_the_trace(only(domain)), region.pins_host_memory(),
+                      request.in_background);
   });
 }
 
@@ -85,7 +94,7 @@ bool Cache::join(const Request& request, Joinable joinable, pinwatch_lease& leas
            (other.address == nullptr ? domains_.have_implicit_odp(request.domains)
                                      : other.length <= largest);
   });
-  if (region == nullptr || !usable(*region, request.bytes)) return false;
+  if (region == nullptr || !usable_under_lock(*region, request.bytes)) return false;
   if (leases_.add_counted(*region)) lru_.remove(*region);
   lease.region = region;
   return true;
@@ -96,6 +105,8 @@ int Cache::reserve(const Request& request, pinwatch_lease& lease) {
   const Range pages = request.bytes.pages();
   const Joinable joinable = joinable_for(request);
   may_lack_keys_.store(true, std::memory_order_relaxed);
+  GpuMemory gpu;
+  if (const int error = find_gpu_memory(request, gpu)) return error;
   notifier::wait_for_events();
   std::unique_lock guard(lock_);
   ++counts_.misses;
@@ -103,25 +114,33 @@ int Cache::reserve(const Request& request, pinwatch_lease& lease) {
       pages.size() > domains_.max_region_bytes(request.domains)) {
     return 0;
   }
-  Region* const region = new_region(guard, request);
+  Region* const region = new_region(guard, request, gpu);
   if (region == nullptr) return -ENOMEM;
   guard.unlock();
 
+  const Range extent = gpu ? pages.intersection(gpu.buffers) : pages;
   const notifier::Armed armed =
-      notifier::arm(*region, pages, request.bytes, purpose(), notifier::Registers::kNext);
+      gpu ? notifier::Armed{notifier::gpu::arm(*region, extent), {}}
+          : notifier::arm(*region, pages, request.bytes, purpose(), notifier::Registers::kNext);
   notifier::note_registered(*region, notifier::Paging::kOnDemand);  // nothing is pinned yet
   const bool is_mapped = armed.error != -EFAULT;
-  const bool is_paged = is_mapped && prefers_paging(armed, request.access) &&
-                        can_page(armed.memory, request, request.access);
-  const bool can_keep = is_paged || may_keep_pinned(armed, request, request.access);
+  pinwatch_kind kind = PINWATCH_KIND_UNCACHED;
+  if (gpu) {
+    if (armed.error == 0) kind = kind_for(gpu, request);
+  } else if (is_mapped && prefers_paging(armed, request.access) &&
+             can_page(armed.memory, request, request.access)) {
+    kind = PINWATCH_KIND_ODP;
+  } else if (may_keep_pinned(armed, request, request.access)) {
+    kind = PINWATCH_KIND_PINNED;
+  }
   region->unwatched = armed.error != 0;
-  region->describe_as(is_paged ? PINWATCH_KIND_ODP : PINWATCH_KIND_PINNED, pages, request.access,
-                      nullptr);
-  region->awaits_first_pin = !is_paged;
+  region->describe_as(kind, extent, request.access, nullptr);
+  region->awaits_first_pin = kind != PINWATCH_KIND_ODP;
 
   guard.lock();
   // Another request for these bytes may have come in between.
-  if (can_keep && !join(request, joinable, lease) && region->publish_for_hits()) {
+  if (kind != PINWATCH_KIND_UNCACHED && !join(request, joinable, lease) &&
+      region->publish_for_hits()) {
     count_in(*region);
     leases_.add_counted(*region);
     add_to_index(*region);
@@ -132,7 +151,7 @@ int Cache::reserve(const Request& request, pinwatch_lease& lease) {
   notifier::disarm(*region);
   // At once, the miss that follows says why.
   if (is_mapped && lease.region == nullptr && request.in_background) {
-    trace::slowdown(why_not_kept(armed, request.access));
+    trace::slowdown(gpu ? trace::Reason::kDeviceMemory : why_not_kept(armed, request.access));
   }
   guard.lock();
   pool_.give_back(region);
@@ -153,7 +172,7 @@ int Cache::complete(Request request, pinwatch_lease& lease) {
   bool tries_alone = true;
   if (Region* const region = region_of(lease)) {
     const bool is_exact =
-        region->extent() == request.bytes.pages() && region->access == request.access;
+        request.bytes.pages().contains(region->extent()) && region->access == request.access;
     // The rest of an invalid region may have a new owner.
     error = is_exact || region->valid() ? add_keys(*region, request) : -EAGAIN;
     tries_alone =

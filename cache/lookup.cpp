@@ -7,7 +7,13 @@ namespace pinwatch::cache {
 
 // A region that is paged on demand follows its address, so it cannot be stale.
 bool Cache::usable(Region& region, Range bytes) {
-  return region.on_demand ? notifier::is_valid(region) : notifier::may_use(region, bytes, true);
+  return region.on_demand && !region.is_on_gpu() ? notifier::is_valid(region)
+                                                 : notifier::may_use(region, bytes, true);
+}
+
+// A GPU's driver must not be called here, so hit_with_lock() has asked it before.
+bool Cache::usable_under_lock(Region& region, Range bytes) {
+  return region.is_on_gpu() ? notifier::is_valid(region) : usable(region, bytes);
 }
 
 // `is_usable` gets the slow-path word, and runs while the slot keeps the region from being
@@ -94,9 +100,10 @@ bool Cache::hit_with_checks(const Request& request, pinwatch_lease& lease) {
 
 // For a thread that is out of slots, and for a region that the table lacks under these rights.
 bool Cache::hit_with_lock(const Request& request, pinwatch_lease& lease) {
+  if (setup_.caches_gpu_memory) notifier::gpu::check(request.bytes);
   const std::lock_guard guard(lock_);
   Region* region = index_.find(request);
-  if (region == nullptr || !usable(*region, request.bytes)) return false;
+  if (region == nullptr || !usable_under_lock(*region, request.bytes)) return false;
   if (index_.candidate(request.bytes.start, request.asked) != region) {
     index_.make_candidate(*region, request, arena_);
   }
@@ -130,6 +137,8 @@ pinwatch_stats Cache::stats() {
   domains_.for_each_present([&](FreshKeys& keys) { keys.add_to(stats); });
   stats.max_regions = max_regions_;
   stats.max_pinned_bytes = setup_.max_pinned_bytes;
+  stats.gpu_bytes = registered_.gpu_bytes;
+  stats.max_gpu_bytes = setup_.max_gpu_bytes;
   return stats;
 }
 

@@ -17,25 +17,25 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
   const bool cacheable =
       may_cache && exact.pages.size() <= domains_.max_region_bytes(request.domains);
 
+  GpuMemory gpu;
+  if (const int error = find_gpu_memory(request, gpu)) return error;
   notifier::wait_for_events();  // so that the plan has no region whose pages are gone
   std::unique_lock guard(lock_);
   if (!request.is_counted) ++counts_.misses;
   const uint64_t evictions = counts_.evictions;
-  Region* region = new_region(guard, request);
+  Region* region = new_region(guard, request, gpu);
   if (region == nullptr) return -ENOMEM;
-  const Plan aligned = cacheable ? plan(request, setup_.alignment) : exact;
+  const Plan aligned = cacheable ? plan(request, setup_.alignment, gpu) : exact;
   const Plan merged =
-      cacheable && setup_.alignment > page_size() ? plan(request, page_size()) : aligned;
+      cacheable && setup_.alignment > page_size() ? plan(request, page_size(), gpu) : aligned;
   guard.unlock();
 
-  int error =
-      cacheable && setup_.odp == PINWATCH_ODP_COVER ? build_cover(*region, request) : -EAGAIN;
-  if (error != 0 && aligned != exact) error = build_widened(*region, request, aligned);
-  if (error != 0 && merged != aligned && merged != exact) {
-    error = build_widened(*region, request, merged);
-  }
-  if (error != 0) {
-    error = cacheable ? build_exact(*region, request) : build_uncached(*region, request);
+  int error = 0;
+  if (gpu) {
+    error = build_on_gpu(*region, request, gpu, aligned, cacheable);
+  } else {
+    error = cacheable ? build_on_host(*region, request, aligned, merged)
+                      : build_uncached(*region, request);
   }
   if (error == 0) trace_keys(*region, request, request.domains);
   const bool is_too_large = region->kind == PINWATCH_KIND_UNCACHED ? !cacheable : region->transient;
@@ -56,12 +56,21 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
   return 0;
 }
 
+int Cache::build_on_host(Region& region, const Request& request, Plan aligned, Plan merged) {
+  const Plan exact{request.bytes.pages(), request.access};
+  int error = setup_.odp == PINWATCH_ODP_COVER ? build_cover(region, request) : -EAGAIN;
+  if (error != 0 && aligned != exact) error = build_widened(region, request, aligned);
+  if (error != 0 && merged != aligned && merged != exact)
+    error = build_widened(region, request, merged);
+  return error != 0 ? build_exact(region, request) : 0;
+}
+
 // Where there is no memory for another, an idle region is evicted. Another thread's miss may take
 // its place first.
-Region* Cache::new_region(CacheGuard& guard, const Request& request) {
+Region* Cache::new_region(CacheGuard& guard, const Request& request, const GpuMemory& gpu) {
   Region* region = pool_.take(arena_);
   for (int attempt = 0; region == nullptr && attempt < 8; ++attempt) {
-    reclaim(guard, {.evict_bytes = 1});
+    reclaim(guard, {.evict = {1, 1}});
     region = pool_.take(arena_);
   }
   if (region == nullptr) return nullptr;
@@ -73,6 +82,8 @@ Region* Cache::new_region(CacheGuard& guard, const Request& request) {
   region->stage = Region::Stage::kPrivate;
   region->unwatched = region->covers = region->awaits_first_pin = region->transient = false;
   region->is_chunk = request.is_chunk;
+  region->memory = gpu.kind;
+  region->device = gpu.device;
   region->pins = 0;
   region->merge_credit = 0;
   return region;
@@ -84,10 +95,11 @@ Region* Cache::new_region(CacheGuard& guard, const Request& request) {
 // each miss earns a credit of the bytes that it asks for, a merge spends what it adds to the
 // request, and the new region keeps the rest. Regions that cannot pay stand side by side, and so do
 // those that have keys of other domains.
-Cache::Plan Cache::plan(const Request& request, size_t alignment) {
+Cache::Plan Cache::plan(const Request& request, size_t alignment, const GpuMemory& gpu) {
   if (request.is_chunk) return {request.bytes.pages(), request.access};
-  const size_t largest = std::min(domains_.max_region_bytes(request.domains),
-                                  setup_.max_pinned_bytes / pins_for(request.domains));
+  const size_t largest =
+      std::min(domains_.max_region_bytes(request.domains),
+               gpu ? setup_.max_gpu_bytes : setup_.max_pinned_bytes / pins_for(request.domains));
   Plan plan{request.bytes.aligned(alignment), request.access, request.bytes.size()};
   if (plan.pages.size() > largest) plan.pages = request.bytes.pages();
   if (!setup_.merges) return plan;
@@ -96,6 +108,7 @@ Cache::Plan Cache::plan(const Request& request, size_t alignment) {
     const size_t cost = both.size() - plan.pages.size();
     const size_t credit = plan.merge_credit + other.merge_credit;
     if (other.valid() && !other.unwatched && !other.covers && !other.is_chunk &&
+        other.memory == gpu.kind && (!gpu || other.extent().overlaps(gpu.buffers)) &&
         other.has_only(request.domains) && both.size() <= largest && cost <= credit &&
         rights::can_merge(other.access, plan.access)) {
       plan = {both, plan.access | other.access, credit - cost};
@@ -211,8 +224,7 @@ int Cache::register_as(pinwatch_kind kind, Region& region, const Request& reques
                      request.argument);
   region.adding = request.domains;
   region.pins = pins_for(request.domains);
-  region.transient =
-      kind == PINWATCH_KIND_UNCACHED || region.pinned_bytes() > setup_.max_pinned_bytes;
+  region.transient = kind == PINWATCH_KIND_UNCACHED || exceeds_a_limit(region);
   region.merge_credit = plan.merge_credit;
   make_room(region);
 
@@ -254,7 +266,8 @@ void Cache::publish(CacheGuard& guard, Region& region, const Request& request) {
 void Cache::add_to_index(Region& region) {
   index_.insert(region);
   lru_.set_near_limit(kept_.regions >= max_regions_ / 2 ||
-                      kept_.bytes >= setup_.max_pinned_bytes / 2);
+                      kept_.bytes >= setup_.max_pinned_bytes / 2 ||
+                      kept_.gpu_bytes >= setup_.max_gpu_bytes / 2);
   if (region.is_remote() && region.unwatched) ++unwatched_remote_regions_;
   if (expires(region) && expiring_regions_++ == 0 && next_idle_check_ == sys::kNever) {
     worker::wake();

@@ -44,7 +44,9 @@ trace::Registration Region::for_the_trace(DomainSet shown) const {
           .kind = on_demand ? trace::Kind::kOdp : trace::Kind::kPinned,
           .chunk = is_chunk,
           .domains = has_several ? shown : 0,
-          .wide_key = key.rkey > UINT32_MAX ? key.rkey : 0};
+          .wide_key = key.rkey > UINT32_MAX ? key.rkey : 0,
+          .memory = memory,
+          .device = device};
 }
 
 trace::Registration Region::describe() const {
@@ -62,7 +64,7 @@ void arm_guard(notifier::Watch& watch, Range bytes, const pinwatch_region* lease
                notifier::Sharing& sharing, bool is_pinned) {
   const auto* region = static_cast<const Region*>(leased);
   if (region == nullptr || region->kind == PINWATCH_KIND_UNCACHED || region->unwatched ||
-      region->covers) {
+      region->covers || region->is_on_gpu()) {
     return notifier::arm_guard(watch, bytes, sharing, is_pinned);
   }
   sharing = region->sharing();

@@ -107,8 +107,9 @@ class Region final : public notifier::Watch,
   }
 
   void describe_as(pinwatch_kind wanted, Range bytes, uint32_t rights, void* for_the_backend) {
-    static_cast<pinwatch_region&>(*this) = {bytes.pointer(), bytes.size(),    rights, 0, 0,
-                                            nullptr,         for_the_backend, wanted};
+    static_cast<pinwatch_region&>(*this) = {
+        bytes.pointer(), bytes.size(), rights, 0,      0,  nullptr,
+        for_the_backend, wanted,       memory, device, -1, 0};
     on_demand = wanted == PINWATCH_KIND_ODP;
   }
 
@@ -150,8 +151,13 @@ class Region final : public notifier::Watch,
     return counted_leases.load(std::memory_order_relaxed) != 0;
   }
   [[nodiscard]] Range extent() const { return Range::clamped(address_of(address), length); }
-  [[nodiscard]] size_t page_bytes() const { return on_demand ? 0 : extent().pages().size(); }
+  [[nodiscard]] bool is_on_gpu() const { return memory != PINWATCH_MEMORY_HOST; }
+  [[nodiscard]] bool pins_host_memory() const { return !on_demand && !is_on_gpu(); }
+  [[nodiscard]] size_t page_bytes() const {
+    return pins_host_memory() ? extent().pages().size() : 0;
+  }
   // What it counts against the limits.
+  [[nodiscard]] size_t gpu_bytes() const { return is_on_gpu() && !on_demand ? length : 0; }
   [[nodiscard]] size_t pinned_bytes() const { return page_bytes() * pins; }
   // Whether a region of these domains can take its place.
   [[nodiscard]] bool has_only(DomainSet set) const {
@@ -219,12 +225,15 @@ class Region final : public notifier::Watch,
 struct Amount {
   size_t regions = 0;
   size_t bytes = 0;
+  size_t gpu_bytes = 0;
 
-  [[nodiscard]] bool empty() const { return regions == 0 && bytes == 0; }
-  void add(const Region& region) { *this = {regions + 1, bytes + region.pinned_bytes()}; }
+  [[nodiscard]] bool empty() const { return regions == 0 && bytes == 0 && gpu_bytes == 0; }
+  void add(const Region& region) {
+    *this = {regions + 1, bytes + region.pinned_bytes(), gpu_bytes + region.gpu_bytes()};
+  }
   void remove(const Region& region) {
     PINWATCH_ASSERT(regions != 0 && bytes >= region.pinned_bytes());
-    *this = {regions - 1, bytes - region.pinned_bytes()};
+    *this = {regions - 1, bytes - region.pinned_bytes(), gpu_bytes - region.gpu_bytes()};
   }
 };
 

@@ -17,7 +17,9 @@ size_t beyond(size_t value, size_t limit) { return value - std::min(value, limit
 
 void Cache::invalidated(Region& region) {
   invalidations_.fetch_add(1, std::memory_order_relaxed);
+  const bool is_on_gpu = region.is_on_gpu();
   invalid_.push(region);
+  if (is_on_gpu) lost_gpu_memory_.store(true);
   worker::wake();
 }
 
@@ -74,18 +76,22 @@ bool Cache::look_at_leases(Scan scan) {
 }
 
 Amount Cache::excess(Amount gone, const Region* incoming) const {
-  Amount staying{kept_.regions - gone.regions, kept_.bytes - gone.bytes};
+  Amount staying{kept_.regions - gone.regions, kept_.bytes - gone.bytes,
+                 kept_.gpu_bytes - gone.gpu_bytes};
   if (incoming != nullptr) staying.add(*incoming);
-  return {beyond(staying.regions, max_regions_), beyond(staying.bytes, setup_.max_pinned_bytes)};
+  return {beyond(staying.regions, max_regions_), beyond(staying.bytes, setup_.max_pinned_bytes),
+          beyond(staying.gpu_bytes, setup_.max_gpu_bytes)};
 }
 
 // It needs a look at the leases first.
-Region* Cache::oldest_idle(uint64_t now, bool must_be_pinned) {
-  const auto wanted = [&](const Region& region) {
-    return region.valid() && !(must_be_pinned && region.on_demand);
+Region* Cache::oldest_idle(uint64_t now, Amount wanted) {
+  const auto helps = [&](const Region& region) {
+    return region.valid() &&
+           (wanted.regions != 0 || (wanted.bytes != 0 && region.pins_host_memory()) ||
+            (wanted.gpu_bytes != 0 && region.gpu_bytes() != 0));
   };
-  Region* region = lru_.oldest(now, wanted);
-  for (; region != nullptr && leases_.in_slot(*region); region = lru_.oldest(now, wanted)) {
+  Region* region = lru_.oldest(now, helps);
+  for (; region != nullptr && leases_.in_slot(*region); region = lru_.oldest(now, helps)) {
     lru_.set_aside(*region);
   }
   return region;
@@ -98,10 +104,11 @@ bool Cache::evict(Amount amount, Scan scan) {
   const uint64_t before = counts_.evictions;
   const uint64_t now = lru_.advance_clock();
   while (!amount.empty()) {
-    Region* region = oldest_idle(now, amount.regions == 0);
+    Region* region = oldest_idle(now, amount);
     if (region == nullptr) break;
     if (retire(*region)) ++counts_.evictions;
-    amount = {beyond(amount.regions, 1), beyond(amount.bytes, region->pinned_bytes())};
+    amount = {beyond(amount.regions, 1), beyond(amount.bytes, region->pinned_bytes()),
+              beyond(amount.gpu_bytes, region->gpu_bytes())};
     unindex_invalid();
   }
   return counts_.evictions != before;
@@ -111,7 +118,7 @@ void Cache::evict_for_budget() {
   look_at_leases(Scan::kIfCheap);
   const uint64_t now = lru_.advance_clock();
   while (pin_budget::is_exceeded()) {
-    Region* region = oldest_idle(now, true);
+    Region* region = oldest_idle(now, {.bytes = 1});
     if (region == nullptr || !region->leave_budget_if_above(pin_budget::limit.load())) break;
     if (retire(*region)) ++counts_.evictions;
     unindex_invalid();
@@ -121,7 +128,7 @@ void Cache::evict_for_budget() {
 int Cache::reclaim(CacheGuard& guard, const Reclaim& how) {
   Batch batch;
   reclaimer_.take_failed(batch, how.retries);
-  if (how.evict_bytes != 0) evict({1, how.evict_bytes});
+  evict(how.evict);
   const auto over_limit = [&] { return excess(reclaimer_.leaving(), how.incoming); };
   // Room cannot wait for a later scan, unless the last one has shown that there is none to be had.
   const bool may_wait = how.scan == Scan::kIfCheap && leases_exceed_limit_ && leases_.is_costly();
@@ -153,7 +160,7 @@ int Cache::deregister(CacheGuard& guard, Batch& batch) {
     const int error = drop_keys(region, dropped);
     notifier::disarm(region);  // so that the invalidation is traced first
     for_each_domain(trace::active() ? dropped : 0, [&](size_t domain) {
-      trace::deregistered(region.for_the_trace(only(domain)), !region.on_demand);
+      trace::deregistered(region.for_the_trace(only(domain)), region.pins_host_memory());
     });
     return error;
   };
@@ -179,7 +186,7 @@ void Cache::count_in(Region& region) {
   registered_.add(region);
   if (region.transient) return;
   kept_.add(region);
-  if (!setup_.shares_budget || region.on_demand) return;
+  if (!setup_.shares_budget || !region.pins_host_memory()) return;
   region.budget = Region::Budget::kUsed;
   pin_budget::used += region.pinned_bytes();
 }
@@ -194,7 +201,7 @@ void Cache::count_pins(Region& region) {
   if (region.budget == Region::Budget::kRetired) pin_budget::retired += growth;
   if (region.transient) return;
   kept_.bytes += growth;
-  if (region.pinned_bytes() <= setup_.max_pinned_bytes) return;
+  if (!exceeds_a_limit(region)) return;
   kept_.remove(region);
   region.note_unpinned();
   region.transient = true;
@@ -284,7 +291,15 @@ void Cache::release_counted(Region& region) {
 void Cache::evict_idle(size_t bytes) {
   notifier::wait_for_events();
   std::unique_lock guard(lock_);
-  reclaim(guard, {.evict_bytes = bytes, .retries = SIZE_MAX});
+  reclaim(guard, {.evict = {1, bytes}, .retries = SIZE_MAX});
+  reclaimer_.wait_for_batches(guard, kCallbackTimeout);
+}
+
+void Cache::evict_idle_gpu_memory(size_t bytes) {
+  if (!setup_.caches_gpu_memory) return;
+  notifier::gpu::check(Range::everything());
+  std::unique_lock guard(lock_);
+  reclaim(guard, {.evict = {.gpu_bytes = bytes}, .retries = SIZE_MAX});
   reclaimer_.wait_for_batches(guard, kCallbackTimeout);
 }
 
@@ -293,6 +308,7 @@ void Cache::evict_reserves() {
 }
 
 int Cache::fence() {
+  if (setup_.caches_gpu_memory) notifier::gpu::check(Range::everything());
   notifier::wait_for_events();
   std::unique_lock guard(lock_);
   // Nothing tells us whether their memory is gone, and their keys must not outlive it.
@@ -364,7 +380,7 @@ void Cache::abandon() {
 // Under a finite limit, another process of the same user may be waiting for the locked memory.
 bool Cache::expires(const Region& region) const {
   return setup_.idle_time != sys::kNever &&
-         (region.is_remote() || (setup_.pins_expire && !region.on_demand));
+         (region.is_remote() || (setup_.pins_expire && region.pins_host_memory()));
 }
 
 // A region counts as idle from the first check that finds it unused since the one before.
@@ -390,7 +406,9 @@ sys::Nanos Cache::run() {
   std::unique_lock guard(lock_);
   const sys::Nanos now = sys::now();
   // A look at the slots holds the lock, so the worker spends only a small part of its time on them.
-  const bool scans = now >= next_full_scan_;
+  // A call that has freed GPU memory waits for this round, though.
+  const bool is_awaited = lost_gpu_memory_.exchange(false);
+  const bool scans = now >= next_full_scan_ || is_awaited;
   const uint64_t work = leases_.work();
   const bool over_budget = setup_.shares_budget && pin_budget::is_exceeded();
   if (over_budget) enforce_budget(guard, scans);
@@ -400,6 +418,7 @@ sys::Nanos Cache::run() {
   }
   reclaim(guard, {.retries = now >= reclaimer_.next_retry() ? SIZE_MAX : 0,
                   .scan = scans ? Scan::kPlain : Scan::kIfCheap});
+  if (is_awaited) reclaimer_.wait_for_batches(guard, kCallbackTimeout);
   if (scans) next_full_scan_ = now + static_cast<sys::Nanos>(leases_.work() - work) * kPausePerSlot;
   reclaimer_.schedule_retry(now);
 

@@ -4,12 +4,14 @@
 
 #include "base/sized_struct.h"
 #include "runtime/pin_budget.h"
+#include "runtime/settings.h"
 
 namespace pinwatch::cache {
 namespace {
 
 constexpr size_t kDefaultRegions = 65536;
 constexpr size_t kDefaultChunkBytes = size_t{256} << 20;
+constexpr size_t kDefaultGpuBytes = size_t{64} << 30;
 constexpr size_t kDefaultThreads = 8;
 constexpr size_t kMostThreads = 64;
 constexpr uint32_t kDefaultIdleMs = 10000;
@@ -17,8 +19,8 @@ constexpr uint64_t kDefaultQuarantineMs = 10000;
 constexpr uint64_t kTransports = PINWATCH_TRANSPORT_RC | PINWATCH_TRANSPORT_UC |
                                  PINWATCH_TRANSPORT_UD | PINWATCH_TRANSPORT_XRC |
                                  PINWATCH_TRANSPORT_SRQ;
-constexpr uint64_t kFlags =
-    PINWATCH_CACHE_DISK_FILES | PINWATCH_NO_MERGING | PINWATCH_FOLLOW_MPROTECT;
+constexpr uint64_t kFlags = PINWATCH_CACHE_DISK_FILES | PINWATCH_NO_MERGING |
+                            PINWATCH_FOLLOW_MPROTECT | PINWATCH_CACHE_CUDA | kRegistersAsAsked;
 
 }  // namespace
 
@@ -33,6 +35,15 @@ int Setup::read_options(const pinwatch_cache_options* theirs,
       options.odp_transports == PINWATCH_TRANSPORT_SRQ) {
     return -EINVAL;
   }
+  // A covering region would be a hit for GPU memory too.
+  const bool covers = options.odp == PINWATCH_ODP_COVER;
+  const bool asks_for_gpu = (options.flags & PINWATCH_CACHE_CUDA) != 0;
+  if (covers && asks_for_gpu) return -EINVAL;
+  const Settings settings = Settings::from_environment();
+  caches_gpu_memory = asks_for_gpu || (settings.cuda && !covers);
+  prepares_gpu_memory = (options.flags & kRegistersAsAsked) == 0;
+  max_gpu_bytes =
+      value_or(options.max_gpu_bytes, value_or(settings.max_gpu_bytes, kDefaultGpuBytes));
   max_regions = value_or(options.max_regions, kDefaultRegions);
   max_pinned_bytes = value_or(options.max_pinned_bytes, pin_budget::default_bytes());
   shares_budget = options.max_pinned_bytes == 0;

@@ -9,16 +9,23 @@
 
 namespace pinwatch::cache {
 
+// A flag of the preload's. A program's registration must succeed or fail as it would without us, so
+// GPU memory is registered just as it was asked for.
+inline constexpr uint64_t kRegistersAsAsked = uint64_t{1} << 47;
+
 // What a cache was opened with, checked and with the defaults filled in.
 struct Setup {
   size_t max_regions = 0;
   size_t max_pinned_bytes = 0;
+  size_t max_gpu_bytes = 0;
   size_t max_region_bytes = 0;
   size_t alignment = 0;
   sys::Nanos idle_time = 0;
   bool shares_budget = false;  // max_pinned_bytes is that of pin_budget.h
   bool pins_expire = false;    // idle_time holds for every pinned region
   bool caches_disk_files = false;
+  bool caches_gpu_memory = false;
+  bool prepares_gpu_memory = false;  // it exports dma-bufs, and orders the driver's copies
   bool merges = false;
   bool follows_protection = false;
   pinwatch_odp odp = PINWATCH_ODP_FALLBACK;

@@ -11,6 +11,8 @@
 // A lookup in libibverbs bypasses every interposer. The preload may put its own in place of what
 // that finds. But a program that asks whether it has libibverbs must not find an interposer alone.
 //
+// A function of a GPU's driver that frees memory is replaced too, as gpu_hooks.h says.
+//
 // RTLD_NEXT and the search path of dlopen depend on the return address, so the hooks must end in a
 // jump. CMakeLists.txt sees to it that this file is optimised and not instrumented.
 #include "hooks/extensions.h"
@@ -18,6 +20,7 @@
 #include <array>
 
 #include "base/loader.h"
+#include "hooks/gpu_hooks.h"
 #include "hooks/loaded_object.h"
 #include "hooks/search_order.h"
 #include "hooks/symbols.h"
@@ -216,7 +219,38 @@ void* look_behind_interposer(void* /*handle*/, const char* name) noexcept {
   return own_hook(name) != nullptr ? own_hook(name) : search_order::first_definition(name);
 }
 
+void* look_for_gpu_hook(void* handle, const char* name) noexcept {
+  return gpu::stand_in(name, next_dlsym()(handle, name));
+}
+
+void* look_for_versioned_gpu_hook(void* handle, const char* name, const char* version) noexcept {
+  return gpu::stand_in(name, next_dlvsym()(handle, name, version));
+}
+
+// Whether the look-up is for a function of a GPU's driver, and can be made from here. What is in
+// the global scope is found from anywhere.
+bool may_hook_gpu_function(void* handle, const char* name, const void* address) {
+  const bool searches = handle == RTLD_NEXT || handle == RTLD_DEFAULT;
+  if (!searches) notifier::gpu::note_end_of_load();
+  if (after_prefix(name, notifier::gpu::kFunctionPrefix) == nullptr ||
+      notifier::gpu::function_named(name) == nullptr) {
+    return false;
+  }
+  const link_map* const caller = object_of(address);
+  if (caller == &search_order::notifier_library() || caller == &search_order::this_library() ||
+      after_prefix(file_name_of(caller), "libpinwatch-preload") != nullptr) {
+    return false;
+  }
+  if (after_prefix(file_name_of(caller), gpu::kPatcher) == nullptr && handle != RTLD_NEXT &&
+      (handle != RTLD_DEFAULT || next_dlsym()(RTLD_DEFAULT, name) != nullptr)) {
+    return true;
+  }
+  notifier::gpu::note_bypass();
+  return false;
+}
+
 [[gnu::noinline]] Lookup* choose(void* handle, const char* name, const void* caller) {
+  if (may_hook_gpu_function(handle, name, caller)) return look_for_gpu_hook;
   if (finds_interposer(handle, name, caller)) return look_behind_interposer;
   const bool searches = handle == RTLD_NEXT || handle == RTLD_DEFAULT;
   if (searches && !find_name(kPatched, name).empty() && is_patcher(object_of(caller))) {
@@ -229,6 +263,7 @@ void* look_behind_interposer(void* /*handle*/, const char* name) noexcept {
 
 [[gnu::noinline]] VersionedLookup* choose_versioned(void* handle, const char* name,
                                                     const void* caller) {
+  if (may_hook_gpu_function(handle, name, caller)) return look_for_versioned_gpu_hook;
   const Answer answer = answer_to(handle, name, caller, true);
   if (answer == Answer::kLoaders) return next_dlvsym();
   return answer == Answer::kHook ? look_for_versioned_hook : look_for_versioned_stand_in;
@@ -236,6 +271,9 @@ void* look_behind_interposer(void* /*handle*/, const char* name) noexcept {
 
 [[gnu::noinline]] void before_load(Lmid_t space, const char* file, int flags) {
   if (file == nullptr || (flags & RTLD_NOLOAD) != 0) return;
+  notifier::gpu::note_load();
+  // Such objects have glibc's own dlsym, at least for a while.
+  if (space != LM_ID_BASE || (flags & RTLD_DEEPBIND) != 0) notifier::gpu::note_bypass();
   if ((space == LM_ID_BASE && (flags & RTLD_DEEPBIND) == 0) || !notifier::hooks_wanted()) return;
   // Another namespace has a libc of its own, with its own heap and errno.
   if (space != LM_ID_BASE) return notifier::note_bypass();

@@ -39,6 +39,12 @@ class LoadedObject {
   // stub that stands for another object's function in a program that is not position-independent.
   [[nodiscard]] void* definition(std::string_view name) const;
 
+  // Whether a slot that holds `current` still leads to the loader's stub.
+  [[nodiscard]] bool is_unbound(const Slot& slot, const void* current) const {
+    return slot.kind == Slot::Kind::kCall && contains(address_of(current)) &&
+           current != definition(slot.name);
+  }
+
   template <class Visit>
   void for_each_slot(Visit visit) const {
     for (const std::span<const Elf64_Rela> table : {relocations_, call_relocations_}) {

@@ -92,23 +92,6 @@ void find_rivals() {
   });
 }
 
-// Leaves a word that no longer holds `expected`. `mapping` remembers the last one that was asked
-// for. The loader makes most of these words read-only once it has filled them.
-bool exchange(uintptr_t address, void* expected, void* hook, Mapping& mapping) {
-  if (!mapping.range.contains(Range::clamped(address, 1)) &&
-      MappingReader().find(address, mapping) != 0) {
-    return false;
-  }
-  const auto protect = [&](int protection) {
-    return mapping.writable ||
-           sys::call(SYS_mprotect, round_down(address, page_size()), page_size(), protection) == 0;
-  };
-  if (!protect(PROT_READ | PROT_WRITE)) return false;
-  std::atomic_ref(*pointer_to<void*>(address)).compare_exchange_strong(expected, hook);
-  protect(PROT_READ);
-  return true;
-}
-
 enum class Objects : bool {
   kAll,
   // Those after glibc. The hooks are trusted in full there, so every call must reach one.
@@ -127,8 +110,7 @@ bool rebind(const LoadedObject& object, const Slot& slot, Objects which, Mapping
   const Target target = targets[static_cast<size_t>(symbol - kHookedNames.begin())];
   if (target.hook == nullptr) return true;
   void* current = std::atomic_ref(*pointer_to<void*>(slot.address)).load();
-  const bool unbound = slot.kind == Slot::Kind::kCall && object.contains(address_of(current)) &&
-                       current != object.definition(slot.name);
+  const bool unbound = object.is_unbound(slot, current);
   if (which == Objects::kMaybeDeep && current == target.original && current != target.hook &&
       may_have_kept_a_pointer(slot)) {
     return false;
@@ -168,6 +150,21 @@ bool rebind_all(Objects which) {
 }
 
 }  // namespace
+
+bool exchange(uintptr_t address, void* expected, void* hook, Mapping& mapping) {
+  if (!mapping.range.contains(Range::clamped(address, 1)) &&
+      MappingReader().find(address, mapping) != 0) {
+    return false;
+  }
+  const auto protect = [&](int protection) {
+    return mapping.writable ||
+           sys::call(SYS_mprotect, round_down(address, page_size()), page_size(), protection) == 0;
+  };
+  if (!protect(PROT_READ | PROT_WRITE)) return false;
+  std::atomic_ref(*pointer_to<void*>(address)).compare_exchange_strong(expected, hook);
+  protect(PROT_READ);
+  return true;
+}
 
 bool start_rebinding(bool with_allocator) {
   if (!loader_list_can_be_locked()) return false;

@@ -110,8 +110,7 @@ Range code_of_allocator() {
   const auto found =
       lookups.allowed() ? object_around(in_effect("posix_memalign")) : ObjectExtent{};
   if (found.object == nullptr) return {};
-  std::string_view name = found.object->l_name;
-  name.remove_prefix(name.rfind('/') + 1);
+  const std::string_view name = file_name_in(found.object->l_name);
   const bool is_alone = name.starts_with("libjemalloc") || name.starts_with("libmimalloc") ||
                         name.starts_with("libtcmalloc");
   return is_alone ? found.extent : Range{};
@@ -125,6 +124,8 @@ notifier::HookEffect test_hooks() {
                    std::all_of(kTrials.begin(), kTrials.end(), reaches_a_hook);
   effect.glibc_free = effect.symbols && hooks_glibc_allocator() && knows_its_chunks();
   effect.allocator = effect.glibc_free || allocator_calls_symbols();
+  effect.look_ups = !search_order::glibc_comes_first("dlopen") && is_hook("dlsym") &&
+                    is_hook("dlvsym") && search_order::only_hooks_follow("dlsym");
   effect.trims = is_hook("malloc_trim");
   if (effect.allocator && !effect.glibc_free) effect.allocator_code = code_of_allocator();
   if (!effect.symbols) {

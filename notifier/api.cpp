@@ -10,6 +10,7 @@
 
 #include "base/descriptor.h"
 #include "base/threads.h"
+#include "notifier/gpu.h"
 #include "notifier/notifier.h"
 #include "notifier/running_sources.h"
 
@@ -137,10 +138,10 @@ int check(const pinwatch_notifier* notifier) {
 }
 
 // The cache can fall back on an uncached region. pinwatch_watch cannot, so it tries for longer.
-int arm_with_retries(Watch& watch, Range range) {
+int arm_with_retries(Watch& watch, Range range, bool on_gpu) {
   int error = -EAGAIN;
   for (int attempt = 0; attempt < 100 && error == -EAGAIN; ++attempt) {
-    error = arm(watch, range, range).error;
+    error = on_gpu ? gpu::arm(watch, range) : arm(watch, range, range).error;
     if (error == 0 && !watch.publish()) error = -EAGAIN;
     if (error != 0) disarm(watch);
   }
@@ -186,11 +187,12 @@ PINWATCH_EXPORT int pinwatch_watch(pinwatch_notifier* notifier, const void* addr
   if (const int error = check(notifier)) return error;
   const std::optional<Range> range = Range::checked(address, length);
   if (!range) return -EINVAL;
+  const bool on_gpu = process.settings->cuda && gpu::find(*range);
   const std::lock_guard guard(notifier->lock);
   try {
     const auto [entry, is_new] = notifier->watches.try_emplace(cookie, *notifier, cookie);
     if (!is_new) return -EEXIST;
-    const int error = arm_with_retries(entry->second, *range);
+    const int error = arm_with_retries(entry->second, *range, on_gpu);
     if (error != 0) notifier->watches.erase(entry);
     return error;
   } catch (const std::bad_alloc&) {
@@ -220,6 +222,7 @@ PINWATCH_EXPORT int pinwatch_valid(pinwatch_notifier* notifier, uint64_t cookie)
 PINWATCH_EXPORT uint64_t pinwatch_generation(pinwatch_notifier* notifier) {
   if (check(notifier) != 0) return 0;
   wait_for_events();
+  gpu::check(Range::everything());
   return notifier->generation.load();
 }
 
@@ -228,6 +231,7 @@ PINWATCH_EXPORT int pinwatch_read(pinwatch_notifier* notifier, pinwatch_event* e
   if (const int error = check(notifier)) return error;
   if (events == nullptr && capacity != 0) return -EINVAL;
   wait_for_events();
+  gpu::check(Range::everything());
   size_t count = 0;
   for (; count < std::min<size_t>(capacity, INT_MAX); ++count) {
     std::unique_lock guard(process.registry);

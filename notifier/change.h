@@ -35,6 +35,8 @@ struct Change {
     kCached,               // those that stand for a registration that can be made again
     kFreedPages,           // those that outlive a free, and may have pages of a freed block
     kNone,                 // the change is only for the record of mappings
+    kGpu,                  // those on GPU memory, which no other change but a caller's reaches
+    kSuspectGpu,           // none yet: GPU memory may go there, so its identity must be checked
   };
 
   Range range;  // addresses, or offsets if in_file
@@ -51,8 +53,9 @@ struct Change {
   // The module's report reaches only the watches with this id. It may come after the address has a
   // new owner, and after a hook has reported the same change.
   MarkId only_for = kNoMark;
+  const char* call = nullptr;  // see trace::MemoryChange
 
-  [[nodiscard]] trace::MemoryChange traced() const { return {range, cause, source, origin}; }
+  [[nodiscard]] trace::MemoryChange traced() const { return {range, cause, source, origin, call}; }
 
   [[nodiscard]] bool ends_mapping() const {
     return (cause & (PINWATCH_UNMAPPED | PINWATCH_REPLACED | PINWATCH_MOVED)) != 0;

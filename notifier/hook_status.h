@@ -20,6 +20,7 @@ struct HookEffect {
   bool allocator = false;   // so do the allocator's unmaps, or the calls of its free
   bool glibc_free = false;  // that allocator is glibc's
   bool trims = false;       // calls of malloc_trim reach us
+  bool look_ups = false;    // so do those of dlsym and dlopen, and no wrapper sees dlsym's answers
   Range allocator_code{};   // another allocator's, if it has a library of its own
   // These two are set if `symbols` is false. `allocator` and `glibc_free` then hold after
   // rebinding.

@@ -8,7 +8,7 @@ namespace pinwatch::notifier::marks {
 // The source for host memory, if that marks its watches.
 inline MarkingSource* running() {
   MarkingSource* const source = process.marking_source.load();
-  return sources::running(Source::kHost) == source ? source : nullptr;
+  return sources::running() == source ? source : nullptr;
 }
 
 // Makes the source that has just started known to hits.

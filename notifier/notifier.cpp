@@ -3,6 +3,7 @@
 #include <cerrno>
 #include <mutex>
 
+#include "notifier/gpu.h"
 #include "notifier/hook_status.h"
 #include "notifier/marks.h"
 #include "notifier/whole_mappings.h"
@@ -19,16 +20,12 @@ bool wait_for_in_flight_unmaps(Range range) {
 
 // Waits for every unmap that began before the watch was inserted. One that reaches the watch
 // meanwhile belongs to the address's previous owner, so the watch starts afresh.
-bool wait_for_earlier_changes(Watch& watch, bool probes_host) {
+bool wait_for_earlier_changes(Watch& watch, bool probes) {
   for (int attempt = 0; attempt < 4; ++attempt) {
     if (!wait_for_in_flight_unmaps(watch.range().pages())) return false;
-    for (const Source::Memory memory : {Source::kHost, Source::kDevice}) {
-      Source* const source =
-          memory == Source::kDevice || probes_host ? sources::running(memory) : nullptr;
-      if (source != nullptr && !sources::probe(*source) && sources::running(memory) != nullptr) {
-        return false;
-      }
-    }
+    Source* const source = probes ? sources::running() : nullptr;
+    if (source != nullptr && !sources::probe(*source) && sources::running() != nullptr)
+      return false;
     wait_for_events();
     if (!process.registry.forget_changes(watch)) return true;
   }
@@ -73,14 +70,12 @@ int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory
   const Range pages = watch.range().pages();
   const Range pinned = purpose != Purpose::kWatch ? callers_range.pages() : Range{};
   if (!memory.all_mapped) process.registry.note_holes(watch);
-  if (MarkingSource* const module = marks::running();
-      module != nullptr &&
-      !(memory.device_memory && sources::running(Source::kDevice) != nullptr)) {
+  if (MarkingSource* const module = marks::running()) {
     return connect_module(*module, watch, callers_range, memory, registers);
   }
   if (!memory.all_mapped) return -EFAULT;
-  Source* const source = sources::running(memory.device_memory ? Source::kDevice : Source::kHost);
-  if (memory.unknown || (memory.device_memory && source == nullptr)) return -EOPNOTSUPP;
+  if (memory.unknown || memory.device_memory) return -EOPNOTSUPP;
+  Source* const source = sources::running();
   // Inserted before the checks, so that a hook that sees a truncation or a bypass finds the watch.
   if (memory.has_inode) process.registry.insert_in_file_list(watch, memory);
   if (memory.file_backed && !mode().watches_files) return -EOPNOTSUPP;
@@ -88,8 +83,7 @@ int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory
   const bool always_revalidate = memory.loaded_image || overlaps_thread_stack(pages);
   const int error =
       source != nullptr ? add_to(*source, watch, memory, version, pinned, purpose) : -EOPNOTSUPP;
-  if (error == -EAGAIN ||
-      (error != 0 && (always_revalidate || memory.device_memory || !mode().hooks_suffice))) {
+  if (error == -EAGAIN || (error != 0 && (always_revalidate || !mode().hooks_suffice))) {
     return error;
   }
   const Registry::Extra extra = process.registry.check_extra_pages(
@@ -151,6 +145,11 @@ Armed arm(Watch& watch, Range range, Range callers_range, Purpose purpose, Regis
 }
 
 void arm_guard(Watch& watch, Range range, Sharing& sharing, bool is_pinned) {
+  if (const gpu::Memory memory = gpu::find(range)) {
+    sharing = {.shared = memory.shared};
+    if (gpu::arm(watch, range) != 0 || !watch.publish()) disarm(watch);
+    return;
+  }
   for (int attempt = 0; attempt < 8; ++attempt) {
     const Armed armed = arm(watch, range, range,
                             is_pinned ? Purpose::kRegistration : Purpose::kWatch, Registers::kNext);
@@ -194,6 +193,7 @@ void wait_for_unmarked_events() {
 
 bool may_use(Watch& watch, Range part, bool caller_owns_it) {
   if (!is_valid(watch)) return false;
+  if (GpuWatches::has(watch)) return gpu::may_use(watch, part);
   if (mode().always_probes || Registry::needs_revalidation(watch, part)) {
     if (mode().always_probes || !Registry::needs_no_probe(watch)) {
       Source* const source = Registry::source_of(watch);

@@ -23,8 +23,8 @@ struct Process {
   Range allocator_code;
   Lock<LockRank::kStartUp> starting;
 
-  std::atomic<uint32_t> facts{0};                 // observe() pairs with mode()
-  std::array<std::atomic<Source*>, 2> sources{};  // sources::start() pairs with sources::running()
+  std::atomic<uint32_t> facts{0};        // observe() pairs with mode()
+  std::atomic<Source*> source{nullptr};  // sources::start() pairs with sources::running()
   // It stays set if the source is lost. marks::use() pairs with its readers.
   std::atomic<MarkingSource*> marking_source{nullptr};
   std::atomic<bool> wants_confirmations{false};  // publishes nothing

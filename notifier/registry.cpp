@@ -49,8 +49,9 @@ bool Registry::post(const Change& change, sys::Nanos timeout) {
 bool Registry::apply(const Change& change, bool is_late) {
   if (change.reach == Change::Reach::kNone) return registered_.apply_hooked_call(change), false;
   if (change.reach == Change::Reach::kFreedPages) return invalidate_freed_pages(change);
+  if (change.reach >= Change::Reach::kGpu) return gpu_.apply(change);
   if (change.in_file) return apply_to_file(change);
-  bool shown = false;
+  bool shown = change.source == PINWATCH_FROM_CALLER && gpu_.notify(change);
   if (change.in_thread_arena) learn_heap_of(change.range);
   watches_.for_each(change.range, [&](Watch& watch) {
     if (reaches(change, watch)) shown |= apply(watch, change);
@@ -58,6 +59,7 @@ bool Registry::apply(const Change& change, bool is_late) {
   const bool frees = change.cause == PINWATCH_FREED;
   const bool events_are_lost =
       change.cause == PINWATCH_REQUESTED && change.source == PINWATCH_FROM_KERNEL;
+  if (events_are_lost) gpu_.apply({.range = change.range, .reach = Change::Reach::kSuspectGpu});
   if (frees || events_are_lost || change.ends_mapping()) shown |= forget_allocated(change, is_late);
   if (std::exchange(saw_raw_discard_, false)) apply(Change::hooks_are_not_enough());
   if (change.source == PINWATCH_FROM_KERNEL && !mode().module) record_kernel_event(change, shown);
@@ -162,8 +164,7 @@ bool Registry::was_usable_without_probe(const Watch& watch, Range part) {
   return state == 0 || !Bits(watch.revalidate_.load()).all(watch.page_bits(part));
 }
 
-bool Registry::insert(Watch& watch, Range range, const trace::Stack* registered_at) {
-  const std::lock_guard guard(*this);
+void Registry::begin_watch(Watch& watch, Range range, const trace::Stack* registered_at) {
   PINWATCH_ASSERT(!watch.inserted_ && watch.source_ == nullptr);
   watch.state_.store(Watch::kUnpublished);
   watch.key = range;
@@ -171,12 +172,29 @@ bool Registry::insert(Watch& watch, Range range, const trace::Stack* registered_
   watch.connected_ = watch.file_backed_ = watch.had_holes_ = watch.in_lasting_heap_ = false;
   watch.frees_ = Frees::kAll;
   watch.sharing_ = {};
-  watches_.insert(watch);
+  watch.on_gpu_ = false;
   if (registered_at != nullptr) {
     watch.notes_ = static_cast<Watch::Notes*>(arena_.borrow(sizeof(Watch::Notes)));
     if (watch.notes_ != nullptr) watch.notes_->registered_at = *registered_at;
   }
+}
+
+void Registry::drop_notes(Watch& watch) {
+  if (watch.notes_ == nullptr) return;
+  arena_.give_back(std::exchange(watch.notes_, nullptr), sizeof(Watch::Notes));
+}
+
+bool Registry::insert(Watch& watch, Range range, const trace::Stack* registered_at) {
+  const std::lock_guard guard(*this);
+  begin_watch(watch, range, registered_at);
+  watches_.insert(watch);
   return watched_.add(watch.pages(), arena_) && followed_.add(watch.pages(), arena_);
+}
+
+void Registry::insert_on_gpu(Watch& watch, Range range, const trace::Stack* registered_at) {
+  const std::lock_guard guard(*this);
+  begin_watch(watch, range, registered_at);
+  gpu_.insert(watch);
 }
 
 bool Registry::forget_changes(Watch& watch) {
@@ -260,6 +278,8 @@ bool Registry::erase(Watch& watch, bool may_leave_them) {
   const Range pages = watch.pages();
   watch.state_.store(Watch::kUnpublished | Watch::kInvalid);
   watch.inserted_ = false;
+  drop_notes(watch);
+  if (watch.on_gpu_) return gpu_.erase(watch), false;
   watches_.remove(watch);
   Source* const source = std::exchange(watch.source_, nullptr);
   watch.mark_id_.store(kNoMark, std::memory_order_relaxed);
@@ -280,9 +300,6 @@ bool Registry::erase(Watch& watch, bool may_leave_them) {
   const bool is_borrowed = words != nullptr && words != &watch.small_revalidate_;
   if (is_borrowed) arena_.give_back(words, watch.bitmap_bytes());
   watch.small_revalidate_.store(0, std::memory_order_relaxed);
-  if (watch.notes_ != nullptr) {
-    arena_.give_back(std::exchange(watch.notes_, nullptr), sizeof(Watch::Notes));
-  }
   return has_whole_mappings && !(may_leave_them && upkeep::remove_later(registered_, pages));
 }
 

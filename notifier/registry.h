@@ -8,6 +8,7 @@
 #include "base/per_thread.h"
 #include "notifier/backlog.h"
 #include "notifier/glibc_heaps.h"
+#include "notifier/gpu_watches.h"
 #include "notifier/mapping_info.h"
 #include "notifier/registered_mappings.h"
 
@@ -66,6 +67,11 @@ class Registry {
   Extra check_extra_pages(Watch& watch, Range callers_range, bool always_revalidate,
                           bool outlives_free);
 
+  // For gpu::arm(), in place of all those steps.
+  void insert_on_gpu(Watch& watch, Range range, const trace::Stack* registered_at);
+  // It needs the lock, unless a function says otherwise.
+  GpuWatches& gpu() { return gpu_; }
+
   // Returns whether the caller has to unregister whole mappings that were registered for the watch.
   bool erase(Watch& watch, bool may_leave_them = false);
   // The run of registered pages at an address, or an empty range if a watch needs any of it.
@@ -96,8 +102,11 @@ class Registry {
   void end_trim() { --trims_; }
 
  private:
+  friend class GpuWatches;
   using Frees = Watch::Frees;
 
+  void begin_watch(Watch& watch, Range range, const trace::Stack* registered_at);
+  void drop_notes(Watch& watch);
   bool lock_for(sys::Nanos timeout);
   void apply_backlog();
   bool apply(const Change& change, bool is_late = false);
@@ -125,6 +134,7 @@ class Registry {
   Backlog backlog_;
   Arena arena_;
   IntervalTree<Watch> watches_;
+  GpuWatches gpu_;
   List<Watch, &Watch::file_link_> in_files_;
   std::atomic<size_t> file_watches_{0};  // insert_in_file_list() pairs with watches_files()
   RegisteredMappings registered_;

@@ -38,23 +38,18 @@ void Delivery::report(Change change) {
 }
 
 void sources::start() {
-  for (Source* source = offered; source != nullptr; source = source->next) {
-    std::atomic<Source*>& place = process.sources[source->traits.memory];
-    if (place.load() != nullptr || !source->start(*process.settings)) continue;
-    place.store(source);
+  for (Source* source = offered; source != nullptr && running() == nullptr; source = source->next) {
+    if (!source->start(*process.settings)) continue;
+    process.source.store(source);
     if (source->traits.marks) marks::use(*static_cast<MarkingSource*>(source));
   }
 }
 
 bool sources::stop() {
-  bool any = false;
-  for (std::atomic<Source*>& place : process.sources) {
-    if (place.load() == marks::running()) continue;
-    Source* const source = place.exchange(nullptr);
-    if (source != nullptr && !source->stop()) place.store(source);
-    any |= source != nullptr;
-  }
-  return any;
+  if (running() == marks::running()) return false;
+  Source* const source = process.source.exchange(nullptr);
+  if (source != nullptr && !source->stop()) process.source.store(source);
+  return source != nullptr;
 }
 
 void sources::drop_inherited() {
@@ -62,11 +57,10 @@ void sources::drop_inherited() {
 }
 
 bool sources::probe(Source& source) {
-  if (running(source.traits.memory) != &source) return false;
+  if (running() != &source) return false;
   int error = 0;
   sys::poll_until(kBriefWait, [&] { return (error = source.probe()) != -EAGAIN; });
-  if (error != 0 && error != -EAGAIN &&
-      process.sources[source.traits.memory].exchange(nullptr) != nullptr) {
+  if (error != 0 && error != -EAGAIN && process.source.exchange(nullptr) != nullptr) {
     process.registry.post(Change::everything());  // no watch can be revalidated any more
   }
   // The kernel's load, which found no change in flight, must come before the caller's next ones.

@@ -1,4 +1,4 @@
-// The event sources that are running in this process, as the rest of the notifier uses them.
+// The event source for host memory that runs in this process, as the rest of the notifier uses it.
 #pragma once
 
 #include "notifier/process.h"
@@ -6,9 +6,9 @@
 namespace pinwatch::notifier::sources {
 
 // Null if none is running.
-inline Source* running(Source::Memory memory) { return process.sources[memory].load(); }
+inline Source* running() { return process.source.load(); }
 
-// Starts a source for each kind of memory that has none, with the settings in `process`.
+// Starts a source if none is running, with the settings in `process`.
 void start();
 // A MarkingSource goes on. Returns whether any other was running. Watches stay as they are, and
 // their probes fail.

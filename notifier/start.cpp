@@ -11,6 +11,8 @@
 #include "base/mapping_probes.h"
 #include "base/module.h"
 #include "base/scoped.h"
+#include "notifier/gpu.h"
+#include "notifier/gpu_interception.h"
 #include "notifier/hook_status.h"
 #include "notifier/marks.h"
 #include "runtime/process_threads.h"
@@ -68,7 +70,7 @@ void stop_at_exit() {
 }  // namespace
 
 Mode mode() {
-  const Source* const host = sources::running(Source::kHost);
+  const Source* const host = sources::running();
   return decide_mode(process.facts.load() | fact(kKernelSource, host != nullptr) |
                      fact(kModule, host != nullptr && host->traits.marks));
 }
@@ -94,7 +96,9 @@ int features() {
   const Mode now = mode();
   return (now.hooks ? PINWATCH_HAS_HOOKS : 0) | (now.kernel ? PINWATCH_HAS_KERNEL : 0) |
          (now.kernel && now.always_probes ? PINWATCH_ALWAYS_PROBES : 0) |
-         (now.rebound ? PINWATCH_REBOUND : 0) | (now.module ? PINWATCH_HAS_MODULE : 0);
+         (now.rebound ? PINWATCH_REBOUND : 0) | (now.module ? PINWATCH_HAS_MODULE : 0) |
+         (gpu::source() != nullptr ? PINWATCH_HAS_GPU : 0) |
+         (gpu::prove_interception() ? PINWATCH_HAS_GPU_HOOKS : 0);
 }
 
 void set_hook_test(HookTest* test) { hook_test = test; }
@@ -119,6 +123,8 @@ int start() {
   // The test comes before our lock, since it takes the loader's, which another caller may hold.
   const HookEffect hooks = settings.hooks && hook_test != nullptr ? hook_test() : HookEffect{};
   follow_deep_objects(hooks.rebind_deep_objects);
+  if (settings.cuda) gpu::turn_on();
+  if (!hooks.look_ups || settings.strict) gpu::note_bypass();
   // At exit LeakSanitizer suspends every thread, the reader too, and then unmaps memory.
   const bool checks_leaks = dlsym(RTLD_DEFAULT, "__lsan_do_leak_check") != nullptr;
   dlerror();

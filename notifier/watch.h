@@ -31,6 +31,8 @@ class Watch : public IntervalNode<Watch>, Immovable {
   static constexpr uint64_t kNeedsRevalidation = kUnpublished << 2;
   // glibc may unmap it without calling any hook.
   static constexpr uint64_t kAlwaysRevalidate = kUnpublished << 3;
+  // Some of its GPU memory may have gone unseen.
+  static constexpr uint64_t kChecksIdentity = kUnpublished << 4;
 
   // What it means to the owner when watched bytes go to glibc's free.
   enum class AfterFree : uint8_t {
@@ -93,6 +95,7 @@ class Watch : public IntervalNode<Watch>, Immovable {
   [[nodiscard]] virtual bool waits_for_unmap() const { return false; }
 
  private:
+  friend class GpuWatches;
   friend class Registry;
 
   // Kept only while a tool listens.
@@ -125,6 +128,7 @@ class Watch : public IntervalNode<Watch>, Immovable {
   std::atomic<Bits::Word*> revalidate_{nullptr};
   Bits::Word small_revalidate_{0};
   bool inserted_ = false;
+  bool on_gpu_ = false;
   Frees frees_ = Frees::kAll;
   bool in_file_list_ : 1 = false;
   bool connected_ : 1 = false;    // arm() has connected it to the sources
@@ -134,7 +138,10 @@ class Watch : public IntervalNode<Watch>, Immovable {
   bool in_lasting_heap_ : 1 = false;
   Sharing sharing_;
   Source* source_ = nullptr;  // null if only the hooks watch it
-  uint64_t file_offset_ = 0;
+  union {
+    uint64_t file_offset_ = 0;
+    uint64_t gpu_identity_;  // of its one buffer, or 0 if it has several
+  };
   ListLink<Watch> file_link_;
   Notes* notes_ = nullptr;
   void* owner_ = nullptr;

@@ -17,7 +17,7 @@ constexpr size_t kToleratedHeapPieces = 16;
 constexpr size_t kMostPiecesForLastPages = 256;
 
 Source* source() {
-  Source* const host = sources::running(Source::kHost);
+  Source* const host = sources::running();
   return host != nullptr && host->traits.splits_mappings ? host : nullptr;
 }
 

@@ -85,10 +85,7 @@ Eviction::Eviction(size_t bytes, Reserves reserves)
       reserves_(reserves),
       seen_(deregistrations.load()) {}
 
-bool Eviction::make_room() {
-  const NoCancellation no_cancellation;
-  const SavedErrno saved;
-  if (++rounds_ > 64 || needed_ > enforced_memlock()) return false;
+void Eviction::unpin_host_memory() const {
   // The caller waits for a slow backend only if the others have not made room in a few rounds.
   for (const bool even_slow : {false, true}) {
     if (even_slow && rounds_ <= 3 && deregistrations.load() != seen_) break;
@@ -98,6 +95,17 @@ bool Eviction::make_room() {
   }
   if (deregistrations.load() == seen_ && reserves_ == Reserves::kGiveUp) {
     worker::for_each_task([](worker::Task& task) { task.evict_reserves(); });
+  }
+}
+
+bool Eviction::make_room() {
+  const NoCancellation no_cancellation;
+  const SavedErrno saved;
+  if (++rounds_ > 64 || (!is_for_gpu_ && needed_ > enforced_memlock())) return false;
+  if (!is_for_gpu_) unpin_host_memory();
+  // A call of which we do not know the size may be for GPU memory too.
+  if (is_for_gpu_ || (needed_ == 0 && deregistrations.load() == seen_)) {
+    worker::for_each_task([&](worker::Task& task) { task.evict_idle_gpu_memory(next_); });
   }
   next_ = std::min(next_, SIZE_MAX / 2) * 2;
   const uint64_t now = deregistrations.load();

@@ -44,20 +44,31 @@ class Eviction {
   // `bytes` is what the call pins, or 0 if that is not known.
   PINWATCH_EXPORT explicit Eviction(size_t bytes, Reserves reserves = Reserves::kGiveUp);
 
+  // For a registration of GPU memory. What runs out is the GPU's window on the PCI bus (BAR1), and
+  // the drivers may say so with EFAULT.
+  static Eviction for_gpu(size_t bytes) {
+    Eviction eviction(bytes);
+    eviction.is_for_gpu_ = true;
+    return eviction;
+  }
+
   // Calls `attempt` until it stops returning -ENOMEM, or no cache has anything left to unpin.
   template <class Attempt>
   int retry(Attempt attempt) {
     int error = attempt();
-    while (error == -ENOMEM && make_room()) error = attempt();
+    while ((error == -ENOMEM || (is_for_gpu_ && error == -EFAULT)) && make_room())
+      error = attempt();
     return error;
   }
 
  private:
   PINWATCH_EXPORT bool make_room();
+  void unpin_host_memory() const;
 
   size_t needed_;
   size_t next_;
   Reserves reserves_;
+  bool is_for_gpu_ = false;
   int rounds_ = 0;
   uint64_t seen_;
 };

@@ -78,6 +78,9 @@ Settings Settings::from_environment() {
   require(settings.hooks || settings.kernel || settings.module || sources == "none",
           "PINWATCH_SOURCES must be both, hooks, kernel, module or none");
   require(read_flag("PINWATCH_STRICT", settings.strict), "PINWATCH_STRICT must be 0 or 1");
+  const std::string_view gpu = variable("PINWATCH_GPU");
+  settings.cuda = gpu == "cuda";
+  require(settings.cuda || gpu.empty() || gpu == "none", "PINWATCH_GPU must be cuda or none");
   if (!variable("PINWATCH_TRACE").empty()) settings.trace_file = variable("PINWATCH_TRACE").data();
   require(read_depth(variable("PINWATCH_STACK_DEPTH"), settings.stack_depth),
           "PINWATCH_STACK_DEPTH must be a number from 1 to 256");
@@ -95,6 +98,8 @@ Settings Settings::from_environment() {
           "PINWATCH_QUARANTINE must be a number of bytes, such as 0, 4096 or 64M");
   require(read_bytes(variable("PINWATCH_MAX_PINNED"), settings.max_pinned_bytes),
           "PINWATCH_MAX_PINNED must be a number of bytes above 0, such as 4096, 64M or 2G");
+  require(read_bytes(variable("PINWATCH_MAX_GPU"), settings.max_gpu_bytes),
+          "PINWATCH_MAX_GPU must be a number of bytes above 0, such as 4096, 64M or 2G");
   require(read_adapters(variable("PINWATCH_ADAPTERS"), settings),
           "PINWATCH_ADAPTERS must be all, none, or some of libfabric,ucx,ummunotify");
   if (settings.protect == Protect::kReport) {

@@ -18,6 +18,8 @@ struct Settings {
   bool module = true;
   bool kernel_by_default = true;  // the environment names no source
   bool strict = false;
+  bool cuda = false;
+  size_t max_gpu_bytes = 0;
   const char* trace_file = nullptr;
   uint32_t stack_depth = trace::kUsualStackDepth;
 

@@ -152,12 +152,13 @@ bool is_slow(const Task& task) {
   return sys::now() < task.slow_until.load() || (state.current.load() == &task && is_held_up());
 }
 
-void wait_for_a_round(sys::Nanos timeout) {
+bool wait_for_a_round(sys::Nanos timeout, IfHeldUp if_held_up) {
   const uint64_t begun = state.rounds_begun.load();
   wake_now();
-  if (!is_this_thread()) {
-    sys::poll_until(timeout, [&] { return state.rounds_ended.load() > begun || is_held_up(); });
-  }
+  return is_this_thread() || sys::poll_until(timeout, [&] {
+           return state.rounds_ended.load() > begun ||
+                  (if_held_up == IfHeldUp::kReturn && is_held_up());
+         });
 }
 
 void for_each_task(FunctionRef<void(Task&)> visit) {

@@ -25,9 +25,10 @@ class Task {
   // Runs on the worker thread after each wake(). Returns the time at which it wants to run next.
   virtual sys::Nanos run() = 0;
 
-  // These two run on any thread whose call has failed with ENOMEM. The first unpins this many idle
-  // bytes. The second unpins what is not idle but can be done without.
+  // These three run on any thread whose call has failed with ENOMEM. The first two unpin this many
+  // idle bytes. The last unpins what is not idle but can be done without.
   virtual void evict_idle(size_t /*bytes*/) {}
+  virtual void evict_idle_gpu_memory(size_t /*bytes*/) {}
   virtual void evict_reserves() {}
 
   // These two enforce the pin budget, on any thread. The second only retires regions while the
@@ -74,8 +75,9 @@ bool is_held_up();
 // Whether this task holds it up, or has lately.
 bool is_slow(const Task& task);
 
-// Waits until every task has run once more, the worker is held up, or the time is over.
-void wait_for_a_round(sys::Nanos timeout);
+// Waits until every task has run once more. Returns false if the time is over first.
+enum class IfHeldUp : bool { kReturn, kWait };
+bool wait_for_a_round(sys::Nanos timeout, IfHeldUp if_held_up = IfHeldUp::kReturn);
 
 // Calls `visit` on the calling thread, with no lock held.
 void for_each_task(FunctionRef<void(Task&)> visit);

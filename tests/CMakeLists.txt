@@ -18,12 +18,27 @@ if(PINWATCH_SANITIZE MATCHES "(a)ddress|(t)hread")
                   OUTPUT_VARIABLE sanitizer_runtime OUTPUT_STRIP_TRAILING_WHITESPACE)
 endif()
 
+# GoogleTest's macros take several times as long to compile with more.
+set(test_options -Og -g1)
+
+# clang-tidy reads the commands of the release build, and cannot read GCC's precompiled headers.
+if(PINWATCH_SANITIZE)
+  file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+  add_executable(test-headers ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
+  target_link_libraries(test-headers PRIVATE GTest::gtest_main)
+  target_compile_options(test-headers PRIVATE ${test_options})
+  target_precompile_headers(test-headers PRIVATE
+    <gtest/gtest.h> <algorithm> <filesystem> <fstream> <functional> <future> <mutex> <random> <thread>)
+endif()
+
 function(test_program name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LIBRARIES")
   add_executable(${name} ${arg_SOURCES})
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES} GTest::gtest_main)
-  # GoogleTest's macros take several times as long to compile with more.
-  target_compile_options(${name} PRIVATE -Og -g1)
+  target_compile_options(${name} PRIVATE ${test_options})
+  if(TARGET test-headers)
+    target_precompile_headers(${name} REUSE_FROM test-headers)
+  endif()
 endfunction()
 
 # Each test gets a process of its own.
@@ -119,6 +134,7 @@ soak_test(strict 3 PINWATCH_STRICT=1)
 soak_test(kernel 5 PINWATCH_SOURCES=kernel)
 
 include(adapters/Preload.cmake)
+include(gpu/Gpu.cmake)
 
 # The rest brings an allocator or a runtime of its own, or needs the hooks.
 if(PINWATCH_SANITIZE MATCHES "address|thread")
@@ -230,7 +246,6 @@ python_test(neighbours field/test_neighbours.py)
 python_test(spin model/test_spin.py)
 set_tests_properties(spin PROPERTIES COST 1)  # it is long, so ctest starts it early
 python_test(released-headers project/test_released_headers.py)
-include(gpu/Gpu.cmake)
 python_test(packaging.deb packaging/test_packaging.py Installed.test_from_the_deb)
 python_test(packaging.fetchcontent packaging/test_packaging.py Installed.test_by_fetchcontent)
 set_tests_properties(packaging.fetchcontent PROPERTIES LABELS wide)

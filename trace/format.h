@@ -37,6 +37,24 @@ struct MemoryChange {
   uint32_t cause = 0;   // enum pinwatch_cause
   uint32_t source = 0;  // enum pinwatch_source
   const Origin* origin = nullptr;
+  const char* call = nullptr;  // the function of a GPU's driver that did it, if that was seen
+};
+
+// Such a function's name, padded with zeroes.
+class CallName {
+ public:
+  constexpr CallName() = default;
+  constexpr explicit CallName(std::string_view name) {
+    std::copy_n(name.begin(), std::min(name.size(), letters_.size()), letters_.begin());
+  }
+  constexpr explicit CallName(const char* name)
+      : CallName(std::string_view(name != nullptr ? name : "")) {}
+  [[nodiscard]] constexpr std::string_view text() const {
+    return {letters_.begin(), std::ranges::find(letters_, '\0')};
+  }
+
+ private:
+  std::array<char, 32> letters_{};
 };
 
 enum class Kind : uint8_t {
@@ -71,7 +89,8 @@ enum class Reason : uint8_t {
   kHooksNotTrusted,
   kRawUnmap,
   kStackOrLibrary,
-  kFreed
+  kFreed,
+  kGpuNotIntercepted
 };
 
 enum class Type : uint8_t {
@@ -95,7 +114,9 @@ inline constexpr auto kOperations =
 inline constexpr auto kReasons = std::to_array<std::string_view>(
     {"remote_rights", "other_registration", "fork_protection", "unwatchable", "device_memory",
      "disk_file", "too_large", "changing", "evicted", "strict", "hooks_not_trusted", "raw_unmap",
-     "stack_or_library", "freed"});
+     "stack_or_library", "freed", "gpu_not_intercepted"});
+// By enum pinwatch_memory.
+inline constexpr auto kMemories = std::to_array<std::string_view>({"host", "cuda", "cuda_managed"});
 inline constexpr auto kTypes = std::to_array<std::string_view>(
     {"release", "invalidation", "registration", "deregistration", "stale_key", "in_flight",
      "write_after_free", "remote_access_error", "slowdown"});
@@ -115,7 +136,8 @@ inline constexpr auto kCauses =
                                      "requested", "reallocated", "deregistered"});
 inline constexpr uint32_t kReallocated = 1U << 6;
 inline constexpr uint32_t kDeregistered = 1U << 7;
-inline constexpr auto kSources = std::to_array<std::string_view>({"hook", "kernel", "caller"});
+inline constexpr auto kSources =
+    std::to_array<std::string_view>({"hook", "kernel", "caller", "driver"});
 
 constexpr std::string_view name_of_bit(uint32_t bit, std::span<const std::string_view> names) {
   return std::has_single_bit(bit) ? name_at(names, std::countr_zero(bit)) : "unknown";
@@ -133,6 +155,10 @@ struct Registration {
   bool chunk = false;     // of a larger buffer
   uint64_t domains = 0;   // if its cache has several; the keys are those of the lowest
   uint64_t wide_key = 0;  // in place of an rkey that has more than 32 bits
+  uint32_t memory = 0;    // enum pinwatch_memory
+  int32_t device = 0;
+
+  [[nodiscard]] bool is_on_gpu() const { return memory != 0; }
 };
 
 constexpr bool has_cost(Type type) {
@@ -180,6 +206,7 @@ struct Facts {
   Cost cost{};
   uint64_t offset = 0;  // of the first byte that was written after the free
   uint64_t count = 0;   // of such bytes, or of slow lookups
+  CallName call{};
 };
 
 template <class AnyStack>
@@ -224,7 +251,7 @@ struct Ring {
     return {module.path.begin(), std::ranges::find(module.path, '\0')};
   }
 
-  static constexpr uint64_t kMagic = 0x70696e7761746304;
+  static constexpr uint64_t kMagic = 0x70696e7761746305;
   static constexpr size_t kSlots = 32768;
   static constexpr size_t kSlotsForErrors = 256;  // so that a flood of other events hides none
 

@@ -127,6 +127,7 @@ class LineWriter {
     if (has_cause(event.type)) {
       add("cause", name_of_bit(event.cause, kCauses));
       add("source", name_of_bit(event.source, kSources));
+      if (!event.call.text().empty()) add("call", event.call.text());
     }
     if (has_cost(event.type)) add("pins", event.cost.pins);
     if (has_operation(event.type)) add("operation", name_of(event.operation));
@@ -158,6 +159,9 @@ class LineWriter {
     if (registration.chunk) add("chunk", true);
     if (registration.domains != 0) add_address("domains", registration.domains);
     if (registration.wide_key != 0) add_address("wide_key", registration.wide_key);
+    if (!registration.is_on_gpu()) return;
+    add("memory", name_at(kMemories, registration.memory));
+    add("device", registration.device);
   }
 
   // Outer frames are left out where three such stacks could make a line too long.

@@ -59,9 +59,7 @@ uint16_t intern(Ring& ring, std::string_view path) {
 }
 
 bool is_ours(const link_map& object) {
-  std::string_view name = object.l_name;
-  name.remove_prefix(name.rfind('/') + 1);
-  return name.starts_with("libpinwatch");
+  return file_name_in(object.l_name).starts_with("libpinwatch");
 }
 
 class ReturnAddresses {

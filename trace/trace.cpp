@@ -46,7 +46,8 @@ Event event_of(Type type, const MemoryChange& change) {
            .thread = origin.thread,
            .cause = change.cause,
            .source = change.source,
-           .range = change.range},
+           .range = change.range,
+           .call = CallName(change.call)},
           {.own = origin.stack}};
 }
 

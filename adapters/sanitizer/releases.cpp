@@ -5,6 +5,7 @@
 #include "adapters/sanitizer/transfers.h"
 #include "hooks/sanitizer.h"
 #include "hooks/search_order.h"
+#include "notifier/gpu.h"
 #include "trace/trace.h"
 
 namespace pinwatch::sanitizer {
@@ -20,7 +21,7 @@ Range bytes_of(void* block) {
 // Reports a transfer that is in flight there. Otherwise returns whether the quarantine wants the
 // bytes. After an error the transfer goes on as it would without pinwatch, so that one bug gives
 // one error.
-bool check(Range bytes, uint32_t cause) {
+bool check(Range bytes, uint32_t cause, const char* call = "") {
   if (!may_matter(bytes)) return false;
   std::optional<trace::Event> error;
   {
@@ -32,6 +33,7 @@ bool check(Range bytes, uint32_t cause) {
       if (key.guard != nullptr) key.guard->never_revoke();
     });
   }
+  error->facts.call = trace::CallName(call);
   report_release(error, cause);
   return false;
 }
@@ -66,6 +68,8 @@ constexpr hooks::Sanitizer kSanitizer{
     usable_size = reinterpret_cast<decltype(usable_size)>(function);
   }
   hooks::sanitizer = &kSanitizer;
+  notifier::gpu::set_before_release(
+      [](Range bytes, uint32_t cause, const char* call) { check(bytes, cause, call); });
 }
 
 [[gnu::destructor]] void unload() {

@@ -93,7 +93,8 @@ const Domain* find_or_open(ibv_pd* pd) {
   options.odp = PINWATCH_ODP_OFF;  // we cannot know which transports the program will use
   options.max_pinned_bytes = settings().max_pinned_bytes;
   domain->is_limited = pin_budget::enforced_memlock() != SIZE_MAX;
-  options.flags = PINWATCH_FOLLOW_MPROTECT | (domain->is_limited ? PINWATCH_NO_MERGING : 0);
+  options.flags = PINWATCH_FOLLOW_MPROTECT | cache::kRegistersAsAsked |
+                  (domain->is_limited ? PINWATCH_NO_MERGING : 0);
   if (pinwatch_cache_open_verbs(pd, &options, &domain->cache) != 0) {
     state.domains.erase(*domain);
     return nullptr;
@@ -151,7 +152,7 @@ int Backing::end() {
 // A window is bound through the provider's own struct, so the program must hold that.
 bool is_revocable(const MemoryRequest& request) {
   return settings().protect != Protect::kReport && (request.access & kRemote) != 0 &&
-         !request.is_dmabuf && (request.access & (IBV_ACCESS_MW_BIND | IBV_ACCESS_ON_DEMAND)) == 0;
+         request.has_address && (request.access & (IBV_ACCESS_MW_BIND | IBV_ACCESS_ON_DEMAND)) == 0;
 }
 
 // Where the cache was asked, it has given its own reason.
@@ -167,11 +168,19 @@ void count_as_uncached(const MemoryRequest& request, bool is_of_another_call) {
   if (!is_cacheable(request)) trace::slowdown(Reason::kRemoteRights);
 }
 
+notifier::gpu::Memory gpu_memory_of(const MemoryRequest& request) {
+  if (!settings().cuda || !request.has_address) return {};
+  return notifier::gpu::find(Range::clamped(address_of(request.address), request.length));
+}
+
 int register_own(const MemoryRequest& request, ibv_mr*& region) {
-  return pin_budget::Eviction(request.length).retry([&] {
-    return libibverbs::register_memory(request.domain, request.address, request.length,
-                                       request.iova, request.access, region);
-  });
+  const bool is_on_gpu = gpu_memory_of(request).kind == PINWATCH_MEMORY_CUDA;
+  return (is_on_gpu ? pin_budget::Eviction::for_gpu(request.length)
+                    : pin_budget::Eviction(request.length))
+      .retry([&] {
+        return libibverbs::register_memory(request.domain, request.address, request.length,
+                                           request.iova, request.access, region);
+      });
 }
 
 // Whatever the cache refuses goes to the library, so that the program gets the library's answer.

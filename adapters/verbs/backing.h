@@ -5,6 +5,7 @@
 #include <pinwatch/pinwatch.h>
 
 #include "adapters/verbs/registrations.h"
+#include "notifier/gpu.h"
 
 namespace pinwatch::preload {
 
@@ -18,6 +19,9 @@ struct Backing {
 };
 
 bool is_revocable(const MemoryRequest& request);
+
+// Empty unless PINWATCH_GPU is set.
+notifier::gpu::Memory gpu_memory_of(const MemoryRequest& request);
 
 int back(const MemoryRequest& request, Backing& backing);
 // Does the same if the rights are local and the cache has the region. It takes no lock as a rule.

@@ -7,6 +7,7 @@
 #include "base/libibverbs.h"
 #include "hooks/extensions.h"
 #include "hooks/loaded_object.h"
+#include "notifier/gpu.h"
 #include "trace/trace.h"
 
 // The header's macros choose between the functions that we define.
@@ -25,6 +26,8 @@ struct RegionAttributes {
   uint64_t has;
   uint64_t iova;
   void* address;
+  int descriptor;
+  uint64_t offset;
 };
 
 namespace {
@@ -43,6 +46,18 @@ ibv_mr* register_or_null(const MemoryRequest& request) {
   note_that_verbs_are_seen();
   ibv_mr* region = nullptr;
   return with_errno([&] { return register_memory(request, region); }) == 0 ? region : nullptr;
+}
+
+MemoryRequest dmabuf_request(ibv_pd* pd, int descriptor, uint64_t offset, size_t length,
+                             uint64_t iova, int access) {
+  const std::optional<uintptr_t> start = notifier::gpu::address_of_dmabuf(descriptor);
+  return {pd,
+          pointer_to(start ? *start + offset : iova),
+          length,
+          iova,
+          static_cast<unsigned>(access),
+          true,
+          start.has_value()};
 }
 
 // libibverbs builds some of these calls on others, and must get its own struct back.
@@ -85,8 +100,10 @@ ibv_mr* register_extended(ibv_pd* pd, RegionAttributes* attributes) {
   const uint64_t iova = has_iova ? attributes->iova : address_of(attributes->address);
   return register_by<register_extended>(
       "ibv_reg_mr_ex", __builtin_return_address(0),
-      {pd, is_dmabuf ? pointer_to(iova) : attributes->address, attributes->length, iova,
-       static_cast<unsigned>(attributes->access), is_dmabuf},
+      is_dmabuf ? dmabuf_request(pd, attributes->descriptor, attributes->offset, attributes->length,
+                                 iova, attributes->access)
+                : MemoryRequest{pd, attributes->address, attributes->length, iova,
+                                static_cast<unsigned>(attributes->access)},
       pd, attributes);
 }
 
@@ -99,10 +116,9 @@ ibv_mr* register_buffer(ibv_pd* pd, void* buffer, void* address, size_t length, 
 
 ibv_mr* register_dmabuf(ibv_pd* pd, uint64_t offset, size_t length, uint64_t iova, int descriptor,
                         int access) {
-  return register_by<register_dmabuf>(
-      "ibv_reg_dmabuf_mr", __builtin_return_address(0),
-      {pd, pointer_to(iova), length, iova, static_cast<unsigned>(access), true}, pd, offset, length,
-      iova, descriptor, access);
+  return register_by<register_dmabuf>("ibv_reg_dmabuf_mr", __builtin_return_address(0),
+                                      dmabuf_request(pd, descriptor, offset, length, iova, access),
+                                      pd, offset, length, iova, descriptor, access);
 }
 
 extern "C" {

@@ -131,26 +131,31 @@ void activate(Registration& registration, const MemoryRequest& request, const Ba
   fill(registration, request, backing);
   const ibv_mr& proxy = registration.proxy();
   const pinwatch_region* cached = backing.lease.region;
+  const notifier::gpu::Memory gpu =
+      trace::active() ? gpu_memory_of(request) : notifier::gpu::Memory{};
   const trace::Registration shown{
       .range = Range::clamped(address_of(request.address), request.length),
       .lkey = proxy.lkey,
       .rkey = proxy.rkey,
-      .kind = request.is_dmabuf ? trace::Kind::kDmaBuf : trace::Kind::kVerbs};
+      .kind = request.is_dmabuf ? trace::Kind::kDmaBuf : trace::Kind::kVerbs,
+      .memory = gpu.kind,
+      .device = gpu.device};
   const bool on_demand = (request.access & IBV_ACCESS_ON_DEMAND) != 0;
   registration.traced = trace::active() && notifier_runs() ? std::optional(shown) : std::nullopt;
-  const bool has_host_pages = !on_demand && !request.is_dmabuf;
-  registration.pins = cached == nullptr && has_host_pages && !backing.paged;
+  const bool holds_memory = !on_demand && request.has_address;
+  registration.pins =
+      cached == nullptr && holds_memory && !request.is_dmabuf && !gpu && !backing.paged;
   const trace::Stack stack =
       registration.traced ? trace::registered(shown, registration.pins) : trace::Stack::kNone;
   const bool revocable = registration.has_proxy && is_revocable(request) && start_revoker();
   const bool reported = registration.traced && cached == nullptr;  // the cache reports its own
-  registration.is_guarded = has_host_pages && (revocable || reported);
+  registration.is_guarded = holds_memory && (revocable || reported);
   if (registration.is_guarded) {
     registration.start(shown, revocable,
                        cached != nullptr && cached->kind == PINWATCH_KIND_PINNED ? cached : nullptr,
                        !backing.paged);
   }
-  if (reported && request.is_dmabuf) trace::count_registration();
+  if (reported && !request.has_address) trace::count_registration();
   if (!reported || !settings().check_keys) return;
   follow_queues_of(*request.domain->context);
   constexpr unsigned kWrites =

@@ -15,7 +15,8 @@ struct MemoryRequest {
   size_t length = 0;
   uint64_t iova = 0;
   unsigned access = 0;
-  bool is_dmabuf = false;  // the address is then the iova, and means nothing in this process
+  bool is_dmabuf = false;
+  bool has_address = true;  // false for a dma-buf of unknown memory, whose `address` is its iova
 };
 
 // The commonest calls, which take no lock, leave errno alone and reach no point of cancellation.

@@ -62,6 +62,11 @@ int open_region(const Fabric& fabric, const pinwatch_region& region, fid_mr*& op
   attributes.known.mr_iov = &buffer;
   attributes.known.iov_count = 1;
   attributes.known.access = access_of(region.access);
+  // The provider exports a dma-buf itself, where it can use one.
+  if (region.memory != PINWATCH_MEMORY_HOST) {
+    attributes.known.iface = FI_HMEM_CUDA;
+    attributes.known.device.cuda = region.device;
+  }
   const uint64_t flags = fabric.uses_libibverbs ? kNotFromTheCache : 0;
   if ((fabric.mode & FI_MR_PROV_KEY) != 0) {
     return fi_mr_regattr(fabric.domain, &attributes.known, flags, &opened);

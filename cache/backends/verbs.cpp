@@ -62,14 +62,29 @@ int supports_odp(void* context, uint32_t access) {
   return libibverbs::can_page(verbs.device, verbs.transports, access) ? 1 : 0;
 }
 
+// Null if the library, the kernel or the card cannot do it.
+ibv_mr* register_dmabuf(ibv_pd* domain, const pinwatch_region& region) {
+  if (region.dmabuf_fd < 0 || libibverbs::reg_dmabuf_mr.get() == nullptr ||
+      libibverbs::dereg_mr.get() == nullptr) {
+    return nullptr;
+  }
+  return libibverbs::reg_dmabuf_mr.get()(domain, region.dmabuf_offset, region.length,
+                                         address_of(region.address), region.dmabuf_fd,
+                                         static_cast<int>(region.access));
+}
+
+// GPU memory that is registered by its address goes through the peer-memory module.
 int register_range(void* context, pinwatch_region* region) {
+  ibv_pd* const domain = static_cast<Verbs*>(context)->domain;
   const unsigned paging = region->kind == PINWATCH_KIND_ODP ? IBV_ACCESS_ON_DEMAND : 0;
-  ibv_mr* registered = nullptr;
-  const int error = libibverbs::register_memory(
-      static_cast<Verbs*>(context)->domain, region->address, region->length,
-      address_of(region->address), region->access | paging, registered);
-  if (error != 0) return error;
-  give_back_to_children(*region);
+  ibv_mr* registered = register_dmabuf(domain, *region);
+  if (registered == nullptr) {
+    const int error = libibverbs::register_memory(domain, region->address, region->length,
+                                                  address_of(region->address),
+                                                  region->access | paging, registered);
+    if (error != 0) return error;
+    give_back_to_children(*region);
+  }
   region->lkey = registered->lkey;
   region->rkey = registered->rkey;
   region->handle = registered;
@@ -102,7 +117,9 @@ bool verbs_may_keep_pins() { return !fork_protection_is_on() || remembered<says_
 
 // hugetlbfs takes advice only for whole huge pages.
 void give_back_to_children(const pinwatch_region& region) {
-  if (region.kind != PINWATCH_KIND_PINNED || !fork_protection_is_on()) return;
+  if (region.kind != PINWATCH_KIND_PINNED || region.memory != PINWATCH_MEMORY_HOST ||
+      !fork_protection_is_on())
+    return;
   for (size_t unit = page_size(); unit <= kLargestHugePage; unit *= 2) {
     const Range pages = Range::clamped(address_of(region.address), region.length).aligned(unit);
     if (sys::call(SYS_madvise, pages.start, pages.size(), MADV_DOFORK) != -EINVAL) return;
@@ -124,6 +141,7 @@ int Device::use_verbs(ibv_pd* pd, uint64_t odp_transports) {
              prefetch,
              verbs->device.odp_caps.general_caps & IBV_ODP_SUPPORT_IMPLICIT};
   protection_domain = pd;
+  takes_dmabuf = true;
   may_keep_pins = verbs_may_keep_pins;
   close_backend = [](void* context) { delete static_cast<Verbs*>(context); };
   return 0;

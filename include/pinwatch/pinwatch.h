@@ -29,7 +29,10 @@ enum pinwatch_feature {
   PINWATCH_ALWAYS_PROBES = 4,  /* every hit asks the kernel first */
   PINWATCH_HAS_MEMBARRIER = 8, /* a hit needs no memory fence */
   PINWATCH_REBOUND = 16,       /* it was loaded after libc, and put the hooks in effect itself */
-  PINWATCH_HAS_MODULE = 32     /* the kernel module sees every loss of a page, by any route */
+  PINWATCH_HAS_MODULE = 32,    /* the kernel module sees every loss of a page, by any route */
+  PINWATCH_HAS_GPU = 64,       /* PINWATCH_GPU or a cache has turned the GPU source on */
+  /* Every call that frees GPU memory is intercepted, so a hit need not ask the GPU's driver. */
+  PINWATCH_HAS_GPU_HOOKS = 128
 };
 
 /* A mask of enum pinwatch_feature. It starts the sources, as opening a notifier or a cache does.
@@ -50,7 +53,12 @@ enum pinwatch_cause {
   PINWATCH_REQUESTED = 32
 };
 
-enum pinwatch_source { PINWATCH_FROM_HOOK = 1, PINWATCH_FROM_KERNEL = 2, PINWATCH_FROM_CALLER = 4 };
+enum pinwatch_source {
+  PINWATCH_FROM_HOOK = 1,
+  PINWATCH_FROM_KERNEL = 2,
+  PINWATCH_FROM_CALLER = 4,
+  PINWATCH_FROM_DRIVER = 8 /* a GPU's driver was asked, and the buffer had gone */
+};
 
 struct pinwatch_event {
   uint64_t cookie;
@@ -111,6 +119,12 @@ enum pinwatch_kind {
   PINWATCH_KIND_UNCACHED    /* pinned for one lease, and deregistered by its release */
 };
 
+enum pinwatch_memory {
+  PINWATCH_MEMORY_HOST = 0, /* also anything else, in a cache that does not cache GPU memory */
+  PINWATCH_MEMORY_CUDA,
+  PINWATCH_MEMORY_CUDA_MANAGED /* paged on demand, or not cached */
+};
+
 /* The library allocates it, so it can grow. */
 struct pinwatch_region {
   void* address;
@@ -120,8 +134,14 @@ struct pinwatch_region {
   /* The backend's own, and the place for wider keys: a struct ibv_mr * for verbs, and a
    * struct fid_mr * for libfabric. */
   void* handle;
-  void* argument; /* from the pinwatch_acquire_ex that registered it */
-  uint32_t kind;  /* enum pinwatch_kind */
+  void* argument;  /* from the pinwatch_acquire_ex that registered it */
+  uint32_t kind;   /* enum pinwatch_kind */
+  uint32_t memory; /* enum pinwatch_memory */
+  int32_t device;  /* for GPU memory, the GPU's ordinal */
+  /* -1, or during register_range a dma-buf that has `address` at this offset. The cache closes it.
+   */
+  int32_t dmabuf_fd;
+  uint64_t dmabuf_offset;
 };
 
 /* The callbacks run on any thread, possibly at once, never inside a hook and never under a lock
@@ -129,7 +149,8 @@ struct pinwatch_region {
 struct pinwatch_backend {
   size_t size;
   void* context;
-  /* Gets address, length and access; fills in the rest. -ENOMEM makes the cache evict and retry. */
+  /* Fills in the two keys and the handle. -ENOMEM makes the cache evict and retry, and for GPU
+   * memory so does -EFAULT. */
   int (*register_range)(void* context, struct pinwatch_region* region);
   /* On failure the region stays counted and is tried again; fence and close report the error. */
   int (*deregister)(void* context, const struct pinwatch_region* region);
@@ -166,7 +187,10 @@ enum pinwatch_cache_flag {
   PINWATCH_NO_MERGING = 2, /* a miss registers only the pages asked for, widened to the alignment */
   /* Invalidates a region when a hooked mprotect takes write access away, so that a later acquire
    * fails where a registration would. */
-  PINWATCH_FOLLOW_MPROTECT = 4
+  PINWATCH_FOLLOW_MPROTECT = 4,
+  /* Also caches the memory of NVIDIA's GPUs, as PINWATCH_GPU=cuda makes every cache do. This has
+   * run only against a fake driver. With PINWATCH_ODP_COVER it gives -EINVAL. */
+  PINWATCH_CACHE_CUDA = 8
 };
 
 struct pinwatch_cache_options {
@@ -189,6 +213,8 @@ struct pinwatch_cache_options {
    * as none. Default: 10 s. UINT64_MAX: no quarantine. */
   uint64_t quarantine_ms;
   uint64_t flags; /* a mask of enum pinwatch_cache_flag */
+  /* As max_pinned_bytes, for GPU memory, which counts against this limit alone. Default: 64 GiB. */
+  size_t max_gpu_bytes;
 };
 
 struct pinwatch_lease {
@@ -299,6 +325,8 @@ struct pinwatch_stats {
   uint64_t repeated_keys; /* so far: registrations that were undone for a key in quarantine */
   uint64_t parked_keys; /* now: registrations of our own memory that hold such keys, and keys of no
                          * region that a backend has refused to deregister */
+  uint64_t gpu_bytes;   /* now; they are no part of pinned_bytes */
+  uint64_t max_gpu_bytes;
 };
 
 /* Set stats->size first. */

@@ -1,5 +1,6 @@
 // An event source tells the notifier of unmaps that no hook sees. To add one, write a file in this
-// folder that derives from Source and calls offer() at load, and name it in CMakeLists.txt.
+// folder that derives from Source and calls offer() at load, and name it in CMakeLists.txt. A
+// source for GPU memory has the interface of gpu_source.h.
 #pragma once
 
 #include "base/checks.h"
@@ -12,10 +13,8 @@ namespace pinwatch::notifier {
 // stop().
 class Source {
  public:
-  enum Memory : uint8_t { kHost, kDevice };
   struct Traits {
-    Memory memory;
-    int preference;  // for each kind of memory, the highest one that starts is the one that runs
+    int preference;  // the highest one that starts is the one that runs
     // add() would split a mapping, so it must be given whole ones. See whole_mappings.h.
     bool splits_mappings;
     bool marks = false;  // it is a MarkingSource
@@ -47,14 +46,14 @@ class Source {
   ~Source() = default;
 };
 
-// A source for host memory that sees every loss of a page before the address can be used again,
+// A source that sees every loss of a page before the address can be used again,
 // and shows that in memory that a hit can read. It follows single watches in place of ranges. Its
 // probe() delivers the events itself, so nothing waits for its thread, and no hit needs a probe.
 class MarkingSource : public Source {
  public:
   enum class Mark : uint8_t { kClear, kSuspect, kChanged };
 
-  constexpr explicit MarkingSource(int preference) : Source({kHost, preference, false, true}) {}
+  constexpr explicit MarkingSource(int preference) : Source({preference, false, true}) {}
 
   // Tells its thread that the notifier now uses it.
   virtual void wake() = 0;

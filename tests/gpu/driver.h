@@ -19,15 +19,22 @@ using IpcHandle = std::array<char, 64>;
 enum Result : int {
   kSuccess = 0,
   kInvalidValue = 1,
+  kOutOfMemory = 2,
   kNotInitialized = 3,
+  kInvalidContext = 201,
+  kNotFound = 500,
   kIllegalAddress = 700,
   kNotSupported = 801,
+  kCaptureUnsupported = 900,
 };
 enum PointerAttribute : int {
+  kContext = 1,
   kMemoryType = 2,
   kSyncMemops = 6,
   kBufferId = 7,
   kIsManaged = 8,
+  kDeviceOrdinal = 9,
+  kIsLegacyIpcCapable = 10,
   kRangeStart = 11,
   kRangeSize = 12,
   kIsRdmaCapable = 15,

@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 
 #include "tests/gpu/driver.h"
+#include "tests/gpu/fake/controls.h"
 #include "tests/support/memory.h"
 
 namespace pinwatch::test::cuda {
@@ -32,6 +33,9 @@ class Gpu : public testing::Test {
     use_primary_context();
   }
 };
+
+#define SKIP_ON_THE_FAKE(why) \
+  if (fake_cuda::controls() != nullptr) GTEST_SKIP() << "needs the real driver: the fake " why
 
 inline bool device_has(DeviceAttribute name) {
   return get<int>("cuDeviceGetAttribute", name, 0) != 0;
@@ -81,6 +85,21 @@ inline void write_word(Address address, uint32_t word) {
 
 inline uint32_t read_word(Address address) {
   return get<uint32_t>("cuMemcpyDtoH_v2", address, sizeof(uint32_t));
+}
+
+// Returns a graph that can be launched.
+template <class Record>
+Handle capture(Handle stream, Record record) {
+  Handle graph = 0;
+  run("cuStreamBeginCapture_v2", stream, 0);
+  record();
+  run("cuStreamEndCapture", stream, &graph);
+  return get("cuGraphInstantiateWithFlags", graph, 0);
+}
+
+inline void launch(Handle graph, Handle stream) {
+  run("cuGraphLaunch", graph, stream);
+  run("cuCtxSynchronize");
 }
 
 inline size_t free_bytes() {

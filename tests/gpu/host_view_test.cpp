@@ -25,6 +25,7 @@ TEST_F(HostView, DeviceMemoryIsInaccessibleAnonymousMemory) {
 }
 
 TEST_F(HostView, ManagedMemoryIsAMappingOfADevice) {
+  SKIP_ON_THE_FAKE("has no device file");
   EXPECT_EQ(mapping_at(get("cuMemAllocManaged", kBlock, 1)).backing, Backing::kDevice);
 }
 
@@ -36,6 +37,7 @@ TEST_F(HostView, PinnedHostMemoryIsSharedAnonymousMemoryThatIsMappedOverWhenFree
 }
 
 TEST_F(HostView, TheCheckForHmmAgreesWithTheDriver) {
+  SKIP_ON_THE_FAKE("has no kernel module");
   EXPECT_EQ(gpu_shares_page_tables(), device_has(kHasPageableAccess));
 }
 
@@ -43,7 +45,9 @@ class WithUserfaultfd : public Gpu {
  protected:
   void SetUp() override {
     Gpu::SetUp();
-    if (!IsSkipped() && descriptor_.get() < 0) GTEST_SKIP() << "needs userfaultfd";
+    if (IsSkipped()) return;
+    SKIP_ON_THE_FAKE("runs no kernels");
+    if (descriptor_.get() < 0) GTEST_SKIP() << "needs userfaultfd";
   }
   // An unmap would wait for a reader.
   void TearDown() override { userfaultfd::remove(descriptor_.get(), pages_.range()); }

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include "tests/gpu/fixture.h"
+#include "tests/support/process.h"
 
 namespace pinwatch::test::cuda {
 namespace {
@@ -59,6 +60,41 @@ TEST_F(Identity, OrdinaryMemoryIsAnErrorForOneAttributeAndZeroForSeveral) {
   EXPECT_EQ(listed, kUnknownMemory);
 }
 
+TEST_F(Identity, TheCallForSeveralAttributesTellsTheKindsOfMemoryApart) {
+  const auto ask = [](Address address, int name) {
+    uint64_t value = 0;
+    void* into = &value;
+    run("cuPointerGetAttributes", 1, &name, &into, address);
+    return value;
+  };
+  const Address plain = allocate();
+  const Address pooled = allocate_from_pool();
+  const Address mapped = map_blocks(1);
+  for (const Address address : {plain, pooled, mapped}) {
+    EXPECT_EQ(ask(address, kIsLegacyIpcCapable) != 0, address == plain);
+    EXPECT_EQ(ask(address, kPool) != 0, address == pooled);
+    EXPECT_EQ(ask(address, kMemoryType), kDeviceMemory);
+    EXPECT_EQ(ask(address, kBufferId), buffer_id(address));
+    EXPECT_EQ(ask(address + 1, kRangeStart), address);
+    EXPECT_EQ(ask(address + 1, kRangeSize), kBlock);
+    EXPECT_EQ(ask(address, kDeviceOrdinal), 0);
+  }
+  run("cuMemFree_v2", plain);
+  EXPECT_EQ(ask(plain, kBufferId), kNoBuffer);
+}
+
+TEST_F(Identity, EveryByteOfAMappingOrOfAPoolsAllocationGivesOneBlockId) {
+  for (const Address address : {map_blocks(1), allocate_from_pool()}) {
+    EXPECT_NE(attribute(address, kBlockId), 0);
+    EXPECT_EQ(attribute(address + kBlock - 1, kBlockId), attribute(address, kBlockId));
+  }
+}
+
+TEST_F(Identity, AChildOfAForkIsRefusedAndDoesNotHang) {
+  const Address address = allocate();
+  in_child([&] { EXPECT_EQ(buffer_id(address), kNoBuffer); });
+}
+
 TEST_F(Identity, ManagedMemoryClaimsToBeDeviceMemory) {
   const Address managed = get("cuMemAllocManaged", kBlock, 1);
   EXPECT_EQ(attribute(managed, kMemoryType), kDeviceMemory);
@@ -104,6 +140,11 @@ TEST_F(Loss, ByFreeHost) {
 TEST_F(Loss, ByDestroyingTheContext) {
   const Handle context = get("cuCtxCreate_v2", 0, 0);
   EXPECT_TRUE(is_lost_by(allocate(), "cuCtxDestroy_v2", context));
+}
+
+TEST_F(Loss, ByDetachingTheContext) {
+  const Handle context = get("cuCtxCreate_v2", 0, 0);
+  EXPECT_TRUE(is_lost_by(allocate(), "cuCtxDetach", context));
 }
 
 TEST_F(Loss, ByResettingThePrimaryContextAndIdsGoOn) {
@@ -156,28 +197,26 @@ TEST_F(Loss, ByClosingAnIpcHandle) {
 // The free is a node of a graph, so no call names the address when the memory goes.
 TEST_F(Loss, ByTrimmingAfterAGraphHasFreed) {
   const Handle stream = get("cuStreamCreate", 0);
-  const auto capture = [&](auto record) {
-    Handle graph = 0;
-    run("cuStreamBeginCapture_v2", stream, 0);
-    record();
-    run("cuStreamEndCapture", stream, &graph);
-    return get("cuGraphInstantiateWithFlags", graph, 0);
-  };
-  const auto launch = [&](Handle graph) {
-    run("cuGraphLaunch", graph, stream);
-    run("cuCtxSynchronize");
-  };
   Address address = 0;
-  const Handle allocating = capture([&] { address = get("cuMemAllocAsync", 64 * kMiB, stream); });
-  const Handle freeing = capture([&] { run("cuMemFreeAsync", address, stream); });
-  launch(allocating);
+  const Handle allocating =
+      capture(stream, [&] { address = get("cuMemAllocAsync", 64 * kMiB, stream); });
+  const Handle freeing = capture(stream, [&] { run("cuMemFreeAsync", address, stream); });
+  const auto reserved_for_graphs = [] {
+    uint64_t bytes = 0;
+    run("cuDeviceGetGraphMemAttribute", 0, 2, &bytes);
+    return bytes;
+  };
+  launch(allocating, stream);
+  EXPECT_NE(reserved_for_graphs(), 0);
+  EXPECT_EQ(attribute(address, kIsLegacyIpcCapable), 0);
   const uint64_t id = buffer_id(address);
   const uint64_t block = attribute(address, kBlockId);
   const size_t before = free_bytes();
-  launch(freeing);
+  launch(freeing, stream);
   run("cuDeviceGraphMemTrim", 0);
   EXPECT_GE(free_bytes(), before + 64 * kMiB);
-  launch(allocating);
+  EXPECT_EQ(reserved_for_graphs(), 0);
+  launch(allocating, stream);
   EXPECT_NE(id, kNoBuffer);
   EXPECT_NE(buffer_id(address), id);
   EXPECT_NE(attribute(address, kBlockId), block);

@@ -1,5 +1,6 @@
 // How programs and cudart reach the driver's functions.
 
+#include "base/loader.h"
 #include "tests/gpu/fixture.h"
 #include "tests/gpu/interposer.h"
 
@@ -26,6 +27,12 @@ TEST_F(LookUp, GivesTheExportedFunctionOfThatVersionAndStream) {
             dlsym(driver(), "cuDevicePrimaryCtxReset_v2"));
 }
 
+TEST_F(LookUp, TheDriversFileIsNamedLibcuda) {
+  Dl_info info{};
+  ASSERT_NE(dladdr(look_up("cuMemFree", 3020), &info), 0);
+  EXPECT_TRUE(file_name_in(info.dli_fname).starts_with("libcuda.so")) << info.dli_fname;
+}
+
 // This program exports a function of that name.
 TEST_F(LookUp, PassesByAnInterposedSymbol) {
   ASSERT_NE(dlsym(RTLD_DEFAULT, "cuMemFree_v2"), nullptr);
@@ -37,6 +44,7 @@ class Cudart : public Gpu {
   void SetUp() override {
     Gpu::SetUp();
     if (IsSkipped()) return;
+    SKIP_ON_THE_FAKE("lacks the undocumented tables that cudart starts with");
     library_ = dlopen("libcudart.so", RTLD_NOW);
     if (!library_) GTEST_SKIP() << "needs libcudart.so on the library path";
   }

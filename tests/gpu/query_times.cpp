@@ -1,10 +1,15 @@
-// Prints what it costs to ask the driver about a pointer: the best of five runs of 200,000 calls.
+// Prints what a hit on GPU memory costs beside asking the driver about the pointer: the best of
+// five runs of 200,000 calls.
+
+#include <pinwatch/pinwatch.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
 
+#include "base/range.h"
 #include "tests/gpu/driver.h"
+#include "tests/gpu/fake/controls.h"
 
 namespace cuda = pinwatch::test::cuda;
 
@@ -20,23 +25,53 @@ static double nanoseconds(Query query) {
   return best.count() / kCalls;
 }
 
+static pinwatch_cache* open_cache() {
+  pinwatch_backend backend{};
+  backend.size = sizeof(backend);
+  backend.register_range = [](void*, pinwatch_region*) { return 0; };
+  backend.deregister = [](void*, const pinwatch_region*) { return 0; };
+  pinwatch_cache_options options{};
+  options.size = sizeof(options);
+  options.flags = PINWATCH_CACHE_CUDA;
+  pinwatch_cache* cache = nullptr;
+  if (pinwatch_cache_open(&backend, &options, &cache) != 0) throw std::runtime_error("no cache");
+  return cache;
+}
+
 int main() try {
+  pinwatch_cache* const cache = open_cache();
   if (!cuda::has_gpu()) return puts("skipped: needs NVIDIA's driver and a GPU"), 77;
+  if (pinwatch::test::fake_cuda::controls() != nullptr)
+    puts("This is the fake driver, whose own times mean nothing.");
   cuda::use_primary_context();
   const auto one = reinterpret_cast<int (*)(void*, int, cuda::Address)>(
       dlsym(cuda::driver(), "cuPointerGetAttribute"));
   const auto several = reinterpret_cast<int (*)(unsigned, const int*, void**, cuda::Address)>(
       dlsym(cuda::driver(), "cuPointerGetAttributes"));
-  uint64_t id = 0;
+  static uint64_t id = 0;
   void* into = &id;
   const int name = cuda::kBufferId;
   const auto time = [&](const char* kind, cuda::Address address) {
-    printf("%s: cuPointerGetAttribute %.0f ns, cuPointerGetAttributes %.0f ns\n", kind,
-           nanoseconds([&] { one(&id, name, address); }),
-           nanoseconds([&] { several(1, &name, &into, address); }));
+    const double hit = nanoseconds([&] {
+      pinwatch_lease lease;
+      if (pinwatch_acquire(cache, pinwatch::pointer_to(address), sizeof(id), 0, &lease) != 0) {
+        throw std::runtime_error("pinwatch_acquire failed");
+      }
+      pinwatch_release(&lease);
+    });
+    const double query = nanoseconds([&] { one(&id, name, address); });
+    printf(
+        "%s, %s: a hit %.1f ns, which is %.2f times cuPointerGetAttribute at %.0f ns; "
+        "cuPointerGetAttributes %.0f ns\n",
+        kind,
+        (pinwatch_features() & PINWATCH_HAS_GPU_HOOKS) != 0 ? "intercepted" : "not intercepted",
+        hit, hit / query, query, nanoseconds([&] { several(1, &name, &into, address); }));
   };
-  time("device memory", cuda::get("cuMemAlloc_v2", 1 << 21));
-  time("host memory", reinterpret_cast<cuda::Address>(&id));
+  const cuda::Address buffer = cuda::get("cuMemAlloc_v2", 1 << 21);
+  time("host memory", pinwatch::address_of(&id));
+  time("device memory", buffer);
+  dlsym(RTLD_NEXT, "cuMemFree_v2");  // whose answer pinwatch cannot replace
+  time("device memory", buffer);
 } catch (const std::exception& error) {
   return fprintf(stderr, "%s\n", error.what()), 1;
 }

@@ -86,6 +86,24 @@ TEST_F(DmaBuf, MayNotSpanPlainAllocations) {
   EXPECT_EQ(export_range(first, 2 * kBlock), kInvalidValue);
 }
 
+TEST_F(DmaBuf, CanBeExportedByAThreadThatPushesTheBuffersContext) {
+  const Address address = allocate();
+  std::thread([&] {
+    run("cuCtxPushCurrent_v2", attribute(address, kContext));
+    EXPECT_EQ(export_range(address, kBlock), kSuccess);
+  }).join();
+}
+
+TEST_F(DmaBuf, DoesNotSpoilACaptureInTheRelaxedMode) {
+  const Address address = allocate();
+  EXPECT_NO_THROW(capture(get("cuStreamCreate", 0), [&] {
+    int relaxed = 2;
+    run("cuThreadExchangeStreamCaptureMode", &relaxed);
+    EXPECT_EQ(set_sync_memops(address), kSuccess);
+    EXPECT_EQ(export_range(address, kBlock), kSuccess);
+  }));
+}
+
 TEST_F(DmaBuf, IsRefusedForManagedMemory) {
   EXPECT_EQ(export_range(get("cuMemAllocManaged", kBlock, 1), kBlock), kInvalidValue);
 }

@@ -16,9 +16,7 @@ namespace pinwatch::test {
 namespace {
 
 struct FakeSource final : notifier::Source {
-  explicit FakeSource(Memory memory) noexcept : Source({memory, 1, false}) {
-    notifier::offer(*this);
-  }
+  FakeSource() noexcept : Source({1, false}) { notifier::offer(*this); }
 
   bool start(const Settings& /*settings*/) override { return is_available; }
   bool stop() override { return true; }
@@ -52,8 +50,7 @@ struct FakeSource final : notifier::Source {
   RangeSet watched;
 };
 
-FakeSource host(notifier::Source::kHost);
-FakeSource device(notifier::Source::kDevice);
+FakeSource host;
 
 Range page_of(const Pages& pages, size_t index) {
   return Range::clamped(address_of(pages.at(index)), kPage);
@@ -113,21 +110,15 @@ TEST(FakeSource, NothingIsCachedThatItRefusesOrWhileItIsBusyOrOnceItIsLost) {
   }
 }
 
-TEST(FakeSource, DeviceMemoryIsCachedOnlyBesideASourceForIt) {
-  for (const bool has_source : {false, true}) {
-    in_child([&] {
-      device.is_available = has_source;
-      const Pages pages(1);
-      must(mprotect(pages.at(), kPage, PROT_NONE) == 0, "mprotect");
-      FakeCache cache;
-      const uint32_t key = cache.key(pages.at());
-      EXPECT_EQ(cache.key(pages.at()) == key, has_source);
-      EXPECT_EQ(device.watches(pages.range()), has_source);
-      EXPECT_FALSE(host.watches(pages.range()));
-      FakeSource::report_unmap(pages.range());
-      EXPECT_NE(cache.key(pages.at()), key);
-    });
-  }
+TEST(FakeSource, IsNotGivenDeviceMemory) {
+  in_child([] {
+    const Pages pages(1);
+    must(mprotect(pages.at(), kPage, PROT_NONE) == 0, "mprotect");
+    FakeCache cache;
+    const uint32_t key = cache.key(pages.at());
+    EXPECT_NE(cache.key(pages.at()), key);
+    EXPECT_FALSE(host.watches(pages.range()));
+  });
 }
 
 TEST(FakeSource, AHitWaitsForADeliveryThatHasBegun) {

@@ -8,10 +8,13 @@
 #include <vector>
 
 #include "examples/loopback/io_uring.h"
+#include "tests/gpu/fake/controls.h"
 #include "tests/support/memory.h"
 
 namespace pinwatch::test::pinning_verbs {
 namespace {
+
+fake_cuda::Controls* gpu_driver = nullptr;
 
 // It makes raw system calls, so that the preload sees nothing below the verbs.
 class Device {
@@ -38,26 +41,44 @@ class Device {
     return last_index_ << 8;
   }
 
+  uint32_t add_on_gpu(fake_cuda::Pin* pin, uint64_t iova) {
+    if (pin == nullptr) return 0;
+    const std::lock_guard guard(mutex_);
+    on_gpu_[++last_index_ << 8] = {pin, iova};
+    return last_index_ << 8;
+  }
+
   void unpin(uint32_t key) {
     const std::lock_guard guard(mutex_);
+    if (const auto entry = on_gpu_.extract(key)) return gpu_driver->unpin(entry.mapped().pin);
     set(slots_.at(key), {});
     free_slots_.push_back(slots_.extract(key).mapped());
   }
 
   std::string read(const void* address, size_t length, uint32_t key) {
     const std::lock_guard guard(mutex_);
-    return ring_.send(address, length, slots_.at(key));
+    if (!on_gpu_.contains(key)) return ring_.send(address, length, slots_.at(key));
+    const OnGpu& region = on_gpu_.at(key);
+    std::string bytes(length, '\0');
+    gpu_driver->read(region.pin, address_of(address) - region.iova, bytes.data(), length);
+    return bytes;
   }
 
   bool has(uint32_t key) {
     const std::lock_guard guard(mutex_);
-    return slots_.contains(key);
+    return slots_.contains(key) || on_gpu_.contains(key);
   }
 
-  std::atomic<size_t> registrations{0}, registered_bytes{0}, paged_registrations{0};
-  std::atomic<bool> reregisters{false};
+  std::atomic<size_t> registrations{0}, registered_bytes{0}, paged_registrations{0},
+      dmabuf_registrations{0};
+  std::atomic<bool> reregisters{false}, takes_dmabufs{true};
 
  private:
+  struct OnGpu {
+    fake_cuda::Pin* pin;
+    uint64_t iova;
+  };
+
   long set(uint32_t slot, iovec buffer) const {
     io_uring_rsrc_update2 update{};
     update.offset = slot;
@@ -71,6 +92,7 @@ class Device {
   loopback::IoUring ring_;
   std::vector<uint32_t> free_slots_ = std::vector<uint32_t>(8192);
   std::map<uint32_t, uint32_t> slots_;  // by key
+  std::map<uint32_t, OnGpu> on_gpu_;
   uint32_t last_index_ = 0;
 };
 
@@ -109,10 +131,15 @@ std::string read(const void* address, size_t length, uint32_t key) {
 bool is_registered(uint32_t key) { return device().has(key); }
 
 Counts counts() {
-  return {device().registrations, device().registered_bytes, device().paged_registrations};
+  return {device().registrations, device().registered_bytes, device().paged_registrations,
+          device().dmabuf_registrations};
 }
 
 void allow_reregistration(bool allowed) { device().reregisters = allowed; }
+
+void allow_dmabufs(bool allowed) { device().takes_dmabufs = allowed; }
+
+void use_gpu() { gpu_driver = fake_cuda::controls(); }
 
 ibv_mr* register_extended(ibv_pd* pd, RegionAttributes* attributes) {
   return ibv_reg_mr_iova2(pd, attributes->address, attributes->length, attributes->iova,
@@ -126,11 +153,18 @@ ibv_mr* register_buffer(ibv_pd* pd, void* /*buffer*/, void* address, size_t leng
       pd, &attributes);
 }
 
-// A page of our own stands for the buffer's.
-ibv_mr* register_dmabuf(ibv_pd* pd, uint64_t /*offset*/, size_t length, uint64_t iova,
-                        int descriptor, int /*access*/) {
+// Without a GPU, a page of our own stands for the buffer's.
+ibv_mr* register_dmabuf(ibv_pd* pd, uint64_t offset, size_t length, uint64_t iova, int descriptor,
+                        int /*access*/) {
   if (descriptor < 0) return errno = EBADF, nullptr;
-  const uint32_t key = device().pin(map(nullptr, kPage), kPage);
+  if (!device().takes_dmabufs) return errno = EOPNOTSUPP, nullptr;
+  if (offset % kPage != iova % kPage) return errno = EINVAL, nullptr;
+  const uint32_t key =
+      gpu_driver != nullptr
+          ? device().add_on_gpu(gpu_driver->attach(descriptor, offset, length), iova)
+          : device().pin(map(nullptr, kPage), kPage);
+  if (key == 0) return nullptr;
+  ++device().dmabuf_registrations;
   return new ibv_mr{pd->context, pd, pointer_to(iova), length, key, key, key};
 }
 
@@ -159,7 +193,10 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uint64_t /*iova*
     errno = EINVAL;
     return nullptr;
   }
-  const uint32_t key = device().pin(addr, length);
+  const uint32_t key =
+      gpu_driver != nullptr && gpu_driver->has(address_of(addr))
+          ? device().add_on_gpu(gpu_driver->pin(address_of(addr), length), address_of(addr))
+          : device().pin(addr, length);
   if (key == 0) return nullptr;
   ++device().registrations;
   device().registered_bytes += length;

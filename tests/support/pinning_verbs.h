@@ -19,11 +19,16 @@ struct Counts {
   size_t registrations = 0;
   size_t registered_bytes = 0;
   size_t paged_registrations = 0;
+  size_t dmabuf_registrations = 0;  // they are not among the others
 };
 Counts counts();
 
 // Whether ibv_rereg_mr works. Soft-RoCE has none.
 void allow_reregistration(bool allowed);
+
+// From now on the device reaches the memory of the fake CUDA driver, which must be loaded.
+void use_gpu();
+void allow_dmabufs(bool allowed);
 
 // Newer calls of libibverbs, and those of libmlx5, with the layouts of their structs.
 struct RegionAttributes {

@@ -19,6 +19,13 @@ struct Event : trace::Facts {
   [[nodiscard]] std::string_view cause_name() const {
     return trace::name_of_bit(cause, trace::kCauses);
   }
+  // Such as "unmapped", or "freed by cudaFree".
+  [[nodiscard]] std::string cause_and_call() const {
+    std::string_view name =
+        (trace::has_release_stack(type) ? stacks.released_at : stacks.own).runtime_call();
+    if (name.empty()) name = call.text();
+    return std::string(cause_name()).append(name.empty() ? "" : " by ").append(name);
+  }
 };
 
 // A trace can hold any number, so sums stop at the largest.

@@ -61,8 +61,8 @@ Finding in_flight(const Group& group) {
   }
   return {Level::kError,
           fmt::format("a buffer was {} while {} of {} at {:#x} was in flight, {}",
-                      first.cause_name(), name_of_transfer(first), format_bytes(first.range.size()),
-                      first.range.start, times(group)),
+                      first.cause_and_call(), name_of_transfer(first),
+                      format_bytes(first.range.size()), first.range.start, times(group)),
           first.stacks.released_at,
           {{"released at", first.stacks.released_at},
            {"posted at", first.stacks.own},
@@ -83,8 +83,8 @@ Finding write_after_free(const Group& group) {
       Level::kError,
       fmt::format("a buffer was written after it was {}: {} changed from offset {} of the "
                   "buffer at {:#x}, which {} still covered, {}",
-                  first.cause_name(), counted(first.count, "byte"), first.offset, first.range.start,
-                  name_of_key(first.registration, true), times(group)),
+                  first.cause_and_call(), counted(first.count, "byte"), first.offset,
+                  first.range.start, name_of_key(first.registration, true), times(group)),
       first.stacks.released_at,
       {{"released at", first.stacks.released_at}, {"registered at", first.stacks.registered_at}},
       advice + " If no transfer wrote here, the program did so itself."};
@@ -95,7 +95,7 @@ Finding stale_key(const Group& group) {
   const trace::Stacks<Stack>& stacks = first.stacks;
   return {Level::kError,
           fmt::format("a work request used {} after its memory was {}, {}",
-                      name_of_key(first.registration, false), first.cause_name(), times(group)),
+                      name_of_key(first.registration, false), first.cause_and_call(), times(group)),
           stacks.released_at.empty() ? stacks.own : stacks.released_at,
           {{"posted at", stacks.own},
            {"released at", stacks.released_at},
@@ -128,7 +128,7 @@ Finding remote_access(const Group& group) {
           fmt::format(
               "{} in {}, {}. pinwatch had revoked that key in {} at {}, because its memory was {}",
               what, group.failed_in->label, counted(group.count, "time"), group.revoked_in->label,
-              format_date(revocation.time), revocation.cause_name()),
+              format_date(revocation.time), revocation.cause_and_call()),
           revocation.stacks.own.empty() ? first.stacks.own : revocation.stacks.own,
           {{"released at", revocation.stacks.own},
            own,
@@ -148,7 +148,7 @@ Finding revoked(const Group& group) {
   }
   return {Level::kNotice,
           fmt::format("pinwatch revoked a key because its memory was {}, {}: {}",
-                      first.cause_name(), times(group), keys),
+                      first.cause_and_call(), times(group), keys),
           first.stacks.own,
           {{"released at", first.stacks.own}, {"registered at", first.stacks.registered_at}},
           "A peer that uses such a key gets a remote access error. A lazy cache does this by "
@@ -187,22 +187,34 @@ Finding leaked(const Group& group) {
 
 Finding unmapped(const Group& group, const std::string& churn) {
   const Event& first = group.first;
-  return {
-      Level::kNotice,
-      fmt::format("memory was {} under a live registration, {}", first.cause_name(), times(group)),
-      first.stacks.own,
-      {{"released at", first.stacks.own}, {"registered at", first.stacks.registered_at}},
-      "A lazy cache does this by design. Anything else should deregister first, and "
-      "--sanitize shows whether the key is used again. " +
-          churn};
+  if (first.registration.is_on_gpu()) {
+    return {
+        Level::kNotice,
+        fmt::format("GPU memory was {} while registered, {}", first.cause_and_call(), times(group)),
+        first.stacks.own.empty() ? first.stacks.registered_at : first.stacks.own,
+        {{"released at", first.stacks.own}, {"registered at", first.stacks.registered_at}},
+        "Deregister first. Until then the registration holds that memory, and its keys do not "
+        "reach what comes to lie at the address."};
+  }
+  return {Level::kNotice,
+          fmt::format("memory was {} under a live registration, {}", first.cause_and_call(),
+                      times(group)),
+          first.stacks.own,
+          {{"released at", first.stacks.own}, {"registered at", first.stacks.registered_at}},
+          "A lazy cache does this by design. Anything else should deregister first, and "
+          "--sanitize shows whether the key is used again. " +
+              churn};
 }
 
 }  // namespace
 
 Finding describe(Topic topic, const Group& group, bool uses_jemalloc) {
   const std::string churn =
-      fmt::format("If the allocator gave the pages back to the kernel, {} makes it keep them.",
-                  uses_jemalloc ? kJemallocSetting : kGlibcSetting);
+      group.first.registration.is_on_gpu()
+          ? "A pool of GPU memory keeps its registrations."
+          : fmt::format(
+                "If the allocator gave the pages back to the kernel, {} makes it keep them.",
+                uses_jemalloc ? kJemallocSetting : kGlibcSetting);
   switch (topic) {
     case Topic::kInFlight:
       return in_flight(group);

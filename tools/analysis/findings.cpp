@@ -128,7 +128,8 @@ void Findings::add_registration(const Event& event, const Process& process) {
     Group& group = group_of(Topic::kRepeated, event).second;
     count_in(group, process.number, event.range.size());
     add_at_most(group.nanoseconds, event.cost.nanoseconds);
-    if (kind == Kind::kVerbs && !pins) ++group.served_by_the_cache;
+    if (kind == Kind::kVerbs && !pins && !event.registration.is_on_gpu())
+      ++group.served_by_the_cache;
     has_repeats_ = true;
   }
   // A cache keeps its regions by design.
@@ -186,7 +187,8 @@ void Findings::add_remote_access_errors(std::vector<Finding>& findings) {
     count_in(group, (cause ? cause->process : error.process)->number, error.event.range.size());
     lacks_a_cause |= !cause;
     if (!cause || group.count != 1) continue;
-    group.revocation = Event{{.time = cause->time, .cause = cause->cause}, {}, stacks};
+    group.revocation = Event{
+        {.time = cause->time, .cause = cause->cause, .call = cause->group->first.call}, {}, stacks};
     group.revoked_in = cause->process;
     group.failed_in = error.process;
   }

@@ -31,7 +31,8 @@ constexpr auto kExplanations = std::to_array<Explanation>({
      "memory "
      "is the easiest to watch."},
     {"it is device memory, or has no access rights",
-     "Register it once, and keep the registration."},
+     "Register it once, and keep the registration. PINWATCH_GPU=cuda caches the memory of NVIDIA's "
+     "GPUs, except managed memory."},
     {"it is a mapping of a file on a disk",
      "Use anonymous memory or tmpfs. If no other process truncates the file, open the cache with "
      "PINWATCH_CACHE_DISK_FILES."},
@@ -54,6 +55,9 @@ constexpr auto kExplanations = std::to_array<Explanation>({
      "Take the buffer from malloc or mmap."},
     {"the buffer's pages had been given to free, in a heap that glibc may unmap",
      "Keep the buffers in a pool, or allocate them on the main thread."},
+    {"not every call that frees GPU memory is intercepted",
+     "Preload pinwatch, and set PINWATCH_GPU=cuda before the program starts. With UCX's CUDA "
+     "hooks, or another wrapper of the driver, it cannot be helped."},
 });
 static_assert(kExplanations.size() == trace::kReasons.size());
 
@@ -80,6 +84,7 @@ std::vector<Slowdown> Slowdowns::conclude(bool registers_again) const {
     const char* what =
         reason >= Reason::kStrict ? "a hit had to ask the kernel" : "memory was not cached";
     if (reason == Reason::kEvicted) what = "a miss evicted cached memory";
+    if (reason == Reason::kGpuNotIntercepted) what = "a hit had to ask the GPU's driver";
     slowdowns.push_back({fmt::format("{} {}, because {}", what, counted(count, "time"),
                                      kExplanations.at(index).because),
                          first_at, kExplanations.at(index).advice});

@@ -12,15 +12,20 @@ enum class Owner : uint8_t { kSystem, kMiddleware, kInterpreter, kUser };
 // Each is the start of a file's name. A wheel puts a hash between that and ".so".
 constexpr std::array kLibc{"libc.so", "libc-2.", "libpthread", "ld-linux", "ld-2."};
 constexpr std::array kSystemLibraries{
-    "libstdc++",   "libc++",      "libgcc_s",    "libgfortran",  "libc_malloc_debug",
-    "libjemalloc", "libmimalloc", "libtcmalloc", "libtbbmalloc", "libasan",
-    "libibverbs",  "libmlx5",     "libefa",      "liburing"};
+    "libstdc++",   "libc++",      "libgcc_s",     "libgfortran", "libc_malloc_debug", "libjemalloc",
+    "libmimalloc", "libtcmalloc", "libtbbmalloc", "libasan",     "libibverbs",        "libmlx5",
+    "libefa",      "liburing",    "libcuda.",     "libcudart"};
 constexpr std::array kMiddleware{
     "libmpi.",     "libmpi_",     "libmpi-",     "libmpich", "libmpifort", "libmpicxx",
     "libopen-pal", "libopen-rte", "libopen_mpi", "libmca_",  "mca_",       "libpmix",
     "liboshmem",   "libucp",      "libuct",      "libucs",   "libucm",     "libucc",
     "libhcoll",    "libfabric",   "libpsm",      "libnccl",  "librccl",    "librdmacm"};
 constexpr std::array kInterpreters{"python", "libpython", "libffi", "libjvm", "libnode"};
+// The runtime is often linked into the program, so only these names show where its frames end.
+constexpr auto kRuntimeCalls = std::to_array<std::string_view>(
+    {"cudaFree", "cudaFreeAsync", "cudaFreeHost", "cudaDeviceReset", "cudaIpcCloseMemHandle",
+     "cudaLibraryUnload", "cudaMemPoolTrimTo", "cudaMemPoolDestroy", "cudaDeviceGraphMemTrim",
+     "cudaDestroyExternalMemory", "cudaGraphicsUnmapResources", "cudaGraphicsUnregisterResource"});
 // Each is a part of a path.
 constexpr std::array kSystemHeaders{"/usr/include/",  "/include/infiniband/",
                                     "/include/rdma/", "/include/liburing",
@@ -56,6 +61,12 @@ Owner owner_of(const Frame& frame) {
              : Owner::kUser;
 }
 
+std::string_view runtime_call_in(const Frame& frame) {
+  const auto* known = std::ranges::find(
+      kRuntimeCalls, std::string_view(frame.function).substr(0, frame.function.find('_')));
+  return known != kRuntimeCalls.end() ? *known : "";
+}
+
 // In a stripped program _start has no name, and without libdw nothing has.
 bool ends_in_start_up(std::span<const Frame> frames) {
   if (frames.size() < 2) return false;
@@ -78,8 +89,14 @@ Stack::Stack(std::vector<Frame> frames) {
   while (ends_in_start_up(frames)) frames.pop_back();
   if (frames.empty()) return;
   shared_ = std::make_shared<Shared>();
+  const auto runtime = std::ranges::find_if(
+      frames, [](const Frame& frame) { return !runtime_call_in(frame).empty(); });
+  if (runtime != frames.end()) {
+    shared_->runtime_call = runtime_call_in(*runtime);
+    shared_->site = std::min(static_cast<size_t>(runtime - frames.begin()) + 1, frames.size() - 1);
+  }
   Owner nearest = Owner::kSystem;
-  for (size_t index = 0; index < frames.size() && nearest != Owner::kUser; ++index) {
+  for (size_t index = shared_->site; index < frames.size() && nearest != Owner::kUser; ++index) {
     const Owner owner = owner_of(frames[index]);
     if (owner <= nearest) continue;
     shared_->is_middlewares |= owner == Owner::kMiddleware;

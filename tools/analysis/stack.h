@@ -42,6 +42,11 @@ class Stack {
   // Without the frames of an interpreter, if those of the interpreted program are there.
   [[nodiscard]] std::vector<Frame> from_call_site() const;
 
+  // The function of the CUDA runtime through which memory was freed, or empty.
+  [[nodiscard]] std::string_view runtime_call() const {
+    return empty() ? std::string_view() : shared_->runtime_call;
+  }
+
   // Whether a middleware made the call itself, for whatever user.
   [[nodiscard]] bool is_middlewares() const { return !empty() && shared_->is_middlewares; }
 
@@ -55,6 +60,7 @@ class Stack {
     std::vector<Frame> frames;
     size_t site = 0;
     uint64_t site_number = 0;
+    std::string_view runtime_call;
     bool is_middlewares = false;
     std::optional<uint32_t> suppressed_topics;
   };

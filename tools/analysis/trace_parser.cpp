@@ -139,6 +139,7 @@ class EventReader {
     if (trace::has_cause(type)) {
       event_.cause = 1U << line.one_of<unsigned>(trace::kCauses, "cause", true);
       event_.source = 1U << line.one_of<unsigned>(trace::kSources, "source");
+      event_.call = trace::CallName(line.text("call"));
     }
     if (trace::has_cost(type)) event_.cost.pins = line.flag("pins");
     if (trace::has_operation(type)) {
@@ -172,6 +173,10 @@ class EventReader {
                            fields.flag("chunk"),
                            fields.address_or_zero("domains"),
                            fields.address_or_zero("wide_key")};
+    if (!fields.text("memory").empty()) {
+      event_.registration.memory = fields.one_of<uint32_t>(trace::kMemories, "memory");
+      event_.registration.device = fields.number<int32_t>("device");
+    }
     event_.stacks.registered_at = stack(fields, "stack");
   }
 

@@ -23,6 +23,7 @@ std::string format_registration(const trace::Registration& registration) {
   std::string text =
       fmt::format("  hit {} {}{}", name_of(registration.kind), registration.chunk ? "chunk " : "",
                   format_range(registration.range));
+  if (registration.is_on_gpu()) text += fmt::format(", GPU {}", registration.device);
   if (registration.kind == Kind::kRequest) return text + ", cancelled";
   if (registration.domains != 0) text += ", " + format_domains(registration.domains);
   if (registration.kind == Kind::kWatch || registration.kind == Kind::kLibfabric ||
@@ -88,11 +89,12 @@ void TextReport::count(const Event& event) {
 
 void TextReport::show(const Event& event) const {
   if (event.type != Type::kMemoryChange && event.type != Type::kInvalidation) return;
-  std::string text = fmt::format("pinwatch: {}: {} {}\n  source {}, pid {}, thread {}{}\n",
-                                 name_of(event.type), event.cause_name(), format_range(event.range),
-                                 trace::name_of_bit(event.source, trace::kSources), event.process,
-                                 event.thread != 0 ? std::to_string(event.thread) : "unknown",
-                                 event.rank >= 0 ? fmt::format(", rank {}", event.rank) : "");
+  std::string text =
+      fmt::format("pinwatch: {}: {} {}\n  source {}, pid {}, thread {}{}\n", name_of(event.type),
+                  printable(event.cause_and_call()), format_range(event.range),
+                  trace::name_of_bit(event.source, trace::kSources), event.process,
+                  event.thread != 0 ? std::to_string(event.thread) : "unknown",
+                  event.rank >= 0 ? fmt::format(", rank {}", event.rank) : "");
   text += format_stack(event.stacks.own.frames());
   if (event.type == Type::kInvalidation) {
     text += wrapped(format_registration(event.registration), "      ") +

@@ -1,0 +1,62 @@
+// The miss on GPU memory.
+//
+// A region lies within the allocations or mappings that the request touches, and so need not be
+// whole pages: two small allocations can share a page, and each is freed by itself.
+#include "cache/cache.h"
+#include "trace/trace.h"
+
+namespace pinwatch::cache {
+
+// It leaves `gpu` empty for host memory.
+int Cache::find_gpu_memory(const Request& request, GpuMemory& gpu) const {
+  if (!setup_.caches_gpu_memory) return 0;
+  gpu = notifier::gpu::find(request.bytes);
+  if (!gpu) return 0;
+  if (!gpu.all_mapped) return -EFAULT;
+  if (setup_.prepares_gpu_memory) notifier::gpu::order_copies(request.bytes);
+  return 0;
+}
+
+// The driver moves the pages of managed memory, with no event. Only ODP follows that.
+pinwatch_kind Cache::kind_for(const GpuMemory& gpu, const Request& request) const {
+  if (gpu.kind != PINWATCH_MEMORY_CUDA_MANAGED) return PINWATCH_KIND_PINNED;
+  return domains_.can_page(request.domains, request.access) ? PINWATCH_KIND_ODP
+                                                            : PINWATCH_KIND_UNCACHED;
+}
+
+int Cache::build_on_gpu(Region& region, const Request& request, const GpuMemory& gpu, Plan plan,
+                        bool cacheable) {
+  const pinwatch_kind kind = kind_for(gpu, request);
+  const auto build = [&](Plan wanted, bool evicts_on_enomem) {
+    const int error = register_as(kind, region, request, wanted, evicts_on_enomem);
+    if (error != 0) notifier::disarm(region);
+    return error;
+  };
+  const Plan exact{request.bytes.pages().intersection(gpu.buffers), request.access,
+                   request.bytes.size()};
+  plan.pages = plan.pages.intersection(gpu.buffers);
+  if (cacheable && kind != PINWATCH_KIND_UNCACHED) {
+    if (plan != exact && notifier::gpu::arm(region, plan.pages) == 0 && build(plan, false) == 0) {
+      return 0;
+    }
+    notifier::disarm(region);
+    if (notifier::gpu::arm(region, exact.pages) == 0) {
+      const int error = build(exact, true);
+      if (error == 0 || kind == PINWATCH_KIND_PINNED) return error;
+    }
+    notifier::disarm(region);
+  }
+  if (cacheable) {
+    trace::slowdown(kind == PINWATCH_KIND_PINNED ? trace::Reason::kChanging
+                                                 : trace::Reason::kDeviceMemory);
+  }
+  return register_as(PINWATCH_KIND_UNCACHED, region, request, exact, true);
+}
+
+// No window can be bound to a dma-buf's region.
+bool Cache::wants_dmabuf(const pinwatch_region& region, size_t domain) const {
+  return region.memory == PINWATCH_MEMORY_CUDA && setup_.prepares_gpu_memory &&
+         (region.access & PINWATCH_WINDOW_BIND) == 0 && domains_.device(domain).takes_dmabuf;
+}
+
+}  // namespace pinwatch::cache

@@ -1,0 +1,166 @@
+#include "notifier/gpu.h"
+
+#include <mutex>
+
+#include "notifier/gpu_interception.h"
+#include "notifier/notifier.h"
+#include "notifier/process.h"
+#include "runtime/worker.h"
+#include "trace/trace.h"
+
+namespace pinwatch::notifier::gpu {
+namespace {
+
+using Finding = GpuWatches::Finding;
+using Lasts = GpuWatches::Lasts;
+
+// A registration keeps freed memory from being allocated again, so the worker looks for such memory
+// too, for as long as any buffer is suspect. It spends a hundredth of its time on that at most.
+constexpr sys::Nanos kCheckPeriod = 100 * sys::kMillisecond;
+constexpr sys::Nanos kPauseFactor = 100;
+
+struct State {
+  std::atomic<bool> has_task{false};  // publishes nothing
+  sys::Nanos next_check = 0;          // the worker's own; 0 while it waits for a wake-up
+  std::atomic<bool> polls{false};     // Task::run() pairs with keep_checking()
+};
+PINWATCH_FORK_WIPED(State, state);
+
+GpuWatches& watches() { return process.registry.gpu(); }
+
+template <class Work>
+auto locked(Work work) {
+  const std::lock_guard guard(process.registry);
+  return work();
+}
+
+struct Task final : worker::Task {
+  sys::Nanos run() override {
+    state.polls.store(false);
+    if (!watches().has_suspects()) return state.next_check = 0, sys::kNever;
+    state.polls.store(true);
+    const sys::Nanos began = sys::now();
+    if (state.next_check == 0) state.next_check = began + kCheckPeriod;
+    if (began < state.next_check) return state.next_check;
+    check(Range::everything());
+    const sys::Nanos ended = sys::now();
+    return state.next_check = ended + std::max(kCheckPeriod, kPauseFactor * (ended - began));
+  }
+};
+
+// Visits the buffers of the bytes until `visit` returns false. Returns whether it reached their
+// end.
+template <class Visit>
+bool while_buffers(GpuSource& source, Range bytes, Visit visit) {
+  for (Range rest = bytes; !rest.empty();) {
+    const std::optional<GpuBuffer> buffer = source.find(rest.start);
+    if (!buffer || buffer->kind == PINWATCH_MEMORY_HOST || !visit(*buffer)) return false;
+    rest = rest.after(buffer->range);
+  }
+  return true;
+}
+
+// The watch comes first, or another thread's disarm() could drop its buffers as unwatched.
+int add_buffers(GpuSource& source, Watch& watch, Range& buffers) {
+  int error = 0;
+  const bool complete = while_buffers(source, watch.range(), [&](const GpuBuffer& buffer) {
+    const Lasts lasts =
+        source.may_change_unseen(buffer) ? Lasts::kSuspectWhileWatched : Lasts::kWhileWatched;
+    const std::lock_guard guard(process.registry);
+    if (buffer.range.start <= watch.range().start) {
+      GpuWatches::restart(watch, buffer.range.contains(watch.range()) ? buffer.identity : 0);
+    }
+    buffers = buffers.hull(buffer.range);
+    if (const int refusal = watches().add(buffer, lasts)) error = refusal;
+    return true;
+  });
+  return complete ? error : -EFAULT;
+}
+
+}  // namespace
+
+Memory find(Range bytes) {
+  Memory memory;
+  GpuSource* const source = open_source();
+  if (source == nullptr) return memory;
+  const SavedErrno saved;
+  memory.all_mapped = while_buffers(*source, bytes, [&](const GpuBuffer& buffer) {
+    if (!memory) memory = {.kind = buffer.kind, .device = buffer.device};
+    memory.buffers = memory.buffers.hull(buffer.range);
+    memory.shared |= buffer.shared;
+    return buffer.kind == memory.kind && buffer.device == memory.device;
+  });
+  return memory;
+}
+
+// New buffers are suspect, so a free that has begun since the driver was asked shows in check().
+int arm(Watch& watch, Range range) {
+  static constinit Task task;
+  if (!state.has_task.exchange(true) && !worker::add(task)) state.has_task.store(false);
+  trace::Origin room;
+  const trace::Origin* origin = trace::captured(room);
+  process.registry.insert_on_gpu(watch, range, origin != nullptr ? &origin->stack : nullptr);
+  for (int attempt = 0; attempt < 4; ++attempt) {
+    Range buffers;
+    const int error = add_buffers(*open_source(), watch, buffers);
+    if (error != 0 && error != -EAGAIN) return error;
+    check(buffers);
+    locked([&] { watches().clear_watches(range); });
+    keep_checking();
+    if (error == 0 && !GpuWatches::was_notified(watch)) return 0;
+  }
+  return -EAGAIN;
+}
+
+bool may_use(Watch& watch, Range part) {
+  if (!GpuWatches::checks_identity(watch)) return watch.valid();
+  const SavedErrno saved;
+  const bool is_proved = prove_interception();
+  if (!is_proved) trace::slowdown(trace::Reason::kGpuNotIntercepted);
+  // For a single buffer that has to stay suspect, this takes no lock.
+  const uint64_t identity = is_proved ? 0 : GpuWatches::only_identity_of(watch);
+  if (identity == 0 || open_source()->identity_at(part.start) != identity) check(part);
+  return watch.valid();
+}
+
+// A call records that it is in progress, and then makes buffers suspect anew. So a buffer is
+// cleared only if any call that could take it has ended before the driver was asked, or is still to
+// reach it.
+void check(Range range) {
+  if (source() == nullptr) return;
+  wait_for_unmarked_events();
+  if (!watches().has_suspects()) return;
+  const NoCancellation no_cancellation;
+  const SavedErrno saved;
+  prove_interception();
+  Range cleared;
+  for (Range rest = range;
+       const auto suspect = locked([&] { return watches().first_suspect(rest); });) {
+    rest = rest.after(suspect->range);
+    const bool is_safe = is_intercepted() && !process.in_flight.overlaps(suspect->range);
+    const std::optional<uint64_t> now = open_source()->identity_at(suspect->range.start);
+    if (now == suspect->identity && !is_safe) continue;
+    Finding finding = now ? Finding::kGone : Finding::kUnknown;
+    if (now == suspect->identity) finding = Finding::kSafe;
+    if (locked([&] { return watches().settle(*suspect, finding); })) note_bypass();
+    cleared = cleared.hull(suspect->range);
+  }
+  if (!cleared.empty()) locked([&] { watches().clear_watches(cleared); });
+}
+
+void keep_checking() {
+  if (watches().has_suspects() && !state.polls.load()) worker::wake();
+}
+
+void order_copies(Range bytes) {
+  GpuSource& source = *open_source();
+  while_buffers(source, bytes,
+                [&](const GpuBuffer& buffer) { return !source.order_copies(buffer); });
+}
+
+Descriptor export_dmabuf(Range bytes) {
+  const std::optional<GpuBuffer> first = open_source()->find(bytes.start);
+  return first ? open_source()->export_dmabuf(*first, bytes.pages()) : Descriptor();
+}
+
+}  // namespace pinwatch::notifier::gpu
