@@ -63,6 +63,8 @@ void Guard::stop() { notifier::disarm(*this, notifier::Again::kSoon); }
 std::optional<trace::Event> Guard::stale_use(Range bytes) const {
   bytes = bytes.intersection(registration_.range);
   if (!has_lost_.load() || bytes.empty()) return std::nullopt;
+  // The same memory may have been mapped there again, which no call shows.
+  if (registration_.is_on_gpu() && memory_.shared) return std::nullopt;
   notifier::EventLock events;
   const std::lock_guard guard(events);
   if (present_.contains(bytes)) return std::nullopt;

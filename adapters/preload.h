@@ -9,6 +9,7 @@
 #include "base/loader.h"
 #include "base/scoped.h"
 #include "hooks/sanitizer.h"
+#include "notifier/gpu.h"
 #include "runtime/pin_budget.h"
 #include "runtime/settings.h"
 
@@ -74,16 +75,29 @@ class OuterCallEvicts : Immovable {
 // Makes a call of the program's that pins memory. While it lacks memory and the caches have idle
 // regions, they give some up and it is made again. errno is that of the last call alone.
 template <class Call, class LacksMemory>
-auto until_it_fits(Call call, LacksMemory lacks_memory) {
+auto until_it_fits(Call call, LacksMemory lacks_memory,
+                   pin_budget::Eviction eviction = pin_budget::Eviction(0)) {
   const OuterCallEvicts scope;
   const int previous_error = errno;
   decltype(call()) result{};
-  pin_budget::Eviction(0).retry([&] {
+  eviction.retry([&] {
     errno = previous_error;
     result = call();
     return lacks_memory(result) && !scope.is_nested() ? -ENOMEM : 0;
   });
   return result;
+}
+
+// The same for a call that registers these bytes, and returns null for a failure.
+template <class Call>
+auto* until_it_is_registered(Call call, Range bytes) {
+  const bool on_gpu = settings().cuda && notifier::gpu::find(bytes).kind == PINWATCH_MEMORY_CUDA;
+  return until_it_fits(
+      call,
+      [&](const void* made) {
+        return made == nullptr && (errno == ENOMEM || (on_gpu && errno == EFAULT));
+      },
+      on_gpu ? pin_budget::Eviction::for_gpu(bytes.size()) : pin_budget::Eviction(0));
 }
 
 // For a system call that is made through libc.

@@ -177,7 +177,8 @@ class Cache final : public ClientInterface {
   }
 
   // gpu.cpp
-  int find_gpu_memory(const Request& request, GpuMemory& gpu) const;
+  [[nodiscard]] GpuMemory find_gpu_memory(const Request& request) const;
+  [[nodiscard]] bool may_keep_gpu_memory() const;
   [[nodiscard]] pinwatch_kind kind_for(const GpuMemory& gpu, const Request& request) const;
   int build_on_gpu(Region& region, const Request& request, const GpuMemory& gpu, Plan plan,
                    bool cacheable);

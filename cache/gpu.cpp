@@ -7,18 +7,23 @@
 
 namespace pinwatch::cache {
 
-// It leaves `gpu` empty for host memory.
-int Cache::find_gpu_memory(const Request& request, GpuMemory& gpu) const {
-  if (!setup_.caches_gpu_memory) return 0;
-  gpu = notifier::gpu::find(request.bytes);
-  if (!gpu) return 0;
-  if (!gpu.all_mapped) return -EFAULT;
-  if (setup_.prepares_gpu_memory) notifier::gpu::order_copies(request.bytes);
-  return 0;
+// Empty for host memory.
+Cache::GpuMemory Cache::find_gpu_memory(const Request& request) const {
+  if (!setup_.caches_gpu_memory) return {};
+  const GpuMemory gpu = notifier::gpu::find(request.bytes);
+  if (gpu && !setup_.registers_as_asked) notifier::gpu::order_copies(request.bytes);
+  return gpu;
 }
 
-// The driver moves the pages of managed memory, with no event. Only ODP follows that.
+// An unmodified program's allocation must not fail for memory that it has freed unseen.
+bool Cache::may_keep_gpu_memory() const {
+  return !setup_.registers_as_asked || !notifier::gpu::is_bypassed();
+}
+
+// The backend decides on a range with a hole, since one that is rounded up to whole pages can be
+// registered. The driver moves the pages of managed memory with no event, which only ODP follows.
 pinwatch_kind Cache::kind_for(const GpuMemory& gpu, const Request& request) const {
+  if (!gpu.all_mapped || !may_keep_gpu_memory()) return PINWATCH_KIND_UNCACHED;
   if (gpu.kind != PINWATCH_MEMORY_CUDA_MANAGED) return PINWATCH_KIND_PINNED;
   return domains_.can_page(request.domains, request.access) ? PINWATCH_KIND_ODP
                                                             : PINWATCH_KIND_UNCACHED;
@@ -55,7 +60,7 @@ int Cache::build_on_gpu(Region& region, const Request& request, const GpuMemory&
 
 // No window can be bound to a dma-buf's region.
 bool Cache::wants_dmabuf(const pinwatch_region& region, size_t domain) const {
-  return region.memory == PINWATCH_MEMORY_CUDA && setup_.prepares_gpu_memory &&
+  return region.memory == PINWATCH_MEMORY_CUDA && !setup_.registers_as_asked &&
          (region.access & PINWATCH_WINDOW_BIND) == 0 && domains_.device(domain).takes_dmabuf;
 }
 

@@ -73,8 +73,7 @@ void Cache::trace_keys(const Region& region, const Request& request, DomainSet s
   if (!trace::active()) return;
   for_each_domain(set, [&](size_t domain) {
     trace::count_registration();
-    trace::registered(region.for_the_trace(only(domain)), region.pins_host_memory(),
-                      request.in_background);
+    trace::registered(region.for_the_trace(only(domain)), !region.on_demand, request.in_background);
   });
 }
 
@@ -105,8 +104,7 @@ int Cache::reserve(const Request& request, pinwatch_lease& lease) {
   const Range pages = request.bytes.pages();
   const Joinable joinable = joinable_for(request);
   may_lack_keys_.store(true, std::memory_order_relaxed);
-  GpuMemory gpu;
-  if (const int error = find_gpu_memory(request, gpu)) return error;
+  const GpuMemory gpu = find_gpu_memory(request);
   notifier::wait_for_events();
   std::unique_lock guard(lock_);
   ++counts_.misses;

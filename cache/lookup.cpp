@@ -120,7 +120,7 @@ void Cache::add_to(worker::Totals& totals) {
   totals.hits += counts_.hits + leases_.hits();
   totals.misses += counts_.misses;
   totals.regions += registered_.regions;
-  totals.bytes += registered_.bytes;
+  totals.bytes += registered_.bytes + registered_.gpu_bytes;
 }
 
 pinwatch_stats Cache::stats() {

@@ -17,8 +17,7 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
   const bool cacheable =
       may_cache && exact.pages.size() <= domains_.max_region_bytes(request.domains);
 
-  GpuMemory gpu;
-  if (const int error = find_gpu_memory(request, gpu)) return error;
+  const GpuMemory gpu = find_gpu_memory(request);
   notifier::wait_for_events();  // so that the plan has no region whose pages are gone
   std::unique_lock guard(lock_);
   if (!request.is_counted) ++counts_.misses;
@@ -102,7 +101,7 @@ Cache::Plan Cache::plan(const Request& request, size_t alignment, const GpuMemor
                gpu ? setup_.max_gpu_bytes : setup_.max_pinned_bytes / pins_for(request.domains));
   Plan plan{request.bytes.aligned(alignment), request.access, request.bytes.size()};
   if (plan.pages.size() > largest) plan.pages = request.bytes.pages();
-  if (!setup_.merges) return plan;
+  if (!setup_.merges || (gpu && setup_.registers_as_asked)) return plan;
   index_.for_each(plan.pages, [&](const Region& other) {
     const Range both = plan.pages.hull(other.extent());
     const size_t cost = both.size() - plan.pages.size();

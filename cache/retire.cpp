@@ -160,7 +160,7 @@ int Cache::deregister(CacheGuard& guard, Batch& batch) {
     const int error = drop_keys(region, dropped);
     notifier::disarm(region);  // so that the invalidation is traced first
     for_each_domain(trace::active() ? dropped : 0, [&](size_t domain) {
-      trace::deregistered(region.for_the_trace(only(domain)), region.pins_host_memory());
+      trace::deregistered(region.for_the_trace(only(domain)), !region.on_demand);
     });
     return error;
   };
@@ -412,6 +412,7 @@ sys::Nanos Cache::run() {
   const uint64_t work = leases_.work();
   const bool over_budget = setup_.shares_budget && pin_budget::is_exceeded();
   if (over_budget) enforce_budget(guard, scans);
+  if (kept_.gpu_bytes != 0 && !may_keep_gpu_memory()) evict({.gpu_bytes = SIZE_MAX});
   if (now >= next_idle_check_) {
     retire_idle(now);
     next_idle_check_ = sys::kNever;

@@ -41,7 +41,7 @@ int Setup::read_options(const pinwatch_cache_options* theirs,
   if (covers && asks_for_gpu) return -EINVAL;
   const Settings settings = Settings::from_environment();
   caches_gpu_memory = asks_for_gpu || (settings.cuda && !covers);
-  prepares_gpu_memory = (options.flags & kRegistersAsAsked) == 0;
+  registers_as_asked = (options.flags & kRegistersAsAsked) != 0;
   max_gpu_bytes =
       value_or(options.max_gpu_bytes, value_or(settings.max_gpu_bytes, kDefaultGpuBytes));
   max_regions = value_or(options.max_regions, kDefaultRegions);

@@ -25,7 +25,7 @@ struct Setup {
   bool pins_expire = false;    // idle_time holds for every pinned region
   bool caches_disk_files = false;
   bool caches_gpu_memory = false;
-  bool prepares_gpu_memory = false;  // it exports dma-bufs, and orders the driver's copies
+  bool registers_as_asked = false;
   bool merges = false;
   bool follows_protection = false;
   pinwatch_odp odp = PINWATCH_ODP_FALLBACK;

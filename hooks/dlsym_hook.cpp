@@ -231,7 +231,7 @@ void* look_for_versioned_gpu_hook(void* handle, const char* name, const char* ve
 // the global scope is found from anywhere.
 bool may_hook_gpu_function(void* handle, const char* name, const void* address) {
   const bool searches = handle == RTLD_NEXT || handle == RTLD_DEFAULT;
-  if (!searches) notifier::gpu::note_end_of_load();
+  if (!searches) notifier::gpu::note_look_up();
   if (after_prefix(name, notifier::gpu::kFunctionPrefix) == nullptr ||
       notifier::gpu::function_named(name) == nullptr) {
     return false;
@@ -245,7 +245,7 @@ bool may_hook_gpu_function(void* handle, const char* name, const void* address) 
       (handle != RTLD_DEFAULT || next_dlsym()(RTLD_DEFAULT, name) != nullptr)) {
     return true;
   }
-  notifier::gpu::note_bypass();
+  gpu::note_look_up_by_loader(name);
   return false;
 }
 

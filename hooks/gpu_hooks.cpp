@@ -71,6 +71,7 @@ void* stand_in(const char* name, void* found) {
   if (notifier::gpu::source_if_wanted() == nullptr || !notifier::hooks_wanted()) {
     return notifier::gpu::note_bypass(), found;
   }
+  notifier::gpu::open_source();
   return hook_for(*notifier::gpu::function_named(name), found);
 }
 

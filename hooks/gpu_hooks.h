@@ -13,6 +13,9 @@ namespace pinwatch::hooks::gpu {
 // What the caller of dlsym or dlvsym is to be given in place of what that has found.
 PINWATCH_EXPORT void* stand_in(const char* name, void* found);
 
+// A look-up for the name gets its answer from the loader, and that may be the driver's own.
+PINWATCH_EXPORT void note_look_up_by_loader(const char* name);
+
 // A function that reports its call and makes it through `original`.
 void* hook_for(const notifier::GpuFunction& function, void* original);
 

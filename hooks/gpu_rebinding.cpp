@@ -13,12 +13,17 @@ namespace pinwatch::hooks::gpu {
 namespace {
 
 using Slot = LoadedObject::Slot;
+using Effect = notifier::GpuFunction::Effect;
 
 // The loader's lock guards these. It only appends to its list, so until an object is unloaded,
 // those that are done come first.
 constinit size_t objects_done = 0;
 constinit unsigned long long unloads_seen = 0;
 constinit bool program_has_begun = true;
+
+bool is_harmless_unseen(const notifier::GpuFunction& function) {
+  return function.effect == Effect::kRetainsContext || function.effect == Effect::kExports;
+}
 
 bool is_only_definition(std::string_view name, const void* function) {
   bool is_only = true;
@@ -27,6 +32,17 @@ bool is_only_definition(std::string_view name, const void* function) {
     return is_only = other == nullptr || other == function;
   });
   return is_only;
+}
+
+// Whether code that has run before its slot was rebound can still free memory unseen.
+bool may_outlast_rebinding(const LoadedObject& object, const Slot& slot, Effect effect,
+                           bool unbound) {
+  // Another thread may be inside the function, or the loader about to bind the slot for it.
+  if (!notifier::gpu::is_only_thread()) return true;
+  if (unbound || (!program_has_begun && object.is_main_program())) return false;
+  // It may have copied the address, or looked other functions up through it.
+  if (slot.kind != Slot::Kind::kCall || effect == Effect::kLooksUp) return true;
+  return program_has_begun && (effect == Effect::kFreesLater || effect == Effect::kReleasesContext);
 }
 
 // Returns false if the object may call the driver unseen.
@@ -38,15 +54,12 @@ bool rebind(const LoadedObject& object, const Slot& slot, const LoadedObject& dr
   void* const current = std::atomic_ref(*pointer_to<void*>(slot.address)).load();
   const bool unbound = object.is_unbound(slot, current);
   if (!unbound && current != original) return true;  // a hook, or another library's symbol
-  if (is_patcher || (unbound && !is_only_definition(slot.name, original))) return false;
-  // Code that has run may have copied the address, or looked other functions up through it.
-  const bool may_have_kept_a_pointer =
-      !unbound && (program_has_begun || !object.is_main_program()) &&
-      (slot.kind != Slot::Kind::kCall ||
-       function->effect == notifier::GpuFunction::Effect::kLooksUp);
-  return object.contains(slot.address, PF_W) &&
-         exchange(slot.address, current, hook_for(*function, original), mapping) &&
-         !may_have_kept_a_pointer;
+  const bool is_harmless = is_harmless_unseen(*function);
+  if (is_patcher || (unbound && !is_only_definition(slot.name, original))) return is_harmless;
+  const bool is_too_late = may_outlast_rebinding(object, slot, function->effect, unbound);
+  const bool is_rebound = object.contains(slot.address, PF_W) &&
+                          exchange(slot.address, current, hook_for(*function, original), mapping);
+  return is_harmless || (is_rebound && !is_too_late);
 }
 
 // False if an object is not ready.
@@ -97,7 +110,23 @@ bool rebind_new_objects() {
   program_has_begun = false;
   notifier::gpu::note_end_of_load();
   program_has_begun = true;
+  notifier::gpu::open_source();
 }
 
 }  // namespace
+
+void note_look_up_by_loader(const char* name) {
+  if (is_harmless_unseen(*notifier::gpu::function_named(name))) return;
+  const LoaderVisit visit;
+  bool may_find_it = !visit.allowed();
+  if (visit.allowed()) {
+    while_objects([&](const dl_phdr_info& info) {
+      may_find_it = notifier::gpu::is_driver(info.dlpi_name) &&
+                    LoadedObject(info).definition(name) != nullptr;
+      return !may_find_it;
+    });
+  }
+  if (may_find_it) notifier::gpu::note_bypass();
+}
+
 }  // namespace pinwatch::hooks::gpu

@@ -1,5 +1,6 @@
 #include "notifier/gpu.h"
 
+#include <cstdlib>
 #include <mutex>
 
 #include "notifier/gpu_interception.h"
@@ -23,6 +24,8 @@ struct State {
   std::atomic<bool> has_task{false};  // publishes nothing
   sys::Nanos next_check = 0;          // the worker's own; 0 while it waits for a wake-up
   std::atomic<bool> polls{false};     // Task::run() pairs with keep_checking()
+  std::atomic<bool> checks{false};    // Task::run() pairs with stop_checking(), for both
+  std::atomic<bool> exits{false};
 };
 PINWATCH_FORK_WIPED(State, state);
 
@@ -42,11 +45,27 @@ struct Task final : worker::Task {
     const sys::Nanos began = sys::now();
     if (state.next_check == 0) state.next_check = began + kCheckPeriod;
     if (began < state.next_check) return state.next_check;
-    check(Range::everything());
+    forget_loads_of_ended_threads();
+    state.checks.store(true);
+    if (!state.exits.load()) check(Range::everything());
+    state.checks.store(false);
     const sys::Nanos ended = sys::now();
     return state.next_check = ended + std::max(kCheckPeriod, kPauseFactor * (ended - began));
   }
 };
+
+// It is registered after the driver has started, and so runs before the driver's exit handlers.
+void stop_checking() {
+  state.exits.store(true);
+  sys::poll_until(kCheckPeriod, [] { return !state.checks.load(); });
+}
+
+void start_checking() {
+  static constinit Task task;
+  if (state.has_task.exchange(true)) return;
+  if (!worker::add(task)) return state.has_task.store(false);
+  std::atexit(stop_checking);
+}
 
 // Visits the buffers of the bytes until `visit` returns false. Returns whether it reached their
 // end.
@@ -86,17 +105,17 @@ Memory find(Range bytes) {
   const SavedErrno saved;
   memory.all_mapped = while_buffers(*source, bytes, [&](const GpuBuffer& buffer) {
     if (!memory) memory = {.kind = buffer.kind, .device = buffer.device};
+    if (buffer.kind != memory.kind || buffer.device != memory.device) return false;
     memory.buffers = memory.buffers.hull(buffer.range);
     memory.shared |= buffer.shared;
-    return buffer.kind == memory.kind && buffer.device == memory.device;
+    return true;
   });
   return memory;
 }
 
 // New buffers are suspect, so a free that has begun since the driver was asked shows in check().
 int arm(Watch& watch, Range range) {
-  static constinit Task task;
-  if (!state.has_task.exchange(true) && !worker::add(task)) state.has_task.store(false);
+  start_checking();
   trace::Origin room;
   const trace::Origin* origin = trace::captured(room);
   process.registry.insert_on_gpu(watch, range, origin != nullptr ? &origin->stack : nullptr);

@@ -13,10 +13,13 @@ namespace pinwatch::notifier::gpu {
 // For the process and its children, for good. It loads nothing.
 void turn_on();
 
+// Whether some calls that free GPU memory may go unseen from now on.
+bool is_bypassed();
+
 struct Memory {
   pinwatch_memory kind = PINWATCH_MEMORY_HOST;
   int device = 0;
-  Range buffers{};          // the whole allocations or mappings that the bytes lie in
+  Range buffers{};          // the whole allocations or mappings that the bytes lie in, up to a hole
   bool all_mapped = false;  // and all of one kind and one GPU
   bool shared = false;      // see GpuBuffer
 

@@ -33,6 +33,8 @@ struct State {
   Lock<LockRank::kLeaf> lock;                    // for the next two
   std::array<Export, 1024> exports{};
   size_t next_export = 0;
+  Lock<LockRank::kHandle> references_lock;
+  std::array<uint64_t, 64> references{};  // by device: no more than its primary context has
 };
 PINWATCH_FORK_WIPED(State, state);
 
@@ -64,7 +66,8 @@ void note_queued_free(GpuSource& source, const GpuBuffer& buffer) {
 int losing(const GpuFunction& function, Range range, Call call, FunctionRef<void()> end) {
   GpuWatches& watches = process.registry.gpu();
   const uint64_t notifications = watches.notifications();
-  const bool is_named = function.effect != kMayFreeAny;
+  check(range);  // so that no earlier loss is taken for this call's
+  const bool is_named = range != Range::everything();
   const bool is_at_once = function.effect == kFrees || function.effect == kUnmaps;
   trace::Origin origin;
   const Change change{.range = range,
@@ -81,8 +84,12 @@ int losing(const GpuFunction& function, Range range, Call call, FunctionRef<void
   const SavedErrno saved;
   end();
   check(range);
-  if (const auto locked = process.registry.try_lock_mappings())
+  if (const auto locked = process.registry.try_lock_mappings()) {
     watches.forget_call(range, function.name);
+    // Their next miss orders the copies of the context that follows.
+    if (function.effect == kEndsContext || function.effect == kReleasesContext)
+      watches.invalidate_shared();
+  }
   keep_checking();
   if (watches.notifications() != notifications) {
     wait_for_deregistrations();
@@ -99,6 +106,33 @@ int losing_named(const GpuFunction& function, Range range, Call call,
     after_call();
     process.in_flight.close(ticket);
   });
+}
+
+int losing_any(const GpuFunction& function, Call call) {
+  std::optional<UnnamedLoss> in_progress(std::in_place);
+  return losing(function, Range::everything(), call, [&] { in_progress.reset(); });
+}
+
+// Some middleware retains and releases the primary context around each operation. While another
+// reference has been seen, a release frees nothing. The lock keeps it from becoming the last.
+int counting_references(const GpuFunction& function, uint64_t device, Call call) {
+  const size_t index = static_cast<uint32_t>(device);
+  if (function.effect == kRetainsContext) {
+    const int result = call();
+    const std::lock_guard guard(state.references_lock);
+    if (result == 0 && index < state.references.size()) ++state.references[index];
+    return result;
+  }
+  {
+    const std::lock_guard guard(state.references_lock);
+    if (function.effect == kEndsContext) {
+      state.references = {};
+    } else if (index < state.references.size() && state.references[index] != 0 &&
+               --state.references[index] != 0) {
+      return call();
+    }
+  }
+  return losing_any(function, call);
 }
 
 int freeing(GpuSource& source, const GpuFunction& function, uintptr_t address, Call call) {
@@ -141,10 +175,13 @@ int intercept(const GpuFunction& function, const Arguments& arguments, Call call
   switch (function.effect) {
     case kUnmaps:
       return losing_named(function, Range::clamped(arguments[0], arguments[1]), call, [] {});
-    case kMayFreeAny: {
-      std::optional<UnnamedLoss> in_progress(std::in_place);
-      return losing(function, Range::everything(), call, [&] { in_progress.reset(); });
-    }
+    case kMayFreeAny:
+      return losing_any(function, call);
+    case kRetainsContext:
+      return counting_references(function, arguments[1], call);
+    case kEndsContext:
+    case kReleasesContext:
+      return counting_references(function, arguments[0], call);
     case kExports:
       return exporting(*source, arguments, call);
     case kLooksUp:

@@ -32,7 +32,15 @@ PINWATCH_EXPORT void note_bypass();
 // Interception is not proved from the start of a dlopen until a later call of the same thread shows
 // that it has ended.
 PINWATCH_EXPORT void note_load();
-PINWATCH_EXPORT void note_end_of_load();
+void note_end_of_load();
+// The same, from the hook of dlsym, which may wait for the loader's lock and so can open the
+// driver.
+PINWATCH_EXPORT void note_look_up();
+// For the worker thread. A thread that has ended loads nothing.
+void forget_loads_of_ended_threads();
+
+// Whether the caller is the program's only thread. It reads /proc.
+bool is_only_thread();
 
 // Rebinds the calls of the objects that are new. False if that must be tried again.
 using Rebind = bool();

@@ -28,6 +28,7 @@ void GpuWatches::erase(Watch& watch) {
 
 void GpuWatches::restart(Watch& watch, uint64_t only_identity) {
   watch.state_.store(Watch::kUnpublished | Watch::kChecksIdentity);
+  watch.outlived_a_buffer_ = false;
   watch.gpu_identity_ = only_identity;
 }
 
@@ -48,6 +49,7 @@ int GpuWatches::add(const GpuBuffer& found, Lasts lasts) {
     *buffer = {};
     buffer->key = found.range;
     buffer->identity = found.identity;
+    buffer->shared = found.shared;
     buffer->loss = kUnseenLoss;
     buffers_.insert(*buffer);
   }
@@ -72,11 +74,13 @@ void GpuWatches::remove(Buffer& buffer) {
 bool GpuWatches::apply(const Change& change) {
   const bool names_buffers = change.reach == Change::Reach::kGpu;
   buffers_.for_each(change.range, [&](Buffer& buffer) {
+    const bool was_suspect = buffer.suspicion != 0;
     suspect(buffer);
     buffer.was_contradicted = false;
     const bool is_being_freed = buffer.loss.reach == Change::Reach::kGpu;
     if (change.call == nullptr || (is_being_freed && !names_buffers)) return;
     buffer.loss = change;
+    if (was_suspect && !names_buffers) buffer.loss.certain = false;  // it may go by another call
     buffer.origin = change.origin != nullptr ? std::optional(*change.origin) : std::nullopt;
   });
   if (!names_buffers) return false;
@@ -88,10 +92,24 @@ bool GpuWatches::apply(const Change& change) {
 bool GpuWatches::notify(const Change& change) {
   bool shown = false;
   watches_.for_each(change.range, [&](Watch& watch) {
-    shown |= Registry::invalidate(watch, change);
+    if (!Registry::reaches(change, watch)) return;
+    Change own = change;
+    own.certain &= !watch.outlived_a_buffer_;
+    shown |= Registry::invalidate(watch, own);
     ++notifications_;
   });
   return shown;
+}
+
+void GpuWatches::invalidate_shared() {
+  buffers_.for_each(Range::everything(), [&](const Buffer& buffer) {
+    if (!buffer.shared) return;
+    notify({.range = buffer.key,
+            .cause = PINWATCH_REQUESTED,
+            .source = PINWATCH_FROM_HOOK,
+            .stage = Change::Stage::kBefore,
+            .reach = Change::Reach::kCached});
+  });
 }
 
 std::optional<GpuWatches::Suspect> GpuWatches::first_suspect(Range range) const {
@@ -117,8 +135,10 @@ bool GpuWatches::settle(const Suspect& suspect, Finding finding) {
   loss.origin = buffer->origin ? &*buffer->origin : nullptr;
   if (finding == Finding::kUnknown) loss.stage = Change::Stage::kBefore;  // which revokes no key
   notify(loss);
+  if (finding == Finding::kUnknown) return false;
+  watches_.for_each(loss.range, [&](Watch& watch) { watch.outlived_a_buffer_ |= !loss.certain; });
   remove(*buffer);
-  return was_contradicted && finding == Finding::kGone;
+  return was_contradicted;
 }
 
 void GpuWatches::clear_watches(Range range) {

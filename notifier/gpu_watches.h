@@ -52,6 +52,8 @@ class GpuWatches {
   // For a change that reaches Reach::kGpu or Reach::kSuspectGpu.
   bool apply(const Change& change);
   bool notify(const Change& change);
+  // Invalidates the cached regions on buffers that outlive a context.
+  void invalidate_shared();
 
   [[nodiscard]] std::optional<Suspect> first_suspect(Range range) const;
   // Returns whether a buffer has gone although nothing had made it suspect.
@@ -66,6 +68,7 @@ class GpuWatches {
     uint64_t identity = 0;
     uint64_t suspicion = 0;  // 0 if it is not suspect
     Lasts lasts = Lasts::kWhileWatched;
+    bool shared = false;
     bool was_contradicted = false;  // it is suspect only because another was found in its place
     Change loss;                    // what to report if it has gone
     std::optional<trace::Origin> origin;

@@ -147,7 +147,7 @@ Armed arm(Watch& watch, Range range, Range callers_range, Purpose purpose, Regis
 void arm_guard(Watch& watch, Range range, Sharing& sharing, bool is_pinned) {
   if (const gpu::Memory memory = gpu::find(range)) {
     sharing = {.shared = memory.shared};
-    if (gpu::arm(watch, range) != 0 || !watch.publish()) disarm(watch);
+    if (gpu::arm(watch, range.intersection(memory.buffers)) != 0 || !watch.publish()) disarm(watch);
     return;
   }
   for (int attempt = 0; attempt < 8; ++attempt) {

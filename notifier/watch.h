@@ -129,6 +129,7 @@ class Watch : public IntervalNode<Watch>, Immovable {
   Bits::Word small_revalidate_{0};
   bool inserted_ = false;
   bool on_gpu_ = false;
+  bool outlived_a_buffer_ = false;  // so what is lost at its addresses from now on may be another's
   Frees frees_ = Frees::kAll;
   bool in_file_list_ : 1 = false;
   bool connected_ : 1 = false;    // arm() has connected it to the sources

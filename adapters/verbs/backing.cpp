@@ -126,7 +126,7 @@ bool can_page(const MemoryRequest& request) {
 }
 
 // A small buffer that lies in a large cached region keeps all of that pinned for as long as the
-// program holds it. Under a limit, that could make a later call fail.
+// program holds it. Under a limit, that could make a later call fail. GPU memory always has one.
 bool lease_within_limit(const Domain& domain, const MemoryRequest& request, Backing& backing,
                         uint64_t flags) {
   const pinwatch_acquire_options options{sizeof(options), flags, nullptr};
@@ -135,7 +135,9 @@ bool lease_within_limit(const Domain& domain, const MemoryRequest& request, Back
     return false;
   }
   const Range asked = Range::clamped(address_of(request.address), request.length).pages();
-  if (!domain.is_limited || backing.lease.region->length <= asked.size()) return true;
+  const pinwatch_region& region = *backing.lease.region;
+  const bool is_limited = domain.is_limited || region.memory != PINWATCH_MEMORY_HOST;
+  if (!is_limited || region.length <= asked.size()) return true;
   pinwatch_release(&backing.lease);
   return false;
 }

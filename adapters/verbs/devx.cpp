@@ -58,8 +58,8 @@ UserMemory* register_by(const char* name, const UserMemoryRequest& request,
   if (function == nullptr) return errno = EOPNOTSUPP, nullptr;
   const trace::Stopwatch stopwatch;
   UserMemory* memory =
-      until_it_fits([&] { return function(arguments...); },
-                    [](const UserMemory* made) { return made == nullptr && errno == ENOMEM; });
+      until_it_is_registered([&] { return function(arguments...); },
+                             Range::clamped(address_of(request.address), request.length));
   const SavedErrno saved;
   note_that_verbs_are_seen();
   if (memory != nullptr && trace::active() && notifier_runs()) add(*memory, request);

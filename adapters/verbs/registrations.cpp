@@ -143,8 +143,7 @@ void activate(Registration& registration, const MemoryRequest& request, const Ba
   const bool on_demand = (request.access & IBV_ACCESS_ON_DEMAND) != 0;
   registration.traced = trace::active() && notifier_runs() ? std::optional(shown) : std::nullopt;
   const bool holds_memory = !on_demand && request.has_address;
-  registration.pins =
-      cached == nullptr && holds_memory && !request.is_dmabuf && !gpu && !backing.paged;
+  registration.pins = cached == nullptr && holds_memory && !request.is_dmabuf && !backing.paged;
   const trace::Stack stack =
       registration.traced ? trace::registered(shown, registration.pins) : trace::Stack::kNone;
   const bool revocable = registration.has_proxy && is_revocable(request) && start_revoker();
@@ -309,9 +308,8 @@ int register_with(const MemoryRequest& request, FunctionRef<ibv_mr*()> make, ibv
   const NoCancellation no_cancellation;
   const trace::Stopwatch stopwatch;
   errno = 0;
-  const Backing backing{.own = until_it_fits(make, [](const ibv_mr* made) {
-                          return made == nullptr && errno == ENOMEM;
-                        })};
+  const Backing backing{.own = until_it_is_registered(
+                            make, Range::clamped(address_of(request.address), request.length))};
   if (backing.own == nullptr) return errno > 0 ? -errno : -EIO;
   hand_out(request, backing, region);
   count_as_uncached(request, true);

@@ -53,6 +53,7 @@ class BufferTable {
   }
 
   int add(pinwatch_region& region) {
+    if (region.memory == PINWATCH_MEMORY_CUDA) return -EOPNOTSUPP;
     if (region.length > kLargestBuffer) return -E2BIG;
     {
       const std::lock_guard guard(lock_);

@@ -19,11 +19,12 @@ constexpr auto kIntercepted = std::to_array<GpuFunction>({
     {"cuIpcCloseMemHandle", kCloses},
     {"cuMemUnmap", kUnmaps},
     {"cuMemFreeHost", kFreesHost},
-    {"cuCtxDestroy", kMayFreeAny},
-    {"cuCtxDetach", kMayFreeAny},
-    {"cuGreenCtxDestroy", kMayFreeAny},
-    {"cuDevicePrimaryCtxReset", kMayFreeAny},
-    {"cuDevicePrimaryCtxRelease", kMayFreeAny},
+    {"cuCtxDestroy", kEndsContext},
+    {"cuCtxDetach", kEndsContext},
+    {"cuGreenCtxDestroy", kEndsContext},
+    {"cuDevicePrimaryCtxReset", kEndsContext},
+    {"cuDevicePrimaryCtxRetain", kRetainsContext},
+    {"cuDevicePrimaryCtxRelease", kReleasesContext},
     {"cuModuleUnload", kMayFreeAny},
     {"cuLibraryUnload", kMayFreeAny},
     {"cuMemPoolTrimTo", kMayFreeAny},
@@ -32,6 +33,11 @@ constexpr auto kIntercepted = std::to_array<GpuFunction>({
     {"cuDestroyExternalMemory", kMayFreeAny},
     {"cuGraphicsUnmapResources", kMayFreeAny},
     {"cuGraphicsUnregisterResource", kMayFreeAny},
+    {"cuGLUnmapBufferObject", kMayFreeAny},
+    {"cuGLUnmapBufferObjectAsync", kMayFreeAny},
+    {"cuGLUnregisterBufferObject", kMayFreeAny},
+    {"cuEGLStreamConsumerReleaseFrame", kMayFreeAny},
+    {"cuMulticastUnbind", kMayFreeAny},
     {"cuGetProcAddress", kLooksUp},
     {"cuMemGetHandleForAddressRange", kExports},
 });
@@ -54,11 +60,13 @@ enum Attribute : int {
   kIsPlain = 10,  // it is "legacy IPC capable", as only the memory of cuMemAlloc is
   kRangeStart = 11,
   kRangeSize = 12,
+  kHandleTypes = 14,
   kPool = 17,
   kMappingSize = 18,
   kMappingStart = 19,
   kBlockId = 20,
 };
+constexpr int kInvalidValue = 1;
 constexpr int kNotSupported = 801;
 constexpr uint64_t kDeviceMemory = 2;
 constexpr unsigned kContextSyncMemops = 0x80;
@@ -103,9 +111,12 @@ uint64_t ask(uintptr_t address, Attribute name) {
 
 // It is not documented that a buffer id changes when other memory is mapped at its address. So the
 // id of the physical block counts too, except for plain allocations, which keep theirs.
-uint64_t identity_of(uintptr_t address, uint64_t buffer_id, bool is_plain) {
+std::optional<uint64_t> identity_of(uintptr_t address, uint64_t buffer_id, bool is_plain) {
   if (buffer_id == 0 || is_plain) return buffer_id;
-  return buffer_id ^ ask(address, kBlockId) * 0x9e3779b97f4a7c15;
+  uint64_t block = 0;
+  const int result = call("cuPointerGetAttribute", &block, kBlockId, address);
+  if (result == kInvalidValue || result == kNotSupported) return buffer_id;
+  return result == 0 ? std::optional(buffer_id ^ block * 0x9e3779b97f4a7c15) : std::nullopt;
 }
 
 // Makes a context of the buffer's GPU current, and lets the thread call the driver while a stream
@@ -179,17 +190,19 @@ class CudaSource final : public GpuSource {
     }
     const auto [id, type, is_managed, device, is_plain, pool, start, size] = values;
     GpuBuffer buffer{.range = Range::clamped(start, size),
-                     .identity = identity_of(address, id, is_plain != 0),
+                     .identity = identity_of(address, id, is_plain != 0).value_or(0),
                      .device = static_cast<int>(device)};
     if (type == kDeviceMemory) buffer.kind = PINWATCH_MEMORY_CUDA;
     if (is_managed != 0) buffer.kind = PINWATCH_MEMORY_CUDA_MANAGED;
+    buffer.shared = pool != 0 && ask(address, kHandleTypes) != 0;  // it may be another process's
     // The range of mapped memory is its whole reservation.
     if (buffer.kind == PINWATCH_MEMORY_CUDA && is_plain == 0 && pool == 0) {
       buffer.shared = true;
       buffer.range = buffer.range.intersection(
           Range::clamped(ask(address, kMappingStart), ask(address, kMappingSize)));
     }
-    if (id == 0 || !buffer.range.contains(Range::clamped(address, 1))) return std::nullopt;
+    if (buffer.identity == 0 || !buffer.range.contains(Range::clamped(address, 1)))
+      return std::nullopt;
     return buffer;
   }
 

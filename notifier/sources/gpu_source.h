@@ -33,8 +33,11 @@ struct GpuFunction {
     kUnmaps,      // (address, length)
     kFreesHost,   // (address) of pinned host memory
     kMayFreeAny,
-    kLooksUp,  // (name, place for a function)
-    kExports,  // (place for a dma-buf, address, length)
+    kEndsContext,      // which may free any, too
+    kRetainsContext,   // (place for it, device), of the GPU's primary one
+    kReleasesContext,  // (device), which ends it if that was the last reference
+    kLooksUp,          // (name, place for a function)
+    kExports,          // (place for a dma-buf, address, length)
   };
 
   const char* name;

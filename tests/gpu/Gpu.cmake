@@ -2,7 +2,8 @@
 add_library(fake-cuda SHARED gpu/fake/driver.cpp gpu/fake/gpu.cpp ${PROJECT_SOURCE_DIR}/base/descriptor.cpp)
 set(fake_cuda_folder ${CMAKE_CURRENT_BINARY_DIR}/fake-cuda)
 set_target_properties(fake-cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${fake_cuda_folder})
-target_compile_options(fake-cuda PRIVATE ${test_options})
+# The LeakSanitizer of GCC 12 can crash on the dynamic TLS of a library that is opened late.
+target_compile_options(fake-cuda PRIVATE ${test_options} -ftls-model=initial-exec)
 target_link_options(fake-cuda PRIVATE LINKER:-Bsymbolic-functions)
 set(on_the_fake LD_LIBRARY_PATH=${fake_cuda_folder})
 

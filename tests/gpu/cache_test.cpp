@@ -343,11 +343,11 @@ TEST_F(Interception, IsNotProvedWhileAnotherThreadsLoadMayGoOn) {
   cache.key(address);
   std::promise<void> loaded, checked;
   std::thread loader([&] {
-    void* const plugin = dlopen(LINKED_PLUGIN, RTLD_LAZY);
+    void* const plugin = dlopen("libresolv.so.2", RTLD_LAZY);
     call_unseen("cuMemFree_v2", address);  // as a constructor of the plug-in might
     loaded.set_value();
     checked.get_future().wait();
-    dlsym(plugin, "call_linked");
+    dlsym(plugin, "inet_net_pton");
   });
   loaded.get_future().wait();
   EXPECT_FALSE(is_intercepted());
@@ -357,6 +357,56 @@ TEST_F(Interception, IsNotProvedWhileAnotherThreadsLoadMayGoOn) {
   loader.join();
   cache.key(address);
   EXPECT_EQ(driver_calls_of([&] { cache.key(address); }), 0U);
+}
+
+TEST_F(Interception, IsProvedAgainWhenAThreadThatLoadedHasEnded) {
+  GpuCache cache;
+  cache.key(allocate());
+  std::thread([] { dlopen("no such library", RTLD_LAZY); }).join();
+  EXPECT_TRUE(eventually(is_intercepted));
+}
+
+// The other thread could be inside the function, or having its call bound by the loader.
+TEST_F(Interception,
+       EndsWithAPluginThatLinksTheDriverWhileThereAreOtherThreadsAndStillSeesItsCalls) {
+  GpuCache cache;
+  const Address address = allocate();
+  cache.key(address);
+  std::thread([&] {
+    EXPECT_EQ(call_in(dlopen(LINKED_PLUGIN, RTLD_LAZY), "call_linked", "cuMemFree_v2", address, 0),
+              kSuccess);
+  }).join();
+  EXPECT_EQ(cache.live(), 0U);
+  EXPECT_FALSE(is_intercepted());
+}
+
+TEST_F(Interception, EndsWithAPluginThatHasQueuedAFreeBeforeItWasRebound) {
+  GpuCache cache;
+  const Address address = allocate_with(1);
+  link_map* plugin = nullptr;
+  ASSERT_EQ(dlinfo(dlopen(LINKED_PLUGIN, RTLD_LAZY), RTLD_DI_LINKMAP, &plugin), 0);
+  reinterpret_cast<int (*)(const char*, Address, uint64_t)>(  // as its constructor might
+      hooks::LoadedObject(*plugin).definition("call_linked"))("cuMemFreeAsync", address, 0);
+  cache.key(address);
+  run("cuCtxSynchronize");
+  ASSERT_EQ(allocate_with(2), address);
+  EXPECT_EQ(cache.send(address), 2U);
+}
+
+TEST_F(Interception, OutlastsALookUpThatFindsNothing) {
+  EXPECT_EQ(dlsym(RTLD_DEFAULT, "cuMemFree_v9"), nullptr);
+  EXPECT_EQ(dlsym(RTLD_NEXT, "cuMemFree_v9"), nullptr);
+  EXPECT_TRUE(is_intercepted());
+}
+
+TEST_F(Interception, AReleaseOfTheContextAsksNothingWhileAnotherReferenceIsKnown) {
+  GpuCache cache;
+  const Address address = allocate();
+  cache.key(address);
+  use_primary_context();
+  EXPECT_EQ(driver_calls_of([] { run("cuDevicePrimaryCtxRelease_v2", 0); }), 1U);
+  run("cuDevicePrimaryCtxRelease_v2", 0);
+  EXPECT_EQ(cache.live(), 0U);
 }
 
 TEST_F(Interception, EndsWhenAMissFindsThatABufferHasGoneUnseen) {
@@ -444,6 +494,16 @@ TEST_F(Registration, SetsSyncMemopsOnTheBufferOrItsContextAndLeavesTheThreadAsIt
   EXPECT_EQ(buffer_id(plain), kNoBuffer) << "we have kept no reference to the context";
 }
 
+TEST_F(Registration, SetsSyncMemopsAgainForMappedMemoryThatOutlivesItsContext) {
+  GpuCache cache;
+  const Address address = map_blocks(1);
+  cache.key(address);
+  run("cuDevicePrimaryCtxReset_v2", 0);
+  use_primary_context();
+  cache.key(address);
+  EXPECT_EQ(get<unsigned>("cuCtxGetFlags"), kContextSyncMemops);
+}
+
 TEST_F(Registration, DoesNotSpoilACapture) {
   GpuCache cache;
   const Address address = allocate();
@@ -480,11 +540,12 @@ TEST_F(Registration, RegionsMergeAndAreAlignedOnlyWithinTheirBuffer) {
   EXPECT_EQ(merging.stats().merges, 1U);
 }
 
-TEST_F(Registration, ARangeThatLeavesItsBufferIsRefused) {
+TEST_F(Registration, ARangeThatLeavesItsBufferIsLeftToTheBackendAndNotCached) {
   GpuCache cache;
-  EXPECT_EQ(acquire_error(cache, allocate(256), 257), -EFAULT);
+  const Lease rounded(cache, pointer_to(allocate(256)), kPage);
+  EXPECT_EQ(rounded->kind, PINWATCH_KIND_UNCACHED);
+  EXPECT_EQ(rounded->memory, PINWATCH_MEMORY_CUDA);
   EXPECT_EQ(acquire_error(cache, allocate(), SIZE_MAX / 2), -EFAULT);
-  EXPECT_EQ(cache.stats().registrations, 0U);
 }
 
 TEST_F(Registration, ACallersInvalidationReachesIt) {
@@ -496,7 +557,7 @@ TEST_F(Registration, ACallersInvalidationReachesIt) {
 }
 
 TEST_F(Registration, VerbsUsesADmaBufWhereTheDriverAndTheCardHaveItAndElsePeerMemory) {
-  ibv_pd* const domain = pinning_verbs::open_domain();
+  static ibv_pd* const domain = pinning_verbs::open_domain();
   pinning_verbs::use_gpu();
   pinwatch_cache* cache = nullptr;
   ASSERT_EQ(pinwatch_cache_open_verbs(domain, nullptr, &cache), 0);

@@ -37,6 +37,7 @@ enum PointerAttribute : int {
   kIsLegacyIpcCapable = 10,
   kRangeStart = 11,
   kRangeSize = 12,
+  kHandleTypes = 14,
   kIsRdmaCapable = 15,
   kPool = 17,
   kMappingSize = 18,

@@ -303,6 +303,10 @@ TEST_F(Pool, AnAddressComesBackWithAnotherIdWithoutASynchronisation) {
   EXPECT_GT(buffer_id(address), before);
 }
 
+TEST_F(Pool, TheDefaultOneCannotBeShared) {
+  EXPECT_EQ(attribute(allocate_from_pool(), kHandleTypes), 0);
+}
+
 TEST_F(Pool, FreedMemoryGoesBackAtASynchronisation) {
   run("cuMemFreeAsync", allocate_from_pool(64 * kMiB), 0);
   const size_t before = free_bytes();

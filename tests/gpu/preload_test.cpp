@@ -97,17 +97,68 @@ TEST(GpuPreload, RevokesNoKeyWhoseMemoryACorrectProgramMayStillUse) {
     run("cuMemFreeAsync", plain, 0);
     run("cuMemUnmap", mapped, kBlock);  // it can be mapped again
     run("cuModuleUnload", get("cuModuleLoadData", kModule));
+    ASSERT_EQ(allocate(), other);
+    ASSERT_EQ(allocate(), other + 2 * kBlock);
+    ibv_dereg_mr(by_address(pooled, 0));
+    EXPECT_EQ(cuMemFree_v2(pooled), kSuccess) << "which is another buffer by now";
     for (const ibv_mr* region : regions) EXPECT_TRUE(is_registered(region->rkey));
+  });
+}
+
+TEST(GpuPreload, BlamesNoLaterCallForAFreeThatWasNotSeen) {
+  on_a_gpu([] {
+    const auto free_later =
+        reinterpret_cast<int (*)(Address, Handle)>(dlsym(RTLD_NEXT, "cuMemFreeAsync"));
+    for (const bool reuses : {false, true}) {
+      const Address address = allocate_from_pool();
+      const ibv_mr* const region = by_address(address);
+      ASSERT_EQ(free_later(address, 0), kSuccess);
+      reuses ? run("cuMemFree_v2", allocate())
+             : run("cuModuleUnload", get("cuModuleLoadData", kModule));
+      EXPECT_TRUE(is_registered(region->rkey));
+    }
+  });
+}
+
+TEST(GpuPreload, KeepsNothingOnceAFreeCanGoUnseen) {
+  on_a_gpu([] {
+    ibv_mr* const earlier = by_address(allocate(), 0);
+    const uint32_t key = earlier->lkey;
+    ibv_dereg_mr(earlier);
+    const auto free_unseen = reinterpret_cast<int (*)(Address)>(dlsym(RTLD_NEXT, "cuMemFree_v2"));
+    EXPECT_TRUE(eventually([&] { return !is_registered(key); }));
+    for (int round = 0; round < 3; ++round) {
+      const Address address = allocate(free_bytes());
+      ibv_dereg_mr(by_address(address, 0));
+      free_unseen(address);
+    }
+  });
+}
+
+TEST(GpuPreload, ARegistrationHoldsNoMoreMemoryThanItWouldAlone) {
+  on_a_gpu([] {
+    const Address address = reserve(3 * kBlock);
+    for (size_t block = 0; block < 3; ++block) {
+      const Handle memory = create();
+      map_at(address + block * kBlock, memory);
+      run("cuMemRelease", memory);
+    }
+    ibv_dereg_mr(by_address(address, 0, 3 * kBlock));
+    by_address(address, 0, kPage);
+    const size_t before = free_bytes();
+    run("cuMemUnmap", address + kBlock, 2 * kBlock);
+    EXPECT_EQ(free_bytes(), before + 2 * kBlock);
   });
 }
 
 TEST(GpuPreload, ItsCacheGivesWayWhenTheBarIsFull) {
   on_a_gpu([] {
     fake_cuda::controls()->bar_bytes = kBlock;
-    for (const bool is_dmabuf : {false, true}) {
-      ibv_dereg_mr(by_address(allocate(), 0));
-      EXPECT_EQ(ibv_dereg_mr(is_dmabuf ? by_dmabuf(allocate(), 0) : by_address(allocate())), 0);
-    }
+    const auto fills_the_bar = [] { return ibv_dereg_mr(by_address(allocate(), 0)), allocate(); };
+    EXPECT_EQ(ibv_dereg_mr(by_address(fills_the_bar())), 0);
+    EXPECT_EQ(ibv_dereg_mr(by_dmabuf(fills_the_bar(), 0)), 0);
+    pinning_verbs::RegionAttributes attributes{kBlock, 0, 2, 0, pointer_to(fills_the_bar())};
+    EXPECT_NE(pinning_verbs::register_extended(domain, &attributes), nullptr);
   });
 }
 

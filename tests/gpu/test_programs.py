@@ -74,6 +74,16 @@ class Linking(unittest.TestCase):
         library = self.library("libwrangler.so", "void* cuMemUnmap; __attribute__((constructor)) static void set(void) { cuMemUnmap = 0; }")
         self.assertEqual(output(build(HERE / "links_both.c", "-lpinwatch", library, "-lcuda"), **PRELOAD), "proved 1, seen 1")
 
+    def test_a_constructor_may_wait_for_a_thread_that_makes_the_first_hooked_call(self):
+        library = self.library("libwaits.so", """#include <dlfcn.h>
+            #include <pthread.h>
+            __attribute__((constructor)) static void wait(void) {
+              pthread_t thread;
+              pthread_create(&thread, 0, dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuMemFree_v2"), 0);
+              pthread_join(thread, 0);
+            }""")
+        self.assertEqual(output(sys.executable, "-c", f"import ctypes; ctypes.CDLL('{library}'); print('loaded')", **PRELOAD), "loaded")
+
     def test_another_wrapper_of_the_driver_is_still_called_and_ends_the_proof(self):
         library = self.library("libwrapper.so", """#define _GNU_SOURCE
             #include <dlfcn.h>
@@ -107,6 +117,7 @@ class Tool(unittest.TestCase):
             self.assertIn(f"{place('revoke')}: in main: pinwatch: notice: pinwatch revoked a key because its memory was freed by cudaFree", text)
             self.assertIn(f"{place('unmap')}: in main: pinwatch: notice: GPU memory was unmapped by cuMemUnmap while registered", text)
             self.assertRegex(text, r"hit verbs \S+ \(2 MiB\), GPU 1, lkey")
+            self.assertIn("summary: 3 registrations, 3 invalidations", text)
             self.assertNotIn("pinned memory peaked", text)
         self.assertEqual([(event["call"], event["registration"]["kind"], event["registration"]["memory"], event["registration"]["device"])
                           for event in read(path)],

@@ -16,6 +16,9 @@ class Doctor(unittest.TestCase):
             self.assertEqual(found["rung"], sources)
             self.assertEqual("PINWATCH_SOURCES" in str(found["checks"]), sources != "both")
 
+    def test_gpu_caching_changes_nothing_in_it(self):
+        self.assertEqual(run("doctor", "--json", env={"PINWATCH_GPU": "cuda"}).stdout, run("doctor", "--json").stdout)
+
     def test_a_missing_module_is_a_fault_only_if_it_is_asked_for(self):
         if os.path.exists("/dev/pinwatch"):
             self.skipTest("the module is loaded")

@@ -128,8 +128,7 @@ void Findings::add_registration(const Event& event, const Process& process) {
     Group& group = group_of(Topic::kRepeated, event).second;
     count_in(group, process.number, event.range.size());
     add_at_most(group.nanoseconds, event.cost.nanoseconds);
-    if (kind == Kind::kVerbs && !pins && !event.registration.is_on_gpu())
-      ++group.served_by_the_cache;
+    if (kind == Kind::kVerbs && !pins) ++group.served_by_the_cache;
     has_repeats_ = true;
   }
   // A cache keeps its regions by design.

@@ -31,20 +31,21 @@ constexpr auto kExplanations = std::to_array<Explanation>({
      "memory "
      "is the easiest to watch."},
     {"it is device memory, or has no access rights",
-     "Register it once, and keep the registration. PINWATCH_GPU=cuda caches the memory of NVIDIA's "
-     "GPUs, except managed memory."},
+     "Register it once, and keep the registration. GPU memory is cached only with "
+     "PINWATCH_GPU=cuda. Even then that excludes managed memory, a range that leaves its "
+     "allocation, and under the preload a process in which not every free is intercepted."},
     {"it is a mapping of a file on a disk",
      "Use anonymous memory or tmpfs. If no other process truncates the file, open the cache with "
      "PINWATCH_CACHE_DISK_FILES."},
     {"it is larger than a limit of the cache",
      "Raise --max-pinned, or the cache's max_pinned_bytes and max_region_bytes. By default the "
-     "caches may pin 3/4 of ulimit -l."},
+     "caches may pin 3/4 of ulimit -l. GPU memory has PINWATCH_MAX_GPU."},
     {"its mapping was changing meanwhile",
      "Keep the buffers in a mapping of their own, in which no other thread unmaps or discards."},
     {"the cache was full",
      "Raise --max-pinned, or the cache's max_pinned_bytes and max_regions. By default the caches "
      "may "
-     "pin 3/4 of ulimit -l."},
+     "pin 3/4 of ulimit -l. GPU memory has PINWATCH_MAX_GPU."},
     {"PINWATCH_STRICT is set", "Unset it, unless the program unmaps by raw system calls."},
     {"the hooks are off or not trusted",
      "Run pinwatch doctor. As a rule it helps to preload pinwatch, and to use the allocator of "
@@ -56,8 +57,8 @@ constexpr auto kExplanations = std::to_array<Explanation>({
     {"the buffer's pages had been given to free, in a heap that glibc may unmap",
      "Keep the buffers in a pool, or allocate them on the main thread."},
     {"not every call that frees GPU memory is intercepted",
-     "Preload pinwatch, and set PINWATCH_GPU=cuda before the program starts. With UCX's CUDA "
-     "hooks, or another wrapper of the driver, it cannot be helped."},
+     "Preload pinwatch and the libraries that link the driver, and set PINWATCH_GPU=cuda before "
+     "the program starts. The manual's gpu.md lists the other causes."},
 });
 static_assert(kExplanations.size() == trace::kReasons.size());
 

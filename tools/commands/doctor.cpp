@@ -40,7 +40,9 @@ struct Examination {
   std::vector<Device> devices;
 };
 
+// The features come back as an exit status, which has no room for those of the GPU source.
 constexpr int kNoFeatures = 100;
+constexpr int kHostFeatures = PINWATCH_HAS_GPU - 1;
 
 int features_under_the_preload() {
   const PreloadPath preload;
@@ -313,7 +315,7 @@ Check as_check(const Device& device) {
 int show_features() {
   auto* features =
       reinterpret_cast<decltype(&pinwatch_features)>(dlsym(RTLD_DEFAULT, "pinwatch_features"));
-  return features != nullptr && features() >= 0 ? features() : kNoFeatures;
+  return features != nullptr && features() >= 0 ? features() & kHostFeatures : kNoFeatures;
 }
 
 int doctor(bool as_json) {

@@ -186,6 +186,8 @@ void get_attribute(void* into, int name, const Buffer* buffer) {
       return give(buffer->block->device);
     case cuda::kIsLegacyIpcCapable:
       return give(unsigned{buffer->kind == Buffer::kPlain});
+    case cuda::kHandleTypes:
+      return give(0U);
     case cuda::kRangeStart:
       return give(is_mapped ? reservation : buffer->range.start);
     case cuda::kRangeSize:
