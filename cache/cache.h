@@ -182,7 +182,7 @@ class Cache final : public ClientInterface {
   [[nodiscard]] pinwatch_kind kind_for(const GpuMemory& gpu, const Request& request) const;
   int build_on_gpu(Region& region, const Request& request, const GpuMemory& gpu, Plan plan,
                    bool cacheable);
-  [[nodiscard]] bool wants_dmabuf(const pinwatch_region& region, size_t domain) const;
+  int register_in(size_t domain, pinwatch_region& region, Descriptor& dmabuf);
 
   // covering.cpp
   int build_cover(Region& region, const Request& request);

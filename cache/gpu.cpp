@@ -58,10 +58,19 @@ int Cache::build_on_gpu(Region& region, const Request& request, const GpuMemory&
   return register_as(PINWATCH_KIND_UNCACHED, region, request, exact, true);
 }
 
-// No window can be bound to a dma-buf's region.
-bool Cache::wants_dmabuf(const pinwatch_region& region, size_t domain) const {
-  return region.memory == PINWATCH_MEMORY_CUDA && !setup_.registers_as_asked &&
-         (region.access & PINWATCH_WINDOW_BIND) == 0 && domains_.device(domain).takes_dmabuf;
+// For any memory. The first domain that wants a dma-buf exports it. No window can be bound to such
+// a region.
+int Cache::register_in(size_t domain, pinwatch_region& region, Descriptor& dmabuf) {
+  if (region.memory == PINWATCH_MEMORY_CUDA && !setup_.registers_as_asked &&
+      (region.access & PINWATCH_WINDOW_BIND) == 0 && domains_.device(domain).takes_dmabuf) {
+    const Range extent = Range::clamped(address_of(region.address), region.length);
+    if (!dmabuf.valid()) dmabuf = notifier::gpu::export_dmabuf(extent);
+    region.dmabuf_fd = dmabuf.get();
+    region.dmabuf_offset = extent.start % page_size();
+  }
+  const int error = domains_.keys(domain).register_range(region);
+  region.dmabuf_fd = -1;
+  return error;
 }
 
 }  // namespace pinwatch::cache

@@ -35,15 +35,7 @@ int Cache::make_keys(pinwatch_region& first, const Request& request, DomainSet s
     pinwatch_region& shown = domain == 0 ? first : other;
     const auto attempt = [&] {
       shown = wanted;
-      if (request.is_cancelled()) return -ECANCELED;
-      if (wants_dmabuf(wanted, domain)) {
-        if (!dmabuf.valid()) dmabuf = notifier::gpu::export_dmabuf(extent);
-        shown.dmabuf_fd = dmabuf.get();
-        shown.dmabuf_offset = extent.start % page_size();
-      }
-      const int result = domains_.keys(domain).register_range(shown);
-      shown.dmabuf_fd = -1;
-      return result;
+      return request.is_cancelled() ? -ECANCELED : register_in(domain, shown, dmabuf);
     };
     auto eviction = wanted.memory == PINWATCH_MEMORY_CUDA ? pin_budget::Eviction::for_gpu(bytes)
                                                           : pin_budget::Eviction(bytes, reserves);

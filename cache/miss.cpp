@@ -59,8 +59,9 @@ int Cache::build_on_host(Region& region, const Request& request, Plan aligned, P
   const Plan exact{request.bytes.pages(), request.access};
   int error = setup_.odp == PINWATCH_ODP_COVER ? build_cover(region, request) : -EAGAIN;
   if (error != 0 && aligned != exact) error = build_widened(region, request, aligned);
-  if (error != 0 && merged != aligned && merged != exact)
+  if (error != 0 && merged != aligned && merged != exact) {
     error = build_widened(region, request, merged);
+  }
   return error != 0 ? build_exact(region, request) : 0;
 }
 

@@ -87,8 +87,9 @@ int losing(const GpuFunction& function, Range range, Call call, FunctionRef<void
   if (const auto locked = process.registry.try_lock_mappings()) {
     watches.forget_call(range, function.name);
     // Their next miss orders the copies of the context that follows.
-    if (function.effect == kEndsContext || function.effect == kReleasesContext)
+    if (function.effect == kEndsContext || function.effect == kReleasesContext) {
       watches.invalidate_shared();
+    }
   }
   keep_checking();
   if (watches.notifications() != notifications) {

@@ -24,8 +24,9 @@ bool wait_for_earlier_changes(Watch& watch, bool probes) {
   for (int attempt = 0; attempt < 4; ++attempt) {
     if (!wait_for_in_flight_unmaps(watch.range().pages())) return false;
     Source* const source = probes ? sources::running() : nullptr;
-    if (source != nullptr && !sources::probe(*source) && sources::running() != nullptr)
+    if (source != nullptr && !sources::probe(*source) && sources::running() != nullptr) {
       return false;
+    }
     wait_for_events();
     if (!process.registry.forget_changes(watch)) return true;
   }

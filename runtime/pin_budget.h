@@ -56,8 +56,9 @@ class Eviction {
   template <class Attempt>
   int retry(Attempt attempt) {
     int error = attempt();
-    while ((error == -ENOMEM || (is_for_gpu_ && error == -EFAULT)) && make_room())
+    while ((error == -ENOMEM || (is_for_gpu_ && error == -EFAULT)) && make_room()) {
       error = attempt();
+    }
     return error;
   }
 

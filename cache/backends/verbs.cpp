@@ -118,8 +118,9 @@ bool verbs_may_keep_pins() { return !fork_protection_is_on() || remembered<says_
 // hugetlbfs takes advice only for whole huge pages.
 void give_back_to_children(const pinwatch_region& region) {
   if (region.kind != PINWATCH_KIND_PINNED || region.memory != PINWATCH_MEMORY_HOST ||
-      !fork_protection_is_on())
+      !fork_protection_is_on()) {
     return;
+  }
   for (size_t unit = page_size(); unit <= kLargestHugePage; unit *= 2) {
     const Range pages = Range::clamped(address_of(region.address), region.length).aligned(unit);
     if (sys::call(SYS_madvise, pages.start, pages.size(), MADV_DOFORK) != -EINVAL) return;

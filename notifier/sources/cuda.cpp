@@ -201,8 +201,9 @@ class CudaSource final : public GpuSource {
       buffer.range = buffer.range.intersection(
           Range::clamped(ask(address, kMappingStart), ask(address, kMappingSize)));
     }
-    if (buffer.identity == 0 || !buffer.range.contains(Range::clamped(address, 1)))
+    if (buffer.identity == 0 || !buffer.range.contains(Range::clamped(address, 1))) {
       return std::nullopt;
+    }
     return buffer;
   }
 

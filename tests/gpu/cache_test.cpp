@@ -285,7 +285,7 @@ TEST_P(EitherWay, ThreadsThatTakeEachOthersAddressesSendTheirOwnWords) {
       write_word(address, word);
       for (int use = 0; use < 3; ++use) ASSERT_EQ(cache.send(address), word);
       if (word % 7 == 0) lose("cuMemPoolTrimTo", 3, 0);
-      if (word % 11 == 0) dlsym(dlopen("libm.so.6", RTLD_LAZY), "cos");
+      if (word % 11 == 0) std::ignore = dlsym(dlopen("libm.so.6", RTLD_LAZY), "cos");
       lose(word % 2 == 0 ? "cuMemFree_v2" : "cuMemFreeAsync", address, 0);
       run("cuCtxSynchronize");
     }
@@ -341,13 +341,14 @@ TEST_F(Interception, IsNotProvedWhileAnotherThreadsLoadMayGoOn) {
   GpuCache cache;
   const Address address = allocate_with(1);
   cache.key(address);
-  std::promise<void> loaded, checked;
+  std::promise<void> loaded;
+  std::promise<void> checked;
   std::thread loader([&] {
     void* const plugin = dlopen("libresolv.so.2", RTLD_LAZY);
     call_unseen("cuMemFree_v2", address);  // as a constructor of the plug-in might
     loaded.set_value();
     checked.get_future().wait();
-    dlsym(plugin, "inet_net_pton");
+    std::ignore = dlsym(plugin, "inet_net_pton");
   });
   loaded.get_future().wait();
   EXPECT_FALSE(is_intercepted());
@@ -424,7 +425,7 @@ TEST_F(Interception, EndsWhenAMissFindsThatABufferHasGoneUnseen) {
 TEST_F(Interception, EndsWithCodeThatHasALoaderOfItsOwn) {
   if (kSanitized) GTEST_SKIP() << "the sanitizers refuse RTLD_DEEPBIND";
   ASSERT_TRUE(is_intercepted());
-  dlsym(dlopen(LINKED_PLUGIN, RTLD_NOW | RTLD_DEEPBIND), "call_linked");
+  std::ignore = dlsym(dlopen(LINKED_PLUGIN, RTLD_NOW | RTLD_DEEPBIND), "call_linked");
   EXPECT_FALSE(is_intercepted());
 }
 

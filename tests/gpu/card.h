@@ -159,7 +159,7 @@ int call_unseen(const char* name, Arguments... arguments) {
 
 // A look-up whose answer cannot be replaced ends the proof of interception.
 inline void bypass_the_hooks() {
-  dlsym(RTLD_NEXT, "cuMemFree_v2");
+  std::ignore = dlsym(RTLD_NEXT, "cuMemFree_v2");
   must(!is_intercepted(), "bypassing the hooks");
 }
 

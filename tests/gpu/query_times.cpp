@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <tuple>
 
 #include "base/range.h"
 #include "tests/gpu/driver.h"
@@ -41,8 +42,9 @@ static pinwatch_cache* open_cache() {
 int main() try {
   pinwatch_cache* const cache = open_cache();
   if (!cuda::has_gpu()) return puts("skipped: needs NVIDIA's driver and a GPU"), 77;
-  if (pinwatch::test::fake_cuda::controls() != nullptr)
+  if (pinwatch::test::fake_cuda::controls() != nullptr) {
     puts("This is the fake driver, whose own times mean nothing.");
+  }
   cuda::use_primary_context();
   const auto one = reinterpret_cast<int (*)(void*, int, cuda::Address)>(
       dlsym(cuda::driver(), "cuPointerGetAttribute"));
@@ -70,7 +72,7 @@ int main() try {
   const cuda::Address buffer = cuda::get("cuMemAlloc_v2", 1 << 21);
   time("host memory", pinwatch::address_of(&id));
   time("device memory", buffer);
-  dlsym(RTLD_NEXT, "cuMemFree_v2");  // whose answer pinwatch cannot replace
+  std::ignore = dlsym(RTLD_NEXT, "cuMemFree_v2");  // whose answer pinwatch cannot replace
   time("device memory", buffer);
 } catch (const std::exception& error) {
   return fprintf(stderr, "%s\n", error.what()), 1;

@@ -19,12 +19,12 @@ int main() try {
   pinning_verbs::use_gpu();
 
   void* buffer = cuda::get<void*>("cuMemAlloc_v2", kBytes);
-  ibv_mr* region = ibv_reg_mr(domain, buffer, kBytes, IBV_ACCESS_LOCAL_WRITE);  // mark: register
-  cudaFree(buffer);                                                             // mark: free
+  ibv_mr* region = (ibv_reg_mr)(domain, buffer, kBytes, IBV_ACCESS_LOCAL_WRITE);  // mark: register
+  cudaFree(buffer);                                                               // mark: free
   ibv_dereg_mr(region);
 
   buffer = cuda::get<void*>("cuMemAlloc_v2", kBytes);
-  region = ibv_reg_mr(domain, buffer, kBytes, IBV_ACCESS_REMOTE_READ);
+  region = (ibv_reg_mr)(domain, buffer, kBytes, IBV_ACCESS_REMOTE_READ);
   cudaFree(buffer);  // mark: revoke
   ibv_dereg_mr(region);
 

@@ -2,7 +2,7 @@
 // has looked up all of the driver's functions. This prints which of the driver's it has kept, and
 // for which of the named ones it has kept a hook. It then frees a cached buffer through such a
 // hook.
-#define _GNU_SOURCE
+#define _GNU_SOURCE  // NOLINT(bugprone-reserved-identifier)
 #include <dlfcn.h>
 #include <link.h>
 #include <pinwatch/pinwatch.h>
@@ -11,7 +11,7 @@
 
 int cudaFree(void* address);
 
-static const uintptr_t* variables;
+static void* const* variables;
 static size_t count;
 
 static int find_variables(struct dl_phdr_info* object, size_t size, void* base) {
@@ -19,13 +19,13 @@ static int find_variables(struct dl_phdr_info* object, size_t size, void* base) 
   for (int index = 0; object->dlpi_addr == (uintptr_t)base && index < object->dlpi_phnum; ++index) {
     const ElfW(Phdr)* segment = &object->dlpi_phdr[index];
     if (segment->p_type != PT_LOAD || (segment->p_flags & PF_W) == 0) continue;
-    variables = (const uintptr_t*)((const char*)base + segment->p_vaddr);
+    variables = (void* const*)((const char*)base + segment->p_vaddr);
     count = segment->p_memsz / sizeof(*variables);
   }
   return 0;
 }
 
-static int has_kept(uintptr_t function) {
+static int has_kept(const void* function) {
   for (size_t index = 0; index < count; ++index) {
     if (variables[index] == function) return 1;
   }
@@ -53,8 +53,7 @@ int main(int words, char** names) {
   dladdr(__extension__(void*) cudaFree, &owner);
   dl_iterate_phdr(find_variables, owner.dli_fbase);
   for (size_t index = 0; index < count; ++index) {
-    if (dladdr((void*)variables[index], &owner) != 0 &&
-        strstr(owner.dli_fname, "libcuda.so") != NULL &&  // NOLINT(performance-no-int-to-ptr)
+    if (dladdr(variables[index], &owner) != 0 && strstr(owner.dli_fname, "libcuda.so") != NULL &&
         owner.dli_sname != NULL) {
       printf("driver %s\n", owner.dli_sname);
     }
@@ -62,7 +61,7 @@ int main(int words, char** names) {
   void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   for (int word = 1; word < words; ++word) {
     void* function = dlsym(driver, names[word]);
-    if (has_kept((uintptr_t)function) && dladdr(function, &owner) != 0 &&
+    if (has_kept(function) && dladdr(function, &owner) != 0 &&
         strstr(owner.dli_fname, "libpinwatch") != NULL) {
       printf("hook %s\n", names[word]);
     }

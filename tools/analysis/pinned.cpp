@@ -55,8 +55,9 @@ Process& Processes::find_or_add(const Event& event) {
 Process& Processes::add(const Event& event) {
   Process& process = find_or_add(event);
   process.sanitized = event.sanitized;
-  if (!trace::has_cost(event.type) || !event.cost.pins || event.registration.is_on_gpu())
+  if (!trace::has_cost(event.type) || !event.cost.pins || event.registration.is_on_gpu()) {
     return process;
+  }
   const uint64_t bytes = event.range.pages().size();
   if (event.type == Type::kDeregistration) {
     process.pinned -= std::min(process.pinned, bytes);

@@ -177,15 +177,15 @@ void get_attribute(void* into, int name, const Buffer* buffer) {
       return give(static_cast<unsigned>(buffer->kind == Buffer::kHost ? cuda::kHostMemory
                                                                       : cuda::kDeviceMemory));
     case cuda::kSyncMemops:
-      return give(unsigned{buffer->sync_memops});
+      return give(static_cast<unsigned>(buffer->sync_memops));
     case cuda::kBufferId:
       return give(buffer->id);
     case cuda::kIsManaged:
-      return give(unsigned{buffer->kind == Buffer::kManaged});
+      return give(static_cast<unsigned>(buffer->kind == Buffer::kManaged));
     case cuda::kDeviceOrdinal:
       return give(buffer->block->device);
     case cuda::kIsLegacyIpcCapable:
-      return give(unsigned{buffer->kind == Buffer::kPlain});
+      return give(static_cast<unsigned>(buffer->kind == Buffer::kPlain));
     case cuda::kHandleTypes:
       return give(0U);
     case cuda::kRangeStart:
@@ -193,7 +193,7 @@ void get_attribute(void* into, int name, const Buffer* buffer) {
     case cuda::kRangeSize:
       return give(is_mapped ? reserved_bytes : buffer->range.size());
     case cuda::kIsRdmaCapable:
-      return give(unsigned{buffer->block->rdma_capable});
+      return give(static_cast<unsigned>(buffer->block->rdma_capable));
     case cuda::kPool:
       return give(buffer->kind == Buffer::kPool || buffer->kind == Buffer::kGraph ? buffer->owner
                                                                                   : 0);
@@ -222,8 +222,9 @@ extern "C" {
 
 int cuInit(unsigned /*flags*/) {
   const std::lock_guard guard(gpu().mutex);
-  if (gpu().initialised_in != 0)
+  if (gpu().initialised_in != 0) {
     return gpu().initialised_in == getpid() ? kSuccess : kNotInitialized;
+  }
   constexpr size_t kBytes = 16 * kTotalBytes;
   const char* const start =
       map(nullptr, kBytes + kGranule, kAnonymous | MAP_NORESERVE, -1, PROT_NONE);
@@ -499,8 +500,9 @@ int cuPointerGetAttribute(void* value, int name, Address address) {
 }
 int cuPointerGetAttributes(unsigned count, const int* names, void** values, Address address) {
   return enter([&] {
-    for (unsigned index = 0; index < count; ++index)
+    for (unsigned index = 0; index < count; ++index) {
       get_attribute(values[index], names[index], gpu().find(address));
+    }
   });
 }
 int cuPointerSetAttribute(const unsigned* value, int /*name*/, Address address) {

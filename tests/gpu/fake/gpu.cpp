@@ -147,8 +147,9 @@ Pin part_of(const Pin& whole, Range wanted) {
   size_t start = 0;
   for (const Pin::Part& part : whole.parts) {
     const Range common = wanted.intersection(Range::clamped(start, part.offsets.size()));
-    if (!common.empty())
+    if (!common.empty()) {
       pin.parts.push_back({part.block, common.rebased(start, part.offsets.start)});
+    }
     start += part.offsets.size();
   }
   return pin;

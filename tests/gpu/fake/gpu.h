@@ -22,7 +22,7 @@ inline constexpr size_t kGranule = 2 * kMiB;
 inline constexpr size_t kTotalBytes = 1024 * kMiB;
 
 struct Block {
-  Block(size_t size, Descriptor imported = Descriptor());
+  explicit Block(size_t size, Descriptor imported = Descriptor());
   explicit Block(Range on_host);
   ~Block();
 
