@@ -195,8 +195,9 @@ Outcome run_cell(const Way& way, const Loss& loss) {
   Card plain;
   if (route == kUnseen) bypass_the_hooks();
   // Before the driver has threads, or the plug-in's calls would not count as intercepted.
-  if (route == kLinked)
+  if (route == kLinked) {
     std::ignore = dlsym((driver(), dlopen(LINKED_PLUGIN, RTLD_LAZY)), "call_linked");
+  }
   must(has_gpu(), "cuInit");
   use_primary_context();
   if (loss.name.starts_with("cuCtx")) context = get("cuCtxCreate_v2", 0, 0);
