@@ -1,5 +1,5 @@
 // Buffers that are larger than a chunk.
-#include <linux/io_uring.h>
+#include <liburing.h>
 
 #include <pinwatch/pinwatch.hpp>
 
