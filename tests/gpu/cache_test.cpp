@@ -614,7 +614,9 @@ TEST_F(Registration, LibfabricIsToldTheInterfaceAndTheDevice) {
   info.domain_attr = &domain_attributes;
   info.fabric_attr = &fabric_attributes;
   pinwatch_cache* cache = nullptr;
-  ASSERT_EQ(pinwatch_cache_open_libfabric(&domain, &info, nullptr, nullptr, &cache), 0);
+  const int error = pinwatch_cache_open_libfabric(&domain, &info, nullptr, nullptr, &cache);
+  if (error == -ELIBACC) GTEST_SKIP() << "this build has no libfabric backend";
+  ASSERT_EQ(error, 0);
   get("cuCtxCreate_v2", 0, 1);
   EXPECT_EQ(acquire_error(cache, allocate(), 4), 0);
   EXPECT_EQ(asked.iface, FI_HMEM_CUDA);

@@ -16,6 +16,11 @@ namespace {
 
 constexpr auto kNames = std::to_array<std::string_view>(
     {"cuMemFree", "cuMemFreeAsync", "cuMemFreeHost", "cuMemUnmap", "cuDevicePrimaryCtxReset"});
+#if defined(__x86_64__)
+constexpr const char* kOldestGlibc = "GLIBC_2.2.5";
+#else
+constexpr const char* kOldestGlibc = "GLIBC_2.17";
+#endif
 constexpr size_t kVariants = 2;  // for the legacy stream and the per-thread one
 
 using Function = int (*)(uint64_t, uint64_t);
@@ -68,7 +73,7 @@ int intercepted_calls(const char* name) {
 
 extern "C" [[gnu::visibility("default")]] void* dlsym(void* library, const char* name) noexcept {
   static const auto next =
-      reinterpret_cast<decltype(&dlsym)>(dlvsym(RTLD_NEXT, "dlsym", "GLIBC_2.34"));
+      reinterpret_cast<decltype(&dlsym)>(dlvsym(RTLD_NEXT, "dlsym", kOldestGlibc));
   if (std::string_view(name) != "cuGetProcAddress_v2") return next(library, name);
   void* found = next(library, name);
   if (!found) return nullptr;
