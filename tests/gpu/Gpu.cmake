@@ -51,6 +51,11 @@ target_link_libraries(gpu-query-times PRIVATE pinwatch)
 add_test(NAME gpu.real.times COMMAND gpu-query-times)
 set_tests_properties(gpu.real.times PROPERTIES SKIP_RETURN_CODE 77 RESOURCE_LOCK gpu)
 
+# The rest compiles programs with the system's own compiler.
+if(PINWATCH_QUICK_TESTS)
+  return()
+endif()
+
 add_executable(gpu-subject gpu/subject.cpp)
 target_compile_options(gpu-subject PRIVATE -O0 -g)
 target_link_libraries(gpu-subject PRIVATE pinning-verbs fake-cuda)
