@@ -1,5 +1,7 @@
 // A request for several domains fails at each of its steps in turn. The cache is linked in, so the
 // test sees the registry's watches, and can make the cache's allocations fail.
+#include <deque>
+
 #include "notifier/process.h"
 #include "tests/engines/rig.h"
 #include "tests/support/pinned_cache.h"
@@ -36,6 +38,7 @@ class FailedRequests : public testing::TestWithParam<Way> {
  protected:
   void SetUp() override {
     SKIP_WITHOUT_IO_URING();
+    rings.resize(2);
     for (loopback::IoUring& ring : rings) {
       ASSERT_GE(pinwatch_add_domain_io_uring(rig, ring.descriptor()), 0);
       ASSERT_GE(rig.add(), 0);
@@ -89,7 +92,7 @@ class FailedRequests : public testing::TestWithParam<Way> {
   }
 
   const Way way = GetParam();
-  std::array<loopback::IoUring, 2> rings;
+  std::deque<loopback::IoUring> rings;
   Rig rig{0};
   const Chunks pool{way.chunks};
 };
