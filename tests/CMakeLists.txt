@@ -21,8 +21,8 @@ endif()
 # GoogleTest's macros take several times as long to compile with more.
 set(test_options -Og -g1)
 
-# clang-tidy reads the commands of the release build, and cannot read GCC's precompiled headers.
-if(PINWATCH_SANITIZE)
+# This saves CI some minutes. The builds for other platforms do without it.
+if(NOT PINWATCH_QUICK_TESTS AND NOT CMAKE_CROSSCOMPILING)
   file(CONFIGURE OUTPUT empty.cpp CONTENT "")
   add_executable(test-headers ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
   target_link_libraries(test-headers PRIVATE GTest::gtest_main)
