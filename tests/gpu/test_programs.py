@@ -101,12 +101,18 @@ class Linking(unittest.TestCase):
         self.assertEqual(output(build(HERE / "links_both.c", "-lpinwatch", library, "-lcuda")), "proved 0, seen 1\ncuMemFree_v2\ncuMemUnmap")
 
 
-class Tool(unittest.TestCase):
-    def test_a_run_and_the_report_of_its_trace_name_the_call_and_the_line(self):
-        def place(mark):
-            lines = (HERE / "subject.cpp").read_text().splitlines()
-            return f"subject.cpp:{next(n for n, line in enumerate(lines, 1) if line.endswith('mark: ' + mark))}"
+def place(mark):
+    lines = (HERE / "subject.cpp").read_text().splitlines()
+    return f"subject.cpp:{next(n for n, line in enumerate(lines, 1) if line.endswith('mark: ' + mark))}"
 
+
+class Tool(unittest.TestCase):
+    def test_the_sanitizer_names_a_free_during_a_send_and_one_before_a_send(self):
+        text = unwrapped(run("run", "--sanitize", "--", BUILD / "tests/gpu-subject", "send", env={"PINWATCH_GPU": "cuda"}).stderr)
+        self.assertIn(f"{place('free')}: in main: pinwatch: error: a buffer was freed by cudaFree while a send", text)
+        self.assertRegex(text, rf"{place('revoke')}: in main: pinwatch: error: a work request used lkey \S+ after its memory was freed by cudaFree")
+
+    def test_a_run_and_the_report_of_its_trace_name_the_call_and_the_line(self):
         path = scratch / "gpu.jsonl"
         live = run("run", "--json", path, "--", BUILD / "tests/gpu-subject", env={"PINWATCH_GPU": "cuda"})
         self.assertEqual(live.returncode, 0, live.stderr)
