@@ -21,6 +21,11 @@ inline const Settings& settings() {
   return at_first_use;
 }
 
+// Empty unless PINWATCH_GPU is set.
+inline notifier::gpu::Memory gpu_memory_at(Range bytes) {
+  return settings().cuda ? notifier::gpu::find(bytes) : notifier::gpu::Memory{};
+}
+
 inline bool sanitizes() { return hooks::sanitizer != nullptr; }
 
 // Before glibc 2.36, RTLD_NEXT gives the oldest version of a function, which in libibverbs and
@@ -91,7 +96,7 @@ auto until_it_fits(Call call, LacksMemory lacks_memory,
 // The same for a call that registers these bytes, and returns null for a failure.
 template <class Call>
 auto* until_it_is_registered(Call call, Range bytes) {
-  const bool on_gpu = settings().cuda && notifier::gpu::find(bytes).kind == PINWATCH_MEMORY_CUDA;
+  const bool on_gpu = gpu_memory_at(bytes).kind == PINWATCH_MEMORY_CUDA;
   return until_it_fits(
       call,
       [&](const void* made) {

@@ -32,24 +32,20 @@ pinwatch_kind Cache::kind_for(const GpuMemory& gpu, const Request& request) cons
 int Cache::build_on_gpu(Region& region, const Request& request, const GpuMemory& gpu, Plan plan,
                         bool cacheable) {
   const pinwatch_kind kind = kind_for(gpu, request);
-  const auto build = [&](Plan wanted, bool evicts_on_enomem) {
-    const int error = register_as(kind, region, request, wanted, evicts_on_enomem);
-    if (error != 0) notifier::disarm(region);
-    return error;
-  };
   const Plan exact{request.bytes.pages().intersection(gpu.buffers), request.access,
                    request.bytes.size()};
   plan.pages = plan.pages.intersection(gpu.buffers);
   if (cacheable && kind != PINWATCH_KIND_UNCACHED) {
-    if (plan != exact && notifier::gpu::arm(region, plan.pages) == 0 && build(plan, false) == 0) {
+    if (plan != exact && notifier::gpu::arm(region, plan.pages) == 0 &&
+        register_as(kind, region, request, plan, false) == 0) {
       return 0;
     }
     notifier::disarm(region);
-    if (notifier::gpu::arm(region, exact.pages) == 0) {
-      const int error = build(exact, true);
-      if (error == 0 || kind == PINWATCH_KIND_PINNED) return error;
-    }
+    const bool is_armed = notifier::gpu::arm(region, exact.pages) == 0;
+    const int error = is_armed ? register_as(kind, region, request, exact, true) : -EAGAIN;
+    if (error == 0) return 0;
     notifier::disarm(region);
+    if (is_armed && kind == PINWATCH_KIND_PINNED) return error;
   }
   if (cacheable) {
     trace::slowdown(kind == PINWATCH_KIND_PINNED ? trace::Reason::kChanging

@@ -1,6 +1,4 @@
 // Points the calls of the objects that link a GPU's driver at the hooks.
-#include <optional>
-
 #include "base/loader.h"
 #include "base/loader_lock.h"
 #include "base/mappings.h"
@@ -62,8 +60,9 @@ bool rebind(const LoadedObject& object, const Slot& slot, const LoadedObject& dr
   return is_harmless || (is_rebound && !is_too_late);
 }
 
-// False if an object is not ready.
-bool rebind_to(const LoadedObject& driver, bool& missed_a_caller) {
+// False if an object is not ready. A bypass is noted under the loader's lock, or another thread
+// could find all objects done and the hooks not bypassed.
+bool rebind_to(const LoadedObject& driver) {
   size_t position = 0;
   bool complete = true;
   while_objects([&](const dl_phdr_info& info) {
@@ -76,7 +75,7 @@ bool rebind_to(const LoadedObject& driver, bool& missed_a_caller) {
     const bool is_patcher = file_name_in(info.dlpi_name).starts_with(kPatcher);
     Mapping mapping;
     object.for_each_slot([&](const Slot& slot) {
-      missed_a_caller |= !rebind(object, slot, driver, is_patcher, mapping);
+      if (!rebind(object, slot, driver, is_patcher, mapping)) notifier::gpu::note_bypass();
     });
     return true;
   });
@@ -88,15 +87,12 @@ bool rebind_new_objects() {
   if (!notifier::hooks_wanted() || !loader_list_can_be_locked()) {
     return notifier::gpu::note_bypass(), true;
   }
-  bool missed_a_caller = false;
   bool complete = false;
   if (const LoaderVisit visit; visit.allowed()) {
     complete = true;
     while_objects([&](const dl_phdr_info& info) {
       if (!notifier::gpu::is_driver(info.dlpi_name)) return true;
-      complete = rebind_to(LoadedObject(info), missed_a_caller);
-      // Under the lock, or another thread could find all objects done and the hooks not bypassed.
-      if (missed_a_caller) notifier::gpu::note_bypass();
+      complete = rebind_to(LoadedObject(info));
       return false;
     });
   }

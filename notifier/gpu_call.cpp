@@ -110,8 +110,8 @@ int losing_named(const GpuFunction& function, Range range, Call call,
 }
 
 int losing_any(const GpuFunction& function, Call call) {
-  std::optional<UnnamedLoss> in_progress(std::in_place);
-  return losing(function, Range::everything(), call, [&] { in_progress.reset(); });
+  begin_unnamed_loss();
+  return losing(function, Range::everything(), call, [] { end_unnamed_loss(); });
 }
 
 // Some middleware retains and releases the primary context around each operation. While another

@@ -157,8 +157,7 @@ void forget_loads_of_ended_threads() {
 }
 
 bool is_only_thread() {
-  std::optional<ThreadCounts> counts;
-  sys::poll_until(kBriefWait, [&] { return (counts = ThreadCounts::take()).has_value(); });
+  const std::optional<ThreadCounts> counts = ThreadCounts::take_when_steady();
   return counts && counts->program == 1 && sys::thread_id() == sys::process_id();
 }
 
@@ -178,8 +177,8 @@ bool prove_interception() {
 
 bool is_bypassed() { return bypassed.load(); }
 
-UnnamedLoss::UnnamedLoss() { ++state.unnamed_losses; }
-UnnamedLoss::~UnnamedLoss() { --state.unnamed_losses; }
+void begin_unnamed_loss() { ++state.unnamed_losses; }
+void end_unnamed_loss() { --state.unnamed_losses; }
 
 }  // namespace gpu
 

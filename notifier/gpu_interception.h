@@ -9,7 +9,6 @@
 
 #include "base/export.h"
 #include "base/function_ref.h"
-#include "base/scoped.h"
 #include "notifier/sources/gpu_source.h"
 
 namespace pinwatch::notifier::gpu {
@@ -50,11 +49,9 @@ bool is_intercepted();
 // The same, after the rebinding that is due.
 bool prove_interception();
 
-// Interception is not proved while it lives, for a call that may free any buffer.
-struct UnnamedLoss : Immovable {
-  UnnamedLoss();
-  ~UnnamedLoss();
-};
+// Interception is not proved between these two, for a call that may free any buffer.
+void begin_unnamed_loss();
+void end_unnamed_loss();
 
 // Lets the worker thread know of suspect buffers.
 void keep_checking();

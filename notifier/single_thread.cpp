@@ -17,9 +17,7 @@ void wait_until_left_with(int threads) {
 
 bool has_only_our_threads() {
   if (background_threads.load() == 0) return false;
-  std::optional<ThreadCounts> counts;
-  sys::poll_until(10 * sys::kMillisecond,
-                  [&] { return (counts = ThreadCounts::take()).has_value(); });
+  const std::optional<ThreadCounts> counts = ThreadCounts::take_when_steady();
   return counts && counts->program == 1 && counts->kernel == 0 && counts->pinwatch != 0 &&
          counts->pinwatch == background_threads.load() && sys::thread_id() == sys::process_id();
 }

@@ -81,6 +81,12 @@ std::optional<ThreadCounts> ThreadCounts::take() {
                                                               : std::nullopt;
 }
 
+std::optional<ThreadCounts> ThreadCounts::take_when_steady() {
+  std::optional<ThreadCounts> counts;
+  sys::poll_until(10 * sys::kMillisecond, [&] { return (counts = take()).has_value(); });
+  return counts;
+}
+
 void note_main_thread() {
   static constinit pthread_key_t key = 0;
   static constinit bool has_key = false;

@@ -15,6 +15,8 @@ struct ThreadCounts {
 
   // Nothing if /proc cannot be read, or if a thread started or ended meanwhile. Does not allocate.
   static std::optional<ThreadCounts> take();
+  // The same, trying for 10 ms.
+  static std::optional<ThreadCounts> take_when_steady();
 };
 
 inline constexpr const char* kExiterName = "pinwatch-exit";

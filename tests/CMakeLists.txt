@@ -204,8 +204,7 @@ set_tests_properties(examples.own_cache PROPERTIES PASS_REGULAR_EXPRESSION "12 m
 # The guest runs these two.
 if(NOT PINWATCH_SANITIZE)
   test_program(verbs-test SOURCES guest/verbs_test.cpp LIBRARIES pinwatch loopback)
-  test_program(preload-test
-    SOURCES guest/preload_test.cpp ${PROJECT_SOURCE_DIR}/hooks/loaded_object.cpp LIBRARIES loopback pinwatch_base)
+  test_program(preload-test SOURCES guest/preload_test.cpp LIBRARIES loopback pinwatch_base loaded-object)
 endif()
 
 # The rest needs middleware of a known version, other runtimes or a guest.

@@ -171,8 +171,8 @@ void count_as_uncached(const MemoryRequest& request, bool is_of_another_call) {
 }
 
 notifier::gpu::Memory gpu_memory_of(const MemoryRequest& request) {
-  if (!settings().cuda || !request.has_address) return {};
-  return notifier::gpu::find(Range::clamped(address_of(request.address), request.length));
+  if (!request.has_address) return {};
+  return gpu_memory_at(Range::clamped(address_of(request.address), request.length));
 }
 
 int register_own(const MemoryRequest& request, ibv_mr*& region) {

@@ -4,22 +4,15 @@
 #include <pinwatch/pinwatch.h>
 #include <stdio.h>
 
+#include "tests/support/null_backend.h"
+
 int cuInit(unsigned flags);
 int cuCtxCreate_v2(void** context, unsigned flags, int device);
 int cuMemAlloc_v2(void** address, size_t bytes);
 int cuMemFree_v2(void* address);
 
-static int accept_any(void* context, struct pinwatch_region* region) {
-  return (void)context, (void)region, 0;
-}
-static int forget(void* context, const struct pinwatch_region* region) {
-  return (void)context, (void)region, 0;
-}
-
 int main(int words, char** arguments) {
   (void)arguments;
-  const struct pinwatch_backend backend = {
-      .size = sizeof(backend), .register_range = accept_any, .deregister = forget};
   const struct pinwatch_cache_options options = {.size = sizeof(options),
                                                  .flags = words > 1 ? PINWATCH_CACHE_CUDA : 0};
   struct pinwatch_stats stats = {.size = sizeof(stats)};
@@ -28,7 +21,7 @@ int main(int words, char** arguments) {
   void* context = NULL;
   void* buffer = NULL;
   if (cuInit(0) != 0 || cuCtxCreate_v2(&context, 0, 0) != 0 || cuMemAlloc_v2(&buffer, 4096) != 0 ||
-      pinwatch_cache_open(&backend, &options, &cache) != 0 ||
+      pinwatch_cache_open(&kNullBackend, &options, &cache) != 0 ||
       pinwatch_acquire(cache, buffer, 4096, 0, &lease) != 0) {
     return 1;
   }

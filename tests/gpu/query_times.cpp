@@ -11,6 +11,7 @@
 #include "base/range.h"
 #include "tests/gpu/driver.h"
 #include "tests/gpu/fake/controls.h"
+#include "tests/support/null_backend.h"
 
 namespace cuda = pinwatch::test::cuda;
 
@@ -27,15 +28,13 @@ static double nanoseconds(Query query) {
 }
 
 static pinwatch_cache* open_cache() {
-  pinwatch_backend backend{};
-  backend.size = sizeof(backend);
-  backend.register_range = [](void*, pinwatch_region*) { return 0; };
-  backend.deregister = [](void*, const pinwatch_region*) { return 0; };
   pinwatch_cache_options options{};
   options.size = sizeof(options);
   options.flags = PINWATCH_CACHE_CUDA;
   pinwatch_cache* cache = nullptr;
-  if (pinwatch_cache_open(&backend, &options, &cache) != 0) throw std::runtime_error("no cache");
+  if (pinwatch_cache_open(&kNullBackend, &options, &cache) != 0) {
+    throw std::runtime_error("no cache");
+  }
   return cache;
 }
 

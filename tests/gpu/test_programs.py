@@ -16,7 +16,7 @@ PRELOAD = {"LD_PRELOAD": str(BUILD / "lib/libpinwatch-preload.so")}
 
 
 def build(source, *options, name="program"):
-    subprocess.run(["cc", source, "-o", scratch / name, f"-I{HERE}/../../include", f"-L{BUILD}/lib", f"-L{FAKE}", f"-L{TOOLKIT}",
+    subprocess.run(["cc", source, "-o", scratch / name, f"-I{HERE}/../..", f"-I{HERE}/../../include", f"-L{BUILD}/lib", f"-L{FAKE}", f"-L{TOOLKIT}",
                     "-Wl,--no-as-needed", *options], check=True)
     return scratch / name
 

@@ -9,6 +9,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "tests/support/null_backend.h"
+
 int cudaFree(void* address);
 
 static void* const* variables;
@@ -30,13 +32,6 @@ static int has_kept(const void* function) {
     if (variables[index] == function) return 1;
   }
   return 0;
-}
-
-static int accept_any(void* context, struct pinwatch_region* region) {
-  return (void)context, (void)region, 0;
-}
-static int forget(void* context, const struct pinwatch_region* region) {
-  return (void)context, (void)region, 0;
 }
 
 typedef int Function(uintptr_t, uintptr_t);
@@ -67,8 +62,6 @@ int main(int words, char** names) {
     }
   }
 
-  const struct pinwatch_backend backend = {
-      .size = sizeof(backend), .register_range = accept_any, .deregister = forget};
   struct pinwatch_stats stats = {.size = sizeof(stats)};
   struct pinwatch_lease lease;
   pinwatch_cache* cache = NULL;
@@ -78,7 +71,7 @@ int main(int words, char** names) {
       named(driver, "cuDevicePrimaryCtxRetain")((uintptr_t)&context, 0) != 0 ||
       named(driver, "cuCtxSetCurrent")(context, 0) != 0 ||
       named(driver, "cuMemAlloc_v2")((uintptr_t)&buffer, 4096) != 0 ||
-      pinwatch_cache_open(&backend, NULL, &cache) != 0 ||
+      pinwatch_cache_open(&kNullBackend, NULL, &cache) != 0 ||
       pinwatch_acquire(cache, buffer, 4096, 0, &lease) != 0) {
     return 1;
   }

@@ -5,21 +5,18 @@
 #include <string>
 
 #include "tests/support/memory.h"
+#include "tests/support/null_backend.h"
 
 namespace pinwatch::test {
 namespace {
 
 void be_slow(const std::string& how) {
-  pinwatch_backend backend{};
-  backend.size = sizeof(backend);
-  backend.register_range = [](void*, pinwatch_region*) { return 0; };
-  backend.deregister = [](void*, const pinwatch_region*) { return 0; };
   pinwatch_cache_options options{};
   options.size = sizeof(options);
   options.max_regions = 1;
   options.max_region_bytes = kMiB;
   pinwatch_cache* cache = nullptr;
-  must(pinwatch_cache_open(&backend, &options, &cache) == 0, "opening a cache");
+  must(pinwatch_cache_open(&kNullBackend, &options, &cache) == 0, "opening a cache");
   const auto use = [&](void* buffer, size_t bytes) {
     pinwatch_lease lease{};
     must(pinwatch_acquire(cache, buffer, bytes, 0, &lease) == 0, "acquiring");  // the slow line

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "base/loader.h"
+
 namespace pinwatch::tool {
 namespace {
 
@@ -32,12 +34,8 @@ constexpr std::array kSystemHeaders{"/usr/include/",  "/include/infiniband/",
                                     "/include/c++/",  "include/pinwatch/"};
 constexpr std::array kInterpreterFiles{"/lib/python3", "/lib64/python3", "<frozen "};
 
-std::string_view file_name_of(const Frame& frame) {
-  return std::string_view(frame.module).substr(frame.module.rfind('/') + 1);
-}
-
 bool is_among(const Frame& frame, std::span<const char* const> starts) {
-  const std::string_view name = file_name_of(frame);
+  const std::string_view name = file_name_in(frame.module);
   return std::ranges::any_of(starts, [&](const char* start) { return name.starts_with(start); });
 }
 

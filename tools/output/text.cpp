@@ -8,6 +8,7 @@
 #include <cstring>
 #include <ctime>
 
+#include "base/loader.h"
 #include "base/utf8.h"
 
 namespace pinwatch::tool {
@@ -192,7 +193,7 @@ std::string place_of(const Frame& frame) {
     return frame.line != 0 ? fmt::format("{}:{}", frame.file, frame.line) : frame.file;
   }
   if (frame.module.empty()) return fmt::format("{:#x}", frame.offset);
-  return fmt::format("{}+{:#x}", frame.module.substr(frame.module.rfind('/') + 1), frame.offset);
+  return fmt::format("{}+{:#x}", file_name_in(frame.module), frame.offset);
 }
 
 std::string format_frame(const Frame& frame, size_t columns) {
