@@ -231,7 +231,11 @@ void* look_for_versioned_gpu_hook(void* handle, const char* name, const char* ve
 // the global scope is found from anywhere.
 bool may_hook_gpu_function(void* handle, const char* name, const void* address) {
   const bool searches = handle == RTLD_NEXT || handle == RTLD_DEFAULT;
-  if (!searches) notifier::gpu::note_look_up();
+  // Rebinding makes look-ups of its own.
+  if (!searches && notifier::gpu::source() != nullptr &&
+      object_of(address) != &search_order::notifier_library()) {
+    notifier::gpu::rebind();
+  }
   if (after_prefix(name, notifier::gpu::kFunctionPrefix) == nullptr ||
       notifier::gpu::function_named(name) == nullptr) {
     return false;
@@ -271,7 +275,6 @@ bool may_hook_gpu_function(void* handle, const char* name, const void* address) 
 
 [[gnu::noinline]] void before_load(Lmid_t space, const char* file, int flags) {
   if (file == nullptr || (flags & RTLD_NOLOAD) != 0) return;
-  notifier::gpu::note_load();
   // Such objects have glibc's own dlsym, at least for a while.
   if (space != LM_ID_BASE || (flags & RTLD_DEEPBIND) != 0) notifier::gpu::note_bypass();
   if ((space == LM_ID_BASE && (flags & RTLD_DEEPBIND) == 0) || !notifier::hooks_wanted()) return;

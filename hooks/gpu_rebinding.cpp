@@ -17,7 +17,6 @@ using Effect = notifier::GpuFunction::Effect;
 // those that are done come first.
 constinit size_t objects_done = 0;
 constinit unsigned long long unloads_seen = 0;
-constinit bool program_has_begun = true;
 
 bool is_harmless_unseen(const notifier::GpuFunction& function) {
   return function.effect == Effect::kRetainsContext || function.effect == Effect::kExports;
@@ -32,17 +31,6 @@ bool is_only_definition(std::string_view name, const void* function) {
   return is_only;
 }
 
-// Whether code that has run before its slot was rebound can still free memory unseen.
-bool may_outlast_rebinding(const LoadedObject& object, const Slot& slot, Effect effect,
-                           bool unbound) {
-  // Another thread may be inside the function, or the loader about to bind the slot for it.
-  if (!notifier::gpu::is_only_thread()) return true;
-  if (unbound || (!program_has_begun && object.is_main_program())) return false;
-  // It may have copied the address, or looked other functions up through it.
-  if (slot.kind != Slot::Kind::kCall || effect == Effect::kLooksUp) return true;
-  return program_has_begun && (effect == Effect::kFreesLater || effect == Effect::kReleasesContext);
-}
-
 // Returns false if the object may call the driver unseen.
 bool rebind(const LoadedObject& object, const Slot& slot, const LoadedObject& driver,
             bool is_patcher, Mapping& mapping) {
@@ -54,22 +42,19 @@ bool rebind(const LoadedObject& object, const Slot& slot, const LoadedObject& dr
   if (!unbound && current != original) return true;  // a hook, or another library's symbol
   const bool is_harmless = is_harmless_unseen(*function);
   if (is_patcher || (unbound && !is_only_definition(slot.name, original))) return is_harmless;
-  const bool is_too_late = may_outlast_rebinding(object, slot, function->effect, unbound);
   const bool is_rebound = object.contains(slot.address, PF_W) &&
                           exchange(slot.address, current, hook_for(*function, original), mapping);
-  return is_harmless || (is_rebound && !is_too_late);
+  return is_harmless || is_rebound;
 }
 
-// False if an object is not ready. A bypass is noted under the loader's lock, or another thread
-// could find all objects done and the hooks not bypassed.
-bool rebind_to(const LoadedObject& driver) {
+// An object that is not ready is left to the next call.
+void rebind_to(const LoadedObject& driver) {
   size_t position = 0;
-  bool complete = true;
   while_objects([&](const dl_phdr_info& info) {
     if (std::exchange(unloads_seen, info.dlpi_subs) != info.dlpi_subs) objects_done = 0;
     if (position++ < objects_done) return true;
     const LoadedObject object(info);
-    if (!object.ready()) return complete = false;
+    if (!object.ready()) return false;
     ++objects_done;
     if (notifier::gpu::is_driver(info.dlpi_name)) return true;
     const bool is_patcher = file_name_in(info.dlpi_name).starts_with(kPatcher);
@@ -79,34 +64,24 @@ bool rebind_to(const LoadedObject& driver) {
     });
     return true;
   });
-  return complete;
 }
 
-// Until the driver is loaded there is nothing to do.
-bool rebind_new_objects() {
-  if (!notifier::hooks_wanted() || !loader_list_can_be_locked()) {
-    return notifier::gpu::note_bypass(), true;
-  }
-  bool complete = false;
-  if (const LoaderVisit visit; visit.allowed()) {
-    complete = true;
-    while_objects([&](const dl_phdr_info& info) {
-      if (!notifier::gpu::is_driver(info.dlpi_name)) return true;
-      complete = rebind_to(LoadedObject(info));
-      return false;
-    });
-  }
-  return complete;
+void rebind_new_objects() {
+  if (!notifier::hooks_wanted() || !loader_list_can_be_locked())
+    return notifier::gpu::note_bypass();
+  const LoaderVisit visit;
+  if (!visit.allowed()) return;
+  while_objects([&](const dl_phdr_info& info) {
+    if (!notifier::gpu::is_driver(info.dlpi_name)) return true;
+    rebind_to(LoadedObject(info));
+    return false;
+  });
 }
 
 // Where we are loaded later than the program, the hook of dlsym is not in effect either.
 [[gnu::constructor]] void load() {
   notifier::gpu::set_rebind(rebind_new_objects);
-  if (notifier::gpu::source_if_wanted() == nullptr) return;
-  program_has_begun = false;
-  notifier::gpu::note_end_of_load();
-  program_has_begun = true;
-  notifier::gpu::open_source();
+  if (notifier::gpu::source_if_wanted() != nullptr) notifier::gpu::rebind();
 }
 
 }  // namespace

@@ -36,7 +36,7 @@ struct Change {
     kFreedPages,           // those that outlive a free, and may have pages of a freed block
     kNone,                 // the change is only for the record of mappings
     kGpu,                  // those on GPU memory, which no other change but a caller's reaches
-    kSuspectGpu,           // none yet: GPU memory may go there, so its identity must be checked
+    kAnyGpu,  // none yet: the call may free any GPU memory, and the driver is asked afterwards
   };
 
   Range range;  // addresses, or offsets if in_file
@@ -54,6 +54,7 @@ struct Change {
   // new owner, and after a hook has reported the same change.
   MarkId only_for = kNoMark;
   const char* call = nullptr;  // see trace::MemoryChange
+  uintptr_t caller = 0;        // the thread that makes that call
 
   [[nodiscard]] trace::MemoryChange traced() const { return {range, cause, source, origin, call}; }
 

@@ -12,18 +12,15 @@
 namespace pinwatch::notifier::gpu {
 namespace {
 
-using Finding = GpuWatches::Finding;
-using Lasts = GpuWatches::Lasts;
-
 // A registration keeps freed memory from being allocated again, so the worker looks for such memory
-// too, for as long as any buffer is suspect. It spends a hundredth of its time on that at most.
+// too, for as long as any buffer is watched. It spends a hundredth of its time on that at most.
 constexpr sys::Nanos kCheckPeriod = 100 * sys::kMillisecond;
 constexpr sys::Nanos kPauseFactor = 100;
 
 struct State {
   std::atomic<bool> has_task{false};  // publishes nothing
   sys::Nanos next_check = 0;          // the worker's own; 0 while it waits for a wake-up
-  std::atomic<bool> polls{false};     // Task::run() pairs with keep_checking()
+  std::atomic<bool> polls{false};     // Task::run() pairs with arm()
   std::atomic<bool> checks{false};    // Task::run() pairs with stop_checking(), for both
   std::atomic<bool> exits{false};
 };
@@ -40,12 +37,11 @@ auto locked(Work work) {
 struct Task final : worker::Task {
   sys::Nanos run() override {
     state.polls.store(false);
-    if (!watches().has_suspects()) return state.next_check = 0, sys::kNever;
+    if (!watches().has_buffers()) return state.next_check = 0, sys::kNever;
     state.polls.store(true);
     const sys::Nanos began = sys::now();
     if (state.next_check == 0) state.next_check = began + kCheckPeriod;
     if (began < state.next_check) return state.next_check;
-    forget_loads_of_ended_threads();
     state.checks.store(true);
     if (!state.exits.load()) check(Range::everything());
     state.checks.store(false);
@@ -83,14 +79,12 @@ bool while_buffers(GpuSource& source, Range bytes, Visit visit) {
 int add_buffers(GpuSource& source, Watch& watch, Range& buffers) {
   int error = 0;
   const bool complete = while_buffers(source, watch.range(), [&](const GpuBuffer& buffer) {
-    const Lasts lasts =
-        source.may_change_unseen(buffer) ? Lasts::kSuspectWhileWatched : Lasts::kWhileWatched;
     const std::lock_guard guard(process.registry);
     if (buffer.range.start <= watch.range().start) {
       GpuWatches::restart(watch, buffer.range.contains(watch.range()) ? buffer.identity : 0);
     }
     buffers = buffers.hull(buffer.range);
-    if (const int refusal = watches().add(buffer, lasts)) error = refusal;
+    if (const int refusal = watches().add(buffer)) error = refusal;
     return true;
   });
   return complete ? error : -EFAULT;
@@ -113,8 +107,9 @@ Memory find(Range bytes) {
   return memory;
 }
 
-// New buffers are suspect, so a free that has begun since the driver was asked shows in check().
+// check() removes a buffer that is in the way, and shows a free since the driver was asked.
 int arm(Watch& watch, Range range) {
+  rebind();
   start_checking();
   trace::Origin room;
   const trace::Origin* origin = trace::captured(room);
@@ -124,51 +119,38 @@ int arm(Watch& watch, Range range) {
     const int error = add_buffers(*open_source(), watch, buffers);
     if (error != 0 && error != -EAGAIN) return error;
     check(buffers);
-    locked([&] { watches().clear_watches(range); });
-    keep_checking();
+    if (!state.polls.load()) worker::wake();
     if (error == 0 && !GpuWatches::was_notified(watch)) return 0;
   }
   return -EAGAIN;
 }
 
+// For a watch on a single buffer, this takes no lock.
 bool may_use(Watch& watch, Range part) {
-  if (!GpuWatches::checks_identity(watch)) return watch.valid();
   const SavedErrno saved;
-  const bool is_proved = prove_interception();
-  if (!is_proved) trace::slowdown(trace::Reason::kGpuNotIntercepted);
-  // For a single buffer that has to stay suspect, this takes no lock.
-  const uint64_t identity = is_proved ? 0 : GpuWatches::only_identity_of(watch);
+  const uint64_t identity = GpuWatches::only_identity_of(watch);
   if (identity == 0 || open_source()->identity_at(part.start) != identity) check(part);
   return watch.valid();
 }
 
-// A call records that it is in progress, and then makes buffers suspect anew. So a buffer is
-// cleared only if any call that could take it has ended before the driver was asked, or is still to
-// reach it.
 void check(Range range) {
-  if (source() == nullptr) return;
-  wait_for_unmarked_events();
-  if (!watches().has_suspects()) return;
+  if (!watches().has_buffers()) return;
   const NoCancellation no_cancellation;
   const SavedErrno saved;
-  prove_interception();
-  Range cleared;
-  for (Range rest = range;
-       const auto suspect = locked([&] { return watches().first_suspect(rest); });) {
-    rest = rest.after(suspect->range);
-    const bool is_safe = is_intercepted() && !process.in_flight.overlaps(suspect->range);
-    const std::optional<uint64_t> now = open_source()->identity_at(suspect->range.start);
-    if (now == suspect->identity && !is_safe) continue;
-    Finding finding = now ? Finding::kGone : Finding::kUnknown;
-    if (now == suspect->identity) finding = Finding::kSafe;
-    if (locked([&] { return watches().settle(*suspect, finding); })) note_bypass();
-    cleared = cleared.hull(suspect->range);
+  for (Range rest = range; const auto buffer = locked([&] { return watches().first_in(rest); });) {
+    rest = rest.after(buffer->range);
+    const std::optional<uint64_t> now = open_source()->identity_at(buffer->range.start);
+    if (!now) {
+      // The driver does not answer. This stage invalidates regions, and revokes no key.
+      const Change doubt{.range = buffer->range,
+                         .cause = PINWATCH_FREED,
+                         .source = PINWATCH_FROM_DRIVER,
+                         .stage = Change::Stage::kBefore};
+      locked([&] { watches().notify(doubt); });
+    } else if (now != buffer->identity && locked([&] { return watches().note_gone(*buffer); })) {
+      note_bypass();
+    }
   }
-  if (!cleared.empty()) locked([&] { watches().clear_watches(cleared); });
-}
-
-void keep_checking() {
-  if (watches().has_suspects() && !state.polls.load()) worker::wake();
 }
 
 void order_copies(Range bytes) {

@@ -13,7 +13,7 @@ namespace pinwatch::notifier::gpu {
 // For the process and its children, for good. It loads nothing.
 void turn_on();
 
-// Whether some calls that free GPU memory may go unseen from now on.
+// Whether some code is known to free GPU memory past the hooks. A hit does not depend on it.
 bool is_bypassed();
 
 struct Memory {
@@ -36,8 +36,8 @@ int arm(Watch& watch, Range range);
 // notifier::may_use() for a watch that was armed so.
 bool may_use(Watch& watch, Range part);
 
-// Asks the driver about the watched buffers in the range that may have gone unseen, and notifies
-// the watches of those that have. Afterwards a valid watch is right for the bytes that the caller
+// Asks the driver about the watched buffers in the range, and notifies the watches of those that
+// have gone. Afterwards a valid watch is right for the bytes that the caller
 // owns.
 void check(Range range);
 

@@ -20,9 +20,7 @@ void GpuWatches::erase(Watch& watch) {
   watches_.remove(watch);
   for (Range rest = watch.range(); Buffer* buffer = buffers_.first(rest);) {
     rest = rest.after(buffer->key);
-    if (buffer->lasts != Lasts::kSuspectUntilGone && watches_.first(buffer->key) == nullptr) {
-      remove(*buffer);
-    }
+    if (watches_.first(buffer->key) == nullptr) remove(*buffer);
   }
 }
 
@@ -32,55 +30,34 @@ void GpuWatches::restart(Watch& watch, uint64_t only_identity) {
   watch.gpu_identity_ = only_identity;
 }
 
-int GpuWatches::add(const GpuBuffer& found, Lasts lasts) {
-  int error = 0;
-  buffers_.for_each(found.range, [&](Buffer& other) {
-    if (other.identity == found.identity && other.key == found.range) return;
-    other.was_contradicted |= other.suspicion == 0;
-    suspect(other);
-    error = -EAGAIN;
-  });
-  if (error != 0) return error;
-  Buffer* buffer = buffers_.first(found.range);
-  if (buffer != nullptr && lasts <= buffer->lasts) return 0;
-  if (buffer == nullptr) {
-    buffer = pool_.take(arena_);
-    if (buffer == nullptr) return -ENOMEM;
-    *buffer = {};
-    buffer->key = found.range;
-    buffer->identity = found.identity;
-    buffer->shared = found.shared;
-    buffer->loss = kUnseenLoss;
-    buffers_.insert(*buffer);
+int GpuWatches::add(const GpuBuffer& found) {
+  if (const Buffer* known = buffers_.first(found.range)) {
+    return known->identity == found.identity && known->key == found.range ? 0 : -EAGAIN;
   }
-  buffer->lasts = lasts;
-  suspect(*buffer);
+  Buffer* const buffer = pool_.take(arena_);
+  if (buffer == nullptr) return -ENOMEM;
+  *buffer = {};
+  buffer->key = found.range;
+  buffer->identity = found.identity;
+  buffer->shared = found.shared;
+  buffer->loss = kUnseenLoss;
+  buffers_.insert(*buffer);
+  ++count_;
   return 0;
 }
 
-void GpuWatches::suspect(Buffer& buffer) {
-  if (std::exchange(buffer.suspicion, ++suspicions_) == 0) ++suspects_;
-  watches_.for_each(buffer.key,
-                    [](Watch& watch) { watch.state_.fetch_or(Watch::kChecksIdentity); });
-}
-
 void GpuWatches::remove(Buffer& buffer) {
-  if (buffer.suspicion != 0) --suspects_;
+  --count_;
   buffers_.remove(buffer);
   pool_.give_back(&buffer);
 }
 
-// Whichever thread finds that a buffer has gone reports the call that made it suspect.
+// Whichever thread finds that a buffer has gone reports the call that is recorded here.
 bool GpuWatches::apply(const Change& change) {
   const bool names_buffers = change.reach == Change::Reach::kGpu;
   buffers_.for_each(change.range, [&](Buffer& buffer) {
-    const bool was_suspect = buffer.suspicion != 0;
-    suspect(buffer);
-    buffer.was_contradicted = false;
-    const bool is_being_freed = buffer.loss.reach == Change::Reach::kGpu;
-    if (change.call == nullptr || (is_being_freed && !names_buffers)) return;
+    if (buffer.loss.reach == Change::Reach::kGpu && !names_buffers) return;
     buffer.loss = change;
-    if (was_suspect && !names_buffers) buffer.loss.certain = false;  // it may go by another call
     buffer.origin = change.origin != nullptr ? std::optional(*change.origin) : std::nullopt;
   });
   if (!names_buffers) return false;
@@ -112,46 +89,27 @@ void GpuWatches::invalidate_shared() {
   });
 }
 
-std::optional<GpuWatches::Suspect> GpuWatches::first_suspect(Range range) const {
-  const Buffer* buffer =
-      buffers_.find(range, [](const Buffer& other) { return other.suspicion != 0; });
+std::optional<GpuWatches::Recorded> GpuWatches::first_in(Range range) const {
+  const Buffer* buffer = buffers_.first(range);
   if (buffer == nullptr) return std::nullopt;
-  return Suspect{buffer->key, buffer->identity, buffer->suspicion};
+  return Recorded{buffer->key, buffer->identity};
 }
 
-bool GpuWatches::settle(const Suspect& suspect, Finding finding) {
-  Buffer* const buffer = buffers_.first(suspect.range);
-  if (buffer == nullptr || buffer->identity != suspect.identity) return false;
-  const bool was_contradicted = std::exchange(buffer->was_contradicted, false);
-  if (finding == Finding::kSafe) {
-    if (buffer->suspicion == suspect.suspicion && buffer->lasts == Lasts::kWhileWatched) {
-      buffer->suspicion = 0;
-      --suspects_;
-    }
-    return false;
-  }
+bool GpuWatches::note_gone(const Recorded& gone) {
+  Buffer* const buffer = buffers_.first(gone.range);
+  if (buffer == nullptr || buffer->identity != gone.identity) return false;
   Change loss = buffer->loss;
   loss.range = buffer->key;
   loss.origin = buffer->origin ? &*buffer->origin : nullptr;
-  if (finding == Finding::kUnknown) loss.stage = Change::Stage::kBefore;  // which revokes no key
   notify(loss);
-  if (finding == Finding::kUnknown) return false;
   watches_.for_each(loss.range, [&](Watch& watch) { watch.outlived_a_buffer_ |= !loss.certain; });
   remove(*buffer);
-  return was_contradicted;
+  return loss.call == nullptr;
 }
 
-void GpuWatches::clear_watches(Range range) {
-  watches_.for_each(range, [&](Watch& watch) {
-    if (checks_identity(watch) && !first_suspect(watch.range())) {
-      watch.state_.fetch_and(~Watch::kChecksIdentity);
-    }
-  });
-}
-
-void GpuWatches::forget_call(Range range, const char* call) {
-  buffers_.for_each(range, [&](Buffer& buffer) {
-    if (buffer.loss.call != call || buffer.lasts == Lasts::kSuspectUntilGone) return;
+void GpuWatches::forget_call(const Change& call) {
+  buffers_.for_each(call.range, [&](Buffer& buffer) {
+    if (buffer.loss.caller != call.caller || buffer.loss.call != call.call) return;
     buffer.loss = kUnseenLoss;
     buffer.origin.reset();
   });

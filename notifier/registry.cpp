@@ -59,7 +59,6 @@ bool Registry::apply(const Change& change, bool is_late) {
   const bool frees = change.cause == PINWATCH_FREED;
   const bool events_are_lost =
       change.cause == PINWATCH_REQUESTED && change.source == PINWATCH_FROM_KERNEL;
-  if (events_are_lost) gpu_.apply({.range = change.range, .reach = Change::Reach::kSuspectGpu});
   if (frees || events_are_lost || change.ends_mapping()) shown |= forget_allocated(change, is_late);
   if (std::exchange(saw_raw_discard_, false)) apply(Change::hooks_are_not_enough());
   if (change.source == PINWATCH_FROM_KERNEL && !mode().module) record_kernel_event(change, shown);

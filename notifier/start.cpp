@@ -93,12 +93,13 @@ void end_of_bypass() {
 
 int features() {
   rebind_new_objects();
+  gpu::rebind();
   const Mode now = mode();
   return (now.hooks ? PINWATCH_HAS_HOOKS : 0) | (now.kernel ? PINWATCH_HAS_KERNEL : 0) |
          (now.kernel && now.always_probes ? PINWATCH_ALWAYS_PROBES : 0) |
          (now.rebound ? PINWATCH_REBOUND : 0) | (now.module ? PINWATCH_HAS_MODULE : 0) |
          (gpu::source() != nullptr ? PINWATCH_HAS_GPU : 0) |
-         (gpu::prove_interception() ? PINWATCH_HAS_GPU_HOOKS : 0);
+         (gpu::source() != nullptr && !gpu::is_bypassed() ? PINWATCH_HAS_GPU_HOOKS : 0);
 }
 
 void set_hook_test(HookTest* test) { hook_test = test; }
@@ -124,7 +125,7 @@ int start() {
   const HookEffect hooks = settings.hooks && hook_test != nullptr ? hook_test() : HookEffect{};
   follow_deep_objects(hooks.rebind_deep_objects);
   if (settings.cuda) gpu::turn_on();
-  if (!hooks.look_ups || settings.strict) gpu::note_bypass();
+  if (!hooks.look_ups) gpu::note_bypass();
   // At exit LeakSanitizer suspends every thread, the reader too, and then unmaps memory.
   const bool checks_leaks = dlsym(RTLD_DEFAULT, "__lsan_do_leak_check") != nullptr;
   dlerror();

@@ -31,7 +31,7 @@ class Watch : public IntervalNode<Watch>, Immovable {
   static constexpr uint64_t kNeedsRevalidation = kUnpublished << 2;
   // glibc may unmap it without calling any hook.
   static constexpr uint64_t kAlwaysRevalidate = kUnpublished << 3;
-  // Some of its GPU memory may have gone unseen.
+  // It is on GPU memory, so each use must ask the driver.
   static constexpr uint64_t kChecksIdentity = kUnpublished << 4;
 
   // What it means to the owner when watched bytes go to glibc's free.

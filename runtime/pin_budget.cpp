@@ -79,6 +79,21 @@ bool enforce() {
   return any;
 }
 
+// After one timeout, calls wait only briefly for a while.
+bool wait_for_deregistrations() {
+  using worker::IfHeldUp;
+  static constinit std::atomic<sys::Nanos> brief_until{0};  // relaxed
+  if (sys::now() < brief_until.load(std::memory_order_relaxed)) {
+    return worker::wait_for_a_round(10 * sys::kMillisecond, IfHeldUp::kWait);
+  }
+  for (uint64_t seen = deregistrations.load();;) {
+    if (worker::wait_for_a_round(200 * sys::kMillisecond, IfHeldUp::kWait)) return true;
+    if (const uint64_t before = std::exchange(seen, deregistrations.load()); seen == before) break;
+  }
+  brief_until.store(sys::now() + 10 * sys::kSecond, std::memory_order_relaxed);
+  return false;
+}
+
 Eviction::Eviction(size_t bytes, Reserves reserves)
     : needed_(bytes),
       next_(bytes != 0 ? bytes : size_t{256} << 10),

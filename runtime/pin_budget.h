@@ -36,6 +36,10 @@ bool enforce();
 // Counts the deregistrations of all caches, so that an Eviction can tell whether it has made room.
 extern std::atomic<uint64_t> deregistrations;  // publishes nothing
 
+// Waits until the worker thread has deregistered what is retired. The caller may hold a lock that a
+// backend wants, so it returns false after 0.2 s with no progress. It takes no lock.
+bool wait_for_deregistrations();
+
 // Unpins memory for a call that has failed with ENOMEM, twice as much after each further failure.
 class Eviction {
  public:

@@ -90,7 +90,7 @@ enum class Reason : uint8_t {
   kRawUnmap,
   kStackOrLibrary,
   kFreed,
-  kGpuNotIntercepted
+  kGpuNotIntercepted  // only older trace files have it
 };
 
 enum class Type : uint8_t {

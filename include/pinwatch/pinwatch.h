@@ -31,7 +31,8 @@ enum pinwatch_feature {
   PINWATCH_REBOUND = 16,       /* it was loaded after libc, and put the hooks in effect itself */
   PINWATCH_HAS_MODULE = 32,    /* the kernel module sees every loss of a page, by any route */
   PINWATCH_HAS_GPU = 64,       /* PINWATCH_GPU or a cache has turned the GPU source on */
-  /* Every call that frees GPU memory is intercepted, so a hit need not ask the GPU's driver. */
+  /* That source is on, and no code is known to free GPU memory past its hooks. Freed memory is
+   * then deregistered before the call returns. A hit asks the GPU's driver either way. */
   PINWATCH_HAS_GPU_HOOKS = 128
 };
 

@@ -44,10 +44,10 @@ constexpr auto kIntercepted = std::to_array<GpuFunction>({
 
 constexpr auto kCalled = std::to_array<std::string_view>(
     {"cuPointerGetAttribute", "cuPointerGetAttributes", "cuPointerSetAttribute",
-     "cuMemGetHandleForAddressRange", "cuDeviceGetAttribute", "cuDeviceGetGraphMemAttribute",
-     "cuCtxGetCurrent", "cuCtxGetDevice", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2",
-     "cuCtxGetFlags", "cuCtxSetFlags", "cuDevicePrimaryCtxGetState", "cuDevicePrimaryCtxRetain",
-     "cuDevicePrimaryCtxRelease_v2", "cuThreadExchangeStreamCaptureMode"});
+     "cuMemGetHandleForAddressRange", "cuDeviceGetAttribute", "cuCtxGetCurrent", "cuCtxGetDevice",
+     "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuCtxGetFlags", "cuCtxSetFlags",
+     "cuDevicePrimaryCtxGetState", "cuDevicePrimaryCtxRetain", "cuDevicePrimaryCtxRelease_v2",
+     "cuThreadExchangeStreamCaptureMode"});
 
 // The values that the driver's ABI gives these names.
 enum Attribute : int {
@@ -72,7 +72,6 @@ constexpr uint64_t kDeviceMemory = 2;
 constexpr unsigned kContextSyncMemops = 0x80;
 constexpr int kDeviceHasDmaBuf = 124;
 constexpr int kDmaBufHandle = 1;
-constexpr int kGraphBytesReserved = 2;
 constexpr int kRelaxedCapture = 2;
 
 constinit std::array<std::atomic<void*>, kCalled.size()> functions{};  // open() pairs with call()
@@ -139,8 +138,6 @@ class InContext : Immovable {
   ~InContext() {
     if (uint64_t context = 0; pushed_) call("cuCtxPopCurrent_v2", &context);
     if (retained_) call("cuDevicePrimaryCtxRelease_v2", device_);
-    // The program has released it meanwhile, so its memory has gone with our release.
-    if (retained_ && !primary_is_active()) GpuSource::note_unseen_loss();
     call("cuThreadExchangeStreamCaptureMode", &capture_mode_);
   }
 
@@ -211,16 +208,6 @@ class CudaSource final : public GpuSource {
     std::array<uint64_t, 2> values{};
     if (!ask(address, {kBufferId, kIsPlain}, values)) return std::nullopt;
     return identity_of(address, values[0], values[1] != 0);
-  }
-
-  // A node of a graph frees that graph's memory. No attribute tells such memory from that of a pool
-  // or a mapping, but there is none while the GPU has reserved none.
-  bool may_change_unseen(const GpuBuffer& buffer) override {
-    uint64_t reserved = 0;
-    return buffer.kind == PINWATCH_MEMORY_CUDA && ask(buffer.range.start, kIsPlain) == 0 &&
-           (call("cuDeviceGetGraphMemAttribute", buffer.device, kGraphBytesReserved, &reserved) !=
-                0 ||
-            reserved != 0);
   }
 
   bool order_copies(const GpuBuffer& buffer) override {

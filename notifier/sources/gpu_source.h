@@ -60,15 +60,10 @@ class GpuSource {
   virtual std::optional<GpuBuffer> find(uintptr_t address) = 0;
   // Zero if no buffer is there. Nothing if the driver does not answer.
   virtual std::optional<uint64_t> identity_at(uintptr_t address) = 0;
-  // Whether the buffer's memory can change with no call of an intercepted function.
-  virtual bool may_change_unseen(const GpuBuffer& buffer) = 0;
   // Makes the driver's synchronous copies complete before they return, so that a card sees them.
   // Returns whether that now holds for the buffers beside it too.
   virtual bool order_copies(const GpuBuffer& buffer) = 0;
   virtual Descriptor export_dmabuf(const GpuBuffer& first, Range pages) = 0;
-
-  // For a source that finds that any memory may have gone.
-  static void note_unseen_loss();
 
  protected:
   ~GpuSource() = default;

@@ -2,8 +2,6 @@
 #include <pinwatch/grants.h>
 #include <rdma/fi_domain.h>
 
-#include <future>
-
 #include "tests/gpu/card.h"
 #include "tests/support/notifier.h"
 #include "tests/support/pinning_verbs.h"
@@ -72,13 +70,13 @@ class EitherWay : public OnTheFake, public testing::WithParamInterface<bool> {
 INSTANTIATE_TEST_SUITE_P(Gpu, EitherWay, testing::Bool(),
                          [](const auto& test) { return test.param ? "Intercepted" : "Unseen"; });
 
-TEST_P(EitherWay, AHitAsksTheDriverOnlyWithoutInterceptionAndNeverForHostMemory) {
+TEST_P(EitherWay, AHitAsksTheDriverExceptForHostMemory) {
   const Pages pages(1);
   for (const Address address :
        {allocate(), allocate_from_pool(), map_blocks(3), address_of(pages.at())}) {
     const uint32_t key = cache.key(address);
     const uint64_t calls = driver_calls_of([&] { EXPECT_EQ(cache.key(address), key); });
-    EXPECT_EQ(calls != 0, !GetParam() && address != address_of(pages.at()));
+    EXPECT_EQ(calls != 0, address != address_of(pages.at()));
   }
 }
 
@@ -160,7 +158,6 @@ TEST_P(EitherWay, ABufferThatIsAcquiredAfterItsFreeWasQueuedIsNotStale) {
   run("cuCtxSynchronize");
   ASSERT_EQ(allocate_with(2), address);
   EXPECT_EQ(cache.send(address), 2U);
-  EXPECT_EQ(is_intercepted(), GetParam());
 }
 
 TEST_P(EitherWay, AnAddressThatComesBackBeforeTheCallReturnsIsNotStale) {
@@ -179,7 +176,6 @@ TEST_P(EitherWay, AnAddressThatComesBackBeforeTheCallReturnsIsNotStale) {
     lose_it(address);
     EXPECT_EQ(cache.key(address), key)
         << "the end of the call must not take the new owner's region";
-    EXPECT_EQ(driver_calls_of([&] { cache.key(address); }) == 0, GetParam());
     lose("cuMemFree_v2", address);
   };
   cell([](Address address) { lose("cuMemFree_v2", address); });
@@ -227,7 +223,7 @@ TEST_P(EitherWay, ACallThatFreesNothingKeepsTheRegionsOfOtherBuffers) {
   lose("cuDevicePrimaryCtxRelease_v2", 0);
   lose("cuModuleUnload", get("cuModuleLoadData", kModule));
   lose("cuMemFree_v2", allocate());
-  EXPECT_EQ(driver_calls_of([&] { EXPECT_EQ(cache.key(address), key); }) == 0, GetParam());
+  EXPECT_EQ(cache.key(address), key);
 }
 
 TEST_P(EitherWay, AWatchGetsAnEvent) {
@@ -295,7 +291,6 @@ TEST_P(EitherWay, ThreadsThatTakeEachOthersAddressesSendTheirOwnWords) {
                              std::jthread(work, 3000)};
   }
   EXPECT_GT(cache.stats().hits, cache.stats().misses);
-  EXPECT_EQ(is_intercepted(), GetParam());
 }
 
 using Interception = OnTheFake;
@@ -337,39 +332,18 @@ TEST_F(Interception, ACallKeepsItsResultAndErrno) {
   EXPECT_EQ(errno, EDOM);
 }
 
-TEST_F(Interception, IsNotProvedWhileAnotherThreadsLoadMayGoOn) {
+TEST_F(Interception, AHitIsRightAfterAFreeThatNothingHintedAt) {
   GpuCache cache;
   const Address address = allocate_with(1);
-  cache.key(address);
-  std::promise<void> loaded;
-  std::promise<void> checked;
-  std::thread loader([&] {
-    void* const plugin = dlopen("libresolv.so.2", RTLD_LAZY);
-    call_unseen("cuMemFree_v2", address);  // as a constructor of the plug-in might
-    loaded.set_value();
-    checked.get_future().wait();
-    std::ignore = dlsym(plugin, "inet_net_pton");
-  });
-  loaded.get_future().wait();
-  EXPECT_FALSE(is_intercepted());
-  EXPECT_EQ(allocate_with(2), address);
+  cache.key(address), cache.key(address);
+  call_unseen("cuMemFree_v2", address);
+  ASSERT_EQ(allocate_with(2), address);
+  ASSERT_TRUE(is_intercepted());
   EXPECT_EQ(cache.send(address), 2U);
-  checked.set_value();
-  loader.join();
-  cache.key(address);
-  EXPECT_EQ(driver_calls_of([&] { cache.key(address); }), 0U);
+  EXPECT_FALSE(is_intercepted());
 }
 
-TEST_F(Interception, IsProvedAgainWhenAThreadThatLoadedHasEnded) {
-  GpuCache cache;
-  cache.key(allocate());
-  std::thread([] { dlopen("no such library", RTLD_LAZY); }).join();
-  EXPECT_TRUE(eventually(is_intercepted));
-}
-
-// The other thread could be inside the function, or having its call bound by the loader.
-TEST_F(Interception,
-       EndsWithAPluginThatLinksTheDriverWhileThereAreOtherThreadsAndStillSeesItsCalls) {
+TEST_F(Interception, SeesTheCallsOfAPluginThatIsLoadedBesideOtherThreads) {
   GpuCache cache;
   const Address address = allocate();
   cache.key(address);
@@ -378,10 +352,10 @@ TEST_F(Interception,
               kSuccess);
   }).join();
   EXPECT_EQ(cache.live(), 0U);
-  EXPECT_FALSE(is_intercepted());
+  EXPECT_TRUE(is_intercepted());
 }
 
-TEST_F(Interception, EndsWithAPluginThatHasQueuedAFreeBeforeItWasRebound) {
+TEST_F(Interception, AHitIsRightAfterAPluginHasQueuedAFreeBeforeItWasRebound) {
   GpuCache cache;
   const Address address = allocate_with(1);
   link_map* plugin = nullptr;
@@ -410,27 +384,10 @@ TEST_F(Interception, AReleaseOfTheContextAsksNothingWhileAnotherReferenceIsKnown
   EXPECT_EQ(cache.live(), 0U);
 }
 
-TEST_F(Interception, EndsWhenAMissFindsThatABufferHasGoneUnseen) {
-  GpuCache cache;
-  const Address address = allocate_with(1);
-  cache.key(address);
-  call_unseen("cuMemFree_v2", address);
-  ASSERT_EQ(allocate_with(2), address);
-  ASSERT_TRUE(is_intercepted());
-  cache.key(address + kMiB);
-  EXPECT_FALSE(is_intercepted());
-  EXPECT_EQ(cache.send(address), 2U);
-}
-
 TEST_F(Interception, EndsWithCodeThatHasALoaderOfItsOwn) {
   if (kSanitized) GTEST_SKIP() << "the sanitizers refuse RTLD_DEEPBIND";
   ASSERT_TRUE(is_intercepted());
   std::ignore = dlsym(dlopen(LINKED_PLUGIN, RTLD_NOW | RTLD_DEEPBIND), "call_linked");
-  EXPECT_FALSE(is_intercepted());
-}
-
-TEST_F(Interception, IsNotTrustedUnderPinwatchStrict) {
-  setenv("PINWATCH_STRICT", "1", 1);
   EXPECT_FALSE(is_intercepted());
 }
 

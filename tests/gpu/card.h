@@ -157,7 +157,7 @@ int call_unseen(const char* name, Arguments... arguments) {
       hooks::LoadedObject(*object).definition(name))(static_cast<Passed<Arguments>>(arguments)...);
 }
 
-// A look-up whose answer cannot be replaced ends the proof of interception.
+// A look-up whose answer cannot be replaced counts as a bypass of the hooks.
 inline void bypass_the_hooks() {
   std::ignore = dlsym(RTLD_NEXT, "cuMemFree_v2");
   must(!is_intercepted(), "bypassing the hooks");

@@ -1,4 +1,4 @@
-// A program that links pinwatch and the driver. It prints whether interception is proved, and
+// A program that links pinwatch and the driver. It prints whether the hooks are in effect, and
 // whether its own call of cuMemFree was seen. With an argument it asks for GPU caching by the
 // cache's flag.
 #include <pinwatch/pinwatch.h>
@@ -28,7 +28,7 @@ int main(int words, char** arguments) {
   pinwatch_release(&lease);
   cuMemFree_v2(buffer);
   pinwatch_cache_stats(cache, &stats);
-  printf("proved %d, seen %d\n", (pinwatch_features() & PINWATCH_HAS_GPU_HOOKS) != 0,
+  printf("hooked %d, seen %d\n", (pinwatch_features() & PINWATCH_HAS_GPU_HOOKS) != 0,
          stats.regions == 0);
   return 0;
 }

@@ -194,7 +194,6 @@ Outcome run_cell(const Way& way, const Loss& loss) {
   cache.has_odp = true;
   Card plain;
   if (route == kUnseen) bypass_the_hooks();
-  // Before the driver has threads, or the plug-in's calls would not count as intercepted.
   if (route == kLinked) {
     std::ignore = dlsym((driver(), dlopen(LINKED_PLUGIN, RTLD_LAZY)), "call_linked");
   }
@@ -214,6 +213,7 @@ Outcome run_cell(const Way& way, const Loss& loss) {
   by_address.dmabuf_fd = -1;
   must(plain.add(by_address) == 0, "registering");
 
+  EXPECT_EQ(is_intercepted(), route != kUnseen);
   loss.lose(address);
   if (way.allocate(address) != address) return {};
   for_each_block([](Address block) { write_word(block, 2); });
@@ -226,7 +226,6 @@ Outcome run_cell(const Way& way, const Loss& loss) {
         cache.read(lease->lkey, block).value_or(lease->lkey == first_key ? 1 : 2) != 2;
     outcome.stale_by_address |= plain.read(by_address.lkey, block).value_or(1) != 2;
   });
-  EXPECT_EQ(is_intercepted(), route != kUnseen);
   plain.remove(by_address.lkey);
   return outcome;
 }

@@ -39,7 +39,7 @@ TEST(OptIn, ACachesFlagHoldsForThatCacheAlone) {
   EXPECT_TRUE(is_intercepted());
 }
 
-TEST(OptIn, AFunctionThatWasLookedUpBeforeMakesHitsAskTheDriver) {
+TEST(OptIn, AFunctionThatWasLookedUpBeforeCountsAsABypass) {
   const Address address = start_and_allocate();
   const auto free_it = reinterpret_cast<int (*)(Address)>(dlsym(driver(), "cuMemFree_v2"));
   GpuCache cache;

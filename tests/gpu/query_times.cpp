@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
-#include <tuple>
 
 #include "base/range.h"
 #include "tests/gpu/driver.h"
@@ -62,16 +61,12 @@ int main() try {
     });
     const double query = nanoseconds([&] { one(&id, name, address); });
     printf(
-        "%s, %s: a hit %.1f ns, which is %.2f times cuPointerGetAttribute at %.0f ns; "
+        "%s: a hit %.1f ns, which is %.2f times cuPointerGetAttribute at %.0f ns; "
         "cuPointerGetAttributes %.0f ns\n",
-        kind,
-        (pinwatch_features() & PINWATCH_HAS_GPU_HOOKS) != 0 ? "intercepted" : "not intercepted",
-        hit, hit / query, query, nanoseconds([&] { several(1, &name, &into, address); }));
+        kind, hit, hit / query, query, nanoseconds([&] { several(1, &name, &into, address); }));
   };
   const cuda::Address buffer = cuda::get("cuMemAlloc_v2", 1 << 21);
   time("host memory", pinwatch::address_of(&id));
-  time("device memory", buffer);
-  std::ignore = dlsym(RTLD_NEXT, "cuMemFree_v2");  // whose answer pinwatch cannot replace
   time("device memory", buffer);
 } catch (const std::exception& error) {
   return fprintf(stderr, "%s\n", error.what()), 1;

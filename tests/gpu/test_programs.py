@@ -38,13 +38,13 @@ class Runtime(unittest.TestCase):
 
         def kept(**env):
             lines = [line.split() for line in output(program, *self.FREEING, **env).splitlines()]
-            return {kind: {name for first, name in lines if first == kind} for kind in ("driver", "hook", "invalidations", "proved")}
+            return {kind: {name for first, name in lines if first == kind} for kind in ("driver", "hook", "invalidations", "hooked")}
 
         self.assertLessEqual(self.FREEING, kept(PINWATCH_GPU="none")["driver"])
         for env in ({}, PRELOAD):
             found = kept(**env)
             self.assertEqual(found.pop("driver"), {"cuInit", "cuDriverGetVersion", "cuGetExportTable"})
-            self.assertEqual(found, {"hook": self.FREEING, "invalidations": {"1"}, "proved": {"1"}})
+            self.assertEqual(found, {"hook": self.FREEING, "invalidations": {"1"}, "hooked": {"1"}})
 
     def test_the_shared_one_is_given_the_hooks(self):
         self.check("libcudart.so")
@@ -59,12 +59,11 @@ class Linking(unittest.TestCase):
                         ["-lcuda", "-lpinwatch", "-fno-plt"], ["-lcuda", "-lpinwatch", "-no-pie", "-fno-pie"]):
             program = build(HERE / "links_both.c", *options)
             for env in ({}, PRELOAD):
-                self.assertEqual(output(program, **env), "proved 1, seen 1", options)
-            # By the time that a flag asks for it, the program may have copied a function's address.
-            self.assertEqual(output(program, "flag", PINWATCH_GPU=""), f"proved {int('-fno-plt' not in options)}, seen 1", options)
+                self.assertEqual(output(program, **env), "hooked 1, seen 1", options)
+            self.assertEqual(output(program, "flag", PINWATCH_GPU=""), "hooked 1, seen 1", options)
 
-    def test_nothing_is_proved_where_libc_comes_first(self):
-        self.assertEqual(output(build(HERE / "links_both.c", "-lc", "-lcuda", "-lpinwatch")), "proved 0, seen 1")
+    def test_look_ups_are_not_hooked_where_libc_comes_first(self):
+        self.assertEqual(output(build(HERE / "links_both.c", "-lc", "-lcuda", "-lpinwatch")), "hooked 0, seen 1")
 
     def library(self, name, text):
         (scratch / "library.c").write_text(text)
@@ -72,7 +71,7 @@ class Linking(unittest.TestCase):
 
     def test_a_library_may_keep_the_function_in_a_variable_of_its_name(self):
         library = self.library("libwrangler.so", "void* cuMemUnmap; __attribute__((constructor)) static void set(void) { cuMemUnmap = 0; }")
-        self.assertEqual(output(build(HERE / "links_both.c", "-lpinwatch", library, "-lcuda"), **PRELOAD), "proved 1, seen 1")
+        self.assertEqual(output(build(HERE / "links_both.c", "-lpinwatch", library, "-lcuda"), **PRELOAD), "hooked 1, seen 1")
 
     def test_a_constructor_may_wait_for_a_thread_that_makes_the_first_hooked_call(self):
         library = self.library("libwaits.so", """#include <dlfcn.h>
@@ -84,12 +83,12 @@ class Linking(unittest.TestCase):
             }""")
         self.assertEqual(output(sys.executable, "-c", f"import ctypes; ctypes.CDLL('{library}'); print('loaded')", **PRELOAD), "loaded")
 
-    def test_another_wrapper_of_the_driver_is_still_called_and_ends_the_proof(self):
+    def test_another_wrapper_of_the_driver_is_still_called_and_counts_as_a_bypass(self):
         library = self.library("libwrapper.so", """#define _GNU_SOURCE
             #include <dlfcn.h>
             #include <stdio.h>
             int cuMemFree_v2(void* address) { puts("wrapped"); return ((int (*)(void*))dlsym(RTLD_NEXT, "cuMemFree_v2"))(address); }""")
-        self.assertRegex(output(build(HERE / "links_both.c", "-lpinwatch", library, "-lcuda")), "wrapped\nproved 0")
+        self.assertRegex(output(build(HERE / "links_both.c", "-lpinwatch", library, "-lcuda")), "wrapped\nhooked 0")
 
     def test_ucx_finds_the_drivers_own_function_to_patch(self):
         library = self.library("libucm_cuda.so", """#define _GNU_SOURCE
@@ -98,7 +97,7 @@ class Linking(unittest.TestCase):
             int cuMemFree_v2(void*);
             static void show(void* function) { Dl_info found; dladdr(function, &found); puts(found.dli_sname); }
             __attribute__((destructor)) static void look(void) { show(cuMemFree_v2); show(dlsym(RTLD_DEFAULT, "cuMemUnmap")); }""")
-        self.assertEqual(output(build(HERE / "links_both.c", "-lpinwatch", library, "-lcuda")), "proved 0, seen 1\ncuMemFree_v2\ncuMemUnmap")
+        self.assertEqual(output(build(HERE / "links_both.c", "-lpinwatch", library, "-lcuda")), "hooked 0, seen 1\ncuMemFree_v2\ncuMemUnmap")
 
 
 def place(mark):

@@ -78,7 +78,7 @@ int main(int words, char** names) {
   pinwatch_release(&lease);
   named(driver, "cuMemFree_v2")((uintptr_t)buffer, 0);
   pinwatch_cache_stats(cache, &stats);
-  printf("invalidations %d\nproved %d\n", (int)stats.invalidations,
+  printf("invalidations %d\nhooked %d\n", (int)stats.invalidations,
          (pinwatch_features() & PINWATCH_HAS_GPU_HOOKS) != 0);
   return 0;
 }
