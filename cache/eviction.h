@@ -13,6 +13,8 @@ namespace pinwatch::cache {
 // near its limits.
 class EvictionOrder {
  public:
+  explicit EvictionOrder(uint64_t advances = 0) : clock_((advances + 1) * kClockStep) {}
+
   void add(Region& region) {
     region.IntervalNode<ByAge>::key = Range::clamped(region.last_used.load(kRelaxed), 1);
     by_age_.insert(region);
@@ -63,16 +65,15 @@ class EvictionOrder {
     const uint64_t clock = clock_.load(kRelaxed) + kClockStep;
     clock_.store(clock, kRelaxed);
     slow_path.next_epoch();
-    return clock - 1;
+    return clock + ticks_.load(kRelaxed) - 1;
   }
 
-  // `flags` is the slow-path word from before this call, and `hits` is the calling thread's count.
-  void stamp(Region& region, uint64_t flags, uint64_t hits, bool is_only_thread) const {
-    const uint64_t clock = clock_.load(kRelaxed);
+  // `flags` is the slow-path word from before this call.
+  void stamp(Region& region, uint64_t flags, bool is_only_thread) {
     const bool every_time = near_limit_.load(kRelaxed) && is_only_thread;
-    if (every_time || region.last_used.load(kRelaxed) < clock) {
-      region.last_used.store(clock + hits % kClockStep, kRelaxed);
-    }
+    if (is_only_thread) ticks_.store(ticks_.load(kRelaxed) + 1, kRelaxed);
+    const uint64_t now = clock_.load(kRelaxed) + ticks_.load(kRelaxed);
+    if (region.last_used.load(kRelaxed) < now) region.last_used.store(now, kRelaxed);
     if (!every_time && SlowPathFlags::all_clear(flags)) {
       region.flags_seen.store(flags, std::memory_order_release);  // after Leases::mark()
     }
@@ -92,11 +93,13 @@ class EvictionOrder {
   }
 
  private:
-  static constexpr uint64_t kClockStep = 1 << 24;
+  static constexpr uint64_t kClockStep = 2;  // so that a miss's stamp lies between those of hits
   static constexpr auto kRelaxed = std::memory_order_relaxed;
 
-  alignas(64) std::atomic<uint64_t> clock_{kClockStep};  // relaxed
-  std::atomic<bool> near_limit_{false};                  // relaxed
+  // The time is the sum of these two, which would take centuries to wrap.
+  alignas(64) std::atomic<uint64_t> clock_{0};  // relaxed
+  std::atomic<uint64_t> ticks_{0};       // relaxed; the stamps of a thread that is the only one
+  std::atomic<bool> near_limit_{false};  // relaxed
   alignas(64) IntervalTree<Region, ByAge> by_age_;
   List<Region, &Region::link> aside_;
   size_t bytes_ = 0;

@@ -6,8 +6,6 @@
 // scan advances the epoch, which sends the next hit on each region off the fast path, and that hit
 // marks the region. A region that no look has found, and that has no mark, is in no slot. One that
 // has only a mark can be in none but the slots that were taken since the last look.
-// The epoch has 32 bits, so a hit would skip its mark if it came exactly 2^32 epochs after the one
-// before it on that region.
 #pragma once
 
 #include "base/fences.h"

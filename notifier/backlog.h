@@ -15,7 +15,8 @@ class Backlog {
   // It never waits and never fails. If a change does not fit, every watch is invalidated.
   void push(const Change& change) {
     slow_path.add_to_backlog();
-    if (!store(change)) overflowed_.fetch_add(1);
+    // All changes that do not fit count as one.
+    if (!store(change) && overflowed_.exchange(true)) slow_path.take_from_backlog(1);
     pending_.store(true);
   }
 
@@ -25,7 +26,7 @@ class Backlog {
   template <class Apply>
   void drain(Apply apply) {
     if (!pending() || !pending_.exchange(false)) return;
-    uint32_t applied = overflowed_.exchange(0);
+    uint32_t applied = overflowed_.exchange(false) ? 1 : 0;
     if (applied != 0) apply(Change::everything());
     // Hooks first: a kernel event that overtook its hook would look like a raw unmap.
     for (const bool with_kernel : {false, true}) {
@@ -64,7 +65,7 @@ class Backlog {
   }
 
   std::array<Entry, 256> entries_{};
-  std::atomic<uint32_t> overflowed_{0};  // push() pairs with drain()
+  std::atomic<bool> overflowed_{false};  // push() pairs with drain()
   std::atomic<bool> pending_{false};     // push() pairs with pending()
 };
 

@@ -86,7 +86,7 @@ TEST_F(CacheParts, AHitMovesARegionToTheBackOfTheEvictionOrder) {
   }
   EXPECT_EQ(order.bytes(), 3 * kPage);
   EXPECT_EQ(order.oldest(order.advance_clock(), any), regions[0]);
-  order.stamp(*regions[0], slow_path.word(), 0, false);
+  order.stamp(*regions[0], slow_path.word(), false);
   EXPECT_EQ(order.oldest(order.advance_clock(), any), regions[1]);
   order.remove(*regions[1]);
   EXPECT_EQ(order.oldest(order.advance_clock(), any), regions[0]);
@@ -96,13 +96,32 @@ TEST_F(CacheParts, AHitMovesARegionToTheBackOfTheEvictionOrder) {
 TEST_F(CacheParts, AStampOpensTheFastPathOnlyUntilTheClockAdvancesAndNeverWithAFlagRaised) {
   EvictionOrder order;
   Region& one = region(1);
-  const uint64_t clear = slow_path.word() & ~uint64_t{UINT32_MAX};
-  order.stamp(one, clear | SlowPathFlags::kAlwaysProbe, 0, false);
+  const uint64_t clear = round_down(slow_path.word(), SlowPathFlags::kOneEpoch);
+  order.stamp(one, clear | SlowPathFlags::kAlwaysProbe, false);
   EXPECT_EQ(one.flags_seen, SlowPathFlags::kNeverSeen);
-  order.stamp(one, clear, 0, false);
+  order.stamp(one, clear, false);
   EXPECT_EQ(one.flags_seen, clear);
   order.advance_clock();
-  EXPECT_NE(one.flags_seen >> 32, slow_path.word() >> 32);
+  EXPECT_NE(one.flags_seen, round_down(slow_path.word(), SlowPathFlags::kOneEpoch));
+}
+
+// 2^40 advances are 13 days of a million misses a second, and 2^55 are over a thousand years.
+TEST_F(CacheParts, TheEvictionOrderHoldsInAVeryOldCache) {
+  for (const int bits : {40, 55}) {
+    EvictionOrder order((uint64_t{1} << bits) - 4);
+    std::array<Region*, 8> regions{};
+    for (Region*& one : regions) {
+      one = &region(1);
+      one->last_used = order.advance_clock();
+      order.add(*one);
+    }
+    order.stamp(*regions[0], slow_path.word(), true);
+    std::ranges::rotate(regions, regions.begin() + 1);
+    for (Region* one : regions) {
+      EXPECT_EQ(order.oldest(order.advance_clock(), any), one);
+      order.remove(*one);
+    }
+  }
 }
 
 TEST_F(CacheParts, LeasesAreFoundInSlotsAndByCount) {

@@ -81,6 +81,31 @@ TEST(FakeSource, ReplacesUserfaultfdAndItsEventsReachTheCacheAndTheNotifier) {
   });
 }
 
+// The second hit comes after 2^32 epochs, and then across the end of the counter.
+TEST(Epoch, NoKeyIsDeregisteredUnderItsLeaseInAVeryOldProcess) {
+  in_child([] {
+    pretend_to_have_hooks();
+    const Pages pages(2);
+    FakeCache cache;
+    const auto epoch = [] { return slow_path.word() / SlowPathFlags::kOneEpoch; };
+    for (const uint64_t start : {uint64_t{1000}, UINT64_MAX / SlowPathFlags::kOneEpoch - 100}) {
+      slow_path.next_epoch(start - epoch());
+      cache.key(pages.at(0)), cache.key(pages.at(1)), cache.key(pages.at(1));
+      let_other_threads_finish();
+      const uint32_t key = cache.key(pages.at(0));
+      const uint64_t at_the_hit = epoch();
+      FakeSource::report_unmap(page_of(pages, 1));
+      ASSERT_EQ(pinwatch_fence(cache), 0);  // which scans the slots
+      let_other_threads_finish();
+      slow_path.next_epoch(at_the_hit + (uint64_t{1} << 32) - epoch());
+      const Lease lease(cache, pages.at(0), 1);
+      ASSERT_EQ(lease->lkey, key);
+      ASSERT_EQ(pinwatch_flush(cache), 0);
+      EXPECT_TRUE(cache.is_live(key));
+    }
+  });
+}
+
 TEST(FakeSource, OneThatDoesNotStartLeavesThePlaceToTheNext) {
   in_child([] {
     host.is_available = false;
