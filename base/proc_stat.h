@@ -14,8 +14,9 @@ class ProcStat {
   ProcStat(int folder, const char* thread) {
     const Descriptor own(sys::status(SYS_openat, folder, thread, O_PATH | O_CLOEXEC));
     const Descriptor file(sys::status(SYS_openat, own.get(), "stat", O_RDONLY | O_CLOEXEC));
-    sys::call(SYS_read, file.get(), buffer_.data(), buffer_.size() - 1);
+    read(file.get());
   }
+  explicit ProcStat(int file) { read(file); }
 
   [[nodiscard]] bool valid() const { return text().find(')') != std::string_view::npos; }
   [[nodiscard]] int id() const { return to_number<int>(text()); }
@@ -34,6 +35,8 @@ class ProcStat {
   [[nodiscard]] uintptr_t start_of_break() const { return to_number<uintptr_t>(field(47)); }
 
  private:
+  void read(int file) { sys::call(SYS_pread64, file, buffer_.data(), buffer_.size() - 1, 0); }
+
   template <class Number>
   static Number to_number(std::string_view digits) {
     Number number = 0;

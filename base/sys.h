@@ -85,9 +85,14 @@ inline constexpr Nanos kMillisecond = 1000 * kMicrosecond;
 inline constexpr Nanos kSecond = 1000 * kMillisecond;
 inline constexpr Nanos kNever = INT64_MAX;
 
+// The vDSO's clock_gettime, or null. clock.cpp sets it at load.
+using ReadClock = int(clockid_t, timespec*);
+[[gnu::visibility("hidden")]] inline constinit ReadClock* vdso_clock = nullptr;
+
+// Simulators and libfaketime replace libc's function, and the kernel waits by its own clock.
 inline Nanos now(clockid_t clock = CLOCK_MONOTONIC) {
   timespec time{};
-  clock_gettime(clock, &time);
+  if (vdso_clock == nullptr || vdso_clock(clock, &time) != 0) call(SYS_clock_gettime, clock, &time);
   return time.tv_sec * kSecond + time.tv_nsec;
 }
 

@@ -92,6 +92,8 @@ class Cache final : public ClientInterface {
   }
   int retry_deregistrations() override;
   sys::Nanos run() override;
+  // The preload closes its caches before their devices.
+  [[nodiscard]] bool runs_during_exit() const override { return setup_.registers_as_asked; }
   void evict_idle(size_t bytes) override;
   void evict_idle_gpu_memory(size_t bytes) override;
   void evict_reserves() override;

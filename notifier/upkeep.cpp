@@ -34,6 +34,7 @@ Range take_unneeded() {
 }
 
 struct Task final : worker::Task {
+  [[nodiscard]] bool runs_during_exit() const override { return true; }
   sys::Nanos run() override {
     const sys::Nanos due = state.due.load();
     if (due == 0) return sys::kNever;

@@ -1,6 +1,7 @@
 #include "runtime/process_threads.h"
 
 #include <dirent.h>
+#include <dlfcn.h>
 #include <pthread.h>
 
 #include <array>
@@ -10,6 +11,7 @@
 
 #include "base/descriptor.h"
 #include "base/proc_stat.h"
+#include "base/scoped.h"
 #include "base/sys.h"
 #include "base/threads.h"
 
@@ -33,11 +35,33 @@ enum Fact : unsigned { kMainHasEnded = 1, kWeHaveThreads = 2, kBoth = 3 };
 constinit std::atomic<unsigned> facts{0};  // learn() pairs with itself
 constinit sigset_t main_threads_mask{};    // published by kMainHasEnded
 
+// For a process that has no /proc, as after chroot. From glibc 2.34 it can read glibc's own count
+// of threads. With an older glibc it keeps its stat file open.
+constinit const std::atomic<int>* glibc_threads = nullptr;  // publishes nothing
+constinit KeptDescriptor own_stat;
+
+[[gnu::constructor(101)]] void load() {
+  const SavedErrno saved;
+  glibc_threads = static_cast<std::atomic<int>*>(dlsym(RTLD_DEFAULT, "__nptl_nthreads"));
+  if (glibc_threads == nullptr) dlerror();
+}
+
+// After the main thread has ended, which the kernel still counts. Zero if it is not known.
+int threads_without_proc() {
+  if (glibc_threads != nullptr) return glibc_threads->load();
+  return own_stat.still_ours() ? ProcStat(own_stat.get()).threads() - 1 : 0;
+}
+
 // A thread that a backend starts from one of ours inherits its name, so the names must agree with
 // our own count. Beside a second copy of the library only the names can tell, and one copy exits.
 bool only_ours_are_left() {
   const std::optional<ThreadCounts> threads = ThreadCounts::take();
-  return threads && threads->program == 0 && threads->first_exiter == sys::thread_id() &&
+  if (!threads) {
+    // It counts twice, since one of ours that starts in between could hide one of the program's.
+    const int all = threads_without_proc();
+    return all == background_threads.load() && all == threads_without_proc();
+  }
+  return threads->program == 0 && threads->first_exiter == sys::thread_id() &&
          (threads->exiters > 1 || threads->pinwatch == background_threads.load());
 }
 
@@ -91,11 +115,16 @@ void note_main_thread() {
   static constinit pthread_key_t key = 0;
   static constinit bool has_key = false;
   facts.store(0);
+  own_stat.close_if_ours();  // it is the parent's
   forget_background_threads();
   has_key = has_key || pthread_key_create(&key, note_end_of_main_thread) == 0;
   if (has_key && sys::thread_id() == sys::process_id()) pthread_setspecific(key, &key);
 }
 
-void exit_with_the_last_program_thread() { learn(kWeHaveThreads); }
+void exit_with_the_last_program_thread() {
+  own_stat.close_if_ours();
+  if (glibc_threads == nullptr) own_stat.keep(Descriptor::open("/proc/self/stat", O_RDONLY));
+  learn(kWeHaveThreads);
+}
 
 }  // namespace pinwatch

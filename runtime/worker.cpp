@@ -63,9 +63,10 @@ void work() {
         sys::now() - rested < kShortestPause ? std::min(2 * pause, kLongestPause) : kShortestPause;
     due = sys::kNever;
     ++state.rounds_begun;
-    if (const InBackend in_backend; !is_exiting()) {
-      for_each_task([&](Task& task) { due = std::min(due, run_timed(task)); });
-    }
+    for_each_task([&](Task& task) {
+      const InBackend in_backend;
+      if (!is_exiting() || task.runs_during_exit()) due = std::min(due, run_timed(task));
+    });
     ++state.rounds_ended;
     state.urgent.wait(sys::now() + pause);
   }

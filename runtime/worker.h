@@ -36,6 +36,10 @@ class Task {
   virtual size_t idle_bytes_in_budget() { return 0; }
   virtual void retire_for_budget() {}
 
+  // Whether run() goes on after exit has begun. Most tasks call code of the program's, whose state
+  // the exit handlers are destroying.
+  [[nodiscard]] virtual bool runs_during_exit() const { return false; }
+
   // Adds its counters to what `pinwatch top` shows.
   virtual void add_to(Totals& /*totals*/) {}
 

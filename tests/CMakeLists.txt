@@ -100,6 +100,9 @@ test_program(harmless-test
   LIBRARIES pinwatch loopback headers::fabric)
 register_tests(harmless-test)
 
+test_program(clock-test SOURCES harmless/clock_test.cpp LIBRARIES pinwatch)
+register_tests(clock-test)
+
 test_program(platforms-test
   SOURCES platforms/differences_test.cpp platforms/older_kernels_test.cpp LIBRARIES pinwatch pinwatch_base)
 register_tests(platforms-test)

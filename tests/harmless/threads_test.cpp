@@ -1,4 +1,5 @@
 // Our threads keep a program neither from ending nor from entering a namespace.
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <linux/capability.h>
 #include <threads.h>
@@ -72,6 +73,23 @@ TEST(LastThread, RunsTheExitHandlersWithTheProgramsSignals) {
     end_main_thread();
   });
   EXPECT_EQ(status, SIGTERM);
+}
+
+TEST(LastThread, EndsAProcessThatHasNoProc) {
+  if (kSanitized) GTEST_SKIP() << "a sanitizer has a thread of its own";
+  SKIP_WITHOUT_ROOT();
+  static void (*const leave_proc)() = [] {
+    new FakeCache;
+    // pthread_exit opens the unwinder.
+    if (dlopen("libgcc_s.so.1", RTLD_NOW) == nullptr || chroot("/dev") != 0) _exit(1);
+  };
+  EXPECT_EQ(status_of_child([] { leave_proc(), end_main_thread(); }), 0);
+  const int status = status_of_child([] {
+    leave_proc();
+    std::thread([] { sys::sleep_for(200 * sys::kMillisecond), _exit(7); }).detach();
+    end_main_thread();
+  });
+  EXPECT_EQ(WEXITSTATUS(status), 7) << "the process must outlast the program's other thread";
 }
 
 TEST(OurThreads, FollowAProgramThatKeepsItsCapabilitiesAsItDropsRoot) {
