@@ -21,8 +21,8 @@ endif()
 target_sources(pinwatch-preload PRIVATE verbs/bypass_warning.cpp)
 if(has_verbs)
   target_sources(pinwatch-preload PRIVATE
-    verbs/backing.cpp verbs/devx.cpp verbs/interposers.cpp verbs/posts.cpp verbs/queues.cpp verbs/registrations.cpp
-    verbs/work_queues.cpp)
+    verbs/backing.cpp verbs/copies.cpp verbs/devx.cpp verbs/interposers.cpp verbs/posts.cpp verbs/queues.cpp
+    verbs/registrations.cpp verbs/work_queues.cpp)
 endif()
 
 # Only the sanitizer loads this one.

@@ -25,7 +25,35 @@ inline constinit auto dereg_mr = PINWATCH_LAZY(kLibrary, ibv_dereg_mr);
 inline constinit auto dealloc_pd = PINWATCH_LAZY(kLibrary, ibv_dealloc_pd);
 inline constinit auto close_device = PINWATCH_LAZY(kLibrary, ibv_close_device);
 inline constinit auto unimport_pd = PINWATCH_LAZY(kLibrary, ibv_unimport_pd);
-inline constinit auto qp_to_qp_ex = PINWATCH_LAZY(kLibrary, ibv_qp_to_qp_ex);
+inline constinit auto unimport_mr = PINWATCH_LAZY(kLibrary, ibv_unimport_mr);
+
+// An address in the copy of libibverbs that has opened the device, or null. The library fills this
+// entry itself, and the provider the others. In the system's copy the preload may have diverted it.
+inline const void* mark_of(ibv_context* device) {
+  if (device == nullptr || device->abi_compat != __VERBS_ABI_IS_EXTENDED) return nullptr;
+  verbs_context* extended = __extension__ verbs_get_ctx_op(device, create_cq_ex);
+  if (extended == nullptr) return nullptr;
+  return reinterpret_cast<const void*>(std::atomic_ref(extended->create_cq_ex).load());
+}
+
+// Whether the functions above are not those of the device, because a copy such as a Python wheel's
+// has opened it.
+inline bool is_of_other_copy(ibv_context* device) {
+  const link_map* const maker = object_of(mark_of(device));
+  return maker != nullptr && file_name_in(maker->l_name).starts_with("libibverbs") &&
+         maker != object_of(dereg_mr.get());
+}
+
+// After ibv_unimport_mr the kernel's region belongs to whoever has imported it. end() then frees
+// only the struct.
+inline void disown(ibv_mr& region) { region.pd = reinterpret_cast<ibv_pd*>(&region); }
+
+// Returns 0 or a negative errno value.
+inline int end(ibv_mr* region) {
+  if (address_of(region->pd) != address_of(region)) return -dereg_mr.get()(region);
+  unimport_mr.get()(region);
+  return 0;
+}
 
 // All zero if the device does not answer. ibv_query_device_ex is inline, and would link us to the
 // library for its fallback.

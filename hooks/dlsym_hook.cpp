@@ -8,8 +8,9 @@
 // function that dlsym gives them. If that is our hook, glibc's own calls bypass them, and their
 // caches go stale. So they are given glibc's function, which our hook calls in turn.
 //
-// A lookup in libibverbs bypasses every interposer. The preload may put its own in place of what
-// that finds. But a program that asks whether it has libibverbs must not find an interposer alone.
+// A lookup in libibverbs bypasses every interposer, and so does RTLD_NEXT from behind us. The
+// preload may put its own in place of what that finds. But a program that asks whether it has
+// libibverbs must not find an interposer alone.
 //
 // A function of a GPU's driver that frees memory is replaced too, as gpu_hooks.h says.
 //
@@ -219,6 +220,35 @@ void* look_behind_interposer(void* /*handle*/, const char* name) noexcept {
   return own_hook(name) != nullptr ? own_hook(name) : search_order::first_definition(name);
 }
 
+// Null unless it is loaded.
+void* libibverbs() { return next_dlopen()("libibverbs.so.1", RTLD_LAZY | RTLD_NOLOAD); }
+
+// Whether a search that starts behind us is for a verb that the preload stands in for.
+bool skips_interposer(void* handle, const char* name, const void* address) {
+  if (handle != RTLD_NEXT || stand_in == nullptr || after_prefix(name, "ibv_") == nullptr) {
+    return false;
+  }
+  const link_map* const caller = object_of(address);
+  if (caller == nullptr || !search_order::precedes(search_order::this_library(), *caller)) {
+    return false;
+  }
+  void* const library = own_hook(name) != nullptr ? libibverbs() : nullptr;
+  return library != nullptr && look_for_stand_in(library, name) == own_hook(name);
+}
+
+void* look_for_verb(void* /*handle*/, const char* name) noexcept {
+  return look_for_stand_in(libibverbs(), name);
+}
+
+void* look_for_versioned_verb(void* /*handle*/, const char* name, const char* version) noexcept {
+  return look_for_versioned_stand_in(libibverbs(), name, version);
+}
+
+void before_look_up(void* handle) {
+  const bool searches = handle == RTLD_NEXT || handle == RTLD_DEFAULT;
+  if (!searches && before_loader_call != nullptr) before_loader_call(false);
+}
+
 void* look_for_gpu_hook(void* handle, const char* name) noexcept {
   return gpu::stand_in(name, next_dlsym()(handle, name));
 }
@@ -255,6 +285,8 @@ bool may_hook_gpu_function(void* handle, const char* name, const void* address) 
 
 [[gnu::noinline]] Lookup* choose(void* handle, const char* name, const void* caller) {
   if (may_hook_gpu_function(handle, name, caller)) return look_for_gpu_hook;
+  before_look_up(handle);
+  if (skips_interposer(handle, name, caller)) return look_for_verb;
   if (finds_interposer(handle, name, caller)) return look_behind_interposer;
   const bool searches = handle == RTLD_NEXT || handle == RTLD_DEFAULT;
   if (searches && !find_name(kPatched, name).empty() && is_patcher(object_of(caller))) {
@@ -268,12 +300,15 @@ bool may_hook_gpu_function(void* handle, const char* name, const void* address) 
 [[gnu::noinline]] VersionedLookup* choose_versioned(void* handle, const char* name,
                                                     const void* caller) {
   if (may_hook_gpu_function(handle, name, caller)) return look_for_versioned_gpu_hook;
+  before_look_up(handle);
+  if (skips_interposer(handle, name, caller)) return look_for_versioned_verb;
   const Answer answer = answer_to(handle, name, caller, true);
   if (answer == Answer::kLoaders) return next_dlvsym();
   return answer == Answer::kHook ? look_for_versioned_hook : look_for_versioned_stand_in;
 }
 
 [[gnu::noinline]] void before_load(Lmid_t space, const char* file, int flags) {
+  if (before_loader_call != nullptr) before_loader_call((flags & RTLD_DEEPBIND) != 0);
   if (file == nullptr || (flags & RTLD_NOLOAD) != 0) return;
   // Such objects have glibc's own dlsym, at least for a while.
   if (space != LM_ID_BASE || (flags & RTLD_DEEPBIND) != 0) notifier::gpu::note_bypass();

@@ -23,4 +23,8 @@ inline long (*on_io_uring_register)(const Arguments& arguments, Call call) = nul
 // what the caller is to be given.
 inline void* (*stand_in)(const char* name, void* found) = nullptr;
 
+// Called before each dlopen, and before each look-up in one library. Any earlier dlopen of the
+// thread has ended then, or is running constructors.
+inline void (*before_loader_call)(bool is_deep_load) = nullptr;
+
 }  // namespace pinwatch::hooks

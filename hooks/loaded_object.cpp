@@ -60,6 +60,7 @@ LoadedObject::LoadedObject(uintptr_t base, const Elf64_Dyn* dynamic,
   symbols_ = pointer_to<Elf64_Sym>(address(DT_SYMTAB));
   names_ = pointer_to<char>(address(DT_STRTAB));
   soname_ = value(DT_SONAME);
+  versions_ = pointer_to<Elf64_Half>(address(DT_VERSYM));
   gnu_hash_ = pointer_to<uint32_t>(address(DT_GNU_HASH));
   old_hash_ = pointer_to<uint32_t>(address(DT_HASH));
   relocations_ = {pointer_to<Elf64_Rela>(address(DT_RELA)), value(DT_RELASZ) / sizeof(Elf64_Rela)};
@@ -70,6 +71,13 @@ LoadedObject::LoadedObject(uintptr_t base, const Elf64_Dyn* dynamic,
 
 bool LoadedObject::has_soname(std::string_view name) const {
   return soname_ != 0 && is_named(names_ + soname_, name);
+}
+
+bool LoadedObject::is_or_needs(const LoadedObject& library) const {
+  for (const Elf64_Dyn* entry = dynamic_; entry != nullptr && entry->d_tag != DT_NULL; ++entry) {
+    if (entry->d_tag == DT_NEEDED && library.has_soname(names_ + entry->d_un.d_val)) return true;
+  }
+  return dynamic_ == library.dynamic_;
 }
 
 // From glibc 2.35 the loader's look-up has an object only once that is relocated.
@@ -133,15 +141,20 @@ Range LoadedObject::candidates(std::string_view name) const {
 }
 
 void* LoadedObject::definition(std::string_view name) const {
+  constexpr Elf64_Half kOldVersion = 0x8000;
   const Range numbers = candidates(name);
+  const Elf64_Sym* found = nullptr;
   for (size_t number = numbers.start; number < numbers.end; ++number) {
     const Elf64_Sym& symbol = symbols_[number];
     if (symbol.st_shndx == SHN_UNDEF || !is_named(names_ + symbol.st_name, name)) continue;
-    void* function = pointer_to(base_ + symbol.st_value);
-    if (ELF64_ST_TYPE(symbol.st_info) != STT_GNU_IFUNC) return function;
-    return reinterpret_cast<void* (*)(unsigned long)>(function)(getauxval(AT_HWCAP));
+    if (found == nullptr || (versions_ != nullptr && (versions_[number] & kOldVersion) == 0)) {
+      found = &symbol;
+    }
   }
-  return nullptr;
+  if (found == nullptr) return nullptr;
+  void* function = pointer_to(base_ + found->st_value);
+  if (ELF64_ST_TYPE(found->st_info) != STT_GNU_IFUNC) return function;
+  return reinterpret_cast<void* (*)(unsigned long)>(function)(getauxval(AT_HWCAP));
 }
 
 bool LoadedObject::to_slot(const Elf64_Rela& relocation, Slot& slot) const {

@@ -30,6 +30,8 @@ class LoadedObject {
   explicit LoadedObject(const link_map& object);
 
   [[nodiscard]] bool has_soname(std::string_view name) const;
+  // Whether it is that library, or names it as a dependency of its own.
+  [[nodiscard]] bool is_or_needs(const LoadedObject& library) const;
   // False while another thread's dlopen has not relocated it yet. The caller has a LoaderVisit.
   [[nodiscard]] bool ready() const;
   [[nodiscard]] bool is_main_program() const;
@@ -37,6 +39,7 @@ class LoadedObject {
 
   // The function of this name that the object defines, or null. Unlike dlsym it never gives the
   // stub that stands for another object's function in a program that is not position-independent.
+  // Of several versions it gives the default one.
   [[nodiscard]] void* definition(std::string_view name) const;
 
   // Whether a slot that holds `current` still leads to the loader's stub.
@@ -66,6 +69,7 @@ class LoadedObject {
   const Elf64_Sym* symbols_ = nullptr;
   const char* names_ = nullptr;
   size_t soname_ = 0;  // an offset in `names_`
+  const Elf64_Half* versions_ = nullptr;
   const uint32_t* gnu_hash_ = nullptr;
   const uint32_t* old_hash_ = nullptr;
   std::span<const Elf64_Rela> relocations_;

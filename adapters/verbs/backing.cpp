@@ -151,6 +151,15 @@ int Backing::end() {
   return error;
 }
 
+// The other process may deregister the key at any time, so the cache must never serve it again.
+void Backing::unimport(const ibv_pd* domain) {
+  if (own != nullptr) libibverbs::unimport_mr.get()(std::exchange(own, nullptr));
+  if (lease.region == nullptr) return;
+  if (const Domain* known = find(domain)) pinwatch_flush(known->cache);
+  libibverbs::disown(*static_cast<ibv_mr*>(lease.region->handle));
+  pinwatch_release(&lease);
+}
+
 // A window is bound through the provider's own struct, so the program must hold that.
 bool is_revocable(const MemoryRequest& request) {
   return settings().protect != Protect::kReport && (request.access & kRemote) != 0 &&

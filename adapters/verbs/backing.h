@@ -16,6 +16,8 @@ struct Backing {
   bool paged = false;  // though the program did not ask for that
 
   int end();
+  // Ends it too, but leaves the kernel's region to another process that has imported it.
+  void unimport(const ibv_pd* domain);
 };
 
 bool is_revocable(const MemoryRequest& request);

@@ -7,6 +7,7 @@
 
 #include "adapters/preload.h"
 #include "adapters/reported.h"
+#include "adapters/verbs/copies.h"
 #include "base/arena.h"
 #include "base/lock.h"
 
@@ -52,9 +53,10 @@ void add(const UserMemory& memory, const UserMemoryRequest& request) try {
 }
 
 template <auto& Ours, class... Arguments>
-UserMemory* register_by(const char* name, const UserMemoryRequest& request,
+UserMemory* register_by(const char* name, const void* caller, const UserMemoryRequest& request,
                         Arguments... arguments) {
-  auto* function = find_next<Ours>(kLibrary, name);
+  if (auto* theirs = unserved<Ours>(kLibrary, name, nullptr, caller)) return theirs(arguments...);
+  auto* function = next_verb<Ours>(kLibrary, name);
   if (function == nullptr) return errno = EOPNOTSUPP, nullptr;
   const trace::Stopwatch stopwatch;
   UserMemory* memory =
@@ -72,19 +74,24 @@ extern "C" {
 
 PINWATCH_EXPORT UserMemory* mlx5dv_devx_umem_reg(ibv_context* context, void* address, size_t length,
                                                  uint32_t access) {
-  return register_by<mlx5dv_devx_umem_reg>("mlx5dv_devx_umem_reg", {address, length, access},
-                                           context, address, length, access);
+  return register_by<mlx5dv_devx_umem_reg>("mlx5dv_devx_umem_reg", __builtin_return_address(0),
+                                           {address, length, access}, context, address, length,
+                                           access);
 }
 
 PINWATCH_EXPORT UserMemory* mlx5dv_devx_umem_reg_ex(ibv_context* context,
                                                     UserMemoryRequest* request) {
-  return register_by<mlx5dv_devx_umem_reg_ex>("mlx5dv_devx_umem_reg_ex", *request, context,
-                                              request);
+  return register_by<mlx5dv_devx_umem_reg_ex>(
+      "mlx5dv_devx_umem_reg_ex", __builtin_return_address(0), *request, context, request);
 }
 
 // Under the lock, since the library may give the address of its struct to another thread at once.
 PINWATCH_EXPORT int mlx5dv_devx_umem_dereg(UserMemory* memory) {
-  auto* function = find_next<mlx5dv_devx_umem_dereg>(kLibrary, "mlx5dv_devx_umem_dereg");
+  constexpr const char* kName = "mlx5dv_devx_umem_dereg";
+  if (auto* theirs =
+          unserved<mlx5dv_devx_umem_dereg>(kLibrary, kName, nullptr, __builtin_return_address(0)))
+    return theirs(memory);
+  auto* function = next_verb<mlx5dv_devx_umem_dereg>(kLibrary, kName);
   if (function == nullptr) return EOPNOTSUPP;
   std::unique_lock guard(state.lock);
   if (state.all == nullptr) return guard.unlock(), function(memory);

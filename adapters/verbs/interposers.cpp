@@ -1,12 +1,11 @@
-// The interposed libibverbs functions. Imported regions never come here.
+// The interposed libibverbs functions.
 
 #include "adapters/preload.h"
+#include "adapters/verbs/copies.h"
 #include "adapters/verbs/posts.h"
 #include "adapters/verbs/registrations.h"
 #include "adapters/verbs/work_queues.h"
 #include "base/libibverbs.h"
-#include "hooks/extensions.h"
-#include "hooks/loaded_object.h"
 #include "notifier/gpu.h"
 #include "trace/trace.h"
 
@@ -41,8 +40,15 @@ int with_errno(Work work) {
   return error;
 }
 
-ibv_mr* register_or_null(const MemoryRequest& request) {
+// Only a domain of the system's copy has a cache, so a hit need not ask whose call it is.
+template <auto& Ours, class... Arguments>
+ibv_mr* register_or_null(const char* name, const void* caller, const MemoryRequest& request,
+                         Arguments... arguments) {
   if (ibv_mr* cached = register_from_cache(request)) return cached;
+  if (auto* theirs =
+          unserved<Ours>(libibverbs::kLibrary, name, device_of(request.domain), caller)) {
+    return theirs(arguments...);
+  }
   note_that_verbs_are_seen();
   ibv_mr* region = nullptr;
   return with_errno([&] { return register_memory(request, region); }) == 0 ? region : nullptr;
@@ -64,7 +70,11 @@ MemoryRequest dmabuf_request(ibv_pd* pd, int descriptor, uint64_t offset, size_t
 template <auto& Ours, class... Arguments>
 ibv_mr* register_by(const char* name, const void* caller, const MemoryRequest& request,
                     Arguments... arguments) {
-  auto* function = find_next<Ours>(libibverbs::kLibrary, name);
+  if (auto* theirs =
+          unserved<Ours>(libibverbs::kLibrary, name, device_of(request.domain), caller)) {
+    return theirs(arguments...);
+  }
+  auto* function = next_verb<Ours>(libibverbs::kLibrary, name);
   if (function == nullptr) return errno = EOPNOTSUPP, nullptr;
   const auto make = [&] { return function(arguments...); };
   if (object_of(caller) == object_of(function)) return make();
@@ -72,17 +82,6 @@ ibv_mr* register_by(const char* name, const void* caller, const MemoryRequest& r
   ibv_mr* region = nullptr;
   return with_errno([&] { return register_with(request, make, region); }) == 0 ? region : nullptr;
 }
-
-// For programs that open libibverbs themselves and look each function up in it, as NCCL does. An
-// older version of a function takes other structs, and is left alone.
-void* stand_in(const char* name, void* found) {
-  void* ours = hooks::LoadedObject(own_object()).definition(name);
-  const bool is_current =
-      ours != nullptr && found == LazyFunction<void>(libibverbs::kLibrary, name).get();
-  return is_current ? ours : found;
-}
-
-[[gnu::constructor]] void load() { hooks::stand_in = stand_in; }
 
 }  // namespace
 
@@ -124,55 +123,76 @@ ibv_mr* register_dmabuf(ibv_pd* pd, uint64_t offset, size_t length, uint64_t iov
 extern "C" {
 
 PINWATCH_EXPORT ibv_device** ibv_get_device_list(int* num_devices) {
+  if (auto* theirs = PINWATCH_UNSERVED(ibv_get_device_list, nullptr)) return theirs(num_devices);
   note_that_verbs_are_seen();
-  auto* function = libibverbs::get_device_list.get();
+  auto* function = PINWATCH_NEXT_VERB(ibv_get_device_list);
   if (function != nullptr) return function(num_devices);
   errno = ENOSYS;
   return nullptr;
 }
 
 PINWATCH_EXPORT ibv_mr* ibv_reg_mr(ibv_pd* pd, void* addr, size_t length, int access) {
-  return register_or_null({pd, addr, length, address_of(addr), static_cast<unsigned>(access)});
+  return register_or_null<ibv_reg_mr>(
+      "ibv_reg_mr", __builtin_return_address(0),
+      {pd, addr, length, address_of(addr), static_cast<unsigned>(access)}, pd, addr, length,
+      access);
 }
 
 PINWATCH_EXPORT ibv_mr* ibv_reg_mr_iova(ibv_pd* pd, void* addr, size_t length, uint64_t iova,
                                         int access) {
-  return register_or_null({pd, addr, length, iova, static_cast<unsigned>(access)});
+  return register_or_null<ibv_reg_mr_iova>("ibv_reg_mr_iova", __builtin_return_address(0),
+                                           {pd, addr, length, iova, static_cast<unsigned>(access)},
+                                           pd, addr, length, iova, access);
 }
 
 PINWATCH_EXPORT ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uint64_t iova,
                                          unsigned access) {
-  return register_or_null({pd, addr, length, iova, access});
+  return register_or_null<ibv_reg_mr_iova2>("ibv_reg_mr_iova2", __builtin_return_address(0),
+                                            {pd, addr, length, iova, access}, pd, addr, length,
+                                            iova, access);
 }
 
 PINWATCH_EXPORT int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, size_t length,
                                  int access) {
+  if (auto* theirs = PINWATCH_UNSERVED(ibv_rereg_mr, mr))
+    return theirs(mr, flags, pd, addr, length, access);
   return reregister_memory(mr, flags,
                            {pd, addr, length, address_of(addr), static_cast<unsigned>(access)});
 }
 
 PINWATCH_EXPORT int ibv_dereg_mr(ibv_mr* mr) {
   if (deregister_to_cache(mr)) return 0;
+  if (auto* theirs = PINWATCH_UNSERVED(ibv_dereg_mr, mr)) return theirs(mr);
   return with_errno([&] { return deregister_memory(mr); });
 }
 
+PINWATCH_EXPORT void ibv_unimport_mr(ibv_mr* mr) {
+  if (auto* theirs = PINWATCH_UNSERVED(ibv_unimport_mr, mr)) return theirs(mr);
+  const SavedErrno saved;
+  unimport_memory(mr);
+}
+
 PINWATCH_EXPORT ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* qp) {
-  ibv_qp_ex* extended = libibverbs::qp_to_qp_ex.get()(qp);
+  if (auto* theirs = PINWATCH_UNSERVED(ibv_qp_to_qp_ex, qp)) return theirs(qp);
+  ibv_qp_ex* extended = PINWATCH_NEXT_VERB(ibv_qp_to_qp_ex)(qp);
   if (extended != nullptr && trace::active()) follow_posts_of(*extended);
   return extended;
 }
 
 PINWATCH_EXPORT int ibv_dealloc_pd(ibv_pd* pd) {
+  if (auto* theirs = PINWATCH_UNSERVED(ibv_dealloc_pd, pd)) return theirs(pd);
   const int error = with_errno([&] { return close_domain(pd); });
   return error != 0 ? error : libibverbs::dealloc_pd.get()(pd);
 }
 
 PINWATCH_EXPORT void ibv_unimport_pd(ibv_pd* pd) {
+  if (auto* theirs = PINWATCH_UNSERVED(ibv_unimport_pd, pd)) return theirs(pd);
   with_errno([&] { return close_domain(pd); });
   libibverbs::unimport_pd.get()(pd);
 }
 
 PINWATCH_EXPORT int ibv_close_device(ibv_context* context) {
+  if (auto* theirs = PINWATCH_UNSERVED(ibv_close_device, context)) return theirs(context);
   {
     const SavedErrno saved;
     work_queues::forget_all_of(*context);

@@ -4,9 +4,9 @@
 
 #include "adapters/detours.h"
 #include "adapters/preload.h"
+#include "adapters/verbs/copies.h"
 #include "adapters/verbs/posts.h"
 #include "adapters/verbs/work_queues.h"
-#include "base/libibverbs.h"
 #include "trace/trace.h"
 
 namespace pinwatch::preload {
@@ -101,58 +101,66 @@ std::optional<uint64_t> transports_in_use() {
   return (seen & kOtherTransport) == 0 ? std::optional(seen) : std::nullopt;
 }
 
-#define PINWATCH_NEXT(name) find_next<name>(libibverbs::kLibrary, #name)
-
 extern "C" {
 
 PINWATCH_EXPORT ibv_context* ibv_open_device(ibv_device* device) {
-  ibv_context* context = PINWATCH_NEXT(ibv_open_device)(device);
+  if (auto* theirs = PINWATCH_UNSERVED(ibv_open_device, nullptr)) return theirs(device);
+  ibv_context* context = PINWATCH_NEXT_VERB(ibv_open_device)(device);
   if (context != nullptr) follow_queues_of(*context);
   return context;
 }
 
 PINWATCH_EXPORT ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_context,
                                       ibv_comp_channel* channel, int comp_vector) {
+  if (auto* theirs = PINWATCH_UNSERVED(ibv_create_cq, context))
+    return theirs(context, cqe, cq_context, channel, comp_vector);
   if (trace::active()) follow_queues_of(*context);  // a vendor's own call may have opened it
-  ibv_cq* made =
-      MakeQueue{}(PINWATCH_NEXT(ibv_create_cq), context, cqe, cq_context, channel, comp_vector);
+  ibv_cq* made = MakeQueue{}(PINWATCH_NEXT_VERB(ibv_create_cq), context, cqe, cq_context, channel,
+                             comp_vector);
   work_queues::add(made);
   return made;
 }
 
 PINWATCH_EXPORT int ibv_destroy_cq(ibv_cq* cq) {
+  if (auto* theirs = PINWATCH_UNSERVED(ibv_destroy_cq, cq)) return theirs(cq);
   work_queues::forget(*cq);
-  return PINWATCH_NEXT(ibv_destroy_cq)(cq);
+  return PINWATCH_NEXT_VERB(ibv_destroy_cq)(cq);
 }
 
 // Providers give the error with either sign.
 PINWATCH_EXPORT int ibv_resize_cq(ibv_cq* cq, int cqe) {
-  return until_it_fits([&] { return PINWATCH_NEXT(ibv_resize_cq)(cq, cqe); },
+  if (auto* theirs = PINWATCH_UNSERVED(ibv_resize_cq, cq)) return theirs(cq, cqe);
+  return until_it_fits([&] { return PINWATCH_NEXT_VERB(ibv_resize_cq)(cq, cqe); },
                        [](int error) { return error == ENOMEM || error == -ENOMEM; });
 }
 
 PINWATCH_EXPORT ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* srq_init_attr) {
-  return MakeSharedQueue{}(PINWATCH_NEXT(ibv_create_srq), pd, srq_init_attr);
+  if (auto* theirs = PINWATCH_UNSERVED(ibv_create_srq, pd)) return theirs(pd, srq_init_attr);
+  return MakeSharedQueue{}(PINWATCH_NEXT_VERB(ibv_create_srq), pd, srq_init_attr);
 }
 
 PINWATCH_EXPORT int ibv_destroy_srq(ibv_srq* srq) {
+  if (auto* theirs = PINWATCH_UNSERVED(ibv_destroy_srq, srq)) return theirs(srq);
   work_queues::forget(*srq);
-  return PINWATCH_NEXT(ibv_destroy_srq)(srq);
+  return PINWATCH_NEXT_VERB(ibv_destroy_srq)(srq);
 }
 
 PINWATCH_EXPORT ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
-  return MakeQueuePair{}(PINWATCH_NEXT(ibv_create_qp), pd, qp_init_attr);
+  if (auto* theirs = PINWATCH_UNSERVED(ibv_create_qp, pd)) return theirs(pd, qp_init_attr);
+  return MakeQueuePair{}(PINWATCH_NEXT_VERB(ibv_create_qp), pd, qp_init_attr);
 }
 
 PINWATCH_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
-  const int error = PINWATCH_NEXT(ibv_modify_qp)(qp, attr, attr_mask);
+  if (auto* theirs = PINWATCH_UNSERVED(ibv_modify_qp, qp)) return theirs(qp, attr, attr_mask);
+  const int error = PINWATCH_NEXT_VERB(ibv_modify_qp)(qp, attr, attr_mask);
   if (error == 0 && (attr_mask & IBV_QP_STATE) != 0) work_queues::note_state(*qp, attr->qp_state);
   return error;
 }
 
 PINWATCH_EXPORT int ibv_destroy_qp(ibv_qp* qp) {
+  if (auto* theirs = PINWATCH_UNSERVED(ibv_destroy_qp, qp)) return theirs(qp);
   work_queues::forget(*qp);
-  return PINWATCH_NEXT(ibv_destroy_qp)(qp);
+  return PINWATCH_NEXT_VERB(ibv_destroy_qp)(qp);
 }
 
 }  // extern "C"

@@ -181,6 +181,14 @@ void deactivate(Registration& registration) {
   revoke_pending();
 }
 
+// Before the library frees its struct, since it may give that address to another thread at once.
+void withdraw(Registration& registration) {
+  deactivate(registration);
+  if (registration.has_proxy) return;
+  const std::lock_guard guard(state.lock);
+  state.without_proxy.remove(registration);
+}
+
 struct Found {
   Registration* registration;
   bool inherited;  // a proxy of the parent's, whose registration is not ours to touch
@@ -325,17 +333,22 @@ int deregister_memory(ibv_mr* region) {
     Backing own{.own = region};
     return own.end();
   }
-  deactivate(*registration);
-  if (!registration->has_proxy) {
-    // First, since the library may give the address of its struct to another thread at once.
-    const std::lock_guard guard(state.lock);
-    state.without_proxy.remove(*registration);
-  }
+  withdraw(*registration);
   const int error = registration->backing.end();
   if (error == 0) return give_back(*registration), 0;
   activate(*registration, registration->request, registration->backing);
   if (!registration->has_proxy) index_by_pointer(*registration, region);
   return error;
+}
+
+void unimport_memory(ibv_mr* region) {
+  const NoCancellation no_cancellation;
+  const Found found = find(region);
+  if (found.inherited) return;
+  if (found.registration == nullptr) return libibverbs::unimport_mr.get()(region);
+  withdraw(*found.registration);
+  found.registration->backing.unimport(found.registration->request.domain);
+  give_back(*found.registration);
 }
 
 int reregister_memory(ibv_mr* region, int flags, const MemoryRequest& changes) {

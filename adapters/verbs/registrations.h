@@ -28,6 +28,7 @@ int register_memory(const MemoryRequest& request, ibv_mr*& region);
 // For a call whose region is never cached. `make` calls the library, and leaves its error in errno.
 int register_with(const MemoryRequest& request, FunctionRef<ibv_mr*()> make, ibv_mr*& region);
 int deregister_memory(ibv_mr* region);
+void unimport_memory(ibv_mr* region);
 
 // Returns and sets errno as ibv_rereg_mr does.
 int reregister_memory(ibv_mr* region, int flags, const MemoryRequest& changes);

@@ -92,7 +92,7 @@ int register_range(void* context, pinwatch_region* region) {
 }
 
 int deregister(void* /*context*/, const pinwatch_region* region) {
-  return -libibverbs::dereg_mr.get()(static_cast<ibv_mr*>(region->handle));
+  return libibverbs::end(static_cast<ibv_mr*>(region->handle));
 }
 
 int prefetch(void* context, const pinwatch_region* region, const void* address, size_t length) {
@@ -129,7 +129,8 @@ void give_back_to_children(const pinwatch_region& region) {
 
 int Device::use_verbs(ibv_pd* pd, uint64_t odp_transports) {
   if (pd == nullptr || pd->context == nullptr) return -EINVAL;
-  if (libibverbs::reg_mr.get() == nullptr) return -ELIBACC;
+  if (libibverbs::reg_mr.get() == nullptr || libibverbs::is_of_other_copy(pd->context))
+    return -ELIBACC;
   auto* verbs = new (std::nothrow) Verbs{pd, odp_transports};
   if (verbs == nullptr) return -ENOMEM;
   verbs->device = libibverbs::attributes_of(pd->context);
