@@ -30,7 +30,7 @@ constexpr std::array kMakeRegions{"ibv_reg_mr",    "ibv_reg_mr_iova", "ibv_reg_m
 constexpr std::array kEndRegions{"ibv_dereg_mr",   "ibv_rereg_mr",    "ibv_unimport_mr",
                                  "ibv_dealloc_pd", "ibv_unimport_pd", "ibv_close_device"};
 
-// None of these publishes anything.
+// Each of these three publishes nothing.
 constinit std::atomic<unsigned long long> loads_seen{0};
 constinit std::atomic<bool> saw_other_copy{false};
 constinit std::atomic<bool> saw_deep_load{false};
@@ -55,8 +55,9 @@ bool is_copy_of(const Library& library, const link_map& object) {
 
 // A copy may be linked into a library that exports much else.
 bool is_of_rdma_core(std::string_view name) {
-  return std::ranges::any_of(std::array{"ibv_", "verbs_", "mlx5dv_", "_ioctl"},
-                             [&](const char* part) { return name.find(part) != name.npos; });
+  return std::ranges::any_of(
+      std::array{"ibv_", "verbs_", "mlx5dv_", "_ioctl"},
+      [&](const char* part) { return name.find(part) != std::string_view::npos; });
 }
 
 // Runs `work` while no object is added or unmapped, unless the list stays locked for too long.

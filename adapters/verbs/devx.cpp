@@ -89,8 +89,9 @@ PINWATCH_EXPORT UserMemory* mlx5dv_devx_umem_reg_ex(ibv_context* context,
 PINWATCH_EXPORT int mlx5dv_devx_umem_dereg(UserMemory* memory) {
   constexpr const char* kName = "mlx5dv_devx_umem_dereg";
   if (auto* theirs =
-          unserved<mlx5dv_devx_umem_dereg>(kLibrary, kName, nullptr, __builtin_return_address(0)))
+          unserved<mlx5dv_devx_umem_dereg>(kLibrary, kName, nullptr, __builtin_return_address(0))) {
     return theirs(memory);
+  }
   auto* function = next_verb<mlx5dv_devx_umem_dereg>(kLibrary, kName);
   if (function == nullptr) return EOPNOTSUPP;
   std::unique_lock guard(state.lock);

@@ -154,8 +154,9 @@ PINWATCH_EXPORT ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, 
 
 PINWATCH_EXPORT int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* pd, void* addr, size_t length,
                                  int access) {
-  if (auto* theirs = PINWATCH_UNSERVED(ibv_rereg_mr, mr))
+  if (auto* theirs = PINWATCH_UNSERVED(ibv_rereg_mr, mr)) {
     return theirs(mr, flags, pd, addr, length, access);
+  }
   return reregister_memory(mr, flags,
                            {pd, addr, length, address_of(addr), static_cast<unsigned>(access)});
 }

@@ -112,8 +112,9 @@ PINWATCH_EXPORT ibv_context* ibv_open_device(ibv_device* device) {
 
 PINWATCH_EXPORT ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_context,
                                       ibv_comp_channel* channel, int comp_vector) {
-  if (auto* theirs = PINWATCH_UNSERVED(ibv_create_cq, context))
+  if (auto* theirs = PINWATCH_UNSERVED(ibv_create_cq, context)) {
     return theirs(context, cqe, cq_context, channel, comp_vector);
+  }
   if (trace::active()) follow_queues_of(*context);  // a vendor's own call may have opened it
   ibv_cq* made = MakeQueue{}(PINWATCH_NEXT_VERB(ibv_create_cq), context, cqe, cq_context, channel,
                              comp_vector);

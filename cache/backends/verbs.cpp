@@ -129,8 +129,9 @@ void give_back_to_children(const pinwatch_region& region) {
 
 int Device::use_verbs(ibv_pd* pd, uint64_t odp_transports) {
   if (pd == nullptr || pd->context == nullptr) return -EINVAL;
-  if (libibverbs::reg_mr.get() == nullptr || libibverbs::is_of_other_copy(pd->context))
+  if (libibverbs::reg_mr.get() == nullptr || libibverbs::is_of_other_copy(pd->context)) {
     return -ELIBACC;
+  }
   auto* verbs = new (std::nothrow) Verbs{pd, odp_transports};
   if (verbs == nullptr) return -ENOMEM;
   verbs->device = libibverbs::attributes_of(pd->context);

@@ -29,7 +29,7 @@ PUBLIC = {
     "trace": {"format.h", "line.h", "trace.h"},
     "notifier": {"notifier.h", "watch.h", "mapping_info.h",
                  "hooked_call.h", "hook_status.h", "thread_stacks.h", "gpu.h", "gpu_interception.h"},
-    "hooks": {"calls.h", "extensions.h", "loaded_object.h", "sanitizer.h", "search_order.h", "symbols.h"},
+    "hooks": {"calls.h", "extensions.h", "loaded_object.h", "rebinding.h", "sanitizer.h", "search_order.h", "symbols.h"},
     "cache": {"client.h", "rights.h"},
 }
 
