@@ -16,6 +16,7 @@ struct Device {
   // Null, or fills in what a pinwatch_region has no room for.
   void (*complete_key)(void* context, const pinwatch_region& region, pinwatch_key& key) = nullptr;
   bool takes_dmabuf = false;
+  bool adds_remote_rights = false;  // a peer may reach a region that has only local ones
   size_t max_regions = SIZE_MAX;
   size_t max_region_bytes = SIZE_MAX;
   ibv_pd* protection_domain = nullptr;  // if the backend is libibverbs

@@ -38,7 +38,7 @@ int FreshKeys::call_deregister(const pinwatch_region& region) const {
 }
 
 int FreshKeys::register_range(pinwatch_region& region) {
-  if (!is_remote(region)) return call_register(region);
+  if (!is_remote(region) && !adds_remote_rights_) return call_register(region);
   const pinwatch_region wanted = region;
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     const bool after_trial = sys::now() < tries_until_.load(std::memory_order_relaxed);

@@ -25,6 +25,7 @@ class FreshKeys {
   FreshKeys(const Setup& setup, const Device& device)
       : setup_(setup),
         backend_(device.backend),
+        adds_remote_rights_(device.adds_remote_rights),
         quarantine_(device.protection_domain, setup.quarantine) {}
 
   [[nodiscard]] const Quarantine& quarantine() const { return quarantine_; }
@@ -68,6 +69,7 @@ class FreshKeys {
 
   const Setup& setup_;
   const pinwatch_backend backend_;
+  const bool adds_remote_rights_;
   const Quarantine quarantine_;
   std::atomic<sys::Nanos> tries_until_{0};  // all three are relaxed
   std::atomic<uint64_t> repeats_{0};

@@ -68,7 +68,7 @@ register_tests(kernel-test)
 # The layers below the hooks, linked in, so that their private classes can be tested alone.
 test_program(internal-test
   SOURCES internal/cache_parts_test.cpp internal/failed_requests_test.cpp internal/fake_source_test.cpp
-          internal/mode_test.cpp
+          internal/mode_test.cpp ../adapters/libfabric/without_libfabric.cpp
   LIBRARIES pinwatch_base pinwatch_trace pinwatch_runtime pinwatch_notifier pinwatch_cache loopback)
 register_tests(internal-test)
 
@@ -231,6 +231,17 @@ include(adapters/Adapters.cmake)
 
 test_program(libfabric-test SOURCES engines/libfabric_test.cpp LIBRARIES pinwatch PkgConfig::libfabric)
 register_tests(libfabric-test)
+file(CONFIGURE OUTPUT cxi_plugin.c CONTENT "char calls;\n")
+add_library(cxi-fi MODULE ${CMAKE_CURRENT_BINARY_DIR}/cxi_plugin.c)
+set_target_properties(cxi-fi PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+test_program(providers-test
+  SOURCES engines/providers_test.cpp support/idle_verbs.cpp
+  LIBRARIES pinwatch PkgConfig::libfabric)
+add_dependencies(providers-test cxi-fi)
+set_target_properties(providers-test PROPERTIES ENABLE_EXPORTS ON)
+set_source_files_properties(engines/providers_test.cpp PROPERTIES
+  COMPILE_DEFINITIONS CXI_PLUGIN="$<TARGET_FILE:cxi-fi>")
+register_tests(providers-test)
 
 # The rest measures the libraries, or checks them as they are released.
 if(PINWATCH_SANITIZE OR PINWATCH_CHECKS)

@@ -7,9 +7,11 @@
 
 #include <array>
 #include <atomic>
+#include <cstdlib>
 #include <new>
 #include <string_view>
 
+#include "base/loader.h"
 #include "base/range.h"
 #include "cache/device.h"
 
@@ -20,21 +22,40 @@ namespace {
 constexpr int kBasicMode = 1;
 constexpr int kBasicModeBits = FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
 
-// The verbs and efa providers have caches of their own, in which a key would go on working after
-// fi_close. This flag, their OFI_MR_NOCACHE, is in no installed header.
+// The verbs provider, and efa before libfabric 2.5, have caches of their own, in which a key would
+// go on working after fi_close. This flag, their OFI_MR_NOCACHE, is in no installed header.
 constexpr uint64_t kNotFromTheCache = uint64_t{1} << 60;
+
+// FI_OPT_CXI_SET_PROV_KEY_CACHE, whose header is installed only with that provider.
+constexpr int kCxiSetKeyCache = -(0xccc << 16) + 7;
 
 constexpr int kKeysToTry = 1024;
 
 // For all domains together, since two caches may share one.
 constinit std::atomic<uint64_t> keys_chosen{0};  // relaxed
 
+enum class Provider : uint8_t { kVerbs, kEfa, kCxi, kOther };
+
+Provider provider_named(std::string_view name) {
+  if (name.starts_with("verbs")) return Provider::kVerbs;
+  if (name.starts_with("efa")) return Provider::kEfa;
+  return name.starts_with("cxi") ? Provider::kCxi : Provider::kOther;
+}
+
 struct Fabric {
   fid_domain* domain;
   fid_ep* endpoint;  // null without FI_MR_ENDPOINT
   int mode;
   size_t key_bytes;
-  bool uses_libibverbs;
+  Provider provider;
+  bool frees_at_failed_close;
+  // What the domain has not refused so far. Both are relaxed.
+  std::atomic<uint64_t> flags{uses_libibverbs() ? kNotFromTheCache : 0};
+  std::atomic<uint64_t> allowed_access{~uint64_t{0}};
+
+  [[nodiscard]] bool uses_libibverbs() const {
+    return provider == Provider::kVerbs || provider == Provider::kEfa;
+  }
 
   // Most programs count their own keys from 0, so ours are in the upper half. They have at most 32
   // bits, for pinwatch_region::rkey.
@@ -52,7 +73,26 @@ uint64_t access_of(uint32_t rights) {
   return access;
 }
 
-int open_region(const Fabric& fabric, const pinwatch_region& region, fid_mr*& opened) {
+// From libfabric 2.5, efa refuses the flag and needs none. efa-direct refuses FI_WRITE, and FI_READ
+// too, on cards that lack those operations. A remote right that the card lacks stays an error.
+int open_on_efa(Fabric& fabric, fi_mr_attr& attributes, fid_mr*& opened) {
+  const uint64_t wanted = attributes.access & fabric.allowed_access.load(std::memory_order_relaxed);
+  int error = -FI_EOPNOTSUPP;
+  for (const uint64_t lacking : std::array<uint64_t, 3>{0, FI_WRITE, FI_WRITE | FI_READ}) {
+    attributes.access = wanted & ~lacking;
+    error = fi_mr_regattr(fabric.domain, &attributes, fabric.flags.load(std::memory_order_relaxed),
+                          &opened);
+    if (error == -FI_EBADFLAGS) {
+      fabric.flags.store(0, std::memory_order_relaxed);
+      error = fi_mr_regattr(fabric.domain, &attributes, 0, &opened);
+    }
+    if (error == 0) fabric.allowed_access.fetch_and(~lacking, std::memory_order_relaxed);
+    if (error != -FI_EOPNOTSUPP) break;
+  }
+  return error;
+}
+
+int open_region(Fabric& fabric, const pinwatch_region& region, fid_mr*& opened) {
   // The library reads the struct of the version that the program asked for, which may be longer.
   struct {
     fi_mr_attr known;
@@ -67,7 +107,8 @@ int open_region(const Fabric& fabric, const pinwatch_region& region, fid_mr*& op
     attributes.known.iface = FI_HMEM_CUDA;
     attributes.known.device.cuda = region.device;
   }
-  const uint64_t flags = fabric.uses_libibverbs ? kNotFromTheCache : 0;
+  if (fabric.provider == Provider::kEfa) return open_on_efa(fabric, attributes.known, opened);
+  const uint64_t flags = fabric.flags.load(std::memory_order_relaxed);
   if ((fabric.mode & FI_MR_PROV_KEY) != 0) {
     return fi_mr_regattr(fabric.domain, &attributes.known, flags, &opened);
   }
@@ -82,11 +123,12 @@ int open_region(const Fabric& fabric, const pinwatch_region& region, fid_mr*& op
 // libfabric's own numbers mean nothing to strerror.
 int as_errno(int error) {
   if (error == -FI_ENOKEY) return -ENOKEY;
+  if (error == -FI_ENOSPC) return -ENOMEM;  // cxi's table is full, and eviction makes room
   return error <= -FI_ERRNO_OFFSET ? -EIO : error;
 }
 
 int register_range(void* context, pinwatch_region* region) {
-  const Fabric& fabric = *static_cast<Fabric*>(context);
+  Fabric& fabric = *static_cast<Fabric*>(context);
   if ((region->access & PINWATCH_WINDOW_BIND) != 0) return -EOPNOTSUPP;
   fid_mr* opened = nullptr;
   int error = open_region(fabric, *region, opened);
@@ -96,14 +138,16 @@ int register_range(void* context, pinwatch_region* region) {
     if (error == 0) error = fi_mr_enable(opened);
     if (error != 0) return fi_close(&opened->fid), as_errno(error);
   }
-  if (fabric.uses_libibverbs) give_back_to_children(*region);
+  if (fabric.uses_libibverbs()) give_back_to_children(*region);
   region->rkey = narrow_key(fi_mr_key(opened));
   region->handle = opened;
   return 0;
 }
 
-int deregister(void* /*context*/, const pinwatch_region* region) {
-  return as_errno(fi_close(&static_cast<fid_mr*>(region->handle)->fid));
+// After an error the cache would try again, which needs a region that still exists.
+int deregister(void* context, const pinwatch_region* region) {
+  const int error = fi_close(&static_cast<fid_mr*>(region->handle)->fid);
+  return static_cast<Fabric*>(context)->frees_at_failed_close ? 0 : as_errno(error);
 }
 
 void add_wide_fields(void* context, const pinwatch_region& region, pinwatch_key& key) {
@@ -113,6 +157,34 @@ void add_wide_fields(void* context, const pinwatch_region& region, pinwatch_key&
   if ((static_cast<Fabric*>(context)->mode & FI_MR_VIRT_ADDR) == 0) {
     key.base = address_of(region.address);
   }
+}
+
+bool variable_is(const char* name, std::string_view value) {
+  const char* const set = std::getenv(name);
+  return set != nullptr && set == value;
+}
+
+// cxi takes the pages of each region from libfabric's cache, whatever the flags. So that cache must
+// be off, or have a monitor that sees raw system calls. Attaching ours succeeds if it is the
+// monitor already, or if there is no cache. A plugin and a renamed library have monitors of their
+// own.
+bool maps_the_present_pages(const fid_domain& domain) {
+  if (variable_is("FI_MR_CACHE_MAX_COUNT", "0") || variable_is("FI_MR_CACHE_MONITOR", "disabled") ||
+      variable_is("FI_MR_CACHE_MONITOR", "kdreg2")) {
+    return true;
+  }
+  const link_map* const provider = object_of(domain.ops);
+  const std::string_view file = file_name_in(provider != nullptr ? provider->l_name : "");
+  return !file.starts_with("libcxi-fi") && !file.starts_with("libfabric-") &&
+         pinwatch_attach_libfabric() == 0;
+}
+
+// With cxi's cache of keys, fi_close does not end one. Regions that exist keep their kind of key.
+int prepare_cxi(fid_domain& domain, int mode) {
+  if (!maps_the_present_pages(domain)) return -EBUSY;
+  if ((mode & FI_MR_PROV_KEY) == 0) return 0;
+  bool caches_keys = false;
+  return fi_control(&domain.fid, kCxiSetKeyCache, &caches_keys) == 0 ? 0 : -EOPNOTSUPP;
 }
 
 }  // namespace
@@ -128,17 +200,23 @@ int Device::use_libfabric(fid_domain* domain, const fi_info* info, fid_ep* endpo
   if ((mode & FI_MR_RAW) != 0 || attributes.threading == FI_THREAD_DOMAIN) return -EOPNOTSUPP;
   const bool binds = (mode & FI_MR_ENDPOINT) != 0;
   if (binds && endpoint == nullptr) return -EINVAL;
-  const char* const name = info->fabric_attr->prov_name;
-  const std::string_view provider = name != nullptr ? name : "";
+  // Such an endpoint has no lock, and enabling or closing a region drives its queues.
+  if (binds && attributes.threading == FI_THREAD_COMPLETION) return -EOPNOTSUPP;
+  const char* const given_name = info->fabric_attr->prov_name;
+  const std::string_view name = given_name != nullptr ? given_name : "";
+  const Provider provider = provider_named(name);
+  if (const int error = provider == Provider::kCxi ? prepare_cxi(*domain, mode) : 0) return error;
   const size_t key_bytes = attributes.mr_key_size;
   auto* fabric = new (std::nothrow)
-      Fabric{domain, binds ? endpoint : nullptr, mode,
-             key_bytes != 0 ? std::min(key_bytes, sizeof(uint32_t)) : sizeof(uint32_t),
-             provider.starts_with("verbs") || provider.starts_with("efa")};
+      Fabric{domain,   binds ? endpoint : nullptr,
+             mode,     key_bytes != 0 ? std::min(key_bytes, sizeof(uint32_t)) : sizeof(uint32_t),
+             provider, provider == Provider::kEfa || name.ends_with("ofi_rxm")};
   if (fabric == nullptr) return -ENOMEM;
   backend = {sizeof(pinwatch_backend), fabric, register_range, deregister, nullptr, nullptr, 0};
   complete_key = add_wide_fields;
-  if (fabric->uses_libibverbs) may_keep_pins = verbs_may_keep_pins;
+  // efa adds remote read to FI_SEND, and verbs with its cache on gives every right.
+  adds_remote_rights = fabric->uses_libibverbs();
+  if (fabric->uses_libibverbs()) may_keep_pins = verbs_may_keep_pins;
   close_backend = [](void* context) { delete static_cast<Fabric*>(context); };
   return 0;
 }

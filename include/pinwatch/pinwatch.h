@@ -235,7 +235,9 @@ int pinwatch_cache_open_io_uring(int ring_fd, const struct pinwatch_cache_option
 /* Registers with fi_mr_regattr. `info` is what the domain was opened with, and is read only during
  * this call. With FI_MR_ENDPOINT each region is bound to `endpoint`, which must be enabled, and
  * otherwise that may be NULL. Both must outlive the cache. -EOPNOTSUPP: the domain has FI_MR_RAW or
- * FI_THREAD_DOMAIN. pinwatch_acquire_multi gives the descriptors and the 64-bit keys. The rkey of a
+ * FI_THREAD_DOMAIN, or FI_MR_ENDPOINT with FI_THREAD_COMPLETION. -EBUSY: the provider is cxi, and
+ * pinwatch_attach_libfabric was not called before fi_domain. On cxi it turns the domain's cache of
+ * keys off. pinwatch_acquire_multi gives the descriptors and the 64-bit keys. The rkey of a
  * pinwatch_region is 0 if the provider's key needs more than 32 bits. */
 int pinwatch_cache_open_libfabric(struct fid_domain* domain, const struct fi_info* info,
                                   struct fid_ep* endpoint,

@@ -1,5 +1,4 @@
 // The libfabric backend. PROVIDER names a real provider, and ADDRESSES has one for each domain.
-// No provider here has the mr_mode bits of efa and cxi, so a simulated domain stands for those.
 #include <rdma/fi_cm.h>
 #include <rdma/fi_domain.h>
 #include <rdma/fi_endpoint.h>
@@ -164,108 +163,6 @@ TEST_F(Libfabric, AKeyStopsWorkingWhenItIsDeregistered) {
   EXPECT_FALSE(ports[0].write(source.at(), kPage, from.lease.first.keys[0].descriptor,
                               address_of(target.at()) - key.base, key.rkey));
   EXPECT_EQ(*target.at(), 0);
-}
-
-// As fi_mr(3) describes it. With FI_MR_ENDPOINT a region has no key until it is enabled.
-class SimulatedDomain : public testing::Test {
- protected:
-  static constexpr int kEfa =
-      FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_HMEM;
-  static constexpr int kCxi = FI_MR_ENDPOINT | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
-  static constexpr uint64_t kWideKey = 0xabcd00001234;
-
-  void SetUp() override {
-    self = this;
-    domain.mr = &domain_calls;
-    domain_calls.regattr = [](fid*, const fi_mr_attr* asked, uint64_t, fid_mr** opened) {
-      if (self->keys_in_use-- > 0) return -FI_ENOKEY;
-      self->access = asked->access;
-      const int mode = self->info->domain_attr->mr_mode;
-      const uint64_t key = (mode & FI_MR_PROV_KEY) != 0 ? kWideKey : asked->requested_key;
-      self->region = {{FI_CLASS_MR, nullptr, &self->region_calls},
-                      self,
-                      (mode & FI_MR_ENDPOINT) != 0 ? FI_KEY_NOTAVAIL : key};
-      *opened = &self->region;
-      return self->step('r');
-    };
-    region_calls.bind = [](fid*, fid* to, uint64_t) {
-      return to == &self->endpoint.fid ? self->step('b') : -FI_EINVAL;
-    };
-    region_calls.control = [](fid*, int command, void*) {
-      self->region.key = kWideKey;
-      return command == FI_ENABLE ? self->step('e') : -FI_EINVAL;
-    };
-    region_calls.close = [](fid*) { return self->step('c'); };
-  }
-
-  int step(char name) {
-    steps += name;
-    return name == failing ? -FI_EOPBADSTATE : 0;
-  }
-
-  int add(int mode, fid_ep* to) {
-    info->domain_attr->mr_mode = mode;
-    return pinwatch_add_domain_libfabric(rig, &domain, info.get(), to);
-  }
-
-  static inline SimulatedDomain* self = nullptr;
-  Info info{fi_allocinfo(), fi_freeinfo};
-  fid_domain domain{};
-  fi_ops_mr domain_calls{};
-  fid_ep endpoint{};
-  fid_mr region{};
-  fi_ops region_calls{};
-  std::string steps;
-  char failing = 0;
-  int keys_in_use = 0;
-  uint64_t access = 0;
-  const Pages pages{1};
-  Rig rig{0};
-};
-
-TEST_F(SimulatedDomain, WithTheBitsOfEfaAKeyHas64BitsAndAPeerUsesAddresses) {
-  ASSERT_EQ(add(kEfa, &endpoint), 0);
-  const Held held(rig, pages.at(), kPage, kAll, 0, PINWATCH_REMOTE_READ);
-  const pinwatch_key& key = held.lease.first.keys[0];
-  EXPECT_TRUE(key.rkey == kWideKey && key.base == 0 && key.descriptor == this &&
-              key.handle == &region);
-  EXPECT_EQ(held.lease.first.region->rkey, 0U);
-  EXPECT_EQ(access, FI_SEND | FI_WRITE | FI_REMOTE_READ);
-  EXPECT_EQ(steps, "r");
-}
-
-TEST_F(SimulatedDomain, WithTheBitsOfCxiARegionIsBoundAndEnabledAndAPeerUsesOffsets) {
-  EXPECT_EQ(add(kCxi, nullptr), -EINVAL);
-  ASSERT_EQ(add(kCxi, &endpoint), 0);
-  for (const char step : {'r', 'b', 'e'}) {
-    failing = step;
-    EXPECT_EQ(Held(rig, pages.at(), kPage).status, -EIO);
-  }
-  EXPECT_EQ(std::exchange(steps, ""), "rrbcrbec");
-  failing = 0;
-  const Held held(rig, pages.at() + 8, 8, kAll, 0, PINWATCH_REMOTE_WRITE);
-  EXPECT_EQ(steps, "rbe");
-  EXPECT_EQ(held.lease.first.keys[0].rkey, kWideKey);
-  EXPECT_EQ(held.lease.first.keys[0].base, address_of(pages.at()));
-  EXPECT_EQ(access, FI_SEND | FI_WRITE | FI_RECV | FI_READ | FI_REMOTE_WRITE);
-}
-
-TEST_F(SimulatedDomain, OurOwnKeysFitTheKeySizeAndAvoidThoseInUse) {
-  for (const size_t key_bytes : {2U, 8U}) {
-    info->domain_attr->mr_key_size = key_bytes;
-    keys_in_use = 3;
-    pinwatch_cache* cache = nullptr;
-    ASSERT_EQ(pinwatch_cache_open_libfabric(&domain, info.get(), nullptr, nullptr, &cache), 0);
-    EXPECT_EQ(Lease(cache, pages.at(), kPage)->rkey >> (key_bytes == 2 ? 15 : 31), 1U);
-    EXPECT_EQ(pinwatch_cache_close(cache), 0);
-  }
-  EXPECT_EQ(steps, "rcrc");
-}
-
-TEST_F(SimulatedDomain, RawKeysAndADomainForOneThreadAreRefused) {
-  EXPECT_EQ(add(kEfa | FI_MR_RAW, nullptr), -EOPNOTSUPP);
-  info->domain_attr->threading = FI_THREAD_DOMAIN;
-  EXPECT_EQ(add(kEfa, nullptr), -EOPNOTSUPP);
 }
 
 }  // namespace
