@@ -9,6 +9,17 @@
 #include "trace/trace.h"
 
 namespace pinwatch::preload {
+namespace {
+
+bool is_final(int error) { return error != -EAGAIN && error != -ENOMEM; }
+
+bool has_no_mapping(Range pages) {
+  Mapping next;
+  const int error = MappingReader().find(pages.start, next);
+  return error == -ENOENT || (error == 0 && !next.range.overlaps(pages));
+}
+
+}  // namespace
 
 bool Remainder::remove(Range gone) {
   bool overlapped = false;
@@ -45,9 +56,9 @@ bool notifier_runs() {
   return false;
 }
 
-void Guard::start(const trace::Registration& registration, bool revocable,
+bool Guard::start(const trace::Registration& registration, bool revocable,
                   const pinwatch_region* leased, bool is_pinned) {
-  if (registration.range.empty() || !notifier_runs()) return;
+  if (registration.range.empty() || !notifier_runs()) return true;
   if (trace::active() && leased == nullptr) trace::count_registration();
   notifier::want_confirmations();
   registration_ = registration;
@@ -55,7 +66,24 @@ void Guard::start(const trace::Registration& registration, bool revocable,
   revocable_ = revocable;
   has_lost_.store(false);
   unreported_ = present_ = Remainder(registration.range);
-  cache::arm_guard(*this, registration.range, leased, memory_, is_pinned);
+  is_pinned_ = is_pinned;
+  if (is_final(cache::arm_guard(*this, registration.range, leased, memory_, is_pinned)))
+    return true;
+  trace::slowdown(trace::Reason::kChanging);
+  return false;
+}
+
+// The memory may have gone since the first try.
+bool Guard::try_again() {
+  const Range pages = registration_.range.pages();
+  const int error = notifier::arm_guard(*this, registration_.range, memory_, is_pinned_, 1);
+  if (error == -EFAULT && revocable_ && !memory_.shared && has_no_mapping(pages)) all_gone();
+  return is_final(error);
+}
+
+// A key on shared memory is never revoked, so only the trace has a use for its events.
+bool Guard::needs_only_unmaps(const notifier::MappingInfo& memory) const {
+  return memory.shared && !trace::active();
 }
 
 void Guard::stop() { notifier::disarm(*this, notifier::Again::kSoon); }

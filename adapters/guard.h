@@ -29,9 +29,12 @@ class Guard : public notifier::Watch {
   virtual ~Guard() { stop(); }
 
   // Does nothing where the notifier cannot start. `leased` is the cached region that serves the
-  // registration, if one does.
-  void start(const trace::Registration& registration, bool revocable,
+  // registration, if one does. False if the memory cannot be watched just now, as while an
+  // earlier unmap of its address has not returned.
+  bool start(const trace::Registration& registration, bool revocable,
              const pinwatch_region* leased = nullptr, bool is_pinned = true);
+  // After start() has returned false, and with the same result.
+  bool try_again();
   void stop();
 
   // A work request names these bytes. If any were lost, returns the event, with only the stack of
@@ -47,11 +50,13 @@ class Guard : public notifier::Watch {
 
  private:
   [[nodiscard]] bool waits_for_unmap() const override { return true; }
+  [[nodiscard]] bool needs_only_unmaps(const notifier::MappingInfo& memory) const override;
   bool changed(const notifier::Change& change, bool first) final;
   [[nodiscard]] trace::Registration describe() const final { return registration_; }
 
   trace::Registration registration_;
   std::atomic<bool> revocable_{false};  // publishes nothing
+  bool is_pinned_ = true;
   notifier::Sharing memory_;
   Remainder unreported_;
   Remainder present_;

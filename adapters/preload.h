@@ -100,7 +100,8 @@ auto* until_it_is_registered(Call call, Range bytes) {
   return until_it_fits(
       call,
       [&](const void* made) {
-        return made == nullptr && (errno == ENOMEM || (on_gpu && errno == EFAULT));
+        return made == nullptr &&
+               (errno == ENOMEM || errno == EAGAIN || (on_gpu && errno == EFAULT));
       },
       on_gpu ? pin_budget::Eviction::for_gpu(bytes.size()) : pin_budget::Eviction(0));
 }

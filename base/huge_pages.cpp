@@ -1,9 +1,6 @@
 #include "base/huge_pages.h"
 
-#include <charconv>
-#include <string_view>
-
-#include "base/descriptor.h"
+#include "base/proc_bytes.h"
 #include "base/range.h"
 
 namespace pinwatch {
@@ -11,16 +8,8 @@ namespace {
 
 // Without /proc it is what one page of page table entries maps.
 [[gnu::noinline]] size_t read_default_size() {
-  constexpr std::string_view kField = "Hugepagesize:";
-  std::array<char, 3072> buffer{};
-  sys::call(SYS_read, Descriptor::open("/proc/meminfo", O_RDONLY).get(), buffer.data(),
-            buffer.size() - 1);
-  std::string_view text = buffer.data();
-  text.remove_prefix(std::min(text.find(kField), text.size()));
-  text.remove_prefix(std::min(text.find_first_of("0123456789"), text.size()));
-  size_t kibibytes = 0;
-  std::from_chars(text.begin(), text.end(), kibibytes);
-  return kibibytes != 0 ? kibibytes << 10 : page_size() / sizeof(uint64_t) * page_size();
+  const size_t bytes = proc_bytes(Descriptor::open("/proc/meminfo", O_RDONLY), "Hugepagesize:");
+  return bytes != 0 ? bytes : page_size() / sizeof(uint64_t) * page_size();
 }
 
 }  // namespace

@@ -1,9 +1,10 @@
 add_library(pinwatch_cache OBJECT
-  api.cpp background.cpp covering.cpp domains.cpp fresh_keys.cpp gpu.cpp handle.cpp job.cpp keys.cpp leases.cpp
-  lookup.cpp membership.cpp miss.cpp multi.cpp multi_api.cpp pieces.cpp quarantine.cpp reclaimer.cpp region.cpp retire.cpp
+  api.cpp background.cpp covering.cpp domains.cpp fork.cpp fresh_keys.cpp gpu.cpp handle.cpp huge_pages.cpp job.cpp
+  keys.cpp leases.cpp lookup.cpp membership.cpp miss.cpp multi.cpp multi_api.cpp pieces.cpp quarantine.cpp reclaimer.cpp region.cpp retire.cpp
   setup.cpp slots.cpp backends/callbacks.cpp backends/io_uring.cpp)
 target_sources(pinwatch_cache PRIVATE backends/$<$<NOT:$<BOOL:${has_fabric}>>:without_>libfabric.cpp)
 target_sources(pinwatch_cache PRIVATE backends/$<$<NOT:$<BOOL:${has_verbs}>>:without_>verbs.cpp)
+target_sources(pinwatch_cache PRIVATE $<$<BOOL:${has_verbs}>:${PROJECT_SOURCE_DIR}/base/odp_trial.cpp>)
 target_link_libraries(pinwatch_cache PRIVATE headers::fabric headers::verbs)
 
 # Skylake and Cascade Lake decode a jump slowly if it touches a 32-byte boundary.

@@ -45,6 +45,29 @@ namespace {
 
 }  // namespace
 
+bool cache::acquire_exclusive(pinwatch_cache* handle, Range bytes, uint32_t access,
+                              bool may_register, pinwatch_lease& lease) {
+  const auto is_ready = [&](const Region& region) {
+    return region.ready_for(bytes.start, bytes.size(), access) && region.has_only_pages_of(bytes);
+  };
+  if (!handle->get().try_next_slot(bytes.start, access, lease, is_ready)) {
+    const Request request{.bytes = bytes,
+                          .asked = access,
+                          .access = rights::with_implied(access),
+                          .flags = may_register ? 0 : uint64_t{PINWATCH_LOOKUP_ONLY},
+                          .is_exact = true};
+    if (handle->get().acquire(request, lease) != 0) return false;
+  }
+  if (!region_of(lease)->is_taken.exchange(true)) return true;
+  release(lease);
+  return false;
+}
+
+void cache::release_exclusive(pinwatch_lease& lease) {
+  if (lease.region != nullptr) region_of(lease)->is_taken.store(false, std::memory_order_release);
+  release(lease);
+}
+
 extern "C" {
 
 PINWATCH_EXPORT int pinwatch_features() {
@@ -62,9 +85,8 @@ PINWATCH_EXPORT int pinwatch_cache_open(const pinwatch_backend* backend,
 
 PINWATCH_EXPORT int pinwatch_cache_open_verbs(ibv_pd* pd, const pinwatch_cache_options* options,
                                               pinwatch_cache** cache) {
-  return open(options, nullptr, cache, [&](const Setup& setup, Device& device) {
-    return device.use_verbs(pd, setup.odp_transports);
-  });
+  return open(options, nullptr, cache,
+              [&](const Setup& setup, Device& device) { return device.use_verbs(pd, setup); });
 }
 
 PINWATCH_EXPORT int pinwatch_cache_open_io_uring(int ring_fd, const pinwatch_cache_options* options,

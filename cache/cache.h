@@ -72,6 +72,11 @@ class Cache final : public ClientInterface {
   int remove_domain(size_t domain);
   [[nodiscard]] DomainSet open_domains() const { return domains_.open(); }
 
+  // Whether a pinned region of this memory could go stale with no event, so that none may stay
+  // after its lease.
+  [[nodiscard]] bool may_lose_pages_unseen(const notifier::MappingInfo& memory,
+                                           uint32_t access) const;
+
   // The region has just become invalid. This is safe under the registry's lock.
   void invalidated(Region& region);
 
@@ -99,6 +104,7 @@ class Cache final : public ClientInterface {
   void evict_reserves() override;
   size_t idle_bytes_in_budget() override;
   void retire_for_budget() override;
+  bool finish_unpinning_for_fork() override;
   void add_to(worker::Totals& totals) override;
 
  private:
@@ -110,19 +116,22 @@ class Cache final : public ClientInterface {
   static constexpr sys::Nanos kCallbackTimeout = 200 * sys::kMillisecond;
 
   // lookup.cpp
+  static bool can_still_page(Region& region, Range bytes);
   static bool usable(Region& region, Range bytes);
   static bool usable_under_lock(Region& region, Range bytes);
   bool hit(const Request& request, pinwatch_lease& lease);
-  bool hit_with_checks(const Request& request, pinwatch_lease& lease);
+  bool hit_with_checks(Region* region, const Request& request, pinwatch_lease& lease);
   bool hit_with_lock(const Request& request, pinwatch_lease& lease);
   template <class Check>
   bool hit_in_slot(Region* region, pinwatch_lease& lease, Check is_usable);
+  void lease_counted(Region& region, const Request& request, pinwatch_lease& lease);
   void prefetch(const Request& request, const pinwatch_lease& lease);
 
   // multi.cpp
   size_t chunk_bytes_for(const Request& request);
   int prepare(Job& job, size_t chunk_bytes);
   int deliver(Job& job, pinwatch_multi_lease& lease) const;
+  int acquire_for(const Job& job, pinwatch_multi_lease& lease);
 
   // keys.cpp. Only join() needs the lock.
   struct Joinable {
@@ -159,11 +168,10 @@ class Cache final : public ClientInterface {
   int build_widened(Region& region, const Request& request, Plan plan);
   int build_exact(Region& region, const Request& request);
   int build_uncached(Region& region, const Request& request);
+  static bool allows_paging(const notifier::MappingInfo& memory, uint32_t access);
   [[nodiscard]] bool can_page(const notifier::MappingInfo& memory, const Request& request,
                               uint32_t access) const;
   [[nodiscard]] notifier::Purpose purpose() const;
-  [[nodiscard]] bool is_left_to_its_disk(const notifier::MappingInfo& memory,
-                                         uint32_t access) const;
   [[nodiscard]] bool may_keep_pinned(const notifier::Armed& armed, const Request& request,
                                      uint32_t access) const;
   [[nodiscard]] trace::Reason why_not_kept(const notifier::Armed& armed, uint32_t access) const;
@@ -185,6 +193,14 @@ class Cache final : public ClientInterface {
   int build_on_gpu(Region& region, const Request& request, const GpuMemory& gpu, Plan plan,
                    bool cacheable);
   int register_in(size_t domain, pinwatch_region& region, Descriptor& dmabuf);
+
+  // huge_pages.cpp. These need the lock.
+  void count_huge_pages(Region& region, DomainSet set);
+  void retire_sharers_of_huge_pages(const Region& payer);
+  [[nodiscard]] bool has_payer_beside(const Region& region) const;
+
+  // fork.cpp. It needs the lock, and lets go of it.
+  void unpin_for_fork(CacheGuard& guard);
 
   // covering.cpp
   int build_cover(Region& region, const Request& request);
@@ -211,7 +227,8 @@ class Cache final : public ClientInterface {
   int deregister(CacheGuard& guard, Batch& batch);
   [[nodiscard]] uint8_t pins_for(DomainSet domains) const;
   void count_in(Region& region);
-  void count_pins(Region& region);
+  void count_pins(Region& region) { count_pins(region, region.huge_page_bytes); }
+  void count_pins(Region& region, size_t huge_page_bytes);
   void forget_registration(Region& region);
   [[nodiscard]] bool expires(const Region& region) const;
   void make_room(Region& incoming);
@@ -233,6 +250,7 @@ class Cache final : public ClientInterface {
   Lock<LockRank::kHandle> changing_domains_;
   // Whether a region may lack a request's keys, so that a miss must look for one to join.
   std::atomic<bool> may_lack_keys_{count_of(domains_.open()) > 1};  // relaxed
+  std::atomic<bool> has_paged_{false};  // relaxed; it has had an ODP region
   Background background_{*this, setup_};
 
   CacheLock lock_;
@@ -249,7 +267,8 @@ class Cache final : public ClientInterface {
   size_t expiring_regions_ = 0;
   size_t unwatched_remote_regions_ = 0;
   sys::Nanos next_idle_check_ = sys::kNever;
-  sys::Nanos next_full_scan_ = 0;     // by the worker
+  sys::Nanos next_full_scan_ = 0;  // by the worker
+  sys::Nanos unpinned_for_fork_at_ = 0;
   bool leases_exceed_limit_ = false;  // as of the last look that was not put off
   pinwatch_stats counts_{};
 };

@@ -31,10 +31,17 @@ class ClientInterface : public worker::Task {
 
 size_t pinned_bytes(const pinwatch_region& region);
 
+// A lease on a region that has only the pages of these bytes, and no other lease of this kind. So
+// its key and its pinned pages are as a plain registration's. False if there is none to be had.
+PINWATCH_EXPORT bool acquire_exclusive(pinwatch_cache* handle, Range bytes, uint32_t access,
+                                       bool may_register, pinwatch_lease& lease);
+PINWATCH_EXPORT void release_exclusive(pinwatch_lease& lease);
+
 // Does what notifier::arm_guard() does, for some bytes of a leased region, or of none. It makes no
 // system call if that region is watched.
-PINWATCH_EXPORT void arm_guard(notifier::Watch& watch, Range bytes, const pinwatch_region* leased,
-                               notifier::Sharing& sharing, bool is_pinned);
+[[nodiscard]] PINWATCH_EXPORT int arm_guard(notifier::Watch& watch, Range bytes,
+                                            const pinwatch_region* leased,
+                                            notifier::Sharing& sharing, bool is_pinned);
 
 // Whether libibverbs keeps registered pages from children, as it does after ibv_fork_init. Asking
 // makes it too late to turn that on, just as registering does, so ask only right before a

@@ -4,7 +4,13 @@
 
 #include <cstddef>
 
+#include "base/sys.h"
+
 namespace pinwatch::cache {
+
+struct Setup;
+
+inline constexpr sys::Nanos kLateUnpinning = 2 * sys::kSecond;
 
 // The backend of one domain, and its limits.
 struct Device {
@@ -15,6 +21,10 @@ struct Device {
   bool (*may_keep_pins)() = nullptr;
   // Null, or fills in what a pinwatch_region has no room for.
   void (*complete_key)(void* context, const pinwatch_region& region, pinwatch_key& key) = nullptr;
+  // Null, or gives what the kernel has counted for a key, which may be whole huge pages.
+  size_t (*counted_bytes)(void* context, const pinwatch_key& key) = nullptr;
+  bool takes_no_lock = false;  // so any thread can deregister, whatever that holds
+  bool unpins_late = false;    // up to kLateUnpinning after the deregistration has returned
   bool takes_dmabuf = false;
   bool adds_remote_rights = false;  // a peer may reach a region that has only local ones
   size_t max_regions = SIZE_MAX;
@@ -23,7 +33,7 @@ struct Device {
 
   // Call one of these. After a success, close() must follow.
   int use_callbacks(const pinwatch_backend* theirs);
-  int use_verbs(ibv_pd* pd, uint64_t odp_transports);
+  int use_verbs(ibv_pd* pd, const Setup& setup);
   int use_io_uring(int ring);
   int use_libfabric(fid_domain* domain, const fi_info* info, fid_ep* endpoint);
 
@@ -31,6 +41,10 @@ struct Device {
     if (close_backend != nullptr) close_backend(backend.context);
   }
 };
+
+// For Device::max_regions. A card's table of keys is for all of its processes. So a cache takes its
+// part of one half, as if each core had a rank.
+size_t share_of_keys(size_t of_the_card);
 
 // A callback's result, whichever sign it gave its error.
 inline int as_error(int result) { return result < 0 ? result : -result; }

@@ -1,8 +1,15 @@
 #include "cache/domains.h"
 
+#include <sys/sysinfo.h>
+
 #include <cerrno>
 
 namespace pinwatch::cache {
+
+size_t share_of_keys(size_t of_the_card) {
+  if (of_the_card == 0) return SIZE_MAX;  // the card does not say
+  return std::max<size_t>(of_the_card / 2 / static_cast<size_t>(get_nprocs()), 1);
+}
 
 // It counts itself and then looks again, and a removal does the opposite.
 Domains::Use::Use(Domains& all, DomainSet wanted) : all_(all), got_(wanted & all.open()) {

@@ -59,6 +59,7 @@ class Domains {
   [[nodiscard]] const FreshKeys& keys(size_t domain) const { return *keys_[domain]; }
 
   // Each says what holds for all of the set. The last three call the backends.
+  [[nodiscard]] bool all_of(DomainSet set, FunctionRef<bool(const Device&)> holds) const;
   [[nodiscard]] size_t max_region_bytes(DomainSet set) const;
   [[nodiscard]] bool have_implicit_odp(DomainSet set) const;
   [[nodiscard]] bool may_keep_pins(DomainSet set) const;
@@ -69,8 +70,6 @@ class Domains {
   void for_each_present(FunctionRef<void(FreshKeys&)> visit);
 
  private:
-  [[nodiscard]] bool all_of(DomainSet set, FunctionRef<bool(const Device&)> holds) const;
-
   std::atomic<DomainSet> open_{0};  // begin_removal() pairs with Use()
   const Setup& setup_;
   Devices& devices_;

@@ -2,6 +2,7 @@
 
 #include <bit>
 #include <mutex>
+#include <numeric>
 
 #include "base/scoped.h"
 #include "cache/rights.h"
@@ -42,11 +43,19 @@ int FreshKeys::register_range(pinwatch_region& region) {
   const pinwatch_region wanted = region;
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     const bool after_trial = sys::now() < tries_until_.load(std::memory_order_relaxed);
-    if (const int error = after_trial ? park_repeats(wanted) : 0) return error;
+    bool is_too_large = false;
+    if (const int error = after_trial ? park_repeats(wanted, is_too_large) : 0) return error;
     if (const int error = call_register(region)) return error;
     if (region.rkey == 0 || !quarantine_.holds(region.rkey)) return 0;
+    const uint32_t key = region.rkey;
     if (call_deregister(region) != 0) deregister_later(region);
     region = wanted;
+    if (is_too_large) {
+      sys::poll_until(2 * quarantine_.duration(), [&] {
+        sys::sleep_for(sys::kMillisecond);
+        return !quarantine_.holds(key);
+      });
+    }
     if (after_trial) keys_go_by_size_.store(true, std::memory_order_relaxed);
     repeats_.fetch_add(1, std::memory_order_relaxed);
     tries_until_.store(sys::now() + quarantine_.duration(), std::memory_order_relaxed);
@@ -76,30 +85,47 @@ void FreshKeys::deregister_later(const pinwatch_region& region) {
   }
 }
 
-// False if there is no memory. The caller has reserved a record, which keeps the memory mapped.
-bool FreshKeys::place_trial(const pinwatch_region& wanted, pinwatch_region& trial) {
+// Under the lock. False if the trials would go over the limit for a region that pins no host memory
+// itself. Idle regions make room for them.
+bool FreshKeys::pin_scratch(size_t order, const pinwatch_region& wanted) {
+  const size_t bytes = Range::clamped(address_of(wanted.address), wanted.length).pages().size();
+  const size_t growth = bytes - std::min(bytes, pinned_of_scratch_[order]);
+  const size_t all = std::reduce(pinned_of_scratch_.begin(), pinned_of_scratch_.end()) + growth;
+  if (growth != 0 && wanted.memory != PINWATCH_MEMORY_HOST && all > setup_.max_pinned_bytes)
+    return false;
+  pinned_of_scratch_[order] += growth;
+  if (setup_.shares_budget) pin_budget::used += growth;
+  if (pin_budget::is_exceeded()) worker::wake();
+  return true;
+}
+
+// -E2BIG: it would pin too much. The caller has reserved a record, which keeps the memory mapped.
+int FreshKeys::place_trial(const pinwatch_region& wanted, pinwatch_region& trial) {
   trial = {};
   trial.address = pointer_to(round_up(address_of(room_for_own_page.data()), page_size()));
   trial.length = page_size();
   trial.access = wanted.access;
   trial.kind = PINWATCH_KIND_UNCACHED;
   trial.dmabuf_fd = -1;
-  if (!keys_go_by_size_.load(std::memory_order_relaxed) || wanted.address == nullptr) return true;
+  if (!keys_go_by_size_.load(std::memory_order_relaxed) || wanted.address == nullptr) return 0;
   const size_t offset = address_of(wanted.address) % page_size();
   const auto order =
       static_cast<size_t>(std::bit_width(std::max(offset + wanted.length, page_size()) - 1));
   const std::lock_guard guard(lock_);
-  if (order >= scratch_.size()) return false;
+  if (order >= scratch_.size()) return -ENOMEM;
+  if (wanted.kind != PINWATCH_KIND_ODP && !pin_scratch(order, wanted)) return -E2BIG;
   if (scratch_[order] == nullptr) scratch_[order] = map_private(size_t{1} << order);
   trial.address = pointer_to(address_of(scratch_[order]) + offset);
   trial.length = wanted.length;
   if (wanted.kind == PINWATCH_KIND_ODP) trial.kind = PINWATCH_KIND_ODP;
-  return scratch_[order] != nullptr;
+  return scratch_[order] != nullptr ? 0 : -ENOMEM;
 }
 
 // Under the lock, or by the only user.
 void FreshKeys::drop_scratch() {
   for (size_t order = 0; order < scratch_.size(); ++order) {
+    const size_t pinned = std::exchange(pinned_of_scratch_[order], 0);
+    if (pinned != 0 && setup_.shares_budget) pin_budget::used -= pinned;
     if (scratch_[order] != nullptr) {
       unmap_private(std::exchange(scratch_[order], {}), size_t{1} << order);
     }
@@ -112,17 +138,18 @@ void FreshKeys::abandon() {
 }
 
 // Parks trials until the driver's next key is not in quarantine, if the driver is predictable.
-int FreshKeys::park_repeats(const pinwatch_region& wanted) {
+int FreshKeys::park_repeats(const pinwatch_region& wanted, bool& is_too_large) {
   // Their number is limited, since each counts against RLIMIT_MEMLOCK.
   const size_t most = std::clamp<size_t>(setup_.max_pinned_bytes / 4 / page_size(), 16, 65536);
   for (uint32_t previous = 0;;) {
     Parked* trial = reserve(most);
     if (trial == nullptr) return -ENOKEY;
     trial->is_trial = true;
-    if (const int error =
-            place_trial(wanted, trial->region) ? call_register(trial->region) : -ENOMEM) {
+    const int placing = place_trial(wanted, trial->region);
+    if (const int error = placing == 0 ? call_register(trial->region) : placing) {
       drop(*trial);
-      return error;
+      is_too_large = placing == -E2BIG;
+      return is_too_large ? 0 : error;
     }
     const uint32_t key = trial->region.rkey;
     if (!quarantine_.holds(key)) {

@@ -7,6 +7,8 @@
 //
 // A trial takes one page. Some drivers, such as mlx5, keep their free keys by size. That shows when
 // a key repeats right after a good trial, and from then on a trial is as long as its registration.
+// That memory counts against the pin budget. Where it would not fit, as for a large region of a
+// GPU, the registration waits for the key to leave quarantine.
 #pragma once
 
 #include <array>
@@ -57,8 +59,9 @@ class FreshKeys {
 
   int call_register(pinwatch_region& region) const;
   int call_deregister(const pinwatch_region& region) const;
-  int park_repeats(const pinwatch_region& wanted);
-  bool place_trial(const pinwatch_region& wanted, pinwatch_region& trial);
+  int park_repeats(const pinwatch_region& wanted, bool& is_too_large);
+  int place_trial(const pinwatch_region& wanted, pinwatch_region& trial);
+  bool pin_scratch(size_t order, const pinwatch_region& wanted);
   void drop_scratch();
   Parked* reserve(size_t most);
   void deregister_later(const pinwatch_region& region);
@@ -81,7 +84,8 @@ class FreshKeys {
   List<Parked, &Parked::link> parked_;
   size_t reserved_ = 0;              // includes the parked
   std::array<void*, 64> scratch_{};  // the memory for trials, by the logarithm of its size
-  size_t refused_ = 0;               // they come first in `parked_`
+  std::array<size_t, 64> pinned_of_scratch_{};  // the most that a trial has pinned of each
+  size_t refused_ = 0;                          // they come first in `parked_`
   size_t unparking_ = 0;
   Condition unparked_;
 };

@@ -9,11 +9,17 @@ Job::~Job() {
 }
 
 // With the cache bypassed, the address need not be mapped.
-bool Job::watch() {
+int Job::watch() {
   notifier::Sharing sharing;
-  notifier::arm_guard(*this, request.bytes, sharing, false);
+  const int result = notifier::arm_guard(*this, request.bytes, sharing, false);
   is_watched_ = true;
-  return valid() || request.bypasses_cache();
+  if (result == 0) return valid() ? 0 : -EAGAIN;
+  if (result != -EOPNOTSUPP && !request.bypasses_cache())
+    return result == -ENOMEM ? result : -EAGAIN;
+  is_deferred = true;
+  waiting = 0;
+  pieces.reset();
+  return 0;
 }
 
 bool Job::may_have_lost_pages() const {

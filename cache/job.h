@@ -14,8 +14,8 @@ class Job final : public notifier::Watch {
   explicit Job(const Request& whole) : request(whole) { request.cancelled = &cancelled_; }
   ~Job();
 
-  // On the requesting thread. False if that is not possible now.
-  bool watch();
+  // On the requesting thread. Returns 0, -EAGAIN or -ENOMEM. It may defer the job.
+  int watch();
 
   // Both stop the work. An interrupted job is worth starting again. cancel() is true the first
   // time.
@@ -38,6 +38,8 @@ class Job final : public notifier::Watch {
   const trace::Stack requested_at = trace::current_stack();
   const bool began_during_exit = worker::is_exiting();
   uint64_t cookie = 0;
+  // Nothing would report a change of its memory, so it is registered when its completion is read.
+  bool is_deferred = false;
   std::unique_ptr<Pieces> pieces;
 
   // While threads work on it, the rest is under their lock.
@@ -55,6 +57,10 @@ class Job final : public notifier::Watch {
   }
   [[nodiscard]] AfterFree after_free() const override { return AfterFree::kInvalidate; }
   [[nodiscard]] bool waits_for_unmap() const override { return true; }
+  // As a lease is, a request is its caller's word that nobody truncates the memory meanwhile.
+  [[nodiscard]] bool needs_only_unmaps(const notifier::MappingInfo& /*memory*/) const override {
+    return true;
+  }
 
   size_t next_ = 0;
   bool is_watched_ = false;

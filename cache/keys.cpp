@@ -69,11 +69,13 @@ void Cache::trace_keys(const Region& region, const Request& request, DomainSet s
   });
 }
 
-// It asks the backends, so it comes before the lock.
+// It asks the backends, so it comes before the lock. Asking about ODP can start a trial of the
+// device, which a cache that has no such region must not wait for.
 Cache::Joinable Cache::joinable_for(const Request& request) const {
   if (is_adding_keys() || request.bypasses_cache()) return {};
   return {.pinned = domains_.may_keep_pins(request.domains),
-          .paged = domains_.can_page(request.domains, request.access)};
+          .paged = has_paged_.load(std::memory_order_relaxed) &&
+                   domains_.can_page(request.domains, request.access)};
 }
 
 // Takes a counted lease on a region that serves the request except for its keys.
@@ -81,20 +83,20 @@ bool Cache::join(const Request& request, Joinable joinable, pinwatch_lease& leas
   const size_t largest = domains_.max_region_bytes(request.domains);
   Region* const region = index_.find(request.bytes, [&](const Region& other) {
     return other.valid() && other.serves(request.bytes, request.access) &&
+           other.can_count_lease_on(request.bytes) &&
            (other.on_demand ? joinable.paged : joinable.pinned) &&
            (other.address == nullptr ? domains_.have_implicit_odp(request.domains)
                                      : other.length <= largest);
   });
   if (region == nullptr || !usable_under_lock(*region, request.bytes)) return false;
-  if (leases_.add_counted(*region)) lru_.remove(*region);
-  lease.region = region;
+  lease_counted(*region, request, lease);
   return true;
 }
 
-// It leaves the lease empty if the memory cannot be cached.
+// It leaves the lease empty if the memory cannot be watched.
 int Cache::reserve(const Request& request, pinwatch_lease& lease) {
   const Range pages = request.bytes.pages();
-  const Joinable joinable = joinable_for(request);
+  Joinable joinable = joinable_for(request);
   may_lack_keys_.store(true, std::memory_order_relaxed);
   const GpuMemory gpu = find_gpu_memory(request);
   notifier::wait_for_events();
@@ -120,17 +122,23 @@ int Cache::reserve(const Request& request, pinwatch_lease& lease) {
   } else if (is_mapped && prefers_paging(armed, request.access) &&
              can_page(armed.memory, request, request.access)) {
     kind = PINWATCH_KIND_ODP;
+    joinable.paged = !is_adding_keys();
   } else if (may_keep_pinned(armed, request, request.access)) {
     kind = PINWATCH_KIND_PINNED;
   }
   region->unwatched = armed.error != 0;
-  region->describe_as(kind, extent, request.access, nullptr);
+  region->transient = kind == PINWATCH_KIND_UNCACHED;
+  region->describe_as(kind, region->transient ? request.bytes : extent, request.access, nullptr);
   region->awaits_first_pin = kind != PINWATCH_KIND_ODP;
+  const bool can_be_indexed = !region->transient || (!gpu && armed.error == 0);
+  // A blocking request with no region falls through to miss(), which logs the reason.
+  if (region->transient && is_mapped && (can_be_indexed || request.in_background)) {
+    trace::slowdown(gpu ? trace::Reason::kDeviceMemory : why_not_kept(armed, request.access));
+  }
 
   guard.lock();
   // Another request for these bytes may have come in between.
-  if (kind != PINWATCH_KIND_UNCACHED && !join(request, joinable, lease) &&
-      region->publish_for_hits()) {
+  if (can_be_indexed && !join(request, joinable, lease) && region->publish_for_hits()) {
     count_in(*region);
     leases_.add_counted(*region);
     add_to_index(*region);
@@ -139,10 +147,6 @@ int Cache::reserve(const Request& request, pinwatch_lease& lease) {
   }
   guard.unlock();
   notifier::disarm(*region);
-  // At once, the miss that follows says why.
-  if (is_mapped && lease.region == nullptr && request.in_background) {
-    trace::slowdown(gpu ? trace::Reason::kDeviceMemory : why_not_kept(armed, request.access));
-  }
   guard.lock();
   pool_.give_back(region);
   return is_mapped ? 0 : -EFAULT;
@@ -162,7 +166,7 @@ int Cache::complete(Request request, pinwatch_lease& lease) {
   bool tries_alone = true;
   if (Region* const region = region_of(lease)) {
     const bool is_exact =
-        request.bytes.pages().contains(region->extent()) && region->access == request.access;
+        region->has_only_pages_of(request.bytes) && region->access == request.access;
     // The rest of an invalid region may have a new owner.
     error = is_exact || region->valid() ? add_keys(*region, request) : -EAGAIN;
     tries_alone =
@@ -217,7 +221,9 @@ int Cache::add_keys(Region& region, const Request& request) {
   }
   region.awaits_first_pin = false;
   region.add_keys(missing, made);
+  count_huge_pages(region, missing);
   counts_.registrations += count_of(missing);
+  if (region.kind == PINWATCH_KIND_UNCACHED) counts_.uncached_registrations += count_of(missing);
   if (region.on_demand) counts_.odp_registrations += count_of(missing);
   // Its first hit makes it a candidate. Here the table's page faults would need a TLB flush, which
   // waits for every thread that is pinning.

@@ -5,10 +5,19 @@
 
 namespace pinwatch::cache {
 
+// Nothing has reported what is at the address now. ODP would accept a hole, read-only memory or a
+// GPU's, and fail only at the transfer.
+bool Cache::can_still_page(Region& region, Range bytes) {
+  const auto memory = notifier::MappingInfo::of(bytes.pages());
+  if (memory.all_mapped && allows_paging(memory, region.access)) return true;
+  if (region.invalidate()) region.cache()->invalidated(region);
+  return false;
+}
+
 // A region that is paged on demand follows its address, so it cannot be stale.
 bool Cache::usable(Region& region, Range bytes) {
-  return region.on_demand && !region.is_on_gpu() ? notifier::is_valid(region)
-                                                 : notifier::may_use(region, bytes, true);
+  if (!region.on_demand || region.is_on_gpu()) return notifier::may_use(region, bytes, true);
+  return notifier::is_valid(region) && (!region.unwatched || can_still_page(region, bytes));
 }
 
 // A GPU's driver must not be called here, so hit_with_lock() has asked it before.
@@ -56,7 +65,8 @@ bool Cache::try_any_slot(uintptr_t start, size_t length, uint32_t access, Domain
 
 bool Cache::hit(const Request& request, pinwatch_lease& lease) {
   return !request.bypasses_cache() &&
-         (hit_with_checks(request, lease) || hit_with_lock(request, lease));
+         (hit_with_checks(index_.candidate(request.bytes.start, request.asked), request, lease) ||
+          hit_with_lock(request, lease));
 }
 
 int Cache::acquire(Request request, pinwatch_lease& lease) {
@@ -90,26 +100,38 @@ void Cache::prefetch(const Request& request, const pinwatch_lease& lease) {
   });
 }
 
-bool Cache::hit_with_checks(const Request& request, pinwatch_lease& lease) {
-  Region* region = index_.candidate(request.bytes.start, request.asked);
+bool Cache::hit_with_checks(Region* region, const Request& request, pinwatch_lease& lease) {
   return hit_in_slot(region, lease, [&](uint64_t /*flags*/) {
-    return region->matches(request) && usable(*region, request.bytes);
+    return region->matches(request) && !region->is_kept_by(request.bytes) &&
+           usable(*region, request.bytes);
   });
 }
 
 // For a thread that is out of slots, and for a region that the table lacks under these rights.
 bool Cache::hit_with_lock(const Request& request, pinwatch_lease& lease) {
   if (setup_.caches_gpu_memory) notifier::gpu::check(request.bytes);
-  const std::lock_guard guard(lock_);
+  std::unique_lock guard(lock_);
   Region* region = index_.find(request);
   if (region == nullptr || !usable_under_lock(*region, request.bytes)) return false;
   if (index_.candidate(request.bytes.start, request.asked) != region) {
     index_.make_candidate(*region, request, arena_);
   }
-  if (leases_.add_counted(*region)) lru_.remove(*region);
+  if (!region->can_count_lease_on(request.bytes)) {
+    guard.unlock();
+    return hit_with_checks(region, request, lease);
+  }
+  lease_counted(*region, request, lease);
   ++counts_.hits;
-  lease.region = region;
   return true;
+}
+
+// For an indexed region, under the lock.
+void Cache::lease_counted(Region& region, const Request& request, pinwatch_lease& lease) {
+  const bool is_first = leases_.add_counted(region);
+  if (is_first) lru_.remove(region);
+  region.is_wider_than_leased =
+      !region.has_only_pages_of(request.bytes) || (!is_first && region.is_wider_than_leased);
+  lease.region = &region;
 }
 
 void Cache::add_to(worker::Totals& totals) {

@@ -3,9 +3,17 @@
 #include "base/mappings.h"
 #include "base/scoped.h"
 #include "cache/cache.h"
+#include "runtime/fork_pins.h"
 #include "trace/trace.h"
 
 namespace pinwatch::cache {
+namespace {
+
+bool is_on_a_disk(const notifier::MappingInfo& memory) {
+  return memory.device != 0 && !keeps_files_in_memory(memory.device);
+}
+
+}  // namespace
 
 int Cache::miss(const Request& request, pinwatch_lease& lease) {
   const NoCancellation no_cancellation;
@@ -79,11 +87,14 @@ Region* Cache::new_region(CacheGuard& guard, const Request& request, const GpuMe
     return nullptr;
   }
   region->set_cache(*this);
+  region->invalidate();  // so that it can be published only after it was armed
   region->stage = Region::Stage::kPrivate;
   region->unwatched = region->covers = region->awaits_first_pin = region->transient = false;
   region->is_chunk = request.is_chunk;
   region->memory = gpu.kind;
   region->device = gpu.device;
+  region->is_wider_than_leased = region->shares_a_huge_page = false;
+  region->huge_page_bytes = 0;
   region->pins = 0;
   region->merge_credit = 0;
   return region;
@@ -96,21 +107,22 @@ Region* Cache::new_region(CacheGuard& guard, const Request& request, const GpuMe
 // request, and the new region keeps the rest. Regions that cannot pay stand side by side, and so do
 // those that have keys of other domains.
 Cache::Plan Cache::plan(const Request& request, size_t alignment, const GpuMemory& gpu) {
-  if (request.is_chunk) return {request.bytes.pages(), request.access};
+  if (request.is_chunk || (!gpu && !fork_pins::heap_survives_extra_pins()))
+    return {request.bytes.pages(), request.access};
   const size_t largest =
       std::min(domains_.max_region_bytes(request.domains),
                gpu ? setup_.max_gpu_bytes : setup_.max_pinned_bytes / pins_for(request.domains));
   Plan plan{request.bytes.aligned(alignment), request.access, request.bytes.size()};
   if (plan.pages.size() > largest) plan.pages = request.bytes.pages();
-  if (!setup_.merges || (gpu && setup_.registers_as_asked)) return plan;
+  if (!setup_.merges) return plan;
   index_.for_each(plan.pages, [&](const Region& other) {
     const Range both = plan.pages.hull(other.extent());
     const size_t cost = both.size() - plan.pages.size();
     const size_t credit = plan.merge_credit + other.merge_credit;
-    if (other.valid() && !other.unwatched && !other.covers && !other.is_chunk &&
-        other.memory == gpu.kind && (!gpu || other.extent().overlaps(gpu.buffers)) &&
-        other.has_only(request.domains) && both.size() <= largest && cost <= credit &&
-        rights::can_merge(other.access, plan.access)) {
+    if (other.valid() && other.kind != PINWATCH_KIND_UNCACHED && !other.unwatched &&
+        !other.covers && !other.is_chunk && other.memory == gpu.kind &&
+        (!gpu || other.extent().overlaps(gpu.buffers)) && other.has_only(request.domains) &&
+        both.size() <= largest && cost <= credit && rights::can_merge(other.access, plan.access)) {
       plan = {both, plan.access | other.access, credit - cost};
     }
   });
@@ -152,7 +164,8 @@ int Cache::build_exact(Region& region, const Request& request) {
                         region, request, plan, true);
     if (error != 0 && !pages_first && page()) return 0;
   }
-  if (error != 0 || region.kind == PINWATCH_KIND_UNCACHED) notifier::disarm(region);
+  // An uncached region that is watched serves the requests inside it until its release.
+  if (error != 0 || region.unwatched) notifier::disarm(region);
   if (error == 0 && region.kind == PINWATCH_KIND_UNCACHED) {
     trace::slowdown(why_not_kept(armed, plan.access));
   }
@@ -176,14 +189,16 @@ int Cache::build_uncached(Region& region, const Request& request) {
 }
 
 // With ODP, registering read-only memory for writing would succeed, and the transfer would fail.
+bool Cache::allows_paging(const notifier::MappingInfo& memory, uint32_t access) {
+  return !memory.device_memory && !memory.unknown &&
+         !(memory.read_only && (access & PINWATCH_LOCAL_WRITE) != 0);
+}
+
 bool Cache::can_page(const notifier::MappingInfo& memory, const Request& request,
                      uint32_t access) const {
-  const auto allows = [access](const notifier::MappingInfo& now) {
-    return !now.device_memory && !now.unknown &&
-           !(now.read_only && (access & PINWATCH_LOCAL_WRITE) != 0);
-  };
-  return (memory.remembered || allows(memory)) && domains_.can_page(request.domains, access) &&
-         (!memory.remembered || allows(notifier::MappingInfo::of(memory.mappings)));
+  return (memory.remembered || allows_paging(memory, access)) &&
+         domains_.can_page(request.domains, access) &&
+         (!memory.remembered || allows_paging(notifier::MappingInfo::of(memory.mappings), access));
 }
 
 notifier::Purpose Cache::purpose() const {
@@ -191,31 +206,35 @@ notifier::Purpose Cache::purpose() const {
   return pages ? notifier::Purpose::kWatch : notifier::Purpose::kCache;
 }
 
-// Only the module sees O_DIRECT drop a file's pages. Even then, what a device writes to a shared
-// mapping is sure to reach the disk only once the pages are unpinned.
-bool Cache::is_left_to_its_disk(const notifier::MappingInfo& memory, uint32_t access) const {
-  const bool writes_back = memory.shared && (access & PINWATCH_LOCAL_WRITE) != 0;
-  return memory.device != 0 && !setup_.caches_disk_files &&
-         (writes_back || !notifier::has_module()) && !keeps_files_in_memory(memory.device);
+// Only the module sees O_TRUNC, another process's truncation or hole, and a write with O_DIRECT.
+// Even then, what a device writes to a shared mapping is sure to reach the disk only once the pages
+// are unpinned.
+bool Cache::may_lose_pages_unseen(const notifier::MappingInfo& memory, uint32_t access) const {
+  if (!memory.others_can_discard) return false;
+  if (notifier::has_module()) {
+    const bool writes_back = memory.shared && (access & PINWATCH_LOCAL_WRITE) != 0;
+    return writes_back && !setup_.caches_disk_files && is_on_a_disk(memory);
+  }
+  if (!setup_.caches_disk_files && !setup_.caches_shared_memory) return true;
+  if (memory.file_backed && !notifier::sees_own_truncations()) return true;
+  return is_on_a_disk(memory) ? !setup_.caches_disk_files : !setup_.caches_shared_memory;
 }
 
 bool Cache::may_keep_pinned(const notifier::Armed& armed, const Request& request,
                             uint32_t access) const {
-  return armed.error == 0 && !is_left_to_its_disk(armed.memory, access) &&
+  return armed.error == 0 && !may_lose_pages_unseen(armed.memory, access) &&
          domains_.may_keep_pins(request.domains);
 }
 
 trace::Reason Cache::why_not_kept(const notifier::Armed& armed, uint32_t access) const {
   if (armed.error != 0) return armed.reason();
-  return is_left_to_its_disk(armed.memory, access) ? trace::Reason::kDiskFile
-                                                   : trace::Reason::kForkProtection;
+  if (!may_lose_pages_unseen(armed.memory, access)) return trace::Reason::kForkProtection;
+  return is_on_a_disk(armed.memory) ? trace::Reason::kDiskFile : trace::Reason::kSharedMemory;
 }
 
-// Another process can truncate a shared file, and only the module would see it.
 bool Cache::prefers_paging(const notifier::Armed& armed, uint32_t access) const {
   return purpose() == notifier::Purpose::kWatch || armed.error == -EOPNOTSUPP ||
-         (armed.memory.shared && armed.memory.file_backed && !notifier::has_module()) ||
-         is_left_to_its_disk(armed.memory, access);
+         may_lose_pages_unseen(armed.memory, access);
 }
 
 int Cache::register_as(pinwatch_kind kind, Region& region, const Request& request, Plan plan,
@@ -226,16 +245,20 @@ int Cache::register_as(pinwatch_kind kind, Region& region, const Request& reques
   region.pins = pins_for(request.domains);
   region.transient = kind == PINWATCH_KIND_UNCACHED || exceeds_a_limit(region);
   region.merge_credit = plan.merge_credit;
+  region.is_wider_than_leased = !region.has_only_pages_of(request.bytes);
   make_room(region);
 
-  const int error = make_keys(region, request, request.domains, evicts_on_enomem,
-                              region.table.to_fill(), nullptr);
+  const bool must_be_exact =
+      region.is_wider_than_leased && region.pins_private_pages() && fork_pins::is_forking();
+  const int error = must_be_exact ? -EAGAIN
+                                  : make_keys(region, request, request.domains, evicts_on_enomem,
+                                              region.table.to_fill(), nullptr);
   if (error != 0) {
     const std::lock_guard guard(lock_);
     region.adding = 0;
     forget_registration(region);
-    ++counts_.failed_registrations;
-  } else if (kind != PINWATCH_KIND_UNCACHED) {
+    if (!must_be_exact) ++counts_.failed_registrations;
+  } else if (kind != PINWATCH_KIND_UNCACHED || !region.unwatched) {
     using notifier::Paging;
     notifier::note_registered(region, region.on_demand ? Paging::kOnDemand : Paging::kPinned);
   }
@@ -249,11 +272,16 @@ void Cache::publish(CacheGuard& guard, Region& region, const Request& request) {
   region.table.add(std::exchange(region.adding, 0));
   const size_t keys = count_of(request.domains);
   counts_.registrations += keys;
-  if (region.kind == PINWATCH_KIND_UNCACHED || request.in_background ||
-      !region.publish_for_hits()) {
+  count_huge_pages(region, request.domains);
+  const bool is_published = region.publish_for_hits();
+  if (!is_published) {
     region.kind = PINWATCH_KIND_UNCACHED;
     region.leave_budget();
+  }
+  if (region.kind == PINWATCH_KIND_UNCACHED) {
     counts_.uncached_registrations += keys;
+    // Most have no other user, so the first request inside it makes it a candidate.
+    if (is_published) add_to_index(region);
     return;
   }
   if (region.on_demand) counts_.odp_registrations += keys;
@@ -265,6 +293,7 @@ void Cache::publish(CacheGuard& guard, Region& region, const Request& request) {
 
 void Cache::add_to_index(Region& region) {
   index_.insert(region);
+  if (region.on_demand) has_paged_.store(true, std::memory_order_relaxed);
   lru_.set_near_limit(kept_.regions >= max_regions_ / 2 ||
                       kept_.bytes >= setup_.max_pinned_bytes / 2 ||
                       kept_.gpu_bytes >= setup_.max_gpu_bytes / 2);

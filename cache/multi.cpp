@@ -94,13 +94,26 @@ int Cache::deliver(Job& job, pinwatch_multi_lease& lease) const {
   return Pieces::deliver(std::move(job.pieces), job.request, same, lease);
 }
 
+// For a job that was deferred.
+int Cache::acquire_for(const Job& job, pinwatch_multi_lease& lease) {
+  Request request = job.request;
+  request.in_background = false;
+  request.is_counted = true;
+  if (!request.narrow_to(domains_.added_by(request.additions, request.domains))) return -ENODEV;
+  const int error = acquire(request, lease);
+  const bool is_unmapped =
+      error == -EFAULT && !request.bypasses_cache() && !notifier::is_mapped(request.bytes.pages());
+  return is_unmapped ? -ECANCELED : error;
+}
+
 bool Cache::read(pinwatch_completion& completion) {
   const std::unique_ptr<Job> job = background_.take_completed();
   if (job == nullptr) return false;
   notifier::wait_for_events();
   completion = {};
   completion.cookie = job->cookie;
-  completion.status = deliver(*job, completion.lease);
+  completion.status = job->is_deferred && !job->is_cancelled() ? acquire_for(*job, completion.lease)
+                                                               : deliver(*job, completion.lease);
   return true;
 }
 

@@ -64,9 +64,8 @@ PINWATCH_EXPORT int pinwatch_add_domain(pinwatch_cache* cache, const pinwatch_ba
 }
 
 PINWATCH_EXPORT int pinwatch_add_domain_verbs(pinwatch_cache* cache, ibv_pd* pd) {
-  return add_domain(cache, [&](Device& device) {
-    return device.use_verbs(pd, cache->get().setup().odp_transports);
-  });
+  return add_domain(cache,
+                    [&](Device& device) { return device.use_verbs(pd, cache->get().setup()); });
 }
 
 PINWATCH_EXPORT int pinwatch_add_domain_io_uring(pinwatch_cache* cache, int ring_fd) {

@@ -9,13 +9,17 @@ bool Region::changed(const notifier::Change& change, bool first) {
 }
 
 bool Region::module_has_reported(Range bytes) const {
-  if (kind == PINWATCH_KIND_UNCACHED || valid()) return false;
+  if (valid()) return false;
   notifier::EventLock events;
   const std::lock_guard guard(events);
   return reported_.overlaps(bytes);
 }
 
 bool Region::follows_protection() const { return cache()->setup().follows_protection; }
+
+bool Region::needs_only_unmaps(const notifier::MappingInfo& mapped) const {
+  return cache()->may_lose_pages_unseen(mapped, PINWATCH_LOCAL_WRITE);
+}
 
 void Region::add_keys(DomainSet set, std::span<const pinwatch_key> made) {
   for_each_domain(set, [&](size_t domain) { table.to_fill()[domain] = made[domain]; });
@@ -60,8 +64,8 @@ size_t pinned_bytes(const pinwatch_region& region) {
   return static_cast<const Region&>(region).page_bytes();
 }
 
-void arm_guard(notifier::Watch& watch, Range bytes, const pinwatch_region* leased,
-               notifier::Sharing& sharing, bool is_pinned) {
+int arm_guard(notifier::Watch& watch, Range bytes, const pinwatch_region* leased,
+              notifier::Sharing& sharing, bool is_pinned) {
   const auto* region = static_cast<const Region*>(leased);
   if (region == nullptr || region->kind == PINWATCH_KIND_UNCACHED || region->unwatched ||
       region->covers || region->is_on_gpu()) {
@@ -69,6 +73,7 @@ void arm_guard(notifier::Watch& watch, Range bytes, const pinwatch_region* lease
   }
   sharing = region->sharing();
   notifier::arm_guard_within(watch, bytes, *region);
+  return 0;
 }
 
 }  // namespace pinwatch::cache

@@ -31,6 +31,7 @@ struct Request {
   bool takes_any_domains = false;  // it does without those that are removed meanwhile
   bool is_chunk = false;
   bool in_background = false;  // so its bytes need not be the caller's any more
+  bool is_exact = false;       // it takes no region that has other pages
   bool is_counted = false;     // as a miss
 
   [[nodiscard]] bool bypasses_cache() const { return (flags & PINWATCH_BYPASS_CACHE) != 0; }
@@ -100,10 +101,10 @@ class Region final : public notifier::Watch,
 
   bool publish_for_hits() {
     flags_seen.store(SlowPathFlags::kNeverSeen, std::memory_order_relaxed);
-    end = extent().end;
-    reported_ = {};
+    // A second lease on all of an uncached region must leave the fast path, to be counted.
+    end = extent().end - (kind == PINWATCH_KIND_UNCACHED ? 1 : 0);
     show_domains();
-    return publish(access);
+    return publish(access | (unwatched ? kAlwaysRevalidate : 0));
   }
 
   void describe_as(pinwatch_kind wanted, Range bytes, uint32_t rights, void* for_the_backend) {
@@ -111,6 +112,7 @@ class Region final : public notifier::Watch,
         bytes.pointer(), bytes.size(), rights, 0,      0,  nullptr,
         for_the_backend, wanted,       memory, device, -1, 0};
     on_demand = wanted == PINWATCH_KIND_ODP;
+    reported_ = {};
   }
 
   // Whether the module has reported any of these pages since the region was armed.
@@ -145,7 +147,20 @@ class Region final : public notifier::Watch,
 
   [[nodiscard]] bool matches(const Request& request) const {
     return valid() && serves(request.bytes, request.access) &&
-           has_all(table.domains(), request.domains);
+           has_all(table.domains(), request.domains) &&
+           (!request.is_exact || has_only_pages_of(request.bytes));
+  }
+  [[nodiscard]] bool has_only_pages_of(Range bytes) const {
+    return bytes.pages().contains(extent());
+  }
+
+  // An uncached region stays indexed while it has a counted lease. Only a request for all of its
+  // bytes gets one, as its word that they keep their pages. Requests inside it get a slot.
+  [[nodiscard]] bool is_kept_by(Range bytes) const {
+    return kind == PINWATCH_KIND_UNCACHED && bytes.contains(extent());
+  }
+  [[nodiscard]] bool can_count_lease_on(Range bytes) const {
+    return kind != PINWATCH_KIND_UNCACHED || is_kept_by(bytes);
   }
   [[nodiscard]] bool has_counted_lease() const {
     return counted_leases.load(std::memory_order_relaxed) != 0;
@@ -156,9 +171,12 @@ class Region final : public notifier::Watch,
   [[nodiscard]] size_t page_bytes() const {
     return pins_host_memory() ? extent().pages().size() : 0;
   }
+  [[nodiscard]] bool pins_private_pages() const {
+    return pins_host_memory() && !sharing().all_shared;
+  }
   // What it counts against the limits.
   [[nodiscard]] size_t gpu_bytes() const { return is_on_gpu() && !on_demand ? length : 0; }
-  [[nodiscard]] size_t pinned_bytes() const { return page_bytes() * pins; }
+  [[nodiscard]] size_t pinned_bytes() const { return (page_bytes() + huge_page_bytes) * pins; }
   // Whether a region of these domains can take its place.
   [[nodiscard]] bool has_only(DomainSet set) const {
     return table.domains() != 0 && has_all(set, coming_domains());
@@ -175,6 +193,7 @@ class Region final : public notifier::Watch,
   std::atomic<size_t> counted_leases{0};  // relaxed
   // The latest scan after which a hit has taken a slot for it. Reuse of the region keeps it.
   std::atomic<uint64_t> leased_since_scan{0};  // Leases::mark() pairs with may_be_in_slot()
+  std::atomic<bool> is_taken{false};           // by an exclusive lease; publishes nothing
   Region* next_in_stack = nullptr;
 
   // The rest is under the cache's lock.
@@ -184,6 +203,9 @@ class Region final : public notifier::Watch,
   bool covers = false;     // on demand, and meant to outlive its memory
   bool is_chunk = false;   // it merges with no other
   bool awaits_first_pin = false;
+  bool is_wider_than_leased = false;  // a counted lease is for only some of its pages
+  bool shares_a_huge_page = false;    // see huge_pages.cpp for this and the next
+  size_t huge_page_bytes = 0;
   uint8_t pins = 1;        // how often its pages count; see Cache::count_pins()
   bool set_aside = false;  // see EvictionOrder
   bool transient = false;  // it goes with its leases, and so counts against no limit
@@ -215,6 +237,7 @@ class Region final : public notifier::Watch,
   bool changed(const notifier::Change& change, bool first) override;
   [[nodiscard]] trace::Registration describe() const override;
   [[nodiscard]] bool follows_protection() const override;
+  [[nodiscard]] bool needs_only_unmaps(const notifier::MappingInfo& mapped) const override;
 
   Range reported_;  // under the registry's lock, while it is published
   // The worker may empty the table before an invalidation has been traced.

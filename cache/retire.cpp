@@ -2,6 +2,7 @@
 #include <cerrno>
 
 #include "cache/cache.h"
+#include "runtime/fork_pins.h"
 #include "trace/trace.h"
 
 namespace pinwatch::cache {
@@ -30,6 +31,7 @@ bool Cache::retire(Region& region) {
 }
 
 bool Cache::retire_covered_by(const Region& cover) {
+  if (setup_.registers_as_asked) return false;
   const uint64_t before = counts_.merges;
   index_.for_each(cover.extent(), [&](Region& other) {
     if (&other != &cover && cover.serves(other.extent(), other.access) &&
@@ -41,8 +43,9 @@ bool Cache::retire_covered_by(const Region& cover) {
 }
 
 void Cache::unindex_invalid() {
-  invalid_.drain([&](Region& region) {
+  const auto unindex = [&](Region& region) {
     index_.remove(region);
+    if (region.huge_page_bytes != 0) retire_sharers_of_huge_pages(region);
     region.leave_budget();
     if (region.is_remote() && region.unwatched) --unwatched_remote_regions_;
     if (expires(region)) --expiring_regions_;
@@ -50,7 +53,8 @@ void Cache::unindex_invalid() {
     if (region.has_counted_lease()) return;
     lru_.remove(region);
     reclaimer_.add_retired(region);
-  });
+  };
+  while (invalid_.top() != nullptr) invalid_.drain(unindex);
 }
 
 // Returns false if it has left some regions to a later scan.
@@ -184,6 +188,7 @@ uint8_t Cache::pins_for(DomainSet domains) const {
 void Cache::count_in(Region& region) {
   all_.append(region);
   registered_.add(region);
+  if (region.pins_host_memory()) ++fork_pins::regions;
   if (region.transient) return;
   kept_.add(region);
   if (!setup_.shares_budget || !region.pins_host_memory()) return;
@@ -192,8 +197,9 @@ void Cache::count_in(Region& region) {
 }
 
 // After its domains have changed. The region must be in no batch, and not in the LRU order.
-void Cache::count_pins(Region& region) {
+void Cache::count_pins(Region& region, size_t huge_page_bytes) {
   const size_t before = region.pinned_bytes();
+  region.huge_page_bytes = huge_page_bytes;
   region.pins = pins_for(region.coming_domains());
   const size_t growth = region.pinned_bytes() - before;  // it wraps if there are fewer
   registered_.bytes += growth;
@@ -211,6 +217,7 @@ void Cache::forget_registration(Region& region) {
   all_.remove(region);
   region.note_unpinned();
   registered_.remove(region);
+  if (region.pins_host_memory()) --fork_pins::regions;
   if (!region.transient) kept_.remove(region);
 }
 
@@ -273,19 +280,24 @@ void Cache::release_counted(Region& region) {
     Batch batch;
     reclaimer_.add_to(batch, region);
     deregister(guard, batch);
-  } else if (region.stage == Stage::kRetired) {
+    return;
+  }
+  const bool ends_now = region.kind == PINWATCH_KIND_UNCACHED ||
+                        (fork_pins::is_forking() && region.pins_private_pages());
+  if (region.stage == Stage::kRetired) {
     reclaimer_.add_retired(region);
-    worker::wake();
+    if (!ends_now) return worker::wake();
   } else {
     region.last_used.store(lru_.advance_clock(), std::memory_order_relaxed);
     lru_.add(region);
+    if (ends_now) retire(region);
     if (region.table.domains() == 0 && retire(region)) worker::wake();
     if (region.transient && retire(region)) ++counts_.evictions;
-    if (region.transient || !excess(reclaimer_.leaving(), nullptr).empty()) {
-      reclaim(guard, {.scan = Scan::kIfCheap});
-    }
-    if (setup_.shares_budget && pin_budget::is_exceeded()) worker::wake();
   }
+  if (ends_now || region.transient || !excess(reclaimer_.leaving(), nullptr).empty()) {
+    reclaim(guard, {.scan = ends_now ? Scan::kPlain : Scan::kIfCheap});
+  }
+  if (setup_.shares_budget && pin_budget::is_exceeded()) worker::wake();
 }
 
 void Cache::evict_idle(size_t bytes) {
@@ -379,7 +391,7 @@ void Cache::abandon() {
 
 // Under a finite limit, another process of the same user may be waiting for the locked memory.
 bool Cache::expires(const Region& region) const {
-  return setup_.idle_time != sys::kNever &&
+  return setup_.idle_time != sys::kNever && region.kind != PINWATCH_KIND_UNCACHED &&
          (region.is_remote() || (setup_.pins_expire && region.pins_host_memory()));
 }
 
@@ -413,6 +425,7 @@ sys::Nanos Cache::run() {
   const bool over_budget = setup_.shares_budget && pin_budget::is_exceeded();
   if (over_budget) enforce_budget(guard, scans);
   if (kept_.gpu_bytes != 0 && !may_keep_gpu_memory()) evict({.gpu_bytes = SIZE_MAX});
+  if (fork_pins::is_forking()) unpin_for_fork(guard);
   if (now >= next_idle_check_) {
     retire_idle(now);
     next_idle_check_ = sys::kNever;

@@ -20,7 +20,8 @@ constexpr uint64_t kTransports = PINWATCH_TRANSPORT_RC | PINWATCH_TRANSPORT_UC |
                                  PINWATCH_TRANSPORT_UD | PINWATCH_TRANSPORT_XRC |
                                  PINWATCH_TRANSPORT_SRQ;
 constexpr uint64_t kFlags = PINWATCH_CACHE_DISK_FILES | PINWATCH_NO_MERGING |
-                            PINWATCH_FOLLOW_MPROTECT | PINWATCH_CACHE_CUDA | kRegistersAsAsked;
+                            PINWATCH_FOLLOW_MPROTECT | PINWATCH_CACHE_CUDA |
+                            PINWATCH_CACHE_SHARED_MEMORY | kRegistersAsAsked;
 
 }  // namespace
 
@@ -49,6 +50,7 @@ int Setup::read_options(const pinwatch_cache_options* theirs,
   shares_budget = options.max_pinned_bytes == 0;
   pins_expire = pin_budget::memlock_is_finite();
   caches_disk_files = (options.flags & PINWATCH_CACHE_DISK_FILES) != 0;
+  caches_shared_memory = (options.flags & PINWATCH_CACHE_SHARED_MEMORY) != 0;
   follows_protection = (options.flags & PINWATCH_FOLLOW_MPROTECT) != 0;
   merges = (options.flags & PINWATCH_NO_MERGING) == 0;
   max_region_bytes = value_or(options.max_region_bytes, SIZE_MAX);

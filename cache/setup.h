@@ -10,7 +10,8 @@
 namespace pinwatch::cache {
 
 // A flag of the preload's. A program's registration must succeed or fail as it would without us, so
-// GPU memory is registered just as it was asked for.
+// GPU memory is registered just as it was asked for. And no region takes the place of a smaller
+// one.
 inline constexpr uint64_t kRegistersAsAsked = uint64_t{1} << 47;
 
 // What a cache was opened with, checked and with the defaults filled in.
@@ -24,6 +25,7 @@ struct Setup {
   bool shares_budget = false;  // max_pinned_bytes is that of pin_budget.h
   bool pins_expire = false;    // idle_time holds for every pinned region
   bool caches_disk_files = false;
+  bool caches_shared_memory = false;
   bool caches_gpu_memory = false;
   bool registers_as_asked = false;
   bool merges = false;

@@ -127,7 +127,6 @@ class Engine {
   static pinwatch_cache_options options() {
     pinwatch_cache_options options = pinwatch::Cache::defaults();
     options.max_pinned_bytes = 4 * kBufferBytes;
-    options.odp = PINWATCH_ODP_OFF;  // Soft-RoCE's moves wrong data
     return options;
   }
 

@@ -93,9 +93,7 @@ static void open_transport(struct transport* t) {
   t->qp = made(ibv_create_qp(t->pd, &shape), "ibv_create_qp");
   connect_to_self(t->qp);
 
-  /* Soft-RoCE's on-demand paging moves wrong data. On a real card, pass NULL for the defaults. */
-  struct pinwatch_cache_options options = {.size = sizeof(options), .odp = PINWATCH_ODP_OFF};
-  check(pinwatch_cache_open_verbs(t->pd, &options, &t->cache), "pinwatch_cache_open_verbs");
+  check(pinwatch_cache_open_verbs(t->pd, NULL, &t->cache), "pinwatch_cache_open_verbs");
 }
 
 static void post_send(struct transport* t, const char* buffer, uint32_t length) {

@@ -2,6 +2,7 @@
 #include <cerrno>
 
 #include "grants/pool.h"
+#include "runtime/fork_pins.h"
 
 namespace pinwatch::grants {
 
@@ -218,7 +219,8 @@ sys::Nanos GrantPool::run() {
   collect_unmapped();
   owners_.for_each_that_exited([&](Owner& owner) { end(owner); });
   const sys::Nanos now = sys::now();
-  if (now >= revoked_.next_flush()) {
+  // A revoked grant keeps its pages pinned, and they may be malloc's again.
+  if (now >= revoked_.next_flush() || fork_pins::is_forking()) {
     fence_all_now();
   } else if (now >= revoked_.next_urgent_fence()) {
     fence_now([](const Grant& grant) { return grant.urgent; });

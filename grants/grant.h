@@ -68,8 +68,8 @@ class Grant final : public notifier::Watch,
  public:
   using Stack = HandoffStack<Grant>;
 
-  // The grant pushes itself there, once, when its memory goes.
-  void watch(Stack& unmapped);
+  // The grant pushes itself there, once, when its memory goes. Returns 0, -EAGAIN or -ENOMEM.
+  int watch(Stack& unmapped);
 
   std::atomic<bool> in_stack{false};  // changed() pairs with destroy_grant()
   Grant* next_in_stack = nullptr;

@@ -25,11 +25,14 @@ int pin_pages(pinwatch_cache& cache, const pinwatch_grant_request& request, pinw
 
 // A grant needs a watch of its own, because its region's also fires for a neighbour, and for a call
 // that then fails.
-void Grant::watch(Stack& unmapped) {
+int Grant::watch(Stack& unmapped) {
   set_owner(&unmapped);
   lost_ = false;
-  cache::arm_guard(*this, bytes, lease.region, memory,
-                   lease.region != nullptr && cache::pinned_bytes(*lease.region) != 0);
+  const int error =
+      cache::arm_guard(*this, bytes, lease.region, memory,
+                       lease.region != nullptr && cache::pinned_bytes(*lease.region) != 0);
+  // A backend may take addresses that are not mapped, and so cannot be unmapped.
+  return error == -EOPNOTSUPP || error == -EFAULT ? 0 : error;
 }
 
 bool Grant::changed(const notifier::Change& change, bool /*first*/) {
@@ -102,7 +105,9 @@ int GrantPool::try_grant(const pinwatch_grant_request& request, pinwatch_granted
     return error != 0 ? error : -ENOMEM;
   }
   pinwatch_chain requests{};
-  if (is_window(method)) {
+  // Nothing can take a local key from a READ that is under way.
+  if (method != PINWATCH_METHOD_LOCAL) error = grant->watch(unmapped_);
+  if (error == 0 && is_window(method)) {
     error = windows_.take(grant->window);
     // Closing the revoked ones makes room for windows with another index.
     if (error == -ENOKEY && revoked_.any_waiting() && counts_.parked == 0) {
@@ -110,7 +115,7 @@ int GrantPool::try_grant(const pinwatch_grant_request& request, pinwatch_granted
       error = windows_.take(grant->window);
     }
     if (error == 0) error = bind(*grant, requests);
-  } else if (method == PINWATCH_METHOD_REGISTRATION) {
+  } else if (error == 0 && method == PINWATCH_METHOD_REGISTRATION) {
     grant->rkey = grant->lease.region->rkey;
   }
   if (error != 0) {
@@ -119,8 +124,6 @@ int GrantPool::try_grant(const pinwatch_grant_request& request, pinwatch_granted
     return error;
   }
   if (grant->rkey != 0) by_key_.insert(*grant, grant->rkey);
-  // Nothing can take a local key from a READ that is under way.
-  if (method != PINWATCH_METHOD_LOCAL) grant->watch(unmapped_);
   ++counts_.grants;
 
   const bool invalidates = grant->is_sink && method == PINWATCH_METHOD_REGISTRATION &&
@@ -191,7 +194,8 @@ Grant* GrantPool::create_grant(const pinwatch_grant_request& request, pinwatch_l
 
 // Its key does not work, or was never given out. It is in no GrantList.
 void GrantPool::destroy_grant(Grant& grant) {
-  notifier::disarm(grant);
+  notifier::disarm(grant,
+                   grant.memory.in_a_file ? notifier::Again::kSoon : notifier::Again::kUnlikely);
   if (grant.in_stack.load()) collect_unmapped();
   if (grant.revoked()) {
     revoked_.remove(grant);

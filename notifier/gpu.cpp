@@ -142,11 +142,11 @@ void check(Range range) {
     const std::optional<uint64_t> now = open_source()->identity_at(buffer->range.start);
     if (!now) {
       // The driver does not answer. This stage invalidates regions, and revokes no key.
-      const Change doubt{.range = buffer->range,
-                         .cause = PINWATCH_FREED,
-                         .source = PINWATCH_FROM_DRIVER,
-                         .stage = Change::Stage::kBefore};
-      locked([&] { watches().notify(doubt); });
+      const Change unanswered{.range = buffer->range,
+                              .cause = PINWATCH_FREED,
+                              .source = PINWATCH_FROM_DRIVER,
+                              .stage = Change::Stage::kBefore};
+      locked([&] { watches().notify(unanswered); });
     } else if (now != buffer->identity && locked([&] { return watches().note_gone(*buffer); })) {
       note_bypass();
     }

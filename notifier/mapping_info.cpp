@@ -42,9 +42,14 @@ void add(const Mapping& mapping, Range rest, Range pages, MappingInfo& info, Own
       mapping.backing == Backing::kDevice || !(mapping.readable || mapping.writable);
   info.read_only |= !mapping.writable;
   info.shared |= mapping.shared;
+  info.has_private_pages |= !mapping.shared;
+  info.system_v |= mapping.backing == Backing::kSystemV;
   info.has_inode |= file_backed || mapping.inode != 0;
   info.file_backed |= file_backed;
-  if (mapping.device != 0 && (owner == Owner::kNone || owner == Owner::kUnknown)) {
+  // A process whose own code is truncated dies, with or without a cache.
+  const bool may_be_data = owner == Owner::kNone || owner == Owner::kUnknown;
+  info.others_can_discard |= may_be_data && (file_backed || mapping.shared);
+  if (mapping.device != 0 && may_be_data) {
     const bool same = info.device == 0 || info.device == mapping.device;
     info.device = same ? mapping.device : MappingInfo::kSeveralDevices;
   }

@@ -14,12 +14,15 @@ struct MappingInfo {
   bool device_memory = false;  // PROT_NONE or a device's. A GPU pointer looks so.
   bool read_only = false;
   bool shared = false;
+  bool has_private_pages = false;
   bool has_inode = false;
-  bool file_backed = false;   // a file or System V segment: it can change with no kernel event
-  bool in_image = false;      // of the program or of a library
-  bool loaded_image = false;  // of a library, which dlclose unmaps without calling any hook
-  bool remembered = false;    // from an earlier look, so a raw mprotect may have outdated it
-  Range mappings{};           // the whole mappings that the pages lie in
+  bool file_backed = false;  // a file or System V segment: it can change with no kernel event
+  bool system_v = false;     // the kernel does not report its end
+  bool others_can_discard = false;  // by truncation or a hole, in this process or another
+  bool in_image = false;            // of the program or of a library
+  bool loaded_image = false;        // of a library, which dlclose unmaps without calling any hook
+  bool remembered = false;          // from an earlier look, so a raw mprotect may have outdated it
+  Range mappings{};                 // the whole mappings that the pages lie in
   Mapping first_mapping{};
   FileId file = kAnyFile;  // set if the pages are one stretch of one file
   uint64_t file_offset = 0;
@@ -28,14 +31,14 @@ struct MappingInfo {
 
   static constexpr uint64_t kSeveralDevices = UINT64_MAX;
 
-  [[nodiscard]] Sharing sharing() const { return {has_inode, shared}; }
+  [[nodiscard]] Sharing sharing() const { return {has_inode, shared, !has_private_pages}; }
   // The kernel merges such a mapping with a neighbour of the same kind.
   [[nodiscard]] bool is_anonymous() const {
     return all_mapped && !unknown && !device_memory && !has_inode && !read_only;
   }
 
-  // The two image flags and `device` are exact only if the loader is asked, which may take its
-  // lock.
+  // The two image flags, `others_can_discard` and `device` are exact only if the loader is asked,
+  // which may take its lock.
   enum class Images : bool { kAssume, kAsk };
 
   // Does not allocate, so a hook may call it.

@@ -66,6 +66,12 @@ int connect_module(MarkingSource& source, Watch& watch, Range callers_range,
   return 0;
 }
 
+// userfaultfd turns fault-around off for the whole mapping of a file, and unregistering walks all
+// of its pages. For a transfer in a large store, that would cost far more than the registration.
+bool is_small_part(Range pages, const MappingInfo& memory) {
+  return pages.size() < memory.mappings.size() / 16;
+}
+
 int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory, uint64_t version,
                     Purpose purpose, Registers registers) {
   const Range pages = watch.range().pages();
@@ -76,10 +82,13 @@ int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory
   }
   if (!memory.all_mapped) return -EFAULT;
   if (memory.unknown || memory.device_memory) return -EOPNOTSUPP;
-  Source* const source = sources::running();
+  const bool needs_only_unmaps = memory.others_can_discard && watch.needs_only_unmaps(memory);
+  Source* const source =
+      needs_only_unmaps && is_small_part(pages, memory) ? nullptr : sources::running();
   // Inserted before the checks, so that a hook that sees a truncation or a bypass finds the watch.
   if (memory.has_inode) process.registry.insert_in_file_list(watch, memory);
-  if (memory.file_backed && !mode().watches_files) return -EOPNOTSUPP;
+  if (memory.file_backed && !mode().watches_files && (!needs_only_unmaps || memory.system_v))
+    return -EOPNOTSUPP;
   if (memory.has_inode && !wait_for_in_flight_unmaps(InFlightUnmaps::kFiles)) return -EAGAIN;
   const bool always_revalidate = memory.loaded_image || overlaps_thread_stack(pages);
   const int error =
@@ -87,6 +96,7 @@ int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory
   if (error == -EAGAIN || (error != 0 && (always_revalidate || !mode().hooks_suffice))) {
     return error;
   }
+  if (error != 0 && !memory.has_inode && has_stack_of_unknown_thread(memory.mappings)) return error;
   const Registry::Extra extra = process.registry.check_extra_pages(
       watch, callers_range, always_revalidate, purpose == Purpose::kCache);
   if (extra == Registry::Extra::kRefused) return -EAGAIN;
@@ -145,20 +155,26 @@ Armed arm(Watch& watch, Range range, Range callers_range, Purpose purpose, Regis
   return armed;
 }
 
-void arm_guard(Watch& watch, Range range, Sharing& sharing, bool is_pinned) {
+int arm_guard(Watch& watch, Range range, Sharing& sharing, bool is_pinned, int attempts) {
+  int error = -EAGAIN;
   if (const gpu::Memory memory = gpu::find(range)) {
     sharing = {.shared = memory.shared};
-    if (gpu::arm(watch, range.intersection(memory.buffers)) != 0 || !watch.publish()) disarm(watch);
-    return;
+    error = gpu::arm(watch, range.intersection(memory.buffers));
+    if (error == 0 && !watch.publish()) error = -EAGAIN;
+    if (error != 0) disarm(watch);
+    return error;
   }
-  for (int attempt = 0; attempt < 8; ++attempt) {
+  for (; error == -EAGAIN && attempts != 0; --attempts) {
     const Armed armed = arm(watch, range, range,
                             is_pinned ? Purpose::kRegistration : Purpose::kWatch, Registers::kNext);
     note_registered(watch, is_pinned ? Paging::kPinned : Paging::kOnDemand);
     sharing = armed.memory.sharing();
-    if ((armed.error == 0 || armed.error == -EOPNOTSUPP) && watch.publish()) return;
+    const bool is_armed = armed.error == 0 || armed.error == -EOPNOTSUPP;
+    if (is_armed && watch.publish()) return armed.error;
+    error = is_armed ? -EAGAIN : armed.error;
     disarm(watch);
   }
+  return error;
 }
 
 void arm_guard_within(Watch& watch, Range range, const Watch& outer) {
@@ -177,6 +193,8 @@ void disarm(Watch& watch, Again again) {
   if (process.registry.erase(watch, again == Again::kSoon)) whole_mappings::remove_unwatched(pages);
   if (is_the_modules) module->unwatch(id);  // it can sleep, so not under the registry's lock
 }
+
+bool sees_own_truncations() { return mode().watches_files; }
 
 void want_confirmations() { process.wants_confirmations.store(true); }
 

@@ -17,6 +17,8 @@ uint32_t fork_generation();
 int features();
 // Whether the kernel module is the event source.
 bool has_module();
+// Whether this process's calls of ftruncate, fallocate and the like are seen.
+bool sees_own_truncations();
 
 struct Armed {
   // -EFAULT: part of the range is not mapped. -EOPNOTSUPP: no source can watch it. -EAGAIN: it is
@@ -53,9 +55,11 @@ void note_registered(Watch& watch, Paging paging);
 bool prepare_to_pin(Watch& watch);
 
 // Arms and publishes a watch that revokes a key when it is notified, and so must not be notified of
-// an unmap by the address's previous owner. Memory that cannot be watched in full is watched as far
-// as it can be. `sharing` is set before the watch's first notification.
-void arm_guard(Watch& watch, Range range, Sharing& sharing, bool is_pinned);
+// an unmap by the address's previous owner. `sharing` is set before the watch's first notification.
+// It has the errors of arm(). After -EOPNOTSUPP the memory is watched as far as it can be, and
+// after any other not at all. An attempt can take 10 ms.
+[[nodiscard]] PINWATCH_EXPORT int arm_guard(Watch& watch, Range range, Sharing& sharing,
+                                            bool is_pinned, int attempts = 8);
 // Does the same with no system call, for a part of another watch that stays armed for longer.
 void arm_guard_within(Watch& watch, Range range, const Watch& outer);
 

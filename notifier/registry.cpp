@@ -282,7 +282,10 @@ bool Registry::erase(Watch& watch, bool may_leave_them) {
   watches_.remove(watch);
   Source* const source = std::exchange(watch.source_, nullptr);
   watch.mark_id_.store(kNoMark, std::memory_order_relaxed);
-  const bool has_whole_mappings = source != nullptr && source->traits.splits_mappings;
+  // A watch on a file that only the hooks serve has kept another's mappings registered.
+  const bool has_whole_mappings = source != nullptr
+                                      ? source->traits.splits_mappings
+                                      : watch.in_file_list_ && registered_.all().overlaps(pages);
   watches_.for_each_gap(
       pages, [](const Watch& other) { return other.pages(); },
       [&](Range gap) {
@@ -306,6 +309,12 @@ Range Registry::unwatched_run_at(uintptr_t address) {
   const std::lock_guard guard(*this);
   const Range run = registered_.all().run_at(address);
   return watches_.first(run) == nullptr ? run : Range{};
+}
+
+Range Registry::run_with_file_at(uintptr_t address) {
+  const std::lock_guard guard(*this);
+  return registered_.anonymous().run_at(address).empty() ? registered_.all().run_at(address)
+                                                         : Range{};
 }
 
 // Under the lock, because a new watch is inserted before it registers its mappings. A hook whose

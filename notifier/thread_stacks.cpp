@@ -3,8 +3,10 @@
 #include <dlfcn.h>
 
 #include <cerrno>
+#include <cstdlib>
 
 #include "notifier/process.h"
+#include "runtime/process_threads.h"
 
 namespace pinwatch::notifier {
 namespace {
@@ -15,6 +17,7 @@ struct Stacks {
   HandoffStack<ThreadStack::Update> updates;
   Lock<LockRank::kLeaf> lock;
   IntervalTree<ThreadStack> tree;
+  size_t known = 0;
 };
 PINWATCH_FORK_WIPED(Stacks, stacks);
 
@@ -125,12 +128,35 @@ bool overlaps_thread_stack(Range range) {
   stacks.updates.drain([](ThreadStack::Update& update) {
     ThreadStack& stack = *update.stack;
     update.queued.exchange(false);
-    if (!stack.key.empty()) stacks.tree.remove(stack);
+    if (!stack.key.empty()) {
+      stacks.tree.remove(stack);
+      --stacks.known;
+    }
     stack.key = {stack.start.load(std::memory_order_relaxed),
                  stack.end.load(std::memory_order_relaxed)};
-    if (!stack.key.empty()) stacks.tree.insert(stack);
+    if (!stack.key.empty()) {
+      stacks.tree.insert(stack);
+      ++stacks.known;
+    }
   });
   return stacks.tree.first(range) != nullptr;
+}
+
+// A thread's list of robust mutexes is in its descriptor, at the top of its stack.
+bool has_stack_of_unknown_thread(Range mappings) {
+  const size_t threads = count_threads();
+  const std::lock_guard guard(stacks.lock);
+  if (threads <= stacks.known + 1) return false;
+  bool found = false;
+  for_each_thread([&](int /*folder*/, const char* name) {
+    const int id = std::atoi(name);
+    uintptr_t list = 0;
+    size_t bytes = 0;
+    if (id == sys::process_id() || sys::call(SYS_get_robust_list, id, &list, &bytes) != 0) return;
+    const Range top = Range::clamped(list, 1);
+    found |= mappings.contains(top) && stacks.tree.first(top) == nullptr;
+  });
+  return found;
 }
 
 }  // namespace pinwatch::notifier

@@ -48,4 +48,8 @@ PINWATCH_EXPORT int create_c11_thread(decltype(thrd_create)* create, thrd_t* thr
 // It may allocate. The main thread's stack does not count, because it is never unmapped.
 bool overlaps_thread_stack(Range range);
 
+// For the threads that glibc starts by itself, as for SIGEV_THREAD. It asks the kernel, and must
+// follow overlaps_thread_stack().
+bool has_stack_of_unknown_thread(Range mappings);
+
 }  // namespace pinwatch::notifier

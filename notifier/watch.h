@@ -12,11 +12,13 @@
 namespace pinwatch::notifier {
 
 class Source;
+struct MappingInfo;
 
 // Who else can reach the pages of some memory.
 struct Sharing {
-  bool in_a_file = false;  // they outlive a discard
-  bool shared = false;     // they outlive an unmap, if another mapping or process has them
+  bool in_a_file = false;   // they outlive a discard
+  bool shared = false;      // they outlive an unmap, if another mapping or process has them
+  bool all_shared = false;  // so fork copies none of them
 };
 
 // A range whose owner is notified when its pages change. It goes through notifier::arm(), publish()
@@ -62,12 +64,19 @@ class Watch : public IntervalNode<Watch>, Immovable {
   // In place of arm(), for an owner that needs the state and no notification.
   void leave_unarmed() { state_.store(kUnpublished); }
 
-  // False if the pages changed since arm(). The watch then stays silent.
-  bool publish(uint32_t label = 0) {
+  // False if the pages changed since arm(). The watch then stays silent. The label may also have
+  // kAlwaysRevalidate.
+  bool publish(uint64_t label = 0) {
     uint64_t state = state_.load();
     while ((state & kInvalid) == 0) {
       if (state_.compare_exchange_weak(state, (state & ~kUnpublished) | label)) return true;
     }
+    return false;
+  }
+
+  // For memory that others can discard: whether the owner can do without news of that, and wants
+  // to know only when the mapping ends.
+  [[nodiscard]] virtual bool needs_only_unmaps(const MappingInfo& /*memory*/) const {
     return false;
   }
 

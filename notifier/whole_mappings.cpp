@@ -10,7 +10,8 @@ namespace pinwatch::notifier {
 namespace whole_mappings {
 namespace {
 
-// Unregistering walks every page, so larger mappings stay registered until they are unmapped.
+// Unregistering walks every page, so larger anonymous mappings stay registered until they are
+// unmapped.
 constexpr size_t kLargestUnregistered = size_t{32} << 20;
 
 constexpr size_t kToleratedHeapPieces = 16;
@@ -108,6 +109,18 @@ void unregister_growth(uintptr_t old_end) {
   if (growth.start == old_end) process.registry.unregister({}, growth);
 }
 
+// Unregisters the whole mappings of some pages of a run.
+void unregister(Range run, Range pages) {
+  const bool can_grow = !is_mapped(page_at(run.end));
+  const Range mappings = mappings_of(pages);
+  // The late event of a raw move to here would record the pages as registered again.
+  if (mappings.empty() || !probe_source()) return;
+  sources::wait_for_delivery();
+  if (process.registry.unregister(run, mappings) && (can_grow || mappings.end > run.end)) {
+    unregister_growth(mappings.end);
+  }
+}
+
 // The caller's pages are registered by now. So if a look finds them in one mapping, all of that is
 // registered, and whatever ends it will be reported.
 void remember_mapping(Range pages, Range callers_pages) {
@@ -192,20 +205,18 @@ int add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_o
 }
 
 void remove_unwatched(Range pages) {
+  // A file has no fault-around while it is registered, so neither its size nor a neighbour keeps
+  // it.
+  if (const Range run = process.registry.run_with_file_at(pages.start); !run.empty()) {
+    unregister(run, pages);
+  }
   Range previous;
   for (const uintptr_t address : {pages.start - 1, pages.start, pages.end}) {
     const Range run = process.registry.unwatched_run_at(address);
     if (run.empty() || run.size() > kLargestUnregistered || std::exchange(previous, run) == run) {
       continue;
     }
-    const bool can_grow = !is_mapped(page_at(run.end));
-    const Range mappings = mappings_of(run);
-    // The late event of a raw move to here would record the pages as registered again.
-    if (mappings.empty() || !probe_source()) continue;
-    sources::wait_for_delivery();
-    if (process.registry.unregister(run, mappings) && (can_grow || mappings.end != run.end)) {
-      unregister_growth(mappings.end);
-    }
+    unregister(run, run);
   }
 }
 

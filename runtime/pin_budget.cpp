@@ -113,11 +113,11 @@ void Eviction::unpin_host_memory() const {
   }
 }
 
-bool Eviction::make_room() {
+bool Eviction::make_room(bool lacks_keys) {
   const NoCancellation no_cancellation;
   const SavedErrno saved;
   if (++rounds_ > 64 || (!is_for_gpu_ && needed_ > enforced_memlock())) return false;
-  if (!is_for_gpu_) unpin_host_memory();
+  if (!is_for_gpu_ || lacks_keys) unpin_host_memory();
   // A call of which we do not know the size may be for GPU memory too.
   if (is_for_gpu_ || (needed_ == 0 && deregistrations.load() == seen_)) {
     worker::for_each_task([&](worker::Task& task) { task.evict_idle_gpu_memory(next_); });

@@ -56,18 +56,20 @@ class Eviction {
     return eviction;
   }
 
-  // Calls `attempt` until it stops returning -ENOMEM, or no cache has anything left to unpin.
+  // Calls `attempt` until it stops lacking memory or keys, or no cache has anything left to unpin.
+  // A card whose table of keys is full may give -EAGAIN.
   template <class Attempt>
   int retry(Attempt attempt) {
     int error = attempt();
-    while ((error == -ENOMEM || (is_for_gpu_ && error == -EFAULT)) && make_room()) {
+    while ((error == -ENOMEM || error == -EAGAIN || (is_for_gpu_ && error == -EFAULT)) &&
+           make_room(error == -EAGAIN)) {
       error = attempt();
     }
     return error;
   }
 
  private:
-  PINWATCH_EXPORT bool make_room();
+  PINWATCH_EXPORT bool make_room(bool lacks_keys);
   void unpin_host_memory() const;
 
   size_t needed_;

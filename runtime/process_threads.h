@@ -3,6 +3,8 @@
 
 #include <optional>
 
+#include "base/function_ref.h"
+
 namespace pinwatch {
 
 struct ThreadCounts {
@@ -18,6 +20,12 @@ struct ThreadCounts {
   // The same, trying for 10 ms.
   static std::optional<ThreadCounts> take_when_steady();
 };
+
+// Visits the folder of /proc that lists the threads, with the name of each. False if it cannot be
+// read. Does not allocate.
+bool for_each_thread(FunctionRef<void(int folder, const char* name)> visit);
+// Zero if /proc cannot be read.
+size_t count_threads();
 
 inline constexpr const char* kExiterName = "pinwatch-exit";
 

@@ -36,6 +36,10 @@ class Task {
   virtual size_t idle_bytes_in_budget() { return 0; }
   virtual void retire_for_budget() {}
 
+  // On a thread that is about to fork, after a run() that has seen fork_pins::is_forking(). False
+  // if private pages are still pinned that no holder of a lease may have asked for.
+  virtual bool finish_unpinning_for_fork() { return true; }
+
   // Whether run() goes on after exit has begun. Most tasks call code of the program's, whose state
   // the exit handlers are destroying.
   [[nodiscard]] virtual bool runs_during_exit() const { return false; }

@@ -83,7 +83,8 @@ add_library(plugin MODULE staleness/plugin.c)
 test_program(library-test
   SOURCES cache/bad_input_test.cpp cache/cxx_header_test.cpp
           cache/in_flight_test.cpp cache/io_uring_test.cpp cache/lookup_test.cpp cache/odp_test.cpp
-          cache/reclaim_test.cpp field/behaviour_test.cpp model/properties_test.cpp
+          cache/reclaim_test.cpp cache/shared_memory_test.cpp
+          field/behaviour_test.cpp model/properties_test.cpp
           notifier/events_test.cpp notifier/heaps_test.cpp notifier/known_mappings_test.cpp
           notifier/modes_test.cpp
   LIBRARIES pinwatch pinwatch_base loopback ${rapidcheck_library})
@@ -96,8 +97,8 @@ register_tests(engines-test)
 
 test_program(harmless-test
   SOURCES harmless/cards_test.cpp harmless/costs_test.cpp harmless/growth_test.cpp harmless/mappings_test.cpp
-          harmless/threads_test.cpp
-  LIBRARIES pinwatch loopback headers::fabric)
+          harmless/threads_test.cpp cache/huge_pages_test.cpp
+  LIBRARIES pinwatch pinwatch_base loopback headers::fabric)
 register_tests(harmless-test)
 
 test_program(clock-test SOURCES harmless/clock_test.cpp LIBRARIES pinwatch)
@@ -117,11 +118,11 @@ set_tests_properties(ThreadStacks.WithMuchStaticTls PROPERTIES ENVIRONMENT GLIBC
 test_program(grants-test
   SOURCES grants/covering_test.cpp grants/errors_test.cpp grants/fence_test.cpp grants/pool_test.cpp
           grants/quarantine_test.cpp grants/soft_roce.cpp grants/strict_device.cpp
-  LIBRARIES pinwatch loopback)
+  LIBRARIES pinwatch pinwatch_base loopback)
 register_tests(grants-test TEST_FILTER -SoftRoce*)
 
 test_program(hardship-test
-  SOURCES faults/faults_test.cpp races/interruptions_test.cpp
+  SOURCES faults/faults_test.cpp races/fork_test.cpp races/interruptions_test.cpp
   LIBRARIES pinwatch loopback)
 register_tests(hardship-test)
 
@@ -149,6 +150,11 @@ soak_test(mimalloc 7 "LD_PRELOAD=libmimalloc.so.2;MIMALLOC_DECOMMIT_DELAY=0")
 soak_test(tcmalloc 8 "LD_PRELOAD=libtcmalloc_minimal.so.4;TCMALLOC_RELEASE_RATE=1000")
 soak_test(jemalloc 6 "LD_PRELOAD=libjemalloc.so.2;MALLOC_CONF=dirty_decay_ms:0")
 soak_test(old_kernel 9 SOAK_WITHOUT_MAPPING_QUERIES=1)
+
+foreach(allocator jemalloc mimalloc)
+  add_test(NAME ChildsHeapAroundASmallBuffer.${allocator} COMMAND hardship-test --gtest_filter=ChildsHeapAround*)
+  set_tests_properties(ChildsHeapAroundASmallBuffer.${allocator} PROPERTIES ENVIRONMENT LD_PRELOAD=lib${allocator}.so.2 TIMEOUT 300)
+endforeach()
 
 test_program(purging-test SOURCES harmless/purging_test.cpp LIBRARIES pinwatch loopback)
 add_test(NAME Purging COMMAND purging-test)
@@ -206,7 +212,7 @@ set_tests_properties(examples.own_cache PROPERTIES PASS_REGULAR_EXPRESSION "12 m
 
 # The guest runs these two.
 if(NOT PINWATCH_SANITIZE)
-  test_program(verbs-test SOURCES guest/verbs_test.cpp LIBRARIES pinwatch loopback)
+  test_program(verbs-test SOURCES guest/verbs_test.cpp ../base/odp_trial.cpp LIBRARIES pinwatch pinwatch_base loopback)
   test_program(preload-test SOURCES guest/preload_test.cpp LIBRARIES loopback pinwatch_base loaded-object)
 endif()
 

@@ -90,7 +90,8 @@ enum class Reason : uint8_t {
   kRawUnmap,
   kStackOrLibrary,
   kFreed,
-  kGpuNotIntercepted  // only older trace files have it
+  kGpuNotIntercepted,  // only older trace files have it
+  kSharedMemory
 };
 
 enum class Type : uint8_t {
@@ -114,7 +115,7 @@ inline constexpr auto kOperations =
 inline constexpr auto kReasons = std::to_array<std::string_view>(
     {"remote_rights", "other_registration", "fork_protection", "unwatchable", "device_memory",
      "disk_file", "too_large", "changing", "evicted", "strict", "hooks_not_trusted", "raw_unmap",
-     "stack_or_library", "freed", "gpu_not_intercepted"});
+     "stack_or_library", "freed", "gpu_not_intercepted", "shared_memory"});
 // By enum pinwatch_memory.
 inline constexpr auto kMemories = std::to_array<std::string_view>({"host", "cuda", "cuda_managed"});
 inline constexpr auto kTypes = std::to_array<std::string_view>(

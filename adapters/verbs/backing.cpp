@@ -36,7 +36,6 @@ bool is_cacheable(const MemoryRequest& request) {
 struct Domain : IntervalNode<Domain> {
   const ibv_context* device = nullptr;
   pinwatch_cache* cache = nullptr;
-  bool is_limited = false;  // the kernel enforces RLIMIT_MEMLOCK
 };
 
 struct State {
@@ -92,9 +91,7 @@ const Domain* find_or_open(ibv_pd* pd) {
   options.size = sizeof(options);
   options.odp = PINWATCH_ODP_OFF;  // we cannot know which transports the program will use
   options.max_pinned_bytes = settings().max_pinned_bytes;
-  domain->is_limited = pin_budget::enforced_memlock() != SIZE_MAX;
-  options.flags = PINWATCH_FOLLOW_MPROTECT | cache::kRegistersAsAsked |
-                  (domain->is_limited ? PINWATCH_NO_MERGING : 0);
+  options.flags = PINWATCH_FOLLOW_MPROTECT | PINWATCH_NO_MERGING | cache::kRegistersAsAsked;
   if (pinwatch_cache_open_verbs(pd, &options, &domain->cache) != 0) {
     state.domains.erase(*domain);
     return nullptr;
@@ -125,27 +122,19 @@ bool can_page(const MemoryRequest& request) {
                               request.access);
 }
 
-// A small buffer that lies in a large cached region keeps all of that pinned for as long as the
-// program holds it. Under a limit, that could make a later call fail. GPU memory always has one.
-bool lease_within_limit(const Domain& domain, const MemoryRequest& request, Backing& backing,
-                        uint64_t flags) {
-  const pinwatch_acquire_options options{sizeof(options), flags, nullptr};
-  if (pinwatch_acquire_ex(domain.cache, request.address, request.length, request.access, &options,
-                          &backing.lease) != 0) {
-    return false;
-  }
-  const Range asked = Range::clamped(address_of(request.address), request.length).pages();
-  const pinwatch_region& region = *backing.lease.region;
-  const bool is_limited = domain.is_limited || region.memory != PINWATCH_MEMORY_HOST;
-  if (!is_limited || region.length <= asked.size()) return true;
-  pinwatch_release(&backing.lease);
-  return false;
+// A program may hold a registration for good, and may look its own records up by the key. So the
+// registration must pin no other page than it would alone, and share its key with no live one.
+bool lease(const Domain& domain, const MemoryRequest& request, Backing& backing,
+           bool may_register) {
+  const std::optional<Range> bytes = Range::checked(request.address, request.length);
+  return bytes && cache::acquire_exclusive(domain.cache, *bytes, request.access, may_register,
+                                           backing.lease);
 }
 
 }  // namespace
 
 int Backing::end() {
-  pinwatch_release(&lease);
+  cache::release_exclusive(lease);
   const int error = own != nullptr ? -libibverbs::dereg_mr.get()(own) : 0;
   if (error == 0) own = nullptr;
   return error;
@@ -157,7 +146,7 @@ void Backing::unimport(const ibv_pd* domain) {
   if (lease.region == nullptr) return;
   if (const Domain* known = find(domain)) pinwatch_flush(known->cache);
   libibverbs::disown(*static_cast<ibv_mr*>(lease.region->handle));
-  pinwatch_release(&lease);
+  cache::release_exclusive(lease);
 }
 
 // A window is bound through the provider's own struct, so the program must hold that.
@@ -206,7 +195,7 @@ int back(const MemoryRequest& request, Backing& backing) {
   const Domain* domain = is_cacheable(request) && !cache::fork_protection_is_on()
                              ? find_or_open(request.domain)
                              : nullptr;
-  if (domain != nullptr && lease_within_limit(*domain, request, backing, 0)) return 0;
+  if (domain != nullptr && lease(*domain, request, backing, true)) return 0;
   return register_own(request, backing.own);
 }
 
@@ -214,8 +203,7 @@ int back(const MemoryRequest& request, Backing& backing) {
 [[gnu::flatten]] bool back_by_a_hit(const MemoryRequest& request, Backing& backing) {
   const Domain* domain = find_recent(request.domain);
   return domain != nullptr && (request.access & ~kCacheable) == 0 &&
-         request.iova == address_of(request.address) &&
-         lease_within_limit(*domain, request, backing, PINWATCH_LOOKUP_ONLY);
+         request.iova == address_of(request.address) && lease(*domain, request, backing, false);
 }
 
 void fence_cache_of(const ibv_pd* domain) {

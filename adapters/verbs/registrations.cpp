@@ -14,6 +14,7 @@
 #include "base/index.h"
 #include "base/libibverbs.h"
 #include "base/lock.h"
+#include "cache/client.h"
 #include "notifier/notifier.h"
 #include "runtime/worker.h"
 #include "trace/trace.h"
@@ -21,7 +22,7 @@
 namespace pinwatch::preload {
 namespace {
 
-// What the program holds where the real struct is shared, or may be freed by a revocation.
+// What the program holds where the real struct is the cache's, or may be freed by a revocation.
 // Providers keep more behind an ibv_mr, and find zeroes here.
 struct Proxy : ibv_mr {
   std::array<uint64_t, 8> padding{};
@@ -42,6 +43,9 @@ struct Registration final : Proxy, Guard, IntervalNode<Registration> {
   bool is_guarded = false;
   bool was_queued = false;  // for revocation
   Registration* next_in_stack = nullptr;
+  bool was_unguarded = false;  // so it may be in the list of those
+  bool is_unguarded = false;   // under the lock
+  ListLink<Registration> unguarded_link;
 
   // For Spares.
   Registration* next_spare = nullptr;
@@ -57,6 +61,8 @@ struct State {
   Lock<LockRank::kRegistrations> lock;
   Index<Registration> without_proxy;            // by the pointer that the program holds
   std::atomic<bool> ever_without_proxy{false};  // publishes nothing
+  List<Registration, &Registration::unguarded_link> unguarded;
+  std::atomic<bool> has_unguarded{false};  // publishes nothing
   HandoffStack<Registration> pending_revocation;
   std::atomic<size_t> unrevoked{0};      // revoke_pending() pairs with wait_for_revocations()
   std::atomic<bool> has_revoker{false};  // start_revoker() pairs with itself
@@ -93,13 +99,41 @@ void wait_for_revocations() {
   sys::poll_until(500 * sys::kMillisecond, [] { return state.unrevoked.load() == 0; });
 }
 
+// A registration must not fail for our sake, so the worker thread arms its guard as soon as it can.
+void guard_later(Registration& registration) {
+  const std::lock_guard guard(state.lock);
+  registration.was_unguarded = registration.is_unguarded = true;
+  state.unguarded.append(registration);
+  state.has_unguarded.store(true);
+  worker::wake();
+}
+
+// Under the lock, as is the next.
+void forget_unguarded(Registration& registration) {
+  if (std::exchange(registration.is_unguarded, false)) state.unguarded.remove(registration);
+}
+
+// Each failure takes a while, so it ends the round. Returns whether any is left.
+bool try_guards_again() {
+  while (Registration* registration = state.unguarded.take_first()) {
+    registration->is_unguarded = !registration->try_again();
+    if (!registration->is_unguarded) continue;
+    state.unguarded.append(*registration);
+    return true;
+  }
+  return false;
+}
+
 struct Revoker final : worker::Task {
   sys::Nanos run() override {
-    if (state.pending_revocation.top() == nullptr) return sys::kNever;
+    if (state.pending_revocation.top() == nullptr && !state.has_unguarded.load())
+      return sys::kNever;
     const std::lock_guard guard(state.lock);
+    state.has_unguarded.store(try_guards_again());
     revoke_pending();
-    return sys::kNever;
+    return state.has_unguarded.load() ? sys::now() + 20 * sys::kMillisecond : sys::kNever;
   }
+  [[nodiscard]] bool runs_during_exit() const override { return true; }
 };
 
 bool start_revoker() {
@@ -150,9 +184,11 @@ void activate(Registration& registration, const MemoryRequest& request, const Ba
   const bool reported = registration.traced && cached == nullptr;  // the cache reports its own
   registration.is_guarded = holds_memory && (revocable || reported);
   if (registration.is_guarded) {
-    registration.start(shown, revocable,
-                       cached != nullptr && cached->kind == PINWATCH_KIND_PINNED ? cached : nullptr,
-                       !backing.paged);
+    const bool is_armed = registration.start(
+        shown, revocable,
+        cached != nullptr && cached->kind == PINWATCH_KIND_PINNED ? cached : nullptr,
+        !backing.paged);
+    if (!is_armed && start_revoker()) guard_later(registration);
   }
   if (reported && !request.has_address) trace::count_registration();
   if (!reported || !settings().check_keys) return;
@@ -171,6 +207,10 @@ void activate(Registration& registration, const MemoryRequest& request, const Ba
 // Afterwards no revocation of it is under way or still to come.
 void deactivate(Registration& registration) {
   sanitizer::remove_key(registration.checked, sanitizer::InFlight::kError);
+  if (std::exchange(registration.was_unguarded, false)) {
+    const std::lock_guard guard(state.lock);
+    forget_unguarded(registration);
+  }
   registration.stop();
   registration.is_guarded = false;
   if (const auto traced = std::exchange(registration.traced, {})) {
@@ -293,7 +333,7 @@ int reregister_anew(Backing& backing, const MemoryRequest& before, int flags,
       registration.backing.own != nullptr) {
     return false;
   }
-  pinwatch_release(&registration.backing.lease);
+  cache::release_exclusive(registration.backing.lease);
   give_back(registration);
   return true;
 }
@@ -305,7 +345,7 @@ int register_memory(const MemoryRequest& request, ibv_mr*& region) {
   Backing backing;
   if (const int error = back(request, backing)) return error;
   if (!hand_out(request, backing, region)) {
-    pinwatch_release(&backing.lease);
+    cache::release_exclusive(backing.lease);
     return region != nullptr ? 0 : register_own(request, region);
   }
   if (backing.own != nullptr) count_as_uncached(request, false);
@@ -385,9 +425,10 @@ void close_device(ibv_context* device) {
   spares.for_each([&](Registration& registration) {
     if (registration.device.load(std::memory_order_relaxed) != device) return;
     sanitizer::remove_key(registration.checked, sanitizer::InFlight::kAllowed);
+    forget_unguarded(registration);
     registration.stop();
     revoke_pending();
-    pinwatch_release(&registration.backing.lease);
+    cache::release_exclusive(registration.backing.lease);
     if (!registration.has_proxy) state.without_proxy.remove(registration);
     registration.is_guarded = registration.was_queued = false;
     registration.traced.reset();

@@ -12,7 +12,9 @@
 #include "base/arena.h"
 #include "base/descriptor.h"
 #include "base/lock.h"
+#include "base/proc_bytes.h"
 #include "cache/device.h"
+#include "runtime/pin_budget.h"
 
 namespace pinwatch::cache {
 namespace {
@@ -25,8 +27,14 @@ constexpr size_t kLargestBuffer = size_t{1} << 30;
 constexpr size_t kSmallestClone = size_t{16} << 20;
 
 // Older kernels unpin a removed buffer about a second later, and count it as locked until then.
-constexpr sys::Nanos kUnpinDelay = 2 * sys::kSecond;
 constinit std::atomic<sys::Nanos> all_unpinned_by{0};  // relaxed
+
+// Held around each change of a table that the kernel counts, so that the change of the process's
+// count is that buffer's alone.
+PINWATCH_FORK_WIPED(Lock<LockRank::kLeaf>, counting);
+
+// Nothing else tells which pages are huge on every kernel, and for every size of huge page.
+size_t pinned_by_process(const Descriptor& status) { return proc_bytes(status, "VmPin:"); }
 
 class BufferTable {
  public:
@@ -60,6 +68,8 @@ class BufferTable {
       if (taken_ - returned_ == kBuffers) return -ENOMEM;
       region.lkey = free_[taken_++ % kBuffers];
     }
+    counted_[region.lkey] =
+        Range::clamped(address_of(region.address), region.length).pages().size();
     if (can_clone_ && region.length >= kSmallestClone && is_background_thread() &&
         pin_elsewhere(region.lkey, {region.address, region.length})) {
       return 0;
@@ -77,19 +87,36 @@ class BufferTable {
   int remove(const pinwatch_region& region) {
     const int error = set(region.lkey, {});
     if (error != 0) return error;
-    if (unpins_late_) all_unpinned_by.store(sys::now() + kUnpinDelay, std::memory_order_relaxed);
+    if (unpins_late_) all_unpinned_by.store(sys::now() + kLateUnpinning, std::memory_order_relaxed);
     give_back(region.lkey);
     return 0;
   }
 
+  [[nodiscard]] size_t counted_bytes(uint32_t index) const { return counted_[index]; }
+  [[nodiscard]] bool unpins_late() const { return unpins_late_; }
+
  private:
-  [[nodiscard]] int set(uint32_t index, iovec buffer) const {
-    linux_abi::UringUpdate update{};
-    update.first = index;
-    update.buffers = address_of(&buffer);
-    update.count = 1;
+  [[nodiscard]] int set(uint32_t index, iovec buffer) {
+    if (!is_limited_) return update(index, buffer);
+    const Descriptor status =
+        buffer.iov_len != 0 ? Descriptor::open("/proc/thread-self/status", O_RDONLY) : Descriptor();
+    const std::lock_guard guard(counting);
+    if (!status.valid()) return update(index, buffer);
+    const size_t before = pinned_by_process(status);
+    const int error = update(index, buffer);
+    // The kernel counts nothing for a ring that was made with CAP_IPC_LOCK.
+    const size_t after = pinned_by_process(status);
+    if (error == 0 && after != 0 && after >= before) counted_[index] = after - before;
+    return error;
+  }
+
+  [[nodiscard]] int update(uint32_t index, iovec buffer) const {
+    linux_abi::UringUpdate change{};
+    change.first = index;
+    change.buffers = address_of(&buffer);
+    change.count = 1;
     return std::min(0, sys::status(SYS_io_uring_register, ring_, linux_abi::kUringUpdateTable,
-                                   &update, sizeof(update)));
+                                   &change, sizeof(change)));
   }
 
   // The kernel holds a ring's uring_lock while it pins, which stops that ring's other
@@ -120,12 +147,14 @@ class BufferTable {
   }
 
   int ring_;
+  bool is_limited_ = pin_budget::enforced_memlock() != SIZE_MAX;
   bool unpins_late_ = !sys::kernel_is_at_least(6, 4);
   // From Linux 6.13 to 6.18, a clone may succeed and lose the table's later buffers.
   bool can_clone_ = sys::kernel_is_at_least(6, 19);
   Lock<LockRank::kLeaf> lock_;
   // A queue, so that an index that is used too late fails for as long as possible.
   std::array<uint16_t, kBuffers> free_{};
+  std::array<size_t, kBuffers> counted_{};  // each belongs to the holder of its index
   size_t taken_ = 0;
   size_t returned_ = 0;
 };
@@ -141,6 +170,11 @@ int Device::use_io_uring(int ring) {
   if (const int error = table->create()) return error;
   max_regions = kBuffers;
   max_region_bytes = kLargestBuffer;
+  takes_no_lock = true;
+  unpins_late = table->unpins_late();
+  counted_bytes = [](void* context, const pinwatch_key& key) {
+    return table_of(context).counted_bytes(key.lkey);
+  };
   backend = {sizeof(pinwatch_backend),
              table.release(),
              [](void* context, pinwatch_region* region) { return table_of(context).add(*region); },

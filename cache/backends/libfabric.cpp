@@ -214,6 +214,7 @@ int Device::use_libfabric(fid_domain* domain, const fi_info* info, fid_ep* endpo
   if (fabric == nullptr) return -ENOMEM;
   backend = {sizeof(pinwatch_backend), fabric, register_range, deregister, nullptr, nullptr, 0};
   complete_key = add_wide_fields;
+  if (fabric->uses_libibverbs()) max_regions = share_of_keys(attributes.mr_cnt);
   // efa adds remote read to FI_SEND, and verbs with its cache on gives every right.
   adds_remote_rights = fabric->uses_libibverbs();
   if (fabric->uses_libibverbs()) may_keep_pins = verbs_may_keep_pins;

@@ -6,6 +6,7 @@
 #include "base/huge_pages.h"
 #include "base/libibverbs.h"
 #include "base/mappings.h"
+#include "base/odp_trial.h"
 #include "base/scoped.h"
 #include "cache/client.h"
 #include "cache/device.h"
@@ -52,14 +53,24 @@ bool splits_a_mapping() {
 bool says_unneeded() { return status.get() != nullptr && status.get()() == kUnneeded; }
 
 struct Verbs {
+  // Whether the device may be given ODP regions.
+  enum class Paging : uint8_t { kUntried, kAllowed, kRefused };
+
   ibv_pd* domain;
   uint64_t transports;
+  std::atomic<Paging> paging;  // relaxed; two threads that try it at once do no harm
   ibv_device_attr_ex device{};
 };
 
 int supports_odp(void* context, uint32_t access) {
-  const Verbs& verbs = *static_cast<Verbs*>(context);
-  return libibverbs::can_page(verbs.device, verbs.transports, access) ? 1 : 0;
+  using enum Verbs::Paging;
+  Verbs& verbs = *static_cast<Verbs*>(context);
+  if (!libibverbs::can_page(verbs.device, verbs.transports, access)) return 0;
+  if (verbs.paging.load(std::memory_order_relaxed) == kUntried) {
+    const bool works = odp_trial::run(verbs.domain->context->device) == odp_trial::Result::kPassed;
+    verbs.paging.store(works ? kAllowed : kRefused, std::memory_order_relaxed);
+  }
+  return verbs.paging.load(std::memory_order_relaxed) == kAllowed ? 1 : 0;
 }
 
 // Null if the library, the kernel or the card cannot do it.
@@ -127,15 +138,19 @@ void give_back_to_children(const pinwatch_region& region) {
   }
 }
 
-int Device::use_verbs(ibv_pd* pd, uint64_t odp_transports) {
+int Device::use_verbs(ibv_pd* pd, const Setup& setup) {
   if (pd == nullptr || pd->context == nullptr) return -EINVAL;
   if (libibverbs::reg_mr.get() == nullptr || libibverbs::is_of_other_copy(pd->context)) {
     return -ELIBACC;
   }
-  auto* verbs = new (std::nothrow) Verbs{pd, odp_transports};
+  // A caller that has asked for ODP gets it without a trial.
+  const auto paging =
+      setup.odp == PINWATCH_ODP_FALLBACK ? Verbs::Paging::kUntried : Verbs::Paging::kAllowed;
+  auto* verbs = new (std::nothrow) Verbs{pd, setup.odp_transports, paging};
   if (verbs == nullptr) return -ENOMEM;
   verbs->device = libibverbs::attributes_of(pd->context);
   if (const uint64_t largest = verbs->device.orig_attr.max_mr_size) max_region_bytes = largest;
+  max_regions = share_of_keys(static_cast<size_t>(verbs->device.orig_attr.max_mr));
   backend = {sizeof(pinwatch_backend),
              verbs,
              register_range,

@@ -6,7 +6,7 @@
 namespace pinwatch::cache {
 
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static)
-int Device::use_verbs(ibv_pd* /*pd*/, uint64_t /*odp_transports*/) { return -ELIBACC; }
+int Device::use_verbs(ibv_pd* /*pd*/, const Setup& /*setup*/) { return -ELIBACC; }
 
 // Nothing here can tell whether fork protection is on.
 bool verbs_may_keep_pins() { return false; }

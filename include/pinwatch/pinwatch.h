@@ -117,7 +117,9 @@ enum pinwatch_access {
 enum pinwatch_kind {
   PINWATCH_KIND_PINNED = 0, /* pinned, watched and cached */
   PINWATCH_KIND_ODP,        /* paged on demand, and cached */
-  PINWATCH_KIND_UNCACHED    /* pinned for one lease, and deregistered by its release */
+  /* Pinned for one lease, and deregistered by its release. Meanwhile requests inside its bytes may
+   * share it, so release it before anybody truncates that memory. */
+  PINWATCH_KIND_UNCACHED
 };
 
 enum pinwatch_memory {
@@ -150,8 +152,8 @@ struct pinwatch_region {
 struct pinwatch_backend {
   size_t size;
   void* context;
-  /* Fills in the two keys and the handle. -ENOMEM makes the cache evict and retry, and for GPU
-   * memory so does -EFAULT. */
+  /* Fills in the two keys and the handle. -ENOMEM and -EAGAIN make the cache evict and retry, and
+   * for GPU memory so does -EFAULT. */
   int (*register_range)(void* context, struct pinwatch_region* region);
   /* On failure the region stays counted and is tried again; fence and close report the error. */
   int (*deregister)(void* context, const struct pinwatch_region* region);
@@ -191,7 +193,11 @@ enum pinwatch_cache_flag {
   PINWATCH_FOLLOW_MPROTECT = 4,
   /* Also caches the memory of NVIDIA's GPUs, as PINWATCH_GPU=cuda makes every cache do. This has
    * run only against a fake driver. With PINWATCH_ODP_COVER it gives -EINVAL. */
-  PINWATCH_CACHE_CUDA = 8
+  PINWATCH_CACHE_CUDA = 8,
+  /* Also keeps idle pinned regions of shared memory: a memfd, /dev/shm, hugetlbfs, System V or
+   * MAP_SHARED | MAP_ANONYMOUS. The caller knows that nobody opens it with O_TRUNC, and that no
+   * other process truncates it or punches a hole in it. The kernel module makes it unnecessary. */
+  PINWATCH_CACHE_SHARED_MEMORY = 16
 };
 
 struct pinwatch_cache_options {
@@ -430,7 +436,8 @@ struct pinwatch_completion {
 int pinwatch_start_acquire(pinwatch_cache* cache, const void* address, size_t length,
                            uint32_t access, uint64_t domains,
                            const struct pinwatch_acquire_options* options, uint64_t cookie);
-/* Returns the number of completions written, 0 if there is none. Never waits for a new one. */
+/* Returns the number of completions written, 0 if there is none. Never waits for a new one. Memory
+ * that nothing watches is registered by this call, since its pages could change unseen before. */
 int pinwatch_read_completions(pinwatch_cache* cache, struct pinwatch_completion* completions,
                               size_t capacity);
 /* Readable, for poll or epoll, while a completion is unread. It is the cache's to close. */

@@ -1,10 +1,12 @@
 // A plain libibverbs program under the preload, on the device of pinning_verbs.h. Each test has a
 // child process to itself.
 #include <liburing.h>
+#include <sys/sysinfo.h>
 
 #include <set>
 
 #include "base/userfaultfd.h"
+#include "tests/support/held_up_unmap.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/pinning_verbs.h"
 #include "tests/support/preloaded.h"
@@ -54,17 +56,152 @@ TEST_F(VerbsPreload, CachedRegionsMayBeDeregisteredByAnotherThreadAndBelongToThe
       std::vector<Region> regions;
       std::thread([&] {
         for (size_t index = 0; index < 300; ++index) {
-          regions.push_back(reg(domains[index % domains.size()], pages.at() + index, 8));
+          regions.push_back(
+              reg(domains[index % domains.size()], pages.at(index / domains.size()) + index, 8));
         }
       }).join();
       for (size_t index = 0; index < regions.size(); ++index) {
         EXPECT_EQ(regions[index]->pd, domains[index % domains.size()]);
-        EXPECT_EQ(regions[index]->addr, pages.at() + index);
+        EXPECT_EQ(regions[index]->addr, pages.at(index / domains.size()) + index);
         ever.insert(regions[index].get());
       }
     }
-    EXPECT_EQ(pinning_verbs::counts().registrations, domains.size());
+    EXPECT_EQ(pinning_verbs::counts().registrations, 300U);
     EXPECT_LT(ever.size(), 600U) << "the structs are not used again";
+  });
+}
+
+TEST_F(VerbsPreload, NoTwoLiveRegistrationsShareAKey) {
+  for (const unsigned access : {kLocal, kRemote}) {
+    on_a_device([&](ibv_pd* domain) {
+      setenv("PINWATCH_LINGER", "1", 1);
+      const Pages shared(2, MAP_SHARED | MAP_ANONYMOUS);
+      for (int round = 0; round < 3; ++round) {
+        std::vector<Region> regions;
+        std::set<uint32_t> keys;
+        for (char* const start : {pages.at(), shared.at()}) {
+          for (const size_t bytes : {2 * kPage, 2 * kPage, kPage, size_t{512}, size_t{8}}) {
+            regions.push_back(reg(domain, start, bytes, access));
+            EXPECT_TRUE(keys.insert(regions.back()->lkey).second);
+          }
+        }
+      }
+    });
+  }
+}
+
+TEST_F(VerbsPreload, ThreadsThatRegisterOneBufferNeverHoldTheSameKey) {
+  on_a_device([&](ibv_pd* domain) {
+    std::mutex mutex;
+    std::set<uint32_t> live;
+    const auto work = [&] {
+      for (int round = 0; round < 3000; ++round) {
+        const Region region = reg(domain, pages.at(), kPage);
+        ASSERT_TRUE((std::lock_guard(mutex), live.insert(region->lkey).second));
+        sched_yield();
+        const std::lock_guard guard(mutex);
+        live.erase(region->lkey);
+      }
+    };
+    const std::array threads{std::jthread(work), std::jthread(work), std::jthread(work)};
+  });
+}
+
+TEST_F(VerbsPreload, EachSizeOfABufferIsCachedAndPinsOnlyItsOwnPages) {
+  on_a_device([&](ibv_pd* domain) {
+    for (int round = 0; round < 3; ++round) {
+      for (const size_t count : {2, 8, 1, 4}) reg(domain, pages.at(), count * kPage);
+    }
+    EXPECT_EQ(pinning_verbs::counts().registrations, 4U);
+    EXPECT_EQ(pinning_verbs::counts().registered_bytes, 15 * kPage);
+  });
+}
+
+TEST_F(VerbsPreload, AForkFindsNoIdleRegionAndLeavesTheProgramsOwn) {
+  on_a_device([&](ibv_pd* domain) {
+    const uint32_t idle = reg(domain, pages.at(), 8 * kPage)->lkey;
+    const Region held = reg(domain, pages.at(1), kPage);
+    ASSERT_TRUE(pinning_verbs::is_registered(idle));
+    in_child([&] {
+      EXPECT_FALSE(pinning_verbs::is_registered(idle));
+      EXPECT_TRUE(pinning_verbs::is_registered(held->lkey));
+    });
+  });
+}
+
+// The handler is installed before the first registration, and so runs after those of pinwatch.
+TEST_F(VerbsPreload, AnExitHandlersUnmapsRevokeKeysAndEndCachedRegions) {
+  on_a_device([&](ibv_pd* first) {
+    static ibv_pd* const domain = first;
+    static const Pages* const own = &pages;
+    static std::array<uint32_t, 2> keys;
+    std::atexit([] {
+      const uint32_t late = reg(domain, own->at(2), kPage, kRemote).release()->lkey;
+      munmap(own->at(), 3 * kPage);
+      const bool is_revoked = eventually([&] {
+        return !pinning_verbs::is_registered(keys[0]) && !pinning_verbs::is_registered(keys[1]) &&
+               !pinning_verbs::is_registered(late);
+      });
+      _exit(is_revoked ? 0 : 1);
+    });
+    keys = {reg(domain, pages.at(0), kPage, kRemote).release()->lkey,
+            reg(domain, pages.at(1), kPage)->lkey};
+    std::exit(2);
+  });
+}
+
+TEST_F(VerbsPreload, AKeyIsGuardedAlthoughAnEarlierUnmapOfItsAddressIsHeldUp) {
+  for (const bool goes_first : {false, true}) {
+    on_a_device([&](ibv_pd* domain) {
+      if (!has_kernel_source()) GTEST_SKIP() << "needs userfaultfd";
+      reg(domain, pages.at(), kPage, kRemote);  // which starts the hooks
+      const Pages own(1);
+      HeldUpUnmap earlier(own.at(), kPage);
+      const Region region = reg(domain, map_again(own.at(), kPage), kPage, kRemote);
+      if (goes_first) munmap(own.at(), kPage);
+      earlier.end();
+      if (!goes_first) {
+        sys::sleep_for(100 * sys::kMillisecond);
+        EXPECT_TRUE(pinning_verbs::is_registered(region->lkey));
+        munmap(own.at(), kPage);
+      }
+      EXPECT_TRUE(eventually([&] { return !pinning_verbs::is_registered(region->lkey); }));
+    });
+  }
+}
+
+TEST_F(VerbsPreload, IdleRegionsGiveWayWhenTheTableOfKeysIsFull) {
+  on_a_device([&](ibv_pd* domain) {
+    pinning_verbs::limit_keys(4);
+    const auto fill = [&](size_t first) {
+      for (size_t page = first; page < first + 8; ++page) reg(domain, pages.at(page), kPage);
+    };
+    fill(0);
+    reg(domain, pages.at(), kPage, kRemote);
+    fill(8);
+    pinning_verbs::RegionAttributes attributes{kPage, 0, 2, 0, pages.at()};
+    EXPECT_NE(pinning_verbs::register_extended(domain, &attributes), nullptr);
+  });
+}
+
+TEST_F(VerbsPreload, ItsCacheLeavesMostOfTheCardsKeysToOtherRanks) {
+  on_a_device([&](ibv_pd* domain) {
+    pinning_verbs::limit_keys(512);
+    std::vector<uint32_t> keys;
+    for (size_t page = 0; page < 400; ++page)
+      keys.push_back(reg(domain, pages.at() + page * kPage % pages.bytes(), 1)->lkey);
+    EXPECT_LE(std::ranges::count_if(keys, pinning_verbs::is_registered),
+              std::max(256 / get_nprocs(), 1));
+  });
+}
+
+TEST_F(VerbsPreload, SharedMemoryKeepsItsFaultAround) {
+  on_a_device([&](ibv_pd* domain) {
+    if (!has_kernel_source()) GTEST_SKIP() << "needs userfaultfd";
+    const Pages store(64, MAP_SHARED | MAP_ANONYMOUS);
+    const Region local = reg(domain, store.at(), kPage);
+    const Region remote = reg(domain, store.at(1), kPage, kRemote);
+    EXPECT_NE(userfaultfd::add(userfaultfd::open().get(), store.range()), -EBUSY);
   });
 }
 

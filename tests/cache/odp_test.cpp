@@ -40,6 +40,25 @@ TEST(OdpPolicy, DecidesForMemoryThatNoSourceWatches) {
   });
 }
 
+TEST(OdpPolicy, ARegionThatNoSourceWatchesServesOnlyMemoryThatCanBePaged) {
+  with_sources("none", [] {
+    PagingCache cache(PINWATCH_ODP_FALLBACK);
+    const Pages pages(6);
+    for (const size_t page : {0, 2, 4}) {
+      EXPECT_EQ(cache.key(pages.at(page), 1, PINWATCH_LOCAL_WRITE),
+                cache.key(pages.at(page), 1, PINWATCH_LOCAL_WRITE));
+    }
+    map(pages.at(0), kPage, kAnonymous | MAP_FIXED, -1, PROT_NONE);  // as a GPU's driver does
+    EXPECT_EQ(cache.kind(pages.at(0), PINWATCH_LOCAL_WRITE), PINWATCH_KIND_UNCACHED);
+    map(pages.at(2), kPage, kAnonymous | MAP_FIXED, -1, PROT_READ);
+    EXPECT_EQ(cache.kind(pages.at(2), PINWATCH_LOCAL_WRITE), PINWATCH_KIND_UNCACHED);
+    munmap(pages.at(4), kPage);
+    pinwatch_lease lease;
+    EXPECT_EQ(pinwatch_acquire(cache, pages.at(4), 1, PINWATCH_LOCAL_WRITE, &lease), -EFAULT);
+    EXPECT_TRUE(eventually([&] { return cache.live() == 0; }));
+  });
+}
+
 TEST(OdpPolicy, ASharedFileGetsIt) {
   const Descriptor file(memfd_create("test", 0));
   ASSERT_EQ(ftruncate(file.get(), static_cast<off_t>(kPage)), 0);

@@ -47,6 +47,29 @@ TEST_F(Background, TheCallReturnsAndTheDescriptorTellsOfTheEnd) {
   EXPECT_EQ(Held(rig, pool.at(), pool.bytes(), kAll, PINWATCH_NO_WAIT).keys(), done.keys());
 }
 
+TEST(BackgroundOnUnwatchedMemory, HasThePagesThatAreThereWhenTheCompletionIsRead) {
+  SKIP_WITHOUT_IO_URING();
+  with_sources("none", [] {
+    PinnedCache cache;
+    const Pages pages(2);
+    const auto complete_after = [&](auto change) {
+      must(pinwatch_start_acquire(cache, pages.at(), pages.bytes(), PINWATCH_LOCAL_WRITE, 1,
+                                  nullptr, 0) == 0 &&
+               eventually([&] { return is_readable(cache); }),
+           "starting");
+      change();
+      const Held done(cache);
+      EXPECT_TRUE(done.status != 0 ||
+                  arrives(cache.ring(), pages.at(), pages.bytes(), done.keys()[0]));
+      return done.status;
+    };
+    EXPECT_EQ(complete_after([] {}), 0);
+    EXPECT_EQ(complete_after([&] { madvise(pages.at(1), kPage, MADV_DONTNEED); }), 0);
+    EXPECT_EQ(complete_after([&] { map(pages.at(), kPage, kAnonymous | MAP_FIXED); }), 0);
+    EXPECT_EQ(complete_after([&] { munmap(pages.at(1), kPage); }), -ECANCELED);
+  });
+}
+
 TEST_F(Background, RequestsForOneRangeMakeOneRegistration) {
   for (uint64_t cookie = 0; cookie < 3; ++cookie) ASSERT_EQ(rig.start(pool.at(), kPage, cookie), 0);
   std::jthread plain([&] { EXPECT_EQ(Lease(rig, pool.at() + 1, 1)->lkey, 1U); });

@@ -303,6 +303,12 @@ TEST(Removal, ARequestThatItOvertakesKeepsNoLease) {
   Rig rig(1);
   const Pages pages(1);
   ASSERT_EQ(Held(rig, pages.at(), kPage).status, 0);
+  // Only a cache that has had an ODP region asks a backend about ODP before it joins a region.
+  rig.cards.front().has_odp = true;
+  rig.cards.front().before_register = [](const pinwatch_region& region) {
+    return region.kind == PINWATCH_KIND_ODP ? 0 : -EFAULT;
+  };
+  ASSERT_EQ(Held(rig, Pages(1).at(), kPage).status, 0);
   Stop stop;
   static Stop* for_the_backend;
   for_the_backend = &stop;

@@ -537,6 +537,21 @@ TEST_F(Registration, VerbsUsesADmaBufWhereTheDriverAndTheCardHaveItAndElsePeerMe
   EXPECT_EQ(pinwatch_cache_close(cache), 0);
 }
 
+// This libibverbs claims ODP, and has no queue pairs that could move bytes.
+TEST_F(Registration, VerbsDoesNotFallBackToOdpThatCannotBeTried) {
+  static ibv_pd* const domain = pinning_verbs::open_domain();
+  const Pages shared(1, MAP_SHARED | MAP_ANONYMOUS);
+  for (const pinwatch_odp policy : {PINWATCH_ODP_FALLBACK, PINWATCH_ODP_PREFER}) {
+    pinwatch_cache_options options = default_options();
+    options.odp = policy;
+    pinwatch_cache* cache = nullptr;
+    ASSERT_EQ(pinwatch_cache_open_verbs(domain, &options, &cache), 0);
+    EXPECT_EQ(Lease(cache, shared.at(), 1)->kind == PINWATCH_KIND_ODP,
+              policy == PINWATCH_ODP_PREFER);
+    EXPECT_EQ(pinwatch_cache_close(cache), 0);
+  }
+}
+
 TEST_F(Registration, AGrantIsRevokedWithItsMemory) {
   GpuCache cache;
   pinwatch_pool* pool = nullptr;
@@ -605,6 +620,51 @@ TEST_F(Limits, GpuBytesAndPinnedBytesEachEvictOnlyTheirOwn) {
   const Address large = allocate(3 * kBlock);
   EXPECT_NE(cache.key(large, 3 * kBlock), cache.key(large, 3 * kBlock));
   EXPECT_EQ(cache.key(buffers[1]), keys[1]);
+}
+
+// As mlx5 does, this card gives a freed key to the next region of the same size.
+TEST_F(Limits, TheQuarantinePinsNoHostMemoryAsLargeAsAGpuPool) {
+  static std::mutex mutex;
+  static std::map<size_t, std::vector<uint32_t>> free_keys;
+  static uint32_t last_index = 0;
+  static size_t largest_on_host = 0;
+  const pinwatch_backend backend{sizeof(backend),
+                                 nullptr,
+                                 [](void*, pinwatch_region* region) {
+                                   const std::lock_guard guard(mutex);
+                                   if (region->memory == PINWATCH_MEMORY_HOST)
+                                     largest_on_host = std::max(largest_on_host, region->length);
+                                   std::vector<uint32_t>& keys = free_keys[region->length];
+                                   if (keys.empty()) keys.push_back(++last_index << 8);
+                                   region->rkey = keys.back();
+                                   keys.pop_back();
+                                   return 0;
+                                 },
+                                 [](void*, const pinwatch_region* region) {
+                                   const std::lock_guard guard(mutex);
+                                   free_keys[region->length].push_back(region->rkey);
+                                   return 0;
+                                 },
+                                 nullptr,
+                                 nullptr,
+                                 0};
+  constexpr sys::Nanos kQuarantine = 300 * sys::kMillisecond;
+  pinwatch_cache_options options = gpu_options();
+  options.max_pinned_bytes = 4 * kMiB;
+  options.quarantine_ms = kQuarantine / sys::kMillisecond;
+  pinwatch_cache* cache = nullptr;
+  ASSERT_EQ(pinwatch_cache_open(&backend, &options, &cache), 0);
+  std::map<uint32_t, sys::Nanos> ended_after;
+  for (const size_t bytes : {kBlock, kBlock, kBlock, 64 * kMiB, 64 * kMiB, 64 * kMiB}) {
+    const Address pool = allocate(bytes);
+    const uint32_t key = Lease(cache, pointer_to(pool), bytes, PINWATCH_REMOTE_WRITE)->rkey;
+    const sys::Nanos now = sys::now();
+    EXPECT_TRUE(!ended_after.contains(key) || now - ended_after[key] >= kQuarantine);
+    ended_after[key] = now;
+    run("cuMemFree_v2", pool);
+  }
+  EXPECT_EQ(pinwatch_cache_close(cache), 0);
+  EXPECT_LE(largest_on_host, options.max_pinned_bytes);
 }
 
 TEST_F(Limits, GpuBytesDoNotCountAgainstMemlock) {

@@ -1,5 +1,7 @@
 // Each failure gets a clear error. The fabric's destructor checks that no pin or window leaks.
 #include "tests/grants/rig.h"
+#include "tests/support/held_up_unmap.h"
+#include "tests/support/process.h"
 
 namespace pinwatch::test {
 namespace {
@@ -28,6 +30,19 @@ TEST_P(GrantErrors, ADoubleRevoke) {
   EXPECT_EQ(pinwatch_revoke(pool, next.id + 1), -ENOENT);
   EXPECT_EQ(pinwatch_revoke(pool, 0), -ENOENT);
   EXPECT_TRUE(works(pages.at(), next.rkey));
+}
+
+// That unmap would be taken for one of the grant's memory.
+TEST_P(GrantErrors, MemoryThatCannotBeWatchedJustNowGetsNoKey) {
+  if ((pinwatch_features() & kBothSources) != kBothSources)
+    GTEST_SKIP() << "needs the hooks and userfaultfd";
+  open();
+  HeldUpUnmap earlier(pages.at(), pages.bytes());
+  map_again(pages.at(), pages.bytes());
+  EXPECT_EQ(try_grant(request_for(pages.at())), -EAGAIN);
+  earlier.end();
+  EXPECT_EQ(try_grant(request_for(pages.at())), 0);
+  expect_nothing_left();
 }
 
 TEST_P(GrantErrors, AnExhaustedPool) {

@@ -37,13 +37,15 @@ TEST_F(ForkProtection, AChildHasWhatACacheKeepsAndTheParentsRegionStaysRight) {
   *pages.at() = 1;
   pinwatch_cache* cache = nullptr;
   ASSERT_EQ(pinwatch_cache_open_verbs(device->domain(), nullptr, &cache), 0);
+  Lease held(cache, pages.at(2), kPage, kLocal);  // or the fork would deregister it
   for (int round = 0; round < 2; ++round) {
     EXPECT_TRUE(
         arrives(*device, pages.at(2), kPage, Lease(cache, pages.at(2), kPage, kLocal)->lkey));
     EXPECT_TRUE(child_has(pages.at(2)));
     EXPECT_EQ(count_mappings_in(pages.range()), 1U);
   }
-  EXPECT_EQ(stats_of(cache).hits, 1U);
+  EXPECT_EQ(stats_of(cache).hits, 2U);
+  held.release();
   EXPECT_EQ(pinwatch_cache_close(cache), 0);
 }
 

@@ -97,7 +97,8 @@ check_doctor() {
   local odp=no
   [[ $flavour == odp ]] && odp=yes
   shown bin/pinwatch doctor && printed 'mode: both' &&
-    printed "rxe0 +ODP $odp, implicit ODP no, type 1 windows yes, type 2 windows yes"
+    printed "rxe0 +ODP $odp, implicit ODP no, type 1 windows yes, type 2 windows yes" &&
+    { [[ $odp == no ]] || printed 'does not fall back'; }
 }
 
 check_late_verbs() {

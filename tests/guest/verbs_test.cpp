@@ -3,6 +3,7 @@
 
 #include <vector>
 
+#include "base/odp_trial.h"
 #include "tests/guest/device_test.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
@@ -90,11 +91,57 @@ TEST_F(VerbsCache, AnOldKeyFailsAfterAHalfSizeBlockTookTheAddress) {
   EXPECT_EQ(*half, 0);
 }
 
+TEST_F(VerbsCache, TheOdpTrialPassesOnPinnedPages) {
+  EXPECT_EQ(odp_trial::run(device->domain()->context->device, 0), odp_trial::Result::kPassed);
+}
+
+TEST_F(VerbsCache, ItFallsBackToOdpOnlyWhereUnalignedBytesArrive) {
+  const Pages shared(4, MAP_SHARED | MAP_ANONYMOUS);
+  char* const start = shared.at() + 100;
+  constexpr size_t kBytes = 10000;
+  std::generate_n(start, kBytes, [next = 0]() mutable { return static_cast<char>(next++ % 251); });
+  const auto arrives_by = [&](uint32_t key) {
+    return device->send(start, kBytes, key) == std::string_view(start, kBytes);
+  };
+  const bool odp_works =
+      device->has_odp() &&
+      arrives_by(device->register_buffer(shared.at(), shared.bytes(), IBV_ACCESS_ON_DEMAND)->lkey);
+  open();
+  const Lease lease(cache, start, kBytes);
+  EXPECT_TRUE(arrives_by(lease->lkey));
+  if ((pinwatch_features() & PINWATCH_HAS_MODULE) == 0) {
+    EXPECT_EQ(lease->kind, odp_works ? PINWATCH_KIND_ODP : PINWATCH_KIND_UNCACHED);
+  }
+}
+
+// The caller's own backend is taken at its word. Soft-RoCE's ODP is right for these whole pages.
 TEST_F(VerbsCache, WithNoSourceItPagesOnDemandOrDoesNotCache) {
   with_sources("none", [&] {
     device.release();  // NOLINT(bugprone-unused-return-value): the parent's
     device = loopback::Verbs::open();
-    open();
+    const pinwatch_backend backend{
+        sizeof(backend),
+        device.get(),
+        [](void* verbs, pinwatch_region* region) {
+          const unsigned paging = region->kind == PINWATCH_KIND_ODP ? IBV_ACCESS_ON_DEMAND : 0;
+          ibv_mr* const made =
+              static_cast<loopback::Verbs*>(verbs)
+                  ->register_buffer(region->address, region->length, region->access | paging)
+                  .release();
+          region->lkey = made->lkey;
+          region->rkey = made->rkey;
+          region->handle = made;
+          return 0;
+        },
+        [](void*, const pinwatch_region* region) {
+          return -ibv_dereg_mr(static_cast<ibv_mr*>(region->handle));
+        },
+        [](void* verbs, uint32_t) {
+          return static_cast<loopback::Verbs*>(verbs)->has_odp() ? 1 : 0;
+        },
+        nullptr,
+        0};
+    ASSERT_EQ(pinwatch_cache_open(&backend, nullptr, &cache), 0);
     const bool paged = device->has_odp();
     EXPECT_EQ(transfer_across_a_remap(), paged ? PINWATCH_KIND_ODP : PINWATCH_KIND_UNCACHED);
     EXPECT_EQ(stats_of(cache).hits, paged ? 2U : 0U);

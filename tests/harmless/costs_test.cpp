@@ -258,26 +258,39 @@ TEST_F(FileMappings, OfADiskAreCachedPinnedOnlyOnRequest) {
   };
   for (const int sharing : {MAP_SHARED, MAP_PRIVATE}) {
     EXPECT_EQ(kind_with(0, false, sharing), PINWATCH_KIND_UNCACHED);
+    EXPECT_EQ(kind_with(PINWATCH_CACHE_SHARED_MEMORY, false, sharing), PINWATCH_KIND_UNCACHED);
     EXPECT_EQ(kind_with(0, true, sharing), PINWATCH_KIND_ODP);
     EXPECT_EQ(kind_with(PINWATCH_CACHE_DISK_FILES, false, sharing), PINWATCH_KIND_PINNED);
   }
 }
 
-TEST_F(FileMappings, InMemoryAndTheProgramsOwnDataAreCached) {
-  static std::array<char, 16> data{1};
-  const FakeCache cache;
+TEST_F(FileMappings, InMemoryAreCachedPinnedOnlyOnRequest) {
   const Descriptor anonymous(memfd_create("test", 0));
   ASSERT_EQ(ftruncate(anonymous.get(), static_cast<off_t>(kPage)), 0);
-  EXPECT_EQ(kind_of(cache, anonymous, MAP_SHARED), PINWATCH_KIND_PINNED);
-  EXPECT_EQ(kind_of(cache, file_in("/dev/shm"), MAP_SHARED), PINWATCH_KIND_PINNED);
-  EXPECT_EQ(Lease(cache, data.data(), 1)->kind, PINWATCH_KIND_PINNED);
+  for (const uint64_t flags :
+       std::array<uint64_t, 3>{0, PINWATCH_CACHE_DISK_FILES, PINWATCH_CACHE_SHARED_MEMORY}) {
+    const FakeCache cache(options_with(flags));
+    const bool is_cached =
+        flags == PINWATCH_CACHE_SHARED_MEMORY || (pinwatch_features() & PINWATCH_HAS_MODULE) != 0;
+    const uint32_t kind = is_cached ? PINWATCH_KIND_PINNED : PINWATCH_KIND_UNCACHED;
+    EXPECT_EQ(kind_of(cache, anonymous, MAP_SHARED), kind);
+    EXPECT_EQ(kind_of(cache, anonymous, MAP_PRIVATE), kind);
+    EXPECT_EQ(kind_of(cache, file_in("/dev/shm"), MAP_SHARED), kind);
+  }
 }
 
-TEST_F(FileMappings, OfAnyTmpfsAreCached) {
+TEST_F(FileMappings, OfTheProgramsOwnDataAreCached) {
+  static std::array<char, 16> data{1};
+  EXPECT_EQ(Lease(FakeCache(), data.data(), 1)->kind, PINWATCH_KIND_PINNED);
+}
+
+TEST_F(FileMappings, OfAnyTmpfsCountAsSharedMemory) {
   SKIP_WITHOUT_MOUNTS();
   in_child([] {
     ASSERT_TRUE(hide_folder("/var/tmp"));
-    EXPECT_EQ(kind_of(FakeCache(), file_in("/var/tmp"), MAP_SHARED), PINWATCH_KIND_PINNED);
+    EXPECT_EQ(kind_of(FakeCache(options_with(PINWATCH_CACHE_SHARED_MEMORY)), file_in("/var/tmp"),
+                      MAP_SHARED),
+              PINWATCH_KIND_PINNED);
   });
 }
 

@@ -14,6 +14,11 @@ bool grow_raw(char* start) {
   return sys::call(SYS_mremap, start, kSmall, kGrown, 0) == sys::word(start);
 }
 
+void grow_again(char* start) {
+  munmap(start + kGrown, kPage);
+  EXPECT_EQ(mremap(start, kGrown, kGrown + kPage, 0), start);
+}
+
 // The parameter says whether the mapping is of a memfd.
 class GrowingMapping : public testing::TestWithParam<bool> {
  protected:
@@ -21,7 +26,8 @@ class GrowingMapping : public testing::TestWithParam<bool> {
 
   // Another thread acquires the mapping, or ends its only region. Each round grows it a little
   // later.
-  void race(bool acquires, bool (*grows)(char*), void (*afterwards)(char*) = nullptr) {
+  static void race(FakeCache& cache, bool acquires, bool (*grows)(char*),
+                   void (*afterwards)(char*) = nullptr) {
     const Descriptor file(memfd_create("growing", 0));
     ASSERT_EQ(ftruncate(file.get(), static_cast<off_t>(kGrown)), 0);
     for (sys::Nanos round = 0; round < 1500; ++round) {
@@ -45,19 +51,24 @@ class GrowingMapping : public testing::TestWithParam<bool> {
     }
   }
 
-  FakeCache cache;
+  FakeCache keeping{options_with(PINWATCH_CACHE_SHARED_MEMORY)};
 };
 
-TEST_P(GrowingMapping, StaysWholeWhileItIsUnregistered) { race(false, grow); }
-TEST_P(GrowingMapping, StaysWholeWhileItIsUnregisteredAndTheCallIsRaw) { race(false, grow_raw); }
-TEST_P(GrowingMapping, StaysWholeWhileItIsRegistered) { race(true, grow); }
+TEST_P(GrowingMapping, StaysWholeWhileItIsUnregistered) { race(keeping, false, grow); }
+TEST_P(GrowingMapping, StaysWholeWhileItIsUnregisteredAndTheCallIsRaw) {
+  race(keeping, false, grow_raw);
+}
+TEST_P(GrowingMapping, StaysWholeWhileItIsRegistered) { race(keeping, true, grow); }
 
 // A miss does not look again after it has registered, so this race can leave a boundary.
 TEST_P(GrowingMapping, CanGrowAgainAfterARawCallWhileItWasRegistered) {
-  race(true, grow_raw, [](char* start) {
-    munmap(start + kGrown, kPage);
-    EXPECT_EQ(mremap(start, kGrown, kGrown + kPage, 0), start);
-  });
+  race(keeping, true, grow_raw, grow_again);
+}
+
+// By default, a region of a memfd is unregistered again at its release.
+TEST_P(GrowingMapping, CanGrowAgainAfterARawCallBesideAnUncachedRegion) {
+  FakeCache by_default;
+  race(by_default, true, grow_raw, grow_again);
 }
 
 INSTANTIATE_TEST_SUITE_P(Memory, GrowingMapping, testing::Bool(),

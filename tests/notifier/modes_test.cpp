@@ -164,7 +164,7 @@ TEST_F(Modes, AFileIsCachedOnlyWithHooks) {
     must(ftruncate(file, static_cast<off_t>(kPage)) == 0, "ftruncate");
     const Pages pages(1, MAP_SHARED, file);
     close(file);
-    return Lease(FakeCache(), pages.at(), 1)->kind;
+    return Lease(FakeCache(options_with(PINWATCH_CACHE_SHARED_MEMORY)), pages.at(), 1)->kind;
   };
   EXPECT_EQ(kind_of_file(), PINWATCH_KIND_PINNED);
   with_sources("kernel", [&] { EXPECT_EQ(kind_of_file(), PINWATCH_KIND_UNCACHED); });

@@ -163,12 +163,13 @@ TEST(IgnoredAdvice, WithoutWipeOnForkNothingStarts) {
   });
 }
 
-// Whether a cached page still has its key after `call`.
+// Whether a leased page still has its key after `call`. A fork deregisters any idle one.
 template <class Call>
 bool stays_cached(Call call) {
   const Pages pages(1);
   FakeCache cache;
-  const uint32_t key = cache.key(pages.at());
+  const Lease held(cache, pages.at(), 1);
+  const uint32_t key = held->lkey;
   call(pages.at());
   const uint32_t next = cache.key(pages.at());
   EXPECT_EQ(cache.key(pages.at()), next) << "caching has not gone on";

@@ -97,7 +97,7 @@ TEST(Signals, UnmapsGoOnWhileAnotherThreadIsSuspendedAnywhere) {
 TEST(Cancellation, LeavesNoLockHeldAndNoRegionBehind) {
   static pthread_key_t key;  // before the library's keys, so that its destructor runs first
   ASSERT_EQ(pthread_key_create(&key, unpoison_stack_below), 0);
-  FakeCache cache;
+  FakeCache cache(options_with(PINWATCH_CACHE_SHARED_MEMORY));
   cache.before_register = cache.before_deregister = [](const pinwatch_region&) {
     pthread_testcancel();
     return 0;

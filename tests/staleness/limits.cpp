@@ -1,5 +1,5 @@
-// The rows of the table of limits in docs/guarantees.md that no other cell plays. Only the kernel
-// module can pass them.
+// Losses that neither a hook nor userfaultfd reports, and the rows of the table of limits in
+// docs/guarantees.md that no other cell plays. Only the kernel module can pass the latter.
 #include <linux/userfaultfd.h>
 
 #include <csignal>
@@ -52,31 +52,45 @@ void acquire_beside_raw_discards(const Scene& scene) {
 }
 
 Cell on_a_file(const char* name, int flags, void (*lose)(int file)) {
-  return {name, [=](const Scene& scene) {
-            const int file = memfd_create("cell", 0);
-            must(ftruncate(file, kBufferBytes) == 0, "ftruncate");
-            char* const buffer = map(nullptr, kBufferBytes, flags, file);
-            scene.use(buffer);
-            lose(file);
-            must(sys::call(SYS_ftruncate, file, kBufferBytes) == 0, "ftruncate");
-            scene.use_again(buffer);
-          }};
+  return {.name = name,
+          .play =
+              [=](const Scene& scene) {
+                const int file = memfd_create("cell", 0);
+                must(ftruncate(file, kBufferBytes) == 0, "ftruncate");
+                char* const buffer = map(nullptr, kBufferBytes, flags, file);
+                scene.use(buffer);
+                lose(file);
+                must(sys::call(SYS_ftruncate, file, kBufferBytes) == 0, "ftruncate");
+                scene.use_again(buffer);
+              },
+          .others_can_discard = true,
+          .breaks_the_flags_promise = true};
 }
 
 void open_to_truncate(int file) {
   must(open(("/proc/self/fd/" + std::to_string(file)).c_str(), O_RDWR | O_TRUNC) >= 0, "open");
 }
 
-void truncate_in_child(int file) {
-  in_child([&] { must(ftruncate(file, 0) == 0, "ftruncate"); });
+// The child runs no fork handler, which would deregister the idle private regions.
+template <class... Arguments>
+void call_in_child(long number, Arguments... arguments) {
+  const long child = sys::call(SYS_clone, SIGCHLD, 0, 0, 0, 0);
+  if (child == 0) _exit(sys::call(number, arguments...) == 0 ? 0 : 1);
+  int status = 0;
+  must(waitpid(static_cast<pid_t>(child), &status, 0) == child && status == 0, "the child's call");
 }
 
+void truncate_in_child(int file) { call_in_child(SYS_ftruncate, file, 0); }
+
 void punch_in_child(int file) {
-  in_child([&] {
-    must(fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0,
-                   static_cast<off_t>(kPage)) == 0,
-         "fallocate");
-  });
+  call_in_child(SYS_fallocate, file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, kPage);
+}
+
+void remove_in_child(const Scene& scene) {
+  char* const buffer = map(nullptr, kBufferBytes, MAP_SHARED | MAP_ANONYMOUS);
+  scene.use(buffer);
+  call_in_child(SYS_madvise, buffer, kBufferBytes, MADV_REMOVE);
+  scene.use_again(buffer);
 }
 
 // The child outlives the parent's next write.
@@ -137,18 +151,25 @@ void timer_thread_ends(const Scene& scene) {
 
 }  // namespace
 
-void add_limit_cells(std::vector<Cell>& cells) {
+void add_unreported_cells(std::vector<Cell>& cells) {
   cells.insert(cells.end(),
-               {{"reuse_beside_raw_unmaps", reuse_beside_raw_unmaps},
-                {"acquire_beside_raw_discards", acquire_beside_raw_discards},
-                on_a_file("open_with_o_trunc/shared", MAP_SHARED, open_to_truncate),
+               {on_a_file("open_with_o_trunc/shared", MAP_SHARED, open_to_truncate),
                 on_a_file("open_with_o_trunc/private", MAP_PRIVATE, open_to_truncate),
                 on_a_file("another_process_truncates/shared", MAP_SHARED, truncate_in_child),
                 on_a_file("another_process_truncates/private", MAP_PRIVATE, truncate_in_child),
                 on_a_file("another_process_punches", MAP_SHARED, punch_in_child),
-                {.name = "raw_clone", .play = raw_clone, .loses_pages = false},
-                {"own_userfaultfd", own_userfaultfd},
+                {.name = "another_process_removes",
+                 .play = remove_in_child,
+                 .others_can_discard = true,
+                 .breaks_the_flags_promise = true},
                 {"timer_thread_ends", timer_thread_ends}});
+}
+
+void add_limit_cells(std::vector<Cell>& cells) {
+  cells.insert(cells.end(), {{"reuse_beside_raw_unmaps", reuse_beside_raw_unmaps},
+                             {"acquire_beside_raw_discards", acquire_beside_raw_discards},
+                             {.name = "raw_clone", .play = raw_clone, .loses_pages = false},
+                             {"own_userfaultfd", own_userfaultfd}});
 }
 
 }  // namespace pinwatch::test

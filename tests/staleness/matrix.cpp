@@ -46,10 +46,12 @@ bool must_be_cached(const Cell& cell, int features) {
   return (features & needed) == needed && !(cell.has_file && (features & PINWATCH_REBOUND) != 0);
 }
 
-Outcome play(const Cell& cell, std::string& why) {
-  auto options = default_options();
-  if ((pinwatch_features() & PINWATCH_HAS_MODULE) == 0) options.flags = PINWATCH_CACHE_DISK_FILES;
-  Oracle oracle(options);
+// Memory that others can discard may never be stale under the default options.
+Outcome play(const Cell& cell, bool takes_the_risk, std::string& why) {
+  const bool has_module = (pinwatch_features() & PINWATCH_HAS_MODULE) != 0;
+  const bool may_be_kept = has_module || takes_the_risk || !cell.others_can_discard;
+  Oracle oracle(
+      options_with(takes_the_risk ? PINWATCH_CACHE_DISK_FILES | PINWATCH_CACHE_SHARED_MEMORY : 0));
   loopback::Device& plain = oracle.plain();
   uint32_t plain_key = 0;
   char* first = nullptr;
@@ -74,7 +76,7 @@ Outcome play(const Cell& cell, std::string& why) {
       fail("wrong at first; ");
     }
     cached = oracle.stats().hits != 0;
-    if (!cached && must_be_cached(cell, pinwatch_features())) fail("not cached; ");
+    if (!cached && may_be_kept && must_be_cached(cell, pinwatch_features())) fail("not cached; ");
   };
   const auto use_again = [&](char* buffer) {
     if (buffer != first) throw CannotPlay{"the address did not come back"};
@@ -83,7 +85,7 @@ Outcome play(const Cell& cell, std::string& why) {
     }
     pin_plainly(buffer);
     if (oracle.cache_delivers(buffer, kBufferBytes)) return;
-    if (cached && is_a_listed_limit(cell, pinwatch_features())) {
+    if (cached && may_be_kept && is_a_listed_limit(cell, pinwatch_features())) {
       outcome = std::max(outcome, kUndetectable);
     } else {
       fail("STALE");
@@ -100,7 +102,7 @@ Outcome play(const Cell& cell, std::string& why) {
   return outcome;
 }
 
-Outcome play_in_child(const Cell& cell, const char* sources) {
+Outcome play_in_child(const Cell& cell, const char* sources, bool takes_the_risk) {
   std::fflush(nullptr);
   const pid_t child = fork();
   if (child == 0) {
@@ -109,7 +111,7 @@ Outcome play_in_child(const Cell& cell, const char* sources) {
     std::string why;
     Outcome outcome = kWrong;
     try {
-      outcome = play(cell, why);
+      outcome = play(cell, takes_the_risk, why);
     } catch (const CannotPlay& reason) {
       outcome = why.empty() ? kNotPlayed : kWrong;
       why += reason.why;
@@ -132,6 +134,13 @@ Outcome play_in_child(const Cell& cell, const char* sources) {
   return kWrong;
 }
 
+Outcome play_with_each_option(const Cell& cell, const char* sources) {
+  const Outcome by_default = play_in_child(cell, sources, false);
+  const bool flags_matter =
+      cell.others_can_discard && !cell.breaks_the_flags_promise && !module::open().valid();
+  return by_default == kRight && flags_matter ? play_in_child(cell, sources, true) : by_default;
+}
+
 }  // namespace
 }  // namespace pinwatch::test
 
@@ -146,6 +155,7 @@ extern "C" [[gnu::visibility("default")]] int run(int argc, char** argv) {
   std::vector<Cell> cells;
   add_system_call_cells(cells);
   add_runtime_cells(cells);
+  add_unreported_cells(cells);
   bool passed = true;
   const bool has_userfaultfd =
       pinwatch::userfaultfd::first_failed_trial(pinwatch::userfaultfd::open()) ==
@@ -163,7 +173,7 @@ extern "C" [[gnu::visibility("default")]] int run(int argc, char** argv) {
       continue;
     }
     std::array<size_t, kWrong + 1> counts{};
-    for (const Cell& cell : cells) ++counts.at(play_in_child(cell, sources.c_str()));
+    for (const Cell& cell : cells) ++counts.at(play_with_each_option(cell, sources.c_str()));
     std::printf(
         "sources %-6s: %zu right, %zu stale within the listed limits, %zu skipped, %zu failed\n",
         sources.c_str(), counts[kRight], counts[kUndetectable], counts[kNotPlayed], counts[kWrong]);

@@ -30,6 +30,9 @@ struct Cell {
   bool loses_pages = true;              // else it is here to show that it does no harm
   bool maps_again = false;              // the address comes back through libc's mmap
   bool needs_the_kernel_source = true;  // or it is not cached
+  // Without the module, such memory stays pinned only in a cache that has asked for that.
+  bool others_can_discard = false;
+  bool breaks_the_flags_promise = false;  // so it is played only with the default options
 };
 
 // Thrown by a cell that this kernel or allocator cannot play.
@@ -38,6 +41,7 @@ struct CannotPlay {
 };
 
 void add_system_call_cells(std::vector<Cell>& cells);
+void add_unreported_cells(std::vector<Cell>& cells);
 void add_limit_cells(std::vector<Cell>& cells);
 void add_runtime_cells(std::vector<Cell>& cells);
 

@@ -305,7 +305,8 @@ void add_system_call_cells(std::vector<Cell>& cells) {
                          .loses_pages = (kind.traits & loss.keeps_pages_of) == 0,
                          .maps_again = name.starts_with("munmap") || name == "mremap_away" ||
                                        name == "mremap_shrink",
-                         .needs_the_kernel_source = std::string_view(kind.name) == "stack"});
+                         .needs_the_kernel_source = std::string_view(kind.name) == "stack",
+                         .others_can_discard = (kind.traits & (kShared | kFile | kSegment)) != 0});
       }
     }
   }

@@ -19,6 +19,12 @@ inline pinwatch_cache_options default_options() {
   return options;
 }
 
+inline pinwatch_cache_options options_with(uint64_t flags) {
+  pinwatch_cache_options options = default_options();
+  options.flags = flags;
+  return options;
+}
+
 inline pinwatch_stats stats_of(pinwatch_cache* cache) {
   pinwatch_stats stats{};
   stats.size = sizeof(stats);

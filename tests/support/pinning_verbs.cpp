@@ -32,6 +32,10 @@ class Device {
   // Returns a key, or 0 with errno set. Like Soft-RoCE's, keys are numbered above their low byte.
   uint32_t pin(void* address, size_t length) {
     const std::lock_guard guard(mutex_);
+    if (most_keys != 0 && slots_.size() >= static_cast<size_t>(most_keys)) {
+      errno = EAGAIN;
+      return 0;
+    }
     if (const long error = set(free_slots_.back(), {address, length}); error < 0) {
       errno = static_cast<int>(-error);
       return 0;
@@ -71,6 +75,7 @@ class Device {
 
   std::atomic<size_t> registrations{0}, registered_bytes{0}, paged_registrations{0},
       dmabuf_registrations{0};
+  std::atomic<int> most_keys{0};
   std::atomic<bool> reregisters{false}, takes_dmabufs{true};
 
  private:
@@ -110,6 +115,7 @@ Queue* make_queue(size_t entries) {
 // It pages on demand for RC, but not through a shared receive queue.
 int query(ibv_context* /*context*/, const ibv_query_device_ex_input* /*input*/,
           ibv_device_attr_ex* attributes, size_t /*size*/) {
+  attributes->orig_attr.max_mr = device().most_keys;
   attributes->odp_caps.general_caps = IBV_ODP_SUPPORT;
   attributes->odp_caps.per_transport_caps.rc_odp_caps = ~uint32_t{IBV_ODP_SUPPORT_SRQ_RECV};
   return 0;
@@ -136,6 +142,8 @@ Counts counts() {
 }
 
 void allow_reregistration(bool allowed) { device().reregisters = allowed; }
+
+void limit_keys(int most) { device().most_keys = most; }
 
 void allow_dmabufs(bool allowed) { device().takes_dmabufs = allowed; }
 

@@ -26,6 +26,9 @@ Counts counts();
 // Whether ibv_rereg_mr works. Soft-RoCE has none.
 void allow_reregistration(bool allowed);
 
+// Sets max_mr. Further registrations fail with EAGAIN, as on mlx5.
+void limit_keys(int most);
+
 // From now on the device reaches the memory of the fake CUDA driver, which must be loaded.
 void use_gpu();
 void allow_dmabufs(bool allowed);

@@ -35,7 +35,8 @@ constexpr auto kExplanations = std::to_array<Explanation>({
      "PINWATCH_GPU=cuda. Even then that excludes managed memory, a range that leaves its "
      "allocation, and under the preload a process in which not every free is intercepted."},
     {"it is a mapping of a file on a disk",
-     "Use anonymous memory or tmpfs. If no other process truncates the file, open the cache with "
+     "Use anonymous memory, or keep one registration. If no other process truncates the file, open "
+     "the cache with "
      "PINWATCH_CACHE_DISK_FILES."},
     {"it is larger than a limit of the cache",
      "Raise --max-pinned, or the cache's max_pinned_bytes and max_region_bytes. By default the "
@@ -57,8 +58,10 @@ constexpr auto kExplanations = std::to_array<Explanation>({
     {"the buffer's pages had been given to free, in a heap that glibc may unmap",
      "Keep the buffers in a pool, or allocate them on the main thread."},
     {"not every call that frees GPU memory is intercepted",
-     "Preload pinwatch and the libraries that link the driver, and set PINWATCH_GPU=cuda before "
-     "the program starts. The manual's gpu.md lists the other causes."},
+     "This is from an older pinwatch. Every hit on GPU memory now asks the driver."},
+    {"it is shared memory, which another process can truncate unseen",
+     "Register the whole pool once, and keep that. Or load the kernel module, or open the cache "
+     "with PINWATCH_CACHE_SHARED_MEMORY if nobody truncates the memory."},
 });
 static_assert(kExplanations.size() == trace::kReasons.size());
 
@@ -82,8 +85,9 @@ std::vector<Slowdown> Slowdowns::conclude(bool registers_again) const {
     const auto reason = static_cast<Reason>(index);
     const auto& [count, first_at] = by_reason_.at(index);
     if (count == 0 || (reason <= Reason::kForkProtection && !registers_again)) continue;
-    const char* what =
-        reason >= Reason::kStrict ? "a hit had to ask the kernel" : "memory was not cached";
+    const char* what = reason >= Reason::kStrict && reason <= Reason::kFreed
+                           ? "a hit had to ask the kernel"
+                           : "memory was not cached";
     if (reason == Reason::kEvicted) what = "a miss evicted cached memory";
     if (reason == Reason::kGpuNotIntercepted) what = "a hit had to ask the GPU's driver";
     slowdowns.push_back({fmt::format("{} {}, because {}", what, counted(count, "time"),

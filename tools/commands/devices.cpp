@@ -1,9 +1,15 @@
 #include "tools/commands/devices.h"
 
 #include "base/libibverbs.h"
+#include "base/odp_trial.h"
 
 namespace pinwatch::tool {
 namespace {
+
+const char* fault_of(odp_trial::Result result) {
+  if (result == odp_trial::Result::kPassed) return "";
+  return result == odp_trial::Result::kWrongBytes ? "it moves wrong bytes" : "it cannot be tried";
+}
 
 Device examine_device(ibv_device* handle) {
   static constinit auto open = PINWATCH_LAZY(libibverbs::kLibrary, ibv_open_device);
@@ -27,6 +33,7 @@ Device examine_device(ibv_device* handle) {
     device.odp = libibverbs::can_page(libibverbs::attributes_of(context), PINWATCH_TRANSPORT_RC,
                                       PINWATCH_LOCAL_WRITE) &&
                  can_register(&device, 1);
+    if (device.odp) device.odp_fault = fault_of(odp_trial::run(handle));
     device.implicit_odp = device.odp && can_register(nullptr, SIZE_MAX);
     device.window_1 = has_window(IBV_MW_TYPE_1);
     device.window_2 = has_window(IBV_MW_TYPE_2);

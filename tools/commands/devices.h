@@ -10,6 +10,8 @@ struct Device {
   std::string name;
   bool opens = false;
   bool odp = false;
+  // Why a cache does not fall back to the ODP that the device has. Empty if it does.
+  std::string odp_fault{};
   bool implicit_odp = false;
   bool window_1 = false;
   bool window_2 = false;

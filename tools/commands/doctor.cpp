@@ -284,6 +284,8 @@ std::string to_json(const Examination& found) {
     result["devices"].push_back({{"name", device.name},
                                  {"opens", device.opens},
                                  {"odp", device.odp},
+                                 {"odp_fallback", device.odp && device.odp_fault.empty()},
+                                 {"odp_fault", device.odp_fault},
                                  {"implicit_odp", device.implicit_odp},
                                  {"window_1", device.window_1},
                                  {"window_2", device.window_2}});
@@ -304,10 +306,12 @@ Check as_check(const Device& device) {
   }
   const auto yes = [](bool has) { return has ? "yes" : "no"; };
   return {
-      device.name, true,
+      device.name, device.odp_fault.empty(),
       fmt::format("ODP {}, implicit ODP {}, type 1 windows {}, type 2 windows {}", yes(device.odp),
                   yes(device.implicit_odp), yes(device.window_1), yes(device.window_2)),
-      ""};
+      fmt::format("A cache does not fall back to this device's ODP, because {}. Memory that cannot "
+                  "be watched is registered at each use.",
+                  device.odp_fault)};
 }
 
 }  // namespace

@@ -1,0 +1,139 @@
+// Memory that another process can truncate stays pinned only while it is leased.
+#include <fcntl.h>
+#include <sys/shm.h>
+
+#include "base/userfaultfd.h"
+#include "tests/support/pinned_cache.h"
+#include "tests/support/process.h"
+
+namespace pinwatch::test {
+namespace {
+
+constexpr size_t kPoolPages = 64;
+
+char* map_file(int file, int flags) {
+  const Descriptor owner(file);
+  must(ftruncate(file, static_cast<off_t>(kPoolPages * kPage)) == 0, "ftruncate");
+  return map(nullptr, kPoolPages * kPage, flags, file);
+}
+
+struct Kind {
+  const char* name;
+  char* (*make)();
+};
+
+const std::array kKinds{
+    Kind{"Memfd", [] { return map_file(memfd_create("pool", 0), MAP_SHARED); }},
+    Kind{"PrivateFile",
+         [] { return map_file(open("/var/tmp", O_TMPFILE | O_RDWR, 0600), MAP_PRIVATE); }},
+    Kind{"SharedAnonymous",
+         [] { return map(nullptr, kPoolPages * kPage, MAP_SHARED | MAP_ANONYMOUS); }},
+    Kind{"SystemV", [] {
+           const int id = shmget(IPC_PRIVATE, kPoolPages * kPage, 0600);
+           void* const start = shmat(id, nullptr, 0);
+           must(shmctl(id, IPC_RMID, nullptr) == 0, "shmget");
+           return static_cast<char*>(start);
+         }}};
+
+class SharedPool : public testing::TestWithParam<Kind> {
+ protected:
+  void SetUp() override { SKIP_WITHOUT(PINWATCH_HAS_HOOKS); }
+
+  [[nodiscard]] static bool stays_idle() {
+    return (pinwatch_features() & PINWATCH_HAS_MODULE) != 0;
+  }
+
+  char* const pool = GetParam().make();
+  const size_t bytes = kPoolPages * kPage;
+  FakeCache cache;
+};
+INSTANTIATE_TEST_SUITE_P(Memory, SharedPool, testing::ValuesIn(kKinds),
+                         [](const auto& test) { return test.param.name; });
+
+TEST_P(SharedPool, ServesTheTransfersInsideItAndIsDeregisteredByItsRelease) {
+  Lease held(cache, pool, bytes, PINWATCH_REMOTE_READ);
+  const uint32_t key = held->lkey;
+  for (size_t offset = 0; offset < bytes; offset += kPage) {
+    EXPECT_EQ(cache.key(pool + offset, kPage, PINWATCH_REMOTE_READ), key);
+  }
+  held.release();
+  EXPECT_EQ(cache.live(), stays_idle() ? 1U : 0U);
+}
+
+TEST_P(SharedPool, GoesOnServingUntilTheLastLeaseOnAllOfItHasEnded) {
+  Lease first(cache, pool, bytes);
+  const uint32_t key = cache.key(pool);
+  Lease second(cache, pool, bytes);
+  Lease inside(cache, pool, kPage);
+  first.release();
+  EXPECT_EQ(cache.key(pool + kPage), key);
+  second.release();
+  EXPECT_EQ(cache.key(pool + kPage) == key, stays_idle()) << "nobody holds these bytes any more";
+  EXPECT_TRUE(cache.is_live(key));
+  inside.release();
+  EXPECT_TRUE(eventually([&] { return stays_idle() || cache.live() == 0; }));
+}
+
+TEST_P(SharedPool, ServesNothingAfterItsUnmapAlthoughItsLeaseIsHeld) {
+  const Lease held(cache, pool, bytes);
+  EXPECT_EQ(cache.key(pool), held->lkey);
+  munmap(pool, bytes);
+  EXPECT_NE(cache.key(map_again(pool, bytes)), held->lkey);
+}
+
+TEST_P(SharedPool, IsNeitherMergedNorWidened) {
+  if (stays_idle()) GTEST_SKIP() << "with the module it is like any other memory";
+  pinwatch_cache_options options = default_options();
+  options.alignment = 4 * kPage;
+  const FakeCache aligned(options);
+  const Lease first(aligned, pool + kPage + 8, 2 * kPage);
+  const Lease across(aligned, pool + 2 * kPage, 2 * kPage);
+  const Lease beside(aligned, pool + kPage, 8);
+  EXPECT_EQ(first.extent(), Range::clamped(address_of(pool + kPage + 8), 2 * kPage));
+  EXPECT_EQ(across.extent(), Range::clamped(address_of(pool + 2 * kPage), 2 * kPage));
+  EXPECT_NE(beside->lkey, first->lkey);
+}
+
+TEST_P(SharedPool, ThatWasRegisteredInTheBackgroundServesThemToo) {
+  ASSERT_EQ(pinwatch_start_acquire(cache, pool, bytes, 0, 1, nullptr, 0), 0);
+  pinwatch_completion done;
+  ASSERT_TRUE(eventually([&] { return pinwatch_read_completions(cache, &done, 1) == 1; }));
+  ASSERT_EQ(done.status, 0);
+  EXPECT_EQ(cache.key(pool + kPage), done.lease.first.keys[0].lkey);
+  pinwatch_release(&done.lease.lease);
+  EXPECT_EQ(cache.live(), stays_idle() ? 1U : 0U);
+}
+
+TEST_P(SharedPool, KeepsItsRegionAcrossAFork) {
+  const Lease held(cache, pool, bytes);
+  in_child([] {});
+  if (sys::kernel_is_at_least(5, 12)) {
+    EXPECT_EQ(cache.key(pool), held->lkey);
+  }
+}
+
+// Another userfaultfd is refused a mapping for as long as ours has it, and has no fault-around.
+TEST(SharedStore, IsRegisteredWithUserfaultfdOnlyWhileALargePartIsLeased) {
+  SKIP_WITHOUT(kBothSources);
+  if (!sys::kernel_is_at_least(5, 19)) GTEST_SKIP() << "userfaultfd does not watch shared memory";
+  const Descriptor file(memfd_create("store", 0));
+  ASSERT_EQ(ftruncate(file.get(), 64 * kMiB), 0);
+  const Pages both(65 * kMiB / kPage);
+  char* const store = map(both.at(), 64 * kMiB, MAP_SHARED | MAP_FIXED, file.get());
+  const auto is_registered = [&] {
+    return userfaultfd::add(userfaultfd::open().get(),
+                            Range::clamped(address_of(store), 64 * kMiB)) == -EBUSY;
+  };
+  FakeCache cache;
+  cache.key(store + 64 * kMiB);  // a neighbour that stays registered
+  Lease page(cache, store, kPage);
+  EXPECT_FALSE(is_registered());
+  Lease half(cache, store + 32 * kMiB, 32 * kMiB);
+  EXPECT_TRUE(is_registered());
+  half.release();
+  page.release();
+  EXPECT_FALSE(is_registered());
+}
+
+}  // namespace
+}  // namespace pinwatch::test

@@ -1,0 +1,198 @@
+// fork copies a pinned page while other threads can still write to it. See runtime/fork_pins.h.
+#include <malloc.h>
+
+#include <semaphore>
+#include <span>
+
+#include "tests/support/pinned_cache.h"
+#include "tests/support/process.h"
+
+namespace pinwatch::test {
+namespace {
+
+constexpr size_t kBufferBytes = 100000;
+
+// Forks while another thread frees small blocks. Returns how many children died in malloc.
+int dead_children() {
+  std::vector<void*> blocks(10000);
+  std::binary_semaphore work(0);
+  std::atomic<int> stage{0};
+  const std::jthread frees([&](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      if (!work.try_acquire_for(std::chrono::milliseconds(10))) continue;
+      stage = 1;
+      for (void* block : blocks) std::free(block), spin_for(50);
+      stage = 0;
+    }
+  });
+  int dead = 0;
+  for (int round = 0; round < 100; ++round) {
+    for (void*& block : blocks) block = std::memset(std::malloc(64), 'A', 64);
+    stage = -1;
+    work.release();
+    while (stage == -1) sys::relax();
+    const pid_t child = fork();
+    if (child == 0) {
+      close(STDERR_FILENO);
+      alarm(10);
+      // These walk the lists of free blocks.
+      for (void*& block : blocks) block = std::malloc(64), std::memset(std::malloc(64), 0, 64);
+      _exit(std::malloc(kBufferBytes) != nullptr ? 0 : 1);
+    }
+    int status = 0;
+    dead += waitpid(child, &status, 0) != child || status != 0 ? 1 : 0;
+    while (stage != 0) sched_yield();
+  }
+  return dead;
+}
+
+enum class Left : uint8_t { kIdle, kMerged, kAligned, kInAFreedBuffer };
+
+std::string name_of(const testing::TestParamInfo<Left>& test) {
+  return std::array{"Idle", "Merged", "Aligned", "InAFreedBuffer"}.at(test.index);
+}
+
+class ChildsHeap : public testing::TestWithParam<Left> {};
+INSTANTIATE_TEST_SUITE_P(Regions, ChildsHeap,
+                         testing::Values(Left::kIdle, Left::kMerged, Left::kAligned,
+                                         Left::kInAFreedBuffer),
+                         name_of);
+
+TEST_P(ChildsHeap, IsWholeAlthoughFreedBuffersWereCached) {
+  SKIP_WITHOUT_IO_URING();
+  if (kSanitized) GTEST_SKIP() << "the sanitizers do not survive a fork beside busy threads";
+  const Left left = GetParam();
+  pinwatch_cache_options options = default_options();
+  options.alignment = left == Left::kAligned ? 256 * kKiB : 0;
+  PinnedCache cache(options);
+  std::array<void*, 12> buffers{};
+  for (void*& buffer : buffers) buffer = std::memset(std::malloc(kBufferBytes), 1, kBufferBytes);
+  const std::span used = std::span(buffers).first(left == Left::kAligned ? 0 : 10);
+  for (void* buffer : used) Lease(cache, buffer, kBufferBytes);
+  void* const kept = left == Left::kInAFreedBuffer ? std::realloc(buffers[5], 8) : buffers[5];
+  std::optional<Lease> held;
+  if (left != Left::kIdle) held.emplace(cache, kept, 8);
+  for (void* buffer : std::span(buffers).first(11)) {
+    if (buffer != kept) std::free(buffer);
+  }
+  EXPECT_EQ(dead_children(), 0);
+  std::free(kept), std::free(buffers.back());
+}
+
+// CMake runs it under each allocator.
+TEST(ChildsHeapAroundASmallBuffer, IsWholeWhateverTheAlignment) {
+  SKIP_WITHOUT_IO_URING();
+  if (kSanitized) GTEST_SKIP() << "the sanitizers do not survive a fork beside busy threads";
+  pinwatch_cache_options options = default_options();
+  options.alignment = 256 * kKiB;
+  PinnedCache cache(options);
+  std::vector<void*> blocks(10000);
+  for (void*& block : blocks) block = std::malloc(64);
+  // The blocks in its own page stay allocated, since any registration would pin that.
+  const Range page = Range::clamped(address_of(blocks[5000]), 1).pages();
+  const Lease held(cache, blocks[5000], 1);
+  for (void*& block : blocks) {
+    if (!page.overlaps({address_of(block) - 16, address_of(block) + 80}))
+      std::free(std::exchange(block, nullptr));
+  }
+  EXPECT_EQ(dead_children(), 0);
+  for (void* block : blocks) std::free(block);
+}
+
+// glibc's statistics show whether freed small blocks go to the fastbins.
+bool has_fastbins() {
+  std::array<void*, 64> blocks{};
+  for (void*& block : blocks) block = std::malloc(24);
+  for (void* block : blocks) std::free(block);
+#if __GLIBC_PREREQ(2, 33)
+  return mallinfo2().smblks != 0;
+#else
+  return mallinfo().smblks != 0;
+#endif
+}
+
+TEST(BeforeFork, IdlePrivateRegionsGoAndLeasedAndSharedOnesStay) {
+  SKIP_WITHOUT(PINWATCH_HAS_HOOKS);
+  const bool had_fastbins = has_fastbins();
+  const Pages own(4);
+  const Pages shared(1, MAP_SHARED | MAP_ANONYMOUS);
+  FakeCache cache(options_with(PINWATCH_CACHE_SHARED_MEMORY));
+  FakeCache other;
+  const std::array idle{cache.key(own.at(0)), cache.key(own.at(0)), other.key(own.at(0))};
+  const uint32_t of_shared = cache.key(shared.at());
+  const Lease held(cache, own.at(2), kPage);
+  const uint32_t leased = held->lkey;
+  in_child([&] {
+    EXPECT_FALSE(cache.is_live(idle[0]) || other.is_live(idle[2]));
+    EXPECT_TRUE(cache.is_live(leased));
+    EXPECT_TRUE(cache.is_live(of_shared) || !sys::kernel_is_at_least(5, 12));
+  });
+  EXPECT_EQ(has_fastbins(), had_fastbins) << "nothing was pinned that no lease has asked for";
+  EXPECT_EQ(cache.key(own.at(0)), cache.key(own.at(0))) << "caching goes on";
+}
+
+// A handler that was installed before the library's runs after it, as another thread may.
+std::function<void()> during_fork;
+[[gnu::used, gnu::section(".preinit_array")]] void (*const kInstall)() = [] {
+  pthread_atfork(
+      [] {
+        if (during_fork) during_fork();
+      },
+      nullptr, nullptr);
+};
+
+TEST(BeforeFork, AMissPinsOnlyItsOwnPagesAndOnlyUntilItsRelease) {
+  pinwatch_cache_options options = default_options();
+  options.alignment = 4 * kPage;
+  FakeCache cache(options);
+  const Pages pages(16);
+  size_t bytes = 0;
+  during_fork = [&] { bytes = Lease(cache, pages.at(8), 1)->length; };
+  in_child([&] { EXPECT_EQ(cache.live(), 0U); });
+  during_fork = nullptr;
+  EXPECT_EQ(bytes, kPage);
+}
+
+TEST(BeforeFork, ItReturnsAlthoughItsCallerHoldsTheBackendsLock) {
+  if (kSanitized) GTEST_SKIP() << "the sanitizers do not survive a fork beside busy threads";
+  FakeCache cache;
+  std::mutex mutex;
+  cache.before_deregister = [&](const pinwatch_region&) { return std::lock_guard(mutex), 0; };
+  const Pages pages(1);
+  cache.key(pages.at());
+  {
+    const std::lock_guard guard(mutex);
+    in_child([] {});
+    EXPECT_FALSE(has_fastbins()) << "since the region was still pinned";
+  }
+  EXPECT_EQ(cache.close(), 0);
+}
+
+TEST(BeforeFork, ABackendMayForkItself) {
+  if (kSanitized) GTEST_SKIP() << "the sanitizers do not survive a fork beside busy threads";
+  FakeCache cache;
+  cache.before_register =
+      cache.before_deregister = [](const pinwatch_region&) { return in_child([] {}), 0; };
+  const Pages pages(4);
+  cache.key(pages.at(0)), cache.key(pages.at(2));
+  in_child([] {});
+  EXPECT_EQ(cache.close(), 0);
+}
+
+TEST(BeforeFork, ARingWithASingleIssuerIsUnpinnedByThatThread) {
+  constexpr unsigned kSingleIssuer = 1U << 12;
+  io_uring ring{};
+  if (io_uring_queue_init(1, &ring, kSingleIssuer) != 0)
+    GTEST_SKIP() << "needs io_uring of Linux 6.0";
+  pinwatch_cache* cache = nullptr;
+  ASSERT_EQ(pinwatch_cache_open_io_uring(ring.ring_fd, nullptr, &cache), 0);
+  const Pages pages(1);
+  Lease(cache, pages.at(), 1).release();
+  in_child([] {});
+  EXPECT_EQ(stats_of(cache).regions, 0U);
+  EXPECT_EQ(pinwatch_cache_close(cache), 0);
+  io_uring_queue_exit(&ring);
+}
+
+}  // namespace
+}  // namespace pinwatch::test
