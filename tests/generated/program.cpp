@@ -2,14 +2,19 @@
 //
 //   generated SEED STEPS [raw]
 //
+// Its threads also fork beside a thread that frees, and share memory with other processes. The
+// last part of the program runs in an exit handler.
+//
 // It prints the result and errno of each call, whether the right bytes were sent, and the layout of
 // its mappings. None of that depends on timing, so it must be the same under the preload. The last
 // line has the number of kernel registrations. With "raw" it also makes raw system calls.
+#include <fcntl.h>
 #include <malloc.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
+#include <csignal>
 #include <fstream>
 #include <iostream>
 #include <random>
@@ -87,6 +92,31 @@ class Worker {
     for (Buffer& buffer : buffers_) deregister_all(buffer);
   }
 
+  // Small blocks take the place of buffers that were sent, and another thread frees them during the
+  // fork. The child's malloc then walks their lists. No registration may be live, since the
+  // edges of its pages would tear the child's heap with or without the preload.
+  void fork_beside_frees() {
+    constexpr size_t kBytes = 100000;
+    std::vector<void*> blocks(4000);
+    std::array<void*, 3> sent{};
+    for (void*& block : sent) {
+      block = std::memset(std::malloc(kBytes), 1, kBytes);
+      ibv_mr* const region = ibv_reg_mr(device::domain(), block, kBytes, kLocalWrite);
+      must(region != nullptr && ibv_dereg_mr(region) == 0, "ibv_reg_mr");
+    }
+    void* const above = std::malloc(kBytes);
+    for (void* block : sent) std::free(block);
+    for (void*& block : blocks) block = std::memset(std::malloc(64), 'A', 64);
+    std::atomic<bool> has_begun{false};
+    const std::jthread frees([&] {
+      has_begun = true;
+      for (void* block : blocks) std::free(block), spin_for(100);
+    });
+    while (!has_begun) sched_yield();
+    in_child(fork(), [] { return std::malloc(kBytes) != nullptr ? 0 : 1; });
+    std::free(above);
+  }
+
   std::ostringstream log;
 
  private:
@@ -131,13 +161,15 @@ class Worker {
   }
 
   void act_on(Buffer& buffer) {
-    const size_t choice = below(20);
+    const size_t choice = below(22);
     if (buffer.kind == Kind::kNone) return make(buffer);
     if (choice < 10) return transfer(buffer);
     if (choice == 10) return make_mistakes(buffer);
-    if (choice == 11) return forks_ ? fork_and_look(buffer) : transfer(buffer);
+    // A fork ends every idle region, so there are few.
+    if (choice == 11) return forks_ && below(4) == 0 ? fork_and_look(buffer) : transfer(buffer);
     deregister_all(buffer);
     if (choice < 14) return destroy(buffer);
+    if (choice >= 20) return discard_unseen(buffer);
     if (buffer.kind == Kind::kHeap) {
       buffer.bytes = 1 + below(some_pages());
       buffer.start = static_cast<char*>(std::realloc(buffer.start, buffer.bytes));
@@ -189,7 +221,6 @@ class Worker {
       call("mprotect", mprotect, SYS_mprotect, part.pointer(), part.size(), PROT_READ);
       call("mprotect", mprotect, SYS_mprotect, part.pointer(), part.size(), kReadWrite);
     } else if (buffer.kind == Kind::kMemfd) {
-      // The kernel reports no truncation, so a raw one is a listed limit.
       log << logged("ftruncate", [&] {
         return ftruncate(buffer.file, 0) + ftruncate(buffer.file, kPlaceBytes);
       });
@@ -203,6 +234,35 @@ class Worker {
       call("madvise", madvise, SYS_madvise, part.pointer(), part.size(),
            way == 2 ? MADV_DONTNEED : MADV_FREE);
     }
+  }
+
+  template <class Body>
+  void in_child(long child, Body body) {
+    if (child == 0) _exit(body());
+    int status = 0;
+    must(waitpid(static_cast<pid_t>(child), &status, 0) == child, "waitpid");
+    log << " the child's status is " << status;
+  }
+
+  // Shared memory loses its pages by calls of which this process hears nothing.
+  void discard_unseen(Buffer& buffer) {
+    if (buffer.kind != Kind::kShared && buffer.kind != Kind::kMemfd) return;
+    const Range part = pages_of(buffer);
+    const size_t way = buffer.kind == Kind::kShared ? 0 : below(4);
+    if (way == 3) {
+      close(open(("/proc/self/fd/" + std::to_string(buffer.file)).c_str(), O_RDWR | O_TRUNC));
+    } else {
+      // It runs no fork handler, so the cache is as if the other process had been there all along.
+      in_child(sys::call(SYS_clone, SIGCHLD, 0, 0, 0, 0), [&] {
+        if (way == 0) return sys::status(SYS_madvise, part.start, part.size(), MADV_REMOVE);
+        if (way == 1) return sys::status(SYS_ftruncate, buffer.file, 0);
+        return sys::status(SYS_fallocate, buffer.file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                           0, part.size());
+      });
+    }
+    must(buffer.file < 0 || ftruncate(buffer.file, kPlaceBytes) == 0, "ftruncate");
+    fill(buffer);
+    transfer(buffer);
   }
 
   // Whether mremap takes a buffer of several mappings depends on the kernel, but not on the
@@ -279,17 +339,13 @@ class Worker {
   void fork_and_look(Buffer& buffer) {
     if (kForkProtection) deregister_all(buffer);
     const std::string before(buffer.start, buffer.bytes);
-    const pid_t child = fork();
-    if (child == 0) {
+    in_child(fork(), [&] {
       const bool same = std::memcmp(before.data(), buffer.start, before.size()) == 0;
       const bool grows =
           !buffer.is_mapping() ||
           mremap(buffer.start, buffer.bytes, 2 * buffer.bytes, MREMAP_MAYMOVE) != MAP_FAILED;
-      _exit((same ? 0 : 1) + (grows ? 0 : 2));
-    }
-    int status = 0;
-    must(waitpid(child, &status, 0) == child, "waitpid");
-    log << " the child's status is " << status;
+      return (same ? 0 : 1) + (grows ? 0 : 2);
+    });
   }
 
   std::mt19937_64 random_;
@@ -309,21 +365,36 @@ uint32_t number_of_next_registration() {
   return number;
 }
 
+std::vector<Worker> workers;
+uint32_t first_registration = 0;
+size_t steps_at_exit = 0;
+
+void run_workers(size_t steps) {
+  std::vector<std::jthread> others;
+  for (size_t number = 1; number < kThreads; ++number) {
+    others.emplace_back([=] { workers[number].run(steps); });
+    if (kForkProtection) others.back().join();
+  }
+  workers[0].run(steps);
+  others.clear();
+  for (int round = 0; round < 3 && !kForkProtection; ++round) workers[0].fork_beside_frees();
+}
+
+void finish() {
+  run_workers(steps_at_exit);
+  for (const Worker& worker : workers) std::cout << worker.log.str() << '\n';
+  std::cout << number_of_next_registration() - first_registration - 1 << std::endl;
+}
+
+// The handler is installed before the first registration, and so runs after those of pinwatch.
 void run(uint64_t seed, size_t steps, bool raw) {
   mallopt(M_MMAP_THRESHOLD, 200 * kKiB);
-  const uint32_t first = number_of_next_registration();
-  std::vector<Worker> workers;
+  device::domain();
+  std::atexit(finish);
+  first_registration = number_of_next_registration();
   for (size_t number = 0; number < kThreads; ++number) workers.emplace_back(seed, number, raw);
-  {
-    std::vector<std::jthread> others;
-    for (size_t number = 1; number < kThreads; ++number) {
-      others.emplace_back([&, number] { workers[number].run(steps); });
-      if (kForkProtection) others.back().join();
-    }
-    workers[0].run(steps);
-  }
-  for (const Worker& worker : workers) std::cout << worker.log.str() << '\n';
-  std::cout << number_of_next_registration() - first - 1 << '\n';
+  steps_at_exit = steps / 4;
+  run_workers(steps - steps_at_exit);
 }
 
 }  // namespace
@@ -335,5 +406,5 @@ int main(int argc, char** argv) try {
   return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';
-  return 1;
+  _exit(1);
 }
