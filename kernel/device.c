@@ -40,6 +40,7 @@ static int pw_open(struct inode *inode, struct file *file)
 	spin_lock_init(&context->lock);
 	INIT_LIST_HEAD(&context->queue);
 	mutex_init(&context->reporting);
+	context->patience = PW_PATIENCE;
 	file->private_data = context;
 	return nonseekable_open(inode, file);
 

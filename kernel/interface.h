@@ -58,7 +58,11 @@ struct pw_record_args {
 /* Records nothing, and from now on ignores everything but unmaps. */
 #define PW_RECORD_UNMAPS_ONLY 1U
 
-/* Returns 1 and the oldest change, or 0 if there is none. */
+/*
+ * Returns 1 and the oldest change, or 0 if there is none. A comparison may have
+ * to wait for the lock of a file or a page. All calls up to the one that returns
+ * 0 do so for one second in all, and then report such pages as PW_MAYBE_LOST.
+ */
 struct pw_next_args {
 	/* In: events that moved the counter beyond this value can wait. */
 	__u64 until;

@@ -3,6 +3,7 @@
 #ifndef PINWATCH_KERNEL_MODULE_H
 #define PINWATCH_KERNEL_MODULE_H
 
+#include <linux/ktime.h>
 #include <linux/mm.h>
 #include <linux/mutex.h>
 #include <linux/spinlock.h>
@@ -10,6 +11,8 @@
 #include <linux/xarray.h>
 
 #include "interface.h"
+
+#define PW_PATIENCE NSEC_PER_SEC
 
 struct mmu_interval_notifier;
 struct pw_user;
@@ -39,10 +42,11 @@ struct pw_context {
 	spinlock_t lock;
 	struct list_head queue; /* watches with events, the oldest first */
 
-	/* It is held during PW_NEXT, and guards the next two. */
+	/* It is held during PW_NEXT, and guards the next three. */
 	struct mutex reporting;
 	struct pw_watch *reported;
 	struct pw_events unreported;
+	ktime_t patience; /* for waits, until PW_NEXT next returns 0 */
 };
 
 /* marks.c */
@@ -56,7 +60,8 @@ int pw_mmap(struct file *file, struct vm_area_struct *vma);
 struct file *pw_get_file_at(unsigned long address);
 bool pw_record_pages(unsigned long *records, struct pw_range range);
 enum pw_verdict pw_compare_page(struct mmu_interval_notifier *notifier,
-				unsigned long address, unsigned long record);
+				unsigned long address, unsigned long record,
+				ktime_t *patience);
 
 /* users.c */
 struct pw_user *pw_get_user(void);

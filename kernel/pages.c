@@ -23,7 +23,6 @@
 #define PW_FRAME_SHIFT 2
 
 #define PW_BATCH 32
-#define PW_LONGEST_WAIT HZ
 
 static bool pw_is_pinned(struct page *page)
 {
@@ -90,6 +89,14 @@ static pw_folio *pw_get_if_pinned(struct page *page)
 	return NULL;
 }
 
+/* The caller holds mmap_lock. */
+static struct vm_area_struct *pw_mapping_at(unsigned long address)
+{
+	struct vm_area_struct *vma = find_vma(current->mm, address);
+
+	return vma && vma->vm_start <= address ? vma : NULL;
+}
+
 struct file *pw_get_file_at(unsigned long address)
 {
 	struct vm_area_struct *vma;
@@ -97,30 +104,25 @@ struct file *pw_get_file_at(unsigned long address)
 
 	if (mmap_read_lock_killable(current->mm))
 		return NULL;
-	vma = find_vma(current->mm, address);
-	if (vma && vma->vm_start <= address && vma->vm_file)
+	vma = pw_mapping_at(address);
+	if (vma && vma->vm_file)
 		file = get_file(vma->vm_file);
 	mmap_read_unlock(current->mm);
 	return file;
 }
 
-/* A wait has a deadline, because a lock's holder may be waiting for the caller. */
-static bool pw_pause(unsigned long deadline)
+/*
+ * A wait has a limit, because a lock's holder may be waiting for the caller.
+ * "patience" is the time that is left for all waits.
+ */
+static bool pw_pause(ktime_t *patience)
 {
-	if (time_after(jiffies, deadline) || fatal_signal_pending(current))
+	ktime_t start = ktime_get();
+
+	if (*patience <= 0 || fatal_signal_pending(current))
 		return false;
 	usleep_range(100, 200);
-	return true;
-}
-
-static bool pw_try_lock_inode(struct inode *inode)
-{
-	unsigned long deadline = jiffies + PW_LONGEST_WAIT;
-
-	while (!inode_trylock_shared(inode)) {
-		if (!pw_pause(deadline))
-			return false;
-	}
+	*patience -= ktime_get() - start;
 	return true;
 }
 
@@ -130,38 +132,36 @@ static bool pw_try_lock_inode(struct inode *inode)
  * memory. FOLL_FORCE gets it past PROT_NONE, and past a huge page that NUMA
  * balancing has made inaccessible.
  */
-static enum pw_verdict pw_look_up(unsigned long address, struct page *old,
+static enum pw_verdict pw_look_up(struct vm_area_struct *vma,
+				  unsigned long address, struct page *old,
 				  bool is_anonymous)
 {
-	enum pw_verdict verdict = PW_LOST;
-	struct vm_area_struct *vma;
 	struct page *page;
-	long got;
+	long got = pw_get_user_page(address, FOLL_DUMP, &page);
 
-	if (mmap_read_lock_killable(current->mm))
-		return PW_MAYBE_LOST;
-	vma = find_vma(current->mm, address);
-	if (!vma || vma->vm_start > address)
-		goto unlock;
-	got = pw_get_user_page(address, FOLL_DUMP, &page);
 	if (got == -EFAULT)
 		got = pw_get_user_page(address, FOLL_DUMP | FOLL_FORCE, &page);
-	if (got != 1) {
-		verdict = got == -EFAULT ? PW_LOST : PW_MAYBE_LOST;
-		goto unlock;
-	}
+	if (got != 1)
+		return got == -EFAULT ? PW_LOST : PW_MAYBE_LOST;
 	put_page(page);
 	if (page != old)
-		goto unlock;
-	verdict = PW_KEPT;
+		return PW_LOST;
 	if (is_anonymous && pw_write_copies(old) &&
 	    (vma->vm_flags & VM_WRITE) &&
 	    !pw_is_present(address, old, FOLL_WRITE))
-		verdict = PW_MAYBE_LOST;
-unlock:
-	mmap_read_unlock(current->mm);
-	return verdict;
+		return PW_MAYBE_LOST;
+	return PW_KEPT;
 }
+
+/* What one attempt to find a page has shown. */
+struct pw_finding {
+	enum pw_verdict verdict;
+	enum {
+		PW_FINAL,
+		PW_FINAL_WITHOUT_EVENT, /* if none came during the attempt */
+		PW_TRY_AGAIN,
+	} standing;
+};
 
 /*
  * A fault would allocate a page where the program has discarded one. So only a
@@ -171,61 +171,84 @@ unlock:
  * migration locks the page and raises an event, so a loss counts only if there
  * was neither.
  */
-static enum pw_verdict
-pw_look_up_if_held(struct mmu_interval_notifier *notifier,
-		   unsigned long address, struct page *old, pw_folio *folio,
-		   const struct address_space *file)
+static struct pw_finding pw_look_up_if_held(struct vm_area_struct *vma,
+					    unsigned long address,
+					    struct page *old, pw_folio *folio,
+					    const struct address_space *file)
 {
-	unsigned long deadline = jiffies + PW_LONGEST_WAIT;
+	struct pw_finding finding = { PW_LOST, PW_TRY_AGAIN };
 
-	do {
-		unsigned long sequence = mmu_interval_read_begin(notifier);
-		bool is_quiet = folio_trylock(folio);
-		enum pw_verdict verdict;
+	if (folio_trylock(folio)) {
+		bool held = file ? folio->mapping == file : folio_mapped(folio);
 
-		if (is_quiet) {
-			bool held = file ? folio->mapping == file :
-					   folio_mapped(folio);
-
-			folio_unlock(folio);
-			if (!held)
-				return PW_LOST;
-		}
-		verdict = pw_look_up(address, old, !file);
-		/* The callback stores the sequence before the page tables change. */
-		smp_rmb();
-		is_quiet &= !mmu_interval_check_retry(notifier, sequence);
-		if (verdict == PW_KEPT || is_quiet)
-			return verdict;
-	} while (pw_pause(deadline));
-	return PW_MAYBE_LOST;
+		folio_unlock(folio);
+		if (!held)
+			return (struct pw_finding){ PW_LOST, PW_FINAL };
+		finding.standing = PW_FINAL_WITHOUT_EVENT;
+	}
+	finding.verdict = pw_look_up(vma, address, old, !file);
+	if (finding.verdict == PW_KEPT)
+		finding.standing = PW_FINAL;
+	return finding;
 }
 
 /*
  * A truncation first unmaps the pages, and only then takes them out of the file.
- * It holds the inode's lock for both.
+ * It holds the inode's lock for both, so the look-up needs that lock too.
+ *
+ * write() waits for mmap_lock under the inode's lock, and hugetlbfs's mmap waits
+ * for the inode's lock under mmap_lock. So no order is safe for waiting: the
+ * second lock is only tried, and the caller pauses with neither.
  */
-static enum pw_verdict
-pw_look_up_in_file(struct mmu_interval_notifier *notifier,
-		   unsigned long address, struct page *old, pw_folio *folio)
+static struct pw_finding pw_try_to_find(unsigned long address, struct page *old,
+					pw_folio *folio)
 {
-	struct file *file = pw_get_file_at(address);
-	enum pw_verdict verdict = PW_MAYBE_LOST;
+	struct pw_finding finding = { PW_MAYBE_LOST, PW_TRY_AGAIN };
+	bool is_anonymous = folio_test_anon(folio);
+	struct vm_area_struct *vma;
 
-	if (!file)
-		return fatal_signal_pending(current) ? verdict : PW_LOST;
-	if (pw_try_lock_inode(file->f_mapping->host)) {
-		verdict = pw_look_up_if_held(notifier, address, old, folio,
-					     file->f_mapping);
-		inode_unlock_shared(file->f_mapping->host);
+	if (mmap_read_lock_killable(current->mm))
+		return finding;
+	vma = pw_mapping_at(address);
+	if (!vma || (!is_anonymous && !vma->vm_file)) {
+		finding = (struct pw_finding){ PW_LOST, PW_FINAL };
+	} else if (is_anonymous) {
+		finding = pw_look_up_if_held(vma, address, old, folio, NULL);
+	} else {
+		struct address_space *file = vma->vm_file->f_mapping;
+
+		if (inode_trylock_shared(file->host)) {
+			finding = pw_look_up_if_held(vma, address, old, folio,
+						     file);
+			inode_unlock_shared(file->host);
+		}
 	}
-	fput(file);
-	return verdict;
+	mmap_read_unlock(current->mm);
+	return finding;
+}
+
+static enum pw_verdict pw_find(struct mmu_interval_notifier *notifier,
+			       unsigned long address, struct page *old,
+			       pw_folio *folio, ktime_t *patience)
+{
+	do {
+		unsigned long sequence = mmu_interval_read_begin(notifier);
+		struct pw_finding finding = pw_try_to_find(address, old, folio);
+
+		/* The callback stores the sequence before the page tables change. */
+		smp_rmb();
+		if (finding.standing == PW_FINAL ||
+		    (finding.standing == PW_FINAL_WITHOUT_EVENT &&
+		     !mmu_interval_check_retry(notifier, sequence)))
+			return finding.verdict;
+	} while (pw_pause(patience));
+	return PW_MAYBE_LOST;
 }
 
 /* A page that is kept is present afterwards, so that its loss gives an event. */
 enum pw_verdict pw_compare_page(struct mmu_interval_notifier *notifier,
-				unsigned long address, unsigned long record)
+				unsigned long address, unsigned long record,
+				ktime_t *patience)
 {
 	struct page *old = NULL;
 	enum pw_verdict verdict;
@@ -240,11 +263,8 @@ enum pw_verdict pw_compare_page(struct mmu_interval_notifier *notifier,
 	if (pw_is_present(address, old,
 			  PW_WRITES_COPY_PINNED_PAGES ? FOLL_WRITE : 0))
 		verdict = PW_KEPT;
-	else if (folio_test_anon(folio))
-		verdict =
-			pw_look_up_if_held(notifier, address, old, folio, NULL);
 	else
-		verdict = pw_look_up_in_file(notifier, address, old, folio);
+		verdict = pw_find(notifier, address, old, folio, patience);
 	folio_put(folio);
 	/* The pin may be that of the page's next owner. */
 	if (verdict == PW_LOST && !(record & PW_WAS_PINNED))

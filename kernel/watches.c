@@ -376,7 +376,8 @@ static enum pw_verdict pw_compare(struct pw_watch *watch,
 
 		if (!fatal_signal_pending(current))
 			next = pw_compare_page(&watch->notifier, rest->start,
-					       *record);
+					       *record,
+					       &watch->context->patience);
 		/* A key still works for a page that a write has only copied. */
 		if (next == PW_LOST && events->write_protected)
 			next = PW_MAYBE_LOST;
@@ -454,6 +455,8 @@ int pw_next(struct pw_context *context, struct pw_next_args *args)
 			break;
 		cond_resched();
 	}
+	if (verdict == PW_KEPT)
+		context->patience = PW_PATIENCE;
 	mutex_unlock(&context->reporting);
 	if (verdict == PW_KEPT && fatal_signal_pending(current))
 		return -EINTR;

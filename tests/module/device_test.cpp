@@ -1,6 +1,7 @@
 // The module's own interface: what it reports, what it refuses, and what it keeps from others.
 #include "tests/module/device.h"
 
+#include <linux/userfaultfd.h>
 #include <poll.h>
 
 #include "tests/module/harmless_events.h"
@@ -157,6 +158,102 @@ TEST_F(ModuleDevice, NorInAHoleThatIsBeingPunched) {
     ASSERT_EQ(status.st_blocks, 0) << "round " << round;
     ASSERT_EQ(device->call(PW_UNWATCH, slot), 0);
   }
+}
+
+// hugetlbfs's mmap takes the inode's lock under mmap_lock. A deadlock ends with the alarm.
+TEST_F(ModuleDevice, AComparisonInHugetlbfsDoesNotDeadlockWithAnMmapOfTheFile) {
+  write_setting("/proc/sys/vm/nr_hugepages", "2");
+  in_child([] {
+    alarm(30);
+    const Device own;
+    const Descriptor file(memfd_create("huge", MFD_HUGETLB));
+    char* const buffer = map(nullptr, kHugePage, MAP_SHARED, file.get());
+    const Range huge = Range::clamped(address_of(buffer), kHugePage);
+    const auto own_pinner = Oracle::open_plain();
+    const int slot = own.watch(huge, huge);
+    own_pinner->pin(buffer, kHugePage);
+    ASSERT_EQ(own.record(slot), 0);
+    const std::jthread maps([&](const std::stop_token& stop) {
+      while (!stop.stop_requested()) {
+        raw_munmap(map(nullptr, kHugePage, MAP_SHARED, file.get()), kHugePage);
+      }
+    });
+    // Each inaccessible page needs a look-up. One of the two calls is an event on every kernel.
+    for (int round = 0; round < 10; ++round) {
+      const uint64_t before = own.counter();
+      must(mprotect(buffer, kHugePage, round % 2 == 0 ? PROT_NONE : PROT_READ) == 0, "mprotect");
+      sys::call(SYS_madvise, buffer, kHugePage, MADV_DONTNEED);
+      ASSERT_GT(own.counter(), before);
+      while (const auto event = own.next()) EXPECT_EQ(event->verdict, PW_MAYBE_LOST);
+    }
+  });
+  write_setting("/proc/sys/vm/nr_hugepages", "0");
+}
+
+char state_of(pid_t thread) {
+  std::string line;
+  std::getline(std::ifstream("/proc/self/task/" + std::to_string(thread) + "/stat"), line);
+  return line.at(line.rfind(')') + 2);
+}
+
+// Holds the lock of a file's inode while it lives: a write() to the file waits for a page fault.
+class LockedInode {
+ public:
+  explicit LockedInode(int file) {
+    uffdio_api api{.api = UFFD_API, .features = 0, .ioctls = 0};
+    uffdio_register missing{{source_.range().start, kPage}, UFFDIO_REGISTER_MODE_MISSING, 0};
+    must(sys::call(SYS_ioctl, faults_.get(), UFFDIO_API, &api) == 0 &&
+             sys::call(SYS_ioctl, faults_.get(), UFFDIO_REGISTER, &missing) == 0,
+         "userfaultfd");
+    writer_ = std::jthread([this, file] { sys::call(SYS_pwrite64, file, source_.at(), 1, 0); });
+    uffd_msg fault{};
+    must(read(faults_.get(), &fault, sizeof(fault)) > 0, "waiting for the fault");
+  }
+
+ private:
+  Pages source_{1};
+  std::jthread writer_;
+  Descriptor faults_{sys::status(SYS_userfaultfd, O_CLOEXEC)};  // closing it ends the wait
+};
+
+// A wait of a second for each page, or for each watch, would end with the alarm.
+TEST_F(ModuleDevice, AllComparisonsInALockedFileShareOneWait) {
+  in_child([] {
+    alarm(30);
+    constexpr size_t kWatches = 100;
+    const Device own;
+    const Descriptor file(memfd_create("locked", 0));
+    ASSERT_EQ(ftruncate(file.get(), static_cast<off_t>(2 * kWatches * kPage)), 0);
+    const Pages shared(2 * kWatches, MAP_SHARED, file.get());
+    const auto own_pinner = Oracle::open_plain();
+    own_pinner->pin(shared.at(), shared.bytes());
+    const auto watch_and_zap = [&](size_t watches) {
+      std::memset(shared.at(), 1, shared.bytes());
+      for (size_t index = 0; index < watches; ++index) {
+        const Range two = Range::clamped(address_of(shared.at(2 * index)), 2 * kPage);
+        must(own.record(own.watch(two)) == 0, "watching");
+      }
+      must(sys::call(SYS_madvise, shared.at(), shared.bytes(), MADV_DONTNEED) == 0, "madvise");
+    };
+    watch_and_zap(kWatches);
+    std::optional<LockedInode> locked(file.get());
+    size_t given_up = 0;
+    for (; const auto event = own.next(); ++given_up) {
+      EXPECT_EQ(event->verdict, PW_MAYBE_LOST);
+      EXPECT_EQ(own.call(PW_UNWATCH, event->slot), 0);
+    }
+    EXPECT_EQ(given_up, kWatches);
+
+    // The next comparison waits again. The lock goes once this thread sleeps in it.
+    locked.reset();
+    watch_and_zap(1);
+    locked.emplace(file.get());
+    const std::jthread unlocks([&, waiter = sys::thread_id()](const std::stop_token& stop) {
+      while (!stop.stop_requested() && state_of(waiter) != 'D') sys::relax();
+      locked.reset();
+    });
+    EXPECT_FALSE(own.next());
+  });
 }
 
 TEST_F(ModuleDevice, BadArgumentsGetAnError) {
