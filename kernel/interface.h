@@ -33,7 +33,8 @@
 
 /*
  * Returns a slot. EINVAL: a bad range. ENOSPC: the user is at a limit. The range
- * need not be mapped, and whatever is mapped there later is watched too.
+ * need not be mapped, and whatever is mapped there later is watched too. PW_NEXT
+ * on another thread can report the watch before this call has returned.
  */
 struct pw_watch_args {
 	__u64 start, end;

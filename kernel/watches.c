@@ -216,9 +216,11 @@ int pw_watch(struct pw_context *context, const struct pw_watch_args *args)
 	watch->pinner = current;
 	watch->cookie = args->cookie;
 	INIT_LIST_HEAD(&watch->in_queue);
+	/* An event can come as soon as the notifier is in, and PW_NEXT takes it. */
+	refcount_set(&watch->references, 1);
 
-	/* Until it has a reference, no other call can take it. */
-	error = xa_alloc(&context->watches, &slot, watch,
+	/* The slot is only reserved, so no other call can remove the watch yet. */
+	error = xa_alloc(&context->watches, &slot, NULL,
 			 XA_LIMIT(0, PW_SLOTS - 1), GFP_KERNEL_ACCOUNT);
 	if (error)
 		goto free;
@@ -234,9 +236,8 @@ int pw_watch(struct pw_context *context, const struct pw_watch_args *args)
 		goto erase;
 	/* This waits for the changes that began too early to call back. */
 	mmu_interval_read_begin(&watch->notifier);
-	xa_lock(&context->watches);
-	refcount_set(&watch->references, 1);
-	xa_unlock(&context->watches);
+	/* A store to a reserved slot needs no memory, and so cannot fail. */
+	xa_store(&context->watches, slot, watch, GFP_KERNEL_ACCOUNT);
 	return (int)slot;
 
 erase:
@@ -344,6 +345,7 @@ static struct pw_watch *pw_dequeue(struct pw_context *context, u64 until)
 		if (watch->queued_at > until)
 			break;
 		list_del_init(&watch->in_queue);
+		/* pw_put() is removing it, and clears its mark. */
 		if (!refcount_inc_not_zero(&watch->references))
 			continue;
 		context->reported = watch;

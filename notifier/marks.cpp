@@ -26,6 +26,13 @@ int marks::add(MarkingSource& source, Watch& watch, Range to_be_pinned) {
   MarkId id = kNoMark;
   if (source.watch(watch.range().pages(), to_be_pinned, id) != 0) return -EOPNOTSUPP;
   process.registry.note_mark(watch, id, &source);
+  // A report that was delivered before the registry knew the id has reached no watch.
+  if (source.mark(id) == Mark::kChanged) {
+    MarkingSource::report({.range = watch.range().pages(),
+                           .cause = PINWATCH_DISCARDED,
+                           .source = PINWATCH_FROM_KERNEL,
+                           .only_for = id});
+  }
   return 0;
 }
 

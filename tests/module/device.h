@@ -2,6 +2,7 @@
 #pragma once
 
 #include <gtest/gtest.h>
+#include <sched.h>
 
 #include <fstream>
 #include <optional>
@@ -16,6 +17,13 @@ namespace pinwatch::test {
 
 inline void write_setting(const std::string& path, const std::string& value) {
   must((std::ofstream(path) << value << std::flush).good(), path.c_str());
+}
+
+// The guest has two cores.
+inline void run_on_core(int core) {
+  cpu_set_t cores{};
+  CPU_SET(core, &cores);
+  must(sched_setaffinity(0, sizeof(cores), &cores) == 0, "sched_setaffinity");
 }
 
 // Sets a parameter of the module while it lives.
