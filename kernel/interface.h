@@ -35,6 +35,9 @@
  * Returns a slot. EINVAL: a bad range. ENOSPC: the user is at a limit. The range
  * need not be mapped, and whatever is mapped there later is watched too. PW_NEXT
  * on another thread can report the watch before this call has returned.
+ *
+ * A process's first watch locks each of its mappings, and starts again after a
+ * signal. A caller that gets frequent signals should block them for it.
  */
 struct pw_watch_args {
 	__u64 start, end;

@@ -246,6 +246,9 @@ free:
 	kfree(watch);
 uncharge:
 	pw_uncharge(context->user, 1, sizeof(*watch));
+	/* Any signal stops an address space's first notifier, as it stops fork. */
+	if (error == -EINTR)
+		return -ERESTARTNOINTR;
 	return error == -EBUSY ? -ENOSPC : error;
 }
 

@@ -114,6 +114,7 @@ struct ModuleSource final : MarkingSource {
 
   bool start(const Settings& settings) override {
     if (!settings.module || state.mapping != nullptr) return false;
+    const NoSignals no_signals;  // each one would make the first watch start again
     Descriptor opened = module::open();
     if (!opened.valid()) return false;
     descriptor.keep(std::move(opened));

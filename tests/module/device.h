@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 #include <sched.h>
 
+#include <csignal>
 #include <fstream>
 #include <optional>
 
@@ -25,6 +26,38 @@ inline void run_on_core(int core) {
   CPU_SET(core, &cores);
   must(sched_setaffinity(0, sizeof(cores), &cores) == 0, "sched_setaffinity");
 }
+
+// Makes a process's first watch slow, with many mappings, and sends it a signal each millisecond.
+class FrequentSignals {
+ public:
+  explicit FrequentSignals(int count) {
+    for (size_t page = 0; page < kMappings; page += 2) {
+      must(mprotect(many_.at(page), kPage, PROT_READ) == 0, "mprotect");
+    }
+    left_ = count;
+    struct sigaction without_restart {};
+    without_restart.sa_handler = [](int) {
+      if (--left_ == 0) timer_delete(timer_);
+    };
+    sigevent event{};
+    event.sigev_signo = SIGUSR1;
+    const timespec period{0, sys::kMillisecond};
+    const itimerspec periodic{period, period};
+    must(sigaction(SIGUSR1, &without_restart, nullptr) == 0 &&
+             timer_create(CLOCK_MONOTONIC, &event, &timer_) == 0 &&
+             timer_settime(timer_, 0, &periodic, nullptr) == 0,
+         "starting a timer");
+  }
+  ~FrequentSignals() { timer_delete(timer_); }
+  FrequentSignals(const FrequentSignals&) = delete;
+  FrequentSignals& operator=(const FrequentSignals&) = delete;
+
+ private:
+  static constexpr size_t kMappings = 20000;
+  static inline std::atomic<int> left_;
+  static inline timer_t timer_;
+  Pages many_{kMappings};
+};
 
 // Sets a parameter of the module while it lives.
 class Parameter {

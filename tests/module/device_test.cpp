@@ -156,6 +156,14 @@ TEST_F(ModuleDevice, AnEventThatComesBeforeTheWatchHasReturnedIsReported) {
   });
 }
 
+TEST_F(ModuleDevice, ASignalDoesNotMakeTheFirstWatchFail) {
+  in_child([&] {
+    const Device own;
+    const FrequentSignals signals(50);
+    EXPECT_EQ(own.watch(pages.range()), 0);
+  });
+}
+
 TEST_F(ModuleDevice, AWatchForUnmapsIgnoresTheRest) {
   const int slot = device->watch(pages.range());
   ASSERT_EQ(device->record(slot, PW_RECORD_UNMAPS_ONLY), 0);

@@ -48,6 +48,14 @@ TEST_F(ModuleSource, ItIsTheDefaultAndTakesThePlaceOfUserfaultfd) {
   with_sources("both", [] { EXPECT_EQ(pinwatch_features() & PINWATCH_HAS_MODULE, 0); });
 }
 
+TEST_F(ModuleSource, ItStartsUnderSignalsThatNeverEnd) {
+  in_child([] {
+    alarm(30);
+    const FrequentSignals signals(INT_MAX);
+    EXPECT_NE(pinwatch_features() & PINWATCH_HAS_MODULE, 0);
+  });
+}
+
 TEST_F(ModuleSource, AnEventThatLosesNoPageCostsNoRegistration) {
   Oracle oracle(default_options());
   for_each_harmless_event([&](Range pages, const std::function<void()>& cause) {
