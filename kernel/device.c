@@ -28,10 +28,13 @@ static int pw_open(struct inode *inode, struct file *file)
 	context->user = pw_get_user();
 	if (!context->user)
 		goto free_context;
+	context->depths = pw_get_depths(current->mm);
+	if (!context->depths)
+		goto put_user;
 	context->counter = pw_mapped_address(context, 0);
 	if (IS_ERR(context->counter)) {
 		error = PTR_ERR(context->counter);
-		goto put_user;
+		goto put_depths;
 	}
 	context->mm = current->mm;
 	mmgrab(context->mm);
@@ -44,6 +47,8 @@ static int pw_open(struct inode *inode, struct file *file)
 	file->private_data = context;
 	return nonseekable_open(inode, file);
 
+put_depths:
+	pw_put_depths(context->depths);
 put_user:
 	pw_put_user(context->user);
 free_context:
@@ -57,6 +62,7 @@ static int pw_release(struct inode *inode, struct file *file)
 
 	pw_unwatch_all(context);
 	pw_free_marks(context);
+	pw_put_depths(context->depths);
 	pw_put_user(context->user);
 	mmdrop(context->mm);
 	kfree(context);

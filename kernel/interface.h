@@ -32,6 +32,12 @@
 #define PW_MARK_CHANGED 2U
 
 /*
+ * A watch is stacked if one of its pages had this many when it was made, over all
+ * descriptors of the address space. A user can have only a few of those.
+ */
+#define PW_STACKED_DEPTH 64
+
+/*
  * Returns a slot. EINVAL: a bad range. ENOSPC: the user is at a limit. The range
  * need not be mapped, and whatever is mapped there later is watched too. PW_NEXT
  * on another thread can report the watch before this call has returned.

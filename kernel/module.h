@@ -6,6 +6,7 @@
 #include <linux/ktime.h>
 #include <linux/mm.h>
 #include <linux/mutex.h>
+#include <linux/rbtree.h>
 #include <linux/spinlock.h>
 #include <linux/wait.h>
 #include <linux/xarray.h>
@@ -15,11 +16,23 @@
 #define PW_PATIENCE NSEC_PER_SEC
 
 struct mmu_interval_notifier;
+struct pw_depths;
 struct pw_user;
 struct pw_watch;
 
 struct pw_range {
 	unsigned long start, end;
+};
+
+/* An address at which the number of watches on a page changes. */
+struct pw_edge {
+	struct rb_node node;
+	unsigned long key;
+	long depth; /* that number, up to the next edge */
+};
+
+struct pw_edges {
+	struct pw_edge start, end;
 };
 
 /* The events of one watch that have not been reported. */
@@ -33,6 +46,7 @@ struct pw_events {
 struct pw_context {
 	struct mm_struct *mm; /* held by mmgrab(), so no other has its address */
 	struct pw_user *user;
+	struct pw_depths *depths;
 	struct xarray watches; /* by slot */
 	wait_queue_head_t wait;
 	u64 *counter;
@@ -48,6 +62,13 @@ struct pw_context {
 	struct pw_events unreported;
 	ktime_t patience; /* for waits, until PW_NEXT next returns 0 */
 };
+
+/* depths.c */
+struct pw_depths *pw_get_depths(const struct mm_struct *mm);
+void pw_put_depths(struct pw_depths *depths);
+long pw_add_edges(struct pw_depths *depths, struct pw_edges *edges,
+		  struct pw_range range);
+void pw_remove_edges(struct pw_depths *depths, struct pw_edges *edges);
 
 /* marks.c */
 int pw_marks_init(void);
@@ -68,6 +89,8 @@ struct pw_user *pw_get_user(void);
 void pw_put_user(struct pw_user *user);
 bool pw_charge(struct pw_user *user, unsigned long watches, size_t bytes);
 void pw_uncharge(struct pw_user *user, unsigned long watches, size_t bytes);
+bool pw_charge_stacked(struct pw_user *user);
+void pw_uncharge_stacked(struct pw_user *user);
 
 /* watches.c */
 int pw_watch(struct pw_context *context, const struct pw_watch_args *args);

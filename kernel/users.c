@@ -3,12 +3,18 @@
 #include <linux/cred.h>
 #include <linux/moduleparam.h>
 #include <linux/slab.h>
+#include <linux/user_namespace.h>
 
 #include "module.h"
 
 static unsigned int max_user_watches = 1U << 20;
 module_param(max_user_watches, uint, 0644);
 MODULE_PARM_DESC(max_user_watches, "The most watches of one user");
+
+static unsigned int max_user_stacked_watches = 4096;
+module_param(max_user_stacked_watches, uint, 0644);
+MODULE_PARM_DESC(max_user_stacked_watches,
+		 "The most watches of one user on pages that have 64 already");
 
 static unsigned long max_user_bytes;
 module_param(max_user_bytes, ulong, 0644);
@@ -20,25 +26,48 @@ struct pw_user {
 	kuid_t uid;
 	unsigned long descriptors;
 	atomic_long_t watches;
+	atomic_long_t stacked_watches;
 	atomic_long_t bytes;
 };
 
 static LIST_HEAD(pw_users);
 static DEFINE_MUTEX(pw_users_lock); /* for the list and each "descriptors" */
 
+/*
+ * A user with subordinate uids can be any of them in a user namespace. So all
+ * within the outermost namespace count as the user who made it. A container that
+ * root has made counts as its own uid 0, so that it cannot use up the limits of
+ * other containers.
+ */
+static kuid_t pw_accountable_uid(void)
+{
+	struct user_namespace *outermost = current_user_ns();
+	kuid_t its_root;
+
+	if (!outermost->parent)
+		return current_uid();
+	while (outermost->parent->parent)
+		outermost = outermost->parent;
+	its_root = make_kuid(outermost, 0);
+	if (uid_eq(outermost->owner, GLOBAL_ROOT_UID) && uid_valid(its_root))
+		return its_root;
+	return outermost->owner;
+}
+
 struct pw_user *pw_get_user(void)
 {
+	kuid_t uid = pw_accountable_uid();
 	struct pw_user *user;
 
 	mutex_lock(&pw_users_lock);
 	list_for_each_entry(user, &pw_users, link) {
-		if (uid_eq(user->uid, current_uid()))
+		if (uid_eq(user->uid, uid))
 			goto found;
 	}
 	user = kzalloc(sizeof(*user), GFP_KERNEL_ACCOUNT);
 	if (!user)
 		goto unlock;
-	user->uid = current_uid();
+	user->uid = uid;
 	list_add(&user->link, &pw_users);
 found:
 	user->descriptors++;
@@ -52,6 +81,7 @@ void pw_put_user(struct pw_user *user)
 	mutex_lock(&pw_users_lock);
 	if (!--user->descriptors) {
 		WARN_ON_ONCE(atomic_long_read(&user->watches) ||
+			     atomic_long_read(&user->stacked_watches) ||
 			     atomic_long_read(&user->bytes));
 		list_del(&user->link);
 		kfree(user);
@@ -90,4 +120,15 @@ void pw_uncharge(struct pw_user *user, unsigned long watches, size_t bytes)
 {
 	atomic_long_sub(watches, &user->watches);
 	atomic_long_sub(bytes, &user->bytes);
+}
+
+bool pw_charge_stacked(struct pw_user *user)
+{
+	return pw_add_within(&user->stacked_watches, 1,
+			     READ_ONCE(max_user_stacked_watches));
+}
+
+void pw_uncharge_stacked(struct pw_user *user)
+{
+	atomic_long_dec(&user->stacked_watches);
 }

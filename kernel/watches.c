@@ -18,10 +18,12 @@ struct pw_watch {
 	struct mmu_interval_notifier notifier;
 	struct pw_context *context;
 	struct pw_range range;
+	struct pw_edges *edges;
 	u64 cookie;
 	u8 *mark;
 	u32 slot;
 	refcount_t references; /* one for the slot, and one for each call */
+	bool is_stacked;
 
 	/* Under the context's lock. */
 	struct list_head in_queue;
@@ -36,6 +38,9 @@ struct pw_watch {
 	/* One for each page, or NULL. Once it is set, only PW_NEXT uses them. */
 	unsigned long *records;
 };
+
+/* Apart, the two fit in smaller slab objects than they would together. */
+#define PW_WATCH_BYTES (sizeof(struct pw_watch) + sizeof(struct pw_edges))
 
 static bool pw_is_empty(struct pw_range range)
 {
@@ -170,6 +175,51 @@ static void pw_free_records(struct pw_watch *watch, unsigned long *records)
 	pw_uncharge(watch->context->user, 0, pw_record_bytes(watch->range));
 }
 
+/* It undoes pw_allocate(), also one that has stopped halfway. */
+static void pw_free(struct pw_watch *watch)
+{
+	struct pw_context *context = watch->context;
+
+	if (watch->edges)
+		pw_remove_edges(context->depths, watch->edges);
+	if (watch->is_stacked)
+		pw_uncharge_stacked(context->user);
+	pw_uncharge(context->user, 1, PW_WATCH_BYTES);
+	kfree(watch->edges);
+	kfree(watch);
+}
+
+/* Returns a watch that counts against its user's limits, or an error pointer. */
+static struct pw_watch *pw_allocate(struct pw_context *context,
+				    struct pw_range range)
+{
+	struct pw_watch *watch;
+	int error = -ENOMEM;
+
+	if (!pw_charge(context->user, 1, PW_WATCH_BYTES))
+		return ERR_PTR(-ENOSPC);
+	watch = kzalloc(sizeof(*watch), GFP_KERNEL_ACCOUNT);
+	if (!watch) {
+		pw_uncharge(context->user, 1, PW_WATCH_BYTES);
+		return ERR_PTR(error);
+	}
+	watch->context = context;
+	watch->range = range;
+	watch->edges = kmalloc(sizeof(*watch->edges), GFP_KERNEL_ACCOUNT);
+	if (!watch->edges)
+		goto free;
+	if (pw_add_edges(context->depths, watch->edges, range) <=
+	    PW_STACKED_DEPTH)
+		return watch;
+	watch->is_stacked = pw_charge_stacked(context->user);
+	if (watch->is_stacked)
+		return watch;
+	error = -ENOSPC;
+free:
+	pw_free(watch);
+	return ERR_PTR(error);
+}
+
 static void pw_put(struct pw_watch *watch)
 {
 	struct pw_context *context = watch->context;
@@ -183,8 +233,7 @@ static void pw_put(struct pw_watch *watch)
 	spin_unlock(&context->lock);
 	xa_erase(&context->watches, watch->slot);
 	pw_free_records(watch, watch->records);
-	pw_uncharge(context->user, 1, sizeof(*watch));
-	kfree(watch);
+	pw_free(watch);
 }
 
 static bool pw_is_valid(const struct pw_watch_args *args)
@@ -200,18 +249,15 @@ static bool pw_is_valid(const struct pw_watch_args *args)
 int pw_watch(struct pw_context *context, const struct pw_watch_args *args)
 {
 	struct pw_watch *watch;
-	int error = -ENOMEM;
+	int error;
 	u32 slot;
 
 	if (!pw_is_valid(args))
 		return -EINVAL;
-	if (!pw_charge(context->user, 1, sizeof(*watch)))
-		return -ENOSPC;
-	watch = kzalloc(sizeof(*watch), GFP_KERNEL_ACCOUNT);
-	if (!watch)
-		goto uncharge;
-	watch->context = context;
-	watch->range = (struct pw_range){ args->start, args->end };
+	watch = pw_allocate(context,
+			    (struct pw_range){ args->start, args->end });
+	if (IS_ERR(watch))
+		return PTR_ERR(watch);
 	watch->pinning = (struct pw_range){ args->pin_start, args->pin_end };
 	watch->pinner = current;
 	watch->cookie = args->cookie;
@@ -243,9 +289,7 @@ int pw_watch(struct pw_context *context, const struct pw_watch_args *args)
 erase:
 	xa_erase(&context->watches, slot);
 free:
-	kfree(watch);
-uncharge:
-	pw_uncharge(context->user, 1, sizeof(*watch));
+	pw_free(watch);
 	/* Any signal stops an address space's first notifier, as it stops fork. */
 	if (error == -EINTR)
 		return -ERESTARTNOINTR;

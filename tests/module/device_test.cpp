@@ -4,6 +4,9 @@
 #include <linux/userfaultfd.h>
 #include <poll.h>
 
+#include <random>
+#include <span>
+
 #include "tests/module/harmless_events.h"
 #include "tests/staleness/oracle.h"
 
@@ -444,6 +447,112 @@ TEST_F(ModuleDevice, AnyUserCanOpenItAndHasOneLimitForAllTheirDescriptors) {
   });
 }
 
+// How many more watches the range takes.
+int fill_with_watches(const Device& device, Range range) {
+  int watches = 0;
+  while (watches < 5000 && device.watch(range) >= 0) ++watches;
+  return watches;
+}
+
+TEST_F(ModuleDevice, AUserCanStackOnlySoManyWatchesOverAllDescriptorsAndProcesses) {
+  in_child([&] {
+    become_a_new_user();
+    const Range page = Range::clamped(address_of(pages.at(1)), kPage);
+    std::optional<Device> first(std::in_place);
+    const Device second;
+    EXPECT_EQ(fill_with_watches(*first, page), PW_STACKED_DEPTH + 4096);
+    EXPECT_EQ(second.watch(pages.range()), -ENOSPC);
+    EXPECT_GE(second.watch(pages.range().before(page)), 0);
+    EXPECT_GE(second.watch(pages.range().after(page)), 0);
+    in_child([&] { EXPECT_EQ(fill_with_watches(Device(), page), PW_STACKED_DEPTH); });
+    first.reset();
+    EXPECT_EQ(fill_with_watches(second, page), PW_STACKED_DEPTH + 4096);
+  });
+}
+
+TEST_F(ModuleDevice, AWatchIsStackedExactlyIfOneOfItsPagesIsFull) {
+  const Parameter limit("max_user_stacked_watches", 0);
+  std::mt19937 random(1);  // NOLINT(cert-msc51-cpp,cert-msc32-c): the same calls in each run
+  std::array<int, 8> depths{};
+  std::vector<std::pair<int, std::span<int>>> watches;
+  int refusals = 0;
+  for (int step = 0; step < 5000; ++step) {
+    if (!watches.empty() && random() % 3 == 0) {
+      std::swap(watches[random() % watches.size()], watches.back());
+      ASSERT_EQ(device->call(PW_UNWATCH, watches.back().first), 0);
+      for (int& depth : watches.back().second) --depth;
+      watches.pop_back();
+      continue;
+    }
+    const size_t first = random() % depths.size();
+    const auto part = std::span(depths).subspan(first, 1 + random() % (depths.size() - first));
+    const int slot =
+        device->watch(Range::clamped(address_of(pages.at(first)), part.size() * kPage));
+    ASSERT_EQ(slot == -ENOSPC, std::ranges::max(part) == PW_STACKED_DEPTH) << "step " << step;
+    if (slot < 0) {
+      ++refusals;
+      continue;
+    }
+    for (int& depth : part) ++depth;
+    watches.emplace_back(slot, part);
+  }
+  EXPECT_GT(refusals, 100);
+}
+
+// The guest runs its command under chroot, where the kernel makes no user namespace. This makes
+// the same folder the true root of a private mount namespace.
+void switch_root() {
+  const Descriptor root = Descriptor::open("/", O_RDONLY);
+  const Descriptor mounts = Descriptor::open("/proc/self/ns/mnt", O_RDONLY);
+  must(setns(mounts.get(), CLONE_NEWNS) == 0 && fchdir(root.get()) == 0 &&
+           unshare(CLONE_NEWNS) == 0 && sys::call(SYS_mount, ".", "/", 0, MS_MOVE, 0) == 0 &&
+           chroot(".") == 0,
+       "switching the root");
+}
+
+// Runs the body as `uid` of a new user namespace, which `maker` has made. Its uids 0 to 9 start at
+// `first`. The calling process is root, and writes the maps as newuidmap would.
+void in_user_namespace(uid_t maker, uid_t first, uid_t uid, const std::function<void()>& body) {
+  const Pages shared(1, MAP_SHARED | MAP_ANONYMOUS);
+  auto& child = *new (shared.at()) std::atomic<pid_t>(0);
+  const std::jthread writes_maps([&] {
+    if (!eventually([&] { return child != 0; })) return;
+    for (const char* name : {"/uid_map", "/gid_map"}) {
+      write_setting("/proc/" + std::to_string(child) + name, "0 " + std::to_string(first) + " 10");
+    }
+    child = 0;
+  });
+  in_child([&] {
+    switch_root();
+    must(setuid(maker) == 0 && unshare(CLONE_NEWUSER) == 0, "making a user namespace");
+    child = getpid();
+    must(eventually([&] { return child == 0; }) && setgid(uid) == 0 && setuid(uid) == 0, "setuid");
+    body();
+  });
+}
+
+TEST_F(ModuleDevice, SubordinateUidsShareTheLimitsOfTheirOwnerButRootsContainersHaveTheirOwn) {
+  const Parameter limit("max_user_watches", 10);
+  const auto has_room_for = [&](int watches) {
+    return [this, watches] { EXPECT_EQ(fill_with_watches(Device(), pages.range()), watches); };
+  };
+  constexpr uid_t kUser = 70000;
+  constexpr uid_t kSubordinate = 80000;
+  ASSERT_EQ(setresuid(kUser, 0, 0), 0);
+  const Device users;
+  ASSERT_EQ(setresuid(0, 0, 0), 0);
+  for (int watch = 0; watch < 7; ++watch) ASSERT_GE(users.watch(pages.range()), 0);
+  ASSERT_GE(device->watch(pages.range()), 0);
+
+  in_user_namespace(kUser, kSubordinate, 1, has_room_for(3));
+  in_user_namespace(kUser, kSubordinate, 2, [&] {
+    must(unshare(CLONE_NEWUSER) == 0, "making an inner namespace");
+    has_room_for(3)();
+  });
+  in_user_namespace(0, kSubordinate, 1, has_room_for(10));
+  in_user_namespace(0, kUser, 1, has_room_for(3));
+}
+
 TEST_F(ModuleDevice, AWatchWhoseRecordsDoNotFitReportsEveryEvent) {
   const Parameter limit("max_user_bytes", 64 * kKiB);
   in_child([&] {
@@ -474,7 +583,10 @@ TEST_F(ModuleDevice, ItsMemoryIsChargedToTheOpenersControlGroup) {
     };
     const Device own;
     size_t before = charged();
-    for (int watch = 0; watch < 20000; ++watch) ASSERT_GE(own.watch(pages.range()), 0);
+    const Pages many(20000);
+    for (size_t page = 0; page < 20000; ++page) {
+      ASSERT_GE(own.watch(Range::clamped(address_of(many.at(page)), kPage)), 0);
+    }
     EXPECT_GT(charged(), before + size_t{20000} * 150);
     before = charged();
     const Pages untouched(kMiB / 2, kAnonymous | MAP_NORESERVE);
