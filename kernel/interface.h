@@ -49,7 +49,8 @@ struct pw_watch_args {
 	__u64 start, end;
 	/*
 	 * The part that the calling thread is about to pin, or an empty range.
-	 * Until PW_RECORD, that thread's page faults there are no events.
+	 * Until PW_RECORD, that thread's page faults there are no events, and
+	 * PW_RECORD decides about those of other threads.
 	 */
 	__u64 pin_start, pin_end;
 	__u64 cookie;
@@ -67,6 +68,12 @@ struct pw_record_args {
 
 /* Records nothing, and from now on ignores everything but unmaps. */
 #define PW_RECORD_UNMAPS_ONLY 1U
+/*
+ * The pin has broken copy-on-write, as each pin for writing does. No page fault
+ * can then have replaced a pinned page, so those of other threads cost only a
+ * comparison. Without this flag they are reported.
+ */
+#define PW_RECORD_UNSHARED 2U
 
 /*
  * Returns 1 and the oldest change, or 0 if there is none. A comparison may have

@@ -14,6 +14,7 @@
 #include "interface.h"
 
 #define PW_PATIENCE NSEC_PER_SEC
+#define PW_MOST_PINNERS 64
 
 struct mmu_interval_notifier;
 struct pw_depths;
@@ -55,6 +56,8 @@ struct pw_context {
 	/* The notifier takes it, so its holder neither allocates nor sleeps. */
 	spinlock_t lock;
 	struct list_head queue; /* watches with events, the oldest first */
+	/* Watches whose pages are being pinned. The faults of further ones count. */
+	struct pw_watch *being_pinned[PW_MOST_PINNERS];
 
 	/* It is held during PW_NEXT, and guards the next three. */
 	struct mutex reporting;

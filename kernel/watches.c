@@ -6,10 +6,14 @@
  */
 #include <linux/mmu_notifier.h>
 #include <linux/poll.h>
+#include <linux/ptrace.h>
 #include <linux/refcount.h>
 #include <linux/sched/signal.h>
+#include <linux/sched/task_stack.h>
 #include <linux/slab.h>
 #include <linux/uaccess.h>
+
+#include <asm/syscall.h>
 
 #include "compat.h"
 #include "module.h"
@@ -33,6 +37,7 @@ struct pw_watch {
 	const struct task_struct *pinner;
 	struct pw_range pinning;
 	bool pinner_has_faulted;
+	bool others_have_faulted;
 	bool unmaps_only;
 	bool removed;
 	/* One for each page, or NULL. Once it is set, only PW_NEXT uses them. */
@@ -68,7 +73,7 @@ static unsigned long *pw_record_at(unsigned long *records,
 	return &records[(address - watch->range.start) >> PAGE_SHIFT];
 }
 
-/* The next two need the context's lock. */
+/* The functions from here to pw_note_event() need the context's lock. */
 static void pw_set_mark(struct pw_watch *watch, u8 bits)
 {
 	WRITE_ONCE(*watch->mark, *watch->mark | bits);
@@ -102,10 +107,52 @@ static void pw_note_unmap(struct pw_watch *watch, struct pw_range range)
 	pw_queue(watch, PW_MARK_CHANGED);
 }
 
-/* Returns whether it has queued the watch. */
-static bool pw_note_event(struct pw_watch *watch, struct pw_range range,
-			  enum mmu_notifier_event event)
+/* NULL stands for a free entry. It does nothing if there is no such entry. */
+static void pw_replace_being_pinned(struct pw_context *context,
+				    const struct pw_watch *old,
+				    struct pw_watch *new)
 {
+	size_t index;
+
+	for (index = 0; index < PW_MOST_PINNERS; index++) {
+		if (context->being_pinned[index] == old) {
+			context->being_pinned[index] = new;
+			return;
+		}
+	}
+}
+
+/*
+ * The kernel reports a page fault as it reports a discard, and one in a huge page
+ * reaches every watch in that page. It is taken for a fault if it comes from a
+ * thread of the process that is in no system call, or is pinning a part of it.
+ */
+static bool pw_is_fault(const struct pw_context *context,
+			const struct mmu_notifier_range *changing)
+{
+	size_t index;
+
+	if (changing->event != MMU_NOTIFY_CLEAR || current->mm != context->mm ||
+	    (current->flags & (PF_KTHREAD | PF_IO_WORKER)))
+		return false;
+	if (syscall_get_nr(current, current_pt_regs()) == -1)
+		return true;
+	for (index = 0; index < PW_MOST_PINNERS; index++) {
+		const struct pw_watch *other = context->being_pinned[index];
+
+		if (other && other->pinner == current &&
+		    other->pinning.start < changing->end &&
+		    changing->start < other->pinning.end)
+			return true;
+	}
+	return false;
+}
+
+/* Returns whether it has queued the watch. "range" is the watch's part. */
+static bool pw_note_event(struct pw_watch *watch, struct pw_range range,
+			  const struct mmu_notifier_range *changing)
+{
+	enum mmu_notifier_event event = changing->event;
 	bool protects = event == MMU_NOTIFY_PROTECTION_VMA ||
 			event == MMU_NOTIFY_PROTECTION_PAGE ||
 			event == MMU_NOTIFY_SOFT_DIRTY;
@@ -116,10 +163,16 @@ static bool pw_note_event(struct pw_watch *watch, struct pw_range range,
 	}
 	if (watch->unmaps_only || (protects && !PW_WRITES_COPY_PINNED_PAGES))
 		return false;
-	if (watch->pinner == current && range.start >= watch->pinning.start &&
+	if (watch->pinner && range.start >= watch->pinning.start &&
 	    range.end <= watch->pinning.end) {
-		watch->pinner_has_faulted = true;
-		return false;
+		if (watch->pinner == current) {
+			watch->pinner_has_faulted = true;
+			return false;
+		}
+		if (pw_is_fault(watch->context, changing)) {
+			watch->others_have_faulted = true;
+			return false;
+		}
 	}
 	watch->events.write_protected |= protects;
 	pw_widen(&watch->events.suspect, range);
@@ -142,8 +195,7 @@ static bool pw_invalidate(struct mmu_interval_notifier *notifier,
 
 	spin_lock(&context->lock);
 	mmu_interval_set_seq(notifier, sequence);
-	queued = !pw_is_empty(range) &&
-		 pw_note_event(watch, range, changing->event);
+	queued = !pw_is_empty(range) && pw_note_event(watch, range, changing);
 	spin_unlock(&context->lock);
 	if (queued && wq_has_sleeper(&context->wait))
 		wake_up_interruptible_poll(&context->wait,
@@ -229,6 +281,8 @@ static void pw_put(struct pw_watch *watch)
 	mmu_interval_notifier_remove(&watch->notifier);
 	spin_lock(&context->lock);
 	list_del(&watch->in_queue);
+	if (watch->pinner)
+		pw_replace_being_pinned(context, watch, NULL);
 	WRITE_ONCE(*watch->mark, 0);
 	spin_unlock(&context->lock);
 	xa_erase(&context->watches, watch->slot);
@@ -282,6 +336,11 @@ int pw_watch(struct pw_context *context, const struct pw_watch_args *args)
 		goto erase;
 	/* This waits for the changes that began too early to call back. */
 	mmu_interval_read_begin(&watch->notifier);
+	if (!pw_is_empty(watch->pinning)) {
+		spin_lock(&context->lock);
+		pw_replace_being_pinned(context, NULL, watch);
+		spin_unlock(&context->lock);
+	}
 	/* A store to a reserved slot needs no memory, and so cannot fail. */
 	xa_store(&context->watches, slot, watch, GFP_KERNEL_ACCOUNT);
 	return (int)slot;
@@ -309,20 +368,44 @@ static unsigned long *pw_allocate_records(struct pw_watch *watch)
 	return records;
 }
 
+/*
+ * Gives the watch the records if they are sure to be those of the pages that were
+ * pinned. It needs the context's lock.
+ */
+static void pw_adopt_records(struct pw_watch *watch, unsigned long **records,
+			     bool all_pinned, bool is_unshared)
+{
+	bool has_faults = watch->pinner_has_faulted ||
+			  watch->others_have_faulted;
+	/* What was taken for a fault may have been a discard. */
+	bool is_in_doubt = (has_faults && !all_pinned) ||
+			   (watch->others_have_faulted && !is_unshared);
+
+	/* After an event, these need not be the pages that were pinned. */
+	if (!*watch->mark && !is_in_doubt)
+		swap(watch->records, *records);
+	/* Another thread's fault may not have ended yet. PW_NEXT waits for it. */
+	if (is_in_doubt || watch->others_have_faulted) {
+		pw_widen(&watch->events.suspect, watch->pinning);
+		pw_queue(watch, 0);
+	}
+}
+
 /* A watch that gets no records is still safe, because all its events count. */
 int pw_record(struct pw_context *context, const struct pw_record_args *args)
 {
+	bool unmaps_only = args->flags & PW_RECORD_UNMAPS_ONLY;
 	unsigned long *records = NULL;
 	bool all_pinned = false;
 	struct pw_watch *watch;
 	int error = -EALREADY;
 
-	if (args->flags & ~PW_RECORD_UNMAPS_ONLY)
+	if (args->flags & ~(PW_RECORD_UNMAPS_ONLY | PW_RECORD_UNSHARED))
 		return -EINVAL;
 	watch = pw_get(context, args->slot);
 	if (!watch)
 		return -ENOENT;
-	if (!args->flags)
+	if (!unmaps_only)
 		records = pw_allocate_records(watch);
 	if (records)
 		all_pinned = pw_record_pages(records, watch->range);
@@ -331,15 +414,11 @@ int pw_record(struct pw_context *context, const struct pw_record_args *args)
 	if (watch->pinner) {
 		error = 0;
 		watch->pinner = NULL;
-		watch->unmaps_only = args->flags;
-		/* What was taken for a fault may have been a discard. */
-		if (watch->pinner_has_faulted && !all_pinned && !args->flags) {
-			pw_widen(&watch->events.suspect, watch->pinning);
-			pw_queue(watch, 0);
-		}
-		/* After an event, these need not be the pages that were pinned. */
-		if (!*watch->mark)
-			swap(watch->records, records);
+		pw_replace_being_pinned(context, watch, NULL);
+		watch->unmaps_only = unmaps_only;
+		if (!unmaps_only)
+			pw_adopt_records(watch, &records, all_pinned,
+					 args->flags & PW_RECORD_UNSHARED);
 	}
 	spin_unlock(&context->lock);
 	if (READ_ONCE(*watch->mark))

@@ -28,10 +28,11 @@ constexpr sys::Nanos kPause = sys::kMillisecond;
 
 constinit KeptDescriptor descriptor;
 
-// start() sets the first two, and they stay, because a hit may be about to read a mark.
+// start() sets the first three, and they stay, because a hit may be about to read a mark.
 struct State {
   const std::byte* mapping = nullptr;
   void* own_page = nullptr;            // it is watched, so that replacing it moves the counter
+  bool every_pin_unshares = false;     // a long-term pin breaks copy-on-write even if it only reads
   std::atomic<uint32_t> serial{0};     // relaxed
   Lock<LockRank::kDelivery> lock;      // taken only with signals blocked
   std::atomic<uint64_t> delivered{0};  // a value of the counter; deliver() pairs with probe()
@@ -109,6 +110,10 @@ void wake_reader() {
   state.idle.signal();
 }
 
+bool breaks_copy_on_write(Paging paging) {
+  return paging == Paging::kPinned && state.every_pin_unshares;
+}
+
 struct ModuleSource final : MarkingSource {
   constexpr ModuleSource() : MarkingSource(1) {}
 
@@ -125,6 +130,7 @@ struct ModuleSource final : MarkingSource {
     const pw_watch_args watch{own, own + page_size(), 0, 0, 0};
     state.mapping = pointer_to<std::byte>(static_cast<uintptr_t>(mapping));
     state.own_page = page;
+    state.every_pin_unshares = sys::kernel_is_at_least(6, 2);
     // A child that kept the mapping would keep its parent's watches in the kernel.
     if (page != nullptr && sys::call(SYS_madvise, mapping, PW_MAP_BYTES, MADV_DONTFORK) == 0 &&
         call(PW_WATCH, &watch) >= 0 &&
@@ -161,6 +167,11 @@ struct ModuleSource final : MarkingSource {
   int record(MarkId id, Paging paging) override {
     const pw_record_args request{slot_of(id),
                                  paging == Paging::kOnDemand ? PW_RECORD_UNMAPS_ONLY : 0};
+    if (breaks_copy_on_write(paging)) {
+      const pw_record_args unshared{request.slot, PW_RECORD_UNSHARED};
+      // An older module does not know the flag.
+      if (const int error = call(PW_RECORD, &unshared); error != -EINVAL) return error;
+    }
     return call(PW_RECORD, &request);
   }
 

@@ -110,9 +110,49 @@ TEST_F(ModuleDevice, ThePinsOwnFaultsAreNoEventsButADiscardAfterThePinIs) {
     pinner->pin(pages.at(), pages.bytes());
     if (on_another_thread) std::jthread([&] { discard(4), pinner->pin(pages.at(4), 1); }).join();
     if (!on_another_thread) discard(4), *pages.at(4) = 2;
-    EXPECT_EQ(other.record(slot), 0);
+    EXPECT_EQ(other.record(slot, PW_RECORD_UNSHARED), 0);
     EXPECT_TRUE(other.next()) << on_another_thread;
   }
+}
+
+// The first write to a huge page that has only been read is an event for all of that page.
+TEST_F(ModuleDevice, NorAreTheFaultsOfOtherThreadsIfThePinBreaksCopyOnWrite) {
+  for (const uint32_t flags : {PW_RECORD_UNSHARED, 0U}) {
+    for (const bool other_pins : {true, false}) {
+      SCOPED_TRACE(testing::Message() << "flags " << flags << ", other pins " << other_pins);
+      const ReadHugePages huge(1);
+      const Range mine = Range::clamped(huge.range().start, 4 * kPage);
+      const Range theirs = Range::clamped(mine.end, 4 * kPage);
+      const Device own;
+      const int slot = own.watch(mine, mine);
+      std::jthread([&] {
+        if (other_pins) {
+          ASSERT_GE(own.watch(theirs, theirs), 0);
+          pinner->pin(pointer_to<char>(theirs.start), theirs.size());
+        } else {
+          *pointer_to<volatile char>(theirs.start) = 1;
+        }
+      }).join();
+      pinner->pin(pointer_to<char>(mine.start), mine.size());
+      ASSERT_EQ(own.record(slot, flags), 0);
+      EXPECT_EQ(own.mark(slot), PW_MARK_PENDING);
+      EXPECT_EQ(own.next().has_value(), flags == 0);
+      EXPECT_EQ(own.mark(slot), flags == 0 ? PW_MARK_CHANGED : 0);
+    }
+  }
+}
+
+TEST_F(ModuleDevice, ADiscardByAThreadThatIsPinningOtherPagesIsNoFault) {
+  const Range mine = Range::clamped(address_of(pages.at()), 4 * kPage);
+  const int slot = device->watch(mine, mine);
+  pinner->pin(pages.at(), mine.size());
+  std::jthread([&] {
+    ASSERT_GE(device->watch(pages.range().after(mine), pages.range().after(mine)), 0);
+    discard(1);
+    pinner->pin(pages.at(1), kPage);
+  }).join();
+  ASSERT_EQ(device->record(slot, PW_RECORD_UNSHARED), 0);
+  EXPECT_EQ(reports(), (Reports{{PW_MAYBE_LOST, 1, 2}}));
 }
 
 // PW_WATCH sleeps until the long mprotect has ended. It then has to wait for its core, while the
@@ -329,7 +369,7 @@ TEST_F(ModuleDevice, BadArgumentsGetAnError) {
   }
   EXPECT_EQ(device->call(_IO(PW_IOCTL_TYPE, 0), 0), -ENOTTY);
   const int slot = device->watch(good);
-  EXPECT_EQ(device->record(slot, 2), -EINVAL);
+  EXPECT_EQ(device->record(slot, 4), -EINVAL);
   EXPECT_EQ(device->record(slot + 1), -ENOENT);
   EXPECT_EQ(device->record(slot), 0);
   EXPECT_EQ(device->record(slot), -EALREADY);

@@ -118,6 +118,23 @@ inline Range fill(const Pages& room, const HarmlessMemory& memory) {
   return pages;
 }
 
+// Transparent huge pages that have only been read, so that each is the kernel's huge zero page.
+class ReadHugePages {
+ public:
+  explicit ReadHugePages(size_t count) : room_((count + 1) * kHugePage / kPage) {
+    range_ = Range::clamped(round_up(room_.range().start, kHugePage), count * kHugePage);
+    must(madvise(range_.pointer(), range_.size(), MADV_HUGEPAGE) == 0, "madvise");
+    for (uintptr_t page = range_.start; page < range_.end; page += kHugePage) {
+      must(*pointer_to<volatile char>(page) == 0, "reading");
+    }
+  }
+  [[nodiscard]] Range range() const { return range_; }
+
+ private:
+  Pages room_;
+  Range range_;
+};
+
 // Gives `check` each event, with a huge page's worth of each kind of memory.
 inline void for_each_harmless_event(
     const std::function<void(Range, const std::function<void()>&)>& check) {

@@ -78,7 +78,7 @@ class Caller {
         .reset(ibv_reg_mr(process_.verbs->domain(), pages.pointer(), pages.size(),
                           unsigned{IBV_ACCESS_LOCAL_WRITE}));
     if (slot >= static_cast<int>(kSlots)) return process_.device.call(PW_UNWATCH, slot);
-    return process_.device.record(slot);
+    return process_.device.record(slot, below(2) == 0 ? PW_RECORD_UNSHARED : 0);
   }
 
   int next() {
@@ -108,7 +108,7 @@ class Caller {
       case 2:
         return device.call(PW_UNWATCH, below(kSlots));
       case 3:
-        return device.record(static_cast<int>(below(kSlots)), static_cast<uint32_t>(below(3)));
+        return device.record(static_cast<int>(below(kSlots)), static_cast<uint32_t>(below(5)));
       case 4:
         return device.call(commands.at(below(commands.size())), &words);
       case 5:  // a pointer that is bad, or into memory that is changing
