@@ -49,8 +49,10 @@ int Cache::make_keys(pinwatch_region& first, const Request& request, DomainSet s
     }
     if (unrecorded != nullptr) {
       using notifier::Paging;
+      const bool writes = (wanted.access & PINWATCH_LOCAL_WRITE) != 0;
+      const Paging pinned = writes ? Paging::kPinnedForWriting : Paging::kPinned;
       notifier::note_registered(*std::exchange(unrecorded, nullptr),
-                                bytes != 0 ? Paging::kPinned : Paging::kOnDemand);
+                                bytes != 0 ? pinned : Paging::kOnDemand);
     }
     pinwatch_key& key = keys[domain];
     key = {shown.lkey, 0, shown.rkey, 0, nullptr, shown.handle, shown.argument};

@@ -15,7 +15,7 @@ using MarkId = uint32_t;
 inline constexpr MarkId kNoMark = 0;
 
 // How a registration holds its pages.
-enum class Paging : bool { kPinned, kOnDemand };
+enum class Paging : uint8_t { kPinned, kPinnedForWriting, kOnDemand };
 
 // One item of the event stream.
 struct Change {

@@ -111,7 +111,8 @@ void wake_reader() {
 }
 
 bool breaks_copy_on_write(Paging paging) {
-  return paging == Paging::kPinned && state.every_pin_unshares;
+  return paging == Paging::kPinnedForWriting ||
+         (paging == Paging::kPinned && state.every_pin_unshares);
 }
 
 struct ModuleSource final : MarkingSource {

@@ -111,6 +111,38 @@ TEST_F(ModuleSource, NorDoThePinsOwnFaults) {
   EXPECT_EQ(oracle.stats().registrations, 2U);
 }
 
+// Two threads pin neighbours in one huge page at the same time.
+TEST_F(ModuleSource, BackgroundRequestsOnHugePagesThatWereOnlyReadSucceed) {
+  constexpr size_t kBuffer = 512 * kKiB;
+  const auto verbs = loopback::Verbs::open();
+  pinwatch_cache_options options = default_options();
+  options.odp = PINWATCH_ODP_OFF;
+  pinwatch_cache* cache = nullptr;
+  ASSERT_EQ(pinwatch_cache_open_verbs(verbs->domain(), &options, &cache), 0);
+  int failures = 0;
+  for (int round = 0; round < 10; ++round) {
+    const ReadHugePages pool(4);
+    for (uintptr_t buffer = pool.range().start; buffer < pool.range().end; buffer += kBuffer) {
+      ASSERT_EQ(pinwatch_start_acquire(cache, pointer_to(buffer), kBuffer, PINWATCH_LOCAL_WRITE,
+                                       PINWATCH_ALL_DOMAINS, nullptr, buffer),
+                0);
+    }
+    for (size_t left = pool.range().size() / kBuffer; left != 0; --left) {
+      pinwatch_completion done{};
+      ASSERT_TRUE(eventually([&] { return pinwatch_read_completions(cache, &done, 1) == 1; }));
+      if (done.status != 0) {
+        ++failures;
+        continue;
+      }
+      EXPECT_TRUE(
+          arrives(*verbs, pointer_to<char>(done.cookie), kPage, done.lease.first.region->lkey));
+      pinwatch_release(&done.lease.lease);
+    }
+  }
+  EXPECT_LE(failures, 2) << "of 160; khugepaged or compaction can still cause one";
+  EXPECT_EQ(pinwatch_cache_close(cache), 0);
+}
+
 TEST_F(ModuleSource, AWatchThatIsRegisteredAfterwardsOutlivesAFailedMigration) {
   const Notifier notifier;
   const auto pinner = Oracle::open_plain();
