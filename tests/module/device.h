@@ -2,7 +2,6 @@
 #pragma once
 
 #include <gtest/gtest.h>
-#include <sched.h>
 
 #include <csignal>
 #include <fstream>
@@ -18,13 +17,6 @@ namespace pinwatch::test {
 
 inline void write_setting(const std::string& path, const std::string& value) {
   must((std::ofstream(path) << value << std::flush).good(), path.c_str());
-}
-
-// The guest has two cores.
-inline void run_on_core(int core) {
-  cpu_set_t cores{};
-  CPU_SET(core, &cores);
-  must(sched_setaffinity(0, sizeof(cores), &cores) == 0, "sched_setaffinity");
 }
 
 // Makes a process's first watch slow, with many mappings, and sends it a signal each millisecond.

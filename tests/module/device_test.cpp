@@ -8,6 +8,7 @@
 #include <span>
 
 #include "tests/module/harmless_events.h"
+#include "tests/module/watch_race.h"
 #include "tests/staleness/oracle.h"
 
 namespace pinwatch::test {
@@ -155,42 +156,21 @@ TEST_F(ModuleDevice, ADiscardByAThreadThatIsPinningOtherPagesIsNoFault) {
   EXPECT_EQ(reports(), (Reports{{PW_MAYBE_LOST, 1, 2}}));
 }
 
-// PW_WATCH sleeps until the long mprotect has ended. It then has to wait for its core, while the
-// other thread discards the page and reads the events.
 TEST_F(ModuleDevice, AnEventThatComesBeforeTheWatchHasReturnedIsReported) {
   in_child([&] {
     const Device own;
-    const Pages large(4096);
-    must(madvise(large.at(), large.bytes(), MADV_NOHUGEPAGE) == 0, "madvise");
-    std::memset(large.at(), 1, large.bytes());
-    run_on_core(0);
-    const std::jthread keeps_the_core([](const std::stop_token& stop) {
-      while (!stop.stop_requested()) sys::relax();
-    });
-    const sched_param no_priority{};
-    must(sched_setscheduler(0, SCHED_BATCH, &no_priority) == 0, "sched_setscheduler");
+    WatchRace race;
     int early_reports = 0;
-    for (int round = 0; round < 500 && early_reports < 5; ++round) {
-      std::atomic<int> last_slot{-1};
-      std::atomic<bool> done{false};
-      std::jthread changes([&] {
-        run_on_core(1);
-        while (last_slot < 0) sys::relax();
-        mprotect(large.at(), large.bytes(), round % 2 == 0 ? PROT_READ : kReadWrite);
+    for (int round = 0; round < 500 && early_reports < 10; ++round) {
+      const auto discard_and_read = [&] {
         discard(0);
         while (const auto event = own.next()) {
-          early_reports += static_cast<int>(event->slot) > last_slot ? 1 : 0;
+          if (static_cast<int>(event->slot) >= race.watches()) ++early_reports;
         }
-        done = true;
-      });
-      while (!done && last_slot < 1000) {
-        last_slot = own.watch(pages.range());
-        spin_for(50 * sys::kMicrosecond);
-      }
-      changes.join();
-      while (own.next()) {
-      }
-      for (int slot = 0; slot <= last_slot; ++slot) {
+      };
+      const int watches =
+          race.run([&](int slot) { EXPECT_EQ(own.watch(pages.range()), slot); }, discard_and_read);
+      for (int slot = 0; slot < watches; ++slot) {
         ASSERT_EQ(own.mark(slot) & PW_MARK_PENDING, 0U) << "round " << round;
         ASSERT_EQ(own.call(PW_UNWATCH, slot), 0);
       }

@@ -4,6 +4,7 @@
 
 #include "tests/module/device.h"
 #include "tests/module/harmless_events.h"
+#include "tests/module/watch_race.h"
 #include "tests/staleness/oracle.h"
 #include "tests/support/notifier.h"
 #include "tests/support/syscall_counter.h"
@@ -286,6 +287,33 @@ TEST_F(ModuleSource, ALateEventDoesNotReachTheAddresssNextOwner) {
   Oracle oracle(default_options());
   for (int round = 0; round < 3; ++round) EXPECT_TRUE(oracle.cache_delivers(pages.at(), kPage));
   EXPECT_EQ(oracle.stats().registrations, 1U);
+}
+
+TEST_F(ModuleSource, AWatchWhoseReportComesWhileItIsArmedIsValidOrHasAnEvent) {
+  in_child([] {
+    const Notifier notifier;
+    const Pages pages(1);
+    WatchRace race;
+    for (int round = 0; round < 50; ++round) {
+      const auto watches = static_cast<uint64_t>(race.run(
+          [&](int cookie) {
+            EXPECT_EQ(pinwatch_watch(notifier, pages.at(), kPage, static_cast<uint64_t>(cookie)),
+                      0);
+          },
+          [&] {
+            sys::call(SYS_madvise, pages.at(), kPage, MADV_DONTNEED);
+            pinwatch_generation(notifier);
+          }));
+      const std::vector<pinwatch_event> events = notifier.read();
+      for (uint64_t cookie = 0; cookie < watches; ++cookie) {
+        ASSERT_EQ(pinwatch_valid(notifier, cookie) +
+                      std::ranges::count(events, cookie, &pinwatch_event::cookie),
+                  1)
+            << "round " << round;
+        ASSERT_EQ(pinwatch_unwatch(notifier, cookie), 0);
+      }
+    }
+  });
 }
 
 TEST_F(ModuleSource, AtTheUsersLimitABufferIsRegisteredEachTime) {
