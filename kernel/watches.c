@@ -4,6 +4,7 @@
  * change, and only marks and queues the watch. An unmap is final. Any other
  * event makes a range suspect, and PW_NEXT finds out whether a page was lost.
  */
+#include <linux/compat.h>
 #include <linux/mmu_notifier.h>
 #include <linux/poll.h>
 #include <linux/ptrace.h>
@@ -12,6 +13,7 @@
 #include <linux/sched/task_stack.h>
 #include <linux/slab.h>
 #include <linux/uaccess.h>
+#include <linux/unistd.h>
 
 #include <asm/syscall.h>
 
@@ -123,9 +125,20 @@ static void pw_replace_being_pinned(struct pw_context *context,
 }
 
 /*
+ * Whether the thread is in no system call, or in futex(), with which the library
+ * faults a page in before Linux 6.11.
+ */
+static bool pw_can_only_fault(void)
+{
+	int call = syscall_get_nr(current, current_pt_regs());
+
+	return call == -1 || (call == __NR_futex && !in_compat_syscall());
+}
+
+/*
  * The kernel reports a page fault as it reports a discard, and one in a huge page
- * reaches every watch in that page. It is taken for a fault if it comes from a
- * thread of the process that is in no system call, or is pinning a part of it.
+ * reaches every watch in that page. An event is taken for a fault if a thread of
+ * the process causes it that can do nothing else, or is pinning a part of it.
  */
 static bool pw_is_fault(const struct pw_context *context,
 			const struct mmu_notifier_range *changing)
@@ -135,7 +148,7 @@ static bool pw_is_fault(const struct pw_context *context,
 	if (changing->event != MMU_NOTIFY_CLEAR || current->mm != context->mm ||
 	    (current->flags & (PF_KTHREAD | PF_IO_WORKER)))
 		return false;
-	if (syscall_get_nr(current, current_pt_regs()) == -1)
+	if (pw_can_only_fault())
 		return true;
 	for (index = 0; index < PW_MOST_PINNERS; index++) {
 		const struct pw_watch *other = context->being_pinned[index];

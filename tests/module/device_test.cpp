@@ -237,7 +237,7 @@ TEST_F(ModuleDevice, NorInAHoleThatIsBeingPunched) {
 
 // hugetlbfs's mmap takes the inode's lock under mmap_lock. A deadlock ends with the alarm.
 TEST_F(ModuleDevice, AComparisonInHugetlbfsDoesNotDeadlockWithAnMmapOfTheFile) {
-  write_setting("/proc/sys/vm/nr_hugepages", "2");
+  write_setting("/proc/sys/vm/nr_hugepages", "4");
   in_child([] {
     alarm(30);
     const Device own;
@@ -253,11 +253,15 @@ TEST_F(ModuleDevice, AComparisonInHugetlbfsDoesNotDeadlockWithAnMmapOfTheFile) {
         raw_munmap(map(nullptr, kHugePage, MAP_SHARED, file.get()), kHugePage);
       }
     });
-    // Each inaccessible page needs a look-up. One of the two calls is an event on every kernel.
+    // Each inaccessible page needs a look-up. Some kernels give up the migration before its event,
+    // and older ones report the discard as an unmap.
     for (int round = 0; round < 10; ++round) {
       const uint64_t before = own.counter();
-      must(mprotect(buffer, kHugePage, round % 2 == 0 ? PROT_NONE : PROT_READ) == 0, "mprotect");
-      sys::call(SYS_madvise, buffer, kHugePage, MADV_DONTNEED);
+      must(mprotect(buffer, kHugePage, kReadWrite) == 0, "mprotect");
+      *buffer = 1;
+      try_to_migrate(Range::clamped(huge.start, kPage));
+      must(mprotect(buffer, kHugePage, PROT_NONE) == 0, "mprotect");
+      if (own.counter() == before) sys::call(SYS_madvise, buffer, kHugePage, MADV_DONTNEED);
       ASSERT_GT(own.counter(), before);
       while (const auto event = own.next()) EXPECT_EQ(event->verdict, PW_MAYBE_LOST);
     }

@@ -112,36 +112,37 @@ TEST_F(ModuleSource, NorDoThePinsOwnFaults) {
   EXPECT_EQ(oracle.stats().registrations, 2U);
 }
 
-// Two threads pin neighbours in one huge page at the same time.
-TEST_F(ModuleSource, BackgroundRequestsOnHugePagesThatWereOnlyReadSucceed) {
-  constexpr size_t kBuffer = 512 * kKiB;
-  const auto verbs = loopback::Verbs::open();
-  pinwatch_cache_options options = default_options();
-  options.odp = PINWATCH_ODP_OFF;
-  pinwatch_cache* cache = nullptr;
-  ASSERT_EQ(pinwatch_cache_open_verbs(verbs->domain(), &options, &cache), 0);
-  int failures = 0;
-  for (int round = 0; round < 10; ++round) {
-    const ReadHugePages pool(4);
-    for (uintptr_t buffer = pool.range().start; buffer < pool.range().end; buffer += kBuffer) {
-      ASSERT_EQ(pinwatch_start_acquire(cache, pointer_to(buffer), kBuffer, PINWATCH_LOCAL_WRITE,
-                                       PINWATCH_ALL_DOMAINS, nullptr, buffer),
-                0);
+// The first request ends in the huge page where the second starts, and pins only after that one.
+TEST_F(ModuleSource, NorDoesANeighboursPinInTheSameHugePageFailABackgroundRequest) {
+  const auto pinner = Oracle::open_plain();
+  const ReadHugePages pool(2);
+  char* const first = pointer_to<char>(pool.range().start + kHugePage - kPage);
+  char* const second = first + 2 * kPage;
+  std::atomic<int> step{0};
+  FakeCache cache;
+  cache.before_register = [&](const pinwatch_region& region) {
+    if (region.address == first) {
+      step = 1;
+      EXPECT_TRUE(eventually([&] { return step == 2; }));
     }
-    for (size_t left = pool.range().size() / kBuffer; left != 0; --left) {
-      pinwatch_completion done{};
-      ASSERT_TRUE(eventually([&] { return pinwatch_read_completions(cache, &done, 1) == 1; }));
-      if (done.status != 0) {
-        ++failures;
-        continue;
-      }
-      EXPECT_TRUE(
-          arrives(*verbs, pointer_to<char>(done.cookie), kPage, done.lease.first.region->lkey));
-      pinwatch_release(&done.lease.lease);
-    }
+    pinner->pin(static_cast<char*>(region.address), region.length);
+    step = 2;
+    return 0;
+  };
+  for (char* const buffer : {first, second}) {
+    ASSERT_EQ(pinwatch_start_acquire(cache, buffer, 2 * kPage, PINWATCH_LOCAL_WRITE,
+                                     PINWATCH_ALL_DOMAINS, nullptr, 0),
+              0);
+    ASSERT_TRUE(eventually([&] { return step != 0; }));
   }
-  EXPECT_LE(failures, 2) << "of 160; khugepaged or compaction can still cause one";
-  EXPECT_EQ(pinwatch_cache_close(cache), 0);
+  for (int request = 0; request < 2; ++request) {
+    pinwatch_completion done{};
+    ASSERT_TRUE(eventually([&] { return pinwatch_read_completions(cache, &done, 1) == 1; }));
+    EXPECT_EQ(done.status, 0);
+    pinwatch_release(&done.lease.lease);
+  }
+  cache.key(first, 2 * kPage);
+  EXPECT_EQ(cache.registrations, 2U);
 }
 
 TEST_F(ModuleSource, AWatchThatIsRegisteredAfterwardsOutlivesAFailedMigration) {
