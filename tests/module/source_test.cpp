@@ -121,7 +121,7 @@ TEST_F(ModuleSource, NorDoesANeighboursPinInTheSameHugePageFailABackgroundReques
   std::atomic<int> step{0};
   FakeCache cache;
   cache.before_register = [&](const pinwatch_region& region) {
-    if (region.address == first) {
+    if (step == 0) {
       step = 1;
       EXPECT_TRUE(eventually([&] { return step == 2; }));
     }
