@@ -77,8 +77,8 @@ struct pw_record_args {
 
 /*
  * Returns 1 and the oldest change, or 0 if there is none. A comparison may have
- * to wait for the lock of a file or a page. All calls up to the one that returns
- * 0 do so for one second in all, and then report such pages as PW_MAYBE_LOST.
+ * to wait for the lock of a file or a page. The calls up to the one that returns
+ * 0 share one second for that, and then report such pages as PW_MAYBE_LOST.
  */
 struct pw_next_args {
 	/* In: events that moved the counter beyond this value can wait. */
