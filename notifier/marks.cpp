@@ -66,13 +66,14 @@ bool prepare_to_pin(Watch& watch) {
 
 bool is_unmarked(const Watch& watch) { return mark_of(watch) == Mark::kClear; }
 
-// A mark that is suspect again afterwards is so for an event that came during this call.
+// A mark that is suspect again afterwards is so for an event that came during this call, unless the
+// module is lost. The thread that has noticed that may not have invalidated the watches yet.
 bool is_valid(const Watch& watch) {
   wait_for_unmarked_events();
   if (!watch.valid()) return false;
   if (is_unmarked(watch)) return true;
   wait_for_events();
-  return mark_of(watch) != Mark::kChanged && watch.valid();
+  return has_module() && mark_of(watch) != Mark::kChanged && watch.valid();
 }
 
 EventCounter event_counter() {

@@ -358,6 +358,27 @@ TEST_F(ModuleSource, AProgramThatClosesTheDescriptorGetsNoStaleHit) {
   }
 }
 
+// The reader finds that it cannot open the device again, and only then invalidates the watches. It
+// comes to the one with the highest address last.
+TEST_F(ModuleSource, NorWhileTheReaderIsGivingTheModuleUp) {
+  constexpr size_t kOthers = 2000;
+  for (int round = 0; round < 5 && !HasFailure(); ++round) {
+    in_child([] {
+      FakeCache cache;
+      const Pages pages(kOthers + 1);
+      for (size_t page = 0; page <= kOthers; ++page) cache.key(pages.at(page));
+      char* const last = pages.at(kOthers);
+      const uint32_t stale = cache.key(last);
+      const Parameter limit("max_user_bytes", 1);
+      let_other_threads_finish();
+      for (int descriptor = 3; descriptor < 1024; ++descriptor) close(descriptor);
+      sys::call(SYS_madvise, last, kPage, MADV_DONTNEED);
+      while ((pinwatch_features() & PINWATCH_HAS_MODULE) != 0) sys::relax();
+      EXPECT_NE(cache.key(last), stale);
+    });
+  }
+}
+
 // The guest has a file system on a disk at /run/disk.
 class ModuleDiskFile : public ModuleSource {
  protected:
