@@ -391,14 +391,14 @@ static void pw_adopt_records(struct pw_watch *watch, unsigned long **records,
 	bool has_faults = watch->pinner_has_faulted ||
 			  watch->others_have_faulted;
 	/* What was taken for a fault may have been a discard. */
-	bool is_in_doubt = (has_faults && !all_pinned) ||
-			   (watch->others_have_faulted && !is_unshared);
+	bool is_uncertain = (has_faults && !all_pinned) ||
+			    (watch->others_have_faulted && !is_unshared);
 
 	/* After an event, these need not be the pages that were pinned. */
-	if (!*watch->mark && !is_in_doubt)
+	if (!*watch->mark && !is_uncertain)
 		swap(watch->records, *records);
 	/* Another thread's fault may not have ended yet. PW_NEXT waits for it. */
-	if (is_in_doubt || watch->others_have_faulted) {
+	if (is_uncertain || watch->others_have_faulted) {
 		pw_widen(&watch->events.suspect, watch->pinning);
 		pw_queue(watch, 0);
 	}
