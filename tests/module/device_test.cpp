@@ -253,16 +253,17 @@ TEST_F(ModuleDevice, AComparisonInHugetlbfsDoesNotDeadlockWithAnMmapOfTheFile) {
         raw_munmap(map(nullptr, kHugePage, MAP_SHARED, file.get()), kHugePage);
       }
     });
-    // Each inaccessible page needs a look-up. Some kernels give up the migration before its event,
-    // and older ones report the discard as an unmap.
-    for (int round = 0; round < 10; ++round) {
+    // Each inaccessible page needs a look-up. The kernel may give up the migration before its
+    // event. Older ones report a discard as an unmap, which needs no comparison.
+    const bool discards = sys::kernel_is_at_least(6, 12);
+    for (int comparisons = 0; comparisons < 10;) {
       const uint64_t before = own.counter();
       must(mprotect(buffer, kHugePage, kReadWrite) == 0, "mprotect");
       *buffer = 1;
       try_to_migrate(Range::clamped(huge.start, kPage));
       must(mprotect(buffer, kHugePage, PROT_NONE) == 0, "mprotect");
-      if (own.counter() == before) sys::call(SYS_madvise, buffer, kHugePage, MADV_DONTNEED);
-      ASSERT_GT(own.counter(), before);
+      if (discards) sys::call(SYS_madvise, buffer, kHugePage, MADV_DONTNEED);
+      if (own.counter() != before) ++comparisons;
       while (const auto event = own.next()) EXPECT_EQ(event->verdict, PW_MAYBE_LOST);
     }
   });
