@@ -60,8 +60,11 @@ bool sources::probe(Source& source) {
   if (running() != &source) return false;
   int error = 0;
   sys::poll_until(kBriefWait, [&] { return (error = source.probe()) != -EAGAIN; });
-  if (error != 0 && error != -EAGAIN && process.source.exchange(nullptr) != nullptr) {
-    process.registry.post(Change::everything());  // no watch can be revalidated any more
+  if (error != 0 && error != -EAGAIN) {
+    // No watch can be revalidated any more. The first change is for the threads that find no source
+    // and so wait for nothing, and the second for the watches that were armed in between.
+    process.registry.post(Change::everything());
+    if (process.source.exchange(nullptr) != nullptr) process.registry.post(Change::everything());
   }
   // The kernel's load, which found no change in flight, must come before the caller's next ones.
   std::atomic_thread_fence(std::memory_order_acquire);

@@ -62,7 +62,7 @@ module_soak() {
 
 # The tests that are left out expect a cost or a gap of userfaultfd.
 module_library() {
-  local of_userfaultfd='-Modes.*:*DiscardMayBeUnderWay:OdpPolicy.ASharedFileGetsIt:TheBreak.AMappingWhere*'
+  local of_userfaultfd='-Modes.*:*DiscardMayBeUnderWay:OdpPolicy.ASharedFileGetsIt:SharedStore.*:TheBreak.AMappingWhere*'
   # Before Linux 5.19, write protection is an event for a watch on pages that are not pinned.
   [[ $flavour != 5.10 ]] || of_userfaultfd+=:Events.NothingHappensWhileThePagesStay
   RC_PARAMS='seed=1 max_success=10' tests/library-test --gtest_filter="$of_userfaultfd"

@@ -36,7 +36,7 @@ struct HarmlessEvent {
 };
 
 inline const std::array kHarmlessEvents{
-    HarmlessEvent{"fork", [](Range) { in_child([] {}); }},
+    // The library's own handler would deregister the region before a call of fork.
     HarmlessEvent{"raw_fork",
                   [](Range) {
                     const long child = sys::call(SYS_clone, SIGCHLD, 0, 0, 0, 0);

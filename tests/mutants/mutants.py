@@ -1,15 +1,18 @@
 """Breaks one invariant at a time in a copy of the source, and expects a test to notice.
 
+A test notices only if it passes on the unchanged source, and fails with the change.
+
 Usage: mutants.py WORK_FOLDER [WORD]    With a word, only the invariants that contain it are broken.
 """
 import shutil
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 TOP = Path(__file__).resolve().parents[2]
 
-# The invariant, the file, its text, what replaces that text, and the tests that must not all pass.
+# The invariant, the file, its text, what replaces that text, and a pattern for the tests, of which one must fail.
 MUTANTS = [
     ("A hook invalidates the watches before it makes its call", "notifier/hooked_call.cpp",
      "shown_ |= process.registry.post(change);\n  posted_ = true;", "(void)change;\n  posted_ = true;", "matrix.glibc.linked"),
@@ -34,18 +37,35 @@ MUTANTS = [
     ("Pages that are left unregistered are not remembered", "notifier/upkeep.cpp",
      "  record->known().forget(pages);\n", "", "^Purging"),
     ("A region whose pages changed during the miss is not cached", "cache/miss.cpp",
-     "!region.publish_for_hits()", "(region.leave_unarmed(), !region.publish_for_hits())", "^Lookup"),
+     "= region.publish_for_hits()", "= (region.leave_unarmed(), region.publish_for_hits())", "^Lookup"),
     ("Only whole mappings are registered with userfaultfd", "notifier/whole_mappings.cpp",
      "without_growing_end(memory, pages, is_optional);", "pages;\n  (void)without_growing_end, (void)is_optional;", "^WholeMappings"),
-    ("A file is not cached unless the hooks see truncations", "notifier/notifier.cpp",
-     "memory.file_backed && !mode().watches_files", "false", "^Modes"),
+    ("A file is not cached unless the hooks see truncations", "cache/miss.cpp",
+     "memory.file_backed && !notifier::sees_own_truncations()", "false", "^Modes"),
+    ("Shared memory stays pinned only while it is leased", "cache/miss.cpp",
+     "if (!memory.others_can_discard) return false;", "if (!memory.file_backed) return false;", "matrix.glibc.linked"),
+    ("A lease inside an uncached region does not keep it indexed", "cache/region.h",
+     "kind != PINWATCH_KIND_UNCACHED || is_kept_by(bytes)", "!bytes.empty()", "SharedPool"),
+    ("A fork finds no idle private region", "cache/retire.cpp",
+     "  if (fork_pins::is_forking()) unpin_for_fork(guard);\n", "", "^BeforeFork"),
+    ("A fork beside a region that is wider than its lease finds no fastbins", "cache/fork.cpp",
+     "(!region.is_wider_than_leased && (", "(!region.covers && (", "ChildsHeap"),
+    ("No two live registrations of the preload share a key", "cache/api.cpp",
+     "!region_of(lease)->is_taken.exchange(true)", "lease.region != nullptr", "^adapters.verbs$"),
+    ("A background request on unwatched memory is registered when it is read", "cache/job.cpp",
+     "if (result == 0) return", "if (result == 0 || result == -EOPNOTSUPP) return", "^BackgroundOnUnwatched"),
+    ("The epoch outlasts 2^32 misses", "runtime/slow_path.h", "kOneEpoch = 1 << 16", "kOneEpoch = uint64_t{1} << 32", "^Epoch"),
+    ("The regions in a huge page go with the one that counts it", "cache/retire.cpp",
+     "    if (region.huge_page_bytes != 0) retire_sharers_of_huge_pages(region);\n", "", "^HugePageLimits"),
+    ("The stack of a thread that glibc has started is not left to the hooks", "notifier/thread_stacks.cpp",
+     "threads <= stacks.known + 1", "threads != 0", "matrix.glibc.linked"),
     ("The cache with the most idle bytes gives way to the pin budget", "cache/retire.cpp",
      "if (worker::is_held_up()) {", "if (true) {", "^PinBudget"),
     ("A plain acquire gets no region that lacks domain 0", "cache/region.h",
      "(access & PINWATCH_LOCAL_WRITE) | lack", "(access & PINWATCH_LOCAL_WRITE) | (lack & 0)", "^Domains"),
     ("A failure on one domain takes back the new keys of the others", "cache/keys.cpp",
      "for_each_domain(set & ~left,", "for_each_domain(0,", "FailedRequests|^Domains"),
-    ("A background request is watched from its start", "cache/background.cpp", "  if (!job->watch()) return -EAGAIN;\n", "", "^Background"),
+    ("A background request is watched from its start", "cache/background.cpp", "  if (const int error = job->watch()) return error;\n", "", "^Background"),
     ("A fence tries again the refused keys that no region has", "cache/retire.cpp",
      "keys.retry_refused()", "(static_cast<void>(keys), 0)", "^RefusedKeys"),
     ("A blocking call registers when all threads are held up", "cache/background.cpp",
@@ -56,22 +76,14 @@ MUTANTS = [
      "static_cast<Stack*>(Watch::owner())->push(*this);", "", "Grants"),
     ("The preload revokes a key only when all its memory is gone", "adapters/guard.cpp",
      " && present_.empty();", ";", "adapters.verbs"),
-    ("GPU: a buffer stays suspect while a call that may free it is in progress", "notifier/gpu_interception.cpp",
-     "state.unnamed_losses.load() == 0;", "true;", "^gpu.fake"),
-    ("GPU: a buffer stays suspect while its own free is in progress", "notifier/gpu.cpp",
-     " && !process.in_flight.overlaps(suspect->range)", "", "^gpu.fake"),
-    ("GPU: a buffer whose free is queued stays suspect", "notifier/gpu_call.cpp",
-     "function.effect == kFreesLater) note", "function.effect == kLooksUp) note", "^gpu.fake"),
-    ("GPU: a dlopen makes every buffer suspect", "notifier/gpu_interception.cpp",
-     "if (!all_are_suspect.load()) suspect_all();", "", "^gpu.fake"),
-    ("GPU: rebinding proves nothing if a call can outlast it", "hooks/gpu_rebinding.cpp",
-     "(is_rebound && !is_too_late)", "is_rebound || is_too_late", "^gpu.fake"),
+    ("GPU: a hit asks the driver", "notifier/gpu.cpp",
+     "open_source()->identity_at(part.start) != identity", "false", "^gpu.fake"),
     ("GPU: no key is revoked for a later buffer at its address", "notifier/gpu_watches.cpp",
      "    own.certain &= !watch.outlived_a_buffer_;\n", "", "^gpu.fake"),
     ("GPU: a hit under the lock asks the driver first", "cache/lookup.cpp",
      "notifier::gpu::check(request.bytes);", "notifier::gpu::check({});", "^gpu.fake"),
     ("GPU: a free waits for the deregistration", "notifier/gpu_call.cpp",
-     "    wait_for_deregistrations();", "    (void)wait_for_deregistrations;", "^gpu.fake"),
+     "    pin_budget::wait_for_deregistrations();\n", "", "^gpu.fake"),
     ("A transfer that has completed is no error", "adapters/sanitizer/transfers.cpp",
      "request.is_still_held == nullptr || request.is_still_held(*transfer)", "true", "^sanitizer"),
     ("Shared memory is never filled with the pattern", "adapters/sanitizer/quarantine.cpp",
@@ -86,30 +98,44 @@ MUTANTS = [
 ]
 
 
-def main(work, word=""):
-    def passes(tests):
-        subprocess.run(["cmake", "--build", "--preset", "debug"], cwd=work, check=True, stdout=subprocess.DEVNULL)
-        return subprocess.run(["ctest", "--test-dir", "build/debug", "-j2", "--no-tests=error", "--stop-on-failure", "-R", tests],
-                              cwd=work, capture_output=True).returncode == 0
+def results(work, pattern, *options):
+    """Builds, and runs the tests. Returns the names of those that pass and of those that fail."""
+    subprocess.run(["cmake", "--build", "--preset", "debug"], cwd=work, check=True, stdout=subprocess.DEVNULL)
+    report = work / "results.xml"
+    report.unlink(missing_ok=True)
+    subprocess.run(["ctest", "--test-dir", "build/debug", "-j2", "-LE", "wide", "--output-junit", report, "-R", pattern, *options],
+                   cwd=work, capture_output=True)
+    cases = ElementTree.parse(report).findall("testcase") if report.exists() else []
+    return [{case.get("name") for case in cases if case.get("status") == status} for status in ("run", "fail")]
 
+
+def main(work, word=""):
+    chosen = [mutant for mutant in MUTANTS if word in mutant[0]]
+    if not chosen:
+        sys.exit(f"no invariant has the word {word}")
+    for invariant, name, old, _, _ in chosen:
+        if (TOP / name).read_text().count(old) != 1:
+            sys.exit(f"{name} no longer has the text for: {invariant}")
     for name in subprocess.check_output(["git", "ls-files"], cwd=TOP, text=True).splitlines():
         copy = work / name
         if not copy.exists() or copy.read_bytes() != (TOP / name).read_bytes():
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(TOP / name, copy)
     subprocess.run(["cmake", "--preset", "debug", "-DPINWATCH_BUILD_TESTS=ON"], cwd=work, check=True, stdout=subprocess.DEVNULL)
-    chosen = [mutant for mutant in MUTANTS if word in mutant[0]]
-    assert passes("|".join(mutant[-1] for mutant in chosen)), "the tests fail with nothing broken"
+    unchanged = {pattern: results(work, pattern) for pattern in {mutant[-1] for mutant in chosen}}
     unnoticed = 0
-    for invariant, name, old, new, tests in chosen:
-        text = (TOP / name).read_text()
-        assert text.count(old) == 1, f"{name} no longer has the text for: {invariant}"
-        (work / name).write_text(text.replace(old, new))
-        survived = passes(tests)
-        (work / name).write_text(text)
-        print("NOT NOTICED" if survived else "noticed    ", invariant, flush=True)
-        unnoticed += survived
-    return unnoticed
+    for invariant, name, old, new, pattern in chosen:
+        passing, failing = unchanged[pattern]
+        if failing or not passing:
+            verdict = "TESTS FAIL " if failing else "NO TEST RAN"
+        else:
+            text = (TOP / name).read_text()
+            (work / name).write_text(text.replace(old, new))
+            verdict = "noticed    " if passing & results(work, pattern, "--stop-on-failure")[1] else "NOT NOTICED"
+            (work / name).write_text(text)
+        print(verdict, invariant, flush=True)
+        unnoticed += not verdict.startswith("noticed")
+    return min(unnoticed, 100)
 
 
 if __name__ == "__main__":
