@@ -32,6 +32,8 @@ class CookieWatch final : public Watch {
   }
   ListLink<CookieWatch> unread_link;
 
+  bool may_lose_pages_unseen = false;  // under its notifier's lock
+
  private:
   bool changed(const Change& change, bool first) override;
   [[nodiscard]] trace::Registration describe() const override {
@@ -138,10 +140,12 @@ int check(const pinwatch_notifier* notifier) {
 }
 
 // The cache can fall back on an uncached region. pinwatch_watch cannot, so it tries for longer.
-int arm_with_retries(Watch& watch, Range range, bool on_gpu) {
+int arm_with_retries(CookieWatch& watch, Range range, bool on_gpu) {
   int error = -EAGAIN;
   for (int attempt = 0; attempt < 100 && error == -EAGAIN; ++attempt) {
-    error = on_gpu ? gpu::arm(watch, range) : arm(watch, range, range).error;
+    const Armed armed = on_gpu ? Armed{gpu::arm(watch, range), {}} : arm(watch, range, range);
+    watch.may_lose_pages_unseen = armed.memory.others_can_discard && !has_module();
+    error = armed.error;
     if (error == 0 && !watch.publish()) error = -EAGAIN;
     if (error != 0) disarm(watch);
   }
@@ -216,7 +220,8 @@ PINWATCH_EXPORT int pinwatch_valid(pinwatch_notifier* notifier, uint64_t cookie)
   const std::lock_guard guard(notifier->lock);
   const auto entry = notifier->watches.find(cookie);
   if (entry == notifier->watches.end()) return -ENOENT;
-  return may_use(entry->second, entry->second.range(), false) ? 1 : 0;
+  CookieWatch& watch = entry->second;
+  return !watch.may_lose_pages_unseen && may_use(watch, watch.range(), false) ? 1 : 0;
 }
 
 PINWATCH_EXPORT uint64_t pinwatch_generation(pinwatch_notifier* notifier) {

@@ -110,7 +110,8 @@ struct pinwatch_granted {
 
 /* Unmapping any of the bytes revokes the grant. Failure zeroes it, and leaves nothing to undo.
  * -ENOSPC: max_grants are not fenced. -ENOKEY: every key that can be had is in quarantine.
- * -ENOTCONN: the queue pair has failed. -ESRCH: no such owner, or it is gone. */
+ * -ENOTCONN: the queue pair has failed. -ESRCH: no such owner, or it is gone. -EAGAIN: the bytes
+ * cannot be watched just now, as while another thread's unmap of their address has not returned. */
 int pinwatch_grant(pinwatch_pool* pool, const struct pinwatch_grant_request* request,
                    struct pinwatch_granted* grant);
 

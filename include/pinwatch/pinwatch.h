@@ -81,7 +81,9 @@ int pinwatch_watch(pinwatch_notifier* notifier, const void* address, size_t leng
 int pinwatch_unwatch(pinwatch_notifier* notifier, uint64_t cookie);
 
 /* 1 if the watched range has the pages that it had at pinwatch_watch, 0 if it may not. Unlike the
- * generation, it also holds while another thread is still inside the call that changes them. */
+ * generation, it also holds while another thread is still inside the call that changes them.
+ * Without the kernel module it is always 0 for shared memory and files, which another process can
+ * truncate with no event. */
 int pinwatch_valid(pinwatch_notifier* notifier, uint64_t cookie);
 /* Differs from every earlier value once the call that changed a watched range has returned. */
 uint64_t pinwatch_generation(pinwatch_notifier* notifier);

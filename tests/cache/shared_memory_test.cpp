@@ -3,7 +3,8 @@
 #include <sys/shm.h>
 
 #include "base/userfaultfd.h"
-#include "tests/support/pinned_cache.h"
+#include "tests/support/fake_device.h"
+#include "tests/support/notifier.h"
 #include "tests/support/process.h"
 
 namespace pinwatch::test {
@@ -102,6 +103,14 @@ TEST_P(SharedPool, ThatWasRegisteredInTheBackgroundServesThemToo) {
   EXPECT_EQ(cache.key(pool + kPage), done.lease.first.keys[0].lkey);
   pinwatch_release(&done.lease.lease);
   EXPECT_EQ(cache.live(), stays_idle() ? 1U : 0U);
+}
+
+TEST_P(SharedPool, IsNeverValidForACacheOfTheCallersOwnAndStillHasEvents) {
+  const Notifier notifier;
+  ASSERT_EQ(pinwatch_watch(notifier, pool, bytes, 1), 0);
+  EXPECT_EQ(pinwatch_valid(notifier, 1), stays_idle() ? 1 : 0);
+  munmap(pool, bytes);
+  EXPECT_TRUE(notifier.readable(30000));
 }
 
 TEST_P(SharedPool, KeepsItsRegionAcrossAFork) {
