@@ -1,5 +1,4 @@
 // A plain libibverbs program. It does not link pinwatch, and runs with the preload.
-#include "base/kernel_trials.h"
 #include "base/loader.h"
 #include "hooks/loaded_object.h"
 #include "tests/guest/device_test.h"
@@ -32,18 +31,21 @@ class Preload : public DeviceTest {
 };
 
 TEST_F(Preload, ALocalRegistrationIsCachedAndKeepsItsOwnBounds) {
-  const uint32_t key = reg(pages.at(), pages.bytes(), kLocal)->lkey;
-  const Region part = reg(pages.at() + 5, 100, 0);
+  const uint32_t key = reg(pages.at(), kPage, kLocal)->lkey;
+  Region part = reg(pages.at() + 5, 100, 0);
   EXPECT_EQ(part->lkey, key);
   EXPECT_EQ(part->addr, pages.at() + 5);
   EXPECT_EQ(part->length, 100U);
   EXPECT_EQ(part->pd, device->domain());
+  part.reset();
   // Each of the three entry points.
-  const Region second((ibv_reg_mr)(device->domain(), pages.at(), 1, 0), ibv_dereg_mr);
+  Region second((ibv_reg_mr)(device->domain(), pages.at(), 1, 0), ibv_dereg_mr);
+  EXPECT_EQ(second->lkey, key);
+  second.reset();
   const Region third((ibv_reg_mr_iova)(device->domain(), pages.at(), 1, pages.range().start, 0),
                      ibv_dereg_mr);
-  EXPECT_EQ(second->lkey, key);
   EXPECT_EQ(third->lkey, key);
+  EXPECT_NE(reg(pages.at(), 1, 0)->lkey, key) << "which a live registration has";
 }
 
 TEST_F(Preload, ACachedRegistrationFollowsARemap) {
@@ -115,7 +117,7 @@ TEST_F(Preload, AChildCachesOnADeviceOfItsOwn) {
     EXPECT_TRUE(arrives(*own, pages.at(), kPage, key));
   });
   const Region again = reg(pages.at(), kPage, kLocal);
-  EXPECT_EQ(again->lkey == parents, kernel_trials::fork_keeps_pinned_pages());
+  EXPECT_NE(again->lkey, parents) << "the fork has ended the idle region";
   EXPECT_TRUE(arrives(*device, pages.at(), kPage, again->lkey));
 }
 
