@@ -67,8 +67,9 @@ bool Guard::start(const trace::Registration& registration, bool revocable,
   has_lost_.store(false);
   unreported_ = present_ = Remainder(registration.range);
   is_pinned_ = is_pinned;
-  if (is_final(cache::arm_guard(*this, registration.range, leased, memory_, is_pinned)))
+  if (is_final(cache::arm_guard(*this, registration.range, leased, memory_, is_pinned))) {
     return true;
+  }
   trace::slowdown(trace::Reason::kChanging);
   return false;
 }

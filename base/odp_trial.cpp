@@ -37,9 +37,9 @@ template <class T>
 using Owned = std::unique_ptr<T, int (*)(T*)>;
 
 bool has_all_functions() {
-  return open_device.get() && alloc_pd.get() && create_cq.get() && destroy_cq.get() &&
-         create_qp.get() && destroy_qp.get() && modify_qp.get() && query_gid.get() &&
-         query_port.get();
+  const auto exist = [](auto&... functions) { return ((functions.get() != nullptr) && ...); };
+  return exist(open_device, alloc_pd, create_cq, destroy_cq, create_qp, destroy_qp, modify_qp,
+               query_gid, query_port);
 }
 
 // On RoCE the first address is link-local, and need not be routable. An IPv4 one is.
@@ -143,8 +143,9 @@ Result run_in(ibv_pd* domain, Range memory, unsigned paging) {
       1;
   shape.qp_type = IBV_QPT_RC;
   const Owned<ibv_qp> pair(create_qp.get()(domain, &shape), destroy_qp.get());
-  if (!pair || !connect_to_itself(*pair, device.orig_attr.phys_port_cnt))
+  if (!pair || !connect_to_itself(*pair, device.orig_attr.phys_port_cnt)) {
     return Result::kCannotBeTried;
+  }
 
   const bool pages_reads =
       paging == 0 || (device.odp_caps.per_transport_caps.rc_odp_caps & IBV_ODP_SUPPORT_READ) != 0;

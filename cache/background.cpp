@@ -173,6 +173,13 @@ size_t Background::unfinished() {
   return unfinished_;
 }
 
+bool Background::may_hold_freed_memory() {
+  const std::lock_guard guard(lock_);
+  bool may = unfinished_ != 0;
+  completed_.for_each([&](const Job& job) { may |= job.is_cancelled() && job.pieces != nullptr; });
+  return may;
+}
+
 // Releasing may call a backend, so the jobs leave the queue for that.
 void Background::cancel_all() {
   Guard guard(lock_);

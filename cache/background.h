@@ -27,6 +27,9 @@ class Background {
   void cancel_all();
   void close();
 
+  // Whether a job may hold leases on a buffer that the program has freed.
+  bool may_hold_freed_memory();
+
   // The jobs that were started, and have not completed.
   size_t unfinished();
 

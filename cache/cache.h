@@ -72,10 +72,9 @@ class Cache final : public ClientInterface {
   int remove_domain(size_t domain);
   [[nodiscard]] DomainSet open_domains() const { return domains_.open(); }
 
-  // Whether a pinned region of this memory could go stale with no event, so that none may stay
-  // after its lease.
-  [[nodiscard]] bool may_lose_pages_unseen(const notifier::MappingInfo& memory,
-                                           uint32_t access) const;
+  // Whether the request's region will be pinned, and uncached because it could go stale unseen.
+  [[nodiscard]] bool stays_only_while_leased(const notifier::MappingInfo& memory,
+                                             const Request& request) const;
 
   // The region has just become invalid. This is safe under the registry's lock.
   void invalidated(Region& region);
@@ -172,6 +171,8 @@ class Cache final : public ClientInterface {
   [[nodiscard]] bool can_page(const notifier::MappingInfo& memory, const Request& request,
                               uint32_t access) const;
   [[nodiscard]] notifier::Purpose purpose() const;
+  [[nodiscard]] bool may_lose_pages_unseen(const notifier::MappingInfo& memory,
+                                           uint32_t access) const;
   [[nodiscard]] bool may_keep_pinned(const notifier::Armed& armed, const Request& request,
                                      uint32_t access) const;
   [[nodiscard]] trace::Reason why_not_kept(const notifier::Armed& armed, uint32_t access) const;
@@ -196,8 +197,8 @@ class Cache final : public ClientInterface {
 
   // huge_pages.cpp. These need the lock.
   void count_huge_pages(Region& region, DomainSet set);
-  void retire_sharers_of_huge_pages(const Region& payer);
-  [[nodiscard]] bool has_payer_beside(const Region& region) const;
+  void pay_for_huge_page(Region& region, Range huge_page);
+  void pass_huge_pages_on(Region& payer);
 
   // fork.cpp. It needs the lock, and lets go of it.
   void unpin_for_fork(CacheGuard& guard);

@@ -31,6 +31,10 @@ class ClientInterface : public worker::Task {
 
 size_t pinned_bytes(const pinwatch_region& region);
 
+// The holder keeps this lease, but no longer promises that its bytes keep their pages. If an
+// uncached region has served others on that promise, it stops.
+void withdraw_promise(const pinwatch_lease& lease);
+
 // A lease on a region that has only the pages of these bytes, and no other lease of this kind. So
 // its key and its pinned pages are as a plain registration's. False if there is none to be had.
 PINWATCH_EXPORT bool acquire_exclusive(pinwatch_cache* handle, Range bytes, uint32_t access,

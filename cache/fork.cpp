@@ -27,6 +27,7 @@ void Cache::unpin_for_fork(CacheGuard& guard) {
 
 bool Cache::finish_unpinning_for_fork() {
   const Domains::Use use(domains_, PINWATCH_ALL_DOMAINS);
+  const bool leases_are_in_use = !background_.may_hold_freed_memory();
   std::unique_lock guard(lock_);
   // A ring with IORING_SETUP_SINGLE_ISSUER refuses the worker thread, and may accept this one.
   if (domains_.all_of(use.got(), [](const Device& device) { return device.takes_no_lock; })) {
@@ -35,7 +36,7 @@ bool Cache::finish_unpinning_for_fork() {
   bool is_clear = sys::now() - unpinned_for_fork_at_ > kLateUnpinning ||
                   domains_.all_of(use.got(), [](const Device& one) { return !one.unpins_late; });
   all_.for_each([&](const Region& region) {
-    is_clear &= !region.pins_private_pages() || is_pinned_as_asked(region);
+    is_clear &= !region.pins_private_pages() || (leases_are_in_use && is_pinned_as_asked(region));
   });
   return is_clear;
 }

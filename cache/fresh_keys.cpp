@@ -91,8 +91,9 @@ bool FreshKeys::pin_scratch(size_t order, const pinwatch_region& wanted) {
   const size_t bytes = Range::clamped(address_of(wanted.address), wanted.length).pages().size();
   const size_t growth = bytes - std::min(bytes, pinned_of_scratch_[order]);
   const size_t all = std::reduce(pinned_of_scratch_.begin(), pinned_of_scratch_.end()) + growth;
-  if (growth != 0 && wanted.memory != PINWATCH_MEMORY_HOST && all > setup_.max_pinned_bytes)
+  if (growth != 0 && wanted.memory != PINWATCH_MEMORY_HOST && all > setup_.max_pinned_bytes) {
     return false;
+  }
   pinned_of_scratch_[order] += growth;
   if (setup_.shares_budget) pin_budget::used += growth;
   if (pin_budget::is_exceeded()) worker::wake();
@@ -211,7 +212,7 @@ int FreshKeys::unpark(sys::Nanos due_by) {
       park(first, 0);
     } else {
       drop(first);
-      ++pin_budget::deregistrations;
+      pin_budget::count_deregistration();
     }
     guard.lock();
     --unparking_;

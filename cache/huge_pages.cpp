@@ -1,7 +1,7 @@
-// io_uring counts a whole huge page against RLIMIT_MEMLOCK for the first buffer in it, and nothing
-// for the later ones. The limits do the same: one region, the payer, counts the rest of its huge
-// pages as huge_page_bytes. The regions that share them are retired with it, since the kernel goes
-// on counting a huge page while any of them pins it.
+// io_uring counts a whole huge page against RLIMIT_MEMLOCK for as long as any buffer is in it. The
+// limits do the same. Of the regions that have a part of a huge page, one pays for the rest of it.
+// When that one is retired, a leased one pays in its place. If there is none, the others are
+// retired too, since only that frees anything.
 #include "base/huge_pages.h"
 
 #include "cache/cache.h"
@@ -9,40 +9,76 @@
 namespace pinwatch::cache {
 namespace {
 
-Range huge_pages_of(const Region& region) {
-  return region.extent().aligned(default_huge_page_size());
+// The huge pages of a region's two ends. The second is empty if it is the first.
+std::array<Range, 2> huge_pages_of(const Region& region) {
+  const Range all = region.extent().aligned(default_huge_page_size());
+  const Range first = Range::clamped(all.start, default_huge_page_size());
+  return {first, first == all ? Range{} : Range{all.end - default_huge_page_size(), all.end}};
+}
+
+// Where the region's flag for one of those is.
+bool& pays_for(Region& region, Range huge_page) {
+  return region.pays_for_huge_page[huge_page == huge_pages_of(region)[0] ? 0 : 1];
+}
+
+bool has_a_part_of(const Region& region, Range huge_page) {
+  return region.is_in_huge_pages && !region.extent().pages().contains(huge_page);
 }
 
 }  // namespace
 
-// One that the region covers is about to be retired.
-bool Cache::has_payer_beside(const Region& region) const {
-  return nullptr != index_.find(huge_pages_of(region), [&](const Region& other) {
-    return other.huge_page_bytes != 0 && other.valid() && !region.extent().contains(other.extent());
-  });
+void Cache::pay_for_huge_page(Region& region, Range huge_page) {
+  pays_for(region, huge_page) = true;
+  const size_t rest = huge_page.size() - huge_page.intersection(region.extent().pages()).size();
+  const bool is_in_lru = region.stage == Region::Stage::kIndexed && !region.has_counted_lease();
+  if (is_in_lru) lru_.remove(region);
+  count_pins(region, region.huge_page_bytes + rest);
+  if (is_in_lru) lru_.add(region);
+  if (is_in_lru && region.transient && retire(region)) ++counts_.evictions;
 }
 
 // After the region has got its keys for these domains.
 void Cache::count_huge_pages(Region& region, DomainSet set) {
-  for_each_domain(region.pins_host_memory() ? set : 0, [&](size_t domain) {
+  if (!region.pins_host_memory() || region.is_in_huge_pages) return;
+  size_t counted = 0;
+  for_each_domain(set, [&](size_t domain) {
     const Device& device = domains_.device(domain);
     if (device.counted_bytes == nullptr) return;
-    size_t bytes = device.counted_bytes(device.backend.context, region.table.keys()[domain]);
-    if (bytes < region.page_bytes()) {
-      region.shares_a_huge_page = has_payer_beside(region);
-      if (!region.shares_a_huge_page) bytes = huge_pages_of(region).size();
-    }
-    if (bytes > region.page_bytes() + region.huge_page_bytes) {
-      count_pins(region, bytes - region.page_bytes());
-    }
+    const size_t bytes = device.counted_bytes(device.backend.context, region.table.keys()[domain]);
+    region.is_in_huge_pages |= bytes != region.page_bytes();
+    counted = std::max(counted, bytes);
   });
+  if (!region.is_in_huge_pages) return;
+  for (const Range huge_page : huge_pages_of(region)) {
+    if (huge_page.empty() || !has_a_part_of(region, huge_page)) continue;
+    bool is_paid = false;
+    index_.for_each(huge_page, [&](Region& other) {
+      is_paid |= has_a_part_of(other, huge_page) && pays_for(other, huge_page);
+    });
+    if (!is_paid) pay_for_huge_page(region, huge_page);
+  }
+  // A page of hugetlbfs can be larger than the default.
+  if (counted > region.page_bytes() + region.huge_page_bytes) {
+    count_pins(region, counted - region.page_bytes());
+  }
 }
 
-void Cache::retire_sharers_of_huge_pages(const Region& payer) {
-  if (has_payer_beside(payer)) return;
-  index_.for_each(huge_pages_of(payer), [&](Region& other) {
-    if (other.shares_a_huge_page && retire(other)) ++counts_.evictions;
-  });
+// For a region that has just left the index.
+void Cache::pass_huge_pages_on(Region& payer) {
+  for (const Range huge_page : huge_pages_of(payer)) {
+    if (huge_page.empty() || !pays_for(payer, huge_page)) continue;
+    Region* const leased = index_.find(huge_page, [&](const Region& other) {
+      return other.valid() && has_a_part_of(other, huge_page) &&
+             (other.has_counted_lease() || leases_.in_slot(other));
+    });
+    if (leased != nullptr) {
+      pay_for_huge_page(*leased, huge_page);
+      continue;
+    }
+    index_.for_each(huge_page, [&](Region& other) {
+      if (has_a_part_of(other, huge_page) && retire(other)) ++counts_.evictions;
+    });
+  }
 }
 
 }  // namespace pinwatch::cache

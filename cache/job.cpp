@@ -5,17 +5,18 @@
 namespace pinwatch::cache {
 
 Job::~Job() {
-  if (is_watched_) notifier::disarm(*this);
+  if (is_watched_) notifier::disarm(*this, notifier::Again::kSoonIfAFile);
 }
 
 // With the cache bypassed, the address need not be mapped.
 int Job::watch() {
-  notifier::Sharing sharing;
-  const int result = notifier::arm_guard(*this, request.bytes, sharing, false);
+  notifier::Sharing unused;
+  const int result = notifier::arm_guard(*this, request.bytes, unused, false);
   is_watched_ = true;
   if (result == 0) return valid() ? 0 : -EAGAIN;
-  if (result != -EOPNOTSUPP && !request.bypasses_cache())
+  if (result != -EOPNOTSUPP && !request.bypasses_cache()) {
     return result == -ENOMEM ? result : -EAGAIN;
+  }
   is_deferred = true;
   waiting = 0;
   pieces.reset();

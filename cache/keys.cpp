@@ -11,6 +11,12 @@ namespace {
 
 PINWATCH_FORK_WIPED(PerThread<bool>, adding_keys);
 
+notifier::Paging paging_of(const pinwatch_region& region) {
+  using notifier::Paging;
+  if (region.kind == PINWATCH_KIND_ODP) return Paging::kOnDemand;
+  return (region.access & PINWATCH_LOCAL_WRITE) != 0 ? Paging::kPinnedForWriting : Paging::kPinned;
+}
+
 }  // namespace
 
 // A backend's callback may use the cache, and must not wait for the keys that it is making.
@@ -48,11 +54,7 @@ int Cache::make_keys(pinwatch_region& first, const Request& request, DomainSet s
       return error;
     }
     if (unrecorded != nullptr) {
-      using notifier::Paging;
-      const bool writes = (wanted.access & PINWATCH_LOCAL_WRITE) != 0;
-      const Paging pinned = writes ? Paging::kPinnedForWriting : Paging::kPinned;
-      notifier::note_registered(*std::exchange(unrecorded, nullptr),
-                                bytes != 0 ? pinned : Paging::kOnDemand);
+      notifier::note_registered(*std::exchange(unrecorded, nullptr), paging_of(wanted));
     }
     pinwatch_key& key = keys[domain];
     key = {shown.lkey, 0, shown.rkey, 0, nullptr, shown.handle, shown.argument};

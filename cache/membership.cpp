@@ -58,7 +58,7 @@ void Cache::drop_keys_of(size_t domain) {
     guard.unlock();
     domains_.keys(domain).discard(shown);
     trace::deregistered(traced, pins);
-    ++pin_budget::deregistrations;
+    pin_budget::count_deregistration();
     domains_.remove_user(only(domain));
     guard.lock();
   }

@@ -91,9 +91,11 @@ Region* Cache::new_region(CacheGuard& guard, const Request& request, const GpuMe
   region->stage = Region::Stage::kPrivate;
   region->unwatched = region->covers = region->awaits_first_pin = region->transient = false;
   region->is_chunk = request.is_chunk;
+  region->being_built_for = &request;
   region->memory = gpu.kind;
   region->device = gpu.device;
-  region->is_wider_than_leased = region->shares_a_huge_page = false;
+  region->is_wider_than_leased = region->is_in_huge_pages = false;
+  region->pays_for_huge_page = {};
   region->huge_page_bytes = 0;
   region->pins = 0;
   region->merge_credit = 0;
@@ -107,8 +109,9 @@ Region* Cache::new_region(CacheGuard& guard, const Request& request, const GpuMe
 // request, and the new region keeps the rest. Regions that cannot pay stand side by side, and so do
 // those that have keys of other domains.
 Cache::Plan Cache::plan(const Request& request, size_t alignment, const GpuMemory& gpu) {
-  if (request.is_chunk || (!gpu && !fork_pins::heap_survives_extra_pins()))
+  if (request.is_chunk || (!gpu && !fork_pins::heap_survives_extra_pins())) {
     return {request.bytes.pages(), request.access};
+  }
   const size_t largest =
       std::min(domains_.max_region_bytes(request.domains),
                gpu ? setup_.max_gpu_bytes : setup_.max_pinned_bytes / pins_for(request.domains));
@@ -164,8 +167,12 @@ int Cache::build_exact(Region& region, const Request& request) {
                         region, request, plan, true);
     if (error != 0 && !pages_first && page()) return 0;
   }
-  // An uncached region that is watched serves the requests inside it until its release.
-  if (error != 0 || region.unwatched) notifier::disarm(region);
+  // An uncached region that is watched serves the requests inside it until its release. A program
+  // under the preload has promised nothing by its registration, so there it serves none.
+  const bool stays_private = region.unwatched || setup_.registers_as_asked;
+  if (error != 0 || (region.kind == PINWATCH_KIND_UNCACHED && stays_private)) {
+    notifier::disarm(region, notifier::Again::kSoonIfAFile);
+  }
   if (error == 0 && region.kind == PINWATCH_KIND_UNCACHED) {
     trace::slowdown(why_not_kept(armed, plan.access));
   }
@@ -218,6 +225,12 @@ bool Cache::may_lose_pages_unseen(const notifier::MappingInfo& memory, uint32_t 
   if (!setup_.caches_disk_files && !setup_.caches_shared_memory) return true;
   if (memory.file_backed && !notifier::sees_own_truncations()) return true;
   return is_on_a_disk(memory) ? !setup_.caches_disk_files : !setup_.caches_shared_memory;
+}
+
+bool Cache::stays_only_while_leased(const notifier::MappingInfo& memory,
+                                    const Request& request) const {
+  return may_lose_pages_unseen(memory, request.access) &&
+         !can_page(memory, request, request.access);
 }
 
 bool Cache::may_keep_pinned(const notifier::Armed& armed, const Request& request,

@@ -18,7 +18,7 @@ bool Region::module_has_reported(Range bytes) const {
 bool Region::follows_protection() const { return cache()->setup().follows_protection; }
 
 bool Region::needs_only_unmaps(const notifier::MappingInfo& mapped) const {
-  return cache()->may_lose_pages_unseen(mapped, PINWATCH_LOCAL_WRITE);
+  return cache()->stays_only_while_leased(mapped, *being_built_for);
 }
 
 void Region::add_keys(DomainSet set, std::span<const pinwatch_key> made) {
@@ -62,6 +62,14 @@ trace::Registration Region::describe() const {
 
 size_t pinned_bytes(const pinwatch_region& region) {
   return static_cast<const Region&>(region).page_bytes();
+}
+
+void withdraw_promise(const pinwatch_lease& lease) {
+  Region* const region = region_of(lease);
+  const bool is_counted = region != nullptr && lease.opaque[0] == 0;
+  if (is_counted && region->kind == PINWATCH_KIND_UNCACHED && region->invalidate()) {
+    region->cache()->invalidated(*region);
+  }
 }
 
 int arm_guard(notifier::Watch& watch, Range bytes, const pinwatch_region* leased,

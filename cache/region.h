@@ -195,6 +195,7 @@ class Region final : public notifier::Watch,
   std::atomic<uint64_t> leased_since_scan{0};  // Leases::mark() pairs with may_be_in_slot()
   std::atomic<bool> is_taken{false};           // by an exclusive lease; publishes nothing
   Region* next_in_stack = nullptr;
+  const Request* being_built_for = nullptr;  // good only while the region is being armed
 
   // The rest is under the cache's lock.
   Stage stage = Stage::kPrivate;
@@ -204,7 +205,8 @@ class Region final : public notifier::Watch,
   bool is_chunk = false;   // it merges with no other
   bool awaits_first_pin = false;
   bool is_wider_than_leased = false;  // a counted lease is for only some of its pages
-  bool shares_a_huge_page = false;    // see huge_pages.cpp for this and the next
+  bool is_in_huge_pages = false;      // see huge_pages.cpp for this and the next two
+  std::array<bool, 2> pays_for_huge_page{};
   size_t huge_page_bytes = 0;
   uint8_t pins = 1;        // how often its pages count; see Cache::count_pins()
   bool set_aside = false;  // see EvictionOrder

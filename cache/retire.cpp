@@ -45,7 +45,7 @@ bool Cache::retire_covered_by(const Region& cover) {
 void Cache::unindex_invalid() {
   const auto unindex = [&](Region& region) {
     index_.remove(region);
-    if (region.huge_page_bytes != 0) retire_sharers_of_huge_pages(region);
+    if (region.huge_page_bytes != 0) pass_huge_pages_on(region);
     region.leave_budget();
     if (region.is_remote() && region.unwatched) --unwatched_remote_regions_;
     if (expires(region)) --expiring_regions_;
@@ -162,7 +162,11 @@ int Cache::deregister(CacheGuard& guard, Batch& batch) {
   DomainSet dropped = 0;
   const auto unpin = [&](Region& region) {
     const int error = drop_keys(region, dropped);
-    notifier::disarm(region);  // so that the invalidation is traced first
+    // An uncached region that was published is one of many on its file, as a rule.
+    using notifier::Again;
+    const bool recurs = region.kind == PINWATCH_KIND_UNCACHED && region.stage != Stage::kPrivate;
+    // Before the trace below, so that the invalidation comes first.
+    notifier::disarm(region, recurs ? Again::kSoonIfAFile : Again::kUnlikely);
     for_each_domain(trace::active() ? dropped : 0, [&](size_t domain) {
       trace::deregistered(region.for_the_trace(only(domain)), !region.on_demand);
     });
@@ -173,7 +177,7 @@ int Cache::deregister(CacheGuard& guard, Batch& batch) {
     if (result != 0) ++counts_.failed_deregistrations;
     if (result != 0) return;
     forget_registration(region);
-    ++pin_budget::deregistrations;
+    pin_budget::count_deregistration();
     pool_.give_back(&region);
   });
   if (error != 0 && reclaimer_.next_retry() == sys::kNever) worker::wake();

@@ -10,6 +10,7 @@ namespace pinwatch::grants {
 void GrantPool::mark_revoked(Grant& grant, pinwatch_end end) {
   if (grant.revoked()) return;
   grant.end = end;
+  cache::withdraw_promise(grant.lease);
   grant.revoked_at = sys::now();
   grant.spent = grant.window != nullptr && windows_.is_spent(*grant.window);
   revoked_.add(grant);

@@ -67,8 +67,9 @@ void rebind_to(const LoadedObject& driver) {
 }
 
 void rebind_new_objects() {
-  if (!notifier::hooks_wanted() || !loader_list_can_be_locked())
+  if (!notifier::hooks_wanted() || !loader_list_can_be_locked()) {
     return notifier::gpu::note_bypass();
+  }
   const LoaderVisit visit;
   if (!visit.allowed()) return;
   while_objects([&](const dl_phdr_info& info) {

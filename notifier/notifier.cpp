@@ -66,10 +66,19 @@ int connect_module(MarkingSource& source, Watch& watch, Range callers_range,
   return 0;
 }
 
-// userfaultfd turns fault-around off for the whole mapping of a file, and unregistering walks all
-// of its pages. For a transfer in a large store, that would cost far more than the registration.
-bool is_small_part(Range pages, const MappingInfo& memory) {
-  return pages.size() < memory.mappings.size() / 16;
+// The source for a watch on a file that needs only its unmaps, or null. userfaultfd turns
+// fault-around off for the whole mapping, and unregistering walks all of its pages, which costs
+// many times a registration. So the hooks serve a registration where they can, and a small part of
+// a mapping gets no source.
+Source* source_for_unmaps(Range pages, const MappingInfo& memory, Purpose purpose) {
+  const bool is_worth_it = pages.size() >= memory.mappings.size() / 16 &&
+                           (purpose == Purpose::kWatch || !mode().hooks_suffice);
+  return is_worth_it ? sources::running() : nullptr;
+}
+
+// Whether a watch on this memory hears of each change that its owner needs, given a source.
+bool sees_enough_of_file(const MappingInfo& memory, bool needs_only_unmaps) {
+  return !memory.file_backed || mode().watches_files || (needs_only_unmaps && !memory.system_v);
 }
 
 int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory, uint64_t version,
@@ -84,11 +93,10 @@ int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory
   if (memory.unknown || memory.device_memory) return -EOPNOTSUPP;
   const bool needs_only_unmaps = memory.others_can_discard && watch.needs_only_unmaps(memory);
   Source* const source =
-      needs_only_unmaps && is_small_part(pages, memory) ? nullptr : sources::running();
+      needs_only_unmaps ? source_for_unmaps(pages, memory, purpose) : sources::running();
   // Inserted before the checks, so that a hook that sees a truncation or a bypass finds the watch.
   if (memory.has_inode) process.registry.insert_in_file_list(watch, memory);
-  if (memory.file_backed && !mode().watches_files && (!needs_only_unmaps || memory.system_v))
-    return -EOPNOTSUPP;
+  if (!sees_enough_of_file(memory, needs_only_unmaps)) return -EOPNOTSUPP;
   if (memory.has_inode && !wait_for_in_flight_unmaps(InFlightUnmaps::kFiles)) return -EAGAIN;
   const bool always_revalidate = memory.loaded_image || overlaps_thread_stack(pages);
   const int error =
@@ -190,7 +198,9 @@ void disarm(Watch& watch, Again again) {
   MarkingSource* const module = marks::running();
   const bool is_the_modules = module != nullptr && Registry::source_of(watch) == module;
   const MarkId id = Registry::mark_id_of(watch);
-  if (process.registry.erase(watch, again == Again::kSoon)) whole_mappings::remove_unwatched(pages);
+  const bool is_soon =
+      again == Again::kSoonIfAFile ? watch.sharing().in_a_file : again == Again::kSoon;
+  if (process.registry.erase(watch, is_soon)) whole_mappings::remove_unwatched(pages);
   if (is_the_modules) module->unwatch(id);  // it can sleep, so not under the registry's lock
 }
 

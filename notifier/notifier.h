@@ -63,7 +63,8 @@ bool prepare_to_pin(Watch& watch);
 // Does the same with no system call, for a part of another watch that stays armed for longer.
 void arm_guard_within(Watch& watch, Range range, const Watch& outer);
 
-enum class Again : bool { kUnlikely, kSoon };  // whether that memory will be watched again
+// Whether that memory will be watched again.
+enum class Again : uint8_t { kUnlikely, kSoon, kSoonIfAFile };
 
 // Once it has returned, the watch is not notified again. It does nothing to an unarmed watch.
 PINWATCH_EXPORT void disarm(Watch& watch, Again again = Again::kUnlikely);

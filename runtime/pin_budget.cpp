@@ -13,6 +13,9 @@
 namespace pinwatch::pin_budget {
 namespace {
 
+constinit std::atomic<uint64_t> deregistrations{0};  // publishes nothing
+constinit std::atomic<uint64_t> by_the_worker{0};    // publishes nothing
+
 size_t memlock() {
   static_assert(RLIM_INFINITY == SIZE_MAX);
   rlimit locked{};
@@ -35,7 +38,11 @@ bool is_exempt() {
 constinit std::atomic<size_t> limit{SIZE_MAX};  // publishes nothing
 PINWATCH_FORK_WIPED(std::atomic<size_t>, used);
 PINWATCH_FORK_WIPED(std::atomic<size_t>, retired);
-constinit std::atomic<uint64_t> deregistrations{0};  // publishes nothing
+
+void count_deregistration() {
+  ++deregistrations;
+  if (worker::is_this_thread()) ++by_the_worker;
+}
 
 size_t default_bytes() {
   struct sysinfo machine {};
@@ -86,9 +93,9 @@ bool wait_for_deregistrations() {
   if (sys::now() < brief_until.load(std::memory_order_relaxed)) {
     return worker::wait_for_a_round(10 * sys::kMillisecond, IfHeldUp::kWait);
   }
-  for (uint64_t seen = deregistrations.load();;) {
+  for (uint64_t seen = by_the_worker.load();;) {
     if (worker::wait_for_a_round(200 * sys::kMillisecond, IfHeldUp::kWait)) return true;
-    if (const uint64_t before = std::exchange(seen, deregistrations.load()); seen == before) break;
+    if (const uint64_t before = std::exchange(seen, by_the_worker.load()); seen == before) break;
   }
   brief_until.store(sys::now() + 10 * sys::kSecond, std::memory_order_relaxed);
   return false;

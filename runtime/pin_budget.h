@@ -33,11 +33,12 @@ bool retire_if_above(size_t budget, size_t bytes);
 // most idle bytes. Returns whether it retired any.
 bool enforce();
 
-// Counts the deregistrations of all caches, so that an Eviction can tell whether it has made room.
-extern std::atomic<uint64_t> deregistrations;  // publishes nothing
+// For all caches, so that an Eviction can tell whether it has made room.
+void count_deregistration();
 
 // Waits until the worker thread has deregistered what is retired. The caller may hold a lock that a
-// backend wants, so it returns false after 0.2 s with no progress. It takes no lock.
+// backend wants, so it returns false after 0.2 s in which that thread has ended none. It takes no
+// lock.
 bool wait_for_deregistrations();
 
 // Unpins memory for a call that has failed with ENOMEM, twice as much after each further failure.

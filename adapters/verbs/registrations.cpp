@@ -126,8 +126,9 @@ bool try_guards_again() {
 
 struct Revoker final : worker::Task {
   sys::Nanos run() override {
-    if (state.pending_revocation.top() == nullptr && !state.has_unguarded.load())
+    if (state.pending_revocation.top() == nullptr && !state.has_unguarded.load()) {
       return sys::kNever;
+    }
     const std::lock_guard guard(state.lock);
     state.has_unguarded.store(try_guards_again());
     revoke_pending();

@@ -74,18 +74,19 @@ class BufferTable {
         pin_elsewhere(region.lkey, {region.address, region.length})) {
       return 0;
     }
+    const bool is_kept = region.kind != PINWATCH_KIND_UNCACHED;
     const sys::Nanos deadline = all_unpinned_by.load(std::memory_order_relaxed);
-    int error = set(region.lkey, {region.address, region.length});
+    int error = set(region.lkey, {region.address, region.length}, is_kept);
     while (error == -ENOMEM && sys::now() < deadline) {
       sys::sleep_for(20 * sys::kMillisecond);
-      error = set(region.lkey, {region.address, region.length});
+      error = set(region.lkey, {region.address, region.length}, is_kept);
     }
     if (error != 0) give_back(region.lkey);
     return error;
   }
 
   int remove(const pinwatch_region& region) {
-    const int error = set(region.lkey, {});
+    const int error = set(region.lkey, {}, false);
     if (error != 0) return error;
     if (unpins_late_) all_unpinned_by.store(sys::now() + kLateUnpinning, std::memory_order_relaxed);
     give_back(region.lkey);
@@ -96,10 +97,10 @@ class BufferTable {
   [[nodiscard]] bool unpins_late() const { return unpins_late_; }
 
  private:
-  [[nodiscard]] int set(uint32_t index, iovec buffer) {
+  [[nodiscard]] int set(uint32_t index, iovec buffer, bool measures) {
     if (!is_limited_) return update(index, buffer);
     const Descriptor status =
-        buffer.iov_len != 0 ? Descriptor::open("/proc/thread-self/status", O_RDONLY) : Descriptor();
+        measures ? Descriptor::open("/proc/thread-self/status", O_RDONLY) : Descriptor();
     const std::lock_guard guard(counting);
     if (!status.valid()) return update(index, buffer);
     const size_t before = pinned_by_process(status);

@@ -110,7 +110,7 @@ TEST_F(VerbsPreload, ThreadsThatRegisterOneBufferNeverHoldTheSameKey) {
 TEST_F(VerbsPreload, EachSizeOfABufferIsCachedAndPinsOnlyItsOwnPages) {
   on_a_device([&](ibv_pd* domain) {
     for (int round = 0; round < 3; ++round) {
-      for (const size_t count : {2, 8, 1, 4}) reg(domain, pages.at(), count * kPage);
+      for (const size_t count : {2U, 8U, 1U, 4U}) reg(domain, pages.at(), count * kPage);
     }
     EXPECT_EQ(pinning_verbs::counts().registrations, 4U);
     EXPECT_EQ(pinning_verbs::counts().registered_bytes, 15 * kPage);
@@ -188,10 +188,22 @@ TEST_F(VerbsPreload, ItsCacheLeavesMostOfTheCardsKeysToOtherRanks) {
   on_a_device([&](ibv_pd* domain) {
     pinning_verbs::limit_keys(512);
     std::vector<uint32_t> keys;
-    for (size_t page = 0; page < 400; ++page)
+    for (size_t page = 0; page < 400; ++page) {
       keys.push_back(reg(domain, pages.at() + page * kPage % pages.bytes(), 1)->lkey);
+    }
     EXPECT_LE(std::ranges::count_if(keys, pinning_verbs::is_registered),
               std::max(256 / get_nprocs(), 1));
+  });
+}
+
+TEST_F(VerbsPreload, ANewRegistrationOfSharedMemoryNeverTakesOverOneThatIsEnding) {
+  on_a_device([&](ibv_pd* domain) {
+    const Pages shared(1, MAP_SHARED | MAP_ANONYMOUS);
+    const auto work = [&] {
+      for (int round = 0; round < 5000; ++round) reg(domain, shared.at(), kPage);
+    };
+    { const std::array threads{std::jthread(work), std::jthread(work)}; }
+    EXPECT_EQ(pinning_verbs::counts().registrations, 10000U);
   });
 }
 

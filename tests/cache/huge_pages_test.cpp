@@ -62,10 +62,21 @@ TEST_F(HugePageLimits, APageOfOneThatIsOverTheLimitIsNotKept) {
 
 TEST_F(HugePageLimits, BuffersInOneCountItOnceAndAreHits) {
   with_a_limit_of(3 * kMiB, [](PinnedCache& cache, char* heap) {
-    for (size_t use = 0; use < 60; ++use)
+    for (size_t use = 0; use < 60; ++use) {
       EXPECT_TRUE(cache.delivers(heap + use % 20 * 4 * kPage, kPage));
+    }
     EXPECT_EQ(cache.stats().registrations, 20U);
     EXPECT_GE(cache.stats().pinned_bytes, status_bytes("VmPin:"));
+  });
+}
+
+TEST_F(HugePageLimits, ALeasedPoolOutlivesTheNeighbourThatCountedItsHugePage) {
+  with_a_limit_of(5 * kMiB, [](PinnedCache& cache, char* heap) {
+    EXPECT_TRUE(cache.delivers(heap, kPage));
+    const Lease pool(cache, heap + kMiB, kMiB, PINWATCH_LOCAL_WRITE);
+    for (size_t page = 1; page < 8; ++page) EXPECT_TRUE(cache.delivers(heap + page * kHuge, kPage));
+    EXPECT_EQ(Lease(cache, heap + kMiB, 1, PINWATCH_LOCAL_WRITE)->lkey, pool->lkey);
+    EXPECT_TRUE(kernel_counts_at_most(5 * kMiB));
   });
 }
 
@@ -74,8 +85,8 @@ TEST_F(HugePageLimits, TheKernelsCountStaysWithinTheLimitOrTheBudget) {
     with_a_limit_of(limit, [](PinnedCache& cache, char* heap) {
       std::mt19937 random(1);
       for (int use = 0; use < 300; ++use) {
-        ASSERT_TRUE(
-            cache.delivers(heap + random() % 64 * (kHuge / 8) + random() % 8 * kPage, 3 * kPage));
+        ASSERT_TRUE(cache.delivers(heap + (1 + random() % 14) * (kHuge / 2) - random() % 8 * kPage,
+                                   3 * kPage));
         ASSERT_TRUE(kernel_counts_at_most(cache.stats().max_pinned_bytes)) << "use " << use;
       }
     });

@@ -44,7 +44,7 @@ TEST(OdpPolicy, ARegionThatNoSourceWatchesServesOnlyMemoryThatCanBePaged) {
   with_sources("none", [] {
     PagingCache cache(PINWATCH_ODP_FALLBACK);
     const Pages pages(6);
-    for (const size_t page : {0, 2, 4}) {
+    for (const size_t page : {0U, 2U, 4U}) {
       EXPECT_EQ(cache.key(pages.at(page), 1, PINWATCH_LOCAL_WRITE),
                 cache.key(pages.at(page), 1, PINWATCH_LOCAL_WRITE));
     }

@@ -122,26 +122,53 @@ TEST_P(SharedPool, KeepsItsRegionAcrossAFork) {
 }
 
 // Another userfaultfd is refused a mapping for as long as ours has it, and has no fault-around.
-TEST(SharedStore, IsRegisteredWithUserfaultfdOnlyWhileALargePartIsLeased) {
-  SKIP_WITHOUT(kBothSources);
-  if (!sys::kernel_is_at_least(5, 19)) GTEST_SKIP() << "userfaultfd does not watch shared memory";
-  const Descriptor file(memfd_create("store", 0));
-  ASSERT_EQ(ftruncate(file.get(), 64 * kMiB), 0);
-  const Pages both(65 * kMiB / kPage);
-  char* const store = map(both.at(), 64 * kMiB, MAP_SHARED | MAP_FIXED, file.get());
-  const auto is_registered = [&] {
+class SharedStore : public testing::Test {
+ protected:
+  void SetUp() override {
+    SKIP_WITHOUT(kBothSources);
+    if (!sys::kernel_is_at_least(5, 19)) GTEST_SKIP() << "userfaultfd does not watch shared memory";
+    ASSERT_EQ(ftruncate(file.get(), 64 * kMiB), 0);
+  }
+
+  [[nodiscard]] bool is_registered() const {
     return userfaultfd::add(userfaultfd::open().get(),
                             Range::clamped(address_of(store), 64 * kMiB)) == -EBUSY;
-  };
-  FakeCache cache;
-  cache.key(store + 64 * kMiB);  // a neighbour that stays registered
+  }
+
+  const Descriptor file{memfd_create("store", 0)};
+  const Pages with_a_neighbour{65 * kMiB / kPage};
+  char* const store = map(with_a_neighbour.at(), 64 * kMiB, MAP_SHARED | MAP_FIXED, file.get());
+};
+
+TEST_F(SharedStore, IsLeftToTheHooksWhileItIsLeased) {
+  const FakeCache cache;
+  const Lease all(cache, store, 64 * kMiB);
+  EXPECT_FALSE(is_registered());
+}
+
+TEST_F(SharedStore, WithoutHooksIsRegisteredOnlyWhileALargePartIsLeased) {
+  with_sources("kernel", [&] {
+    const FakeCache cache;
+    Lease page(cache, store, kPage);
+    EXPECT_FALSE(is_registered());
+    Lease half(cache, store + 32 * kMiB, 32 * kMiB);
+    EXPECT_TRUE(is_registered());
+    EXPECT_EQ(cache.key(store + 40 * kMiB), half->lkey);
+    half.release();
+    EXPECT_TRUE(eventually([&] { return !is_registered(); }));
+  });
+}
+
+TEST_F(SharedStore, IsUnregisteredAfterItsLastWatchWhateverItsNeighbourHas) {
+  const FakeCache cache;
+  cache.key(store + 64 * kMiB);
+  const Notifier notifier;
+  ASSERT_EQ(pinwatch_watch(notifier, store, 1, 1), 0);
   Lease page(cache, store, kPage);
-  EXPECT_FALSE(is_registered());
-  Lease half(cache, store + 32 * kMiB, 32 * kMiB);
   EXPECT_TRUE(is_registered());
-  half.release();
+  ASSERT_EQ(pinwatch_unwatch(notifier, 1), 0);
   page.release();
-  EXPECT_FALSE(is_registered());
+  EXPECT_TRUE(eventually([&] { return !is_registered(); }));
 }
 
 }  // namespace

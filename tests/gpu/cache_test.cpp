@@ -632,8 +632,9 @@ TEST_F(Limits, TheQuarantinePinsNoHostMemoryAsLargeAsAGpuPool) {
                                  nullptr,
                                  [](void*, pinwatch_region* region) {
                                    const std::lock_guard guard(mutex);
-                                   if (region->memory == PINWATCH_MEMORY_HOST)
+                                   if (region->memory == PINWATCH_MEMORY_HOST) {
                                      largest_on_host = std::max(largest_on_host, region->length);
+                                   }
                                    std::vector<uint32_t>& keys = free_keys[region->length];
                                    if (keys.empty()) keys.push_back(++last_index << 8);
                                    region->rkey = keys.back();

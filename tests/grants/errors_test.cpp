@@ -34,14 +34,27 @@ TEST_P(GrantErrors, ADoubleRevoke) {
 
 // That unmap would be taken for one of the grant's memory.
 TEST_P(GrantErrors, MemoryThatCannotBeWatchedJustNowGetsNoKey) {
-  if ((pinwatch_features() & kBothSources) != kBothSources)
+  if ((pinwatch_features() & kBothSources) != kBothSources) {
     GTEST_SKIP() << "needs the hooks and userfaultfd";
+  }
   open();
   HeldUpUnmap earlier(pages.at(), pages.bytes());
   map_again(pages.at(), pages.bytes());
   EXPECT_EQ(try_grant(request_for(pages.at())), -EAGAIN);
   earlier.end();
   EXPECT_EQ(try_grant(request_for(pages.at())), 0);
+  expect_nothing_left();
+}
+
+// Another process may truncate the memory once its grant is revoked, although that is not fenced.
+TEST_P(GrantErrors, ARevokedGrantLendsItsSharedMemoryToNoOther) {
+  cache_options.odp = PINWATCH_ODP_OFF;
+  open();
+  const Pages shared(1, MAP_SHARED | MAP_ANONYMOUS);
+  ASSERT_EQ(pinwatch_revoke(pool, grant(shared.at()).id), 0);
+  ASSERT_EQ(pinwatch_revoke(pool, grant(shared.at()).id), 0);
+  EXPECT_EQ(stats_of(cache).hits != 0,
+            has_windows() && (pinwatch_features() & PINWATCH_HAS_MODULE) != 0);
   expect_nothing_left();
 }
 

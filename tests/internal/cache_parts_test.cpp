@@ -116,7 +116,7 @@ TEST_F(CacheParts, TheEvictionOrderHoldsInAVeryOldCache) {
       order.add(*one);
     }
     order.stamp(*regions[0], slow_path.word(), true);
-    std::ranges::rotate(regions, regions.begin() + 1);
+    std::rotate(regions.begin(), regions.begin() + 1, regions.end());
     for (Region* one : regions) {
       EXPECT_EQ(order.oldest(order.advance_clock(), any), one);
       order.remove(*one);

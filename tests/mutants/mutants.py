@@ -56,7 +56,7 @@ MUTANTS = [
      "if (result == 0) return", "if (result == 0 || result == -EOPNOTSUPP) return", "^BackgroundOnUnwatched"),
     ("The epoch outlasts 2^32 misses", "runtime/slow_path.h", "kOneEpoch = 1 << 16", "kOneEpoch = uint64_t{1} << 32", "^Epoch"),
     ("The regions in a huge page go with the one that counts it", "cache/retire.cpp",
-     "    if (region.huge_page_bytes != 0) retire_sharers_of_huge_pages(region);\n", "", "^HugePageLimits"),
+     "    if (region.huge_page_bytes != 0) pass_huge_pages_on(region);\n", "", "^HugePageLimits"),
     ("The stack of a thread that glibc has started is not left to the hooks", "notifier/thread_stacks.cpp",
      "threads <= stacks.known + 1", "threads != 0", "matrix.glibc.linked"),
     ("The cache with the most idle bytes gives way to the pin budget", "cache/retire.cpp",

@@ -1,5 +1,6 @@
 // fork copies a pinned page while other threads can still write to it. See runtime/fork_pins.h.
 #include <malloc.h>
+#include <poll.h>
 
 #include <semaphore>
 #include <span>
@@ -92,8 +93,9 @@ TEST(ChildsHeapAroundASmallBuffer, IsWholeWhateverTheAlignment) {
   const Range page = Range::clamped(address_of(blocks[5000]), 1).pages();
   const Lease held(cache, blocks[5000], 1);
   for (void*& block : blocks) {
-    if (!page.overlaps({address_of(block) - 16, address_of(block) + 80}))
+    if (!page.overlaps({address_of(block) - 16, address_of(block) + 80})) {
       std::free(std::exchange(block, nullptr));
+    }
   }
   EXPECT_EQ(dead_children(), 0);
   for (void* block : blocks) std::free(block);
@@ -168,6 +170,39 @@ TEST(BeforeFork, ItReturnsAlthoughItsCallerHoldsTheBackendsLock) {
   EXPECT_EQ(cache.close(), 0);
 }
 
+TEST(BeforeFork, ItReturnsAlsoWhileAnotherThreadKeepsDeregistering) {
+  if (kSanitized) GTEST_SKIP() << "the sanitizers do not survive a fork beside busy threads";
+  FakeCache held_up;
+  const FakeCache other;
+  std::mutex mutex;
+  held_up.before_deregister = [&](const pinwatch_region&) { return std::lock_guard(mutex), 0; };
+  const Pages pages(1);
+  held_up.key(pages.at());
+  std::atomic<bool> has_returned{false};
+  std::thread busy([&] {
+    EXPECT_TRUE(eventually(
+        [&] { return other.key(pages.at()), pinwatch_flush(other), has_returned.load(); }));
+  });
+  mutex.lock();
+  in_child([] {});
+  mutex.unlock();
+  has_returned = true;
+  busy.join();
+  EXPECT_EQ(held_up.close(), 0);
+}
+
+TEST(BeforeFork, AnUnreadRequestWhoseBufferWasFreedCountsAsExtraPages) {
+  SKIP_WITHOUT(PINWATCH_HAS_HOOKS);
+  const FakeCache cache;
+  void* const buffer = std::malloc(kBufferBytes);
+  EXPECT_EQ(pinwatch_start_acquire(cache, buffer, kBufferBytes, 0, 1, nullptr, 0), 0);
+  pollfd completion{pinwatch_completion_fd(cache), POLLIN, 0};
+  EXPECT_EQ(poll(&completion, 1, 30000), 1);
+  std::free(buffer);
+  in_child([] {});
+  EXPECT_FALSE(has_fastbins());
+}
+
 TEST(BeforeFork, ABackendMayForkItself) {
   if (kSanitized) GTEST_SKIP() << "the sanitizers do not survive a fork beside busy threads";
   FakeCache cache;
@@ -182,8 +217,9 @@ TEST(BeforeFork, ABackendMayForkItself) {
 TEST(BeforeFork, ARingWithASingleIssuerIsUnpinnedByThatThread) {
   constexpr unsigned kSingleIssuer = 1U << 12;
   io_uring ring{};
-  if (io_uring_queue_init(1, &ring, kSingleIssuer) != 0)
+  if (io_uring_queue_init(1, &ring, kSingleIssuer) != 0) {
     GTEST_SKIP() << "needs io_uring of Linux 6.0";
+  }
   pinwatch_cache* cache = nullptr;
   ASSERT_EQ(pinwatch_cache_open_io_uring(ring.ring_fd, nullptr, &cache), 0);
   const Pages pages(1);
