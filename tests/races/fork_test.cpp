@@ -13,6 +13,23 @@ namespace {
 
 constexpr size_t kBufferBytes = 100000;
 
+// The child's calls walk the lists of free blocks.
+bool child_can_allocate(size_t blocks) {
+  const pid_t child = fork();
+  if (child == 0) {
+    close(STDERR_FILENO);
+    alarm(10);
+    static void* volatile latest;
+    for (size_t count = 0; count < 2 * blocks; ++count) {
+      latest = std::memset(std::malloc(64), 0, 64);
+    }
+    latest = std::malloc(kBufferBytes);
+    _exit(latest != nullptr ? 0 : 1);
+  }
+  int status = 0;
+  return waitpid(child, &status, 0) == child && status == 0;
+}
+
 // Forks while another thread frees small blocks. Returns how many children died in malloc.
 int dead_children() {
   std::vector<void*> blocks(10000);
@@ -32,16 +49,7 @@ int dead_children() {
     stage = -1;
     work.release();
     while (stage == -1) sys::relax();
-    const pid_t child = fork();
-    if (child == 0) {
-      close(STDERR_FILENO);
-      alarm(10);
-      // These walk the lists of free blocks.
-      for (void*& block : blocks) block = std::malloc(64), std::memset(std::malloc(64), 0, 64);
-      _exit(std::malloc(kBufferBytes) != nullptr ? 0 : 1);
-    }
-    int status = 0;
-    dead += waitpid(child, &status, 0) != child || status != 0 ? 1 : 0;
+    dead += child_can_allocate(blocks.size()) ? 0 : 1;
     while (stage != 0) sched_yield();
   }
   return dead;
