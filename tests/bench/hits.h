@@ -17,15 +17,18 @@ class Hits {
     add("hit_in_1gib", within, kGiB);
     add("hit_among_1000", among, size_t{1000});
     add("hit_among_100000", among, size_t{100000});
-    add("two_threads_one_region", two_threads<hit>, true)->Threads(2);
-    add("two_threads_own_regions", two_threads<hit>, false)->Threads(2);
+    add("two_threads_one_region", two_threads<hit>, Share::kRegion)->Threads(2);
+    add("two_threads_own_regions", two_threads<hit>, Share::kNothing)->Threads(2);
     add("hit_disturbed", disturbed);
     add("hit_after_a_raw_discard", after_a_raw_discard);
-    add("handle", two_threads<hit_with_handle>, true);
-    add("two_threads_handle", two_threads<hit_with_handle>, true)->Threads(2);
+    // Two live registrations of one buffer need two keys, so each thread has its own buffer.
+    add("handle", two_threads<hit_with_handle>, Share::kCache);
+    add("two_threads_handle", two_threads<hit_with_handle>, Share::kCache)->Threads(2);
   }
 
  private:
+  enum class Share : uint8_t { kNothing, kCache, kRegion };
+
   [[gnu::always_inline]] static void hit(Cache& cache, char* buffer) { use(cache, buffer, kPage); }
 
   // A cache that stands in for ibv_reg_mr has to give each caller a struct of its own.
@@ -60,14 +63,15 @@ class Hits {
   }
 
   template <void (*Round)(Cache&, char*)>
-  static void two_threads(State& state, bool shared) {
+  static void two_threads(State& state, Share share) {
     struct Own {
       Cache cache;
-      Regions regions{cache, 1};
+      Regions regions{cache, 2};
     };
     static std::array<Own, 2> owned;
-    Own& own = owned.at(shared ? 0 : static_cast<size_t>(state.thread_index()));
-    char* const buffer = own.regions.at(0);
+    const auto thread = static_cast<size_t>(state.thread_index());
+    Own& own = owned.at(share == Share::kNothing ? thread : 0);
+    char* const buffer = own.regions.at(share == Share::kCache ? thread : 0);
     const OnCore own_core(state.thread_index());
     time_hits(state, [&] { Round(own.cache, buffer); });
   }
