@@ -94,13 +94,17 @@ TEST(Epoch, NoKeyIsDeregisteredUnderItsLeaseInAVeryOldProcess) {
       let_other_threads_finish();
       const uint32_t key = cache.key(pages.at(0));
       const uint64_t at_the_hit = epoch();
-      FakeSource::report_unmap(page_of(pages, 1));
+      ASSERT_EQ(pinwatch_invalidate(cache, pages.at(1), kPage), 0);
       ASSERT_EQ(pinwatch_fence(cache), 0);  // which scans the slots
       let_other_threads_finish();
       slow_path.next_epoch(at_the_hit + (uint64_t{1} << 32) - epoch());
+      ASSERT_TRUE(SlowPathFlags::all_clear(slow_path.word())) << "the hit must take the fast path";
       const Lease lease(cache, pages.at(0), 1);
       ASSERT_EQ(lease->lkey, key);
-      ASSERT_EQ(pinwatch_flush(cache), 0);
+      // Unlike a flush, this looks at the slots only if the hit has marked the region.
+      ASSERT_EQ(pinwatch_invalidate(cache, pages.at(0), kPage), 0);
+      ASSERT_EQ(pinwatch_fence(cache), 0);
+      let_other_threads_finish();
       EXPECT_TRUE(cache.is_live(key));
     }
   });

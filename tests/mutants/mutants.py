@@ -49,7 +49,7 @@ MUTANTS = [
     ("A fork finds no idle private region", "cache/retire.cpp",
      "  if (fork_pins::is_forking()) unpin_for_fork(guard);\n", "", "^BeforeFork"),
     ("A fork beside a region that is wider than its lease finds no fastbins", "cache/fork.cpp",
-     "(!region.is_wider_than_leased && (", "(!region.covers && (", "ChildsHeap"),
+     "(!region.is_wider_than_leased && (", "(!region.covers && (", "^BeforeFork"),
     ("No two live registrations of the preload share a key", "cache/api.cpp",
      "!region_of(lease)->is_taken.exchange(true)", "lease.region != nullptr", "^adapters.verbs$"),
     ("A background request on unwatched memory is registered when it is read", "cache/job.cpp",

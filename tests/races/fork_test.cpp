@@ -199,6 +199,19 @@ TEST(BeforeFork, ItReturnsAlsoWhileAnotherThreadKeepsDeregistering) {
   EXPECT_EQ(held_up.close(), 0);
 }
 
+// The tests of the child's heap notice this only if their threads run at the same time.
+TEST(BeforeFork, PagesThatALeaseHasOnlyByAlignmentCountAsExtraPages) {
+  SKIP_WITHOUT(PINWATCH_HAS_HOOKS);
+  pinwatch_cache_options options = default_options();
+  options.alignment = 4 * kPage;
+  FakeCache cache(options);
+  const Pages pages(16);
+  const Lease held(cache, pages.at(8), 1);
+  ASSERT_GT(held->length, kPage);
+  in_child([] {});
+  EXPECT_FALSE(has_fastbins());
+}
+
 TEST(BeforeFork, AnUnreadRequestWhoseBufferWasFreedCountsAsExtraPages) {
   SKIP_WITHOUT(PINWATCH_HAS_HOOKS);
   const FakeCache cache;
