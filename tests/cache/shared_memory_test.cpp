@@ -75,6 +75,16 @@ TEST_P(SharedPool, GoesOnServingUntilTheLastLeaseOnAllOfItHasEnded) {
   EXPECT_TRUE(eventually([&] { return stays_idle() || cache.live() == 0; }));
 }
 
+// The first request with other rights finds the region under the cache's lock.
+TEST_P(SharedPool, IsNotKeptByALeaseInsideItThatHasFewerRights) {
+  Lease held(cache, pool, bytes, PINWATCH_LOCAL_WRITE);
+  const uint32_t key = held->lkey;
+  const Lease inside(cache, pool, kPage, 0);
+  ASSERT_EQ(inside->lkey, key);
+  held.release();
+  EXPECT_EQ(cache.key(pool + kPage, kPage, 0) == key, stays_idle());
+}
+
 TEST_P(SharedPool, ServesNothingAfterItsUnmapAlthoughItsLeaseIsHeld) {
   const Lease held(cache, pool, bytes);
   EXPECT_EQ(cache.key(pool), held->lkey);
