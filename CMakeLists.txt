@@ -40,20 +40,23 @@ target_sources(pinwatch_runtime PRIVATE $<$<BOOL:${PINWATCH_CHECKS}>:${PROJECT_S
 
 add_library(pinwatch SHARED)
 add_library(pinwatch::pinwatch ALIAS pinwatch)
-target_link_libraries(pinwatch PRIVATE ${layers} pinwatch_gpu_hooks)
+target_link_libraries(pinwatch PRIVATE ${layers})
 target_include_directories(pinwatch PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 set_target_properties(pinwatch PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR})
 pinwatch_interposing_library(pinwatch ${PROJECT_SOURCE_DIR}/cmake/libpinwatch.map)
 
-# Only the hooks can be interposed. So a second copy of the library keeps to its own state, and
-# our own calls of free still reach the program's allocator.
-file(READ hooks/symbols.h hook_names)
-string(REGEX MATCHALL "Symbols =[^;]*" hook_names "${hook_names}")
-string(REGEX MATCHALL "\"[a-z0-9_]+\"" hook_names "${hook_names}")
-file(CONFIGURE OUTPUT hooks.list CONTENT "{ ${hook_names}; };\n")
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS hooks/symbols.h)
-target_link_options(pinwatch PRIVATE LINKER:--dynamic-list=${PROJECT_BINARY_DIR}/hooks.list)
+# So a second copy of the library keeps to its own state.
+target_link_options(pinwatch PRIVATE LINKER:-Bsymbolic)
+
+function(pinwatch_check_allocations target)
+  target_sources(${target} PRIVATE ${PROJECT_SOURCE_DIR}/base/checked_allocation.cpp)
+  target_link_options(${target} PRIVATE LINKER:--wrap=malloc,--wrap=_Znwm,--wrap=free)
+endfunction()
+if(PINWATCH_CHECKS)
+  pinwatch_check_allocations(pinwatch)
+  pinwatch_check_allocations(pinwatch-preload)
+endif()
 
 # No test under AddressSanitizer or ThreadSanitizer runs the tool.
 set(builds_tool ${PINWATCH_BUILD_TOOL})

@@ -2,12 +2,11 @@
 add_library(pinwatch_adapters OBJECT external_cache_monitor.cpp)
 target_link_libraries(pinwatch_adapters PRIVATE headers::fabric)
 
-# The preload has hooks of its own, because the loader puts the dependencies of a preloaded library after
-# libc. They report to the one notifier in libpinwatch.so.
-add_library(pinwatch-preload SHARED files.cpp guard.cpp ucx/interposers.cpp ucx/library.cpp ummunotify/device.cpp
+add_library(pinwatch-preload SHARED guard.cpp loader_interposers.cpp ucx/interposers.cpp ucx/library.cpp
   sanitizer/keys.cpp sanitizer/lock.cpp sanitizer/quarantine.cpp sanitizer/releases.cpp sanitizer/transfers.cpp)
-target_link_libraries(pinwatch-preload PRIVATE
-  pinwatch pinwatch_base pinwatch_hooks headers::fabric headers::uring headers::verbs)
+target_link_libraries(pinwatch-preload PRIVATE pinwatch pinwatch_base headers::fabric headers::uring headers::verbs)
+set_source_files_properties(loader_interposers.cpp sanitizer/allocator.cpp PROPERTIES
+  COMPILE_OPTIONS "-O2;-foptimize-sibling-calls;-fno-sanitize=all")
 
 if(has_fabric)
   target_sources(pinwatch_adapters PRIVATE libfabric/monitor.cpp)
@@ -18,18 +17,22 @@ endif()
 if(has_uring)
   target_sources(pinwatch-preload PRIVATE io_uring/interposers.cpp io_uring/requests.cpp)
 endif()
-target_sources(pinwatch-preload PRIVATE verbs/bypass_warning.cpp)
 if(has_verbs)
   target_sources(pinwatch-preload PRIVATE
     verbs/backing.cpp verbs/copies.cpp verbs/devx.cpp verbs/interposers.cpp verbs/posts.cpp verbs/queues.cpp
     verbs/registrations.cpp verbs/work_queues.cpp)
 endif()
 
-# Only the sanitizer loads this one.
+# Only the sanitizer loads these two.
 add_library(pinwatch-ucp SHARED ucx/transfers.cpp)
 target_link_libraries(pinwatch-ucp PRIVATE pinwatch-preload pinwatch_base)
+add_library(pinwatch-sanitizer SHARED sanitizer/allocator.cpp)
+target_link_libraries(pinwatch-sanitizer PRIVATE pinwatch-preload pinwatch_base)
 
-foreach(library pinwatch-preload pinwatch-ucp)
+add_library(pinwatch-ummunotify SHARED ummunotify/device.cpp ummunotify/interposers.cpp)
+target_link_libraries(pinwatch-ummunotify PRIVATE pinwatch pinwatch_base)
+
+foreach(library pinwatch-preload pinwatch-sanitizer pinwatch-ucp pinwatch-ummunotify)
   # Otherwise libpinwatch.so would have to export the type information of our base classes.
   target_compile_options(${library} PRIVATE -fno-rtti)
   set_target_properties(${library} PROPERTIES INSTALL_RPATH $ORIGIN)

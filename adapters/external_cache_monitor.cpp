@@ -31,7 +31,6 @@ class ExternalCacheMonitor::Entry final : public notifier::Watch, public Interva
   [[nodiscard]] trace::Registration describe() const override {
     return {.range = range(), .kind = cache_monitor().kind_};
   }
-  [[nodiscard]] AfterFree after_free() const override { return cache_monitor().after_free(); }
 };
 
 // All bytes zero is its initial state.
@@ -103,10 +102,9 @@ ExternalCacheMonitor::Entry* ExternalCacheMonitor::add(Range bytes, bool around_
       notifier::arm(*entry, bytes, bytes, notifier::Purpose::kRegistration,
                     around_lookup ? notifier::Registers::kNext : notifier::Registers::kNoMore);
   entry->awaits_registration = around_lookup;
-  // The middleware follows device memory by itself.
   entry->in_part = armed.error != 0;
-  const bool keeps = armed.memory.device_memory ||
-                     (armed.error == -EOPNOTSUPP && after_free() == Entry::AfterFree::kKeep);
+  // The middleware follows device memory by itself. Without /proc, our hooks do what its own would.
+  const bool keeps = armed.memory.device_memory || armed.memory.unknown;
   if ((entry->in_part && !(around_lookup && keeps)) || !entry->publish()) {
     notifier::disarm(*entry);
     state.pool.give_back(entry);
@@ -133,17 +131,16 @@ bool ExternalCacheMonitor::subscribe(Range entry) {
   const std::lock_guard guard(state.lock);
   Entry* known =
       state.entries.find(entry, [&](const Entry& other) { return other.range() == entry; });
-  return known != nullptr ? notifier::may_use(*known, entry, true) : add(entry, false) != nullptr;
+  return known != nullptr ? notifier::may_use(*known, entry) : add(entry, false) != nullptr;
 }
 
-// libfabric does not say which part of the entry it wants, so no page counts as revalidated.
 bool ExternalCacheMonitor::is_valid(Range entry) {
   State* state = current_state();
   if (state == nullptr) return false;
   const std::lock_guard guard(state->lock);
   Entry* known =
       state->entries.find(entry, [&](const Entry& other) { return other.range() == entry; });
-  if (known == nullptr || !notifier::may_use(*known, entry, false)) return false;
+  if (known == nullptr || !notifier::may_use(*known, entry)) return false;
   state->count_confirmed();
   return true;
 }
@@ -153,8 +150,7 @@ Range ExternalCacheMonitor::first_unwatched(Range bytes) {
   Range first;
   const auto covered_by = [&](Entry& entry) {
     const Range part = entry.range().pages().intersection(bytes);
-    const bool good =
-        entry.in_part ? notifier::is_valid(entry) : notifier::may_use(entry, part, true);
+    const bool good = entry.in_part ? notifier::is_valid(entry) : notifier::may_use(entry, part);
     return good ? entry.range().pages() : Range{};
   };
   state_.load()->entries.for_each_gap(bytes.pages(), covered_by, [&](Range gap) {

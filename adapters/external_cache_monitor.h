@@ -47,10 +47,6 @@ class ExternalCacheMonitor : public worker::Task {
   // Has the middleware drop its entries there. It runs wherever notify() is called.
   virtual void drop(Range pages) = 0;
 
-  // Under the registry's lock. kKeep also means that the middleware has hooks of its own that see
-  // every call of glibc's, so that it may keep what we cannot watch in full.
-  [[nodiscard]] virtual notifier::Watch::AfterFree after_free() const = 0;
-
  private:
   class Entry;
   struct State;

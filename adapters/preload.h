@@ -1,14 +1,12 @@
 // What the preload's interposers share.
 #pragma once
 
-#include <gnu/lib-names.h>
-
-#include <string_view>
 #include <utility>
 
 #include "base/loader.h"
 #include "base/scoped.h"
-#include "hooks/sanitizer.h"
+#include "base/search_order.h"
+#include "hooks/extensions.h"
 #include "notifier/gpu.h"
 #include "runtime/pin_budget.h"
 #include "runtime/settings.h"
@@ -26,35 +24,19 @@ inline notifier::gpu::Memory gpu_memory_at(Range bytes) {
   return settings().cuda ? notifier::gpu::find(bytes) : notifier::gpu::Memory{};
 }
 
-inline bool sanitizes() { return hooks::sanitizer != nullptr; }
-
-// Before glibc 2.36, RTLD_NEXT gives the oldest version of a function, which in libibverbs and
-// libfabric takes other structs. A look-up in the library itself gives the current one.
-inline void* current_version(void* found, const char* name) {
-  const link_map* object = object_of(found);
-  void* const library =
-      object != nullptr ? dlopen(object->l_name, RTLD_LAZY | RTLD_NOLOAD) : nullptr;
-  if (library == nullptr) return found;
-  void* const current = dlsym(library, name);
-  dlclose(library);
-  return current != nullptr ? current : found;
-}
+inline bool sanitizes() { return hooks::extensions.before_release != nullptr; }
 
 // The definition after ours, or null. A plug-in's library is not in the global scope, and is found
 // by name.
 template <auto& Ours>
-auto* find_next(const char* library, const char* name) {
-  using Function = std::remove_reference_t<decltype(Ours)>;
-  static constinit std::atomic<Function*> next{nullptr};  // pairs with its own store
-  Function* function = next.load();
-  if (function == nullptr) {
-    void* const found = dlsym(RTLD_NEXT, name);
-    const bool has_versions = found != nullptr && std::string_view(library) != LIBC_SO;
-    function = reinterpret_cast<Function*>(has_versions ? current_version(found, name) : found);
-    if (function == nullptr) function = LazyFunction<Function>(library, name).get();
-    next.store(function);
-  }
-  return function;
+auto* find_next(const char* library, const char* name, bool (*accept)(void*) = nullptr) {
+  static constinit RememberedFunction next;
+  return reinterpret_cast<decltype(&Ours)>(next.get([&] {
+    void* const global = search_order::in_global_scope(name);
+    return global != nullptr && (accept == nullptr || accept(global))
+               ? global
+               : find_in_library(library, name);
+  }));
 }
 
 template <auto& Ours, class... Arguments>
@@ -106,11 +88,7 @@ auto* until_it_is_registered(Call call, Range bytes) {
       on_gpu ? pin_budget::Eviction::for_gpu(bytes.size()) : pin_budget::Eviction(0));
 }
 
-// For a system call that is made through libc.
-inline bool failed_with_enomem(long result) { return result < 0 && errno == ENOMEM; }
-
-// For the warning at exit that an RDMA device was opened and its verbs calls bypassed the preload.
-void note_that_verbs_are_seen();
-void note_opened(const char* path);  // after any successful open
+// For a call that fails with a negative errno value.
+inline bool failed_with_enomem(long result) { return result == -ENOMEM; }
 
 }  // namespace pinwatch::preload

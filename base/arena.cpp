@@ -2,8 +2,7 @@
 
 #include <sys/mman.h>
 
-#include <bit>
-#include <cstring>
+#include <atomic>
 
 #include "base/sys.h"
 
@@ -27,10 +26,6 @@ uintptr_t next_hint(size_t bytes) {
   const size_t alignment = bytes % kHugePage == 0 ? kHugePage : page_size();
   const size_t offset = used.fetch_add(bytes + alignment - page_size(), std::memory_order_relaxed);
   return round_up(here - kDistance + offset % kWindow, alignment);
-}
-
-size_t size_class(size_t bytes) {
-  return static_cast<size_t>(std::bit_width(std::max(bytes, kCacheLine) - 1));
 }
 
 }  // namespace
@@ -76,19 +71,6 @@ void* Arena::allocate(size_t bytes) {
   void* block = unused_.pointer();
   unused_.start += bytes;
   return block;
-}
-
-void* Arena::borrow(size_t bytes) {
-  Spare*& spares = spares_[size_class(bytes)];
-  if (spares == nullptr) return allocate(size_t{1} << size_class(bytes));
-  void* block = spares;
-  spares = spares->next;
-  return std::memset(block, 0, bytes);
-}
-
-void Arena::give_back(void* block, size_t bytes) {
-  Spare*& spares = spares_[size_class(bytes)];
-  spares = new (block) Spare{spares};
 }
 
 bool Arena::contains(const void* pointer) const {

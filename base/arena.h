@@ -69,10 +69,6 @@ class Arena {
     return memory != nullptr ? new (memory) T : nullptr;
   }
 
-  // Like allocate(), for blocks that are given back.
-  void* borrow(size_t bytes);
-  void give_back(void* block, size_t bytes);
-
   // It needs no lock, as long as unmap_all() is not called.
   [[nodiscard]] bool contains(const void* pointer) const;
   void unmap_all();
@@ -82,14 +78,10 @@ class Arena {
     Chunk* next;
     size_t bytes;
   };
-  struct Spare {
-    Spare* next;
-  };
 
   InChild in_child_ = InChild::kWiped;
   Chunk* chunks_ = nullptr;
   Range unused_;
-  std::array<Spare*, 64> spares_{};  // by the logarithm of their size
 };
 
 // Recycles objects without destroying them, so that a reader with an outdated pointer still finds a

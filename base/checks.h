@@ -25,7 +25,7 @@ enum class LockRank : uint8_t {
   kSanitizer,         // a hook may try to take it
   kStartUp,
   kCache,  // the holder of this or one of the next three must not allocate
-  kBypass,
+  kCode,   // of those who write the hooks into glibc
   kDelivery,
   kRegistry,  // a hook may try to take it
   kLeaf,

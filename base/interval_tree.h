@@ -45,15 +45,6 @@ class IntervalTree {
     return nullptr;
   }
 
-  // The item with the highest start below `address`.
-  [[nodiscard]] T* last_before(uintptr_t address) const {
-    Node* found = nullptr;
-    for (Node* node = root_; node != nullptr;) {
-      node = node->key.start < address ? (found = node)->right : node->left;
-    }
-    return static_cast<T*>(found);
-  }
-
   template <class Visit>
   void for_each(Range range, Visit visit) const {
     find(range, [&](T& item) {

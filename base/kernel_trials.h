@@ -3,6 +3,9 @@
 // base/userfaultfd.h has the trials of that interface.
 #pragma once
 
+#include <cstdlib>
+#include <cstring>
+
 namespace pinwatch::kernel_trials {
 
 // Whether MADV_WIPEONFORK is more than accepted.
@@ -15,5 +18,11 @@ bool mprotect_keeps_pinned_pages();
 // Before Linux 5.12, the parent's first write after fork can do the same. Trying that would take a
 // device and a fork, which is itself the harm. So this goes by number, and a backport goes unused.
 bool fork_keeps_pinned_pages();
+
+// Valgrind stands between the program and the kernel, and no trial there ends as it should.
+inline bool runs_under_valgrind() {
+  const char* const preload = std::getenv("LD_PRELOAD");
+  return preload != nullptr && std::strstr(preload, "vgpreload_core") != nullptr;
+}
 
 }  // namespace pinwatch::kernel_trials

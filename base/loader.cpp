@@ -3,9 +3,11 @@
 #include "base/loader.h"
 
 #include <array>
-#include <span>
+#include <cstring>
 
-#include "base/loader_lock.h"
+#include "base/loaded_object.h"
+#include "base/search_order.h"
+#include "base/threads.h"
 
 namespace pinwatch {
 
@@ -21,24 +23,18 @@ struct FoundObject {
 
 namespace {
 
-// Empty unless a segment has the address. Other mappings can lie between those of the loader
-// itself.
-Range extent_around(const dl_phdr_info& info, const void* address) {
-  Range extent;
-  bool has_it = false;
-  for (const Elf64_Phdr& segment : std::span(info.dlpi_phdr, info.dlpi_phnum)) {
-    if (segment.p_type != PT_LOAD) continue;
-    const Range pages = Range::clamped(info.dlpi_addr + segment.p_vaddr, segment.p_memsz).pages();
-    has_it |= address_of(address) - pages.start < pages.size();
-    extent = extent.hull(pages);
-  }
-  return has_it ? extent : Range{};
+constinit std::atomic<uint32_t> finished_openings{0};  // publishes nothing
+
+void open_again(void* path) {
+  dlopen(static_cast<char*>(path), RTLD_LAZY | RTLD_NOLOAD);
+  std::free(path);
+  ++finished_openings;
 }
 
 // The name that dl_iterate_phdr gives is the object's own string. While it runs, the list is
 // stable.
-const link_map* in_list(const dl_phdr_info& info, const link_map* object) {
-  while (object->l_prev != nullptr) object = object->l_prev;
+const link_map* in_list(const dl_phdr_info& info) {
+  const link_map* object = &search_order::program();
   while (object != nullptr &&
          (object->l_addr != info.dlpi_addr || object->l_name != info.dlpi_name)) {
     object = object->l_next;
@@ -46,32 +42,41 @@ const link_map* in_list(const dl_phdr_info& info, const link_map* object) {
   return object;
 }
 
-// It finds own_object() at load, because object_of() may wait for another thread's dlopen.
+// It finds own_object() at load, because object_by_loader() may wait for another thread's dlopen.
 [[gnu::constructor(101)]] void load() { own_object(); }
 
 }  // namespace
 
 bool object_lookups_take_a_lock() { return find_object == nullptr; }
 
-ObjectExtent object_around(const void* address) {
+const link_map* object_at(const void* address) {
   if (find_object != nullptr) {
     FoundObject found;
-    if (find_object(address, &found) != 0) return {};
-    return {found.object, found.extent};
+    return find_object(address, &found) == 0 ? found.object : nullptr;
   }
-  const link_map& own = own_object();
-  ObjectExtent found;
+  const link_map* found = nullptr;
   while_objects([&](const dl_phdr_info& info) {
-    if (address_of(address) < info.dlpi_addr) return true;
-    const Range extent = extent_around(info, address);
-    if (extent.empty()) return true;
-    found = {in_list(info, &own), extent};
-    return false;
+    const bool has_it =
+        address_of(address) >= info.dlpi_addr && LoadedObject(info).contains(address_of(address));
+    if (has_it) found = in_list(info);
+    return !has_it;
   });
   return found;
 }
 
+// Without the lock the segments cannot be had, but an object's code lies below its dynamic section.
 const link_map* object_of(const void* address) {
+  if (find_object != nullptr) return object_at(address);
+  const StableList list;
+  if (list.is_locked()) return object_at(address);
+  const link_map* object = &search_order::program();
+  while (object != nullptr && (address_of(address) < object->l_addr || address > object->l_ld)) {
+    object = object->l_next;
+  }
+  return object;
+}
+
+const link_map* object_by_loader(const void* address) {
   if (find_object != nullptr) return object_at(address);
   Dl_info unused;
   void* object = nullptr;
@@ -81,7 +86,36 @@ const link_map* object_of(const void* address) {
 
 const link_map& own_object() {
   static constinit RememberedObject own;
-  return *own.get([] { return object_of(&own); });
+  return own.around(&own);
+}
+
+void keep_loaded(const link_map& object) {
+  static constinit std::array<std::atomic<const link_map*>, 64> kept{};  // publishes nothing
+  static constinit std::atomic<size_t> next{0};                          // publishes nothing
+  const bool is_kept = std::count(kept.begin(), kept.end(), &object) != 0;
+  if (is_kept || search_order::was_loaded_with_program(object)) return;
+  kept.at(next++ % kept.size()).store(&object);
+  const SavedErrno saved;
+  const uint32_t before = finished_openings.load();
+  char* const path = strdup(object.l_name);
+  if (!start_background_thread("pinwatch-open", open_again, path)) return std::free(path);
+  sys::poll_until(50 * sys::kMillisecond, [&] { return finished_openings.load() != before; });
+}
+
+void* find_in_library(const char* library, const char* name) {
+  const SavedErrno saved;
+  {
+    const StableList list;
+    for (const link_map* object = &search_order::program(); object != nullptr;
+         object = object->l_next) {
+      const LoadedObject tables(*object);
+      if (tables.has_soname(library)) return search_order::in_scope_of(*object, name);
+    }
+  }
+  void* const handle = dlopen(library, RTLD_NOW | RTLD_LOCAL);
+  void* const function = handle != nullptr ? dlsym(handle, name) : nullptr;
+  if (function == nullptr) dlerror();  // the program must not find our error there
+  return function;
 }
 
 }  // namespace pinwatch

@@ -1,5 +1,8 @@
 #include "base/loader_lock.h"
 
+#include <algorithm>
+#include <span>
+
 #include "base/loader.h"
 #include "base/lock.h"
 
@@ -9,7 +12,20 @@ namespace {
 constexpr sys::Nanos kLongestWait = 10 * sys::kMillisecond;
 
 constinit ForkDelay visits;
-// load() sets these two.
+
+// How the loader's variables begin, in every glibc since 2.4.
+struct FirstNamespace {
+  struct Scope {
+    const link_map* const* objects;
+    unsigned count;
+  };
+  const link_map* program;
+  unsigned count;
+  const Scope* global;
+};
+
+// load() sets these three.
+constinit const FirstNamespace* first_namespace = nullptr;
 constinit pthread_mutex_t* list_lock = nullptr;
 constinit int loaded_in = 0;
 
@@ -31,7 +47,7 @@ pthread_mutex_t* find_list_lock() {
   const size_t bytes = static_cast<const Elf64_Sym*>(symbol)->st_size;
   const int thread = sys::thread_id();
   pthread_mutex_t* found = nullptr;
-  while_objects([&](const dl_phdr_info&) {
+  while_objects([&](const dl_phdr_info& info) {
     for (size_t offset = 0; offset + sizeof(pthread_mutex_t) <= bytes;
          offset += alignof(pthread_mutex_t)) {
       auto* const lock = reinterpret_cast<pthread_mutex_t*>(variables + offset);
@@ -42,6 +58,14 @@ pthread_mutex_t* find_list_lock() {
         return false;
       });
     }
+    if (found == nullptr) return false;
+    // The count of loads follows the locks.
+    const std::span words(reinterpret_cast<const uint64_t*>(found + 1), 8);
+    const auto count = std::ranges::find(words, info.dlpi_adds);
+    if (count != words.end()) objects_ever = &*count;
+    const auto* const first = reinterpret_cast<const FirstNamespace*>(variables);
+    if (first->program == _r_debug.r_map) first_namespace = first;
+    if (first_namespace != nullptr) objects_now = &first->count;
     return false;
   });
   return found;
@@ -80,8 +104,23 @@ LoaderVisit::~LoaderVisit() {
   visits.leave();
 }
 
-ObjectLookups::ObjectLookups() {
-  if (!object_lookups_take_a_lock()) return;
+// The one holder that changes the list for more than a moment is dlclose.
+StableList::StableList() {
+  if (is_locked()) return;
+  sys::poll_until(sys::kSecond, [] {
+    return __atomic_load_n(&_r_debug.r_state, __ATOMIC_RELAXED) != r_debug::RT_DELETE;
+  });
+}
+
+// Another thread's dlopen may be replacing the array, so no entry is followed.
+bool is_in_global_scope(const link_map& object) {
+  if (first_namespace == nullptr || first_namespace->global == nullptr) return false;
+  const unsigned count = __atomic_load_n(&first_namespace->global->count, __ATOMIC_ACQUIRE);
+  return std::ranges::count(std::span(first_namespace->global->objects, count), &object) != 0;
+}
+
+ObjectLookups::ObjectLookups(bool by_libunwind) {
+  if (!by_libunwind && !object_lookups_take_a_lock()) return;
   no_signals_.emplace();
   allowed_ = visit_.emplace().allowed();
 }

@@ -1,9 +1,10 @@
-// The lock of the loader's list of objects. glibc does not reset it in the child of a fork. If
+// The loader's list of objects, and its lock. glibc does not reset that in the child of a fork. If
 // another thread held it, the child hangs at its next dlopen, or at our next look at the list.
 #pragma once
 
 #include <link.h>
 
+#include <atomic>
 #include <optional>
 
 #include "base/scoped.h"
@@ -36,11 +37,41 @@ class LoaderVisit : Immovable {
   bool allowed_;
 };
 
+// For a caller that must walk the list's links, whatever happens. If it cannot have the lock, the
+// holder is as a rule a callback of dl_iterate_phdr, which keeps the list as it is too.
+class StableList : Immovable {
+ public:
+  StableList();
+
+  [[nodiscard]] bool is_locked() const { return visit_.allowed(); }
+
+ private:
+  LoaderVisit visit_;
+};
+
+// Whether the object was opened with RTLD_GLOBAL, or loaded with the program. It says no if the
+// loader's variables are not as expected.
+bool is_in_global_scope(const link_map& object);
+
+// The loader's own counts of the objects that it has ever loaded and of those that it has now, or
+// null if they were not found.
+[[gnu::visibility("hidden")]] inline constinit const uint64_t* objects_ever = nullptr;
+[[gnu::visibility("hidden")]] inline constinit const unsigned* objects_now = nullptr;
+
+// It is never zero, and differs after each load and each unload. It takes no lock.
+inline uint64_t count_loads() {
+  static constinit std::atomic<uint64_t> always_new{UINT64_MAX};  // relaxed
+  if (objects_ever == nullptr || objects_now == nullptr) return --always_new;
+  return __atomic_load_n(objects_ever, __ATOMIC_RELAXED) << 32 |
+         __atomic_load_n(objects_now, __ATOMIC_RELAXED);
+}
+
 // Lives around calls of object_at(), unless the caller has a LoaderVisit. It does nothing where
 // those take no lock. A hook may use it.
 class ObjectLookups : Immovable {
  public:
-  ObjectLookups();
+  // libunwind takes the lock with any glibc.
+  explicit ObjectLookups(bool by_libunwind = false);
 
   [[nodiscard]] bool allowed() const { return allowed_; }
 

@@ -110,6 +110,11 @@ class ForkDelay {
     ++inside_;
     return forks_.load() == 0;
   }
+  // There is a timeout, because the fork may be this thread's, or want one of its locks.
+  void enter_between_forks(sys::Nanos timeout) {
+    const auto enters = [this] { return enter() || (leave(), false); };
+    if (!sys::poll_until(timeout, enters)) ++inside_;
+  }
   void leave() { --inside_; }
 
   // There is a timeout, because the thread inside may be this one, interrupted by a signal.

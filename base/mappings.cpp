@@ -17,7 +17,8 @@ struct Query {
   uint64_t name, build_id;
 };
 constexpr unsigned long kQueryRequest = _IOWR('f', 17, Query);
-constexpr uint64_t kReadable = 1, kWritable = 2, kShared = 8, kCoveringOrNext = 0x10;
+constexpr uint64_t kReadable = 1, kWritable = 2, kExecutable = 4, kShared = 8,
+                   kCoveringOrNext = 0x10;
 
 constexpr const char* kPath = "/proc/thread-self/maps";  // /proc/self is empty once main has ended
 
@@ -76,10 +77,10 @@ void MappingReader::drop_descriptor() { kept.close_if_ours(); }
 bool MappingReader::must_read_text() { return no_query.load(std::memory_order_relaxed); }
 
 int MappingReader::find(uintptr_t address, Mapping& mapping) {
-  if (method_ == Method::kBest && !no_query.load(std::memory_order_relaxed)) {
+  if (!reads_text_) {
     const int result = query(address, mapping);
     if (result == 0 || result == -ENOENT) return result;
-    method_ = Method::kText;
+    reads_text_ = true;
   }
   return parse(address, mapping);
 }
@@ -113,6 +114,7 @@ int MappingReader::query(uintptr_t address, Mapping& mapping) {
              .offset = query.offset,
              .readable = (query.permissions & kReadable) != 0,
              .writable = (query.permissions & kWritable) != 0,
+             .executable = (query.permissions & kExecutable) != 0,
              .shared = (query.permissions & kShared) != 0};
   describe_file({buffer_.data(), std::max(query.name_size, 1U) - 1}, query.device_major,
                 query.device_minor, mapping);
@@ -148,6 +150,7 @@ int MappingReader::parse(uintptr_t address, Mapping& mapping) {
   const std::string_view permissions = take_field(line, ' ');
   mapping.readable = permissions.starts_with('r');
   mapping.writable = permissions.find('w') != std::string_view::npos;
+  mapping.executable = permissions.find('x') != std::string_view::npos;
   mapping.shared = permissions.ends_with('s');
   mapping.offset = to_number(take_field(line, ' '), 16);
   const uint64_t major = to_number(take_field(line, ':'), 16);

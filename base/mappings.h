@@ -24,24 +24,19 @@ struct Mapping {
   Backing backing = Backing::kAnonymous;
   bool readable = false;
   bool writable = false;
+  bool executable = false;
   bool shared = false;
 };
 
-// Walks the mappings of this process upwards. It does not allocate, so a hook may use it.
+// Walks the mappings of this process upwards, by PROCMAP_QUERY (Linux 6.11) or else by reading
+// /proc/self/maps from its start. It does not allocate, so a hook may use it.
 class MappingReader {
  public:
-  enum class Method : uint8_t {
-    kBest,  // the PROCMAP_QUERY ioctl (Linux 6.11), else text
-    kText,  // reads /proc/self/maps from its start
-  };
-
   // Keeps a descriptor open from now on, which saves each reader an open and a close.
   static void keep_descriptor();
   static void drop_descriptor();
   // Whether the kernel is known to lack PROCMAP_QUERY.
   static bool must_read_text();
-
-  explicit MappingReader(Method method = Method::kBest) : method_(method) {}
 
   // Finds the first mapping that ends above `address`, which must not go down from call to call.
   // Returns 0, -ENOENT if there is none, or another error if the mappings cannot be read.
@@ -53,11 +48,11 @@ class MappingReader {
   int parse(uintptr_t address, Mapping& mapping);
   int read_line(std::string_view& line);
 
-  Method method_;
+  bool reads_text_ = must_read_text();
   Descriptor own_;
   std::string_view unread_;
-  std::array<char, 160> line_;  // the rest of a longer line does not matter
-  std::array<char, 2048> buffer_;
+  std::array<char, 160> line_;    // the rest of a longer line does not matter
+  std::array<char, 512> buffer_;  // small, because malloc may come here on a coroutine's stack
 };
 
 // Whether the file system with this device number keeps its files in memory alone, as tmpfs does.

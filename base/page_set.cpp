@@ -3,6 +3,8 @@
 namespace pinwatch {
 namespace {
 
+constexpr auto kRelaxed = std::memory_order_relaxed;
+
 template <class Node>
 Node* get_or_create(std::atomic<Node*>& link, Arena& arena) {
   Node* node = link.load(std::memory_order_relaxed);
@@ -16,16 +18,19 @@ Node* get_or_create(std::atomic<Node*>& link, Arena& arena) {
 }  // namespace
 
 template <class Accept>
-bool PageSet::find_leaf(Range range, Accept accept) const {
+bool PageSet::find_word(Range range, Accept accept) const {
   for (Range rest = range.intersection({0, kLimit}).units(); !rest.empty();) {
     const bool has_branch =
         branches_[rest.start / kPerBranch].load(std::memory_order_relaxed) != nullptr;
     const Range node =
         Range{rest.start, rest.start + 1}.aligned(has_branch ? kPerLeaf : kPerBranch);
     Leaf* leaf = has_branch ? leaf_of(rest.start) : nullptr;
-    if (leaf != nullptr &&
-        accept(Bits(leaf->data()), rest.intersection(node).rebased(node.start, 0))) {
-      return true;
+    for (Range bits = rest.intersection(node); leaf != nullptr && !bits.empty();) {
+      const size_t first = bits.start % kPerWord;
+      const size_t count = std::min(bits.size(), kPerWord - first);
+      const uint64_t mask = UINT64_MAX >> (kPerWord - count) % kPerWord << first;
+      if (accept((*leaf)[bits.start % kPerLeaf / kPerWord], mask)) return true;
+      bits.start += count;
     }
     rest = rest.after(node);
   }
@@ -42,22 +47,23 @@ bool PageSet::add(Range range, Arena& arena) {
       return false;
     }
   }
-  find_leaf(range, [](Bits leaf, Range bits) {
-    leaf.assign(bits, true);
+  find_word(range, [](auto& word, uint64_t mask) {
+    word.store(word.load(kRelaxed) | mask, kRelaxed);
     return false;
   });
   return true;
 }
 
 void PageSet::remove(Range range) {
-  find_leaf(range, [](Bits leaf, Range bits) {
-    leaf.assign(bits, false);
+  find_word(range, [](auto& word, uint64_t mask) {
+    word.store(word.load(kRelaxed) & ~mask, kRelaxed);
     return false;
   });
 }
 
-bool PageSet::overlaps_many(Range range) const {
-  return find_leaf(range, [](Bits leaf, Range bits) { return leaf.any(bits); });
+bool PageSet::overlaps(Range range) const {
+  return find_word(range,
+                   [](auto& word, uint64_t mask) { return (word.load(kRelaxed) & mask) != 0; });
 }
 
 }  // namespace pinwatch

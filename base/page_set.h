@@ -4,7 +4,6 @@
 #include <atomic>
 
 #include "base/arena.h"
-#include "base/bits.h"
 
 namespace pinwatch {
 
@@ -18,29 +17,15 @@ class PageSet {
   bool add(Range range, Arena& arena);
   void remove(Range range);
 
-  // A quick test with no call and no loop. False means "unknown", as for any range over 64 pages.
-  [[nodiscard, gnu::always_inline]] bool surely_lacks(Range range) const {
-    const uintptr_t first = range.start >> kUnitShift;
-    const uintptr_t last = (range.end - 1) >> kUnitShift;
-    if ((first ^ last) >= Bits::kPerWord || range.start >= kLimit) return false;
-    const Leaf* leaf = leaf_of(first);
-    if (leaf == nullptr) return true;
-    const uint64_t word =
-        (*leaf)[first % kPerLeaf / Bits::kPerWord].load(std::memory_order_relaxed);
-    return word << (~last % Bits::kPerWord) >> (~last % Bits::kPerWord) >>
-               (first % Bits::kPerWord) ==
-           0;
-  }
-
-  [[nodiscard]] bool overlaps(Range range) const {
-    return !surely_lacks(range) && overlaps_many(range);
-  }
+  [[nodiscard]] bool overlaps(Range range) const;
 
  private:
+  static constexpr size_t kPerWord = 64;
   static constexpr size_t kPerLeaf = 32768;
   static constexpr size_t kLeaves = 512;
   static constexpr size_t kPerBranch = kPerLeaf * kLeaves;
-  using Leaf = std::array<Bits::Word, kPerLeaf / Bits::kPerWord>;
+  using Leaf =
+      std::array<std::atomic<uint64_t>, kPerLeaf / kPerWord>;  // relaxed: the user orders them
   using Branch = std::array<std::atomic<Leaf*>, kLeaves>;
 
   // The loads pair with the stores of new nodes in add().
@@ -50,10 +35,9 @@ class PageSet {
     return (*branch)[unit / kPerLeaf % kLeaves].load(std::memory_order_acquire);
   }
 
+  // Visits each word that has a page of the range, with the mask of those, until one is accepted.
   template <class Accept>
-  bool find_leaf(Range range, Accept accept) const;
-
-  [[nodiscard]] bool overlaps_many(Range range) const;
+  bool find_word(Range range, Accept accept) const;
 
   // add() pairs with leaf_of().
   std::array<std::atomic<Branch*>, (kLimit >> kUnitShift) / kPerBranch> branches_{};

@@ -32,7 +32,6 @@ class ProcStat {
     return (flags & kIoWorker) != 0 || ((flags & kUserWorker) != 0 && name().starts_with("vhost-"));
   }
   [[nodiscard]] int threads() const { return to_number<int>(field(20)); }
-  [[nodiscard]] uintptr_t start_of_break() const { return to_number<uintptr_t>(field(47)); }
 
  private:
   void read(int file) { sys::call(SYS_pread64, file, buffer_.data(), buffer_.size() - 1, 0); }

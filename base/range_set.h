@@ -47,26 +47,6 @@ class RangeSet {
     return run != nullptr ? run->key : Range{};
   }
 
-  // The highest run that starts below an address, or an empty range.
-  [[nodiscard]] Range run_before(uintptr_t address) const {
-    const Run* run = runs_.last_before(address);
-    return run != nullptr ? run->key : Range{};
-  }
-
-  // The number of runs that overlap `range`, but no more than `most`.
-  [[nodiscard]] size_t count(Range range, size_t most) const {
-    size_t runs = 0;
-    runs_.find(range, [&](const Run& /*run*/) { return ++runs == most; });
-    return runs;
-  }
-
-  // Visits the parts of `pages` whose pages have no address of the set.
-  template <class Visit>
-  void for_each_gap(Range pages, Visit visit) const {
-    runs_.for_each_gap(
-        pages, [](const Run& run) { return run.key.pages(); }, visit);
-  }
-
   // Whether a run overlaps `range` or lies right beside it.
   [[nodiscard]] bool touches(Range range) const { return overlaps(range.with_edges()); }
 

@@ -78,6 +78,13 @@ inline bool is_mapped(uintptr_t page, size_t bytes) {
   return call(SYS_msync, page, bytes, MS_ASYNC) != -ENOMEM;
 }
 
+// Gives -EFAULT where a load would fault.
+long read_safely(auto& value, uintptr_t address) {
+  const iovec to{&value, sizeof(value)};
+  const std::array<uintptr_t, 2> from{address, sizeof(value)};
+  return call(SYS_process_vm_readv, thread_id(), &to, 1, &from, 1, 0);
+}
+
 // Times and durations, in nanoseconds of the monotonic clock.
 using Nanos = int64_t;
 inline constexpr Nanos kMicrosecond = 1000;

@@ -39,8 +39,7 @@ class ThreadRecords {
 
   static void give_up(Record& record) { record.claimed.store(false, std::memory_order_release); }
 
-  // Gives the record up when the calling thread ends. It may allocate, so no hook calls it. It
-  // calls nothing that a sanitizer intercepts, so it may run before one knows of the thread.
+  // Gives the record up when the calling thread ends. It may allocate, so no hook calls it.
   static void bind_to_this_thread(Record& record) {
     if (has_key.load()) pthread_setspecific(key, &record);
   }

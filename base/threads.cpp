@@ -1,6 +1,7 @@
 #include "base/threads.h"
 
 #include <dlfcn.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <array>
@@ -20,8 +21,27 @@ constexpr size_t kLargestStack = size_t{8} << 20;
 using SmallestStack = size_t(const pthread_attr_t*);
 constinit SmallestStack* smallest_stack = nullptr;
 
+// The cores that the main thread had when the library was loaded.
+using Cores = std::array<uint64_t, 128>;
+constinit Cores cores_at_load{};
+
+// The thread that starts ours may be a real-time poller that is bound to one core. Ours would then
+// never run. Neither call is made needlessly, because a sandbox may kill for it.
+void leave_the_starters_core_and_policy() {
+  Cores own{};
+  if (sys::call(SYS_sched_getaffinity, 0, sizeof(own), &own) > 0 && own != cores_at_load) {
+    sys::call(SYS_sched_setaffinity, 0, sizeof(cores_at_load), &cores_at_load);
+  }
+  const sched_param no_priority{};
+  if (const long policy = sys::call(SYS_sched_getscheduler, 0);
+      policy == SCHED_FIFO || policy == SCHED_RR) {
+    sys::call(SYS_sched_setscheduler, 0, SCHED_OTHER, &no_priority);
+  }
+}
+
 [[gnu::constructor(101)]] void load() {
   const SavedErrno saved;
+  sys::call(SYS_sched_getaffinity, sys::process_id(), sizeof(cores_at_load), &cores_at_load);
   smallest_stack = reinterpret_cast<SmallestStack*>(dlsym(RTLD_DEFAULT, "__pthread_get_minstack"));
   if (smallest_stack == nullptr) dlerror();
 }
@@ -62,6 +82,7 @@ void* enter(void* argument) {
   const auto run = launch.run;
   void* const of_run = launch.argument;
   ++background_threads;
+  leave_the_starters_core_and_policy();
   launch.begun.store(1);  // pairs with the load in start_background_thread()
   sys::futex_wake(launch.begun);
   run(of_run);

@@ -1,4 +1,5 @@
 #include "base/userfaultfd.h"
+#include "base/kernel_trials.h"
 
 #include "base/arena.h"
 #include "base/scoped.h"
@@ -183,8 +184,7 @@ Descriptor open() {
 Trial first_failed_trial(const Descriptor& opened) {
   if (!opened.valid()) return opened.get() == -EOPNOTSUPP ? Trial::kWriteProtection : Trial::kOpen;
   // Valgrind runs one thread at a time, and lets no other run while one is inside munmap.
-  const char* preload = std::getenv("LD_PRELOAD");
-  if (preload != nullptr && std::strstr(preload, "vgpreload_core") != nullptr) {
+  if (kernel_trials::runs_under_valgrind()) {
     return Trial::kThreads;
   }
   const size_t bytes = EventTrial::kPages * page_size();

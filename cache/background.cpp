@@ -176,7 +176,7 @@ size_t Background::unfinished() {
 bool Background::may_hold_freed_memory() {
   const std::lock_guard guard(lock_);
   bool may = unfinished_ != 0;
-  completed_.for_each([&](const Job& job) { may |= job.is_cancelled() && job.pieces != nullptr; });
+  completed_.for_each([&](const Job& job) { may |= job.pieces != nullptr; });
   return may;
 }
 

@@ -27,7 +27,7 @@ class Background {
   void cancel_all();
   void close();
 
-  // Whether a job may hold leases on a buffer that the program has freed.
+  // Whether a job may hold leases on a buffer that the program has freed, which nothing reports.
   bool may_hold_freed_memory();
 
   // The jobs that were started, and have not completed.

@@ -55,7 +55,6 @@ class Job final : public notifier::Watch {
   [[nodiscard]] trace::Registration describe() const override {
     return {.range = request.bytes, .kind = trace::Kind::kRequest};
   }
-  [[nodiscard]] AfterFree after_free() const override { return AfterFree::kInvalidate; }
   [[nodiscard]] bool waits_for_unmap() const override { return true; }
   // As a lease is, a request is its caller's word that nobody truncates the memory meanwhile.
   [[nodiscard]] bool needs_only_unmaps(const notifier::MappingInfo& /*memory*/) const override {

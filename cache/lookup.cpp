@@ -16,7 +16,7 @@ bool Cache::can_still_page(Region& region, Range bytes) {
 
 // A region that is paged on demand follows its address, so it cannot be stale.
 bool Cache::usable(Region& region, Range bytes) {
-  if (!region.on_demand || region.is_on_gpu()) return notifier::may_use(region, bytes, true);
+  if (!region.on_demand || region.is_on_gpu()) return notifier::may_use(region, bytes);
   return notifier::is_valid(region) && (!region.unwatched || can_still_page(region, bytes));
 }
 
@@ -56,9 +56,7 @@ bool Cache::try_any_slot(uintptr_t start, size_t length, uint32_t access, Domain
                          pinwatch_lease& lease) {
   Region* region = index_.candidate(start, access);
   return hit_in_slot(region, lease, [&](uint64_t flags) {
-    return SlowPathFlags::all_clear(flags) &&
-           (region->ready_for(start, length, access, domains) ||
-            region->ready_in_part_for(start, length, access, domains)) &&
+    return SlowPathFlags::all_clear(flags) && region->ready_for(start, length, access, domains) &&
            notifier::is_unmarked(*region);
   });
 }

@@ -104,7 +104,7 @@ class Region final : public notifier::Watch,
     // A second lease on all of an uncached region must leave the fast path, to be counted.
     end = extent().end - (kind == PINWATCH_KIND_UNCACHED ? 1 : 0);
     show_domains();
-    return publish(access | (unwatched ? kAlwaysRevalidate : 0));
+    return publish(access | (unwatched ? kUnwatched : 0));
   }
 
   void describe_as(pinwatch_kind wanted, Range bytes, uint32_t rights, void* for_the_backend) {
@@ -122,7 +122,7 @@ class Region final : public notifier::Watch,
   void add_keys(DomainSet set, std::span<const pinwatch_key> made);
   bool take_key(size_t domain);
 
-  // Whether it is valid, needs no revalidation and serves the request, which is not checked yet.
+  // Whether it is valid, is watched and serves the request, which is not checked yet.
   [[nodiscard, gnu::always_inline]] bool ready_for(uintptr_t start, size_t bytes,
                                                    uint32_t asked) const {
     return ready_as(start, bytes, asked | optional_rights.load(std::memory_order_acquire));
@@ -131,14 +131,6 @@ class Region final : public notifier::Watch,
   [[nodiscard, gnu::always_inline]] bool ready_for(uintptr_t start, size_t bytes, uint32_t asked,
                                                    DomainSet wanted) const {
     return ready_as(start, bytes, label_for(asked)) && has_all(table.domains(), wanted);
-  }
-
-  // The same, if other pages of it need revalidation.
-  [[nodiscard]] bool ready_in_part_for(uintptr_t start, size_t bytes, uint32_t asked,
-                                       DomainSet wanted) const {
-    const Range part{start, start + bytes};
-    return valid() && !part.empty() && extent().contains(part) &&
-           usable_in(part, label_for(asked)) && has_all(table.domains(), wanted);
   }
 
   [[nodiscard]] bool serves(Range bytes, uint32_t asked) const {

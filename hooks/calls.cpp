@@ -1,9 +1,9 @@
-#include "hooks/calls.h"
-
+// What each system call does to pages. A result is the kernel's, so a negative one is a failure.
 #include <fcntl.h>
 #include <linux/ioctl.h>
 #include <linux/userfaultfd.h>
 #include <sched.h>
+#include <sys/mman.h>
 #include <sys/shm.h>
 #include <sys/stat.h>
 
@@ -11,6 +11,8 @@
 
 #include "base/descriptor.h"
 #include "base/huge_pages.h"
+#include "hooks/extensions.h"
+#include "hooks/glibc.h"
 #include "notifier/hooked_call.h"
 #include "notifier/mapping_info.h"
 
@@ -19,6 +21,25 @@ namespace {
 
 using notifier::FileId;
 using notifier::HookedCall;
+
+// Returns an empty range if the kernel will refuse these arguments.
+Range whole_pages(uintptr_t address, size_t length) {
+  const Range pages = Range::clamped(untagged(address), length).pages();
+  return address % page_size() == 0 && pages.end <= UINTPTR_MAX / 2 ? pages : Range{};
+}
+
+void before_release(Range pages, uint32_t cause) {
+  if (extensions.before_release != nullptr) extensions.before_release(pages, cause);
+}
+
+long changing_memory(Range pages, uint32_t cause, Call call, bool certain = true) {
+  if (certain) before_release(pages, cause);
+  HookedCall hooked(pages);
+  hooked.expect(pages, cause);
+  const long result = call();
+  if (result >= 0) hooked.confirm(pages, cause, certain);
+  return result;
+}
 
 bool keeps_pages(int advice) {
   constexpr int kCollapse = 25;
@@ -51,9 +72,7 @@ void expect_punch(HookedCall& files, Range pages) {
 // Returns nothing if the iovec is unreadable, in which case the kernel will fail too.
 std::optional<Range> read_range(const iovec* theirs) {
   iovec range{};
-  const iovec to{&range, sizeof(range)};
-  const iovec from{const_cast<iovec*>(theirs), sizeof(range)};
-  const long result = sys::call(SYS_process_vm_readv, sys::thread_id(), &to, 1, &from, 1, 0);
+  const long result = sys::read_safely(range, address_of(theirs));
   if (result == -EFAULT) return std::nullopt;
   if (result < 0) range = *theirs;
   return whole_pages(address_of(range.iov_base), range.iov_len);
@@ -75,68 +94,59 @@ long changing_file(Range offsets, Identify identify, Call call) {
   return call();
 }
 
-uintptr_t current_break() { return static_cast<uintptr_t>(sys::call(SYS_brk, 0)); }
-
-long lowering_break(uintptr_t from, uintptr_t to, Call call) {
-  const Range pages =
-      to == 0 ? Range{} : Range{round_up(to, page_size()), round_up(from, page_size())};
-  before_release(pages, PINWATCH_UNMAPPED);
+long on_munmap(uintptr_t address, size_t length, Call call) {
+  const Range pages = whole_pages(address, length);
   HookedCall hooked(pages);
   hooked.expect(pages, PINWATCH_UNMAPPED);
+  if (extensions.before_unmap != nullptr) extensions.before_unmap(pages);
   const long result = call();
-  if (!pages.empty() && current_break() == to) hooked.confirm(pages, PINWATCH_UNMAPPED);
+  if (result >= 0) hooked.confirm(pages, PINWATCH_UNMAPPED);
   return result;
 }
 
-}  // namespace
-
-void after_remap(Range old_pages, Range new_pages) {
-  notifier::note_new_pages(new_pages.start == old_pages.start ? new_pages.after(old_pages)
-                                                              : new_pages);
-  if (notifier::registered_mappings.may_touch(old_pages)) notifier::join_resized_mapping(new_pages);
-}
-
 long on_mmap(uintptr_t address, size_t length, int protection, int flags, Call call) {
+  constexpr int kKind = MAP_TYPE | MAP_ANONYMOUS | MAP_HUGETLB | MAP_GROWSDOWN;
+  const bool may_merge =
+      (flags & kKind) == (MAP_PRIVATE | MAP_ANONYMOUS) && (protection & PROT_WRITE) != 0;
   if ((flags & MAP_HUGETLB) != 0) {
     const int shift = (flags >> MAP_HUGE_SHIFT) & MAP_HUGE_MASK;
     length = round_up(length, shift != 0 ? size_t{1} << shift : default_huge_page_size());
   }
-  if (!may_replace(flags)) {
+  if ((flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) != MAP_FIXED) {
     const long result = call();
-    after_mmap(result, length, protection, flags);
+    if (result < 0) return result;
+    const Range pages = whole_pages(static_cast<uintptr_t>(result), length);
+    notifier::note_new_pages(pages);
+    if (may_merge) notifier::join_new_mapping(pages);
     return result;
   }
   const Range pages = whole_pages(address, length);
   before_release(pages, PINWATCH_REPLACED);
   HookedCall hooked(pages);
-  if (!pages.empty() && may_merge_with_registered(pages, protection, flags)) {
-    notifier::prepare_new_mapping(pages);
-  }
+  if (may_merge) notifier::prepare_new_mapping(pages);
   hooked.expect(pages, PINWATCH_REPLACED);
   const long result = call();
-  if (result != kFailed) hooked.confirm(pages, PINWATCH_REPLACED);
+  if (result < 0) return result;
+  hooked.confirm(pages, PINWATCH_REPLACED);
   // The unmap is still in flight here, so the worker cannot unregister the old mapping on one side
   // of the new pages and leave it registered on the other.
-  after_mmap(result, length, protection, flags);
+  if (may_merge) notifier::join_new_mapping(pages);
   return result;
 }
 
+// For mprotect, mlock and munlock.
 long on_flag_change(uintptr_t address, size_t length, Call call) {
   const long result = call();
-  const Range pages = Range::clamped(address, length).pages();
-  if (result != kFailed && !pages.empty() && notifier::registered_mappings.may_touch(pages)) {
-    notifier::join_changed_pages(pages);
-  }
+  if (result >= 0) notifier::join_changed_pages(Range::clamped(address, length).pages());
   return result;
 }
 
 long on_mprotect(uintptr_t address, size_t length, int protection, Call call) {
   const long result = on_flag_change(address, length, call);
   const Range pages = whole_pages(address, length);
+  if (result >= 0) note_protection_of(pages, protection);
   // A call that fails may have changed some of the pages.
-  if (notifier::watched_pages.overlaps(pages)) {
-    notifier::note_protection_change(pages, result != kFailed && (protection & PROT_WRITE) == 0);
-  }
+  notifier::note_protection_change(pages, result >= 0 && (protection & PROT_WRITE) == 0);
   return result;
 }
 
@@ -151,35 +161,33 @@ long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flag
   if ((flags & MREMAP_MAYMOVE) != 0) before_release(old_pages, PINWATCH_MOVED);
   const auto move = [&] {
     HookedCall hooked(old_pages);
-    const bool keeps_mapping = (flags & MREMAP_DONTUNMAP) != 0;
-    hooked.prepare_remap((flags & MREMAP_FIXED) != 0);
     hooked.expect(old_pages, PINWATCH_MOVED);
     const long result = call();
     if (result == sys::word(address)) hooked.note_resized(new_pages);
-    if (result == kFailed || result == sys::word(address)) return result;
-    if (keeps_mapping) hooked.resume_kernel_events();
+    if (result < 0 || result == sys::word(address)) return result;
+    if ((flags & MREMAP_DONTUNMAP) != 0) hooked.resume_kernel_events();
     hooked.confirm(old_pages, PINWATCH_MOVED);
     return result;
   };
   const long result = (flags & MREMAP_FIXED) == 0 ? move()
                                                   : changing_memory(whole_pages(target, new_length),
                                                                     PINWATCH_REPLACED, move);
-  if (result != kFailed) {
-    after_remap(old_pages, whole_pages(static_cast<uintptr_t>(result), new_length));
-  }
+  if (result < 0) return result;
+  const Range now = whole_pages(static_cast<uintptr_t>(result), new_length);
+  notifier::note_new_pages(now.start == old_pages.start ? now.after(old_pages) : now);
   return result;
 }
 
-long on_madvise(uintptr_t address, size_t length, int advice, Call call, const void* caller) {
+long on_madvise(uintptr_t address, size_t length, int advice, Call call) {
   if (keeps_pages(advice)) return on_flag_change(address, length, call);
   const Range pages = whole_pages(address, length);
-  const auto discard = [&] {
-    if (advice != MADV_REMOVE) return call();
+  const auto drop = [&] {
+    if (advice != MADV_REMOVE) return discard(pages, call);
     HookedCall files(notifier::InFlightUnmaps::kFiles);
     expect_punch(files, pages);
     return call();
   };
-  return changing_memory(pages, PINWATCH_DISCARDED, discard, drops_pages_at_once(advice), caller);
+  return changing_memory(pages, PINWATCH_DISCARDED, drop, drops_pages_at_once(advice));
 }
 
 // Advice that drops pages is allowed only for the caller's own process.
@@ -201,21 +209,28 @@ long on_process_madvise(const iovec* ranges, size_t count, int advice, Call call
     hooked.expect(pages, PINWATCH_DISCARDED);
     if (advice == MADV_REMOVE) expect_punch(files, pages);
   });
-  const long result = call();
-  if (result == kFailed) return result;
+  const long result = discard(scope, call);
+  if (result < 0) return result;
   // The call may have stopped early, and the array itself may be among what it dropped.
   for_each_range([&](Range pages) { hooked.confirm(pages, PINWATCH_DISCARDED, false); });
   return result;
 }
 
-long on_brk(uintptr_t new_break, Call call) {
-  return lowering_break(current_break(), new_break, call);
-}
-
-long on_sbrk(intptr_t increment, Call call) {
-  const uintptr_t from = increment < 0 ? current_break() : 0;
-  const uintptr_t to = from + static_cast<uintptr_t>(increment);
-  return lowering_break(from, to < from ? to : 0, call);
+// The kernel returns the break, whether it has moved that or not.
+long on_brk(uintptr_t wanted, Call call) {
+  if (wanted == 0) return call();
+  const auto end_of = [](long heap) { return round_up(static_cast<uintptr_t>(heap), page_size()); };
+  const uintptr_t old_end = end_of(sys::call(SYS_brk, 0));
+  long result = 0;
+  changing_memory({round_up(wanted, page_size()), old_end}, PINWATCH_UNMAPPED, [&] {
+    result = call();
+    return result == sys::word(wanted) ? 0L : -ENOMEM;
+  });
+  if (const Range added{old_end, end_of(result)}; !added.empty()) {
+    notifier::note_new_pages(added);
+    notifier::join_new_mapping(added);
+  }
+  return result;
 }
 
 long on_shmat(int segment, uintptr_t address, int flags, Call call) {
@@ -230,11 +245,17 @@ long on_shmat(int segment, uintptr_t address, int flags, Call call) {
     return changing_memory(pages_at(address), PINWATCH_REPLACED, call);
   }
   const long result = call();
-  if (result != kFailed) notifier::note_new_pages(pages_at(static_cast<uintptr_t>(result)));
+  if (result >= 0) notifier::note_new_pages(pages_at(static_cast<uintptr_t>(result)));
   return result;
 }
 
 long on_shmdt(uintptr_t address, Call call) {
+  // Finding the segment's end takes a walk of the mappings, and each watch on one counts as a
+  // file's.
+  if (!HookedCall::files_are_watched() && !trace::active()) {
+    const HookedCall hooked(whole_pages(address, 1).hull(notifier::InFlightUnmaps::kFiles));
+    if (!HookedCall::files_are_watched()) return call();
+  }
   const auto attached = notifier::Attachment::at(address);
   return changing_memory(attached.range, PINWATCH_UNMAPPED, call, attached.exact);
 }
@@ -248,33 +269,28 @@ long on_remap_file_pages(uintptr_t address, size_t length, Call call) {
 // A mapping can have one userfaultfd, and the program's own comes first.
 long on_ioctl(unsigned long request, const void* argument, Call call) {
   if (static_cast<uint32_t>(request) != static_cast<uint32_t>(UFFDIO_REGISTER)) return call();
-  const int previous_error = errno;
   const long result = call();
-  if (result != kFailed || errno != EBUSY) return result;
+  if (result != -EBUSY) return result;
   const uffdio_range wanted = static_cast<const uffdio_register*>(argument)->range;
   HookedCall hooked(whole_pages(wanted.start, wanted.len));
   // A miss in another thread may register the mapping again at once.
   for (int attempt = 0; attempt < 8 && hooked.leave_to_the_program(); ++attempt) {
-    errno = previous_error;
-    if (const long again = call(); again != kFailed || errno != EBUSY) return again;
+    if (const long again = call(); again != -EBUSY) return again;
   }
   return result;
 }
 
 long on_setns(Call call) {
-  const int previous_error = errno;
   const long result = call();
-  if (result != kFailed || (errno != EINVAL && errno != EUSERS)) return result;
+  if (result != -EINVAL && result != -EUSERS) return result;
   const notifier::SingleThread alone;
-  if (!alone.made_a_difference()) return result;
-  errno = previous_error;
-  return call();
+  return alone.made_a_difference() ? call() : result;
 }
 
 // Our threads would keep the old descriptor table, and so hold open what the program closes.
 long on_unshare(int flags, Call call) {
   const long result = on_setns(call);
-  if (result != kFailed && (flags & CLONE_FILES) != 0) notifier::renew_threads();
+  if (result >= 0 && (flags & CLONE_FILES) != 0) notifier::renew_threads();
   return result;
 }
 
@@ -282,7 +298,7 @@ long on_unshare(int flags, Call call) {
 // fails in one of ours.
 long on_capset(Call call) {
   const long result = call();
-  if (result != kFailed) notifier::renew_threads();
+  if (result >= 0) notifier::renew_threads();
   return result;
 }
 
@@ -308,6 +324,70 @@ long on_fallocate(int descriptor, int mode, off_t offset, off_t length, Call cal
   return changing_file(
       effects == 0 || offset < 0 || length <= 0 ? Range{} : offsets.pages(),
       [&] { return inode_of(descriptor); }, call);
+}
+
+}  // namespace
+
+constinit Extensions extensions;
+
+long handle(const SystemCall& hooked) {
+  if (is_test_call(hooked)) return 0;  // a wrapper may take a failure for a bug
+  const auto call = [&] { return forward(hooked); };
+  const auto word = [&](size_t index) { return static_cast<uintptr_t>(hooked.arguments[index]); };
+  const auto integer = [&](size_t index) { return static_cast<int>(hooked.arguments[index]); };
+  switch (hooked.number) {
+    case SYS_mmap: {
+      const long result = on_mmap(word(0), word(1), integer(2), integer(3), call);
+      if (result >= 0 && (integer(3) & (MAP_FIXED | MAP_ANONYMOUS)) == MAP_FIXED) {
+        note_mapped_file(hooked, static_cast<uintptr_t>(result));
+      }
+      return result;
+    }
+    case SYS_mprotect:
+    case SYS_pkey_mprotect:
+      return on_mprotect(word(0), word(1), integer(2), call);
+    case SYS_munmap:
+      return on_munmap(word(0), word(1), call);
+    case SYS_mremap:
+      return on_mremap(word(0), word(1), word(2), integer(3), word(4), call);
+    case SYS_madvise:
+      return on_madvise(word(0), word(1), integer(2), call);
+    case SYS_process_madvise:
+      return on_process_madvise(pointer_to<iovec>(word(1)), word(2), integer(3), call);
+    case SYS_brk:
+      return on_brk(word(0), call);
+    case SYS_shmat:
+      return on_shmat(integer(0), word(1), integer(2), call);
+    case SYS_shmdt:
+      return on_shmdt(word(0), call);
+    case SYS_remap_file_pages:
+      return on_remap_file_pages(word(0), word(1), call);
+    case SYS_truncate:
+      return on_truncate(pointer_to<char>(word(0)), hooked.arguments[1], call);
+    case SYS_ftruncate:
+      return on_ftruncate(integer(0), hooked.arguments[1], call);
+    case SYS_fallocate:
+      return on_fallocate(integer(0), integer(1), hooked.arguments[2], hooked.arguments[3], call);
+    case SYS_ioctl: {
+      const auto control = [&] { return on_ioctl(word(1), pointer_to(word(2)), call); };
+      return extensions.ioctl != nullptr ? extensions.ioctl(hooked, control) : control();
+    }
+    case SYS_mlock:
+    case SYS_mlock2:
+    case SYS_munlock:
+      return on_flag_change(word(0), word(1), call);
+    case SYS_unshare:
+      return on_unshare(integer(0), call);
+    case SYS_setns:
+      return on_setns(call);
+    case SYS_capset:
+      return on_capset(call);
+    case SYS_io_uring_register:
+      if (extensions.io_uring_register == nullptr) return call();
+      return extensions.io_uring_register(hooked, call);
+    default:
+      return call();
+  }
 }
 
 }  // namespace pinwatch::hooks

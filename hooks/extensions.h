@@ -1,30 +1,28 @@
-// Where the preload's adapters extend the hooks. They set these pointers before the program starts,
-// except for `descriptor_to_map`.
+// Where the preload's adapters extend the hooks. They set these before the program starts.
 #pragma once
 
-#include <array>
-#include <atomic>
-
-#include "hooks/calls.h"
+#include "base/export.h"
+#include "base/function_ref.h"
+#include "base/range.h"
+#include "hooks/system_call.h"
 
 namespace pinwatch::hooks {
 
-// For an adapter that emulates a device. Returns the descriptor that mmap is to use, or -EINVAL.
-using DescriptorToMap = int(int descriptor, size_t length, off_t offset);
-inline constinit std::atomic<DescriptorToMap*> descriptor_to_map{nullptr};  // pairs with map()
+// Makes the hooked call, and returns what the kernel does.
+using Call = FunctionRef<long()>;
 
-inline long (*adapter_ioctl)(int descriptor, unsigned long request, void* argument,
-                             Call call) = nullptr;
+struct Extensions {
+  // These two stand between the hook and the call.
+  long (*ioctl)(const SystemCall& hooked, Call call) = nullptr;
+  long (*io_uring_register)(const SystemCall& hooked, Call call) = nullptr;
 
-using Arguments = std::array<long, 6>;
-inline long (*on_io_uring_register)(const Arguments& arguments, Call call) = nullptr;
+  // The sanitizer's, which leave errno alone. The first comes before any call that takes pages
+  // away. `cause` is of enum pinwatch_cause.
+  void (*before_release)(Range pages, uint32_t cause) = nullptr;
+  // In its place for munmap. It may take the pages away itself, and leave fresh ones there.
+  void (*before_unmap)(Range pages) = nullptr;
+};
 
-// Gets what dlsym or dlvsym found in one library under a name that starts with "ibv_", and returns
-// what the caller is to be given.
-inline void* (*stand_in)(const char* name, void* found) = nullptr;
-
-// Called before each dlopen, and before each look-up in one library. Any earlier dlopen of the
-// thread has ended then, or is running constructors.
-inline void (*before_loader_call)(bool is_deep_load) = nullptr;
+PINWATCH_EXPORT extern Extensions extensions;
 
 }  // namespace pinwatch::hooks

@@ -1,7 +1,5 @@
 add_library(pinwatch_notifier OBJECT
-  api.cpp bypass.cpp frees.cpp glibc_heaps.cpp gpu.cpp gpu_call.cpp gpu_interception.cpp gpu_watches.cpp
-  hooked_call.cpp lost_pins.cpp mapping_info.cpp marks.cpp notifier.cpp
-  pause.cpp registry.cpp running_sources.cpp single_thread.cpp start.cpp thread_stacks.cpp upkeep.cpp whole_mappings.cpp)
+  api.cpp gpu.cpp gpu_call.cpp gpu_interception.cpp gpu_watches.cpp hooked_call.cpp lost_pins.cpp mapping_info.cpp
+  marks.cpp notifier.cpp pause.cpp registry.cpp running_sources.cpp single_thread.cpp start.cpp upkeep.cpp
+  whole_mappings.cpp)
 target_sources(pinwatch_notifier PRIVATE sources/cuda.cpp sources/module.cpp sources/userfaultfd.cpp)
-# Its start routine runs before a sanitizer's.
-set_source_files_properties(thread_stacks.cpp PROPERTIES COMPILE_OPTIONS "-O2;-fno-sanitize=all")

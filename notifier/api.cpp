@@ -221,7 +221,7 @@ PINWATCH_EXPORT int pinwatch_valid(pinwatch_notifier* notifier, uint64_t cookie)
   const auto entry = notifier->watches.find(cookie);
   if (entry == notifier->watches.end()) return -ENOENT;
   CookieWatch& watch = entry->second;
-  return !watch.may_lose_pages_unseen && may_use(watch, watch.range(), false) ? 1 : 0;
+  return !watch.may_lose_pages_unseen && may_use(watch, watch.range()) ? 1 : 0;
 }
 
 PINWATCH_EXPORT uint64_t pinwatch_generation(pinwatch_notifier* notifier) {

@@ -33,7 +33,6 @@ struct Change {
     kFollowingProtection,  // those whose owner wants to know of mprotect
     kSeenByHooksOnly,      // those that can lose their pages with no kernel event
     kCached,               // those that stand for a registration that can be made again
-    kFreedPages,           // those that outlive a free, and may have pages of a freed block
     kNone,                 // the change is only for the record of mappings
     kGpu,                  // those on GPU memory, which no other change but a caller's reaches
     kAnyGpu,  // none yet: the call may free any GPU memory, and the driver is asked afterwards
@@ -45,7 +44,6 @@ struct Change {
   Stage stage = Stage::kOnly;
   bool certain = false;  // the pages are gone, not just at risk
   bool in_file = false;
-  bool in_thread_arena = false;  // said of a freed block
   FileId file = kAnyFile;
   const trace::Origin* origin = nullptr;
   Reach reach = Reach::kAll;

@@ -109,11 +109,10 @@ Memory find(Range bytes) {
 
 // check() removes a buffer that is in the way, and shows a free since the driver was asked.
 int arm(Watch& watch, Range range) {
-  rebind();
   start_checking();
-  trace::Origin room;
-  const trace::Origin* origin = trace::captured(room);
-  process.registry.insert_on_gpu(watch, range, origin != nullptr ? &origin->stack : nullptr);
+  trace::Origin origin{};
+  if (trace::active()) trace::capture(origin);
+  process.registry.insert_on_gpu(watch, range, origin.stack);
   for (int attempt = 0; attempt < 4; ++attempt) {
     Range buffers;
     const int error = add_buffers(*open_source(), watch, buffers);

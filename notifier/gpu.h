@@ -12,6 +12,8 @@ namespace pinwatch::notifier::gpu {
 
 // For the process and its children, for good. It loads nothing.
 void turn_on();
+// The same without a call of the driver, whose constructors may not have run.
+void turn_on_at_load();
 
 // Whether some code is known to free GPU memory past the hooks. A hit does not depend on it.
 bool is_bypassed();

@@ -1,68 +1,77 @@
 #include "notifier/gpu_interception.h"
 
-#include <dlfcn.h>
-
-#include <climits>
-
 #include "base/loader.h"
 #include "base/loader_lock.h"
+#include "base/search_order.h"
 #include "notifier/gpu.h"
-#include "runtime/settings.h"
+#include "notifier/hook_status.h"
+#include "notifier/process.h"
 
 namespace pinwatch::notifier::gpu {
 namespace {
 
 // A child inherits these, as it does the code that they stand for.
 constinit std::atomic<bool> is_on{false};     // publishes nothing
-constinit std::atomic<bool> is_open{false};   // open_driver() pairs with open_source()
 constinit std::atomic<bool> bypassed{false};  // publishes nothing
-constinit std::atomic<void (*)()> rebind_objects{nullptr};  // set_rebind() pairs with rebind()
-constinit std::atomic<unsigned long long> loads_tried{0};   // relaxed; the loader's own count
+// open_driver() pairs with its readers.
+constinit std::atomic<const link_map*> opened_driver{nullptr};
+constinit std::atomic<uintptr_t> noted_base{0};  // note_driver() pairs with open_driver()
+constinit std::atomic<uint64_t> loads_tried{0};  // relaxed
 
-// Our handle keeps the driver loaded from then on.
+// keep_loaded() also gives another thread's dlopen of the driver some time to end.
 [[gnu::noinline]] bool open_driver() {
+  const uint64_t loads = count_loads();
+  if (loads == loads_tried.load(std::memory_order_relaxed)) return false;
   const SavedErrno saved;
-  std::array<char, PATH_MAX> path;
-  path[0] = '\0';
+  const link_map* driver = nullptr;
   if (const LoaderVisit visit; visit.allowed()) {
-    unsigned long long loads = 0;
+    bool is_loaded = false;
     while_objects([&](const dl_phdr_info& info) {
-      loads = info.dlpi_adds;
-      if (loads == loads_tried.load(std::memory_order_relaxed)) return false;
-      const std::string_view name = info.dlpi_name;
-      if (!is_driver(name)) return true;
-      *std::copy_n(name.begin(), std::min(name.size(), path.size() - 1), path.begin()) = '\0';
+      is_loaded = is_driver(info.dlpi_name);
+      if (!is_loaded || !LoadedObject(info).ready()) return !is_loaded;
+      if (noted_base.load() != info.dlpi_addr) note_driver(LoadedObject(info));
+      driver = object_at(info.dlpi_phdr);
       return false;
     });
-    if (path[0] == '\0') loads_tried.store(loads, std::memory_order_relaxed);
+    if (!is_loaded) loads_tried.store(loads, std::memory_order_relaxed);
   }
-  if (path[0] == '\0') return false;
-  void* const driver = dlopen(path.data(), RTLD_LAZY | RTLD_NOLOAD);
-  if (driver == nullptr) return dlerror(), false;
-  cuda_source.open(driver);
-  is_open.store(true);
+  if (driver == nullptr) return false;
+  keep_loaded(*driver);
+  opened_driver.store(driver);
   return true;
 }
 
 }  // namespace
 
+// A driver that comes later is seen by the hook of the loader's mmap.
+void turn_on_at_load() {
+  if (is_on.exchange(true)) return;
+  check_hooks();
+  if ((process.facts.load() & kCallsReachHooks) == 0) note_bypass();
+  const auto intercept = hook_functions.intercept_loaded_gpu_driver;
+  if (hooks_wanted() && intercept != nullptr) intercept();
+}
+
+// Calls that the loader has bound are rebound. What the program has looked up cannot be.
 void turn_on() {
-  is_on.store(true);
-  rebind();
+  if (is_on.load()) return;
+  turn_on_at_load();
+  if (open_source() != nullptr && !search_order::was_loaded_with_program(*opened_driver.load()) &&
+      cuda_source.is_in_use()) {
+    note_bypass();
+  }
 }
 
 GpuSource* source() { return is_on.load() ? &cuda_source : nullptr; }
 
-GpuSource* source_if_wanted() {
-  if (!is_on.load() && Settings::from_environment().cuda) is_on.store(true);
-  return source();
-}
-
 GpuSource* open_source() {
-  return is_on.load() && (is_open.load() || open_driver()) ? &cuda_source : nullptr;
+  return is_on.load() && (opened_driver.load() != nullptr || open_driver()) ? &cuda_source
+                                                                            : nullptr;
 }
 
-bool is_driver(std::string_view path) { return cuda_source.is_driver(file_name_in(path)); }
+bool is_driver(std::string_view path) {
+  return is_on.load() && cuda_source.is_driver(file_name_in(path));
+}
 
 const GpuFunction* function_named(const char* symbol) { return cuda_source.function_named(symbol); }
 
@@ -70,15 +79,10 @@ void note_bypass() { bypassed.store(true); }
 
 bool is_bypassed() { return bypassed.load(); }
 
-// The driver is opened here too. Otherwise the first hooked call would open it, maybe while a
-// constructor waits for that call.
-void rebind() {
-  auto* const function = rebind_objects.load();
-  if (open_source() == nullptr || function == nullptr) return;
-  const SavedErrno saved;
-  function();
+void note_driver(const LoadedObject& driver) {
+  if (opened_driver.load() != nullptr) return;  // this one is in another namespace
+  cuda_source.open(driver);
+  noted_base.store(driver.base());
 }
-
-void set_rebind(void (*function)()) { rebind_objects.store(function); }
 
 }  // namespace pinwatch::notifier::gpu

@@ -1,6 +1,7 @@
 #include "notifier/mapping_info.h"
 
 #include <sys/mman.h>
+#include <sys/shm.h>
 
 #include <cerrno>
 
@@ -12,15 +13,13 @@
 namespace pinwatch::notifier {
 namespace {
 
-enum class Owner : uint8_t { kNone, kProgram, kLibrary, kUnknown };
+enum class Owner : uint8_t { kNone, kImage, kUnknown };
 
 // The zeroed data of an image can share a mapping with whatever lies above it.
 Owner owner_of(Range part) {
   const ObjectLookups lookups;
   if (!lookups.allowed()) return Owner::kUnknown;
-  const link_map* object = object_at(part.pointer());
-  if (object == nullptr) return Owner::kNone;
-  return is_main_program(*object) ? Owner::kProgram : Owner::kLibrary;
+  return object_at(part.pointer()) != nullptr ? Owner::kImage : Owner::kNone;
 }
 
 // `rest` is what the earlier mappings have left of `pages`, and starts in this one.
@@ -47,14 +46,13 @@ void add(const Mapping& mapping, Range rest, Range pages, MappingInfo& info, Own
   info.has_inode |= file_backed || mapping.inode != 0;
   info.file_backed |= file_backed;
   // A process whose own code is truncated dies, with or without a cache.
-  const bool may_be_data = owner == Owner::kNone || owner == Owner::kUnknown;
+  const bool may_be_data = owner != Owner::kImage;
   info.others_can_discard |= may_be_data && (file_backed || mapping.shared);
   if (mapping.device != 0 && may_be_data) {
     const bool same = info.device == 0 || info.device == mapping.device;
     info.device = same ? mapping.device : MappingInfo::kSeveralDevices;
   }
   info.in_image |= owner != Owner::kNone;
-  info.loaded_image |= owner == Owner::kLibrary || owner == Owner::kUnknown;
   info.mappings = info.mappings.hull(mapping.range);
 }
 
@@ -84,26 +82,12 @@ MappingInfo MappingInfo::of(Range pages, Images images) {
   return info;
 }
 
-// A glibc heap that has grown under cached buffers is several mappings.
 MappingInfo MappingInfo::of_pinned(Range pages, Range callers_pages) {
-  if (!MappingReader::must_read_text()) return of(pages, Images::kAsk);
-  if (const auto mapping = mapping_probes::anonymous_mapping_around(callers_pages);
-      mapping && mapping->range.contains(pages)) {
-    return within(*mapping, pages);
-  }
-  MappingInfo info{.all_mapped = true};
-  for (Range rest = pages; !rest.empty();) {
-    const Range page = Range::clamped(rest.start, page_size());
-    unsigned char resident = 0;
-    if (sys::call(SYS_mincore, page.start, page.size(), &resident) == -ENOMEM) return {};
-    const auto mapping = callers_pages.contains(page) || (resident & 1) != 0
-                             ? mapping_probes::anonymous_mapping_around(page)
-                             : std::nullopt;
-    if (!mapping) return of(pages, Images::kAsk);
-    add(*mapping, rest, pages, info, owner_of(rest));
-    rest = rest.after(mapping->range);
-  }
-  return info;
+  const auto mapping = MappingReader::must_read_text()
+                           ? mapping_probes::anonymous_mapping_around(callers_pages)
+                           : std::nullopt;
+  return mapping && mapping->range.contains(pages) ? within(*mapping, pages)
+                                                   : of(pages, Images::kAsk);
 }
 
 bool is_mapped(Range pages) { return sys::is_mapped(pages.start, pages.size()); }
@@ -112,9 +96,6 @@ Range mappings_of(Range pages) {
   if (MappingReader::must_read_text()) {
     if (const auto whole = mapping_probes::mapping_around(pages)) return *whole;
     if (!is_mapped(pages)) return {};
-    const auto first = mapping_probes::mapping_around(Range::clamped(pages.start, page_size()));
-    const auto last = mapping_probes::mapping_around({pages.end - page_size(), pages.end});
-    if (first && last) return first->hull(*last);
   }
   const MappingInfo memory = MappingInfo::of(pages);
   return memory.all_mapped && !memory.unknown ? memory.mappings : Range{};
@@ -125,15 +106,20 @@ Attachment Attachment::at(uintptr_t address) {
   MappingReader reader;
   Mapping mapping;
   int error = 0;
-  for (uintptr_t next = address; (error = reader.find(next, mapping)) == 0;
+  uintptr_t end = UINTPTR_MAX;
+  for (uintptr_t next = address; next < end && (error = reader.find(next, mapping)) == 0;
        next = mapping.range.end) {
     if (mapping.backing != Backing::kSystemV || mapping.range.start != address + mapping.offset) {
       continue;
     }
     found.exact &= found.range.empty() || found.range.end == mapping.range.start;
     found.range = found.range.hull(mapping.range);
+    // The kernel looks no further than the segment's size either.
+    if (shmid_ds status{}; sys::call(SYS_shmctl, mapping.inode, IPC_STAT, &status) == 0) {
+      end = address + status.shm_segsz;
+    }
   }
-  return error == -ENOENT ? found : Attachment{{address, PageSet::kLimit}, false};
+  return error == 0 || error == -ENOENT ? found : Attachment{{address, PageSet::kLimit}, false};
 }
 
 }  // namespace pinwatch::notifier

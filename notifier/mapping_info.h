@@ -20,7 +20,6 @@ struct MappingInfo {
   bool system_v = false;     // the kernel does not report its end
   bool others_can_discard = false;  // by truncation or a hole, in this process or another
   bool in_image = false;            // of the program or of a library
-  bool loaded_image = false;        // of a library, which dlclose unmaps without calling any hook
   bool remembered = false;          // from an earlier look, so a raw mprotect may have outdated it
   Range mappings{};                 // the whole mappings that the pages lie in
   Mapping first_mapping{};
@@ -37,7 +36,7 @@ struct MappingInfo {
     return all_mapped && !unknown && !device_memory && !has_inode && !read_only;
   }
 
-  // The two image flags, `others_can_discard` and `device` are exact only if the loader is asked,
+  // `in_image`, `others_can_discard` and `device` are exact only if the loader is asked,
   // which may take its lock.
   enum class Images : bool { kAssume, kAsk };
 
@@ -58,7 +57,7 @@ Range mappings_of(Range pages);
 struct Attachment {
   Range range;
   bool exact = true;
-  PINWATCH_EXPORT static Attachment at(uintptr_t address);
+  static Attachment at(uintptr_t address);
 };
 
 }  // namespace pinwatch::notifier

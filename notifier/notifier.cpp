@@ -38,20 +38,6 @@ MappingInfo look_at(Range pages, Range pinned) {
                         : MappingInfo::of_pinned(pages, pinned);
 }
 
-// -EOPNOTSUPP: the source cannot watch the memory. -EAGAIN: it is better not cached for now.
-int add_to(Source& source, Watch& watch, const MappingInfo& memory, uint64_t version, Range pinned,
-           Purpose purpose) {
-  if (source.traits.splits_mappings) {
-    const int error =
-        whole_mappings::add(watch, source, memory, version, pinned, purpose == Purpose::kCache);
-    if (error == -EOPNOTSUPP) sources::probe(source);  // which notices if the source is lost
-    return error;
-  }
-  if (source.add(watch.range().pages()) != 0) return -EOPNOTSUPP;
-  process.registry.note_source(watch, source, {}, false);
-  return 0;
-}
-
 // The module also watches holes and device memory, for the owners that keep a watch there.
 int connect_module(MarkingSource& source, Watch& watch, Range callers_range,
                    const MappingInfo& memory, Registers registers) {
@@ -62,7 +48,7 @@ int connect_module(MarkingSource& source, Watch& watch, Range callers_range,
   if (error != 0 || memory.unknown || memory.device_memory) return -EOPNOTSUPP;
   // The hooks have the stack of a truncation.
   if (memory.has_inode) process.registry.insert_in_file_list(watch, memory);
-  process.registry.check_extra_pages(watch, callers_range, false, false);
+  process.registry.check_extra_pages(watch, callers_range.pages());
   return 0;
 }
 
@@ -94,19 +80,15 @@ int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory
   const bool needs_only_unmaps = memory.others_can_discard && watch.needs_only_unmaps(memory);
   Source* const source =
       needs_only_unmaps ? source_for_unmaps(pages, memory, purpose) : sources::running();
-  // Inserted before the checks, so that a hook that sees a truncation or a bypass finds the watch.
+  // Inserted before the checks, so that a hook that sees a truncation or a patcher finds the watch.
   if (memory.has_inode) process.registry.insert_in_file_list(watch, memory);
   if (!sees_enough_of_file(memory, needs_only_unmaps)) return -EOPNOTSUPP;
   if (memory.has_inode && !wait_for_in_flight_unmaps(InFlightUnmaps::kFiles)) return -EAGAIN;
-  const bool always_revalidate = memory.loaded_image || overlaps_thread_stack(pages);
-  const int error =
-      source != nullptr ? add_to(*source, watch, memory, version, pinned, purpose) : -EOPNOTSUPP;
-  if (error == -EAGAIN || (error != 0 && (always_revalidate || !mode().hooks_suffice))) {
-    return error;
-  }
-  if (error != 0 && !memory.has_inode && has_stack_of_unknown_thread(memory.mappings)) return error;
-  const Registry::Extra extra = process.registry.check_extra_pages(
-      watch, callers_range, always_revalidate, purpose == Purpose::kCache);
+  const int error = source != nullptr ? whole_mappings::add(watch, *source, memory, version, pinned)
+                                      : -EOPNOTSUPP;
+  if (error != 0 && source != nullptr) sources::probe(*source);  // which notices if it is lost
+  if (error != 0 && !mode().hooks_suffice) return error;
+  const Registry::Extra extra = process.registry.check_extra_pages(watch, callers_range.pages());
   if (extra == Registry::Extra::kRefused) return -EAGAIN;
   // Registering skips holes, and unwatched pages can come and go. A single mapping has no holes.
   if (extra == Registry::Extra::kUnseen &&
@@ -116,13 +98,9 @@ int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory
   return 0;
 }
 
-trace::Reason reason_for_probe(const Watch& watch) {
+trace::Reason reason_for_probe() {
   using trace::Reason;
-  const uint32_t facts = process.facts.load();
-  if (!mode().always_probes) {
-    return Registry::always_needs_revalidation(watch) ? Reason::kStackOrLibrary : Reason::kFreed;
-  }
-  if ((facts & kStrict) != 0) return Reason::kStrict;
+  if ((process.facts.load() & kStrict) != 0) return Reason::kStrict;
   return mode().hooks ? Reason::kRawUnmap : Reason::kHooksNotTrusted;
 }
 
@@ -135,11 +113,10 @@ trace::Reason Armed::reason() const {
 }
 
 Armed arm(Watch& watch, Range range, Range callers_range, Purpose purpose, Registers registers) {
-  rebind_new_objects();
-  trace::Origin room;
-  const trace::Origin* origin = trace::captured(room);
-  const bool inserted =
-      process.registry.insert(watch, range, origin != nullptr ? &origin->stack : nullptr);
+  check_hooks();
+  trace::Origin origin{};
+  if (trace::active()) trace::capture(origin);
+  const bool inserted = process.registry.insert(watch, range, origin.stack);
   // Where nothing is registered, an earlier event can come only after a raw mremap. It would
   // invalidate the watch, which a cache can bear, unless the watch has pages that are not the
   // caller's, or a guard that revokes a key may rely on it.
@@ -186,9 +163,9 @@ int arm_guard(Watch& watch, Range range, Sharing& sharing, bool is_pinned, int a
 }
 
 void arm_guard_within(Watch& watch, Range range, const Watch& outer) {
-  process.registry.insert(watch, range, nullptr);
+  process.registry.insert(watch, range, trace::Stack::kNone);
   if (const MarkId id = Registry::mark_id_of(outer)) process.registry.note_mark(watch, id, nullptr);
-  // Only a neighbour's free can have come in between.
+  // Only an unmap of a neighbour on the same page can have come in between.
   while (!watch.publish()) process.registry.forget_changes(watch);
 }
 
@@ -220,21 +197,15 @@ void wait_for_unmarked_events() {
   }
 }
 
-bool may_use(Watch& watch, Range part, bool caller_owns_it) {
+bool may_use(Watch& watch, Range part) {
   if (!is_valid(watch)) return false;
   if (GpuWatches::has(watch)) return gpu::may_use(watch, part);
-  if (mode().always_probes || Registry::needs_revalidation(watch, part)) {
-    if (mode().always_probes || !Registry::needs_no_probe(watch)) {
-      Source* const source = Registry::source_of(watch);
-      if (source == nullptr) return false;
-      trace::slowdown(reason_for_probe(watch));
-      if (!sources::probe(*source)) return false;
-      wait_for_events();
-    }
-    if (caller_owns_it) process.registry.mark_revalidated(watch, part);
-  }
-  // Pairs with the fence in mark_revalidated().
-  std::atomic_thread_fence(std::memory_order_acquire);
+  if (!mode().always_probes) return true;
+  Source* const source = Registry::source_of(watch);
+  if (source == nullptr) return false;
+  trace::slowdown(reason_for_probe());
+  if (!sources::probe(*source)) return false;
+  wait_for_events();
   return watch.valid();
 }
 

@@ -34,7 +34,7 @@ struct Armed {
 enum class Purpose : uint8_t {
   kWatch,
   kRegistration,  // the caller's pages are pinned, or about to be
-  kCache,         // the same, and the owner calls may_use() only for bytes that its caller owns
+  kCache,         // the same, and a needless invalidation costs only another registration
 };
 
 // Whether the owner registers the pages after arm(), on the same thread.
@@ -85,9 +85,8 @@ bool is_unmarked(const Watch& watch);
 // Whether no memory change whose call has returned has invalidated the watch.
 bool is_valid(const Watch& watch);
 
-// Returns whether `part` of the watch still has its pages. If the caller owns that part, it needs
-// no further revalidation until it is freed again.
-bool may_use(Watch& watch, Range part, bool caller_owns_it);
+// Returns whether `part` of the watch still has its pages.
+bool may_use(Watch& watch, Range part);
 
 // While it is held no watch is notified, so its holder can read what Watch::changed() has written.
 struct EventLock {

@@ -5,7 +5,6 @@
 #include "base/lock.h"
 #include "notifier/hooked_call.h"
 #include "notifier/process.h"
-#include "notifier/upkeep.h"
 #include "notifier/whole_mappings.h"
 
 namespace pinwatch::notifier::whole_mappings {
@@ -15,74 +14,77 @@ namespace {
 PINWATCH_FORK_WIPED(ForkDelay, paused_discards);
 
 [[gnu::constructor]] void load() {
-  pthread_atfork(
-      [] {
-        paused_discards.before_fork(100 * sys::kMillisecond);
-        upkeep::end_suspensions();
-      },
-      [] { paused_discards.after_fork_in_parent(); }, nullptr);
+  pthread_atfork([] { paused_discards.before_fork(100 * sys::kMillisecond); },
+                 [] { paused_discards.after_fork_in_parent(); }, nullptr);
 }
 
-// Unregistering walks every resident page. For many, waiting for the reader thread is cheaper.
-bool cheaper_to_pause(Range pages) {
-  constexpr size_t kFew = size_t{4} << 20;
-  if (pages.size() <= kFew) return true;
-  unsigned char resident = 1;
-  sys::call(SYS_mincore, round_down(pages.start + pages.size() / 2, page_size()), 1, &resident);
-  return (resident & 1) == 0;
+// Visits the parts that the record has, without its lock, and tells which are anonymous. With
+// `takes` they leave the record. False if the lock could not be had.
+template <class Visit>
+bool for_each_registered_part(Range pages, bool takes, Visit visit) {
+  for (Range rest = pages; !rest.empty();) {
+    auto record = process.registry.try_lock_mappings();
+    const Range part = record ? record->all().first_part(rest) : Range{};
+    if (part.empty()) return record != nullptr;
+    const bool anonymous = record->anonymous().contains(part);
+    if (takes) record->remove(part);
+    record.reset();
+    visit(part, anonymous);
+    rest = rest.after(part);
+  }
+  return true;
 }
 
 }  // namespace
 
-void Pause::for_unmap(Range pages) {
-  for (Range rest = pages; !rest.empty();) {
-    auto record = process.registry.try_lock_mappings(Registry::kNoWait);
-    const Range part = record ? record->all().first_part(rest) : Range{};
-    if (part.empty() || !cheaper_to_pause(part)) return;
-    anonymous_ = record->anonymous().contains(part);
-    record->remove(part);
-    record.reset();
+void Pause::unregister(Range pages, bool takes) {
+  for_each_registered_part(pages, takes, [&](Range part, bool anonymous) {
     remove_from_source(part);
     pages_ = pages_.hull(part);
-    rest = rest.after(part);
-  }
+    anonymous_ = anonymous;
+  });
 }
 
-void Pause::for_discard(Range pages, bool by_allocator) {
-  if (const auto record = process.registry.try_lock_mappings(Registry::kNoWait);
-      !record || !record->anonymous().contains(pages) || record->suspended().contains(pages)) {
-    return;
-  }
-  if (!cheaper_to_pause(pages)) return;
-  if (!paused_discards.enter()) return paused_discards.leave();
-  remove_from_source(pages);
-  pages_ = pages;
-  discards_ = true;
-  may_stay_ = by_allocator;
+// The record keeps the pages, since they are registered again at once.
+void Pause::for_discard(Range pages) {
+  if (paused_discards.enter()) unregister(pages, false);
+  discards_ = is_on();
+  if (!discards_) paused_discards.leave();
 }
 
-void Pause::for_remap(Range pages, bool to_fixed_address) {
-  upkeep::end_suspensions(pages);
+// mremap needs its pages to be registered all or not at all.
+void Pause::for_remap(Range pages) {
   if (const auto record = process.registry.try_lock_mappings()) {
-    const RangeSet& all = record->all();
-    if (!all.overlaps(pages) || (!to_fixed_address && all.contains(pages))) return;
+    if (!record->all().overlaps(pages)) return;
     anonymous_ = record->anonymous().overlaps(pages);
     record->remove(pages);
   }
   if (remove_if_ours(pages)) pages_ = pages;
 }
 
+// A block that keeps growing would otherwise have all its pages walked at each step.
+void Pause::note_resized(Range pages) {
+  if (!is_on()) return;
+  const auto record = process.registry.try_lock_mappings();
+  const bool is_needed = !record || record->all().touches(pages) || process.registry.watches(pages);
+  pages_ = is_needed ? pages : Range{};
+}
+
 void Pause::resume() {
   if (!is_on()) return;
   const Range pages = std::exchange(pages_, {});
-  if (may_stay_ && upkeep::suspend(pages)) return paused_discards.leave();
-  const bool registered = add_to_source(pages) == 0;
-  if (!registered) note_mapping_change(pages, PINWATCH_REQUESTED);
   if (discards_) {
-    paused_discards.leave();
-  } else if (registered) {
-    if (const auto record = process.registry.try_lock_mappings()) record->add(pages, anonymous_);
+    bool is_whole = true;
+    if (!for_each_registered_part(pages, false, [&](Range part, bool /*anonymous*/) {
+          is_whole &= add_to_source(part) == 0;
+        })) {
+      is_whole = add_to_source(pages) == 0;
+    }
+    if (!is_whole) note_mapping_change(pages);
+    return paused_discards.leave();
   }
+  if (add_to_source(pages) != 0) return note_mapping_change(pages);
+  if (const auto record = process.registry.try_lock_mappings()) record->add(pages, anonymous_);
 }
 
 }  // namespace pinwatch::notifier::whole_mappings

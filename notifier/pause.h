@@ -4,27 +4,26 @@
 
 namespace pinwatch::notifier::whole_mappings {
 
-// A call in a registered mapping waits for the reader thread, which takes longer than the call.
-// This unregisters the call's pages for its duration. They must stay an in-flight unmap until
-// resume().
+// A call in a registered mapping would wait for the reader thread, which may not get a core. This
+// unregisters the call's pages for its duration. They must stay an in-flight unmap until resume().
 class Pause {
  public:
-  void for_unmap(Range pages);
-  // The pages of an allocator may stay unregistered after resume(). See upkeep.h.
-  void for_discard(Range pages, bool by_allocator);
-  // mremap needs its pages to be registered all or not at all, and moves several mappings at once
-  // only if none is.
-  void for_remap(Range pages, bool to_fixed_address);
+  void for_unmap(Range pages) { unregister(pages, true); }
+  void for_discard(Range pages);
+  void for_remap(Range pages);
 
   [[nodiscard]] bool is_on() const { return !pages_.empty(); }
   void note_that_pages_are_gone() { pages_ = {}; }
+  // The mapping has grown in place, and now has these pages.
+  void note_resized(Range pages);
   void resume();
 
  private:
+  void unregister(Range pages, bool takes);
+
   Range pages_;
   bool anonymous_ = false;
   bool discards_ = false;
-  bool may_stay_ = false;
 };
 
 }  // namespace pinwatch::notifier::whole_mappings

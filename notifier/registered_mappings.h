@@ -29,8 +29,6 @@ class RegisteredMappings {
 
   // Unlike the rest, this is exact once the source's events have been applied.
   KnownMappings& known() { return known_; }
-  // Parts of all() that an allocator has discarded, and that are left unregistered for the moment.
-  RangeSet& suspended() { return suspended_; }
   // Pages whose last watch has gone, and whose mappings the worker thread is to unregister.
   RangeSet& unneeded() { return unneeded_; }
 
@@ -44,7 +42,6 @@ class RegisteredMappings {
 
   void remove(Range pages) {
     known_.forget(pages);
-    suspended_.remove(pages);
     all_.remove(pages);
     anonymous_.remove(pages);
     if (all_.overlaps(Range::everything())) return;
@@ -52,19 +49,10 @@ class RegisteredMappings {
     end_.store(0, std::memory_order_relaxed);
   }
 
-  // The kernel does not report all of these, or not of suspended pages.
-  void apply_hooked_call(const Change& change) {
-    known_.forget(change.range);
-    if (change.ends_mapping()) suspended_.remove(change.range);
-  }
-
   // A moved mapping stays registered. The kernel then reports its old place as unmapped.
   void apply_kernel_event(const Change& change) {
     if (change.cause == PINWATCH_UNMAPPED) remove(change.range);
-    if (change.cause == PINWATCH_REQUESTED) {  // events were lost
-      known_.forget(change.range);
-      suspended_.remove(change.range);
-    }
+    if (change.cause == PINWATCH_REQUESTED) known_.forget(change.range);  // events were lost
     if (change.cause != PINWATCH_MOVED) return;
     add(change.range.rebased(change.range.start, change.moved_to),
         anonymous_.overlaps(change.range));
@@ -73,7 +61,6 @@ class RegisteredMappings {
  private:
   RangeSet all_;
   RangeSet anonymous_;
-  RangeSet suspended_;
   RangeSet unneeded_;
   KnownMappings known_;
   std::atomic<uintptr_t> inverted_start_{0};  // relaxed; inverted so that zero is empty

@@ -19,7 +19,7 @@ bool Registry::lock_for(sys::Nanos timeout) {
     near_lock_.remove(near);
     return false;
   }
-  apply_backlog();
+  backlog_.drain([this](const Change& change) { apply(change); });
   return true;
 }
 
@@ -32,10 +32,6 @@ void Registry::unlock() {
   } while (backlog_.pending() && lock_for(kNoWait));
 }
 
-void Registry::apply_backlog() {
-  backlog_.drain([this](const Change& change) { apply(change, true); });
-}
-
 bool Registry::post(const Change& change, sys::Nanos timeout) {
   if (lock_for(timeout)) {
     const std::lock_guard guard(*this, std::adopt_lock);
@@ -46,20 +42,17 @@ bool Registry::post(const Change& change, sys::Nanos timeout) {
   return false;
 }
 
-bool Registry::apply(const Change& change, bool is_late) {
-  if (change.reach == Change::Reach::kNone) return registered_.apply_hooked_call(change), false;
-  if (change.reach == Change::Reach::kFreedPages) return invalidate_freed_pages(change);
+bool Registry::apply(const Change& change) {
+  if (change.reach == Change::Reach::kNone) {
+    registered_.known().forget(change.range);  // the kernel does not report all such calls
+    return false;
+  }
   if (change.reach >= Change::Reach::kGpu) return gpu_.apply(change);
   if (change.in_file) return apply_to_file(change);
   bool shown = change.source == PINWATCH_FROM_CALLER && gpu_.notify(change);
-  if (change.in_thread_arena) learn_heap_of(change.range);
   watches_.for_each(change.range, [&](Watch& watch) {
     if (reaches(change, watch)) shown |= apply(watch, change);
   });
-  const bool frees = change.cause == PINWATCH_FREED;
-  const bool events_are_lost =
-      change.cause == PINWATCH_REQUESTED && change.source == PINWATCH_FROM_KERNEL;
-  if (frees || events_are_lost || change.ends_mapping()) shown |= forget_allocated(change, is_late);
   if (std::exchange(saw_raw_discard_, false)) apply(Change::hooks_are_not_enough());
   if (change.source == PINWATCH_FROM_KERNEL && !mode().module) record_kernel_event(change, shown);
   return shown;
@@ -100,8 +93,7 @@ bool Registry::reaches(const Change& change, const Watch& watch) {
     case Change::Reach::kStillValid:
       return (watch.flags() & Watch::kInvalid) == 0 && !watch.had_holes_;
     case Change::Reach::kSeenByHooksOnly:
-      return (watch.source_ == nullptr || watch.file_backed_) && watch.mark_id_ == kNoMark &&
-             watch.after_free() != Watch::AfterFree::kKeep;
+      return (watch.source_ == nullptr || watch.file_backed_) && watch.mark_id_ == kNoMark;
     case Change::Reach::kCached:
       return !watch.waits_for_unmap();
     case Change::Reach::kFollowingProtection:
@@ -111,30 +103,22 @@ bool Registry::reaches(const Change& change, const Watch& watch) {
   }
 }
 
-bool Registry::apply(Watch& watch, Change change) {
-  if (change.cause == PINWATCH_FREED && survives_free(watch, change)) return false;
+bool Registry::apply(Watch& watch, const Change& change) {
   // A widened watch may have taken the new pages in before the hook could report them.
   if (change.reach == Change::Reach::kStillValid && !watch.widened_) note_raw_call(watch, change);
-  if (change.source == PINWATCH_FROM_KERNEL && change.cause != PINWATCH_REQUESTED) {
-    if (change.stage == Stage::kOnly) note_raw_call(watch, change);
-    if (watch.notes_ != nullptr && needs_revalidation(watch, change.range)) {
-      change.origin = &watch.notes_->last_free;  // the kernel does not say who did it
-    }
+  if (change.source == PINWATCH_FROM_KERNEL && change.cause != PINWATCH_REQUESTED &&
+      change.stage == Stage::kOnly) {
+    note_raw_call(watch, change);
   }
-  const bool shown = invalidate(watch, change);
-  // No source watches what comes to be mapped there.
-  if (watch.frees_ == Frees::kNone && watch.after_free() == Watch::AfterFree::kInvalidate) {
-    watch.frees_ = Frees::kAll;
-    followed_.add(watch.pages(), arena_);
-  }
-  return shown;
+  return invalidate(watch, change);
 }
 
-// No hook has reported the change. Unless it was glibc's, the program makes raw calls. Only after
-// an unmap can another thread get the address too early, so a discard makes no hit probe.
+// No hook has reported the change. If a hit could have used the pages without a probe, the program
+// makes raw calls that matter. Only after an unmap can another thread get the address too early, so
+// a discard makes no hit probe.
 void Registry::note_raw_call(const Watch& watch, const Change& change) {
-  if (watch.mark_id_ != kNoMark || watch.in_lasting_heap_ ||
-      !was_usable_without_probe(watch, change.range)) {
+  if (watch.mark_id_ != kNoMark || watch.source_ == nullptr || watch.flags() != 0 ||
+      !mode().hooks) {
     return;
   }
   if (change.cause != PINWATCH_DISCARDED) return observe(kRawUnmapSeen);
@@ -151,46 +135,29 @@ bool Registry::invalidate(Watch& watch, const Change& change) {
     status->invalidations.fetch_add(1, std::memory_order_relaxed);
   }
   if (!trace::active()) return false;
-  trace::invalidation(change.traced(), watch.describe(),
-                      watch.notes_ != nullptr ? &watch.notes_->registered_at : nullptr);
+  trace::invalidation(change.traced(), watch.describe(), watch.registered_at_);
   return true;
 }
 
-// Whether a hit could have used these pages without a probe.
-bool Registry::was_usable_without_probe(const Watch& watch, Range part) {
-  const uint64_t state = watch.flags();
-  if (watch.source_ == nullptr || (state & ~Watch::kNeedsRevalidation) != 0) return false;
-  return state == 0 || !Bits(watch.revalidate_.load()).all(watch.page_bits(part));
-}
-
-void Registry::begin_watch(Watch& watch, Range range, const trace::Stack* registered_at) {
+void Registry::begin_watch(Watch& watch, Range range, trace::Stack registered_at) {
   PINWATCH_ASSERT(!watch.inserted_ && watch.source_ == nullptr);
   watch.state_.store(Watch::kUnpublished);
   watch.key = range;
   watch.inserted_ = true;
-  watch.connected_ = watch.file_backed_ = watch.had_holes_ = watch.in_lasting_heap_ = false;
-  watch.frees_ = Frees::kAll;
+  watch.connected_ = watch.file_backed_ = watch.had_holes_ = false;
   watch.sharing_ = {};
   watch.on_gpu_ = false;
-  if (registered_at != nullptr) {
-    watch.notes_ = static_cast<Watch::Notes*>(arena_.borrow(sizeof(Watch::Notes)));
-    if (watch.notes_ != nullptr) watch.notes_->registered_at = *registered_at;
-  }
+  watch.registered_at_ = registered_at;
 }
 
-void Registry::drop_notes(Watch& watch) {
-  if (watch.notes_ == nullptr) return;
-  arena_.give_back(std::exchange(watch.notes_, nullptr), sizeof(Watch::Notes));
-}
-
-bool Registry::insert(Watch& watch, Range range, const trace::Stack* registered_at) {
+bool Registry::insert(Watch& watch, Range range, trace::Stack registered_at) {
   const std::lock_guard guard(*this);
   begin_watch(watch, range, registered_at);
   watches_.insert(watch);
-  return watched_.add(watch.pages(), arena_) && followed_.add(watch.pages(), arena_);
+  return watched_.add(watch.pages(), arena_);
 }
 
-void Registry::insert_on_gpu(Watch& watch, Range range, const trace::Stack* registered_at) {
+void Registry::insert_on_gpu(Watch& watch, Range range, trace::Stack registered_at) {
   const std::lock_guard guard(*this);
   begin_watch(watch, range, registered_at);
   gpu_.insert(watch);
@@ -235,36 +202,24 @@ void Registry::note_mark(Watch& watch, MarkId id, Source* source) {
 }
 
 // Pages outside the caller's range may be free memory of the allocator. Those that a valid watch
-// covers are safe. The others are safe only if no discard can be under way. glibc may also unmap
-// any of them with no further call of free, so outside its lasting heaps they need revalidation.
-// The module sees all of that.
-Registry::Extra Registry::check_extra_pages(Watch& watch, Range callers_range,
-                                            bool always_revalidate, bool outlives_free) {
+// covers are safe. The others are safe only if no raw discard can be under way, which the module
+// would see.
+Registry::Extra Registry::check_extra_pages(Watch& watch, Range callers_pages) {
   const std::lock_guard guard(*this);
-  const Range callers_bytes = std::exchange(callers_range, callers_range.pages());
-  discarding_.remove(callers_range);
-  if (always_revalidate) watch.state_.fetch_or(Watch::kAlwaysRevalidate);
+  discarding_.remove(callers_pages);
   watch.connected_ = true;
-  watch.widened_ = !callers_range.contains(watch.pages());
-  choose_frees(watch, callers_bytes, outlives_free);
+  watch.widened_ = !callers_pages.contains(watch.pages());
   if (!watch.widened_ || watch.mark_id_ != kNoMark) return Extra::kNone;
   bool unseen = false;
   bool refused = false;
   const auto covered_by = [](const Watch& other) {
     return other.connected_ && other.valid() ? other.pages() : Range{};
   };
-  const auto covered_and_current = [&](const Watch& other) {
-    return other.flags() == 0 && other.frees_ == Frees::kAll ? covered_by(other) : Range{};
-  };
   for (const Range extra :
-       {watch.pages().before(callers_range), watch.pages().after(callers_range)}) {
+       {watch.pages().before(callers_pages), watch.pages().after(callers_pages)}) {
     watches_.for_each_gap(extra, covered_by, [&](Range gap) {
       unseen = true;
       refused |= discards_unknown_ || discarding_.overlaps(gap);
-    });
-    if (!mode().follows_free || watch.frees_ != Frees::kAll) continue;
-    watches_.for_each_gap(extra, covered_and_current, [&](Range gap) {
-      refused |= watch.source_ == nullptr || !mark_for_revalidation(watch, gap);
     });
   }
   if (refused) return Extra::kRefused;
@@ -277,31 +232,22 @@ bool Registry::erase(Watch& watch, bool may_leave_them) {
   const Range pages = watch.pages();
   watch.state_.store(Watch::kUnpublished | Watch::kInvalid);
   watch.inserted_ = false;
-  drop_notes(watch);
   if (watch.on_gpu_) return gpu_.erase(watch), false;
   watches_.remove(watch);
   Source* const source = std::exchange(watch.source_, nullptr);
   watch.mark_id_.store(kNoMark, std::memory_order_relaxed);
   // A watch on a file that only the hooks serve has kept another's mappings registered.
   const bool has_whole_mappings = source != nullptr
-                                      ? source->traits.splits_mappings
+                                      ? !source->is_marking
                                       : watch.in_file_list_ && registered_.all().overlaps(pages);
   watches_.for_each_gap(
       pages, [](const Watch& other) { return other.pages(); },
-      [&](Range gap) {
-        watched_.remove(gap);
-        if (source != nullptr && !has_whole_mappings) source->remove(gap);
-      });
-  if (watch.frees_ == Frees::kAll) stop_following(pages);
+      [&](Range gap) { watched_.remove(gap); });
   if (watch.in_file_list_) {
     watch.in_file_list_ = false;
     in_files_.remove(watch);
     file_watches_.fetch_sub(1);
   }
-  Bits::Word* words = watch.revalidate_.exchange(nullptr, std::memory_order_relaxed);
-  const bool is_borrowed = words != nullptr && words != &watch.small_revalidate_;
-  if (is_borrowed) arena_.give_back(words, watch.bitmap_bytes());
-  watch.small_revalidate_.store(0, std::memory_order_relaxed);
   return has_whole_mappings && !(may_leave_them && upkeep::remove_later(registered_, pages));
 }
 

@@ -9,7 +9,7 @@ static constinit Source* offered = nullptr;  // in order of preference; complete
 
 void offer(Source& source) {
   Source** place = &offered;
-  while (*place != nullptr && (*place)->traits.preference > source.traits.preference) {
+  while (*place != nullptr && (*place)->preference > source.preference) {
     place = &(*place)->next;
   }
   source.next = std::exchange(*place, &source);
@@ -41,7 +41,7 @@ void sources::start() {
   for (Source* source = offered; source != nullptr && running() == nullptr; source = source->next) {
     if (!source->start(*process.settings)) continue;
     process.source.store(source);
-    if (source->traits.marks) marks::use(*static_cast<MarkingSource*>(source));
+    if (source->is_marking) marks::use(*static_cast<MarkingSource*>(source));
   }
 }
 

@@ -19,11 +19,12 @@ void drop_inherited();
 // took too long, or if the source no longer runs. The caller must hold no lock that a hook takes.
 bool probe(Source& source);
 
-// Waits only for the Delivery in progress, so that a stream of events cannot starve the caller.
-inline void wait_for_delivery() {
+// Waits only for the Delivery in progress, so that a stream of events cannot starve the caller. A
+// hook gives a timeout.
+inline void wait_for_delivery(sys::Nanos timeout = sys::kNever) {
   const uint32_t seen = process.deliveries.load();
   if (seen % 2 == 0) return;
-  sys::poll_until(sys::kNever, [&] { return process.deliveries.load() != seen; });
+  sys::poll_until(timeout, [&] { return process.deliveries.load() != seen; });
 }
 
 // A source's thread may have a descriptor table of its own, and then cannot use ours.

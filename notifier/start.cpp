@@ -1,7 +1,6 @@
 // Finds out which event sources this process has, starts them, and keeps the monitoring mode.
 #include "notifier/notifier.h"
 
-#include <dlfcn.h>
 #include <pthread.h>
 
 #include <cstdlib>
@@ -15,9 +14,13 @@
 #include "notifier/gpu_interception.h"
 #include "notifier/hook_status.h"
 #include "notifier/marks.h"
+#include "notifier/upkeep.h"
 #include "runtime/process_threads.h"
 #include "runtime/settings.h"
 #include "trace/trace.h"
+
+// NOLINTNEXTLINE(bugprone-reserved-identifier): the name is LeakSanitizer's
+extern "C" [[gnu::weak, gnu::visibility("default")]] void __lsan_do_leak_check();
 
 namespace pinwatch::notifier {
 
@@ -26,7 +29,6 @@ constinit ForkWiped<Process> process;
 namespace {
 
 // These are inherited by a child.
-constinit HookTest* hook_test = nullptr;
 constinit std::atomic<bool> hooks_turned_off{false};  // relaxed
 constinit Settings settings_at_start;
 constinit uint32_t starts = 0;
@@ -72,43 +74,60 @@ void stop_at_exit() {
 Mode mode() {
   const Source* const host = sources::running();
   return decide_mode(process.facts.load() | fact(kKernelSource, host != nullptr) |
-                     fact(kModule, host != nullptr && host->traits.marks));
+                     fact(kModule, host != nullptr && host->is_marking));
 }
 
-// A bypass has a slow-path flag of its own, so that its end cannot lower one that must stay raised.
-// The module needs neither flag. Nor does its loss, after which nothing is cached that would probe.
+// Hooks that are not trusted have a slow-path flag of their own, so that trusting them cannot lower
+// one that must stay raised. The module needs neither flag. Nor does its loss, after which nothing
+// is cached that would probe.
 void observe(uint32_t facts) {
-  const uint32_t lasting = (process.facts.fetch_or(facts) | facts) & ~uint32_t{kHooksBypassed};
-  if (mode().module) return;
-  if ((facts & kHooksBypassed) != 0) slow_path.raise(SlowPathFlags::kHooksBypassed);
-  if ((lasting & kStarted) != 0 && decide_mode(lasting).always_probes) {
+  const uint32_t all = process.facts.fetch_or(facts) | facts;
+  if (!mode().module && (all & kStarted) != 0 &&
+      decide_mode(all | kCallsReachHooks).always_probes) {
     slow_path.raise(SlowPathFlags::kAlwaysProbe);
   }
 }
 
-void end_of_bypass() {
-  process.facts.fetch_and(~uint32_t{kHooksBypassed});
-  slow_path.lower(SlowPathFlags::kHooksBypassed);
+void trust_hooks(bool allocator_makes_raw_calls) {
+  observe(kCallsReachHooks | fact(kRawAllocator, allocator_makes_raw_calls));
+  slow_path.lower(SlowPathFlags::kHooksNotTrusted);
+}
+
+// The mode comes first. A miss inserts its watch and then reads the mode, so one sees the other.
+void suspend_hooks() {
+  if ((process.facts.fetch_and(~uint32_t{kCallsReachHooks}) & kCallsReachHooks) == 0) return;
+  if (!mode().module) slow_path.raise(SlowPathFlags::kHooksNotTrusted);
+  process.registry.post(Change::hooks_are_not_enough());
+}
+
+void check_hooks() {
+  const bool is_trusted = (process.facts.load() & kCallsReachHooks) != 0;
+  if (!is_trusted && hooks_wanted() && hook_functions.check != nullptr) hook_functions.check();
+}
+
+void check_hooks_soon() {
+  hook_callbacks::call(&HookCallbacks::before_call);  // for the watches that suspend_hooks() ended
+  upkeep::schedule();
+}
+
+void start_hooks_if_needed_now() {
+  if (Settings::from_environment().cuda) gpu::turn_on_at_load();
+  if (trace::active()) check_hooks();
 }
 
 int features() {
-  rebind_new_objects();
-  gpu::rebind();
+  check_hooks();
   const Mode now = mode();
   return (now.hooks ? PINWATCH_HAS_HOOKS : 0) | (now.kernel ? PINWATCH_HAS_KERNEL : 0) |
          (now.kernel && now.always_probes ? PINWATCH_ALWAYS_PROBES : 0) |
-         (now.rebound ? PINWATCH_REBOUND : 0) | (now.module ? PINWATCH_HAS_MODULE : 0) |
+         (now.module ? PINWATCH_HAS_MODULE : 0) |
          (gpu::source() != nullptr ? PINWATCH_HAS_GPU : 0) |
          (gpu::source() != nullptr && !gpu::is_bypassed() ? PINWATCH_HAS_GPU_HOOKS : 0);
 }
 
-void set_hook_test(HookTest* test) { hook_test = test; }
-
 bool hooks_wanted() { return !hooks_turned_off.load(std::memory_order_relaxed); }
 
-uint32_t fork_generation() {
-  return process.fork_generation.load();
-}  // pairs with the end of start()
+uint32_t fork_generation() { return process.fork_generation.load(); }
 
 int start() {
   if (fork_generation() != 0) return 0;
@@ -121,23 +140,17 @@ int start() {
   // A child would go on with its parent's watches, and so with stale registrations.
   if (!wiped_by_fork || !kernel_trials::heeds_wipe_on_fork()) return -ENOSYS;
   hooks_turned_off.store(!settings.hooks, std::memory_order_relaxed);
-  // The test comes before our lock, since it takes the loader's, which another caller may hold.
-  const HookEffect hooks = settings.hooks && hook_test != nullptr ? hook_test() : HookEffect{};
-  follow_deep_objects(hooks.rebind_deep_objects);
-  if (settings.cuda) gpu::turn_on();
-  if (!hooks.look_ups) gpu::note_bypass();
-  // At exit LeakSanitizer suspends every thread, the reader too, and then unmaps memory.
-  const bool checks_leaks = dlsym(RTLD_DEFAULT, "__lsan_do_leak_check") != nullptr;
-  dlerror();
 
   const std::lock_guard guard(process.starting);
   if (fork_generation() != 0) return 0;
-  if (checks_leaks && starts == 0) std::atexit(stop_at_exit);
+  // At exit LeakSanitizer suspends every thread, the reader too, and then unmaps memory.
+  if (&__lsan_do_leak_check != nullptr && starts == 0) std::atexit(stop_at_exit);
   drop_descriptors();  // a child of _Fork or clone has run no atfork handler
   MappingReader::keep_descriptor();
   if (MappingReader::must_read_text()) mapping_probes::self_test();
-  process.allocator_code = hooks.allocator_code;
-  process.registry.find_heaps();
+  // Before our threads start, since a process with one thread has the safest way to write code.
+  check_hooks();
+  if (settings.cuda) gpu::turn_on();
   exit_with_the_last_program_thread();
   trace::start();
   process.settings = &(settings_at_start = settings);
@@ -146,17 +159,13 @@ int start() {
     sys::print_error(module::kWantedInVain);
     return -ENODEV;
   }
-  if (!hooks.symbols && hooks.allocator && mode().kernel &&
-      hooks.start_rebinding(hooks.glibc_free)) {
-    process.rebind_new_objects = hooks.rebind_new_objects;
-    observe(kRebound);
-  }
-  observe(kStarted | fact(kCallsReachHooks, hooks.symbols) |
-          fact(kAllocatorIsKnown, hooks.allocator) | fact(kGlibcAllocator, hooks.glibc_free) |
-          fact(kHeapTopsAreKnown, hooks.trims && GlibcHeaps::trims_only_the_top()) |
-          fact(kMprotectLosesPages, !kernel_trials::mprotect_keeps_pinned_pages()) |
+  observe(kStarted | fact(kMprotectLosesPages, !kernel_trials::mprotect_keeps_pinned_pages()) |
           fact(kForkLosesPages, !kernel_trials::fork_keeps_pinned_pages()) |
           fact(kStrict, settings.strict));
+  // The hooks lower the flag again if they are trusted. That is under their lock, and so cannot
+  // cross another patcher's change.
+  if (!mode().module) slow_path.raise(SlowPathFlags::kHooksNotTrusted);
+  if (settings.hooks && hook_functions.check != nullptr) hook_functions.check();
   process.fork_generation.store(++starts);
   return 0;
 }

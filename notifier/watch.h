@@ -2,7 +2,6 @@
 
 #include <atomic>
 
-#include "base/bits.h"
 #include "base/hot_atomics.h"
 #include "base/interval_tree.h"
 #include "base/list.h"
@@ -29,19 +28,10 @@ class Watch : public IntervalNode<Watch>, Immovable {
   // both.
   static constexpr uint64_t kUnpublished = uint64_t{1} << 32;
   static constexpr uint64_t kInvalid = kUnpublished << 1;
-  // Some pages were given to glibc's free since a caller last asked for them.
-  static constexpr uint64_t kNeedsRevalidation = kUnpublished << 2;
-  // glibc may unmap it without calling any hook.
-  static constexpr uint64_t kAlwaysRevalidate = kUnpublished << 3;
+  // No source watches it, so its owner checks each use.
+  static constexpr uint64_t kUnwatched = kUnpublished << 2;
   // It is on GPU memory, so each use must ask the driver.
-  static constexpr uint64_t kChecksIdentity = kUnpublished << 4;
-
-  // What it means to the owner when watched bytes go to glibc's free.
-  enum class AfterFree : uint8_t {
-    kRevalidate,  // it calls may_use() before each use; without a source it is notified at once
-    kInvalidate,  // it does not, and so is notified as for an unmap
-    kKeep,        // it sees for itself if glibc unmaps the pages
-  };
+  static constexpr uint64_t kChecksIdentity = kUnpublished << 3;
 
   [[nodiscard]] Range range() const { return IntervalNode<Watch>::key; }
 
@@ -49,23 +39,13 @@ class Watch : public IntervalNode<Watch>, Immovable {
   [[nodiscard]] bool usable_with(uint32_t label) const { return hot::equals(state_, label); }
   [[nodiscard]] bool valid() const { return (state_.load() & (kUnpublished | kInvalid)) == 0; }
 
-  // Like usable_with(), for a watch in which some pages need revalidation, but none of `part`.
-  [[nodiscard]] bool usable_in(Range part, uint32_t label) const {
-    if (state_.load() != (label | kNeedsRevalidation) ||
-        Bits(revalidate_.load()).any(page_bits(part))) {
-      return false;
-    }
-    std::atomic_thread_fence(std::memory_order_acquire);  // pairs with mark_revalidated()
-    return valid();
-  }
-
   [[nodiscard]] Sharing sharing() const { return sharing_; }
 
   // In place of arm(), for an owner that needs the state and no notification.
   void leave_unarmed() { state_.store(kUnpublished); }
 
   // False if the pages changed since arm(). The watch then stays silent. The label may also have
-  // kAlwaysRevalidate.
+  // kUnwatched.
   bool publish(uint64_t label = 0) {
     uint64_t state = state_.load();
     while ((state & kInvalid) == 0) {
@@ -98,7 +78,6 @@ class Watch : public IntervalNode<Watch>, Immovable {
   [[nodiscard]] virtual trace::Registration describe() const = 0;
 
   // Under the same rules.
-  [[nodiscard]] virtual AfterFree after_free() const { return AfterFree::kRevalidate; }
   [[nodiscard]] virtual bool follows_protection() const { return false; }
   // True if it caches nothing, and is there to revoke or report a key once its pages are gone.
   [[nodiscard]] virtual bool waits_for_unmap() const { return false; }
@@ -107,45 +86,21 @@ class Watch : public IntervalNode<Watch>, Immovable {
   friend class GpuWatches;
   friend class Registry;
 
-  // Kept only while a tool listens.
-  struct Notes {
-    trace::Stack registered_at;
-    trace::Origin last_free;
-  };
-
-  // Which calls of glibc's free it must be told of. glibc_heaps.h has the reasons.
-  enum class Frees : uint8_t {
-    kAll,       // each that overlaps it
-    kNone,      // the module watches it, or userfaultfd does and it lies in a lasting heap
-    kAtTheTop,  // it lies in such a heap, below a buffer that is known to be allocated
-  };
-
-  [[nodiscard]] size_t bitmap_bytes() const { return Bits::bytes_for(pages().units().size()); }
   [[nodiscard]] uint64_t flags() const { return state_.load() & ~uint64_t{UINT32_MAX}; }
   [[nodiscard]] Range pages() const { return range().pages(); }
-
-  // The numbers of the bits in `revalidate_` for the part of `part` that is watched.
-  [[nodiscard]] Range page_bits(Range part) const {
-    return part.pages().intersection(pages()).units().rebased(pages().units().start, 0);
-  }
 
   FileId file_ = kAnyFile;
   // These change only under the registry's lock.
   // Its own if it has a source, and otherwise that of an outer watch. It publishes nothing.
   std::atomic<MarkId> mark_id_{kNoMark};
-  // A bit for each page. Its store in mark_for_revalidation() pairs with needs_revalidation().
-  std::atomic<Bits::Word*> revalidate_{nullptr};
-  Bits::Word small_revalidate_{0};
   bool inserted_ = false;
   bool on_gpu_ = false;
   bool outlived_a_buffer_ = false;  // so what is lost at its addresses from now on may be another's
-  Frees frees_ = Frees::kAll;
   bool in_file_list_ : 1 = false;
   bool connected_ : 1 = false;    // arm() has connected it to the sources
   bool file_backed_ : 1 = false;  // it can change with no event from userfaultfd
   bool had_holes_ : 1 = false;    // when it was armed
   bool widened_ : 1 = false;      // it has pages that its owner did not ask for
-  bool in_lasting_heap_ : 1 = false;
   Sharing sharing_;
   Source* source_ = nullptr;  // null if only the hooks watch it
   union {
@@ -153,7 +108,7 @@ class Watch : public IntervalNode<Watch>, Immovable {
     uint64_t gpu_identity_;  // of its one buffer, or 0 if it has several
   };
   ListLink<Watch> file_link_;
-  Notes* notes_ = nullptr;
+  trace::Stack registered_at_ = trace::Stack::kNone;  // known only while a tool listens
   void* owner_ = nullptr;
 
   // Last, and at the start of a cache line if the watch is, to lie beside what its owner's hit

@@ -4,7 +4,6 @@
 
 #include "notifier/hooked_call.h"
 #include "notifier/running_sources.h"
-#include "notifier/upkeep.h"
 
 namespace pinwatch::notifier {
 namespace whole_mappings {
@@ -14,12 +13,9 @@ namespace {
 // unmapped.
 constexpr size_t kLargestUnregistered = size_t{32} << 20;
 
-constexpr size_t kToleratedHeapPieces = 16;
-constexpr size_t kMostPiecesForLastPages = 256;
-
 Source* source() {
   Source* const host = sources::running();
-  return host != nullptr && host->traits.splits_mappings ? host : nullptr;
+  return host != nullptr && !host->is_marking ? host : nullptr;
 }
 
 bool probe_source() {
@@ -36,7 +32,8 @@ Range page_at(uintptr_t address) { return Range::clamped(address, page_size()); 
 // Under the lock, so that the neighbour is not unregistered in between. `new_pages` are those that
 // the caller's mmap is about to return, so no other thread changes them.
 void join(Range anonymous_pages, Range new_pages = {}) {
-  sources::wait_for_delivery();  // or the event of an earlier unmap could erase the new record
+  // The event of an earlier unmap could erase the new record.
+  sources::wait_for_delivery(kBriefWait);
   const auto record = lock_record();
   if (record && record->anonymous().touches(anonymous_pages) &&
       !record->all().contains(anonymous_pages) && add_to_source(anonymous_pages) == 0) {
@@ -76,29 +73,6 @@ bool look_alike(const MappingInfo& one, const MappingInfo& other) {
                       memory.shared, memory.file);
   };
   return kind(one) == kind(other);
-}
-
-// glibc grows a heap by calls that reach no hook. If the heap's end is registered, each step
-// becomes a mapping of its own for good, and a large heap would reach vm.max_map_count. So once
-// that has happened often, the last page is left out, and the next step merges with that. A
-// buffer on that very page, which is common with 64 KiB pages, costs a further mapping. When those
-// are many too, this gives an empty range if the buffer need not be cached.
-Range without_growing_end(const MappingInfo& memory, Range pages, bool is_optional) {
-  const Range all = memory.mappings;
-  const Range shorter{all.start, all.end - page_size()};
-  Range below;
-  if (!memory.is_anonymous() || !process.registry.registered_mappings().may_touch(all)) return all;
-  if (const auto record = lock_record(sys::kNever); record && !record->all().contains(all)) {
-    below = record->anonymous().run_at(all.start - 1);
-  }
-  if (below.empty()) return all;
-  const bool in_arena = below.start == round_down(all.start, GlibcHeaps::kArenaHeap) &&
-                        MappingInfo::of(Range::clamped(all.end, page_size())).device_memory;
-  const auto end_of_break = round_up(static_cast<uintptr_t>(sys::call(SYS_brk, 0)), page_size());
-  if (!in_arena && all.end != end_of_break) return all;
-  if (++process.heap_pieces <= kToleratedHeapPieces) return all;
-  if (shorter.contains(pages)) return shorter;
-  return ++process.pieces_for_last_pages > kMostPiecesForLastPages && is_optional ? Range{} : all;
 }
 
 // A raw mremap may have grown a mapping between our look at it and its unregistration. The new part
@@ -166,13 +140,13 @@ uint64_t version() { return process.ended_calls.load(); }
 
 bool has_none_of(Range pages) {
   if (!in_use()) return false;
-  if (!process.registry.registered_mappings().may_touch(pages)) return true;
+  if (!process.registry.may_touch_registered(pages)) return true;
   const auto record = lock_record(sys::kNever);
   return record && !record->all().overlaps(pages);
 }
 
 std::optional<MappingInfo> recall(Range pages) {
-  if (!in_use() || !process.registry.registered_mappings().may_touch(pages)) return std::nullopt;
+  if (!in_use() || !process.registry.may_touch_registered(pages)) return std::nullopt;
   const auto record = lock_record(sys::kNever);
   const std::optional<Mapping> mapping = record ? record->known().find(pages) : std::nullopt;
   if (!mapping) return std::nullopt;
@@ -183,16 +157,14 @@ std::optional<MappingInfo> recall(Range pages) {
 }
 
 int add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_of_info,
-        Range pinned, bool is_optional) {
+        Range pinned) {
   const Range pages = watch.range().pages();
   if (memory.remembered) return process.registry.note_source(watch, own, {}, false), 0;
-  const Range mappings = without_growing_end(memory, pages, is_optional);
-  if (mappings.empty()) return -EAGAIN;
-  upkeep::forget_suspension(mappings);
+  const Range mappings = memory.mappings;
   if (add_to_source(mappings) != 0) return -EOPNOTSUPP;
   const bool had_them = process.registry.note_source(watch, own, mappings, memory.is_anonymous());
   // Another thread may have put a new mapping across an end of these since we looked.
-  if (mappings == memory.mappings && mappings != pages && memory.is_anonymous() &&
+  if (mappings != pages && memory.is_anonymous() &&
       (process.in_flight.overlaps(mappings) || version() != version_of_info)) {
     join_if_anonymous(page_at(mappings.start - page_size()));
     join_if_anonymous(page_at(mappings.end));
@@ -223,12 +195,14 @@ void remove_unwatched(Range pages) {
 }  // namespace whole_mappings
 
 void prepare_new_mapping(Range pages) {
-  sources::wait_for_delivery();
+  if (pages.empty() || !process.registry.may_touch_registered(pages)) return;
+  sources::wait_for_delivery(kBriefWait);
   whole_mappings::register_other_neighbour(pages);
 }
 
 void join_new_mapping(Range pages) {
-  sources::wait_for_delivery();
+  if (pages.empty() || !process.registry.may_touch_registered(pages)) return;
+  sources::wait_for_delivery(kBriefWait);
   if (const auto record = whole_mappings::lock_record();
       !record || !record->anonymous().touches(pages)) {
     return;
@@ -239,7 +213,8 @@ void join_new_mapping(Range pages) {
 
 // The program may have split a mapping itself, as with mlock, before a piece was registered.
 void join_changed_pages(Range pages) {
-  note_mapping_change(pages, PINWATCH_REQUESTED);
+  if (pages.empty() || !process.registry.may_touch_registered(pages)) return;
+  note_mapping_change(pages);
   if (const auto record = whole_mappings::lock_record();
       !record || !record->all().touches(pages) || record->all().contains(pages.with_edges())) {
     return;
@@ -257,16 +232,6 @@ void join_changed_pages(Range pages) {
         whole_mappings::add_to_source(both) == 0) {
       record->add(both, changed.is_anonymous());
     }
-  }
-}
-
-void join_resized_mapping(Range pages) {
-  sources::wait_for_delivery();  // which records where a registered mapping has moved
-  const auto record = whole_mappings::lock_record();
-  const bool grew =
-      record && !record->all().run_at(pages.start).empty() && !record->all().contains(pages);
-  if (grew && whole_mappings::add_to_source(pages) == 0) {
-    record->add(pages, !record->anonymous().run_at(pages.start).empty());
   }
 }
 

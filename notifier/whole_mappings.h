@@ -14,8 +14,7 @@ namespace pinwatch::notifier::whole_mappings {
 // MappingInfo::of().
 uint64_t version();
 
-// Whether the source for host memory is one that splits mappings. If not, the next three do
-// nothing.
+// Whether a source runs that is not the module. If not, the next three do nothing.
 bool in_use();
 int add_to_source(Range pages);
 void remove_from_source(Range pages);
@@ -29,12 +28,10 @@ bool has_none_of(Range pages);
 // source's events must have been applied.
 std::optional<MappingInfo> recall(Range pages);
 
-// Registers the mappings of an inserted watch. `pinned` is the part
-// that its owner pins, if it does.
-// Returns 0, -EOPNOTSUPP if the source refuses them, or -EAGAIN if the watch is optional and would
-// cost the program one mapping too many.
+// Registers the mappings of an inserted watch. `pinned` is the part that its owner pins, if it
+// does. Returns 0, or -EOPNOTSUPP if the source refuses them.
 int add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_of_info,
-        Range pinned, bool is_optional);
+        Range pinned);
 
 // Unregisters the mappings at and beside these pages that no watch needs any more.
 void remove_unwatched(Range pages);

@@ -86,20 +86,6 @@ void note_end_of_main_thread(void* /*value*/) {
 
 }  // namespace
 
-bool for_each_thread(FunctionRef<void(int folder, const char* name)> visit) {
-  const Descriptor folder = Descriptor::open("/proc/self/task", O_RDONLY | O_DIRECTORY);
-  alignas(dirent64) std::array<char, 2048> entries{};
-  while (const long bytes = sys::call(SYS_getdents64, folder.get(), &entries, entries.size())) {
-    if (bytes < 0) return false;
-    for (const char* next = entries.data(); next < entries.data() + bytes;) {
-      const auto* entry = reinterpret_cast<const dirent64*>(next);
-      next += entry->d_reclen;
-      if (entry->d_name[0] != '.') visit(folder.get(), entry->d_name);
-    }
-  }
-  return true;
-}
-
 // The folder has a link for each thread, and the two of any folder.
 size_t count_threads() {
   struct stat folder {};
@@ -110,13 +96,19 @@ size_t count_threads() {
 
 std::optional<ThreadCounts> ThreadCounts::take() {
   ThreadCounts counts;
-  bool is_steady = true;
-  const bool is_read = for_each_thread([&](int folder, const char* name) {
-    const ProcStat thread(folder, name);
-    is_steady &= thread.valid();
-    if (is_steady) count(thread, counts);
-  });
-  if (!is_read || !is_steady) return std::nullopt;
+  const Descriptor folder = Descriptor::open("/proc/self/task", O_RDONLY | O_DIRECTORY);
+  alignas(dirent64) std::array<char, 2048> entries{};
+  while (const long bytes = sys::call(SYS_getdents64, folder.get(), &entries, entries.size())) {
+    if (bytes < 0) return std::nullopt;
+    for (const char* next = entries.data(); next < entries.data() + bytes;) {
+      const auto* entry = reinterpret_cast<const dirent64*>(next);
+      next += entry->d_reclen;
+      if (entry->d_name[0] == '.') continue;
+      const ProcStat thread(folder.get(), entry->d_name);
+      if (!thread.valid()) return std::nullopt;
+      count(thread, counts);
+    }
+  }
   const int listed = counts.program + counts.pinwatch + counts.kernel + counts.ended;
   return listed == ProcStat(AT_FDCWD, "/proc/self").threads() ? std::optional(counts)
                                                               : std::nullopt;

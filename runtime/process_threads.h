@@ -1,9 +1,8 @@
 // Tells the program's threads from ours, by /proc, so that ours are never in its way.
 #pragma once
 
+#include <cstddef>
 #include <optional>
-
-#include "base/function_ref.h"
 
 namespace pinwatch {
 
@@ -21,9 +20,6 @@ struct ThreadCounts {
   static std::optional<ThreadCounts> take_when_steady();
 };
 
-// Visits the folder of /proc that lists the threads, with the name of each. False if it cannot be
-// read. Does not allocate.
-bool for_each_thread(FunctionRef<void(int folder, const char* name)> visit);
 // Zero if /proc cannot be read.
 size_t count_threads();
 

@@ -20,7 +20,7 @@ class SlowPathFlags {
     kDelivering = 1,  // an event source has events that are not applied to the watches yet
     kAlwaysProbe = 2,
     kNoMembarrier = 4,
-    kHooksBypassed = 8,
+    kHooksNotTrusted = 8,
   };
   static constexpr uint64_t kOneEpoch = 1 << 16;
   static constexpr uint64_t kNeverSeen = UINT64_MAX;  // differs from every value of the word

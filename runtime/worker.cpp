@@ -1,9 +1,12 @@
 #include "runtime/worker.h"
 
+#include <array>
+#include <charconv>
 #include <cstdlib>
 #include <mutex>
 
 #include "base/arena.h"
+#include "base/descriptor.h"
 #include "base/lock.h"
 #include "base/threads.h"
 #include "trace/trace.h"
@@ -33,6 +36,7 @@ struct State {
   std::atomic<uint64_t> rounds_begun{0};  // work() pairs with wait_for_a_round()
   std::atomic<uint64_t> rounds_ended{0};  // the same
   std::atomic<uintptr_t> thread{0};       // relaxed
+  std::atomic<int> thread_id{0};          // relaxed
   std::atomic<Task*> current{nullptr};    // publishes nothing
   std::atomic<sys::Nanos> run_began{0};   // the same
 };
@@ -52,6 +56,7 @@ sys::Nanos run_timed(Task& task) {
 
 void work() {
   state.thread.store(this_thread(), std::memory_order_relaxed);
+  state.thread_id.store(sys::thread_id(), std::memory_order_relaxed);
   make_own_heap();
   state.has_heap.store(true);
   sys::Nanos due = sys::kNever;
@@ -147,6 +152,23 @@ InBackend::~InBackend() { --state.in_backends; }
 
 bool is_held_up() {
   return state.current.load() != nullptr && sys::now() - state.run_began.load() > kSlowRun;
+}
+
+// The file has the number of the system call that the thread is in, and then its arguments. Unlike
+// glibc's locks of malloc, a pthread mutex names its owner.
+bool may_wait_for_this_thread() {
+  constexpr std::string_view kFolder = "/proc/self/task/";
+  std::array<char, 48> path{};
+  char* const number = std::ranges::copy(kFolder, path.data()).out;
+  std::ranges::copy("/syscall", std::to_chars(number, number + 12, state.thread_id.load()).ptr);
+  std::array<char, 32> text{};
+  sys::call(SYS_read, Descriptor::open(path.data(), O_RDONLY).get(), &text, text.size() - 1);
+  char* rest = nullptr;
+  if (std::strtol(text.data(), &rest, 10) != SYS_futex) return false;
+  pthread_mutex_t lock{};
+  sys::read_safely(lock, std::strtoul(rest, nullptr, 16));
+  const int owner = lock.__data.__owner;
+  return owner <= 1 || owner == sys::thread_id() || !sys::thread_exists(owner);
 }
 
 bool is_slow(const Task& task) {

@@ -80,6 +80,9 @@ struct InBackend : Immovable {
 
 // Whether the worker has been inside one task for milliseconds, in a slow backend or preempted.
 bool is_held_up();
+// Whether it sleeps in the kernel for a lock that the caller may hold, as far as /proc tells. It is
+// safe in a hook.
+PINWATCH_EXPORT bool may_wait_for_this_thread();
 // Whether this task holds it up, or has lately.
 bool is_slow(const Task& task);
 

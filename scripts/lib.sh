@@ -43,8 +43,8 @@ need_test_packages() {
   need_build_packages libgtest-dev libgmock-dev librapidcheck-dev libbenchmark-dev libucx-dev \
     gnuplot-nox strace perftest rdmacm-utils python3-pyverbs openmpi-bin libopenmpi-dev \
     dpkg-dev file groff-base python3-mpi4py python3-numpy redis-tools \
-    libjemalloc2 libmimalloc2.0 libtcmalloc-minimal4 python3 binutils ibverbs-utils \
-    spin valgrind git perl nodejs default-jdk-headless chromium chromium-driver python3-selenium \
+    libjemalloc-dev libmimalloc2.0 libtcmalloc-minimal4 python3 binutils ibverbs-utils \
+    spin valgrind gdb linux-perf git perl nodejs default-jdk-headless chromium chromium-driver python3-selenium \
     qemu-system-x86 kmod cpio xz-utils iproute2 e2fsprogs debian-archive-keyring
 }
 

@@ -55,7 +55,7 @@ function(python_test name script)
 endfunction()
 
 test_program(base-test
-  SOURCES base/glibc_chunk_test.cpp base/mapping_probes_test.cpp base/mappings_test.cpp base/structures_test.cpp
+  SOURCES base/mapping_probes_test.cpp base/mappings_test.cpp base/structures_test.cpp
           base/threads_test.cpp
   LIBRARIES pinwatch_base ${rapidcheck_library})
 register_tests(base-test)
@@ -74,9 +74,11 @@ register_tests(internal-test)
 
 if(PINWATCH_CHECKS)
   test_program(checks-test SOURCES base/checks_test.cpp LIBRARIES pinwatch)
+  pinwatch_check_allocations(checks-test)
+  set_target_properties(checks-test PROPERTIES CXX_VISIBILITY_PRESET default)  # or the linker refuses the wrappers
   register_tests(checks-test)
 else()
-  add_library(checks-test OBJECT EXCLUDE_FROM_ALL base/checks_test.cpp ../base/checks.cpp)  # for clang-tidy
+  add_library(checks-test OBJECT EXCLUDE_FROM_ALL base/checks_test.cpp ../base/checked_allocation.cpp ../base/checks.cpp)  # for clang-tidy
 endif()
 
 add_library(plugin MODULE staleness/plugin.c)
@@ -107,12 +109,6 @@ register_tests(clock-test)
 test_program(platforms-test
   SOURCES platforms/differences_test.cpp platforms/older_kernels_test.cpp LIBRARIES pinwatch pinwatch_base)
 register_tests(platforms-test)
-foreach(part libdl.so.2 libpthread.so.0)
-  add_test(NAME LinkOrder.${part} COMMAND platforms-test --gtest_filter=LinkOrder.*)
-  set_tests_properties(LinkOrder.${part} PROPERTIES ENVIRONMENT "LD_PRELOAD=${sanitizer_runtime}:${part}")
-endforeach()
-add_test(NAME ThreadStacks.WithMuchStaticTls COMMAND platforms-test --gtest_filter=ThreadStacks.*)
-set_tests_properties(ThreadStacks.WithMuchStaticTls PROPERTIES ENVIRONMENT GLIBC_TUNABLES=glibc.rtld.optional_static_tls=200000)
 
 # tests/guest runs those that need a real device.
 test_program(grants-test
@@ -180,7 +176,7 @@ host_program(host)
 host_program(host-linked pinwatch)
 
 include(staleness/Matrix.cmake)
-include(hooks/Rebinding.cmake)
+include(hooks/Hooks.cmake)
 include(generated/Generated.cmake)
 
 add_executable(subject tool/subject.c)
@@ -213,7 +209,7 @@ set_tests_properties(examples.own_cache PROPERTIES PASS_REGULAR_EXPRESSION "12 m
 # The guest runs these two.
 if(NOT PINWATCH_SANITIZE)
   test_program(verbs-test SOURCES guest/verbs_test.cpp ../base/odp_trial.cpp LIBRARIES pinwatch pinwatch_base loopback)
-  test_program(preload-test SOURCES guest/preload_test.cpp LIBRARIES loopback pinwatch_base loaded-object)
+  test_program(preload-test SOURCES guest/preload_test.cpp LIBRARIES loopback pinwatch_base)
 endif()
 
 # The rest needs middleware of a known version, other runtimes or a guest.
@@ -222,18 +218,8 @@ if(PINWATCH_QUICK_TESTS)
 endif()
 
 pkg_check_modules(ucs REQUIRED IMPORTED_TARGET ucx-ucs)
-test_program(two-hookers-test SOURCES field/two_hookers_test.cpp LIBRARIES pinwatch PkgConfig::ucs)
-target_link_options(two-hookers-test PRIVATE LINKER:--no-as-needed)
-register_tests(two-hookers-test)
-function(two_hookers_test name preload)
-  add_test(NAME TwoHookers.${name} COMMAND two-hookers-test --gtest_filter=*UcxStartsFirst)
-  set_tests_properties(TwoHookers.${name} PROPERTIES ENVIRONMENT LD_PRELOAD=${preload})
-endfunction()
-two_hookers_test(UcxIsLoadedFirst libucs.so.0:libucm.so.0)
-# Nothing that defines munmap follows UCX, as when it is a dependency of a dependency.
-two_hookers_test(UcxIsLoadedAfterLibc $<TARGET_FILE:pinwatch-preload>:$<TARGET_FILE:pinwatch>:libc.so.6)
-
 include(adapters/Adapters.cmake)
+include(hooks/Middleware.cmake)
 
 test_program(libfabric-test SOURCES engines/libfabric_test.cpp LIBRARIES pinwatch PkgConfig::libfabric)
 register_tests(libfabric-test)
@@ -260,6 +246,7 @@ python_test(tool.million-events tool/test_million_events.py)
 # Debian's Selenium is for Debian's Python.
 add_test(NAME tool.page COMMAND /usr/bin/python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/tool/test_page.py -v)
 set_tests_properties(tool.page PROPERTIES ENVIRONMENT PINWATCH_BUILD=${PROJECT_BINARY_DIR} TIMEOUT 300 SKIP_RETURN_CODE 77)
+python_test(grid hooks/test_grid.py)
 python_test(programs field/test_programs.py)
 python_test(neighbours field/test_neighbours.py)
 python_test(spin model/test_spin.py)

@@ -22,7 +22,7 @@ target_compile_definitions(pinwatch-tool PRIVATE PINWATCH_VERSION="${PROJECT_VER
 set_source_files_properties(commands/program.cpp PROPERTIES COMPILE_DEFINITIONS PINWATCH_BIN_TO_LIB="${bin_to_lib}")
 set_target_properties(pinwatch-tool PROPERTIES
   OUTPUT_NAME pinwatch RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-add_dependencies(pinwatch-tool pinwatch-ucp)
+add_dependencies(pinwatch-tool pinwatch-sanitizer pinwatch-ucp pinwatch-ummunotify)
 install(TARGETS pinwatch-tool)
 # simdjson is built only as a shared library, so a portable package brings it along.
 if(PINWATCH_PORTABLE)
@@ -31,6 +31,8 @@ if(PINWATCH_PORTABLE)
   cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBEXECDIR BASE_DIRECTORY ${CMAKE_INSTALL_FULL_BINDIR}
              OUTPUT_VARIABLE bin_to_libexec)
   set_property(TARGET pinwatch-tool APPEND PROPERTY INSTALL_RPATH $ORIGIN/${bin_to_libexec}/pinwatch)
+  # scripts/demo runs it where it is built. CMake adds no folder that the compiler searches anyway.
+  set_property(TARGET pinwatch-tool PROPERTY BUILD_RPATH $<TARGET_FILE_DIR:simdjson::simdjson>)
 endif()
 install(FILES ${PROJECT_SOURCE_DIR}/docs/man/pinwatch.1 DESTINATION ${CMAKE_INSTALL_MANDIR}/man1)
 install(FILES completion.bash DESTINATION ${CMAKE_INSTALL_DATADIR}/bash-completion/completions RENAME pinwatch)

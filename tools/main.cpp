@@ -151,10 +151,12 @@ int dispatch(int argc, char** argv) {
 
   bool as_json = false;
   bool features = false;
+  bool hook_verdict = false;
   CLI::App& doctor_command =
       *app.add_subcommand("doctor", "Say what this machine allows, and how to get more");
   doctor_command.add_flag("--json", as_json, "Print JSON");
   doctor_command.add_flag("--features", features)->group("");
+  doctor_command.add_flag("--hook-verdict", hook_verdict)->group("");
 
   // The parser never sees the program's words, so it cannot reinterpret any.
   char** const end = argv + argc;
@@ -188,6 +190,7 @@ int dispatch(int argc, char** argv) {
   }
   if (attach_command.parsed()) return attach(process, run_options, analysis);
   if (top_command.parsed()) return top(top_options);
+  if (hook_verdict) return show_hook_verdict();
   if (doctor_command.parsed()) return features ? show_features() : doctor(as_json);
   throw Failure(kBadUsage, "usage: pinwatch run|attach|report|top|doctor; see --help");
 }

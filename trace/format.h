@@ -88,9 +88,9 @@ enum class Reason : uint8_t {
   kStrict,
   kHooksNotTrusted,
   kRawUnmap,
-  kStackOrLibrary,
+  kStackOrLibrary,  // only older trace files have these three
   kFreed,
-  kGpuNotIntercepted,  // only older trace files have it
+  kGpuNotIntercepted,
   kSharedMemory
 };
 
@@ -274,7 +274,7 @@ struct Ring {
   std::atomic<int64_t> listens_until;
   std::atomic<uint64_t> processes;
   std::atomic<uint64_t> registrations;
-  std::atomic<uint64_t> devices_opened;
+  std::atomic<uint64_t> verbs_commands;     // of any libibverbs, also one that bypasses the preload
   std::atomic<uint64_t> lookups_confirmed;  // for the cache of a middleware
   std::atomic<uint64_t> lost;
   std::atomic<uint32_t> stack_depth;       // or 0 for that of the environment

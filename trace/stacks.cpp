@@ -10,6 +10,7 @@
 #include "base/checks.h"
 #include "base/loader.h"
 #include "base/loader_lock.h"
+#include "base/search_order.h"
 #include "trace/internal.h"
 
 namespace pinwatch::trace {
@@ -65,7 +66,8 @@ bool is_ours(const link_map& object) {
 class ReturnAddresses {
  public:
   // The unwinders look objects up too, so the caller's permission to do that covers both steps.
-  ReturnAddresses(const Ring& ring, Where where) {
+  // A hook may run under a lock of malloc's, which the holder of the loader's list may want.
+  ReturnAddresses(const Ring& ring, Where where) : lookups_(where == Where::kAnywhere) {
     const uint32_t wanted = ring.stack_depth.load(std::memory_order_relaxed);
     depth_ = std::min(wanted != 0 ? wanted : usual_depth, kGreatestStackDepth);
     if (lookups_.allowed()) count_ = unwind({addresses_.data(), depth_ + kMostOwnFrames}, where);
@@ -79,6 +81,7 @@ class ReturnAddresses {
   }
 
   // Without our own frames, wherever they are: a middleware's calls pass through our interposers.
+  // A hook runs inside libc, whose frames would only stand before the program's call.
   Stack add_to(Ring& ring) const {
     constexpr uint64_t kOffsetMask = (uint64_t{1} << 48) - 1;
     std::array<Frame, kGreatestStackDepth> frames;
@@ -86,6 +89,7 @@ class ReturnAddresses {
     for (const uintptr_t address : all()) {
       const link_map* object = object_at(pointer_to(address));
       if (depth == depth_ || (object != nullptr && is_ours(*object))) continue;
+      if (depth == 0 && object == &search_order::glibc()) continue;
       const uint16_t module =
           object == nullptr
               ? 0

@@ -120,10 +120,10 @@ void count_registration() { ring().registrations.fetch_add(1, std::memory_order_
 void memory_change(const MemoryChange& change) { write(event_of(Type::kMemoryChange, change)); }
 
 void invalidation(const MemoryChange& change, const Registration& registration,
-                  const Stack* registered_at) {
+                  Stack registered_at) {
   Event event = event_of(Type::kInvalidation, change);
   event.facts.registration = registration;
-  if (registered_at != nullptr) event.stacks.registered_at = *registered_at;
+  event.stacks.registered_at = registered_at;
   write(event);
 }
 

@@ -64,7 +64,7 @@ PINWATCH_EXPORT void slowdown(Reason reason);
 PINWATCH_EXPORT void count_registration();
 void memory_change(const MemoryChange& change);
 void invalidation(const MemoryChange& change, const Registration& registration,
-                  const Stack* registered_at);
+                  Stack registered_at);
 
 struct Timing {
   sys::Nanos started = 0;

@@ -15,17 +15,22 @@
 #include "base/per_thread.h"
 
 namespace pinwatch::trace {
+
+// See CMakeLists.txt.
+decltype(_Unwind_Backtrace) own_backtrace asm("pinwatch_backtrace");
+decltype(_Unwind_GetIP) own_get_ip asm("pinwatch_get_ip");
+
 namespace {
 
 PINWATCH_FORK_WIPED(PerThread<bool>, unwinding_threads);
 
 size_t with_compiler_runtime(std::span<uintptr_t> addresses) {
   std::span<uintptr_t> rest = addresses;
-  _Unwind_Backtrace(
+  own_backtrace(
       [](_Unwind_Context* context, void* argument) {
         auto& room = *static_cast<std::span<uintptr_t>*>(argument);
-        if (room.empty() || _Unwind_GetIP(context) == 0) return _URC_END_OF_STACK;
-        room.front() = _Unwind_GetIP(context);
+        if (room.empty() || own_get_ip(context) == 0) return _URC_END_OF_STACK;
+        room.front() = own_get_ip(context);
         room = room.subspan(1);
         return _URC_NO_REASON;
       },
@@ -40,6 +45,7 @@ constexpr const char* kLibrary = "libunwind.so.8";
 constinit auto init_local = PINWATCH_LAZY(kLibrary, unw_init_local);
 constinit auto step = PINWATCH_LAZY(kLibrary, unw_step);
 constinit auto get_register = PINWATCH_LAZY(kLibrary, unw_get_reg);
+constinit auto set_caching_policy = PINWATCH_LAZY(kLibrary, unw_set_caching_policy);
 constinit auto cached_backtrace = PINWATCH_LAZY(kLibrary, unw_backtrace);
 #if defined(__x86_64__)
 constinit LazyFunction<int(unw_context_t*)> get_context{kLibrary,
@@ -62,10 +68,7 @@ bool step_over_trampoline([[maybe_unused]] unw_cursor_t& cursor,
 #if defined(__x86_64__)
   constexpr std::array<uint8_t, 5> kItsEnd{0x48, 0x83, 0xc4, 0x08, 0xc3};  // add $8, %rsp; ret
   std::array<uint8_t, kItsEnd.size()> code{};
-  const iovec to{code.data(), code.size()};
-  const iovec from{pointer_to(address), code.size()};
-  if (object_at(pointer_to(address)) != nullptr ||
-      sys::call(SYS_process_vm_readv, sys::thread_id(), &to, 1, &from, 1, 0) < 0 ||
+  if (object_at(pointer_to(address)) != nullptr || sys::read_safely(code, address) < 0 ||
       code != kItsEnd) {
     return false;
   }
@@ -125,8 +128,11 @@ bool libunwind_is_safe() {
 
 void load_libunwind() {
   const SavedErrno saved;
+  // The handle keeps it loaded, also if the program has opened it first.
+  void* const library = dlopen(kLibrary, RTLD_NOW | RTLD_LOCAL);
+  if (library == nullptr) return static_cast<void>(dlerror());
   if (init_local.get() == nullptr || step.get() == nullptr || get_register.get() == nullptr ||
-      cached_backtrace.get() == nullptr) {
+      cached_backtrace.get() == nullptr || set_caching_policy.get() == nullptr) {
     return;
   }
 #if defined(__x86_64__)
@@ -144,6 +150,11 @@ void load_libunwind() {
   }
   std::array<uintptr_t, 1> address{};
   with_libunwind(address, Where::kAnywhere);
+  // libunwind takes the lock of its shared cache before that of the loader's list, and a hook has
+  // the second already. unw_backtrace has a cache of its own for each thread.
+  set_caching_policy.get()(
+      *static_cast<unw_addr_space_t*>(dlsym(library, PINWATCH_QUOTE(unw_local_addr_space))),
+      UNW_CACHE_NONE);
   for (Pipe& end : pipe_ends) end.inode = inode_of(end.descriptor);
   loaded_in = sys::process_id();
 }

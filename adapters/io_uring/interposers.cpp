@@ -1,5 +1,5 @@
 // Follows the fixed buffers of a program's own rings, so that the trace can report their loss.
-// liburing makes its system calls inline, so its functions are interposed as well as syscall().
+// liburing makes its system calls inline, so its functions are interposed. syscall() has a hook.
 #include <liburing.h>
 
 #include <map>
@@ -71,7 +71,8 @@ void registered(int ring, unsigned operation, const void* argument, unsigned cou
   }
 }
 
-long through_syscall(const hooks::Arguments& arguments, hooks::Call call) {
+long through_syscall(const hooks::SystemCall& hooked, hooks::Call call) {
+  const auto& arguments = hooked.arguments;
   const trace::Stopwatch stopwatch;
   const long result = until_it_fits(call, failed_with_enomem);
   if (result >= 0) {
@@ -82,14 +83,13 @@ long through_syscall(const hooks::Arguments& arguments, hooks::Call call) {
   return result;
 }
 
-[[gnu::constructor]] void load() { hooks::on_io_uring_register = through_syscall; }
+[[gnu::constructor]] void load() { hooks::extensions.io_uring_register = through_syscall; }
 
 }  // namespace
 
 #define PINWATCH_CALL_NEXT(name, ...) call_next<name>("liburing.so.2", #name, __VA_ARGS__)
-#define PINWATCH_PIN_WITH_NEXT(name, ...)                              \
-  until_it_fits([&] { return PINWATCH_CALL_NEXT(name, __VA_ARGS__); }, \
-                [](int given) { return given == -ENOMEM; })
+#define PINWATCH_PIN_WITH_NEXT(name, ...) \
+  until_it_fits([&] { return PINWATCH_CALL_NEXT(name, __VA_ARGS__); }, failed_with_enomem)
 
 extern "C" {
 

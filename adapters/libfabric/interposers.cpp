@@ -8,7 +8,6 @@
 
 #include "adapters/libfabric/transfers.h"
 #include "adapters/preload.h"
-#include "hooks/search_order.h"
 
 namespace pinwatch::preload {
 namespace {
@@ -17,19 +16,14 @@ constexpr const char* kLibrary = "libfabric.so.1";
 
 constinit std::atomic<bool> uses_opx{false};  // publishes nothing
 
-// With neither hooks nor the module, libfabric's own monitor may see more than we do. Without the
-// kernel source we take each of glibc's frees for an unmap, where its own monitor keeps the
-// registration.
+// With neither hooks nor the module, libfabric's own monitor may see more than we do.
 bool attach() {
   if (!settings().libfabric || uses_opx.load() || std::getenv("FI_MR_CACHE_MONITOR") != nullptr) {
     return false;
   }
   const int features = pinwatch_features();
-  if (features < 0 || (features & (PINWATCH_HAS_HOOKS | PINWATCH_HAS_MODULE)) == 0) return false;
-  const bool frees_invalidate =
-      (features & PINWATCH_HAS_KERNEL) == 0 &&
-      hooks::search_order::first_definition("malloc") == hooks::search_order::in_glibc("malloc");
-  return !frees_invalidate && pinwatch_attach_libfabric() == 0;
+  return features > 0 && (features & (PINWATCH_HAS_HOOKS | PINWATCH_HAS_MODULE)) != 0 &&
+         pinwatch_attach_libfabric() == 0;
 }
 
 }  // namespace

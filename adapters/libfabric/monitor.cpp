@@ -28,9 +28,6 @@ class FabricMonitor final : public ExternalCacheMonitor {
   void drop(Range pages) override {
     monitor.import_ops->notify(&monitor, pages.pointer(), pages.size());
   }
-  [[nodiscard]] notifier::Watch::AfterFree after_free() const override {
-    return notifier::Watch::AfterFree::kRevalidate;
-  }
 };
 constinit FabricMonitor cache_monitor;
 
@@ -88,6 +85,7 @@ extern "C" PINWATCH_EXPORT int pinwatch_attach_libfabric() {
   const int error = fi_import_fid(cache, &monitor.fid, 0);
   fi_close(cache);
   attached = error == 0;
+  if (attached) keep_loaded(*object_of(open_object.get()));  // the worker thread will call it
   return error;
 }
 

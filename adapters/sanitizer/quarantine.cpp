@@ -8,7 +8,6 @@
 #include "adapters/preload.h"
 #include "adapters/sanitizer/keys.h"
 #include "adapters/sanitizer/lock.h"
-#include "hooks/sanitizer.h"
 #include "notifier/mapping_info.h"
 #include "trace/trace.h"
 
@@ -21,6 +20,7 @@ struct Freed : IntervalNode<Freed> {  // the key has the addresses that the prog
   Range kept;                         // the block, or the pages at their new address
   uintptr_t first_byte = 0;           // where the first byte of the key is now
   uintptr_t buffer = 0;               // the start of what the program freed
+  Free* give_back = nullptr;          // for a block
   uint32_t cause = 0;
   trace::Origin origin{};
   uint64_t serial = 0;  // later keys at this address are for other memory
@@ -106,7 +106,7 @@ std::optional<Freed> take_oldest_beyond(Part& part, size_t most) {
 void free_blocks_beyond(size_t most) {
   while (const std::optional<Freed> freed = take_oldest_beyond(state.blocks, most)) {
     const trace::AsIfCalledFrom as_if(freed->origin.stack);
-    hooks::free_at_once(pointer_to(freed->kept.start));
+    freed->give_back(pointer_to(freed->kept.start));
   }
 }
 
@@ -167,10 +167,11 @@ void check_writes_through(const Key& key) {
   state.all.for_each(key.host_bytes(), [&](const Freed& freed) { check(key, freed); });
 }
 
-bool keep_block(void* block, Range bytes) {
+bool keep_block(void* block, Range bytes, Free* give_back) {
   const bool kept = add_if_possible(state.blocks, bytes, PINWATCH_FREED, [&](Freed& freed) {
     freed.kept = Range::clamped(address_of(block), bytes.size());
     freed.first_byte = freed.key.start;
+    freed.give_back = give_back;
     return bytes.pages().size() <= state.blocks.limit;
   });
   free_blocks_beyond(kMostBlocks);
@@ -182,8 +183,6 @@ void keep_pages(Range bytes, uint32_t cause) {
     const Range pages = freed.key.pages();
     const std::optional<Range> moved = move_away(pages);
     if (!moved) return false;
-    // glibc's free reads the words in front of the block.
-    std::memcpy(pages.pointer(), moved->pointer(), pages.before(bytes).size());
     freed.kept = *moved;
     freed.first_byte = freed.key.rebased(pages.start, moved->start).start;
     for_each_key(freed.key, [](const Key& key) {

@@ -9,6 +9,7 @@
 #include <optional>
 
 #include "adapters/sanitizer/records.h"
+#include "adapters/sanitizer/releases.h"
 
 namespace pinwatch::sanitizer::quarantine {
 
@@ -19,8 +20,8 @@ std::optional<trace::Stack> where_freed(Range bytes);
 bool would_take(Range bytes);
 void check_writes_through(const Key& key);
 
-// For a hook. The first returns whether it has kept the block.
-bool keep_block(void* block, Range bytes);
+// For free and for a hook. The first returns whether it has kept the block.
+bool keep_block(void* block, Range bytes, Free* give_back);
 void keep_pages(Range bytes, uint32_t cause);
 
 // At exit. It checks everything, and gives it back.

@@ -1,10 +1,10 @@
 // What the sanitizer does when the program gives memory up.
+#include "adapters/sanitizer/releases.h"
+
 #include "adapters/preload.h"
 #include "adapters/sanitizer/keys.h"
 #include "adapters/sanitizer/quarantine.h"
 #include "adapters/sanitizer/transfers.h"
-#include "hooks/sanitizer.h"
-#include "hooks/search_order.h"
 #include "notifier/gpu.h"
 #include "trace/trace.h"
 
@@ -12,6 +12,10 @@ namespace pinwatch::sanitizer {
 namespace {
 
 size_t (*usable_size)(void* block) = nullptr;
+bool is_glibcs_allocator = false;
+
+// The block that the thread's free is giving back to the allocator, which may unmap it.
+PINWATCH_THREAD_LOCAL Range being_freed;
 
 Range bytes_of(void* block) {
   return Range::clamped(untagged(address_of(block)),
@@ -38,23 +42,12 @@ bool check(Range bytes, uint32_t cause, const char* call = "") {
   return false;
 }
 
-constexpr hooks::Sanitizer kSanitizer{
-    .before_release = [](Range pages, uint32_t cause) { check(pages, cause); },
-    .before_unmap =
-        [](Range bytes, uint32_t cause) {
-          if (check(bytes, cause)) quarantine::keep_pages(bytes, cause);
-        },
-    .keeps_block =
-        [](void* block) {
-          const SavedErrno saved;
-          const Range bytes = bytes_of(block);
-          return check(bytes, PINWATCH_FREED) && quarantine::keep_block(block, bytes);
-        },
-    .before_realloc =
-        [](void* block) {
-          const Range bytes = bytes_of(block);
-          return check(bytes, trace::kReallocated) ? bytes.size() : 0;
-        }};
+void before_unmap(Range pages) {
+  const bool is_free = !being_freed.empty() && pages.contains(being_freed);
+  const Range bytes = is_free ? being_freed : pages;
+  const uint32_t cause = is_free ? PINWATCH_FREED : PINWATCH_UNMAPPED;
+  if (check(bytes, cause)) quarantine::keep_pages(bytes, cause);
+}
 
 [[gnu::constructor]] void load() {
   const auto at_load = Settings::from_environment();  // the program may still set the others
@@ -63,11 +56,18 @@ constexpr hooks::Sanitizer kSanitizer{
     return sys::print_error("PINWATCH_SANITIZE does nothing without PINWATCH_TRACE or the tool");
   }
   // An allocator that lacks the function would leave its blocks to glibc's.
-  void* const function = hooks::search_order::first_definition("malloc_usable_size");
-  if (object_of(function) == object_of(hooks::search_order::first_definition("malloc"))) {
+  const link_map* const allocator = object_of(search_order::first_definition("malloc"));
+  void* const function = search_order::first_definition("malloc_usable_size");
+  if (object_of(function) == allocator) {
     usable_size = reinterpret_cast<decltype(usable_size)>(function);
   }
-  hooks::sanitizer = &kSanitizer;
+  is_glibcs_allocator = allocator == &search_order::glibc();
+  if (object_of(search_order::first_definition("free")) == &search_order::glibc()) {
+    sys::print_error(
+        "PINWATCH_SANITIZE checks free only with libpinwatch-sanitizer.so in LD_PRELOAD");
+  }
+  hooks::extensions.before_unmap = before_unmap;
+  hooks::extensions.before_release = [](Range pages, uint32_t cause) { check(pages, cause); };
   notifier::gpu::set_before_release(
       [](Range bytes, uint32_t cause, const char* call) { check(bytes, cause, call); });
 }
@@ -77,4 +77,26 @@ constexpr hooks::Sanitizer kSanitizer{
 }
 
 }  // namespace
+
+// In the word before a block, glibc sets bit 1 if the block has a mapping of its own. Such a block
+// is left to the hook of munmap, so that its address is reused as it would be without pinwatch.
+void free_block(void* block, Free* next) {
+  if (block == nullptr || !preload::sanitizes()) return next(block);
+  const SavedErrno saved;
+  const Range bytes = bytes_of(block);
+  if (is_glibcs_allocator && (static_cast<const size_t*>(block)[-1] & 2) != 0) {
+    being_freed = bytes;
+    next(block);
+    being_freed = {};
+  } else if (!check(bytes, PINWATCH_FREED) || !quarantine::keep_block(block, bytes, next)) {
+    next(block);
+  }
+}
+
+size_t before_realloc(void* block) {
+  if (block == nullptr || !preload::sanitizes()) return 0;
+  const Range bytes = bytes_of(block);
+  return check(bytes, trace::kReallocated) ? bytes.size() : 0;
+}
+
 }  // namespace pinwatch::sanitizer

@@ -3,6 +3,8 @@
 // Its headers differ from version to version, so the few prototypes here are our own.
 #pragma once
 
+#include <link.h>
+
 #include <atomic>
 
 #include "adapters/external_cache_monitor.h"
@@ -31,19 +33,13 @@ class UcxLibrary final : public middleware::ExternalCacheMonitor {
 
  private:
   void drop(Range pages) override { report_unmap_(pages.pointer(), pages.size()); }
-  [[nodiscard]] notifier::Watch::AfterFree after_free() const override { return after_free_; }
 
-  void find_functions(void* scope);
-  [[nodiscard]] bool sees_calls_inside_glibc() const;
+  void find_functions(const link_map& library);
   static void notify_all();
 
-  using Handler = void(int event, void* details, void* argument);
   void (*report_unmap_)(void* address, size_t length) = nullptr;
   void (*declare_external_)(int events) = nullptr;
-  int (*set_handler_)(int events, int priority, Handler* handler, void* argument) = nullptr;
-  void (*unset_handler_)(int events, Handler* handler, void* argument) = nullptr;
   bool looks_up_inline_ = false;
-  notifier::Watch::AfterFree after_free_{};
 
   std::atomic<void*> identity_{nullptr};  // its create_cache; claims it, and publishes nothing
   std::atomic<bool> found_{false};        // find_functions() pairs with used_by()

@@ -5,12 +5,11 @@
 // its buffer is released, UCX is asked whether it has completed. So no argument is changed.
 //
 // UCX's headers differ from version to version. Each argument of these calls fits a word.
-#include <dlfcn.h>
-
 #include <span>
 
 #include "adapters/sanitizer/transfers.h"
-#include "adapters/ucx/scope.h"
+#include "base/loader.h"
+#include "base/search_order.h"
 
 namespace pinwatch::preload {
 namespace {
@@ -59,36 +58,36 @@ PINWATCH_FORK_WIPED(sanitizer::Queue, transfers);
 struct Binding {
   const void* caller;
   const char* name;
+  uint64_t loads;  // UCX may have been closed and opened again since
   void* function;
   void* check_status;  // null if the transfers of this call are not followed
 };
 PINWATCH_THREAD_LOCAL std::array<Binding, 64> bindings{};
 
 // Older versions run a request's callback, which may free the buffer, before they mark it complete.
-bool is_recent(void* scope) {
+bool is_recent(const link_map& scope) {
   unsigned major = 0;
   unsigned minor = 0;
   unsigned release = 0;
-  auto* get_version =
-      reinterpret_cast<void (*)(unsigned*, unsigned*, unsigned*)>(dlsym(scope, "ucp_get_version"));
+  auto* get_version = reinterpret_cast<void (*)(unsigned*, unsigned*, unsigned*)>(
+      search_order::in_scope_of(scope, "ucp_get_version"));
   if (get_version != nullptr) get_version(&major, &minor, &release);
   return std::pair(major, minor) >= std::pair(1U, 13U);
 }
 
 Binding binding_of(const char* name, const void* caller) {
-  static constinit std::atomic<void*> latest_scope{nullptr};  // pairs with its own store
   Binding& known = bindings[(address_of(caller) * 0x9e3779b97f4a7c15 >> 32) % bindings.size()];
-  if (known.caller == caller && known.name == name) return known;
+  const uint64_t loads = count_loads();
+  if (known.caller == caller && known.name == name && known.loads == loads) return known;
   const SavedErrno saved;
-  void* function = ucx::definition_for(caller, name);
-  if (function == nullptr && latest_scope.load() != nullptr) function = dlsym(latest_scope, name);
-  void* const scope = function != nullptr ? ucx::handle_of(function) : nullptr;
-  if (scope != nullptr) latest_scope.store(scope);
-  const bool is_followed =
-      scope != nullptr && object_of(caller) != object_of(function) && is_recent(scope);
-  void* const check_status = is_followed ? dlsym(scope, "ucp_request_check_status") : nullptr;
-  dlerror();
-  return known = {caller, name, function, check_status};
+  void* const function = search_order::definition_for(caller, name);
+  const link_map* const scope = object_of(function);
+  const bool is_followed = scope != nullptr && object_of(caller) != scope && is_recent(*scope);
+  // A transfer that is still recorded after the program has closed UCX is checked too.
+  if (is_followed) keep_loaded(*scope);
+  void* const check_status =
+      is_followed ? search_order::in_scope_of(*scope, "ucp_request_check_status") : nullptr;
+  return known = {caller, name, loads, function, check_status};
 }
 
 bool is_still_held(sanitizer::Transfer& transfer) {

@@ -15,7 +15,6 @@
 #include "base/lock.h"
 #include "base/page_set.h"
 #include "base/scoped.h"
-#include "hooks/extensions.h"
 #include "notifier/notifier.h"
 #include "runtime/worker.h"
 
@@ -41,15 +40,10 @@ class Region final : public notifier::Watch, public IntervalNode<Region> {
 
   bool changed(const notifier::Change& change, bool first) override;
   [[nodiscard]] trace::Registration describe() const override { return {.range = range()}; }
-  // userfaultfd watches no mapping that takes the place of one that went.
-  [[nodiscard]] AfterFree after_free() const override {
-    return was_unmapped_ ? AfterFree::kInvalidate : AfterFree::kRevalidate;
-  }
 
   uint64_t cookie_ = 0;
   std::atomic<Pending> pending_{kNone};  // changed() pairs with take_event(), for `hint_`
   Range hint_;                           // written only while no event is pending
-  bool was_unmapped_ = false;
 };
 
 }  // namespace
@@ -96,7 +90,7 @@ void Region::start(Device& device, Range range, uint64_t cookie) {
   // As with the original driver, the memory need not be mapped. userfaultfd then misses its end.
   do {
     notifier::disarm(*this);
-    was_unmapped_ = notifier::arm(*this, range, range).error != 0 && !has_module();
+    notifier::arm(*this, range, range);
   } while (!publish());
 }
 
@@ -113,7 +107,6 @@ bool Region::changed(const notifier::Change& change, bool first) {
     worker::wake();
     return first;
   }
-  was_unmapped_ |= change.ends_mapping() && !has_module();
   Pending unread = kOneChange;
   if (!pending_.compare_exchange_strong(unread, kMore) && unread == kNone) {
     hint_ = change.range.intersection(range());
@@ -194,13 +187,6 @@ void move_counters() {
   }
 }
 
-int descriptor_to_map(int descriptor, size_t length, off_t offset) {
-  const Device* device = find(descriptor);
-  if (device == nullptr) return descriptor;
-  return round_up(length, page_size()) == page_size() && offset == 0 ? device->counter_file
-                                                                     : -EINVAL;
-}
-
 int start() {
   static constinit PipeUpdater updater;
   static constinit notifier::HookCallbacks callbacks{.before_call = [] { update_pipes(0); },
@@ -208,7 +194,6 @@ int start() {
   if (!state.has_task) state.has_task = worker::add(updater);
   if (!state.has_task) return -EAGAIN;
   notifier::hook_callbacks::add(callbacks);
-  hooks::descriptor_to_map.store(descriptor_to_map);
   return 0;
 }
 
@@ -369,6 +354,11 @@ void close(Device& device) {
   for (const int own : {device.counter_file, device.pipe[0], device.pipe[1]}) {
     sys::call(SYS_close, own);
   }
+}
+
+int file_to_map(const Device& device, size_t length, off_t offset) {
+  return round_up(length, page_size()) == page_size() && offset == 0 ? device.counter_file
+                                                                     : -EINVAL;
 }
 
 }  // namespace pinwatch::ummunotify

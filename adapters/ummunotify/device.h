@@ -3,6 +3,8 @@
 // kernel's own. Errors are negative errno values.
 #pragma once
 
+#include <sys/types.h>
+
 #include <cstddef>
 
 namespace pinwatch::ummunotify {
@@ -19,6 +21,9 @@ Device* find(int descriptor);
 long read(Device& device, void* buffer, size_t bytes);
 
 int control(Device& device, unsigned long request, void* argument);
+
+// Returns the descriptor that mmap is to use in place of the device's.
+int file_to_map(const Device& device, size_t length, off_t offset);
 
 // The program's descriptor is left for the caller to close.
 void close(Device& device);

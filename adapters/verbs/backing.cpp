@@ -81,7 +81,7 @@ Domain* find(const ibv_pd* pd) {
 // The cache lives as long as the protection domain. Returns null if none can be opened.
 const Domain* find_or_open(ibv_pd* pd) {
   if (const Domain* known = find_recent(pd)) return known;
-  // These two come before our lock, since they take the loader's, which another caller may hold.
+  // These two come before our lock, since they may wait for the loader's list.
   if (libibverbs::reg_mr.get() == nullptr || !notifier_runs()) return nullptr;
   const std::lock_guard guard(state.lock);
   if (const Domain* known = state.domains.find(address_of(pd))) return note_recent(pd, known);

@@ -6,17 +6,13 @@
 #include <algorithm>
 #include <array>
 
-#include "base/loader_lock.h"
-#include "hooks/extensions.h"
-#include "hooks/loaded_object.h"
-#include "hooks/rebinding.h"
-#include "hooks/search_order.h"
+#include "adapters/loader_interposers.h"
+#include "base/loaded_object.h"
 
 namespace pinwatch::preload {
 namespace {
 
-using hooks::LoadedObject;
-namespace search_order = hooks::search_order;
+using search_order::in_global_scope;
 
 struct Library {
   const char* soname;
@@ -31,7 +27,7 @@ constexpr std::array kEndRegions{"ibv_dereg_mr",   "ibv_rereg_mr",    "ibv_unimp
                                  "ibv_dealloc_pd", "ibv_unimport_pd", "ibv_close_device"};
 
 // Each of these three publishes nothing.
-constinit std::atomic<unsigned long long> loads_seen{0};
+constinit std::atomic<uint64_t> loads_seen{0};
 constinit std::atomic<bool> saw_other_copy{false};
 constinit std::atomic<bool> saw_deep_load{false};
 
@@ -85,9 +81,7 @@ void for_each_slot(auto is_wanted, auto visit) {
     object.for_each_slot([&](const LoadedObject::Slot& slot) {
       void* const current = std::atomic_ref(*pointer_to<void*>(slot.address)).load();
       void* const target = visit(object, slot, current);
-      if (target != nullptr && target != current && object.contains(slot.address, PF_W)) {
-        hooks::exchange(slot.address, current, target, mapping);
-      }
+      if (target != nullptr && target != current) object.rebind(slot, current, target, mapping);
     });
     return true;
   });
@@ -133,53 +127,39 @@ void keep_proxies_from(const link_map& system) {
       });
 }
 
-// Null unless a library after us in the global scope defines the function.
-void* in_global_scope(const char* name) {
-  void* const found = dlsym(RTLD_NEXT, name);
-  if (found == nullptr) dlerror();  // the program must not find our error there
-  return found;
-}
-
-// The count of loads, or nothing if no new object can need rebinding. It needs a stable list.
-std::optional<unsigned long long> loads_to_rebind() {
-  unsigned long long loads = 0;
-  while_objects([&](const dl_phdr_info& info) {
-    loads = info.dlpi_adds;
-    return false;
-  });
-  if (loads == loads_seen.load()) return {};
-  for_each_object([](const link_map& object) {
-    if (is_other_copy(&object)) saw_other_copy.store(true);
-  });
-  if (saw_other_copy.load() || saw_deep_load.load()) return loads;
-  loads_seen.store(loads);
-  return {};
-}
-
 // Returns a copy that has got new users and defines `name`, if there is one.
 const link_map* rebind_new_objects(sys::Nanos patience, std::string_view name = {}) {
+  const uint64_t loads = count_loads();
+  if (loads == loads_seen.load()) return nullptr;
   const SavedErrno saved;
-  std::optional<unsigned long long> loads;
-  with_stable_list(patience, [&] { loads = loads_to_rebind(); });
-  if (!loads) return nullptr;
-  // Without us, a definition in the global scope would win over the one that an object links. The
-  // look-up waits for another thread's dlopen, so all of the counted objects are then relocated.
+  with_stable_list(patience, [&] {
+    for_each_object([](const link_map& object) {
+      if (is_other_copy(&object)) saw_other_copy.store(true);
+    });
+    if (!saw_other_copy.load() && !saw_deep_load.load()) loads_seen.store(loads);
+  });
+  if (!saw_other_copy.load() && !saw_deep_load.load()) return nullptr;
+  // Without us, a definition in the global scope would win over the one that an object links.
   std::array<bool, kLibraries.size()> is_global{};
   std::ranges::transform(kLibraries, is_global.begin(), [](const Library& library) {
     return in_global_scope(library.mark) != nullptr;
   });
   const bool keeps_proxies = saw_deep_load.load() && !regions_are_wrapped();
   const link_map* with_new_users = nullptr;
-  with_stable_list(sys::kSecond, [&] {
-    for_each_object([&](const link_map& object) {
-      const LoadedObject tables(object);
-      if (keeps_proxies && tables.has_soname(libibverbs::kLibrary)) keep_proxies_from(object);
-      for (size_t index = 0; index < kLibraries.size(); ++index) {
-        if (is_global[index] || !is_copy_of(kLibraries[index], object)) continue;
-        if (bind_users_of(object) && tables.definition(name) != nullptr) with_new_users = &object;
-      }
-    });
-    loads_seen.store(*loads);
+  const auto rebind_users_of = [&](const link_map& object) {
+    const LoadedObject tables(object);
+    if (keeps_proxies && tables.has_soname(libibverbs::kLibrary)) keep_proxies_from(object);
+    for (size_t index = 0; index < kLibraries.size(); ++index) {
+      if (is_global[index] || !is_copy_of(kLibraries[index], object)) continue;
+      if (bind_users_of(object) && tables.definition(name) != nullptr) with_new_users = &object;
+    }
+  };
+  with_stable_list(patience, [&] {
+    for_each_object(rebind_users_of);
+    // An object that another thread's dlopen has not relocated yet is left to the next call.
+    bool all_ready = true;
+    while_objects([&](const dl_phdr_info& info) { return all_ready = LoadedObject(info).ready(); });
+    if (all_ready) loads_seen.store(loads);
   });
   return with_new_users;
 }
@@ -193,13 +173,12 @@ const link_map* copy_for(const char* name, const void* return_address, sys::Nano
   const link_map* linked = nullptr;
   const link_map* system = nullptr;
   const link_map* other = nullptr;
-  with_stable_list(sys::kSecond, [&] {
-    for_each_object([&](const link_map& object) {
-      const LoadedObject tables(object);
-      if (&object == &own_object() || tables.definition(name) == nullptr) return;
-      if (caller != nullptr && LoadedObject(*caller).is_or_needs(tables)) linked = &object;
-      (is_other_copy(&object) ? other : system) = &object;
-    });
+  const StableList list;
+  for_each_object([&](const link_map& object) {
+    const LoadedObject tables(object);
+    if (&object == &own_object() || tables.definition(name) == nullptr) return;
+    if (caller != nullptr && LoadedObject(*caller).is_or_needs(tables)) linked = &object;
+    (is_other_copy(&object) ? other : system) = &object;
   });
   for (const link_map* choice : {object_of(global), linked, with_new_users, system}) {
     if (choice != nullptr) return choice;
@@ -215,8 +194,8 @@ void* stand_in(const char* name, void* found) {
   const link_map* const object = ours != nullptr ? object_of(found) : nullptr;
   const bool is_served = object != nullptr &&
                          LoadedObject(*object).has_soname(libibverbs::kLibrary) &&
-                         found == LazyFunction<void>(libibverbs::kLibrary, name).get() &&
-                         !is_wrapped(name) && !regions_are_wrapped();
+                         found == LoadedObject(*object).definition(name) && !is_wrapped(name) &&
+                         !regions_are_wrapped();
   return is_served ? ours : found;
 }
 
@@ -225,10 +204,7 @@ void before_loader_call(bool is_deep_load) {
   rebind_new_objects(0);
 }
 
-[[gnu::constructor]] void load() {
-  hooks::stand_in = stand_in;
-  hooks::before_loader_call = before_loader_call;
-}
+[[gnu::constructor]] void load() { loader_extensions = {stand_in, before_loader_call}; }
 
 }  // namespace
 
@@ -249,7 +225,7 @@ bool is_other_copy(const link_map* object) {
 }
 
 void* in_other_copy(const char* name, ibv_context* device, const void* caller) {
-  // It spares the look-up, which before glibc 2.35 waits for another thread's dlopen.
+  // It spares the look-up, which before glibc 2.35 takes a lock.
   static constinit std::atomic<const void*> served_mark{nullptr};  // publishes nothing
   const void* const mark = libibverbs::mark_of(device);
   if (mark != nullptr && mark == served_mark.load()) return nullptr;

@@ -24,15 +24,8 @@ ibv_context* device_of(const auto* object) { return object != nullptr ? object->
 // What follows us for the objects of the system's copy, or null.
 template <auto& Ours>
 auto* next_verb(const char* library, const char* name) {
-  using Function = std::remove_reference_t<decltype(Ours)>;
-  static constinit std::atomic<Function*> next{nullptr};  // pairs with its own store
-  Function* function = next.load();
-  if (function == nullptr) {
-    function = find_next<Ours>(library, name);
-    if (is_other_copy(object_of(function))) function = LazyFunction<Function>(library, name).get();
-    next.store(function);
-  }
-  return function;
+  return find_next<Ours>(library, name,
+                         [](void* found) { return !is_other_copy(object_of(found)); });
 }
 
 // The function that is to get this call unchanged, or null if the call is ours to serve.
@@ -40,7 +33,6 @@ template <auto& Ours>
 auto* unserved(const char* library, const char* name, ibv_context* device, const void* caller) {
   auto* function = reinterpret_cast<decltype(&Ours)>(in_other_copy(name, device, caller));
   if (function == nullptr && regions_are_wrapped()) function = next_verb<Ours>(library, name);
-  if (function != nullptr) note_that_verbs_are_seen();
   return function;
 }
 

@@ -63,7 +63,6 @@ UserMemory* register_by(const char* name, const void* caller, const UserMemoryRe
       until_it_is_registered([&] { return function(arguments...); },
                              Range::clamped(address_of(request.address), request.length));
   const SavedErrno saved;
-  note_that_verbs_are_seen();
   if (memory != nullptr && trace::active() && notifier_runs()) add(*memory, request);
   return memory;
 }

@@ -49,7 +49,6 @@ ibv_mr* register_or_null(const char* name, const void* caller, const MemoryReque
           unserved<Ours>(libibverbs::kLibrary, name, device_of(request.domain), caller)) {
     return theirs(arguments...);
   }
-  note_that_verbs_are_seen();
   ibv_mr* region = nullptr;
   return with_errno([&] { return register_memory(request, region); }) == 0 ? region : nullptr;
 }
@@ -78,7 +77,6 @@ ibv_mr* register_by(const char* name, const void* caller, const MemoryRequest& r
   if (function == nullptr) return errno = EOPNOTSUPP, nullptr;
   const auto make = [&] { return function(arguments...); };
   if (object_of(caller) == object_of(function)) return make();
-  note_that_verbs_are_seen();
   ibv_mr* region = nullptr;
   return with_errno([&] { return register_with(request, make, region); }) == 0 ? region : nullptr;
 }
@@ -124,7 +122,6 @@ extern "C" {
 
 PINWATCH_EXPORT ibv_device** ibv_get_device_list(int* num_devices) {
   if (auto* theirs = PINWATCH_UNSERVED(ibv_get_device_list, nullptr)) return theirs(num_devices);
-  note_that_verbs_are_seen();
   auto* function = PINWATCH_NEXT_VERB(ibv_get_device_list);
   if (function != nullptr) return function(num_devices);
   errno = ENOSYS;

@@ -1,5 +1,7 @@
 #include "adapters/verbs/queues.h"
 
+#include <rdma/rdma_user_ioctl_cmds.h>
+
 #include <pinwatch/pinwatch.h>
 
 #include "adapters/detours.h"
@@ -72,6 +74,22 @@ struct MakeExtendedCompletionQueue {
     return MakeQueue{}(make, device, attributes);
   }
 };
+
+// A vendor's own verbs, such as mlx5dv_create_qp, reach no interposer. But they come to the hook of
+// ioctl, where a cache can still make room for them. So does a libibverbs that bypasses the
+// preload.
+[[gnu::noinline]] long on_verb(hooks::Call call) {
+  if (trace::active()) ++trace::ring().verbs_commands;
+  return until_it_fits(call, failed_with_enomem);
+}
+
+// A thread may be cancelled in any other ioctl, so this frame must have no destructor.
+[[gnu::constructor]] void load() {
+  hooks::extensions.ioctl = [](const hooks::SystemCall& hooked, hooks::Call call) {
+    const bool is_verb = static_cast<uint32_t>(hooked.arguments[1]) == uint32_t{RDMA_VERBS_IOCTL};
+    return is_verb ? on_verb(call) : call();
+  };
+}
 
 }  // namespace
 

@@ -65,6 +65,7 @@ struct State {
   std::atomic<bool> has_unguarded{false};  // publishes nothing
   HandoffStack<Registration> pending_revocation;
   std::atomic<size_t> unrevoked{0};      // revoke_pending() pairs with wait_for_revocations()
+  std::atomic<bool> is_revoking{false};  // said of the worker thread; publishes nothing
   std::atomic<bool> has_revoker{false};  // start_revoker() pairs with itself
 };
 PINWATCH_FORK_WIPED(State, state);
@@ -84,19 +85,29 @@ void Registration::all_gone() {
 void revoke_pending() {
   state.pending_revocation.drain([](Registration& registration) {
     const bool leased = registration.backing.own == nullptr;
+    state.is_revoking.store(worker::is_this_thread());
     registration.backing.end();
     if (leased) fence_cache_of(registration.request.domain);
+    state.is_revoking.store(false);
     state.unrevoked.fetch_sub(1);
   });
 }
 
 // Makes a key stop working before the call that unmapped its memory returns. A hook cannot
-// deregister, so it waits for the worker. The wait has a timeout, because the worker may need a
-// lock that the hook's caller holds.
+// deregister, so it waits for the worker. But the hook may run under a lock of malloc's, which
+// ibv_dereg_mr needs to free its struct once the key has ended. So the wait is over when the worker
+// has stood at such a lock there for some time.
 void wait_for_revocations() {
   if (!std::exchange(queued_a_revocation, false) || worker::is_this_thread()) return;
   worker::wake_now();
-  sys::poll_until(500 * sys::kMillisecond, [] { return state.unrevoked.load() == 0; });
+  const auto is_done = [] { return state.unrevoked.load() == 0; };
+  int rounds_at_a_lock = 0;
+  sys::poll_until(500 * sys::kMillisecond, [&] {
+    if (sys::poll_until(sys::kMillisecond, is_done)) return true;
+    const bool is_at_a_lock = state.is_revoking.load() && worker::may_wait_for_this_thread();
+    rounds_at_a_lock = is_at_a_lock ? rounds_at_a_lock + 1 : 0;
+    return rounds_at_a_lock == 3;
+  });
 }
 
 // A registration must not fail for our sake, so the worker thread arms its guard as soon as it can.
@@ -272,6 +283,11 @@ bool hand_out(const MemoryRequest& request, const Backing& backing, ibv_mr*& reg
   Registration* registration = take_spare(request, has_proxy);
   if (registration == nullptr) return false;
   if (has_proxy) {
+    // The worker thread may deregister after the program has closed libibverbs and the provider.
+    for (const link_map* object : {object_of(libibverbs::dereg_mr.get()),
+                                   object_of(request.domain->context->ops.req_notify_cq)}) {
+      if (object != nullptr) keep_loaded(*object);
+    }
     region = &registration->proxy();
   } else {
     index_by_pointer(*registration, region);

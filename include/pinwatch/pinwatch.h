@@ -24,11 +24,11 @@ extern "C" {
 /* The monitoring mode: how this process watches memory. */
 
 enum pinwatch_feature {
-  PINWATCH_HAS_HOOKS = 1,      /* every hook is in effect, and no known code bypasses them */
+  PINWATCH_HAS_HOOKS = 1,      /* the hooks are in glibc's code, and test calls reach them */
   PINWATCH_HAS_KERNEL = 2,     /* userfaultfd or the module reports unmaps and discards */
   PINWATCH_ALWAYS_PROBES = 4,  /* every hit asks the kernel first */
   PINWATCH_HAS_MEMBARRIER = 8, /* a hit needs no memory fence */
-  PINWATCH_REBOUND = 16,       /* it was loaded after libc, and put the hooks in effect itself */
+  PINWATCH_REBOUND = 16,       /* never set: the way of loading makes no difference */
   PINWATCH_HAS_MODULE = 32,    /* the kernel module sees every loss of a page, by any route */
   PINWATCH_HAS_GPU = 64,       /* PINWATCH_GPU or a cache has turned the GPU source on */
   /* That source is on, and no code is known to free GPU memory past its hooks. Freed memory is
@@ -50,7 +50,7 @@ enum pinwatch_cause {
   PINWATCH_REPLACED = 2,  /* something else was mapped over it */
   PINWATCH_DISCARDED = 4, /* still mapped, but its pages were dropped */
   PINWATCH_MOVED = 8,
-  PINWATCH_FREED = 16, /* given to an allocator that may drop its pages unseen */
+  PINWATCH_FREED = 16, /* only of GPU memory: free() of host memory is an unmap or nothing */
   PINWATCH_REQUESTED = 32
 };
 

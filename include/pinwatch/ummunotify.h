@@ -1,4 +1,4 @@
-/* The interface of /dev/ummunotify, which libpinwatch-preload.so provides without its own driver.
+/* The interface of /dev/ummunotify, which libpinwatch-ummunotify.so provides with no driver.
  *
  * read() gives events, and ends each run of them with one of type LAST. mmap() of one read-only
  * page gives a 64-bit counter: while that equals the last event's, nothing has changed. poll() and

@@ -1,6 +1,4 @@
 // NVIDIA's driver. tests/gpu/ has a check for each fact that this file relies on.
-#include <dlfcn.h>
-
 #include <array>
 #include <atomic>
 
@@ -67,6 +65,7 @@ enum Attribute : int {
   kBlockId = 20,
 };
 constexpr int kInvalidValue = 1;
+constexpr int kNotInitialised = 3;
 constexpr int kNotSupported = 801;
 constexpr uint64_t kDeviceMemory = 2;
 constexpr unsigned kContextSyncMemops = 0x80;
@@ -170,11 +169,15 @@ class CudaSource final : public GpuSource {
     return found != kIntercepted.end() ? found : nullptr;
   }
 
-  void open(void* driver) override {
+  void open(const LoadedObject& driver) override {
     for (size_t index = 0; index < kCalled.size(); ++index) {
-      functions[index].store(dlsym(driver, kCalled[index].data()));
+      functions[index].store(driver.definition(kCalled[index]));
     }
-    dlerror();
+  }
+
+  bool is_in_use() override {
+    void* context = nullptr;
+    return call("cuCtxGetCurrent", &context) != kNotInitialised;
   }
 
   std::optional<GpuBuffer> find(uintptr_t address) override {

@@ -11,6 +11,7 @@
 #include <string_view>
 
 #include "base/descriptor.h"
+#include "base/loaded_object.h"
 #include "base/range.h"
 
 namespace pinwatch::notifier {
@@ -53,9 +54,11 @@ class GpuSource {
   // Null unless the symbol, in any of its versions, is one to intercept.
   [[nodiscard]] virtual const GpuFunction* function_named(std::string_view symbol) const = 0;
 
-  // Gets the handle of the driver that the program has loaded. Several threads may call it.
-  virtual void open(void* driver) = 0;
+  // Finds the functions that it calls, and calls none yet. Several threads may call it.
+  virtual void open(const LoadedObject& driver) = 0;
 
+  // Whether the program has begun to use the driver, and so has looked its functions up.
+  virtual bool is_in_use() = 0;
   // It also finds the driver's host memory, which has PINWATCH_MEMORY_HOST.
   virtual std::optional<GpuBuffer> find(uintptr_t address) = 0;
   // Zero if no buffer is there. Nothing if the driver does not answer.

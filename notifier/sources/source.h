@@ -13,14 +13,8 @@ namespace pinwatch::notifier {
 // stop().
 class Source {
  public:
-  struct Traits {
-    int preference;  // the highest one that starts is the one that runs
-    // add() would split a mapping, so it must be given whole ones. See whole_mappings.h.
-    bool splits_mappings;
-    bool marks = false;  // it is a MarkingSource
-  };
-
-  constexpr explicit Source(Traits own) : traits(own) {}
+  constexpr explicit Source(int rank, bool marking = false)
+      : preference(rank), is_marking(marking) {}
 
   // Returns false if the source is not wanted or not available. It may be called again after
   // stop().
@@ -31,7 +25,7 @@ class Source {
   virtual void drop_inherited() {}
 
   // Watches the pages, some of which it may be watching already. Returns 0 or a negative errno
-  // value.
+  // value. It is given whole mappings, for the reasons in whole_mappings.h.
   virtual int add(Range pages) = 0;
   virtual void remove(Range pages) = 0;
 
@@ -39,7 +33,8 @@ class Source {
   // Any other error means that the source is lost for good, which invalidates every watch.
   virtual int probe() = 0;
 
-  const Traits traits;
+  const int preference;    // the highest one that starts is the one that runs
+  const bool is_marking;   // it is a MarkingSource
   Source* next = nullptr;  // in the list of offered sources
 
  protected:
@@ -53,7 +48,7 @@ class MarkingSource : public Source {
  public:
   enum class Mark : uint8_t { kClear, kSuspect, kChanged };
 
-  constexpr explicit MarkingSource(int preference) : Source({preference, false, true}) {}
+  constexpr explicit MarkingSource(int rank) : Source(rank, true) {}
 
   // Tells its thread that the notifier now uses it.
   virtual void wake() = 0;

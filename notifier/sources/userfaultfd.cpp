@@ -63,7 +63,7 @@ void read_events() {
 }
 
 struct UserfaultfdSource final : Source {
-  constexpr UserfaultfdSource() : Source({0, true}) {}
+  constexpr UserfaultfdSource() : Source(0) {}
 
   bool start(const Settings& settings) override {
     if (!settings.kernel || (settings.kernel_by_default && gpu_shares_page_tables())) return false;

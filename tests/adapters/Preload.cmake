@@ -6,7 +6,7 @@ function(preloaded_test name program)
 endfunction()
 
 test_program(ummunotify-test SOURCES adapters/ummunotify_test.cpp)
-preloaded_test(adapters.ummunotify ummunotify-test)
+preloaded_test(adapters.ummunotify ummunotify-test LD_PRELOAD=${sanitizer_runtime}:$<TARGET_FILE:pinwatch-ummunotify>)
 
 add_library(pinning-verbs SHARED support/pinning_verbs.cpp ${PROJECT_SOURCE_DIR}/examples/loopback/io_uring.cpp)
 set_target_properties(pinning-verbs PROPERTIES

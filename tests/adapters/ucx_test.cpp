@@ -1,13 +1,12 @@
 // What is particular to UCX under the preload. It runs with each of UCX's hook modes, because its
 // own hooks would hide an adapter that does nothing.
 #include <dlfcn.h>
-#include <gnu/lib-names.h>
 #include <gtest/gtest.h>
-#include <link.h>
 #include <pinwatch/pinwatch.h>
 
 #include <string_view>
 
+#include "tests/support/glibc_code.h"
 #include "tests/support/preloaded.h"
 #include "tests/support/ucx_cache.h"
 
@@ -21,29 +20,12 @@ auto* unseen_lookup() {
       dlsym(dlopen("libucs.so.0", RTLD_LAZY), "ucs_rcache_get"));
 }
 
-// UCX patches glibc as it is loaded, so only glibc's file shows what the code was.
+// It comes first, while pinwatch has not started.
 TEST(UcxPreload, UcxPatchesGlibcInItsDefaultModeOnly) {
-  const Ucx cache;
-  const auto* code = static_cast<char*>(dlsym(dlopen(LIBC_SO, RTLD_LAZY), "getpid"));
-  Dl_info loaded{};
-  ASSERT_NE(dladdr(code, &loaded), 0);
-  const auto* header = static_cast<const Elf64_Ehdr*>(loaded.dli_fbase);
-  const auto* segment = pointer_to<Elf64_Phdr>(address_of(header) + header->e_phoff);
-  while (segment->p_type != PT_LOAD || (segment->p_flags & PF_X) == 0) ++segment;
-  std::string on_disk(segment->p_filesz, '\0');
-  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(loaded.dli_fname, "re"), std::fclose);
-  ASSERT_EQ(pread(fileno(file.get()), on_disk.data(), on_disk.size(),
-                  static_cast<off_t>(segment->p_offset)),
-            static_cast<ssize_t>(on_disk.size()));
-  const std::string_view in_memory(pointer_to<char>(address_of(header) + segment->p_vaddr),
-                                   on_disk.size());
-  EXPECT_EQ(in_memory != on_disk, has_own_hooks());
+  EXPECT_EQ(glibcs_code_is_changed(), has_own_hooks());
 }
 
 TEST(UcxPreload, AFreeThatLeavesThePagesIsNoUnmap) {
-  if (!has_own_hooks() && !has_kernel_source()) {
-    GTEST_SKIP() << "nothing would see glibc trim the heap";
-  }
   Ucx cache;
   const std::unique_ptr<void, void (*)(void*)> warm(std::malloc(100 * kKiB), std::free);
   cache.hits(warm.get(), 100 * kKiB);
@@ -95,15 +77,14 @@ TEST(UcxPreload, ThePagesThatItsAlignmentAddsAreWatched) {
   EXPECT_FALSE(cache.hits(first + 3 * kPage, kPage));
 }
 
-// With hooks alone a thread's stack cannot be watched: glibc discards it as the thread ends.
-TEST(UcxPreload, MemoryThatCannotBeWatchedIsNeverStale) {
+// glibc discards it as the thread ends.
+TEST(UcxPreload, AThreadsStackIsCachedAndNeverStale) {
   Ucx cache;
   for (int round = 0; round < 20; ++round) {
     std::thread([&] {
       std::array<char, 256 * kKiB> local{};
       EXPECT_FALSE(cache.hits(local.data(), kPage));
-      EXPECT_EQ(cache.hits(local.data(), kPage, unseen_lookup()),
-                has_own_hooks() || has_kernel_source());
+      EXPECT_TRUE(cache.hits(local.data(), kPage, unseen_lookup()));
     }).join();
   }
 }

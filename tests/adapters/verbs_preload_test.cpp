@@ -1,6 +1,7 @@
 // A plain libibverbs program under the preload, on the device of pinning_verbs.h. Each test has a
 // child process to itself.
 #include <liburing.h>
+#include <malloc.h>
 #include <sys/sysinfo.h>
 
 #include <set>
@@ -97,7 +98,7 @@ TEST_F(VerbsPreload, ThreadsThatRegisterOneBufferNeverHoldTheSameKey) {
     const auto work = [&] {
       for (int round = 0; round < 3000; ++round) {
         const Region region = reg(domain, pages.at(), kPage);
-        ASSERT_TRUE((std::lock_guard(mutex), live.insert(region->lkey).second));
+        ASSERT_TRUE((void(std::lock_guard(mutex)), live.insert(region->lkey).second));
         sched_yield();
         const std::lock_guard guard(mutex);
         live.erase(region->lkey);
@@ -398,6 +399,43 @@ TEST_F(VerbsPreload, ARemoteKeyIsRevokedOnlyWhenAllItsMemoryIsGone) {
     EXPECT_TRUE(pinning_verbs::is_registered(region->lkey));
     munmap(pages.at(1), kPage);
     EXPECT_TRUE(eventually([&] { return !pinning_verbs::is_registered(region->lkey); }));
+  });
+}
+
+// The hook runs under the lock of the arena, to which the worker thread frees each region's struct.
+TEST_F(VerbsPreload, ATrimOfTheHeapRevokesAKeyBeforeItReturnsAndThenTheOthers) {
+  if (kSanitized) GTEST_SKIP() << "needs glibc's allocator";
+  on_a_device([&](ibv_pd* domain) {
+    mallopt(M_MMAP_THRESHOLD, 16 * kMiB);
+    mallopt(M_MXFAST, 0);
+    std::vector<Region> regions;
+    regions.reserve(20);
+    auto* const block = static_cast<char*>(std::malloc(8 * kMiB));
+    while (regions.size() < regions.capacity()) {
+      regions.push_back(reg(domain, block + kMiB + regions.size() * kPage, 8, kRemote));
+    }
+    std::free(block);
+    malloc_trim(0);
+    const auto has_ended = [](const Region& one) {
+      return !pinning_verbs::is_registered(one->lkey);
+    };
+    EXPECT_TRUE(std::ranges::any_of(regions, has_ended));
+    EXPECT_TRUE(eventually([&] { return std::ranges::all_of(regions, has_ended); }));
+  });
+}
+
+TEST_F(VerbsPreload, AnUnmapWaitsForItsKeyWhileAnotherThreadHoldsTheProvidersMutex) {
+  on_a_device([&](ibv_pd* domain) {
+    const Region region = reg(domain, pages.at(), kPage, kRemote);
+    std::atomic<bool> is_held{false};
+    const std::jthread holder([&] {
+      const std::lock_guard guard(pinning_verbs::mutex_of_deregistration());
+      is_held = true;
+      sys::sleep_for(50 * sys::kMillisecond);
+    });
+    must(eventually([&] { return is_held.load(); }), "taking the mutex");
+    munmap(pages.at(), kPage);
+    EXPECT_FALSE(pinning_verbs::is_registered(region->lkey));
   });
 }
 

@@ -28,7 +28,6 @@ TEST_F(Checks, AHookMayOnlyTryTheRegistrysLock) {
 }
 
 TEST_F(Checks, TheAllocatorInAHookOrUnderALock) {
-  if (kSanitized) GTEST_SKIP() << "the sanitizer's free comes before ours";
   EXPECT_DEATH((checks::InHook(), free(malloc(1))), "a hook calls the allocator");
   EXPECT_DEATH((cache.lock(), free(malloc(1))), "under a lock");
 }

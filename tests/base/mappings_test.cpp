@@ -5,15 +5,22 @@
 #include <unistd.h>
 
 #include "tests/support/memory.h"
+#include "tests/support/seccomp.h"
 
 namespace pinwatch::test {
 namespace {
 
-class Mappings : public testing::TestWithParam<MappingReader::Method> {
+// The parameter says whether the kernel refuses PROCMAP_QUERY. That lasts, so ctest gives each test
+// a process.
+class Mappings : public testing::TestWithParam<bool> {
  protected:
+  void SetUp() override {
+    if (GetParam()) refuse_mapping_queries();
+  }
+
   static Mapping at(const void* address) {
     Mapping mapping;
-    EXPECT_EQ(MappingReader(GetParam()).find(address_of(address), mapping), 0);
+    EXPECT_EQ(MappingReader().find(address_of(address), mapping), 0);
     return mapping;
   }
 };
@@ -33,7 +40,7 @@ TEST_P(Mappings, GiveTheNextOneAfterAHoleAndNoneAtTheTop) {
   munmap(pages.at(0), kPage);
   EXPECT_EQ(at(pages.at(0)).range.start, address_of(pages.at(1)));
   Mapping none;
-  EXPECT_EQ(MappingReader(GetParam()).find(UINTPTR_MAX - kPage, none), -ENOENT);
+  EXPECT_EQ(MappingReader().find(UINTPTR_MAX - kPage, none), -ENOENT);
 }
 
 TEST_P(Mappings, TellTheKindsOfBackingApart) {
@@ -57,9 +64,7 @@ TEST_P(Mappings, TellTheKindsOfBackingApart) {
   EXPECT_EQ(at(pointer_to(getauxval(AT_SYSINFO_EHDR))).backing, Backing::kDevice);
 }
 
-INSTANTIATE_TEST_SUITE_P(, Mappings,
-                         testing::Values(MappingReader::Method::kBest,
-                                         MappingReader::Method::kText),
+INSTANTIATE_TEST_SUITE_P(, Mappings, testing::Bool(),
                          [](const auto& test) { return test.index == 0 ? "Best" : "Text"; });
 
 }  // namespace

@@ -77,8 +77,8 @@ def instructions(who: Contestant, work: str) -> float:
     def total(log: str) -> int:
         return int(next(line for line in log.splitlines() if line.startswith("totals:")).split()[1])
 
-    callgrind = ("valgrind", "--tool=callgrind", "--toggle-collect=empty_acquire", "--collect-atstart=yes")
-    return for_each_round(who, work, (*callgrind, "--callgrind-out-file="), total)
+    callgrind = ("valgrind", "--tool=callgrind", "--toggle-collect=empty_acquire", "--collect-atstart=yes", "--smc-check=all")
+    return for_each_round(who.having({"BENCH_HIDES_VALGRIND": "1", "PINWATCH_SOURCES": "hooks"}), work, (*callgrind, "--callgrind-out-file="), total)
 
 
 def system_calls(who: Contestant, work: str) -> float:

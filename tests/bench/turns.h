@@ -44,6 +44,9 @@ class Answer final : public benchmark::BenchmarkReporter {
 };
 
 inline int run_added(int argc, char** argv) {
+  // pinwatch leaves its hooks out under valgrind, which it knows by this variable. They do work
+  // under callgrind with --smc-check=all.
+  if (std::getenv("BENCH_HIDES_VALGRIND") != nullptr) unsetenv("LD_PRELOAD");
   benchmark::Initialize(&argc, argv);
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 2;
   Answer answer;

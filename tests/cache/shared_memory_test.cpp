@@ -151,9 +151,11 @@ class SharedStore : public testing::Test {
 };
 
 TEST_F(SharedStore, IsLeftToTheHooksWhileItIsLeased) {
-  const FakeCache cache;
-  const Lease all(cache, store, 64 * kMiB);
-  EXPECT_FALSE(is_registered());
+  in_child([&] {  // an earlier test's raw call would rule the hooks out
+    const FakeCache cache;
+    const Lease all(cache, store, 64 * kMiB);
+    EXPECT_FALSE(is_registered());
+  });
 }
 
 TEST_F(SharedStore, WithoutHooksIsRegisteredOnlyWhileALargePartIsLeased) {

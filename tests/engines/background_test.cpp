@@ -227,21 +227,21 @@ TEST_F(Background, ALaterRequestForTheSameAddressIsNotCancelledAndGetsAnotherKey
   }
 }
 
-TEST_F(Background, FreeingTheBlockCancelsAndFreeingItsNeighbourDoesNot) {
+TEST_F(Background, AFreeCancelsOnlyIfItTakesThePages) {
   SKIP_WITHOUT(PINWATCH_HAS_HOOKS);
   if (kSanitized) GTEST_SKIP() << "needs glibc's allocator";
   constexpr size_t kBytes = 2000;
-  std::array<char*, 4> blocks{};
-  for (char*& block : blocks) block = static_cast<char*>(std::malloc(kBytes));
+  const std::array blocks{static_cast<char*>(std::malloc(kBytes)),
+                          static_cast<char*>(std::malloc(kBytes)),
+                          static_cast<char*>(std::malloc(64 * kMiB))};
   ASSERT_EQ(rig.start(blocks[1], kBytes, 1), 0);
   ASSERT_EQ(rig.start(blocks[2], kBytes, 2), 0);
-  for (const size_t block : {0U, 2U, 3U}) std::free(blocks.at(block));
+  for (char* block : blocks) std::free(block);
   stop.open();
   for (int completion = 0; completion < 2; ++completion) {
     const Held done(rig);
     EXPECT_EQ(done.status, done.cookie == 2 ? -ECANCELED : 0);
   }
-  std::free(blocks[1]);
 }
 
 TEST_F(Background, ABufferWithAHoleIsRefusedAtOnce) {

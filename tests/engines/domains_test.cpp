@@ -394,7 +394,11 @@ TEST(Domains, BadInputIsRefusedAndRegistersNothing) {
   EXPECT_EQ(pinwatch_add_domain(rig, nullptr), -EINVAL);
   EXPECT_EQ(pinwatch_add_domain_verbs(rig, nullptr), -EINVAL);
   EXPECT_EQ(pinwatch_add_domain_io_uring(rig, -1), -EBADF);
+#if __has_include(<rdma/fi_ext.h>)
   EXPECT_EQ(pinwatch_add_domain_libfabric(rig, nullptr, nullptr, nullptr), -EINVAL);
+#else
+  EXPECT_EQ(pinwatch_add_domain_libfabric(rig, nullptr, nullptr, nullptr), -ELIBACC);
+#endif
   EXPECT_EQ(rig.live(), (Counts{1, 1}));
   constexpr size_t kSize = sizeof(pinwatch_chunk_options);
   for (const pinwatch_chunk_options& chunks : std::initializer_list<pinwatch_chunk_options>{

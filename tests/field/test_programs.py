@@ -1,5 +1,6 @@
 """Real programs give the same output and status with the preload as without it."""
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,6 +12,7 @@ BUILD = Path(os.environ["PINWATCH_BUILD"])
 TOP = Path(__file__).resolve().parents[2]
 PRELOAD = str(BUILD / "lib/libpinwatch-preload.so")
 BUSY = f"{PRELOAD}:{BUILD}/lib/libbusy.so"
+HAS_HOOKS = 1
 
 WAYS = {
     "preloaded": ([], PRELOAD),
@@ -92,7 +94,7 @@ raise SystemExit(2)""")
 
 
 class OtherRuntimes(unittest.TestCase):
-    """Their allocators make raw system calls, or replace our hooks. The cache must notice."""
+    """A program that caches runs under debuggers and sanitizers, also where those keep the hooks from being trusted."""
 
     def never_stale(self, *command):
         result = run(command, "")
@@ -118,6 +120,24 @@ class OtherRuntimes(unittest.TestCase):
         if not shutil.which("valgrind"):
             self.skipTest("valgrind is not installed")
         self.never_stale("valgrind", "-q", "--error-exitcode=9", BUILD / "tests/user")
+
+    def under_gdb(self, *commands):
+        return run(["gdb", "-nx", "-batch", *(f"-ex={command}" for command in commands), BUILD / "tests/user"], "").stdout.decode()
+
+    def test_gdb_stops_in_a_hooked_function_and_gets_from_a_hook_to_main(self):
+        printed = self.under_gdb("start", "tbreak pinwatch_acquire", "continue", "break munmap", "continue", "continue", "next", "delete",
+                                 "tbreak pinwatch_run_hook", "continue", "backtrace", "continue")
+        self.assertRegex(printed, r"(?s)pinwatch_enter_hook .* in main .*never stale")
+        self.assertTrue(int(re.search(r"with features (\d+)", printed)[1]) & HAS_HOOKS)
+
+    def test_gdb_has_a_breakpoint_on_a_site_before_the_hooks_go_in(self):
+        self.assertIn("never stale", self.under_gdb("start", "break munmap", "continue 3", "continue", "delete", "continue", "continue"))
+
+    def test_perf(self):
+        record = ("perf", "record", "-q", "-o", "samples", "-e", "cpu-clock:u", "--call-graph", "dwarf", "--")
+        if run([*record, "true"], "").returncode != 0:
+            self.skipTest("the kernel refuses perf's events")
+        self.never_stale(*record, BUILD / "tests/user")
 
 
 if __name__ == "__main__":

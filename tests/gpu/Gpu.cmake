@@ -13,9 +13,8 @@ target_link_libraries(linked-to-cuda PRIVATE fake-cuda)
 set_target_properties(linked-to-cuda PROPERTIES SKIP_BUILD_RPATH ON)
 set(plugin_definition LINKED_PLUGIN="$<TARGET_FILE:linked-to-cuda>")
 
-add_library(loaded-object OBJECT ${PROJECT_SOURCE_DIR}/hooks/loaded_object.cpp)
 function(gpu_test_program name)
-  test_program(${name} SOURCES ${ARGN} LIBRARIES pinwatch pinwatch_base loaded-object)
+  test_program(${name} SOURCES ${ARGN} LIBRARIES pinwatch pinwatch_base)
   set_source_files_properties(${ARGN} PROPERTIES COMPILE_DEFINITIONS ${plugin_definition})
   add_dependencies(${name} linked-to-cuda)
 endfunction()
@@ -25,7 +24,7 @@ target_link_libraries(gpu-test PRIVATE pinning-verbs headers::fabric)
 gtest_discover_tests(gpu-test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES TEST_PREFIX gpu.fake.
   PROPERTIES TIMEOUT 300 ENVIRONMENT ${on_the_fake})
 
-test_program(gpu-preload-test SOURCES gpu/preload_test.cpp LIBRARIES pinning-verbs fake-cuda)
+test_program(gpu-preload-test SOURCES gpu/preload_test.cpp LIBRARIES pinning-verbs fake-cuda pinwatch_base)
 preloaded_test(gpu.fake.preload gpu-preload-test PINWATCH_GPU=cuda)
 
 if(PINWATCH_SANITIZE OR PINWATCH_CHECKS)

@@ -43,7 +43,10 @@ void before_the_next_return(std::function<void()> body) {
 
 class OnTheFake : public testing::Test {
  protected:
-  OnTheFake() { setenv("PINWATCH_GPU", "cuda", 1); }
+  OnTheFake() {
+    setenv("PINWATCH_GPU", "cuda", 1);
+    pinwatch_features();
+  }
 
   void SetUp() override {
     ASSERT_TRUE(has_gpu());
@@ -355,13 +358,10 @@ TEST_F(Interception, SeesTheCallsOfAPluginThatIsLoadedBesideOtherThreads) {
   EXPECT_TRUE(is_intercepted());
 }
 
-TEST_F(Interception, AHitIsRightAfterAPluginHasQueuedAFreeBeforeItWasRebound) {
+TEST_F(Interception, AHitIsRightAfterAFreeThatWasQueuedUnseen) {
   GpuCache cache;
   const Address address = allocate_with(1);
-  link_map* plugin = nullptr;
-  ASSERT_EQ(dlinfo(dlopen(LINKED_PLUGIN, RTLD_LAZY), RTLD_DI_LINKMAP, &plugin), 0);
-  reinterpret_cast<int (*)(const char*, Address, uint64_t)>(  // as its constructor might
-      hooks::LoadedObject(*plugin).definition("call_linked"))("cuMemFreeAsync", address, 0);
+  call_unseen("cuMemFreeAsync", address, 0);
   cache.key(address);
   run("cuCtxSynchronize");
   ASSERT_EQ(allocate_with(2), address);
@@ -384,11 +384,15 @@ TEST_F(Interception, AReleaseOfTheContextAsksNothingWhileAnotherReferenceIsKnown
   EXPECT_EQ(cache.live(), 0U);
 }
 
-TEST_F(Interception, EndsWithCodeThatHasALoaderOfItsOwn) {
+TEST_F(Interception, SeesAPluginThatBindsToTheDriverFirst) {
   if (kSanitized) GTEST_SKIP() << "the sanitizers refuse RTLD_DEEPBIND";
-  ASSERT_TRUE(is_intercepted());
-  std::ignore = dlsym(dlopen(LINKED_PLUGIN, RTLD_NOW | RTLD_DEEPBIND), "call_linked");
-  EXPECT_FALSE(is_intercepted());
+  GpuCache cache;
+  const Address address = allocate();
+  cache.key(address);
+  call_in(dlopen(LINKED_PLUGIN, RTLD_NOW | RTLD_DEEPBIND), "call_linked", "cuMemFree_v2", address,
+          0);
+  EXPECT_EQ(cache.live(), 0U);
+  EXPECT_TRUE(is_intercepted());
 }
 
 TEST_F(Interception, AChildOfAForkCachesHostMemoryAndFindsNoGpuRegion) {

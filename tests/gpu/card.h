@@ -6,8 +6,8 @@
 
 #include <optional>
 
-#include "hooks/loaded_object.h"
 #include "tests/gpu/fixture.h"
+#include "tests/gpu/unseen.h"
 #include "tests/support/fake_device.h"
 
 namespace pinwatch::test::cuda {
@@ -148,19 +148,13 @@ class GpuCache : public Card {
 
 inline bool is_intercepted() { return (pinwatch_features() & PINWATCH_HAS_GPU_HOOKS) != 0; }
 
-// A function of the driver that no hook knows of, so that the library cannot find out either.
-template <class... Arguments>
-int call_unseen(const char* name, Arguments... arguments) {
-  link_map* object = nullptr;
-  must(dlinfo(driver(), RTLD_DI_LINKMAP, &object) == 0, "dlinfo");
-  return reinterpret_cast<int (*)(Passed<Arguments>...)>(
-      hooks::LoadedObject(*object).definition(name))(static_cast<Passed<Arguments>>(arguments)...);
-}
-
-// A look-up whose answer cannot be replaced counts as a bypass of the hooks.
+// A cached buffer that has gone unseen shows that some code bypasses the hooks.
 inline void bypass_the_hooks() {
-  std::ignore = dlsym(RTLD_NEXT, "cuMemFree_v2");
-  must(!is_intercepted(), "bypassing the hooks");
+  GpuCache cache;
+  const Address address = allocate();
+  cache.key(address);
+  call_unseen("cuMemFree_v2", address);
+  must(eventually([] { return !is_intercepted(); }), "bypassing the hooks");
 }
 
 }  // namespace pinwatch::test::cuda

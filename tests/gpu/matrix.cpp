@@ -193,12 +193,9 @@ Outcome run_cell(const Way& way, const Loss& loss) {
   GpuCache cache;
   cache.has_odp = true;
   Card plain;
-  if (route == kUnseen) bypass_the_hooks();
-  if (route == kLinked) {
-    std::ignore = dlsym((driver(), dlopen(LINKED_PLUGIN, RTLD_LAZY)), "call_linked");
-  }
   must(has_gpu(), "cuInit");
   use_primary_context();
+  if (route == kUnseen) bypass_the_hooks();
   if (loss.name.starts_with("cuCtx")) context = get("cuCtxCreate_v2", 0, 0);
   const Address address = way.allocate(0);
   const auto for_each_block = [&](auto visit) {

@@ -1,6 +1,6 @@
 // A plain program that links libibverbs and the CUDA driver, under the preload with
 // PINWATCH_GPU=cuda. Both libraries are simulated. Each test has a child process to itself.
-#include "tests/gpu/fixture.h"
+#include "tests/gpu/unseen.h"
 #include "tests/support/pinning_verbs.h"
 #include "tests/support/process.h"
 
@@ -120,12 +120,15 @@ TEST(GpuPreload, BlamesNoLaterCallForAFreeThatWasNotSeen) {
   });
 }
 
-TEST(GpuPreload, KeepsNothingOnceAFreeCanGoUnseen) {
+TEST(GpuPreload, KeepsNothingOnceAFreeHasGoneUnseen) {
   on_a_gpu([] {
     ibv_mr* const earlier = by_address(allocate(), 0);
     const uint32_t key = earlier->lkey;
     ibv_dereg_mr(earlier);
-    const auto free_unseen = reinterpret_cast<int (*)(Address)>(dlsym(RTLD_NEXT, "cuMemFree_v2"));
+    const auto free_unseen = [](Address address) { call_unseen("cuMemFree_v2", address); };
+    const Address lost = allocate();
+    ibv_dereg_mr(by_address(lost, 0));
+    free_unseen(lost);
     EXPECT_TRUE(eventually([&] { return !is_registered(key); }));
     for (int round = 0; round < 3; ++round) {
       const Address address = allocate(free_bytes());

@@ -56,14 +56,11 @@ class Runtime(unittest.TestCase):
 class Linking(unittest.TestCase):
     def test_the_order_and_the_kind_of_binding_make_no_difference(self):
         for options in (["-lpinwatch", "-lcuda"], ["-lcuda", "-lpinwatch"], ["-lcuda", "-lpinwatch", "-Wl,-z,now"],
-                        ["-lcuda", "-lpinwatch", "-fno-plt"], ["-lcuda", "-lpinwatch", "-no-pie", "-fno-pie"]):
+                        ["-lc", "-lcuda", "-lpinwatch"], ["-lcuda", "-lpinwatch", "-fno-plt"], ["-lcuda", "-lpinwatch", "-no-pie", "-fno-pie"]):
             program = build(HERE / "links_both.c", *options)
             for env in ({}, PRELOAD):
                 self.assertEqual(output(program, **env), "hooked 1, seen 1", options)
             self.assertEqual(output(program, "flag", PINWATCH_GPU=""), "hooked 1, seen 1", options)
-
-    def test_look_ups_are_not_hooked_where_libc_comes_first(self):
-        self.assertEqual(output(build(HERE / "links_both.c", "-lc", "-lcuda", "-lpinwatch")), "hooked 0, seen 1")
 
     def library(self, name, text):
         (scratch / "library.c").write_text(text)
@@ -83,21 +80,25 @@ class Linking(unittest.TestCase):
             }""")
         self.assertEqual(output(sys.executable, "-c", f"import ctypes; ctypes.CDLL('{library}'); print('loaded')", **PRELOAD), "loaded")
 
-    def test_another_wrapper_of_the_driver_is_still_called_and_counts_as_a_bypass(self):
+    def test_another_wrapper_of_the_driver_is_still_called_and_is_given_the_hook(self):
         library = self.library("libwrapper.so", """#define _GNU_SOURCE
             #include <dlfcn.h>
             #include <stdio.h>
             int cuMemFree_v2(void* address) { puts("wrapped"); return ((int (*)(void*))dlsym(RTLD_NEXT, "cuMemFree_v2"))(address); }""")
-        self.assertRegex(output(build(HERE / "links_both.c", "-lpinwatch", library, "-lcuda")), "wrapped\nhooked 0")
+        self.assertRegex(output(build(HERE / "links_both.c", "-lpinwatch", library, "-lcuda")), "wrapped\nhooked 1, seen 1")
 
-    def test_ucx_finds_the_drivers_own_function_to_patch(self):
-        library = self.library("libucm_cuda.so", """#define _GNU_SOURCE
+    def test_ucx_can_move_the_start_of_a_hook_and_then_both_see_a_free(self):
+        library = self.library("libpatches.so", """#define _GNU_SOURCE
             #include <dlfcn.h>
             #include <stdio.h>
-            int cuMemFree_v2(void*);
-            static void show(void* function) { Dl_info found; dladdr(function, &found); puts(found.dli_sname); }
-            __attribute__((destructor)) static void look(void) { show(cuMemFree_v2); show(dlsym(RTLD_DEFAULT, "cuMemUnmap")); }""")
-        self.assertEqual(output(build(HERE / "links_both.c", "-lpinwatch", library, "-lcuda")), "hooked 0, seen 1\ncuMemFree_v2\ncuMemUnmap")
+            int ucm_bistro_patch(void* function, void* hook, const char* name, void* original, void* restore);
+            static int (*original)(void*);
+            static int show(void* address) { puts("patched"); return original(address); }
+            __attribute__((constructor)) static void patch(void) {
+              ((int (*)(void))dlsym(RTLD_DEFAULT, "pinwatch_features"))();
+              printf("%d ", ucm_bistro_patch(dlsym(RTLD_DEFAULT, "cuMemFree_v2"), show, "", &original, 0));
+            }""")
+        self.assertEqual(output(build(HERE / "links_both.c", library, "-lpinwatch", "-lucm", "-lucs", "-lcuda")), "0 patched\nhooked 1, seen 1")
 
 
 def place(mark):

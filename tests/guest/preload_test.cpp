@@ -1,6 +1,6 @@
 // A plain libibverbs program. It does not link pinwatch, and runs with the preload.
+#include "base/loaded_object.h"
 #include "base/loader.h"
-#include "hooks/loaded_object.h"
 #include "tests/guest/device_test.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/preloaded.h"
@@ -231,7 +231,7 @@ TEST_F(Preload, IdlePinsGiveWayToAVerbThatIsNotInterposed) {
     const Pages wanted(5 * kMiB / kPage);
     ibv_dereg_mr(ibv_reg_mr(own->domain(), idle.at(), idle.bytes(), kLocal));
     ASSERT_GE(status_bytes("VmPin:"), idle.bytes());
-    const hooks::LoadedObject library(*object_of(&ibv_alloc_pd));
+    const LoadedObject library(*object_of(&ibv_alloc_pd));
     auto* const unseen =
         reinterpret_cast<decltype(ibv_reg_mr_iova2)*>(library.definition("ibv_reg_mr_iova2"));
     EXPECT_NE(unseen(own->domain(), wanted.at(), wanted.bytes(), wanted.range().start, kLocal),

@@ -108,9 +108,9 @@ check_late_verbs() {
 }
 
 check_warning_when_blind() {
-  local warning='device was opened,? and no registration was seen'
+  local warning='device was opened, and no registration was seen'
   shown "${traced[@]}" tests/host lib/libdeep-verbs.so && ! printed "$warning" &&
-    shown env HOST_DEEPBIND=1 LD_PRELOAD="$preload" tests/host lib/libdeep-verbs.so && printed "$warning" &&
+    shown env HOST_DEEPBIND=1 "${traced[@]}" tests/host lib/libdeep-verbs.so && printed "$warning" &&
     shown "${traced[@]}" ibv_devinfo && printed "$warning"
 }
 

@@ -214,29 +214,31 @@ TEST_F(WholeMappings, HugePagesStayHuge) {
   EXPECT_GE(huge_bytes(), before);
 }
 
-TEST_F(WholeMappings, AHeapThatGrowsUnderCachedBuffersStaysAFewMappings) {
+TEST_F(WholeMappings, AHeapThatGrowsUnderCachedBuffersStaysOneMapping) {
   const auto grow = [&] {
-    const size_t before = count_mappings();
     std::vector<std::unique_ptr<void, void (*)(void*)>> blocks;
     for (int count = 0; count < 400; ++count) {
       blocks.emplace_back(std::memset(std::malloc(100 * kKiB), 1, 100 * kKiB), std::free);
       cache.key(blocks.back().get(), 64 * kKiB);
     }
-    EXPECT_LT(count_mappings(), before + (kPage < 64 * kKiB ? 40 : 300));
+    EXPECT_EQ(count_mappings_in({address_of(blocks.at(20).get()), address_of(blocks.back().get())}),
+              1U);
   };
   grow();
   std::jthread(grow).join();
 }
 
-TEST_F(WholeMappings, AHeapWhoseLastPageAlwaysHasABufferStaysAFewHundredMappings) {
+TEST_F(WholeMappings, AHeapWhoseLastPageAlwaysHasABufferStaysOneMappingAndIsCached) {
   in_child([] {
     mallopt(M_TOP_PAD, 0);
     FakeCache own;
-    const size_t before = count_mappings();
+    const uintptr_t first_break = address_of(sbrk(0));
     for (int count = 0; count < 1000; ++count) {
-      own.key(std::memset(std::malloc(100 * kKiB), 1, 100 * kKiB), 100 * kKiB);
+      void* const block = std::memset(std::malloc(100 * kKiB), 1, 100 * kKiB);
+      ASSERT_EQ(own.key(block, 100 * kKiB), own.key(block, 100 * kKiB));
     }
-    EXPECT_LT(count_mappings(), before + 300);
+    // What a child has inherited of the heap never merges with what it adds.
+    EXPECT_LE(count_mappings_in({first_break, address_of(sbrk(0))}), 2U);
   });
 }
 

@@ -1,10 +1,8 @@
-// Under jemalloc, set to give back each block at once. The pages that it discards are left
-// unregistered for a moment.
+// Under jemalloc, set to give back each block at once.
 #include <dlfcn.h>
 
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
-#include "tests/support/syscall_counter.h"
 
 namespace pinwatch::test {
 namespace {
@@ -45,25 +43,12 @@ TEST_F(Purging, MremapFindsTheMappingWhole) {
   EXPECT_EQ(errno, ENOMEM);
 }
 
-TEST_F(Purging, ARepeatedDiscardTakesNoCallOfOurs) {
-  const auto calls = [](bool with_a_cache) {
-    return count_system_calls([&](auto mark) {
-      PinnedCache cache;
-      if (with_a_cache) make_heap(cache);
-      mark();
-      for (int round = 0; round < 100; ++round) std::free(touched_block());
-      mark();
-    });
-  };
-  EXPECT_LT(calls(true), calls(false) + 50);
-}
-
-TEST_F(Purging, TheMappingIsWholeAgainSoonAndInAChildAtOnce) {
+TEST_F(Purging, TheMappingStaysWhole) {
   PinnedCache cache;
   const Range around = Range::clamped(make_heap(cache) - kBytes, 3 * kBytes);
   in_child([&] { EXPECT_EQ(count_mappings_in(around), 1U); });
   std::free(touched_block());
-  EXPECT_TRUE(eventually([&] { return count_mappings_in(around) == 1; }));
+  EXPECT_EQ(count_mappings_in(around), 1U);
 }
 
 TEST_F(Purging, ABufferInDiscardedPagesIsWatchedByTheKernelAgain) {

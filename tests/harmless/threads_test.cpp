@@ -183,28 +183,29 @@ TEST_F(UserNamespace, IsStillRefusedToAProgramWithThreadsOfItsOwn) {
   });
 }
 
-TEST(C11Thread, HasAStackThatHooksAloneDoNotCache) {
-  SKIP_WITHOUT(PINWATCH_HAS_HOOKS);
-  with_sources("hooks", [] {
-    struct Meeting {
-      std::atomic<char*> buffer{nullptr};
-      std::binary_semaphore used{0};
-    } meeting;
-    const auto offer_stack = [](void* argument) {
-      std::array<char, 64 * kKiB> local{};
-      static_cast<Meeting*>(argument)->buffer = local.data();
-      static_cast<Meeting*>(argument)->used.acquire();
-      return 5;
-    };
+// The first caller is a real-time thread that is bound to one core.
+TEST(OurThreads, TakeNeitherTheCoreNorThePolicyOfTheirStarter) {
+  cpu_set_t all;
+  must(sched_getaffinity(0, sizeof(all), &all) == 0, "sched_getaffinity");
+  if (CPU_COUNT(&all) < 2 || geteuid() != 0) GTEST_SKIP() << "needs two cores and root";
+  in_child([&] {
+    cpu_set_t own{};
+    CPU_SET(static_cast<size_t>(sched_getcpu()), &own);
+    const sched_param urgent{1};
+    must(sched_setaffinity(0, sizeof(own), &own) == 0, "sched_setaffinity");
+    if (sched_setscheduler(0, SCHED_FIFO, &urgent) != 0) std::puts("skipped: the real-time policy");
     const FakeCache cache;
-    thrd_t thread{};
-    ASSERT_EQ(thrd_create(&thread, offer_stack, &meeting), thrd_success);
-    ASSERT_TRUE(eventually([&] { return meeting.buffer != nullptr; }));
-    EXPECT_EQ(Lease(cache, meeting.buffer, 1)->kind, PINWATCH_KIND_UNCACHED);
-    meeting.used.release();
-    int result = 0;
-    thrd_join(thread, &result);
-    EXPECT_EQ(result, 5);
+    int ours = 0;
+    for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+      std::string name;
+      std::ifstream(task.path() / "comm") >> name;
+      if (!name.starts_with("pinwatch-")) continue;
+      ++ours;
+      const int id = std::stoi(task.path().filename());
+      EXPECT_EQ(sched_getscheduler(id), SCHED_OTHER);
+      EXPECT_TRUE(sched_getaffinity(id, sizeof(own), &own) == 0 && CPU_EQUAL(&own, &all));
+    }
+    EXPECT_GT(ours, 0);
   });
 }
 

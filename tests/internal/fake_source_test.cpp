@@ -16,7 +16,7 @@ namespace pinwatch::test {
 namespace {
 
 struct FakeSource final : notifier::Source {
-  FakeSource() noexcept : Source({1, false}) { notifier::offer(*this); }
+  FakeSource() noexcept : Source(1) { notifier::offer(*this); }
 
   bool start(const Settings& /*settings*/) override { return is_available; }
   bool stop() override { return true; }
@@ -57,7 +57,7 @@ Range page_of(const Pages& pages, size_t index) {
 }
 
 void pretend_to_have_hooks() {
-  notifier::set_hook_test([] { return notifier::HookEffect{.symbols = true, .allocator = true}; });
+  notifier::hook_functions = {.check = [] { notifier::trust_hooks(false); }};
 }
 
 TEST(FakeSource, ReplacesUserfaultfdAndItsEventsReachTheCacheAndTheNotifier) {
@@ -68,7 +68,7 @@ TEST(FakeSource, ReplacesUserfaultfdAndItsEventsReachTheCacheAndTheNotifier) {
     EXPECT_NE(pinwatch_features() & PINWATCH_HAS_KERNEL, 0);
     const uint32_t key = cache.key(pages.at());
     ASSERT_EQ(pinwatch_watch(notifier, pages.at(), 1, 7), 0);
-    EXPECT_TRUE(host.watches(page_of(pages, 0)) && !host.watches(page_of(pages, 1)));
+    EXPECT_TRUE(host.watches(pages.range()));
     EXPECT_EQ(cache.key(pages.at()), key);
     FakeSource::report_unmap(page_of(pages, 0));
     EXPECT_TRUE(notifier.readable(30000));

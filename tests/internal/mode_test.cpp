@@ -6,8 +6,7 @@
 namespace pinwatch::notifier {
 namespace {
 
-constexpr uint32_t kGlibc = kAllocatorIsKnown | kGlibcAllocator;
-constexpr uint32_t kLinked = kCallsReachHooks | kGlibc;
+constexpr uint32_t kBoth = kCallsReachHooks | kKernelSource;
 
 struct Row {
   const char* process;
@@ -19,10 +18,8 @@ std::string describe(Mode mode) {
   std::string text;
   for (const auto& [holds, name] :
        {std::pair(mode.hooks, " hooks"), std::pair(mode.kernel, " kernel"),
-        std::pair(mode.module, " module"), std::pair(mode.rebound, " rebound"),
-        std::pair(mode.always_probes, " probes"), std::pair(mode.hooks_suffice, " suffice"),
-        std::pair(mode.watches_files, " files"), std::pair(mode.follows_free, " free"),
-        std::pair(mode.knows_heap_tops, " tops")}) {
+        std::pair(mode.module, " module"), std::pair(mode.always_probes, " probes"),
+        std::pair(mode.hooks_suffice, " suffice"), std::pair(mode.watches_files, " files")}) {
     if (holds) text += name;
   }
   return text.substr(1);
@@ -30,37 +27,27 @@ std::string describe(Mode mode) {
 
 TEST(Mode, EachKindOfProcess) {
   const std::vector<Row> rows{
-      {"linked", kLinked | kKernelSource, "hooks kernel suffice files free"},
-      {"jemalloc", kCallsReachHooks | kAllocatorIsKnown | kKernelSource,
-       "hooks kernel suffice files"},
-      {"a container", kLinked, "hooks suffice files free"},
-      {"an unknown allocator", kCallsReachHooks | kKernelSource, "kernel probes files"},
-      {"the same in a container", kCallsReachHooks, "probes files"},
-      {"hooks turned off", kKernelSource, "kernel probes"},
+      {"a developer's machine", kBoth, "hooks kernel suffice files"},
+      {"a container", kCallsReachHooks, "hooks suffice files"},
+      {"a sanitizer", kBoth | kRawAllocator, "kernel probes files"},
+      {"the same in a container", kCallsReachHooks | kRawAllocator, "probes files"},
+      {"no hooks, or another patcher is writing", kKernelSource, "kernel probes"},
       {"no source", 0, "probes"},
-      {"opened by dlopen", kRebound | kGlibc | kKernelSource, "hooks kernel rebound free"},
-      {"the same after losing userfaultfd", kRebound | kGlibc, "rebound free"},
-      {"rebinding failed", kGlibc | kKernelSource, "kernel probes"},
-      {"strict", kLinked | kKernelSource | kStrict, "hooks kernel probes files free"},
-      {"strict in a container", kLinked | kStrict, "hooks probes files free"},
-      {"after a raw unmap", kLinked | kKernelSource | kRawUnmapSeen,
-       "hooks kernel probes files free"},
-      {"after a raw discard", kLinked | kKernelSource | kRawDiscardSeen, "hooks kernel files free"},
-      {"a container with a known glibc", kLinked | kHeapTopsAreKnown,
-       "hooks suffice files free tops"},
-      {"the module", kLinked | kKernelSource | kModule | kHadModule,
-       "hooks kernel module files free"},
-      {"after the module is lost", kLinked | kHadModule, "hooks files free"},
-      {"the module alone", kKernelSource | kModule | kStrict, "kernel module files"},
-      {"after dlmopen", kLinked | kKernelSource | kHooksBypassed, "kernel probes free"}};
+      {"strict", kBoth | kStrict, "hooks kernel probes files"},
+      {"strict in a container", kCallsReachHooks | kStrict, "hooks probes files"},
+      {"after a raw unmap", kBoth | kRawUnmapSeen, "hooks kernel probes files"},
+      {"after a raw discard", kBoth | kRawDiscardSeen, "hooks kernel files"},
+      {"the module", kBoth | kModule | kHadModule, "hooks kernel module files"},
+      {"after the module is lost", kCallsReachHooks | kHadModule, "hooks files"},
+      {"the module alone", kKernelSource | kModule | kStrict, "kernel module files"}};
   for (const Row& row : rows) EXPECT_EQ(describe(decide_mode(row.facts)), row.mode) << row.process;
 }
 
 TEST(Mode, HooksSufficeOnlyIfTrustedAndEachReasonToProbeRestrictsTheMode) {
-  for (uint32_t facts = 0; facts < 2 * kHooksBypassed; ++facts) {
+  for (uint32_t facts = 0; facts < 2 * kRawUnmapSeen; ++facts) {
     const Mode mode = decide_mode(facts);
     EXPECT_TRUE(!mode.hooks_suffice || (mode.hooks && !mode.always_probes)) << facts;
-    for (const Fact bad : {kStrict, kRawUnmapSeen, kHooksBypassed}) {
+    for (const Fact bad : {kStrict, kRawUnmapSeen, kRawAllocator}) {
       const Mode worse = decide_mode(facts | bad);
       EXPECT_TRUE(worse.always_probes != worse.module && !worse.hooks_suffice) << facts;
       EXPECT_LE(worse.watches_files, mode.watches_files) << facts;

@@ -4,24 +4,14 @@
  * There are two pages, and sets of them are bit masks. The user acquires either or both, and may be
  * given a region that covers the page that it did not ask for. Page HIGH is given up, by one of:
  *
- *   UNMAP     munmap through the hook
+ *   UNMAP     munmap through the hook, by the program or inside glibc
  *   DISCARD   madvise through the hook
- *   FREE      free, after which glibc may unmap or discard it unseen
- *   HEAP      the same in a lasting heap, where glibc holds a lock meanwhile and nothing is marked
  *   RAW       a raw munmap or discard, whose address is reused only after the call has returned
- *   SUSPEND   RAW, and an allocator's madvise through the hook, which leaves the page unregistered
  *   REUSE     a raw munmap that races the reuse, which is by mmap through the hook
  *   STRICT    a raw munmap that races the reuse, with every hit probing
  *
- * leases.pml, marks.pml and ring.pml have the slots, and heap_top.pml has free with the hooks alone.
+ * leases.pml, marks.pml and ring.pml have the slots, and sites.pml has the changes to glibc's code.
  * Left out: files, mremap, fork, the backlog and weak memory. */
-
-#ifdef HEAP
-#define FREE
-#endif
-#ifdef SUSPEND
-#define RAW
-#endif
 
 #define LOW 1
 #define HIGH 2
@@ -38,13 +28,11 @@ bool event_discards;
 
 /* The program. A page that nobody has taken may be acquired, or given up. */
 byte taken;
-bool in_heap; /* HIGH is free memory of glibc's */
 
 /* pinwatch. */
 #define REGIONS 2
 mtype state[REGIONS] = UNUSED;
 byte pages[REGIONS];
-byte revalidate[REGIONS];
 bool held[REGIONS];
 byte in_flight;
 byte known; /* its mapping is remembered, so a miss does not register it again */
@@ -57,7 +45,6 @@ byte fresh[REGIONS];
 
 #define WATCHED (pages[0] | pages[1])
 #define COVERED(r) (state[r] == VALID -> pages[r] : 0)
-#define CURRENT(r) (state[r] == VALID && revalidate[r] == 0 -> pages[r] : 0)
 #define SERVES(r) (state[r] == VALID && (pages[r] & wanted) == wanted)
 
 inline drop_page() {
@@ -127,13 +114,6 @@ inline end_unmap() {
   in_flight = 0
 }
 
-inline mark_for_revalidation() {
-  d_step {
-    revalidate[0] = revalidate[0] | (pages[0] & HIGH);
-    revalidate[1] = revalidate[1] | (pages[1] & HIGH)
-  }
-}
-
 #define TAKE_HIGH (mapped & ~taken & HIGH) -> taken = taken | HIGH
 
 active proctype unmapper() {
@@ -162,27 +142,6 @@ end:
      end_unmap();
      taken = taken & ~HIGH
 #endif
-#ifdef SUSPEND
-  :: atomic { TAKE_HIGH };
-     begin_unmap();
-     registered = registered & ~HIGH;
-     kernel_discard();
-#ifndef BREAK_FORGET_A_SUSPENDED_PAGE
-     known = known & ~HIGH;
-#endif
-     end_unmap();
-     taken = taken & ~HIGH
-#endif
-#ifdef FREE
-  :: atomic { !in_heap && TAKE_HIGH };
-#if !defined(BREAK_MARK_BEFORE_THE_FREE) && !defined(HEAP)
-     mark_for_revalidation();
-#endif
-     atomic { in_heap = true; taken = taken & ~HIGH };
-#ifdef BREAK_MARK_BEFORE_THE_FREE
-     mark_for_revalidation();
-#endif
-#endif
 #ifdef RAW
   :: atomic { TAKE_HIGH };
      if :: kernel_unmap(false) :: kernel_discard() fi;
@@ -194,25 +153,6 @@ end:
 #endif
   od
 }
-
-#ifdef FREE
-/* On any thread that is inside the allocator. */
-active proctype glibc() {
-end:
-  do
-  :: atomic { in_heap && TAKE_HIGH; in_heap = false };
-#if defined(HEAP) && !defined(BREAK_REUSE_ONLY_AFTER_THE_EVENT)
-     kernel_unmap(false);
-     taken = taken & ~HIGH
-#else
-     kernel_unmap(true)
-#endif
-  :: atomic { in_heap && TAKE_HIGH };
-     kernel_discard();
-     taken = taken & ~HIGH
-  od
-}
-#endif
 
 active proctype reader() {
   bool discards;
@@ -247,17 +187,10 @@ inline hit() {
     held[r] = true
   };
   if
-#ifndef BREAK_PROBE_TO_REVALIDATE
-  :: always_probe || (revalidate[r] & wanted) ->
+  :: always_probe ->
      !changing;
 #ifndef BREAK_WAIT_AFTER_THE_PROBE
      !draining;
-#endif
-#ifdef BREAK_CLEAR_ONLY_THE_CALLERS_RANGE
-     revalidate[r] = 0
-#else
-     revalidate[r] = revalidate[r] & ~wanted
-#endif
 #endif
   :: else
   fi;
@@ -285,9 +218,6 @@ inline trust_the_extra_page() {
 #endif
   :: else
   fi;
-#if !defined(BREAK_MARK_EXTRA_PAGES) && !defined(HEAP)
-  revalidate[r] = revalidate[r] | (extra & ~CURRENT(1 - r));
-#endif
   extra = 0
 }
 
@@ -316,7 +246,7 @@ inline miss() {
      atomic {
        if
 #ifndef BREAK_WATCH_BEFORE_THE_PIN
-       :: state[r] == INVALID -> state[r] = UNPUBLISHED; revalidate[r] = 0 /* the previous owner's event */
+       :: state[r] == INVALID -> state[r] = UNPUBLISHED /* the previous owner's event */
 #endif
        :: else -> break
        fi
@@ -367,8 +297,7 @@ end:
 #ifdef REUSE
        is_new = (wanted & ~mapped) != 0;
 #endif
-       mapped = mapped | wanted;
-       in_heap = in_heap && !(wanted & HIGH)
+       mapped = mapped | wanted
      };
      if :: is_new -> check_the_new_page(); is_new = false :: else fi;
      if :: hit() :: miss() fi;
@@ -395,7 +324,7 @@ inline reclaim(r) {
   atomic {
     state[r] != UNUSED && !held[r] ->
     unneeded = pages[r] & ~pages[1 - r];
-    state[r] = UNUSED; pages[r] = 0; revalidate[r] = 0; fresh[r] = 0;
+    state[r] = UNUSED; pages[r] = 0; fresh[r] = 0;
 #ifdef BREAK_UNREGISTER_UNDER_THE_LOCK
   };
   atomic {

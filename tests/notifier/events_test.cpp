@@ -134,13 +134,17 @@ TEST_F(Events, AFreeThatLeavesThePagesChangesNothing) {
   EXPECT_TRUE(notifier.read().empty());
 }
 
-TEST_F(Events, WithHooksAloneAFreeIsAnEvent) {
+TEST_F(Events, WithHooksAloneAFreeIsAnEventOnlyIfItUnmaps) {
   with_sources("hooks", [] {
     const Notifier own;
     void* block = std::malloc(1000);
     ASSERT_EQ(pinwatch_watch(own, block, 1000, 1), 0);
     std::free(block);
-    EXPECT_EQ(own.only_event().causes, PINWATCH_FREED);
+    EXPECT_TRUE(own.read().empty());
+    block = std::malloc(64 * kMiB);
+    ASSERT_EQ(pinwatch_watch(own, block, 1000, 2), 0);
+    std::free(block);
+    EXPECT_EQ(own.only_event().causes, PINWATCH_UNMAPPED);
   });
 }
 

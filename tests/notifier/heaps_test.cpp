@@ -1,4 +1,4 @@
-// Buffers in the heaps that glibc never unmaps, on real pinned memory. Each test runs in the
+// Buffers in glibc's heaps, on real pinned memory. Each test runs in the
 // break's heap and in a thread arena, with both sources and with the hooks alone.
 #include <malloc.h>
 
@@ -6,7 +6,6 @@
 
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
-#include "tests/support/syscall_counter.h"
 
 namespace pinwatch::test {
 namespace {
@@ -36,10 +35,6 @@ class Heaps : public testing::TestWithParam<std::tuple<const char*, bool>> {
         void* room = std::malloc(4 * kMiB);
         must(std::malloc(4 * kMiB) != nullptr, "malloc");
         std::free(room);
-        // An arena is known from its first free of a cached block.
-        void* first = std::malloc(100);
-        cache.delivers(static_cast<char*>(first), 100);
-        std::free(first);
         body(cache);
       };
       std::get<1>(GetParam()) ? std::thread(run).join() : run();
@@ -116,21 +111,30 @@ TEST_P(Heaps, AFreedBlockLosesItsPagesWithTheLastBlockAboveIt) {
   }
 }
 
-TEST_P(Heaps, TheBlockAboveMayGoByReallocOrAfterItsRegion) {
-  for (const bool by_realloc : {false, true}) {
-    in_the_heap([&](PinnedCache& cache) {
-      char* low = allocate(kBlock);
-      char* top = allocate(kBlock);
-      hits(cache, low);
-      hits(cache, top);
-      std::free(low);
-      pinwatch_invalidate(cache, buffer_of(top), 1);
-      ASSERT_EQ(pinwatch_fence(cache), 0);
-      std::free(by_realloc ? std::realloc(top, 8 * kKiB) : top);
-      ASSERT_TRUE(has_lost_its_pages(low));
-      EXPECT_FALSE(hits(cache, again(low)));
-    });
-  }
+TEST_P(Heaps, AFreedBlockAtTheTopIsAHitAgainWhileGlibcKeepsItsPages) {
+  in_the_heap([](PinnedCache& cache) {
+    mallopt(M_TRIM_THRESHOLD, 32 * kMiB);
+    mallopt(M_TOP_PAD, 8 * kMiB);
+    char* top = allocate(kBlock);
+    EXPECT_FALSE(hits(cache, top));
+    std::free(top);
+    EXPECT_TRUE(hits(cache, again(top)));
+  });
+}
+
+TEST_P(Heaps, ARangeMayHaveAFreedBlockInItsMiddle) {
+  in_the_heap([](PinnedCache& cache) {
+    char* low = allocate(kBlock);
+    char* gap = allocate(kBlock);
+    char* high = allocate(kBlock);
+    std::free(gap);
+    Lease(cache, buffer_of(low), static_cast<size_t>(high - buffer_of(low)) + 1,
+          PINWATCH_LOCAL_WRITE)
+        .release();
+    malloc_trim(0);
+    ASSERT_TRUE(has_lost_its_pages(gap));
+    EXPECT_FALSE(hits(cache, again(gap)));
+  });
 }
 
 TEST_P(Heaps, ACallerMayRoundItsRangeToPages) {
@@ -197,19 +201,6 @@ class TheBreak : public testing::Test {
   }
 };
 
-TEST_F(TheBreak, AMappingWhereItHasBeenIsNoPartOfTheHeap) {
-  in_child([] {
-    FakeCache cache;
-    auto* const old_pages = pointer_to<char>(round_up(address_of(sbrk(kMiB)), kPage) + kMiB / 4);
-    cache.key(old_pages);
-    sbrk(-static_cast<intptr_t>(kMiB));
-    const uint32_t key = cache.key(map_again(old_pages, kPage));
-    raw_munmap(old_pages, kPage);
-    EXPECT_NE(cache.key(map_again(old_pages, kPage)), key);
-    EXPECT_NE(pinwatch_features() & PINWATCH_ALWAYS_PROBES, 0);
-  });
-}
-
 TEST_F(TheBreak, MemoryThatTheProgramHasGivenBackBySbrkKeepsNothingCached) {
   with_sources("hooks", [] {
     mallopt(M_MMAP_THRESHOLD, 16 * kMiB);
@@ -229,23 +220,6 @@ TEST_F(TheBreak, MemoryThatTheProgramHasGivenBackBySbrkKeepsNothingCached) {
     ASSERT_LE(same, block);
     EXPECT_TRUE(cache.delivers(block + 3 * kMiB, kPage));
   });
-}
-
-TEST(ThreadArena, AMallocRoundInItsFirstHeapMakesNoSystemCall) {
-  SKIP_WITHOUT(kBothSources | PINWATCH_HAS_MEMBARRIER);
-  const auto rounds = [](auto mark) {
-    FakeCache cache;
-    void* block = nullptr;
-    std::thread([&] { block = std::malloc(100); }).join();
-    for (int round = 0; round < 100; ++round) {
-      if (round == 3) mark();
-      cache.key(block, 100);
-      std::free(block);
-      if (std::malloc(100) != block) _exit(1);
-    }
-    mark();
-  };
-  EXPECT_EQ(count_system_calls(rounds), 0);
 }
 
 }  // namespace

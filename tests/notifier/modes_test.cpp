@@ -70,16 +70,15 @@ TEST_F(Modes, AHitOnStaticDataOrTheMainStackMakesNoneEither) {
   EXPECT_EQ(cost_of_hits([&] { return local.data(); }, same), 0);
 }
 
-TEST_F(Modes, AHitAfterGlibcsFreeProbesOnceWhereTheHeapCanBeUnmapped) {
-  const auto block = small_block_of_a_later_heap;
+TEST_F(Modes, AHitAfterAFreeMakesNoneInAnyOfGlibcsHeaps) {
   const auto recycle = [](void* old) {
+    // With room in the thread's cache of blocks, malloc gives the last one back.
+    static std::array<void* volatile, 64> taken;
+    if (taken[0] == nullptr) std::ranges::generate(taken, [] { return std::malloc(100); });
     std::free(old);
     return std::malloc(100);
   };
-  EXPECT_EQ(cost_of_hits(block, recycle), 100);
-  int round = 0;
-  const auto once = [&](void* old) { return round++ < 2 ? recycle(old) : old; };
-  EXPECT_EQ(cost_of_hits(block, once), 1);
+  EXPECT_EQ(cost_of_hits(small_block_of_a_later_heap, recycle), 0);
   EXPECT_EQ(cost_of_hits([] { return std::malloc(100); }, recycle), 0);
 }
 
@@ -139,7 +138,7 @@ TEST_F(Modes, ARawUnmapTurnsProbingOnAndGlibcsOwnDoNot) {
   });
 }
 
-TEST_F(Modes, AThreadsStackIsCachedOnlyWithTheKernelSource) {
+TEST_F(Modes, AThreadsStackIsCachedWithOrWithoutTheKernelSource) {
   const auto kind_of_other_threads_stack = [] {
     FakeCache cache;
     std::atomic<char*> buffer{nullptr};
@@ -155,7 +154,7 @@ TEST_F(Modes, AThreadsStackIsCachedOnlyWithTheKernelSource) {
     return kind;
   };
   EXPECT_EQ(kind_of_other_threads_stack(), PINWATCH_KIND_PINNED);
-  with_sources("hooks", [&] { EXPECT_EQ(kind_of_other_threads_stack(), PINWATCH_KIND_UNCACHED); });
+  with_sources("hooks", [&] { EXPECT_EQ(kind_of_other_threads_stack(), PINWATCH_KIND_PINNED); });
 }
 
 TEST_F(Modes, AFileIsCachedOnlyWithHooks) {

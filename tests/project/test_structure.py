@@ -14,7 +14,7 @@ MAY_INCLUDE = {
     "trace": {"base"},
     "runtime": {"base", "trace"},
     "notifier": {"base", "trace", "runtime"},
-    "hooks": {"base", "trace", "notifier"},
+    "hooks": {"base", "trace", "runtime", "notifier"},
     "cache": {"base", "trace", "runtime", "notifier"},
     "grants": {"base", "trace", "runtime", "notifier", "cache"},
     "adapters": {"base", "trace", "runtime", "notifier", "hooks", "cache"},
@@ -28,8 +28,8 @@ PUBLIC = {
     "kernel": {"interface.h"},
     "trace": {"format.h", "line.h", "trace.h"},
     "notifier": {"notifier.h", "watch.h", "mapping_info.h",
-                 "hooked_call.h", "hook_status.h", "thread_stacks.h", "gpu.h", "gpu_interception.h"},
-    "hooks": {"calls.h", "extensions.h", "loaded_object.h", "rebinding.h", "sanitizer.h", "search_order.h", "symbols.h"},
+                 "hooked_call.h", "hook_status.h", "gpu.h", "gpu_interception.h"},
+    "hooks": {"extensions.h"},
     "cache": {"client.h", "rights.h"},
 }
 
@@ -103,11 +103,12 @@ class Structure(unittest.TestCase):
         for excerpt in excerpts:
             self.assertIn("".join(excerpt.split()), "".join((TOP / "examples/transport.c").read_text().split()))
 
-    def test_a_private_symbol_is_exported_only_if_the_preload_needs_it(self):
+    def test_a_private_symbol_is_exported_only_if_an_adapter_or_the_tool_needs_it(self):
         def private(library, which):
             return set(re.findall(r" \w (.*?)@+PINWATCH_PRIVATE", output("nm", "-DC", which, LIB / library)))
         self.assertIn("pinwatch::notifier::start()", private("libpinwatch.so", "--defined-only"))
-        self.assertEqual(private("libpinwatch.so", "--defined-only"), private("libpinwatch-preload.so", "--undefined-only"))
+        self.assertEqual(private("libpinwatch.so", "--defined-only"), {"pinwatch_private_hook_verdict"}.union(
+            *(private(f"libpinwatch-{adapter}.so", "--undefined-only") for adapter in ("preload", "ummunotify"))))
 
     def test_the_libraries_load_with_libc_and_the_unwinder_alone(self):
         for library in ("libpinwatch.so", "libpinwatch-preload.so"):
@@ -128,15 +129,19 @@ class Structure(unittest.TestCase):
     def test_the_library_reaches_its_own_functions_and_data_directly(self):
         self.assertNotIn("pinwatch", output("readelf", "--relocs", "--wide", LIB / "libpinwatch.so"))
 
-    def test_exports_are_the_header_and_the_hooks(self):
+    def test_the_library_exports_its_header_and_no_other_name(self):
         header = re.sub(r"/\*.*?\*/", "", "".join(path.read_text() for path in TOP.glob("include/pinwatch/*.h")), flags=re.S)
         declared = set(re.findall(r"\b(pinwatch_\w+)\(", header)) - {"pinwatch_release_inline"}
-        tables = re.findall(r"Symbols =.*?\}\);", (TOP / "hooks/symbols.h").read_text(), re.S)
-        hooks = set(re.findall(r'"(\w+)"', "".join(tables)))
         symbols = exported("libpinwatch.so")
         self.assertEqual({name.split("@@")[0] for name in symbols if re.search(r"@@PINWATCH_\d", name)}, declared)
-        self.assertEqual({name for name in symbols if "PINWATCH_" not in name}, hooks)
-        self.assertLessEqual(hooks, exported("libpinwatch-preload.so"))
+        self.assertEqual({name for name in symbols if "PINWATCH_" not in name}, set())
+
+    def test_the_preload_has_only_the_loaders_names_of_libc(self):
+        libc = output("cc", "-print-file-name=libc.so.6").strip()
+        def names(library):
+            return {name.split("@")[0] for name in exported(library)}
+        self.assertEqual(names("libpinwatch-preload.so") & names(libc), {"dlopen", "dlsym", "dlvsym"})
+        self.assertEqual(names("libpinwatch-sanitizer.so") & names(libc), {"free", "realloc"})
 
     def test_the_preload_exports_each_function_of_its_version_script(self):
         named = set(re.findall(r"\b((?:ibv|mlx5dv|fi)_\w+);", (TOP / "cmake/libpinwatch-preload.map").read_text()))

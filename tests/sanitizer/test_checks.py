@@ -33,7 +33,7 @@ class Checks(unittest.TestCase):
     def test_a_trace_without_the_tool_gives_the_same_errors(self):
         trace = self.scratch / "trace"
         subprocess.run([PROGRAM], check=True, capture_output=True, env={
-            "LD_PRELOAD": BUILD / "lib/libpinwatch-preload.so", "PINWATCH_SANITIZE": "1", "PINWATCH_TRACE": trace})
+            "LD_PRELOAD": f"{BUILD}/lib/libpinwatch-sanitizer.so:{BUILD}/lib/libpinwatch-preload.so", "PINWATCH_SANITIZE": "1", "PINWATCH_TRACE": trace})
         report = subprocess.run([TOOL, "report", "--error-exitcode", "9", trace], capture_output=True, text=True)
         self.assertEqual(report.returncode, 9)
         self.assertRegex(report.stdout, rf"\s{len(self.errors(PROGRAM))}\s+errors")

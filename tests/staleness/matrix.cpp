@@ -39,11 +39,9 @@ bool is_a_listed_limit(const Cell& cell, int features) {
   return !hook_sees_it && !kernel_sees_it;
 }
 
-// The table in docs/caching.md.
-bool must_be_cached(const Cell& cell, int features) {
-  if ((features & PINWATCH_HAS_MODULE) != 0) return true;
-  const int needed = cell.needs_the_kernel_source ? kBothSources : PINWATCH_HAS_HOOKS;
-  return (features & needed) == needed && !(cell.has_file && (features & PINWATCH_REBOUND) != 0);
+// The rule in docs/caching.md.
+bool must_be_cached(int features) {
+  return (features & (PINWATCH_HAS_MODULE | PINWATCH_HAS_HOOKS)) != 0;
 }
 
 // Memory that others can discard may never be stale under the default options.
@@ -76,7 +74,7 @@ Outcome play(const Cell& cell, bool takes_the_risk, std::string& why) {
       fail("wrong at first; ");
     }
     cached = oracle.stats().hits != 0;
-    if (!cached && may_be_kept && must_be_cached(cell, pinwatch_features())) fail("not cached; ");
+    if (!cached && may_be_kept && must_be_cached(pinwatch_features())) fail("not cached; ");
   };
   const auto use_again = [&](char* buffer) {
     if (buffer != first) throw CannotPlay{"the address did not come back"};

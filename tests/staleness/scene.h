@@ -27,9 +27,8 @@ struct Cell {
   bool raw = false;            // it makes the system call itself
   bool kernel_silent = false;  // userfaultfd has no event for it
   bool has_file = false;
-  bool loses_pages = true;              // else it is here to show that it does no harm
-  bool maps_again = false;              // the address comes back through libc's mmap
-  bool needs_the_kernel_source = true;  // or it is not cached
+  bool loses_pages = true;  // else it is here to show that it does no harm
+  bool maps_again = false;  // the address comes back through libc's mmap
   // Without the module, such memory stays pinned only in a cache that has asked for that.
   bool others_can_discard = false;
   bool breaks_the_flags_promise = false;  // so it is played only with the default options

@@ -10,9 +10,9 @@
 #include "base/kernel_trials.h"
 #include "tests/staleness/scene.h"
 
-// The library has it, and so has glibc from 2.36.
+// glibc has it from 2.36. A program for an older one uses syscall().
 // NOLINTNEXTLINE(readability-redundant-declaration)
-extern "C" ssize_t process_madvise(int, const iovec*, size_t, int, unsigned) noexcept;
+extern "C" [[gnu::weak]] ssize_t process_madvise(int, const iovec*, size_t, int, unsigned) noexcept;
 
 namespace pinwatch::test {
 namespace {
@@ -212,6 +212,7 @@ const std::vector<Loss> kLosses{
          throw CannotPlay{"needs Linux 6.13"};
        }
        const std::array ranges{trial, iovec{memory.buffer, kBufferBytes}};
+       if (route == Route::kFunction && &process_madvise == nullptr) route = Route::kSyscall;
        call(route, process_madvise, SYS_process_madvise, self, ranges.data(), ranges.size(),
             MADV_DONTNEED, 0U);
      }},
@@ -305,7 +306,6 @@ void add_system_call_cells(std::vector<Cell>& cells) {
                          .loses_pages = (kind.traits & loss.keeps_pages_of) == 0,
                          .maps_again = name.starts_with("munmap") || name == "mremap_away" ||
                                        name == "mremap_shrink",
-                         .needs_the_kernel_source = std::string_view(kind.name) == "stack",
                          .others_can_discard = (kind.traits & (kShared | kFile | kSegment)) != 0});
       }
     }

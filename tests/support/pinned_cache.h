@@ -25,13 +25,14 @@ inline bool has_io_uring() {
                   "old"
 
 // What the kernel has pinned for a ring. VmPin leaves that out for a privileged process. Older
-// kernels show an empty entry as one byte.
+// kernels show an empty entry at the highest address.
 inline size_t pinned_bytes_of(const loopback::IoUring& ring) {
   std::ifstream info("/proc/self/fdinfo/" + std::to_string(ring.descriptor()));
   size_t bytes = 0;
   for (std::string word; info >> word;) {
     const size_t slash = word.find('/');
-    if (word.starts_with("0x") && slash != std::string::npos && !word.ends_with("/1")) {
+    if (word.starts_with("0x") && !word.starts_with("0xffffffffffffffff") &&
+        slash != std::string::npos) {
       bytes += std::stoull(word.substr(slash + 1));
     }
   }

@@ -141,6 +141,11 @@ Counts counts() {
           device().dmabuf_registrations};
 }
 
+std::mutex& mutex_of_deregistration() {
+  static std::mutex mutex;
+  return mutex;
+}
+
 void allow_reregistration(bool allowed) { device().reregisters = allowed; }
 
 void limit_keys(int most) { device().most_keys = most; }
@@ -228,6 +233,8 @@ int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* /*pd*/, void* addr, size_t lengt
 }
 
 int ibv_dereg_mr(ibv_mr* mr) {
+  mutex_of_deregistration().lock();
+  mutex_of_deregistration().unlock();
   device().unpin(mr->lkey);
   delete mr;
   return 0;

@@ -4,6 +4,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <mutex>
 #include <string>
 
 #pragma GCC visibility push(default)
@@ -22,6 +23,9 @@ struct Counts {
   size_t dmabuf_registrations = 0;  // they are not among the others
 };
 Counts counts();
+
+// ibv_dereg_mr takes it first, as a provider takes its own.
+std::mutex& mutex_of_deregistration();
 
 // Whether ibv_rereg_mr works. Soft-RoCE has none.
 void allow_reregistration(bool allowed);

@@ -133,8 +133,8 @@ int main(int argc, char** argv) {
   } else if (strcmp(how, "trim") == 0) {
     void* block = malloc(kBytes);
     pin(how, block);
-    free(block); /* the freeing line */
-    malloc_trim(0);
+    free(block);
+    malloc_trim(0); /* the trimming line */
   } else {
     void* buffer = new_buffer();
     pin(how, buffer);

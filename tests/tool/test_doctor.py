@@ -39,6 +39,11 @@ class Doctor(unittest.TestCase):
             self.assertIn(found["checks"][name]["advice"], unwrapped(doctor()))
         self.assertIn("seccomp", found["checks"]["userfaultfd"]["advice"])
 
+    def test_it_says_that_code_cannot_be_written_and_what_is_left(self):
+        found = json.loads(subprocess.run([BUILD / "tests/without", "--writing-code", tool, "doctor", "--json"], capture_output=True, check=True).stdout)
+        self.assertEqual(found["rung"], "kernel" if found["checks"]["userfaultfd"]["ok"] else "none")
+        self.assertEqual(found["checks"]["hooks"]["found"], "glibc's code cannot be written")
+
     def test_it_says_which_trial_an_old_kernel_fails_and_what_follows(self):
         old = (BUILD / "tests/without", "--linux-4.18", tool, "doctor", "--json")
         found = json.loads(subprocess.run(old, capture_output=True, text=True, check=True).stdout)

@@ -45,10 +45,10 @@ class Events(unittest.TestCase):
         for how in ("unregister", "exit"):
             self.assertEqual(trace(SUBJECT, how)[1], [])
 
-    def test_a_kernel_event_gets_the_stack_of_the_free_before_it(self):
+    def test_a_trim_of_the_heap_has_the_stack_of_its_call(self):
         event = trace(SUBJECT, "trim")[1][0]
-        self.assertEqual(event["source"], "kernel")
-        self.assertEqual(event["stack"][0]["line"], line_of("the freeing line"))
+        self.assertEqual(event["source"], "hook")
+        self.assertEqual(event["stack"][0]["line"], line_of("the trimming line"))
 
     def test_the_kernel_source_alone_reports_too(self):
         (event,) = trace(SUBJECT, "liburing", env={"PINWATCH_SOURCES": "kernel"})[1]

@@ -32,7 +32,7 @@ class Summary(unittest.TestCase):
         self.expect("plain", asked + "PINWATCH_STRICT is set", PINWATCH_STRICT="1")
         self.expect("plain", asked + "the hooks are off or not trusted", PINWATCH_SOURCES="kernel")
         self.expect("raw", asked + "cached memory was once unmapped by a raw system call")
-        self.expect("stack", asked + "the buffer is on a thread's stack or in a library's data")
+        self.expect("stack", None)
 
     def test_what_the_preload_passes_on_counts_only_if_a_buffer_is_registered_again(self):
         once, again = (unwrapped(run("run", "--quiet", "--", BUILD / "tests/other-registrations", *more).stderr) for more in ([], ["again"]))

@@ -1,5 +1,6 @@
 // Runs a command as a strict container would: without userfaultfd, membarrier and io_uring.
 // With --linux-4.18 it refuses what that kernel lacks instead, and gives an old version number.
+// With --userfaultfd it refuses only that, and with --writing-code each way to change code.
 #include <fcntl.h>
 #include <linux/ioctl.h>
 #include <linux/userfaultfd.h>
@@ -37,10 +38,17 @@ void be_linux_4_18() {
 }  // namespace
 
 int main(int argc, char** argv) try {
-  const bool is_old = argc > 1 && std::string_view(argv[1]) == "--linux-4.18";
-  is_old ? be_linux_4_18() : be_a_strict_container();
+  const std::string_view option = argc > 1 ? argv[1] : "";
+  if (option == "--writing-code") {
+    refuse(SYS_pwrite64);
+    refuse_with(SYS_mprotect, 2, PROT_READ | PROT_WRITE | PROT_EXEC);
+  } else if (option == "--userfaultfd") {
+    refuse(SYS_userfaultfd);
+  } else {
+    option == "--linux-4.18" ? be_linux_4_18() : be_a_strict_container();
+  }
   refuse_with(SYS_ioctl, 1, linux_abi::kUffdNewDescriptor);
-  argv += is_old ? 2 : 1;
+  argv += option.starts_with("--") ? 2 : 1;
   return execv(argv[0], argv);
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());

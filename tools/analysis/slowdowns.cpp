@@ -48,15 +48,13 @@ constexpr auto kExplanations = std::to_array<Explanation>({
      "may "
      "pin 3/4 of ulimit -l. GPU memory has PINWATCH_MAX_GPU."},
     {"PINWATCH_STRICT is set", "Unset it, unless the program unmaps by raw system calls."},
-    {"the hooks are off or not trusted",
-     "Run pinwatch doctor. As a rule it helps to preload pinwatch, and to use the allocator of "
-     "glibc, jemalloc, mimalloc or tcmalloc."},
+    {"the hooks are off or not trusted", "Run pinwatch doctor, which says why."},
     {"cached memory was once unmapped by a raw system call",
      "Unmap through libc. Such an unmap is an event with the source kernel."},
     {"the buffer is on a thread's stack or in a library's data",
-     "Take the buffer from malloc or mmap."},
+     "This is from an older pinwatch. Such a hit no longer asks the kernel."},
     {"the buffer's pages had been given to free, in a heap that glibc may unmap",
-     "Keep the buffers in a pool, or allocate them on the main thread."},
+     "This is from an older pinwatch. Such a hit no longer asks the kernel."},
     {"not every call that frees GPU memory is intercepted",
      "This is from an older pinwatch. Every hit on GPU memory now asks the driver."},
     {"it is shared memory, which another process can truncate unseen",

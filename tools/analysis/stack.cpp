@@ -59,6 +59,15 @@ Owner owner_of(const Frame& frame) {
              : Owner::kUser;
 }
 
+// UCX and Open MPI patch glibc, so their munmap stands between the hook and whoever has called it.
+bool is_a_patch(std::span<const Frame> frames, size_t index) {
+  const Frame& frame = frames[index];
+  const bool may_intercept = index == 0 || frame.function.find("intercept_") != std::string::npos;
+  return index + 1 < frames.size() &&
+         (is_among(frame, std::array{"libucm"}) ||
+          (may_intercept && is_among(frame, std::array{"libopen-pal"})));
+}
+
 std::string_view runtime_call_in(const Frame& frame) {
   const auto* known = std::ranges::find(
       kRuntimeCalls, std::string_view(frame.function).substr(0, frame.function.find('_')));
@@ -95,7 +104,7 @@ Stack::Stack(std::vector<Frame> frames) {
   }
   Owner nearest = Owner::kSystem;
   for (size_t index = shared_->site; index < frames.size() && nearest != Owner::kUser; ++index) {
-    const Owner owner = owner_of(frames[index]);
+    const Owner owner = is_a_patch(frames, index) ? Owner::kSystem : owner_of(frames[index]);
     if (owner <= nearest) continue;
     shared_->is_middlewares |= owner == Owner::kMiddleware;
     shared_->site = index;

@@ -26,6 +26,8 @@ int attach(int process, const RunOptions& live, const AnalysisOptions& options);
 int report(const std::vector<std::string>& paths, const AnalysisOptions& options);
 int top(const TopOptions& options);
 int doctor(bool as_json);
-int show_features();  // in the process that doctor() starts under the preload
+// In the processes that doctor() starts under the preload.
+int show_features();
+int show_hook_verdict();
 
 }  // namespace pinwatch::tool

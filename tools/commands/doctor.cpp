@@ -2,7 +2,6 @@
 // missing.
 #include <dlfcn.h>
 #include <fmt/format.h>
-#include <gnu/libc-version.h>
 #include <pinwatch/pinwatch.h>
 #include <sys/resource.h>
 #include <sys/uio.h>
@@ -10,7 +9,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "base/glibc_chunk.h"
+#include "base/hook_verdict.h"
 #include "base/kernel_trials.h"
 #include "base/mappings.h"
 #include "base/module.h"
@@ -44,9 +43,9 @@ struct Examination {
 constexpr int kNoFeatures = 100;
 constexpr int kHostFeatures = PINWATCH_HAS_GPU - 1;
 
-int features_under_the_preload() {
-  const PreloadPath preload;
-  Program trial({"/proc/self/exe", "doctor", "--features"},
+int ask_under_the_preload(const char* question, const Settings& settings) {
+  const PreloadPath preload(settings);
+  Program trial({"/proc/self/exe", "doctor", question},
                 {{"LD_PRELOAD", preload.with_the_others()}});
   std::optional<int> status;
   while (!status) status = trial.wait_for(std::chrono::milliseconds(100));
@@ -62,17 +61,29 @@ int features_under_the_preload() {
 Check check_hooks(int features, const Settings& settings) {
   if ((features & PINWATCH_HAS_HOOKS) != 0) return {"hooks", true, "in effect", ""};
   if (!settings.hooks) return {"hooks", false, "turned off", "Unset PINWATCH_SOURCES."};
-  const bool is_glibcs = dlsym(RTLD_DEFAULT, "malloc") == dlsym(RTLD_DEFAULT, "__libc_malloc");
-  if (is_glibcs && !has_glibc_chunks({std::malloc, std::realloc, std::free})) {
-    return {
-        "hooks", false,
-        fmt::format("the heap of glibc {} has an unknown layout", gnu_get_libc_version()),
-        "So calls of free cannot be followed. Turn off malloc debugging, use jemalloc, mimalloc "
-        "or tcmalloc, or get a later pinwatch."};
+  const auto failed = [](const char* what, const char* advice) {
+    return Check{"hooks", false, what, advice};
+  };
+  switch (static_cast<HookVerdict>(ask_under_the_preload("--hook-verdict", settings))) {
+    case HookVerdict::kValgrind:
+      return failed("left out under valgrind", "It would not see the change to glibc's code.");
+    case HookVerdict::kCannotWrite:
+      return failed("glibc's code cannot be written",
+                    "Let the process map an executable page, and either write to /proc/self/mem or "
+                    "make code writable with mprotect. A seccomp profile, SELinux or PR_SET_MDWE "
+                    "may forbid that.");
+    case HookVerdict::kLeftWritable:
+      return failed("another library has patched glibc, and left its code writable",
+                    "It could undo that unseen. Take it out of LD_PRELOAD.");
+    case HookVerdict::kSanitizer:
+      return failed("a sanitizer's allocator makes its own system calls",
+                    "Run without the sanitizer, or rely on the kernel source.");
+    default:
+      return failed(
+          "a test call of libc did not reach its hook",
+          "Another library has replaced the function, or this glibc has code that pinwatch "
+          "does not know. Take other interposers out of LD_PRELOAD, or get a later pinwatch.");
   }
-  return {"hooks", false, "not in effect",
-          "Use glibc's malloc, jemalloc, mimalloc or tcmalloc, and take other interposers out of "
-          "LD_PRELOAD."};
 }
 
 Check check_module(int features, const Settings& settings) {
@@ -225,7 +236,7 @@ Examination examine() {
     throw Failure(kToolFailed, fmt::format("PINWATCH_SOURCES=module cannot be met (module: {}). {}",
                                            module.found, module.advice));
   }
-  const int features = features_under_the_preload();
+  const int features = ask_under_the_preload("--features", settings);
   const bool has_module = (features & PINWATCH_HAS_MODULE) != 0;
   const bool membarrier = (features & PINWATCH_HAS_MEMBARRIER) != 0;
   return {features,
@@ -255,8 +266,7 @@ ModeText describe_mode(int features) {
   }
   if ((features & PINWATCH_HAS_KERNEL) == 0) {
     return hooks ? ModeText{"hooks",
-                            "Unmaps by raw system call go unseen, and a buffer that glibc has "
-                            "freed may be registered again."}
+                            "A hit makes no system call. Unmaps by a raw instruction go unseen."}
                  : ModeText{
                        "none",
                        "Memory is paged on demand where the device can, and otherwise not cached."};
@@ -320,6 +330,12 @@ int show_features() {
   auto* features =
       reinterpret_cast<decltype(&pinwatch_features)>(dlsym(RTLD_DEFAULT, "pinwatch_features"));
   return features != nullptr && features() >= 0 ? features() & kHostFeatures : kNoFeatures;
+}
+
+int show_hook_verdict() {
+  auto* const verdict = reinterpret_cast<decltype(&pinwatch_private_hook_verdict)>(
+      dlsym(RTLD_DEFAULT, "pinwatch_private_hook_verdict"));
+  return show_features() != kNoFeatures ? static_cast<int>(verdict()) : kNoFeatures;
 }
 
 int doctor(bool as_json) {

@@ -84,7 +84,7 @@ int Program::imitate(int wait_status) {
 namespace fs = std::filesystem;
 
 // An installed tree may have been moved, and the build tree keeps its tool in bin.
-PreloadPath::PreloadPath(bool for_the_sanitizer) {
+PreloadPath::PreloadPath(const Settings& settings) {
   constexpr const char* kPreload = "libpinwatch-preload.so";
   fs::path folder =
       (fs::read_symlink("/proc/self/exe").parent_path() / PINWATCH_BIN_TO_LIB).lexically_normal();
@@ -96,8 +96,15 @@ PreloadPath::PreloadPath(bool for_the_sanitizer) {
   if (folder.string().find_first_of(" :$") != std::string::npos) {
     folder = fmt::format("/proc/{}/fd/{}", getpid(), folder_.get());
   }
+  const auto put_in_front = [&](const char* library) {
+    path_ = (folder / library).string() + ':' + path_;
+  };
   path_ = folder / kPreload;
-  if (for_the_sanitizer) path_ = (folder / "libpinwatch-ucp.so").string() + ':' + path_;
+  if (settings.ummunotify) put_in_front("libpinwatch-ummunotify.so");
+  if (settings.sanitize) {
+    put_in_front("libpinwatch-ucp.so");
+    put_in_front("libpinwatch-sanitizer.so");
+  }
 }
 
 std::string PreloadPath::with_the_others() const { return in_front_of("LD_PRELOAD", path_); }

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "base/descriptor.h"
+#include "runtime/settings.h"
 
 namespace pinwatch::tool {
 
@@ -35,7 +36,8 @@ class Program {
 // The preload that belongs to this tool, under a name that LD_PRELOAD can hold while this lives.
 class PreloadPath {
  public:
-  explicit PreloadPath(bool for_the_sanitizer = false);
+  // It has the other libraries that the settings need, too.
+  explicit PreloadPath(const Settings& settings);
 
   // The value for LD_PRELOAD, with whatever that has already.
   [[nodiscard]] std::string with_the_others() const;

@@ -37,7 +37,7 @@ void remark_on(const trace::Ring& ring, bool briefly) {
     say("there were too many different stacks, and later events lack theirs");
   }
   if (briefly) return;
-  if (ring.devices_opened != 0 && ring.registrations == 0) {
+  if (ring.verbs_commands != 0 && ring.registrations == 0) {
     say("an RDMA device was opened, and no registration was seen");
   }
   if (const uint64_t count = ring.lookups_confirmed) {
@@ -66,7 +66,7 @@ int run(const RunOptions& options, AnalysisOptions analysis_options) {
         rank_of_this_process().find_first_not_of('0') != std::string_view::npos;
   }
 
-  const PreloadPath preload(settings.sanitize);
+  const PreloadPath preload(settings);
   const auto [segment, ring] = make_ring();
   ring->magic = trace::Ring::kMagic;
   ring->listens_until = sys::kNever;
@@ -77,7 +77,7 @@ int run(const RunOptions& options, AnalysisOptions analysis_options) {
   RingReader reader(*ring, analysis);
   Program program(options.command,
                   {{"LD_PRELOAD", preload.with_the_others()},
-                   // Without this, a program with AddressSanitizer refuses our preload.
+                   // A program with AddressSanitizer may have default options that hide ours.
                    {"ASAN_OPTIONS", in_front_of("ASAN_OPTIONS", "verify_asan_link_order=0")},
                    {trace::kRingVariable, fmt::format("{}:{}", segment, getpid())}});
   analysis.begin();

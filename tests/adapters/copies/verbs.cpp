@@ -1,18 +1,24 @@
 #include "tests/adapters/copies/verbs.h"
 
+#include <mutex>
+
 namespace {
 
+// As libibverbs, this may be called by several threads at once. A cache's worker is one of them.
+std::recursive_mutex mutex;
 Record record;
 std::set<const void*> made;
 uint32_t last_key = 0;
 
 void note(const char* call, const void* object) {
+  const std::scoped_lock lock(mutex);
   record.calls.insert(call);
   record.strangers += made.contains(object) ? 0 : 1;
 }
 
 template <class Object>
 Object* keep(Object* object) {
+  const std::scoped_lock lock(mutex);
   made.insert(object);
   return object;
 }
@@ -26,6 +32,7 @@ Object* make(const char* call, const void* parent, ibv_context* device) {
 }
 
 ibv_mr* make_region(const char* call, ibv_pd* pd) {
+  const std::scoped_lock lock(mutex);
   auto* region = make<ibv_mr>(call, pd, pd->context);
   region->pd = pd;
   record.keys.insert(region->lkey = region->rkey = ++last_key);
@@ -33,6 +40,7 @@ ibv_mr* make_region(const char* call, ibv_pd* pd) {
 }
 
 int end(const char* call, const void* object) {
+  const std::scoped_lock lock(mutex);
   note(call, object);
   made.erase(object);
   return 0;
@@ -107,6 +115,7 @@ int ibv_rereg_mr(ibv_mr* mr, int /*flags*/, ibv_pd* /*pd*/, void* /*address*/, s
 }
 
 int ibv_dereg_mr(ibv_mr* mr) {
+  const std::scoped_lock lock(mutex);
   record.keys.erase(mr->lkey);
   return end(__func__, mr);
 }
