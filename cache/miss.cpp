@@ -286,7 +286,7 @@ void Cache::publish(CacheGuard& guard, Region& region, const Request& request) {
   const size_t keys = count_of(request.domains);
   counts_.registrations += keys;
   count_huge_pages(region, request.domains);
-  const bool is_published = region.publish_for_hits();
+  const bool is_published = region.publish_for_hits(request.bytes);
   if (!is_published) {
     region.kind = PINWATCH_KIND_UNCACHED;
     region.leave_budget();

@@ -9,6 +9,7 @@
 #include "cache/key_table.h"
 #include "cache/rights.h"
 #include "notifier/watch.h"
+#include "runtime/fork_pins.h"
 #include "runtime/pin_budget.h"
 #include "runtime/slow_path.h"
 
@@ -99,10 +100,12 @@ class Region final : public notifier::Watch,
     }
   }
 
-  bool publish_for_hits() {
+  bool publish_for_hits(Range asked_for) {
     flags_seen.store(SlowPathFlags::kNeverSeen, std::memory_order_relaxed);
     // A second lease on all of an uncached region must leave the fast path, to be counted.
     end = extent().end - (kind == PINWATCH_KIND_UNCACHED ? 1 : 0);
+    buffer_ = pins_private_pages() && !fork_pins::heap_survives_extra_pins() ? asked_for : Range{};
+    if (!buffer_.empty()) end = 0;  // the fast path cannot tell a part from the whole
     show_domains();
     return publish(access | (unwatched ? kUnwatched : 0));
   }
@@ -134,7 +137,9 @@ class Region final : public notifier::Watch,
   }
 
   [[nodiscard]] bool serves(Range bytes, uint32_t asked) const {
-    return extent().contains(bytes) && rights::serve(access, asked);
+    return extent().contains(bytes) && rights::serve(access, asked) &&
+           (buffer_.empty() || has_only_pages_of(bytes) ||
+            (has_counted_lease() && buffer_.contains(bytes)));
   }
 
   [[nodiscard]] bool matches(const Request& request) const {
@@ -180,8 +185,7 @@ class Region final : public notifier::Watch,
 
   KeyTable table;
   std::atomic<uint64_t> last_used{0};  // relaxed; on the cache's clock
-  // Leases that have no slot. It changes under the cache's lock, and only the trace reads it
-  // without.
+  // Leases that have no slot. It changes under the cache's lock. The trace and serves() need none.
   std::atomic<size_t> counted_leases{0};  // relaxed
   // The latest scan after which a hit has taken a slot for it. Reuse of the region keeps it.
   std::atomic<uint64_t> leased_since_scan{0};  // Leases::mark() pairs with may_be_in_slot()
@@ -233,6 +237,9 @@ class Region final : public notifier::Watch,
   [[nodiscard]] bool follows_protection() const override;
   [[nodiscard]] bool needs_only_unmaps(const notifier::MappingInfo& mapped) const override;
 
+  // The bytes of its miss, where a fork would tear pinned free blocks. They may have been freed
+  // unless a lease is counted, and a lease on a part would then pin free blocks.
+  Range buffer_;
   Range reported_;  // under the registry's lock, while it is published
   // The worker may empty the table before an invalidation has been traced.
   std::atomic<DomainSet> traced_domains_{0};  // show_domains() pairs with describe()

@@ -120,7 +120,7 @@ register_tests(grants-test TEST_FILTER -SoftRoce*)
 test_program(hardship-test
   SOURCES faults/faults_test.cpp races/fork_test.cpp races/interruptions_test.cpp
   LIBRARIES pinwatch loopback)
-register_tests(hardship-test)
+register_tests(hardship-test TEST_FILTER -PartsUnderMimalloc.*)
 
 add_executable(soak races/soak.cpp)
 target_link_libraries(soak PRIVATE pinwatch loopback GTest::gtest)
@@ -151,6 +151,8 @@ foreach(allocator jemalloc mimalloc)
   add_test(NAME ChildsHeapAroundASmallBuffer.${allocator} COMMAND hardship-test --gtest_filter=ChildsHeapAround*)
   set_tests_properties(ChildsHeapAroundASmallBuffer.${allocator} PROPERTIES ENVIRONMENT LD_PRELOAD=lib${allocator}.so.2 TIMEOUT 300)
 endforeach()
+add_test(NAME PartsUnderMimalloc COMMAND hardship-test --gtest_filter=PartsUnderMimalloc.*)
+set_tests_properties(PartsUnderMimalloc PROPERTIES ENVIRONMENT LD_PRELOAD=libmimalloc.so.2 FAIL_REGULAR_EXPRESSION "not loaded")
 
 test_program(purging-test SOURCES harmless/purging_test.cpp LIBRARIES pinwatch loopback)
 add_test(NAME Purging COMMAND purging-test)

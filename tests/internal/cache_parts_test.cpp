@@ -28,7 +28,7 @@ class CacheParts : public testing::Test {
     made.access = access;
     made.table.add(kFirstDomain);
     made.leave_unarmed();
-    EXPECT_TRUE(made.publish_for_hits());
+    EXPECT_TRUE(made.publish_for_hits(made.extent()));
     return made;
   }
 

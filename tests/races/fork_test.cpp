@@ -1,10 +1,12 @@
 // fork copies a pinned page while other threads can still write to it. See runtime/fork_pins.h.
+#include <dlfcn.h>
 #include <malloc.h>
 #include <poll.h>
 
 #include <semaphore>
 #include <span>
 
+#include "tests/engines/rig.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
 
@@ -88,7 +90,24 @@ TEST_P(ChildsHeap, IsWholeAlthoughFreedBuffersWereCached) {
   std::free(kept), std::free(buffers.back());
 }
 
-// CMake runs it under each allocator.
+// CMake runs these under each allocator. While mimalloc's heap is new, it cuts the small blocks
+// from the pages of the freed buffer.
+TEST(ChildsHeapAroundASmallBuffer, IsWholeWhereALargeOneWasCached) {
+  SKIP_WITHOUT_IO_URING();
+  if (kSanitized) GTEST_SKIP() << "the sanitizers do not survive a fork beside busy threads";
+  PinnedCache cache;
+  constexpr size_t kLarge = 2 * kMiB;
+  void* const large = std::memset(std::malloc(kLarge), 1, kLarge);
+  Lease(cache, large, kLarge);
+  std::free(large);
+  void* const small = std::aligned_alloc(kPage, kPage);
+  {
+    const Lease held(cache, small, kPage);
+    EXPECT_EQ(dead_children(), 0);
+  }
+  std::free(small);
+}
+
 TEST(ChildsHeapAroundASmallBuffer, IsWholeWhateverTheAlignment) {
   SKIP_WITHOUT_IO_URING();
   if (kSanitized) GTEST_SKIP() << "the sanitizers do not survive a fork beside busy threads";
@@ -107,6 +126,50 @@ TEST(ChildsHeapAroundASmallBuffer, IsWholeWhateverTheAlignment) {
   }
   EXPECT_EQ(dead_children(), 0);
   for (void* block : blocks) std::free(block);
+}
+
+// With mimalloc, a region serves a part of its buffer only while that cannot have been freed.
+class PartsUnderMimalloc : public testing::Test {
+ protected:
+  void SetUp() override {
+    SKIP_WITHOUT(PINWATCH_HAS_HOOKS);
+    if (dlsym(RTLD_DEFAULT, "mi_version") == nullptr) GTEST_SKIP() << "mimalloc is not loaded";
+  }
+
+  const Pages pages_{8};
+  FakeCache cache_;
+};
+
+TEST_F(PartsUnderMimalloc, AnIdleRegionServesOnlyRequestsForAllOfItsPages) {
+  const uint32_t whole = cache_.key(pages_.at(), pages_.bytes());
+  EXPECT_EQ(cache_.key(pages_.at() + 8, pages_.bytes() - 16), whole);
+  for (const size_t page : {0, 3, 7}) {
+    const Lease part(cache_, pages_.at(page), kPage);
+    EXPECT_EQ(part->length, kPage);
+    EXPECT_EQ(cache_.key(pages_.at(page)), part->lkey);
+  }
+  EXPECT_EQ(cache_.key(pages_.at(), pages_.bytes()), whole);
+}
+
+TEST_F(PartsUnderMimalloc, ALeasedPoolServesItsPartsAndNotItsNeighbour) {
+  const Lease pool(cache_, pages_.at(), pages_.bytes() - 64);
+  EXPECT_EQ(cache_.key(pages_.at(3), kPage), pool->lkey);
+  EXPECT_EQ(Lease(cache_, pages_.at() + pages_.bytes() - 64, 64)->length, kPage);
+}
+
+TEST_F(PartsUnderMimalloc, ABackgroundRequestGetsOnlyItsOwnPages) {
+  cache_.key(pages_.at(), pages_.bytes());
+  ASSERT_EQ(pinwatch_start_acquire(cache_, pages_.at(3), kPage, 0, kAll, nullptr, 1), 0);
+  const Held part(cache_);
+  ASSERT_EQ(part.status, 0);
+  EXPECT_EQ(part.lease.lease.region->length, kPage);
+}
+
+TEST_F(PartsUnderMimalloc, SharedMemoryServesThemAsEver) {
+  const Pages shared(8, MAP_SHARED | MAP_ANONYMOUS);
+  const FakeCache cache(options_with(PINWATCH_CACHE_SHARED_MEMORY));
+  const uint32_t whole = cache.key(shared.at(), shared.bytes());
+  EXPECT_EQ(cache.key(shared.at(3)), whole);
 }
 
 // glibc's statistics show whether freed small blocks go to the fastbins.
