@@ -9,6 +9,8 @@
 namespace pinwatch::cache {
 namespace {
 
+constexpr size_t kSmallRegionBytes = 512 << 10;  // its pages cost less to register than the call
+
 bool is_on_a_disk(const notifier::MappingInfo& memory) {
   return memory.device != 0 && !keeps_files_in_memory(memory.device);
 }
@@ -64,13 +66,13 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
 }
 
 int Cache::build_on_host(Region& region, const Request& request, Plan aligned, Plan merged) {
-  const Plan exact{request.bytes.pages(), request.access};
+  const Plan exact{request.bytes.pages(), request.access, request.bytes.size()};
   int error = setup_.odp == PINWATCH_ODP_COVER ? build_cover(region, request) : -EAGAIN;
   if (error != 0 && aligned != exact) error = build_widened(region, request, aligned);
   if (error != 0 && merged != aligned && merged != exact) {
     error = build_widened(region, request, merged);
   }
-  return error != 0 ? build_exact(region, request) : 0;
+  return error != 0 ? build_exact(region, request, merged == exact ? merged : exact) : 0;
 }
 
 // Where there is no memory for another, an idle region is evicted. Another thread's miss may take
@@ -108,6 +110,9 @@ Region* Cache::new_region(CacheGuard& guard, const Request& request, const GpuMe
 // each miss earns a credit of the bytes that it asks for, a merge spends what it adds to the
 // request, and the new region keeps the rest. Regions that cannot pay stand side by side, and so do
 // those that have keys of other domains.
+//
+// The pieces of an array share one page at most. A larger overlap suggests a heap whose blocks come
+// back with other bounds. That miss earns twice the credit, and merges with small neighbours too.
 Cache::Plan Cache::plan(const Request& request, size_t alignment, const GpuMemory& gpu) {
   if (request.is_chunk || (!gpu && !fork_pins::heap_survives_extra_pins())) {
     return {request.bytes.pages(), request.access};
@@ -118,7 +123,13 @@ Cache::Plan Cache::plan(const Request& request, size_t alignment, const GpuMemor
   Plan plan{request.bytes.aligned(alignment), request.access, request.bytes.size()};
   if (plan.pages.size() > largest) plan.pages = request.bytes.pages();
   if (!setup_.merges) return plan;
-  index_.for_each(plan.pages, [&](const Region& other) {
+  const Range pages = plan.pages;
+  const bool is_reused = index_.find(pages, [&](const Region& other) {
+    return other.valid() && other.extent().intersection(pages).size() > page_size();
+  });
+  if (is_reused) plan.merge_credit *= 2;
+  index_.for_each(is_reused ? pages.with_edges() : pages, [&](const Region& other) {
+    if (!other.extent().overlaps(pages) && other.length > kSmallRegionBytes) return;
     const Range both = plan.pages.hull(other.extent());
     const size_t cost = both.size() - plan.pages.size();
     const size_t credit = plan.merge_credit + other.merge_credit;
@@ -149,8 +160,7 @@ int Cache::build_widened(Region& region, const Request& request, Plan plan) {
   return error;
 }
 
-int Cache::build_exact(Region& region, const Request& request) {
-  const Plan plan{request.bytes.pages(), request.access, request.bytes.size()};
+int Cache::build_exact(Region& region, const Request& request, Plan plan) {
   const notifier::Armed armed =
       notifier::arm(region, plan.pages, request.bytes, purpose(), notifier::Registers::kNext);
   region.unwatched = armed.error != 0;

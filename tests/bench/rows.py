@@ -102,6 +102,7 @@ ROWS = {
     "numpy": Row("Replay: mpi4py with NumPy", "replay", replay="numpy"),
     "numpy_hooks": Row("Replay: mpi4py with NumPy, hooks only", "replay", environment=HOOKS_ONLY, replay="numpy"),
     "redis": Row("Replay: Redis", "replay", environment=JEMALLOC, replay="redis"),
+    "redis_hooks": Row("Replay: Redis, hooks only", "replay", environment={**JEMALLOC, **HOOKS_ONLY}, replay="redis"),
 }
 
 

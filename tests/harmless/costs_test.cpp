@@ -58,6 +58,38 @@ TEST(Merging, RegistersASmallMultipleOfWhatIsAskedForInAnyOrder) {
   }
 }
 
+TEST(Merging, TakesInASmallNeighbourOnlyWhereRegionsOverlap) {
+  const Pages pages(8);
+  FakeCache cache;
+  cache.key(pages.at(0), 2 * kPage);
+  EXPECT_EQ(Lease(cache, pages.at(2), 2 * kPage)->address, pages.at(2));
+  const Lease overlapping(cache, pages.at(2), 4 * kPage);
+  EXPECT_EQ(overlapping->address, pages.at(0));
+  EXPECT_EQ(overlapping->length, 6 * kPage);
+}
+
+TEST(Merging, ARegionKeepsTheCreditOfThoseThatItCovers) {
+  const Pages pages(32);
+  FakeCache cache;
+  for (size_t count = 14; count <= 16; ++count) cache.key(pages.at(), count * kPage);
+  // Each of these spends about 15 pages, and earns two.
+  for (size_t page = 15; page < 19; ++page) {
+    EXPECT_EQ(Lease(cache, pages.at(page), 2 * kPage)->address, pages.at()) << page;
+  }
+}
+
+TEST(Merging, LeavesALargeNeighbourCachedWhenABufferIsUnmapped) {
+  const size_t large = kMiB / kPage;
+  const Pages pages(large + 4);
+  FakeCache cache;
+  const uint32_t key = cache.key(pages.at(), kMiB);
+  cache.key(pages.at(large), 2 * kPage);
+  cache.key(pages.at(large), 4 * kPage);
+  munmap(pages.at(large), 4 * kPage);
+  map_again(pages.at(large), 4 * kPage);
+  EXPECT_EQ(cache.key(pages.at(), kMiB), key);
+}
+
 TEST(Merging, CanBeTurnedOff) {
   auto options = default_options();
   options.flags = PINWATCH_NO_MERGING;
