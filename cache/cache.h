@@ -166,7 +166,7 @@ class Cache final : public ClientInterface {
   int build_on_host(Region& region, const Request& request, Plan aligned, Plan merged);
   int build_widened(Region& region, const Request& request, Plan plan);
   int build_exact(Region& region, const Request& request, Plan plan);
-  int build_uncached(Region& region, const Request& request);
+  int build_uncached(Region& region, const Request& request, Plan plan);
   static bool allows_paging(const notifier::MappingInfo& memory, uint32_t access);
   [[nodiscard]] bool can_page(const notifier::MappingInfo& memory, const Request& request,
                               uint32_t access) const;

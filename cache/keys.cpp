@@ -142,8 +142,7 @@ int Cache::reserve(const Request& request, pinwatch_lease& lease) {
 
   guard.lock();
   // Another request for these bytes may have come in between.
-  if (can_be_indexed && !join(request, joinable, lease) &&
-      region->publish_for_hits(request.bytes)) {
+  if (can_be_indexed && !join(request, joinable, lease) && region->publish_for_hits(request)) {
     count_in(*region);
     leases_.add_counted(*region);
     add_to_index(*region);

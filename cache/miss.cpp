@@ -44,7 +44,7 @@ int Cache::miss(const Request& request, pinwatch_lease& lease) {
     error = build_on_gpu(*region, request, gpu, aligned, cacheable);
   } else {
     error = cacheable ? build_on_host(*region, request, aligned, merged)
-                      : build_uncached(*region, request);
+                      : build_uncached(*region, request, exact);
   }
   if (error == 0) trace_keys(*region, request, request.domains);
   const bool is_too_large = region->kind == PINWATCH_KIND_UNCACHED ? !cacheable : region->transient;
@@ -190,8 +190,7 @@ int Cache::build_exact(Region& region, const Request& request, Plan plan) {
 }
 
 // With the cache bypassed, the address need not mean anything to this process's page tables.
-int Cache::build_uncached(Region& region, const Request& request) {
-  const Plan plan{request.bytes.pages(), request.access};
+int Cache::build_uncached(Region& region, const Request& request, Plan plan) {
   if (request.bypasses_cache()) {
     return register_as(PINWATCH_KIND_UNCACHED, region, request, plan, true);
   }
@@ -296,7 +295,7 @@ void Cache::publish(CacheGuard& guard, Region& region, const Request& request) {
   const size_t keys = count_of(request.domains);
   counts_.registrations += keys;
   count_huge_pages(region, request.domains);
-  const bool is_published = region.publish_for_hits(request.bytes);
+  const bool is_published = region.publish_for_hits(request);
   if (!is_published) {
     region.kind = PINWATCH_KIND_UNCACHED;
     region.leave_budget();

@@ -100,11 +100,12 @@ class Region final : public notifier::Watch,
     }
   }
 
-  bool publish_for_hits(Range asked_for) {
+  bool publish_for_hits(const Request& miss) {
     flags_seen.store(SlowPathFlags::kNeverSeen, std::memory_order_relaxed);
     // A second lease on all of an uncached region must leave the fast path, to be counted.
     end = extent().end - (kind == PINWATCH_KIND_UNCACHED ? 1 : 0);
-    buffer_ = pins_private_pages() && !fork_pins::heap_survives_extra_pins() ? asked_for : Range{};
+    const bool parts_are_safe = !pins_private_pages() || fork_pins::heap_survives_extra_pins();
+    buffer_ = parts_are_safe || miss.is_exact ? Range{} : miss.bytes;
     if (!buffer_.empty()) end = 0;  // the fast path cannot tell a part from the whole
     show_domains();
     return publish(access | (unwatched ? kUnwatched : 0));

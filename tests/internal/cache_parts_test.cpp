@@ -28,7 +28,7 @@ class CacheParts : public testing::Test {
     made.access = access;
     made.table.add(kFirstDomain);
     made.leave_unarmed();
-    EXPECT_TRUE(made.publish_for_hits(made.extent()));
+    EXPECT_TRUE(made.publish_for_hits({.bytes = made.extent()}));
     return made;
   }
 

@@ -34,7 +34,7 @@ MUTANTS = [
     ("A remembered mapping is forgotten when the kernel reports its end", "notifier/registered_mappings.h",
      "  void remove(Range pages) {\n    known_.forget(pages);", "  void remove(Range pages) {", "^KnownMappings"),
     ("A region whose pages changed during the miss is not cached", "cache/miss.cpp",
-     "= region.publish_for_hits()", "= (region.leave_unarmed(), region.publish_for_hits())", "^Lookup"),
+     "= region.publish_for_hits(request)", "= (region.leave_unarmed(), region.publish_for_hits(request))", "^Lookup"),
     ("Only whole mappings are registered with userfaultfd", "notifier/whole_mappings.cpp",
      "const Range mappings = memory.mappings;", "const Range mappings = pages;", "^WholeMappings"),
     ("A file is not cached unless the hooks see truncations", "cache/miss.cpp",
