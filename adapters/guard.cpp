@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <mutex>
 
-#include "adapters/preload.h"
 #include "cache/client.h"
 #include "notifier/notifier.h"
 #include "trace/trace.h"

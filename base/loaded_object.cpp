@@ -6,6 +6,7 @@
 #include <array>
 
 #include "base/loader.h"
+#include "base/search_order.h"
 #include "base/sys.h"
 
 namespace pinwatch {
@@ -82,7 +83,7 @@ bool LoadedObject::is_or_needs(const LoadedObject& library) const {
 
 // From glibc 2.35 the loader's look-up has an object only once that is relocated.
 bool LoadedObject::ready() const {
-  if (dynamic_ == nullptr || is_main_program()) return true;
+  if (dynamic_ == nullptr || dynamic_ == search_order::program().l_ld) return true;
   return object_lookups_take_a_lock() ? looks_relocated() : object_at(dynamic_) != nullptr;
 }
 
@@ -112,10 +113,6 @@ bool LoadedObject::looks_relocated() const {
   // Either the loader is about to seal it, or a library such as UCX has made it writable again.
   if (!relro.empty()) sys::poll_until(2 * sys::kMillisecond, is_sealed);
   return true;
-}
-
-bool LoadedObject::is_main_program() const {
-  return address_of(segments_.data()) == getauxval(AT_PHDR);
 }
 
 bool LoadedObject::contains(uintptr_t address, uint32_t segment_flags) const {

@@ -38,7 +38,6 @@ class LoadedObject {
   [[nodiscard]] bool is_or_needs(const LoadedObject& library) const;
   // False while another thread's dlopen has not relocated it yet. The caller has a LoaderVisit.
   [[nodiscard]] bool ready() const;
-  [[nodiscard]] bool is_main_program() const;
   [[nodiscard]] bool contains(uintptr_t address, uint32_t segment_flags = 0) const;
 
   // The function of this name that the object defines, or null. Unlike dlsym it never gives the

@@ -55,8 +55,6 @@ inline std::string_view file_name_in(std::string_view path) {
   return path;
 }
 
-inline bool is_main_program(const link_map& object) { return object.l_prev == nullptr; }
-
 // For a library that our threads or hooks will call after the program may have closed it. A thread
 // of ours opens it once more. The caller waits for that only briefly.
 void keep_loaded(const link_map& object);

@@ -55,6 +55,10 @@ class MappingReader {
   std::array<char, 512> buffer_;  // small, because malloc may come here on a coroutine's stack
 };
 
+inline bool is_mapped(Range pages) {
+  return sys::call(SYS_msync, pages.start, pages.size(), MS_ASYNC) != -ENOMEM;
+}
+
 // Whether the file system with this device number keeps its files in memory alone, as tmpfs does.
 // Any other can drop a page from the page cache while it is pinned, and no source reports that.
 bool keeps_files_in_memory(uint64_t device);

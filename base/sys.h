@@ -74,10 +74,6 @@ inline int process_id() { return status(SYS_getpid); }
 inline int thread_id() { return status(SYS_gettid); }
 inline bool thread_exists(int id) { return call(SYS_tgkill, process_id(), id, 0) != -ESRCH; }
 
-inline bool is_mapped(uintptr_t page, size_t bytes) {
-  return call(SYS_msync, page, bytes, MS_ASYNC) != -ENOMEM;
-}
-
 // Gives -EFAULT where a load would fault.
 long read_safely(auto& value, uintptr_t address) {
   const iovec to{&value, sizeof(value)};

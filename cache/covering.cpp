@@ -39,9 +39,7 @@ Range with_room(Range needed, bool upwards, size_t largest) {
 
 // Empty if the pages are in no allocator's memory, or too far from the rest of it.
 Range Cache::widen_cover(const notifier::MappingInfo& memory, const Request& request) {
-  if (memory.has_inode || memory.in_image || is_on_main_stack(memory)) {
-    return {};
-  }
+  if (memory.has_inode || memory.in_image || is_on_main_stack(memory)) return {};
   const Range pages = request.bytes.pages();
   const bool heap = is_in_heap(pages);
   const size_t largest = std::min(kLargestCover, domains_.max_region_bytes(request.domains));

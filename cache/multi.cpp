@@ -102,7 +102,7 @@ int Cache::acquire_for(const Job& job, pinwatch_multi_lease& lease) {
   if (!request.narrow_to(domains_.added_by(request.additions, request.domains))) return -ENODEV;
   const int error = acquire(request, lease);
   const bool is_unmapped =
-      error == -EFAULT && !request.bypasses_cache() && !notifier::is_mapped(request.bytes.pages());
+      error == -EFAULT && !request.bypasses_cache() && !is_mapped(request.bytes.pages());
   return is_unmapped ? -ECANCELED : error;
 }
 

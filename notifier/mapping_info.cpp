@@ -1,6 +1,5 @@
 #include "notifier/mapping_info.h"
 
-#include <sys/mman.h>
 #include <sys/shm.h>
 
 #include <cerrno>
@@ -89,8 +88,6 @@ MappingInfo MappingInfo::of_pinned(Range pages, Range callers_pages) {
   return mapping && mapping->range.contains(pages) ? within(*mapping, pages)
                                                    : of(pages, Images::kAsk);
 }
-
-bool is_mapped(Range pages) { return sys::is_mapped(pages.start, pages.size()); }
 
 Range mappings_of(Range pages) {
   if (MappingReader::must_read_text()) {

@@ -48,9 +48,8 @@ struct MappingInfo {
   static MappingInfo within(const Mapping& mapping, Range pages);
 };
 
-// Before Linux 6.11, these two are far cheaper than MappingInfo::of(). The second gives the whole
-// mappings that the pages lie in, or an empty range if some are not mapped or that is not known.
-bool is_mapped(Range pages);
+// The whole mappings that the pages lie in, or an empty range if some are not mapped or that is not
+// known. Before Linux 6.11, this and is_mapped() are far cheaper than MappingInfo::of().
 Range mappings_of(Range pages);
 
 // Covers what shmdt(address) would detach. If the mappings cannot be read, all above the address.

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <memory>
-#include <mutex>
 
 #include "base/lock.h"
 #include "base/page_set.h"

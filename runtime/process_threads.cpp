@@ -8,7 +8,6 @@
 #include <array>
 #include <csignal>
 #include <cstdlib>
-#include <string_view>
 
 #include "base/descriptor.h"
 #include "base/proc_stat.h"

@@ -91,9 +91,9 @@ class ReturnAddresses {
       if (depth == depth_ || (object != nullptr && is_ours(*object))) continue;
       if (depth == 0 && object == &search_order::glibc()) continue;
       const uint16_t module =
-          object == nullptr
-              ? 0
-              : intern(ring, is_main_program(*object) ? program_path.data() : object->l_name);
+          object == nullptr ? 0
+                            : intern(ring, object == &search_order::program() ? program_path.data()
+                                                                              : object->l_name);
       frames[depth++] = {module, (address - (module != 0 ? object->l_addr : 0)) & kOffsetMask};
     }
     return ring.stacks.add({frames.data(), depth});

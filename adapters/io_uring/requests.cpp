@@ -6,6 +6,7 @@
 #include "adapters/preload.h"
 #include "adapters/sanitizer/transfers.h"
 #include "base/index.h"
+#include "base/mappings.h"
 
 namespace pinwatch::preload {
 namespace {
@@ -46,7 +47,7 @@ bool is_still_held(sanitizer::Transfer& transfer) {
                                       sizeof(io_uring_cqe) * ring.entries * ring.stride)
                            .hull(Range::clamped(address_of(ring.tail), sizeof(*ring.tail)))
                            .pages();
-  if (!sys::is_mapped(memory.start, memory.size())) return false;
+  if (!is_mapped(memory)) return false;
   ring.read_completions();
   return transfer.queue != nullptr;
 }

@@ -3,7 +3,7 @@
 // source for GPU memory has the interface of gpu_source.h.
 #pragma once
 
-#include "base/checks.h"
+#include "base/scoped.h"
 #include "notifier/change.h"
 #include "runtime/settings.h"
 
