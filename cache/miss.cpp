@@ -124,11 +124,11 @@ Cache::Plan Cache::plan(const Request& request, size_t alignment, const GpuMemor
   if (plan.pages.size() > largest) plan.pages = request.bytes.pages();
   if (!setup_.merges) return plan;
   const Range pages = plan.pages;
-  const bool is_reused = index_.find(pages, [&](const Region& other) {
+  const Region* const reused = index_.find(pages, [&](const Region& other) {
     return other.valid() && other.extent().intersection(pages).size() > page_size();
   });
-  if (is_reused) plan.merge_credit *= 2;
-  index_.for_each(is_reused ? pages.with_edges() : pages, [&](const Region& other) {
+  if (reused) plan.merge_credit *= 2;
+  index_.for_each(reused ? pages.with_edges() : pages, [&](const Region& other) {
     if (!other.extent().overlaps(pages) && other.length > kSmallRegionBytes) return;
     const Range both = plan.pages.hull(other.extent());
     const size_t cost = both.size() - plan.pages.size();

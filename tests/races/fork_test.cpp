@@ -98,7 +98,7 @@ TEST(ChildsHeapAroundASmallBuffer, IsWholeWhereALargeOneWasCached) {
   PinnedCache cache;
   constexpr size_t kLarge = 2 * kMiB;
   void* const large = std::memset(std::malloc(kLarge), 1, kLarge);
-  Lease(cache, large, kLarge);
+  EXPECT_GE(Lease(cache, large, kLarge)->length, kLarge);
   std::free(large);
   void* const small = std::aligned_alloc(kPage, kPage);
   {
@@ -143,7 +143,7 @@ class PartsUnderMimalloc : public testing::Test {
 TEST_F(PartsUnderMimalloc, AnIdleRegionServesOnlyRequestsForAllOfItsPages) {
   const uint32_t whole = cache_.key(pages_.at(), pages_.bytes());
   EXPECT_EQ(cache_.key(pages_.at() + 8, pages_.bytes() - 16), whole);
-  for (const size_t page : {0, 3, 7}) {
+  for (const size_t page : {0U, 3U, 7U}) {
     const Lease part(cache_, pages_.at(page), kPage);
     EXPECT_EQ(part->length, kPage);
     EXPECT_EQ(cache_.key(pages_.at(page)), part->lkey);
