@@ -38,7 +38,7 @@ module_keys() {
 
 module_adapters() {
   local mode
-  with_and_without_hooks unskipped env LD_PRELOAD="$preload" tests/ummunotify-test || return
+  with_and_without_hooks unskipped env LD_PRELOAD="$PWD/lib/libpinwatch-ummunotify.so" tests/ummunotify-test || return
   for mode in bistro none; do
     unskipped env LD_PRELOAD="$preload" UCX_MEM_MMAP_HOOK_MODE=$mode tests/ucx-test &&
       with_and_without_hooks unskipped env LD_PRELOAD="$preload" UCX_MEM_MMAP_HOOK_MODE=$mode tests/middleware-test || return
