@@ -12,4 +12,6 @@ std::string send(const void* address, size_t length, uint32_t key) {
   return pinning_verbs::read(address, length, key);
 }
 
+uint32_t number_of(const ibv_mr& newest) { return newest.lkey >> 8; }
+
 }  // namespace pinwatch::test::device

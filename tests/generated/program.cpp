@@ -354,13 +354,12 @@ class Worker {
   std::array<Buffer, kBuffers> buffers_;
 };
 
-// Both devices number their registrations in the upper bytes of the key. A remote one is not
-// cached.
+// A remote registration is not cached.
 uint32_t number_of_next_registration() {
   static char byte = 0;
   ibv_mr* region = ibv_reg_mr(device::domain(), &byte, 1, kRemoteRead);
   must(region != nullptr, "ibv_reg_mr");
-  const uint32_t number = region->lkey >> 8;
+  const uint32_t number = device::number_of(*region);
   ibv_dereg_mr(region);
   return number;
 }

@@ -58,7 +58,7 @@ check_rdma_core_tests_of_regions() { /usr/bin/python3 -B "$here/rdma_core_suite.
 check_rdma_core_tests() { /usr/bin/python3 -B "$here/rdma_core_suite.py" "$preload"; }
 
 generated() { /usr/bin/python3 -B "$here/../generated/compare.py" tests/generated-on-soft-roce "$preload" "$@"; }
-check_generated_programs() { generated 5 25; }
+check_generated_programs() { generated 5 80; }
 check_generated_programs_with_fork_protection() { RDMAV_FORK_SAFE=1 generated 5 60; }
 
 check_use_after_unmap() {
