@@ -52,7 +52,7 @@ void Leases::close() const {
 uint64_t Leases::hits() const {
   uint64_t sum = 0;
   for (const auto* thread = first_thread(); thread != nullptr; thread = thread->next_in_stack) {
-    sum += hits_of(*thread);
+    sum += thread->hits[counter_].load(std::memory_order_relaxed);
   }
   return counter_ < kUnreadCounter ? sum - hits_at_open_ : 0;
 }

@@ -37,9 +37,6 @@ class Leases {
     lease.opaque[0] = address_of(&slot);
     hot::increment(thread.hits[counter_]);
   }
-  [[nodiscard]] uint64_t hits_of(const ThreadSlots& thread) const {
-    return thread.hits[counter_].load(std::memory_order_relaxed);
-  }
 
   // Off the fast path, a hit calls it after it has read the slow-path word, and before it reads the
   // region's state.

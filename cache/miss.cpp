@@ -112,7 +112,8 @@ Region* Cache::new_region(CacheGuard& guard, const Request& request, const GpuMe
 // those that have keys of other domains.
 //
 // The pieces of an array share one page at most. A larger overlap suggests a heap whose blocks come
-// back with other bounds. That miss earns twice the credit, and merges with small neighbours too.
+// back with other bounds. That miss earns twice the credit, and merges with small neighbours too,
+// unless that would add a right, or keep a remote key working after its buffer's unmap.
 Cache::Plan Cache::plan(const Request& request, size_t alignment, const GpuMemory& gpu) {
   if (request.is_chunk || (!gpu && !fork_pins::heap_survives_extra_pins())) {
     return {request.bytes.pages(), request.access};
@@ -129,7 +130,8 @@ Cache::Plan Cache::plan(const Request& request, size_t alignment, const GpuMemor
   });
   if (reused) plan.merge_credit *= 2;
   index_.for_each(reused ? pages.with_edges() : pages, [&](const Region& other) {
-    if (!other.extent().overlaps(pages) && other.length > kSmallRegionBytes) return;
+    const bool is_alike = other.access == request.access && !other.is_remote();
+    if (!other.extent().overlaps(pages) && (other.length > kSmallRegionBytes || !is_alike)) return;
     const Range both = plan.pages.hull(other.extent());
     const size_t cost = both.size() - plan.pages.size();
     const size_t credit = plan.merge_credit + other.merge_credit;

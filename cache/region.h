@@ -134,7 +134,8 @@ class Region final : public notifier::Watch,
 
   [[nodiscard, gnu::always_inline]] bool ready_for(uintptr_t start, size_t bytes, uint32_t asked,
                                                    DomainSet wanted) const {
-    return ready_as(start, bytes, label_for(asked)) && has_all(table.domains(), wanted);
+    const uint32_t optional = optional_rights.load(std::memory_order_relaxed) & ~kLacksFirstDomain;
+    return ready_as(start, bytes, asked | optional) && has_all(table.domains(), wanted);
   }
 
   [[nodiscard]] bool serves(Range bytes, uint32_t asked) const {
@@ -153,12 +154,14 @@ class Region final : public notifier::Watch,
   }
 
   // An uncached region stays indexed while it has a counted lease. Only a request for all of its
-  // bytes gets one, as its word that they keep their pages. Requests inside it get a slot.
+  // bytes gets one, as its word that they keep their pages. Requests inside it get a slot. The same
+  // holds for `buffer_`, except that its region stays.
   [[nodiscard]] bool is_kept_by(Range bytes) const {
-    return kind == PINWATCH_KIND_UNCACHED && bytes.contains(extent());
+    const Range whole = kind == PINWATCH_KIND_UNCACHED ? extent() : buffer_;
+    return !whole.empty() && bytes.contains(whole);
   }
   [[nodiscard]] bool can_count_lease_on(Range bytes) const {
-    return kind != PINWATCH_KIND_UNCACHED || is_kept_by(bytes);
+    return (kind != PINWATCH_KIND_UNCACHED && buffer_.empty()) || is_kept_by(bytes);
   }
   [[nodiscard]] bool has_counted_lease() const {
     return counted_leases.load(std::memory_order_relaxed) != 0;
@@ -223,9 +226,6 @@ class Region final : public notifier::Watch,
                                                   uint32_t label) const {
     return usable_with(label) && start >= address_of(address) && start + bytes > start &&
            start + bytes <= end;
-  }
-  [[nodiscard, gnu::always_inline]] uint32_t label_for(uint32_t asked) const {
-    return asked | (optional_rights.load(std::memory_order_relaxed) & ~kLacksFirstDomain);
   }
   void show_domains() {
     const uint32_t lack = (table.domains() & kFirstDomain) == 0 ? kLacksFirstDomain : 0;

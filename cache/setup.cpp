@@ -48,11 +48,14 @@ int Setup::read_options(const pinwatch_cache_options* theirs,
   max_regions = value_or(options.max_regions, kDefaultRegions);
   max_pinned_bytes = value_or(options.max_pinned_bytes, pin_budget::default_bytes());
   shares_budget = options.max_pinned_bytes == 0;
-  pins_expire = pin_budget::memlock_is_finite();
+  pins_expire = pin_budget::memlock() != SIZE_MAX;
   caches_disk_files = (options.flags & PINWATCH_CACHE_DISK_FILES) != 0;
   caches_shared_memory = (options.flags & PINWATCH_CACHE_SHARED_MEMORY) != 0;
   follows_protection = (options.flags & PINWATCH_FOLLOW_MPROTECT) != 0;
-  merges = (options.flags & PINWATCH_NO_MERGING) == 0;
+  // No eviction frees what a merge has added to a leased region, so later leases could fail.
+  const size_t memlock = pin_budget::enforced_memlock();
+  const bool can_reach_memlock = memlock != SIZE_MAX && max_pinned_bytes <= memlock;
+  merges = (options.flags & PINWATCH_NO_MERGING) == 0 && !can_reach_memlock;
   max_region_bytes = value_or(options.max_region_bytes, SIZE_MAX);
   alignment = std::max(options.alignment, page_size());
   idle_time = options.idle_ms == UINT32_MAX

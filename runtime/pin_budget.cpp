@@ -16,13 +16,6 @@ namespace {
 constinit std::atomic<uint64_t> deregistrations{0};  // publishes nothing
 constinit std::atomic<uint64_t> by_the_worker{0};    // publishes nothing
 
-size_t memlock() {
-  static_assert(RLIM_INFINITY == SIZE_MAX);
-  rlimit locked{};
-  getrlimit(RLIMIT_MEMLOCK, &locked);
-  return locked.rlim_cur;
-}
-
 // The capability counts only in the first user namespace, whose inode number is fixed.
 bool is_exempt() {
   constexpr uint64_t kFirstNamespace = 0xeffffffd;
@@ -44,13 +37,18 @@ void count_deregistration() {
   if (worker::is_this_thread()) ++by_the_worker;
 }
 
+size_t memlock() {
+  static_assert(RLIM_INFINITY == SIZE_MAX);
+  rlimit locked{};
+  getrlimit(RLIMIT_MEMLOCK, &locked);
+  return locked.rlim_cur;
+}
+
 size_t default_bytes() {
   struct sysinfo machine {};
   sysinfo(&machine);
   return std::min<size_t>(memlock() / 4 * 3, machine.totalram / 4 * machine.mem_unit);
 }
-
-bool memlock_is_finite() { return memlock() != SIZE_MAX; }
 
 size_t enforced_memlock() {
   const size_t bytes = memlock();

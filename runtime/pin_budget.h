@@ -12,7 +12,7 @@ namespace pinwatch::pin_budget {
 
 // Leaves part of the limit to the program's queues and its own registrations.
 size_t default_bytes();
-bool memlock_is_finite();
+size_t memlock();  // SIZE_MAX if there is none
 // Returns the limit that the kernel applies to this process, or SIZE_MAX.
 PINWATCH_EXPORT size_t enforced_memlock();
 

@@ -66,17 +66,20 @@ TEST_F(Lookup, ARegionForReadingIsReplacedByOneForWriting) {
 }
 
 TEST_F(Lookup, OverlappingRegionsMergeAndTheSmallerOutlivesItsLease) {
-  Lease small(cache, pages.at(0), 2 * kPage);
+  auto options = default_options();
+  options.max_pinned_bytes = SIZE_MAX;  // so that it merges under any memlock limit
+  FakeCache merging(options);
+  Lease small(merging, pages.at(0), 2 * kPage);
   const uint32_t small_key = small->lkey;
-  const uint32_t other_key = cache.key(pages.at(4), 2 * kPage);
-  const Lease merged(cache, pages.at(1), 4 * kPage);
+  const uint32_t other_key = merging.key(pages.at(4), 2 * kPage);
+  const Lease merged(merging, pages.at(1), 4 * kPage);
   EXPECT_EQ(merged.extent(), span(0, 6));
-  EXPECT_EQ(cache.key(pages.at(0)), merged->lkey);
-  EXPECT_FALSE(cache.is_live(other_key));
-  EXPECT_TRUE(cache.is_live(small_key));
+  EXPECT_EQ(merging.key(pages.at(0)), merged->lkey);
+  EXPECT_FALSE(merging.is_live(other_key));
+  EXPECT_TRUE(merging.is_live(small_key));
   small.release();
-  EXPECT_TRUE(eventually([&] { return !cache.is_live(small_key); }));
-  EXPECT_EQ(cache.stats().merges, 2U);
+  EXPECT_TRUE(eventually([&] { return !merging.is_live(small_key); }));
+  EXPECT_EQ(merging.stats().merges, 2U);
 }
 
 TEST_F(Lookup, RegionsWithOtherRemoteRightsDoNotMerge) {

@@ -488,9 +488,10 @@ TEST_F(Registration, ManagedMemoryIsPagedOnDemandOrNotCached) {
 
 TEST_F(Registration, RegionsMergeAndAreAlignedOnlyWithinTheirBuffer) {
   pinwatch_cache_options options = gpu_options();
+  options.max_pinned_bytes = SIZE_MAX;  // so that it merges under any memlock limit
+  GpuCache merging(options);
   options.alignment = 4 * kBlock;
   GpuCache aligned(options);
-  GpuCache merging;
   allocate();
   const Address address = allocate();
   allocate();

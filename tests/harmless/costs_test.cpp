@@ -60,7 +60,7 @@ TEST(Merging, RegistersASmallMultipleOfWhatIsAskedForInAnyOrder) {
 
 TEST(Merging, TakesInASmallNeighbourOnlyWhereRegionsOverlap) {
   const Pages pages(8);
-  FakeCache cache;
+  FakeCache cache(with_limit(SIZE_MAX));
   cache.key(pages.at(0), 2 * kPage);
   EXPECT_EQ(Lease(cache, pages.at(2), 2 * kPage)->address, pages.at(2));
   const Lease overlapping(cache, pages.at(2), 4 * kPage);
@@ -70,7 +70,7 @@ TEST(Merging, TakesInASmallNeighbourOnlyWhereRegionsOverlap) {
 
 TEST(Merging, ARegionKeepsTheCreditOfThoseThatItCovers) {
   const Pages pages(32);
-  FakeCache cache;
+  FakeCache cache(with_limit(SIZE_MAX));
   for (size_t count = 14; count <= 16; ++count) cache.key(pages.at(), count * kPage);
   // Each of these spends about 15 pages, and earns two.
   for (size_t page = 15; page < 19; ++page) {
@@ -81,7 +81,7 @@ TEST(Merging, ARegionKeepsTheCreditOfThoseThatItCovers) {
 TEST(Merging, LeavesALargeNeighbourCachedWhenABufferIsUnmapped) {
   const size_t large = kMiB / kPage;
   const Pages pages(large + 4);
-  FakeCache cache;
+  FakeCache cache(with_limit(SIZE_MAX));
   const uint32_t key = cache.key(pages.at(), kMiB);
   cache.key(pages.at(large), 2 * kPage);
   cache.key(pages.at(large), 4 * kPage);
@@ -90,8 +90,59 @@ TEST(Merging, LeavesALargeNeighbourCachedWhenABufferIsUnmapped) {
   EXPECT_EQ(cache.key(pages.at(), kMiB), key);
 }
 
+TEST(Merging, LetsNoLeaseKeepTheRemoteKeyOfANeighbour) {
+  for (const uint32_t access : {PINWATCH_REMOTE_READ, PINWATCH_REMOTE_WRITE}) {
+    const Pages pages(6);
+    FakeCache cache(with_limit(SIZE_MAX));
+    cache.key(pages.at(0), 2 * kPage, access);
+    cache.key(pages.at(2), 2 * kPage, access);
+    const Lease held(cache, pages.at(2), 4 * kPage, access);
+    const uint32_t key = cache.key(pages.at(0), 2 * kPage, access);
+    munmap(pages.at(0), 2 * kPage);
+    map_again(pages.at(0), 2 * kPage);
+    pinwatch_fence(cache);
+    EXPECT_FALSE(cache.is_live(key));
+  }
+}
+
+TEST(Merging, TakesNoRightFromANeighbour) {
+  const Pages pages(6);
+  FakeCache cache(with_limit(SIZE_MAX));
+  cache.key(pages.at(0), 2 * kPage, PINWATCH_LOCAL_WRITE);
+  cache.key(pages.at(2), 2 * kPage, 0);
+  EXPECT_EQ(Lease(cache, pages.at(2), 4 * kPage, 0)->access, 0U);
+}
+
+// Each buffer shares `overlap` bytes with the next, and has been used in part before.
+void expect_room_for_all_leases(size_t overlap, size_t used_before) {
+  constexpr size_t kBuffers = 48;
+  const size_t bytes = 16 * kPage;
+  ASSERT_TRUE(set_memlock(64 * bytes));
+  become_a_new_user();
+  const Pages pages(kBuffers * 16);
+  madvise(pages.at(), pages.bytes(), MADV_NOHUGEPAGE);
+  PinnedCache cache;
+  const auto buffer = [&](size_t index) { return pages.at() + index * (bytes - overlap); };
+  for (size_t index = 0; index < kBuffers; ++index) Lease(cache, buffer(index), used_before);
+  std::array<pinwatch_lease, kBuffers> leases{};
+  for (size_t index = 0; index < kBuffers; ++index) {
+    EXPECT_EQ(pinwatch_acquire(cache, buffer(index), bytes, 0, &leases.at(index)), 0) << index;
+  }
+  for (pinwatch_lease& lease : leases) pinwatch_release(&lease);
+}
+
+TEST(Merging, LeavesTheMemlockLimitToTheLeases) {
+  SKIP_WITHOUT_IO_URING();
+  SKIP_WITHOUT_ROOT();
+  for (const size_t overlap : {size_t{0}, size_t{16}, 2 * kPage}) {
+    for (const size_t used_before : {size_t{1}, 4 * kPage}) {
+      in_child([&] { expect_room_for_all_leases(overlap, used_before); });
+    }
+  }
+}
+
 TEST(Merging, CanBeTurnedOff) {
-  auto options = default_options();
+  auto options = with_limit(SIZE_MAX);
   options.flags = PINWATCH_NO_MERGING;
   const Pages pages(3);
   FakeCache cache(options);

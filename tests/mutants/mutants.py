@@ -42,7 +42,7 @@ MUTANTS = [
     ("Shared memory stays pinned only while it is leased", "cache/miss.cpp",
      "if (!memory.others_can_discard) return false;", "if (!memory.file_backed) return false;", "matrix.glibc.linked"),
     ("A lease inside an uncached region does not keep it indexed", "cache/region.h",
-     "kind != PINWATCH_KIND_UNCACHED || is_kept_by(bytes)", "!bytes.empty()", "SharedPool"),
+     "(kind != PINWATCH_KIND_UNCACHED && buffer_.empty()) || is_kept_by(bytes)", "!bytes.empty()", "SharedPool"),
     ("A fork finds no idle private region", "cache/retire.cpp",
      "  if (fork_pins::is_forking()) unpin_for_fork(guard);\n", "", "^BeforeFork"),
     ("A fork beside a region that is wider than its lease finds no fastbins", "cache/fork.cpp",

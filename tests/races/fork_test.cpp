@@ -3,6 +3,8 @@
 #include <malloc.h>
 #include <poll.h>
 
+#include <deque>
+#include <optional>
 #include <semaphore>
 #include <span>
 
@@ -155,6 +157,20 @@ TEST_F(PartsUnderMimalloc, ALeasedPoolServesItsPartsAndNotItsNeighbour) {
   const Lease pool(cache_, pages_.at(), pages_.bytes() - 64);
   EXPECT_EQ(cache_.key(pages_.at(3), kPage), pool->lkey);
   EXPECT_EQ(Lease(cache_, pages_.at() + pages_.bytes() - 64, 64)->length, kPage);
+}
+
+TEST_F(PartsUnderMimalloc, APoolServesThemAlsoWhenItsLeaseWasAHit) {
+  cache_.key(pages_.at(), pages_.bytes());
+  const Lease pool(cache_, pages_.at(), pages_.bytes());
+  EXPECT_EQ(cache_.key(pages_.at(3), kPage), pool->lkey);
+}
+
+TEST_F(PartsUnderMimalloc, ALeaseOnAPartDoesNotStandForThePools) {
+  std::optional<Lease> pool(std::in_place, cache_, pages_.at(), pages_.bytes());
+  std::deque<Lease> parts;
+  for (const size_t page : {0, 3, 7}) parts.emplace_back(cache_, pages_.at(page), kPage);
+  pool.reset();
+  EXPECT_EQ(Lease(cache_, pages_.at(5), kPage)->length, kPage);
 }
 
 TEST_F(PartsUnderMimalloc, ABackgroundRequestGetsOnlyItsOwnPages) {
