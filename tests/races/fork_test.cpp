@@ -168,7 +168,7 @@ TEST_F(PartsUnderMimalloc, APoolServesThemAlsoWhenItsLeaseWasAHit) {
 TEST_F(PartsUnderMimalloc, ALeaseOnAPartDoesNotStandForThePools) {
   std::optional<Lease> pool(std::in_place, cache_, pages_.at(), pages_.bytes());
   std::deque<Lease> parts;
-  for (const size_t page : {0, 3, 7}) parts.emplace_back(cache_, pages_.at(page), kPage);
+  for (const size_t page : {0U, 3U, 7U}) parts.emplace_back(cache_, pages_.at(page), kPage);
   pool.reset();
   EXPECT_EQ(Lease(cache_, pages_.at(5), kPage)->length, kPage);
 }
