@@ -40,7 +40,7 @@ void Background::run(Job& job, bool may_use_threads) {
 }
 
 int Background::start(std::unique_ptr<Job> job) {
-  if (const int error = job->watch()) return error;
+  job->watch();
   if (job->waiting == 0) {
     const std::lock_guard guard(lock_);
     complete(*job.release());

@@ -8,19 +8,16 @@ Job::~Job() {
   if (is_watched_) notifier::disarm(*this, notifier::Again::kSoonIfAFile);
 }
 
-// With the cache bypassed, the address need not be mapped.
-int Job::watch() {
+// A watch can also fail for a buffer that stays as it is, while other threads keep changing its
+// mapping. The request is then deferred like one that nothing can watch.
+void Job::watch() {
   notifier::Sharing unused;
   const int result = notifier::arm_guard(*this, request.bytes, unused, false);
   is_watched_ = true;
-  if (result == 0) return valid() ? 0 : -EAGAIN;
-  if (result != -EOPNOTSUPP && !request.bypasses_cache()) {
-    return result == -ENOMEM ? result : -EAGAIN;
-  }
+  if (result == 0 && valid()) return;
   is_deferred = true;
   waiting = 0;
   pieces.reset();
-  return 0;
 }
 
 bool Job::may_have_lost_pages() const {

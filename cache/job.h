@@ -14,8 +14,8 @@ class Job final : public notifier::Watch {
   explicit Job(const Request& whole) : request(whole) { request.cancelled = &cancelled_; }
   ~Job();
 
-  // On the requesting thread. Returns 0, -EAGAIN or -ENOMEM. It may defer the job.
-  int watch();
+  // On the requesting thread. It may defer the job.
+  void watch();
 
   // Both stop the work. An interrupted job is worth starting again. cancel() is true the first
   // time.

@@ -69,12 +69,12 @@ MappingInfo MappingInfo::of(Range pages, Images images) {
   Mapping mapping;
   for (Range rest = pages; !rest.empty(); rest = rest.after(mapping.range)) {
     const int error = reader.find(rest.start, mapping);
-    if (error != 0 && error != -ENOENT) {
-      info.unknown = true;
+    if (error != 0 || mapping.range.start > rest.start) {
+      // The text of the mappings is no snapshot, so it does not prove a hole.
       info.all_mapped = is_mapped(pages);
+      info.unknown = info.all_mapped || (error != 0 && error != -ENOENT);
       return info;
     }
-    if (error != 0 || mapping.range.start > rest.start) return info;
     add(mapping, rest, pages, info, images == Images::kAsk ? owner_of(rest) : Owner::kUnknown);
   }
   info.all_mapped = true;

@@ -94,7 +94,8 @@ add_dependencies(library-test plugin)
 register_tests(library-test)
 
 test_program(engines-test
-  SOURCES engines/background_test.cpp engines/chunks_test.cpp engines/domains_test.cpp LIBRARIES pinwatch loopback)
+  SOURCES engines/background_test.cpp engines/chunks_test.cpp engines/domains_test.cpp
+  LIBRARIES pinwatch pinwatch_base loopback)
 register_tests(engines-test)
 
 test_program(harmless-test

@@ -433,8 +433,8 @@ struct pinwatch_completion {
 
 /* Starts pinwatch_acquire_multi in the background, and calls no backend to register. Each success
  * is followed by one completion, also if all was cached. Requests for one range share their
- * registrations. -EFAULT: part of the range is not mapped. -EAGAIN: no thread could be started, or
- * the range kept changing. PINWATCH_LOOKUP_ONLY and PINWATCH_NO_WAIT give -EINVAL. */
+ * registrations. -EFAULT: part of the range is not mapped. -EAGAIN: no thread could be started.
+ * PINWATCH_LOOKUP_ONLY and PINWATCH_NO_WAIT give -EINVAL. */
 int pinwatch_start_acquire(pinwatch_cache* cache, const void* address, size_t length,
                            uint32_t access, uint64_t domains,
                            const struct pinwatch_acquire_options* options, uint64_t cookie);

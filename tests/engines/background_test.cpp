@@ -2,6 +2,7 @@
 #include <malloc.h>
 
 #include "tests/engines/rig.h"
+#include "tests/support/held_up_unmap.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
 
@@ -179,6 +180,18 @@ TEST_F(Background, AnUnmapCancelsACompletionThatIsUnread) {
   }
   EXPECT_EQ(pinwatch_fence(rig), 0);
   EXPECT_EQ(rig.live(), Counts{0});
+}
+
+TEST(BackgroundPins, ARequestSucceedsWhileAnEarlierUnmapOfItsAddressIsHeldUp) {
+  SKIP_WITHOUT(kBothSources);
+  Rig rig(1);
+  const Pages pages(2);
+  HeldUpUnmap earlier(pages.at(), pages.bytes());
+  map_again(pages.at(), pages.bytes());
+  const int started = rig.start(pages.at(), pages.bytes());
+  earlier.end();
+  ASSERT_EQ(started, 0);
+  EXPECT_EQ(Held(rig).status, 0);
 }
 
 TEST(BackgroundPins, ARawDiscardIsNeverOverlookedByAnUnreadCompletion) {

@@ -50,7 +50,7 @@ MUTANTS = [
     ("No two live registrations of the preload share a key", "cache/api.cpp",
      "!region_of(lease)->is_taken.exchange(true)", "lease.region != nullptr", "^adapters.verbs$"),
     ("A background request on unwatched memory is registered when it is read", "cache/job.cpp",
-     "if (result == 0) return", "if (result == 0 || result == -EOPNOTSUPP) return", "^BackgroundOnUnwatched"),
+     "if (result == 0 && valid()) return", "if (result == 0 || result == -EOPNOTSUPP) return", "^BackgroundOnUnwatched"),
     ("The epoch outlasts 2^32 misses", "runtime/slow_path.h", "kOneEpoch = 1 << 16", "kOneEpoch = uint64_t{1} << 32", "^Epoch"),
     ("The regions in a huge page go with the one that counts it", "cache/retire.cpp",
      "    if (region.huge_page_bytes != 0) pass_huge_pages_on(region);\n", "", "^HugePageLimits"),

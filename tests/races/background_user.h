@@ -89,8 +89,8 @@ class BackgroundUsers {
 
   uint64_t start(std::span<char> buffer, uint64_t domains) {
     const uint64_t cookie = ++cookies_;
-    if (rig_.start(buffer.data(), buffer.size(), cookie, domains) != 0) {
-      fail_("pinwatch_start_acquire");
+    if (const int error = rig_.start(buffer.data(), buffer.size(), cookie, domains)) {
+      fail_((std::string("pinwatch_start_acquire: ") + std::strerror(-error)).c_str());
     }
     return cookie;
   }
