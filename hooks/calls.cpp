@@ -41,6 +41,16 @@ long changing_memory(Range pages, uint32_t cause, Call call, bool certain = true
   return result;
 }
 
+// Repeats a call that may have failed with `error` only because of our userfaultfd. A miss in
+// another thread may register the mapping again at once, so this tries several times.
+long repeat_unregistered(HookedCall& hooked, Call call, long error) {
+  long result = error;
+  for (int attempt = 0; result == error && attempt < 8 && hooked.unregister_scope(); ++attempt) {
+    result = call();
+  }
+  return result;
+}
+
 bool keeps_pages(int advice) {
   constexpr int kCollapse = 25;
   constexpr int kGuardRemove = 103;
@@ -130,7 +140,11 @@ long on_mmap(uintptr_t address, size_t length, int protection, int flags, Call c
   hooked.confirm(pages, PINWATCH_REPLACED);
   // The unmap is still in flight here, so the worker cannot unregister the old mapping on one side
   // of the new pages and leave it registered on the other.
-  if (may_merge) notifier::join_new_mapping(pages);
+  if (may_merge) {
+    notifier::join_new_mapping(pages);
+  } else if (protection != PROT_NONE) {
+    notifier::join_changed_pages(pages);
+  }
   return result;
 }
 
@@ -162,7 +176,9 @@ long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flag
   const auto move = [&] {
     HookedCall hooked(old_pages);
     hooked.expect(old_pages, PINWATCH_MOVED);
-    const long result = call();
+    long result = call();
+    // A raw call or a miss may have left only a part of the pages registered, which splits them.
+    if (result == -EFAULT) result = repeat_unregistered(hooked, call, result);
     if (result == sys::word(address)) hooked.note_resized(new_pages);
     if (result < 0 || result == sys::word(address)) return result;
     if ((flags & MREMAP_DONTUNMAP) != 0) hooked.resume_kernel_events();
@@ -273,11 +289,7 @@ long on_ioctl(unsigned long request, const void* argument, Call call) {
   if (result != -EBUSY) return result;
   const uffdio_range wanted = static_cast<const uffdio_register*>(argument)->range;
   HookedCall hooked(whole_pages(wanted.start, wanted.len));
-  // A miss in another thread may register the mapping again at once.
-  for (int attempt = 0; attempt < 8 && hooked.leave_to_the_program(); ++attempt) {
-    if (const long again = call(); again != -EBUSY) return again;
-  }
-  return result;
+  return repeat_unregistered(hooked, call, result);
 }
 
 long on_setns(Call call) {

@@ -61,9 +61,9 @@ void HookedCall::pause_kernel_events(Range pages, uint32_t cause) {
   if (!pause_.is_on()) pause_.for_discard(scope_);  // process_madvise comes here for each range
 }
 
-bool HookedCall::leave_to_the_program() {
+bool HookedCall::unregister_scope() {
   if (scope_.empty() || whole_mappings::add_to_source(scope_) != 0) return false;
-  post_expected(scope_, PINWATCH_REQUESTED);
+  if (!posted_) post_expected(scope_, PINWATCH_REQUESTED);
   note_mapping_change(scope_);
   if (const auto record = process.registry.try_lock_mappings()) record->remove(scope_);
   whole_mappings::remove_from_source(scope_);

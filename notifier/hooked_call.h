@@ -33,8 +33,10 @@ class HookedCall : Immovable {
   // flight, or another thread could unregister it up to the old end, and so split it.
   void note_resized(Range pages) { pause_.note_resized(pages); }
 
-  // Leaves the scope to a userfaultfd of the program's own. False if ours was not in the way.
-  bool leave_to_the_program();
+  // After a call has failed because our userfaultfd may be in its way. This unregisters the scope,
+  // whatever the record says, and notifies the watches that expect() has not. False if ours cannot
+  // have been in the way.
+  bool unregister_scope();
 
   // Whether expect_in_file() has any watch to notify.
   static bool files_are_watched();
@@ -57,7 +59,8 @@ class HookedCall : Immovable {
 void note_new_pages(Range pages);
 
 // After a call, these register what would have merged with a registered mapping. A new mapping is
-// private, anonymous and writable. Changed pages have a new protection or other new flags.
+// private, anonymous and writable. Changed pages have a new protection or other new flags, or
+// a mapping of another kind at an address that the program chose.
 void join_new_mapping(Range pages);
 void join_changed_pages(Range pages);
 // Before a call that makes such a new mapping at a known address.

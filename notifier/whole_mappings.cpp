@@ -29,24 +29,6 @@ auto lock_record(sys::Nanos timeout = Registry::kHookTimeout) {
 
 Range page_at(uintptr_t address) { return Range::clamped(address, page_size()); }
 
-// Under the lock, so that the neighbour is not unregistered in between. `new_pages` are those that
-// the caller's mmap is about to return, so no other thread changes them.
-void join(Range anonymous_pages, Range new_pages = {}) {
-  // The event of an earlier unmap could erase the new record.
-  sources::wait_for_delivery(kBriefWait);
-  const auto record = lock_record();
-  if (record && record->anonymous().touches(anonymous_pages) &&
-      !record->all().contains(anonymous_pages) && add_to_source(anonymous_pages) == 0) {
-    record->add(anonymous_pages, true);
-    record->known().add({.range = new_pages, .readable = true, .writable = true});
-  }
-}
-
-void join_if_anonymous(Range pages) {
-  const MappingInfo memory = MappingInfo::of(pages);
-  if (memory.is_anonymous()) join(memory.mappings);
-}
-
 // New pages between a registered mapping and an unregistered one would merge with the second,
 // whichever the kernel prefers, and registering them would split them off again. So the second is
 // registered too.
@@ -67,12 +49,49 @@ void register_other_neighbour(Range pages) {
   }
 }
 
-bool look_alike(const MappingInfo& one, const MappingInfo& other) {
+// Whether the kernel may merge the mappings of two adjacent pages. It does not show all its flags.
+bool may_merge(const MappingInfo& below, const MappingInfo& above) {
   const auto kind = [](const MappingInfo& memory) {
     return std::tuple(memory.all_mapped, memory.unknown, memory.device_memory, memory.read_only,
                       memory.shared, memory.file);
   };
-  return kind(one) == kind(other);
+  return kind(below) == kind(above) &&
+         (!below.has_inode || below.file_offset + page_size() == above.file_offset);
+}
+
+// If only the mapping on one side of this address is registered, and the two could be one
+// otherwise, this registers both. The kernel then merges them.
+void join_at(uintptr_t boundary) {
+  const Range both_sides{boundary - page_size(), boundary + page_size()};
+  const auto is_split = [&](const RegisteredMappings& record) {
+    return record.all().overlaps(both_sides) && !record.all().contains(both_sides);
+  };
+  if (const auto record = lock_record(); !record || !is_split(*record)) return;
+  if (!is_mapped(both_sides)) return;  // far cheaper than the looks before Linux 6.11
+  const MappingInfo above = MappingInfo::of(page_at(boundary));
+  if (!above.all_mapped || above.unknown || above.device_memory) return;
+  const MappingInfo below = MappingInfo::of(page_at(boundary - page_size()));
+  if (!may_merge(below, above)) return;
+  const Range both = below.mappings.hull(above.mappings);
+  // The event of an earlier unmap could erase the new record.
+  sources::wait_for_delivery(kBriefWait);
+  // Under the lock, so that the registered side is not unregistered in between.
+  if (const auto record = lock_record(); record && is_split(*record) && add_to_source(both) == 0) {
+    record->add(both, above.is_anonymous());
+  }
+}
+
+Range first_registered_part(Range pages) {
+  const auto record = lock_record();
+  return record ? record->all().first_part(pages) : Range{};
+}
+
+// After a call that may have extended a mapping. A miss records its mappings and then loads the
+// version, so either it sees this call, or this call sees its record.
+bool may_have_extended_registered(Range pages) {
+  if (pages.empty() || !in_use()) return false;
+  process.ended_calls.fetch_add(1);
+  return process.registry.may_touch_registered(pages);
 }
 
 // A raw mremap may have grown a mapping between our look at it and its unregistration. The new part
@@ -163,11 +182,10 @@ int add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_o
   const Range mappings = memory.mappings;
   if (add_to_source(mappings) != 0) return -EOPNOTSUPP;
   const bool had_them = process.registry.note_source(watch, own, mappings, memory.is_anonymous());
-  // Another thread may have put a new mapping across an end of these since we looked.
-  if (mappings != pages && memory.is_anonymous() &&
-      (process.in_flight.overlaps(mappings) || version() != version_of_info)) {
-    join_if_anonymous(page_at(mappings.start - page_size()));
-    join_if_anonymous(page_at(mappings.end));
+  // Since we looked, another thread may have extended these, or put a new mapping across an end.
+  if (process.in_flight.overlaps(mappings) || version() != version_of_info) {
+    join_at(mappings.start);
+    join_at(mappings.end);
   }
   // It costs a second look, which pays only for a mapping that has more than one miss.
   if (had_them && !pinned.empty() && memory.first_mapping.range.contains(pages)) {
@@ -201,37 +219,35 @@ void prepare_new_mapping(Range pages) {
 }
 
 void join_new_mapping(Range pages) {
-  if (pages.empty() || !process.registry.may_touch_registered(pages)) return;
+  if (!whole_mappings::may_have_extended_registered(pages)) return;
   sources::wait_for_delivery(kBriefWait);
   if (const auto record = whole_mappings::lock_record();
       !record || !record->anonymous().touches(pages)) {
     return;
   }
   // They may have merged with a neighbour that is not registered.
-  whole_mappings::join(pages.hull(mappings_of(pages)), pages);
+  const Range mappings = pages.hull(mappings_of(pages));
+  // The event of an earlier unmap could erase the new record.
+  sources::wait_for_delivery(kBriefWait);
+  // Under the lock, so that the neighbour is not unregistered in between.
+  const auto record = whole_mappings::lock_record();
+  if (record && record->anonymous().touches(mappings) && !record->all().contains(mappings) &&
+      whole_mappings::add_to_source(mappings) == 0) {
+    record->add(mappings, true);
+    // The caller's mmap has not returned these pages yet, so no other thread changes them.
+    record->known().add({.range = pages, .readable = true, .writable = true});
+  }
 }
 
 // The program may have split a mapping itself, as with mlock, before a piece was registered.
 void join_changed_pages(Range pages) {
-  if (pages.empty() || !process.registry.may_touch_registered(pages)) return;
+  if (!whole_mappings::may_have_extended_registered(pages)) return;
   note_mapping_change(pages);
-  if (const auto record = whole_mappings::lock_record();
-      !record || !record->all().touches(pages) || record->all().contains(pages.with_edges())) {
-    return;
-  }
-  const MappingInfo changed = MappingInfo::of(pages);
-  if (!changed.all_mapped || changed.unknown || changed.device_memory) return;
-  const Range own = changed.mappings;
-  // The lower neighbour is tried again, because the upper one may have brought the registration.
-  for (const uintptr_t address : {own.start - page_size(), own.end, own.start - page_size()}) {
-    const MappingInfo other = MappingInfo::of(Range::clamped(address, page_size()));
-    if (!whole_mappings::look_alike(changed, other)) continue;
-    const Range both = own.hull(other.mappings);
-    const auto record = whole_mappings::lock_record();
-    if (record && record->all().overlaps(both) && !record->all().contains(both) &&
-        whole_mappings::add_to_source(both) == 0) {
-      record->add(both, changed.is_anonymous());
-    }
+  Range rest = pages.with_edges();
+  for (Range part; !(part = whole_mappings::first_registered_part(rest)).empty();
+       rest = rest.after(part)) {
+    if (part.start >= pages.start) whole_mappings::join_at(part.start);
+    if (part.end <= pages.end) whole_mappings::join_at(part.end);
   }
 }
 

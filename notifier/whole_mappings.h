@@ -10,7 +10,7 @@
 
 namespace pinwatch::notifier::whole_mappings {
 
-// Changes whenever a hooked call that may have unmapped something ends. Read it before
+// Changes whenever a hooked call that may have moved the end of a mapping returns. Read it before
 // MappingInfo::of().
 uint64_t version();
 

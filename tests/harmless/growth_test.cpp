@@ -1,6 +1,9 @@
 // A mapping that grows in place stays whole, even while another thread registers or unregisters it.
+#include <linux/userfaultfd.h>
+
 #include "base/descriptor.h"
 #include "tests/support/fake_device.h"
+#include "tests/support/held_up_call.h"
 #include "tests/support/process.h"
 
 namespace pinwatch::test {
@@ -60,7 +63,7 @@ TEST_P(GrowingMapping, StaysWholeWhileItIsUnregisteredAndTheCallIsRaw) {
 }
 TEST_P(GrowingMapping, StaysWholeWhileItIsRegistered) { race(keeping, true, grow); }
 
-// A miss does not look again after it has registered, so this race can leave a boundary.
+// A miss looks again only after a hooked call, so this race can leave a boundary.
 TEST_P(GrowingMapping, CanGrowAgainAfterARawCallWhileItWasRegistered) {
   race(keeping, true, grow_raw, grow_again);
 }
@@ -73,6 +76,99 @@ TEST_P(GrowingMapping, CanGrowAgainAfterARawCallBesideAnUncachedRegion) {
 
 INSTANTIATE_TEST_SUITE_P(Memory, GrowingMapping, testing::Bool(),
                          [](const auto& test) { return test.param ? "Memfd" : "Anonymous"; });
+
+struct Kind {
+  const char* name;
+  int flags;
+  int protection;
+};
+
+// Half of a mapping is there. It gets the other half after a miss has found its end, and before the
+// miss registers it up to that end.
+class GrowthDuringAMiss : public testing::TestWithParam<Kind> {
+ protected:
+  void SetUp() override {
+    SKIP_WITHOUT(kBothSources);
+    const Pages first_miss(1);  // which starts the library's threads
+    cache.key(first_miss.at());
+    ASSERT_EQ(ftruncate(file.get(), static_cast<off_t>(kGrown)), 0);
+    ASSERT_EQ(munmap(start, kGrown), 0);
+    map_part(0, kSmall, GetParam().protection);
+  }
+
+  void map_part(size_t offset, size_t bytes, int protection) {
+    must(mmap(start + offset, bytes, protection, GetParam().flags | MAP_FIXED, file.get(),
+              static_cast<off_t>(offset)) == start + offset,
+         "mmap");
+  }
+
+  template <class Grow>
+  void expect_whole_after(size_t acquired_bytes, Grow grows) {
+    std::optional<Lease> lease;  // its release would unregister the mapping, and so hide a split
+    const auto miss = [&] { lease.emplace(cache, start, acquired_bytes, 0); };
+    ASSERT_TRUE(before_first_ioctl(static_cast<uint32_t>(UFFDIO_REGISTER), miss, grows));
+    EXPECT_EQ(count_mappings_in(place.range()), 1U);
+  }
+
+  FakeCache cache{options_with(PINWATCH_CACHE_SHARED_MEMORY)};
+  const Descriptor file{memfd_create("growing", 0)};
+  const Pages place{kGrown / kPage};
+  char* const start = place.at();
+};
+
+TEST_P(GrowthDuringAMiss, ByMremapLeavesOneMapping) {
+  expect_whole_after(kPage, [&] { EXPECT_TRUE(grow(start)); });
+}
+
+TEST_P(GrowthDuringAMiss, ByMremapOfABufferThatFillsItLeavesOneMapping) {
+  expect_whole_after(kSmall, [&] { EXPECT_TRUE(grow(start)); });
+}
+
+TEST_P(GrowthDuringAMiss, ByMprotectLeavesOneMapping) {
+  map_part(kSmall, kSmall, PROT_NONE);
+  expect_whole_after(
+      kPage, [&] { EXPECT_EQ(mprotect(start + kSmall, kSmall, GetParam().protection), 0); });
+}
+
+TEST_P(GrowthDuringAMiss, ByMmapLeavesOneMapping) {
+  expect_whole_after(kPage, [&] { map_part(kSmall, kSmall, GetParam().protection); });
+}
+
+TEST_P(GrowthDuringAMiss, ByMmapBesideABufferThatFillsItLeavesOneMapping) {
+  expect_whole_after(kSmall, [&] { map_part(kSmall, kSmall, GetParam().protection); });
+}
+
+using GrowthAfterAMiss = GrowthDuringAMiss;
+
+TEST_P(GrowthAfterAMiss, ByMmapLeavesOneMapping) {
+  cache.key(start, kPage, 0);
+  map_part(kSmall, kSmall, GetParam().protection);
+  EXPECT_EQ(count_mappings_in(place.range()), 1U);
+}
+
+TEST_P(GrowthAfterAMiss, ByMprotectOfBothHalvesLeavesOneMapping) {
+  map_part(kSmall, kSmall, PROT_NONE);
+  cache.key(start, kPage, 0);
+  ASSERT_EQ(mprotect(start, kGrown, GetParam().protection), 0);
+  EXPECT_EQ(count_mappings_in(place.range()), 1U);
+}
+
+// The raw call registers the upper half, and no hook knows. The new lower half is not registered.
+TEST_P(GrowthAfterAMiss, ByARawCallDoesNotMakeALaterMremapFail) {
+  cache.key(start, kPage, 0);
+  ASSERT_TRUE(grow_raw(start));
+  ASSERT_EQ(munmap(start, kSmall), 0);
+  map_part(0, kSmall, GetParam().protection);
+  grow_again(start);
+  EXPECT_EQ(count_mappings_in(place.range()), 1U);
+}
+
+const auto kKinds = testing::Values(
+    Kind{"Anonymous", kAnonymous, kReadWrite}, Kind{"ReadOnly", kAnonymous, PROT_READ},
+    Kind{"SharedFile", MAP_SHARED, kReadWrite}, Kind{"PrivateFile", MAP_PRIVATE, kReadWrite});
+const auto kName = [](const auto& test) { return test.param.name; };
+INSTANTIATE_TEST_SUITE_P(Memory, GrowthDuringAMiss, kKinds, kName);
+INSTANTIATE_TEST_SUITE_P(Memory, GrowthAfterAMiss, kKinds, kName);
 
 }  // namespace
 }  // namespace pinwatch::test
