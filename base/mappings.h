@@ -59,6 +59,16 @@ inline bool is_mapped(Range pages) {
   return sys::call(SYS_msync, pages.start, pages.size(), MS_ASYNC) != -ENOMEM;
 }
 
+// The kernel refuses MS_INVALIDATE for locked memory, and otherwise ignores it.
+inline bool is_locked(Range pages) {
+  return sys::call(SYS_msync, pages.start, pages.size(), MS_ASYNC | MS_INVALIDATE) == -EBUSY;
+}
+
+inline bool is_resident(uintptr_t page) {
+  unsigned char state = 0;
+  return sys::call(SYS_mincore, page, 1, &state) == 0 && (state & 1U) != 0;
+}
+
 // Whether the file system with this device number keeps its files in memory alone, as tmpfs does.
 // Any other can drop a page from the page cache while it is pinned, and no source reports that.
 bool keeps_files_in_memory(uint64_t device);

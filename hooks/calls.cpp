@@ -19,8 +19,10 @@
 namespace pinwatch::hooks {
 namespace {
 
+using notifier::Faults;
 using notifier::FileId;
 using notifier::HookedCall;
+using notifier::Placed;
 
 // Returns an empty range if the kernel will refuse these arguments.
 Range whole_pages(uintptr_t address, size_t length) {
@@ -41,14 +43,15 @@ long changing_memory(Range pages, uint32_t cause, Call call, bool certain = true
   return result;
 }
 
-// Repeats a call that may have failed with `error` only because of our userfaultfd. A miss in
-// another thread may register the mapping again at once, so this tries several times.
-long repeat_unregistered(HookedCall& hooked, Call call, long error) {
-  long result = error;
-  for (int attempt = 0; result == error && attempt < 8 && hooked.unregister_scope(); ++attempt) {
-    result = call();
-  }
-  return result;
+// For a call that makes private pages writable. If the kernel also faults them in, they can join a
+// mapping only during the call, and not a registered one. So the page beside them is unregistered
+// meanwhile, as it is for an unmap that fails.
+long extending_memory(Range pages, Faults faults, Call call) {
+  const Range neighbour = notifier::page_in_the_way_of(pages, faults);
+  if (neighbour.empty()) return call();
+  HookedCall hooked(neighbour);
+  hooked.expect(neighbour, PINWATCH_REQUESTED);
+  return call();
 }
 
 bool keeps_pages(int advice) {
@@ -114,23 +117,7 @@ long on_munmap(uintptr_t address, size_t length, Call call) {
   return result;
 }
 
-long on_mmap(uintptr_t address, size_t length, int protection, int flags, Call call) {
-  constexpr int kKind = MAP_TYPE | MAP_ANONYMOUS | MAP_HUGETLB | MAP_GROWSDOWN;
-  const bool may_merge =
-      (flags & kKind) == (MAP_PRIVATE | MAP_ANONYMOUS) && (protection & PROT_WRITE) != 0;
-  if ((flags & MAP_HUGETLB) != 0) {
-    const int shift = (flags >> MAP_HUGE_SHIFT) & MAP_HUGE_MASK;
-    length = round_up(length, shift != 0 ? size_t{1} << shift : default_huge_page_size());
-  }
-  if ((flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) != MAP_FIXED) {
-    const long result = call();
-    if (result < 0) return result;
-    const Range pages = whole_pages(static_cast<uintptr_t>(result), length);
-    notifier::note_new_pages(pages);
-    if (may_merge) notifier::join_new_mapping(pages);
-    return result;
-  }
-  const Range pages = whole_pages(address, length);
+long replacing_memory(Range pages, bool may_merge, Call call) {
   before_release(pages, PINWATCH_REPLACED);
   HookedCall hooked(pages);
   if (may_merge) notifier::prepare_new_mapping(pages);
@@ -140,10 +127,33 @@ long on_mmap(uintptr_t address, size_t length, int protection, int flags, Call c
   hooked.confirm(pages, PINWATCH_REPLACED);
   // The unmap is still in flight here, so the worker cannot unregister the old mapping on one side
   // of the new pages and leave it registered on the other.
-  if (may_merge) {
-    notifier::join_new_mapping(pages);
-  } else if (protection != PROT_NONE) {
-    notifier::join_changed_pages(pages);
+  if (may_merge) notifier::join_new_mapping(pages, Placed::kByProgram);
+  return result;
+}
+
+long on_mmap(uintptr_t address, size_t length, int protection, int flags, Call call) {
+  const bool is_private_data = (flags & MAP_TYPE) == MAP_PRIVATE && (protection & PROT_WRITE) != 0;
+  const bool may_merge =
+      is_private_data && (flags & (MAP_ANONYMOUS | MAP_HUGETLB | MAP_GROWSDOWN)) == MAP_ANONYMOUS;
+  if ((flags & MAP_HUGETLB) != 0) {
+    const int shift = (flags >> MAP_HUGE_SHIFT) & MAP_HUGE_MASK;
+    length = round_up(length, shift != 0 ? size_t{1} << shift : default_huge_page_size());
+  }
+  const Range wanted = whole_pages(address, length);
+  const auto map = [&] {
+    if (address == 0 || !is_private_data) return call();
+    return extending_memory(
+        wanted, (flags & MAP_POPULATE) != 0 ? Faults::kAlways : Faults::kIfLocked, call);
+  };
+  const bool replaces = (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == MAP_FIXED;
+  const long result = replaces ? replacing_memory(wanted, may_merge, map) : map();
+  if (result < 0) return result;
+  const Range pages = whole_pages(static_cast<uintptr_t>(result), length);
+  const Placed placed = pages == wanted ? Placed::kByProgram : Placed::kByKernel;
+  if (!replaces) notifier::note_new_pages(pages);
+  if (!replaces && may_merge) notifier::join_new_mapping(pages, placed);
+  if (!may_merge && protection != PROT_NONE && placed == Placed::kByProgram) {
+    notifier::join_other_new_mapping(pages);
   }
   return result;
 }
@@ -156,8 +166,11 @@ long on_flag_change(uintptr_t address, size_t length, Call call) {
 }
 
 long on_mprotect(uintptr_t address, size_t length, int protection, Call call) {
-  const long result = on_flag_change(address, length, call);
   const Range pages = whole_pages(address, length);
+  const long result = on_flag_change(address, length, [&] {
+    return (protection & PROT_WRITE) != 0 ? extending_memory(pages, Faults::kIfLocked, call)
+                                          : call();
+  });
   if (result >= 0) note_protection_of(pages, protection);
   // A call that fails may have changed some of the pages.
   notifier::note_protection_change(pages, result >= 0 && (protection & PROT_WRITE) == 0);
@@ -176,9 +189,11 @@ long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flag
   const auto move = [&] {
     HookedCall hooked(old_pages);
     hooked.expect(old_pages, PINWATCH_MOVED);
-    long result = call();
     // A raw call or a miss may have left only a part of the pages registered, which splits them.
-    if (result == -EFAULT) result = repeat_unregistered(hooked, call, result);
+    // From Linux 6.17 a move to a fixed address then fails halfway, so it cannot be repeated.
+    if ((flags & MREMAP_FIXED) != 0 && hooked.may_be_split_by_us()) hooked.unregister_scope();
+    long result = call();
+    if (result == -EFAULT && hooked.unregister_scope()) result = call();
     if (result == sys::word(address)) hooked.note_resized(new_pages);
     if (result < 0 || result == sys::word(address)) return result;
     if ((flags & MREMAP_DONTUNMAP) != 0) hooked.resume_kernel_events();
@@ -237,14 +252,15 @@ long on_brk(uintptr_t wanted, Call call) {
   if (wanted == 0) return call();
   const auto end_of = [](long heap) { return round_up(static_cast<uintptr_t>(heap), page_size()); };
   const uintptr_t old_end = end_of(sys::call(SYS_brk, 0));
+  const uintptr_t new_end = round_up(wanted, page_size());
   long result = 0;
-  changing_memory({round_up(wanted, page_size()), old_end}, PINWATCH_UNMAPPED, [&] {
-    result = call();
+  changing_memory({new_end, old_end}, PINWATCH_UNMAPPED, [&] {
+    result = extending_memory({old_end, new_end}, Faults::kIfLocked, call);
     return result == sys::word(wanted) ? 0L : -ENOMEM;
   });
   if (const Range added{old_end, end_of(result)}; !added.empty()) {
     notifier::note_new_pages(added);
-    notifier::join_new_mapping(added);
+    notifier::join_new_mapping(added, Placed::kByProgram);
   }
   return result;
 }
@@ -289,7 +305,11 @@ long on_ioctl(unsigned long request, const void* argument, Call call) {
   if (result != -EBUSY) return result;
   const uffdio_range wanted = static_cast<const uffdio_register*>(argument)->range;
   HookedCall hooked(whole_pages(wanted.start, wanted.len));
-  return repeat_unregistered(hooked, call, result);
+  // A miss in another thread may register the mapping again at once.
+  for (int attempt = 0; attempt < 8 && hooked.unregister_scope(); ++attempt) {
+    if (const long again = call(); again != -EBUSY) return again;
+  }
+  return result;
 }
 
 long on_setns(Call call) {

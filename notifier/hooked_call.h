@@ -33,10 +33,11 @@ class HookedCall : Immovable {
   // flight, or another thread could unregister it up to the old end, and so split it.
   void note_resized(Range pages) { pause_.note_resized(pages); }
 
-  // After a call has failed because our userfaultfd may be in its way. This unregisters the scope,
-  // whatever the record says, and notifies the watches that expect() has not. False if ours cannot
-  // have been in the way.
+  // For a call that our userfaultfd makes fail. This unregisters the scope, whatever the record
+  // says, and notifies the watches that expect() has not. False if ours cannot be in the way.
   bool unregister_scope();
+  // After expect(): whether the scope has several mappings, which the record does not know.
+  [[nodiscard]] bool may_be_split_by_us() const;
 
   // Whether expect_in_file() has any watch to notify.
   static bool files_are_watched();
@@ -58,13 +59,22 @@ class HookedCall : Immovable {
 // A call has mapped these pages where nothing was. A valid watch there has missed an unmap.
 void note_new_pages(Range pages);
 
-// After a call, these register what would have merged with a registered mapping. A new mapping is
-// private, anonymous and writable. Changed pages have a new protection or other new flags, or
-// a mapping of another kind at an address that the program chose.
-void join_new_mapping(Range pages);
+// Who chose the address of a new mapping.
+enum class Placed : bool { kByKernel, kByProgram };
+// When a call faults its pages in.
+enum class Faults : bool { kIfLocked, kAlways };
+
+// After a call, these register what would have merged with a registered mapping. The first is for a
+// mapping that is private, anonymous and writable, and the second for any other. Changed pages have
+// a new protection or other new flags.
+void join_new_mapping(Range pages, Placed placed);
+void join_other_new_mapping(Range pages);
 void join_changed_pages(Range pages);
-// Before a call that makes such a new mapping at a known address.
+// Before a call that makes a mapping of the first kind at a known address.
 void prepare_new_mapping(Range pages);
+// Before a call that makes private pages writable. If it may fault them in, this returns a
+// registered page beside them. Otherwise the range is empty.
+Range page_in_the_way_of(Range pages, Faults faults);
 
 // The mappings of these pages are ending, or have new flags.
 void note_mapping_change(Range pages);

@@ -19,9 +19,9 @@ struct State {
 };
 PINWATCH_FORK_WIPED(State, state);
 
-Range take_unneeded() {
+Range take_unneeded(Range within) {
   const auto record = process.registry.try_lock_mappings(sys::kNever);
-  const Range pages = record->unneeded().first_part(Range::everything());
+  const Range pages = record->unneeded().first_part(within);
   record->unneeded().remove(pages);
   return pages;
 }
@@ -34,7 +34,11 @@ struct Task final : worker::Task {
     if (sys::now() < due) return due;
     state.due.store(0);
     check_hooks();
-    for (Range pages; !(pages = take_unneeded()).empty();) whole_mappings::remove_unwatched(pages);
+    // Upwards only, because pages that cannot be unregistered yet are left for the next time.
+    Range rest = Range::everything();
+    for (Range pages; !(pages = take_unneeded(rest)).empty(); rest = rest.after(pages)) {
+      whole_mappings::remove_unwatched(pages);
+    }
     return sys::kNever;
   }
 };

@@ -4,6 +4,7 @@
 
 #include "notifier/hooked_call.h"
 #include "notifier/running_sources.h"
+#include "notifier/upkeep.h"
 
 namespace pinwatch::notifier {
 namespace whole_mappings {
@@ -53,7 +54,7 @@ void register_other_neighbour(Range pages) {
 bool may_merge(const MappingInfo& below, const MappingInfo& above) {
   const auto kind = [](const MappingInfo& memory) {
     return std::tuple(memory.all_mapped, memory.unknown, memory.device_memory, memory.read_only,
-                      memory.shared, memory.file);
+                      memory.first_mapping.executable, memory.shared, memory.file);
   };
   return kind(below) == kind(above) &&
          (!below.has_inode || below.file_offset + page_size() == above.file_offset);
@@ -76,9 +77,12 @@ void join_at(uintptr_t boundary) {
   // The event of an earlier unmap could erase the new record.
   sources::wait_for_delivery(kBriefWait);
   // Under the lock, so that the registered side is not unregistered in between.
-  if (const auto record = lock_record(); record && is_split(*record) && add_to_source(both) == 0) {
-    record->add(both, above.is_anonymous());
-  }
+  const auto record = lock_record();
+  if (!record || !is_split(*record) || add_to_source(both) != 0) return;
+  const Range added = record->all().contains(page_at(boundary)) ? below.mappings : above.mappings;
+  record->add(both, above.is_anonymous());
+  // If they have not merged, no watch's end would give this file its fault-around back.
+  if (above.has_inode) upkeep::remove_later(*record, added);
 }
 
 Range first_registered_part(Range pages) {
@@ -218,13 +222,16 @@ void prepare_new_mapping(Range pages) {
   whole_mappings::register_other_neighbour(pages);
 }
 
-void join_new_mapping(Range pages) {
+void join_new_mapping(Range pages, Placed placed) {
   if (!whole_mappings::may_have_extended_registered(pages)) return;
   sources::wait_for_delivery(kBriefWait);
   if (const auto record = whole_mappings::lock_record();
       !record || !record->anonymous().touches(pages)) {
     return;
   }
+  // Pages that the call has faulted in can no longer merge. If they were registered all the same,
+  // neither could the next ones, and each call would add a mapping.
+  if (placed == Placed::kByKernel && is_resident(pages.start)) return;
   // They may have merged with a neighbour that is not registered.
   const Range mappings = pages.hull(mappings_of(pages));
   // The event of an earlier unmap could erase the new record.
@@ -237,6 +244,29 @@ void join_new_mapping(Range pages) {
     // The caller's mmap has not returned these pages yet, so no other thread changes them.
     record->known().add({.range = pages, .readable = true, .writable = true});
   }
+}
+
+void join_other_new_mapping(Range pages) {
+  if (!whole_mappings::may_have_extended_registered(pages)) return;
+  for (const uintptr_t boundary : {pages.start, pages.end}) {
+    // Before Linux 6.11 a look is slow, and none is needed beside anonymous, writable memory.
+    if (const auto record = whole_mappings::lock_record();
+        !record || record->anonymous().touches({boundary, boundary})) {
+      continue;
+    }
+    whole_mappings::join_at(boundary);
+  }
+}
+
+Range page_in_the_way_of(Range pages, Faults faults) {
+  if (pages.empty() || !process.registry.may_touch_registered(pages)) return {};
+  Range neighbour;
+  if (const auto record = whole_mappings::lock_record(); record && !record->all().overlaps(pages)) {
+    neighbour = record->all().first_part(pages.with_edges()).pages();
+  }
+  // Locked pages merge only with a locked mapping.
+  return neighbour.empty() || faults == Faults::kAlways || is_locked(neighbour) ? neighbour
+                                                                                : Range{};
 }
 
 // The program may have split a mapping itself, as with mlock, before a piece was registered.

@@ -66,9 +66,7 @@ TEST_F(Lookup, ARegionForReadingIsReplacedByOneForWriting) {
 }
 
 TEST_F(Lookup, OverlappingRegionsMergeAndTheSmallerOutlivesItsLease) {
-  auto options = default_options();
-  options.max_pinned_bytes = SIZE_MAX;  // so that it merges under any memlock limit
-  FakeCache merging(options);
+  FakeCache merging(with_limit(SIZE_MAX));
   Lease small(merging, pages.at(0), 2 * kPage);
   const uint32_t small_key = small->lkey;
   const uint32_t other_key = merging.key(pages.at(4), 2 * kPage);
@@ -83,27 +81,30 @@ TEST_F(Lookup, OverlappingRegionsMergeAndTheSmallerOutlivesItsLease) {
 }
 
 TEST_F(Lookup, RegionsWithOtherRemoteRightsDoNotMerge) {
-  cache.key(pages.at(0), 2 * kPage, PINWATCH_REMOTE_READ);
-  EXPECT_EQ(Lease(cache, pages.at(1), 2 * kPage, PINWATCH_REMOTE_WRITE).extent(), span(1, 3));
+  FakeCache merging(with_limit(SIZE_MAX));
+  merging.key(pages.at(0), 2 * kPage, PINWATCH_REMOTE_READ);
+  EXPECT_EQ(Lease(merging, pages.at(1), 2 * kPage, PINWATCH_REMOTE_WRITE).extent(), span(1, 3));
 }
 
 TEST_F(Lookup, AMergeThatTheBackendRefusesFallsBackToTheRequest) {
-  cache.before_register = [](const pinwatch_region& region) {
+  FakeCache merging(with_limit(SIZE_MAX));
+  merging.before_register = [](const pinwatch_region& region) {
     return region.length > 2 * kPage ? -EINVAL : 0;
   };
-  const uint32_t first = cache.key(pages.at(0), 2 * kPage);
-  EXPECT_EQ(Lease(cache, pages.at(1), 2 * kPage).extent(), span(1, 3));
-  EXPECT_EQ(cache.key(pages.at(0), 2 * kPage), first);
-  EXPECT_EQ(cache.registrations, 2U);
+  const uint32_t first = merging.key(pages.at(0), 2 * kPage);
+  EXPECT_EQ(Lease(merging, pages.at(1), 2 * kPage).extent(), span(1, 3));
+  EXPECT_EQ(merging.key(pages.at(0), 2 * kPage), first);
+  EXPECT_EQ(merging.registrations, 2U);
 }
 
 TEST_F(Lookup, AMergeLeavesOutInaccessibleAndUnmappedPages) {
-  cache.key(pages.at(0), 2 * kPage);
+  FakeCache merging(with_limit(SIZE_MAX));
+  merging.key(pages.at(0), 2 * kPage);
   ASSERT_EQ(mprotect(pages.at(0), kPage, PROT_NONE), 0);
-  EXPECT_EQ(Lease(cache, pages.at(1), 2 * kPage).extent(), span(1, 3));
-  cache.key(pages.at(8), 2 * kPage);
+  EXPECT_EQ(Lease(merging, pages.at(1), 2 * kPage).extent(), span(1, 3));
+  merging.key(pages.at(8), 2 * kPage);
   munmap(pages.at(8), kPage);
-  EXPECT_EQ(Lease(cache, pages.at(9), 2 * kPage).extent(), span(9, 11));
+  EXPECT_EQ(Lease(merging, pages.at(9), 2 * kPage).extent(), span(9, 11));
 }
 
 TEST_F(Lookup, AlignmentWidensWhereItCan) {
@@ -130,7 +131,7 @@ TEST_F(Lookup, AlignmentLeavesOutPagesWhoseDiscardMayBeUnderWay) {
 }
 
 TEST_F(Lookup, TheLargestRegionBoundsMergesAndCaching) {
-  auto options = default_options();
+  auto options = with_limit(SIZE_MAX);
   options.max_region_bytes = 3 * kPage;
   FakeCache bounded(options);
   bounded.key(pages.at(0), 3 * kPage);

@@ -140,9 +140,9 @@ class SharedStore : public testing::Test {
     ASSERT_EQ(ftruncate(file.get(), 64 * kMiB), 0);
   }
 
-  [[nodiscard]] bool is_registered() const {
+  [[nodiscard]] bool is_registered(size_t from = 0) const {
     return userfaultfd::add(userfaultfd::open().get(),
-                            Range::clamped(address_of(store), 64 * kMiB)) == -EBUSY;
+                            Range::clamped(address_of(store + from), 64 * kMiB - from)) == -EBUSY;
   }
 
   const Descriptor file{memfd_create("store", 0)};
@@ -169,6 +169,27 @@ TEST_F(SharedStore, WithoutHooksIsRegisteredOnlyWhileALargePartIsLeased) {
     half.release();
     EXPECT_TRUE(eventually([&] { return !is_registered(); }));
   });
+}
+
+// The kernel merges no two mappings that were made through different opens of a file.
+TEST_F(SharedStore, ANeighbourThatCannotMergeDoesNotStayRegistered) {
+  const FakeCache cache(options_with(PINWATCH_CACHE_SHARED_MEMORY));
+  const Descriptor again(open(("/proc/self/fd/" + std::to_string(file.get())).c_str(), O_RDWR));
+  const Lease lease(cache, store, kPage);
+  ASSERT_TRUE(is_registered());
+  ASSERT_EQ(mmap(store + kMiB, 63 * kMiB, kReadWrite, MAP_SHARED | MAP_FIXED, again.get(), kMiB),
+            store + kMiB);
+  EXPECT_TRUE(eventually([&] { return !is_registered(kMiB); }));
+  EXPECT_TRUE(is_registered());
+}
+
+TEST_F(SharedStore, IsUnregisteredWhenItsOnlyRegionIsMappedOver) {
+  const FakeCache cache(options_with(PINWATCH_CACHE_SHARED_MEMORY));
+  std::memset(store, 1, 32 * kMiB);  // so that the worker runs before the call has ended
+  cache.key(store);
+  ASSERT_TRUE(is_registered());
+  map(store, 32 * kMiB, MAP_SHARED | MAP_FIXED, file.get());
+  EXPECT_TRUE(eventually([&] { return !is_registered(); }));
 }
 
 TEST_F(SharedStore, IsUnregisteredAfterItsLastWatchWhateverItsNeighbourHas) {

@@ -15,12 +15,6 @@
 namespace pinwatch::test {
 namespace {
 
-pinwatch_cache_options with_limit(size_t bytes) {
-  auto options = default_options();
-  options.max_pinned_bytes = bytes;
-  return options;
-}
-
 TEST(Merging, RegistersASmallMultipleOfWhatIsAskedForInAnyOrder) {
   const Pages array(8 * kMiB / kPage);
   std::mt19937 random(1);

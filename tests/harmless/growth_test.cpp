@@ -96,8 +96,8 @@ class GrowthDuringAMiss : public testing::TestWithParam<Kind> {
     map_part(0, kSmall, GetParam().protection);
   }
 
-  void map_part(size_t offset, size_t bytes, int protection) {
-    must(mmap(start + offset, bytes, protection, GetParam().flags | MAP_FIXED, file.get(),
+  void map_part(size_t offset, size_t bytes, int protection, int how = MAP_FIXED) {
+    must(mmap(start + offset, bytes, protection, GetParam().flags | how, file.get(),
               static_cast<off_t>(offset)) == start + offset,
          "mmap");
   }
@@ -141,9 +141,14 @@ TEST_P(GrowthDuringAMiss, ByMmapBesideABufferThatFillsItLeavesOneMapping) {
 using GrowthAfterAMiss = GrowthDuringAMiss;
 
 TEST_P(GrowthAfterAMiss, ByMmapLeavesOneMapping) {
-  cache.key(start, kPage, 0);
-  map_part(kSmall, kSmall, GetParam().protection);
-  EXPECT_EQ(count_mappings_in(place.range()), 1U);
+  if ((GetParam().protection & PROT_WRITE) != 0) *start = 1;
+  for (const int how : {MAP_FIXED, MAP_FIXED_NOREPLACE, 0, MAP_FIXED | MAP_POPULATE}) {
+    const uint32_t key = cache.key(start, kPage, 0);
+    map_part(kSmall, kSmall, GetParam().protection, how);
+    EXPECT_EQ(count_mappings_in(place.range()), 1U) << how;
+    EXPECT_EQ(cache.key(start, kPage, 0), key) << how;
+    munmap(start + kSmall, kSmall);
+  }
 }
 
 TEST_P(GrowthAfterAMiss, ByMprotectOfBothHalvesLeavesOneMapping) {
@@ -163,12 +168,67 @@ TEST_P(GrowthAfterAMiss, ByARawCallDoesNotMakeALaterMremapFail) {
   EXPECT_EQ(count_mappings_in(place.range()), 1U);
 }
 
+// From Linux 6.17 the kernel would move the lower half, and then refuse the upper.
+TEST_P(GrowthAfterAMiss, ByARawCallDoesNotMakeALaterMoveStopHalfway) {
+  cache.key(start, kPage, 0);
+  ASSERT_TRUE(grow_raw(start));
+  ASSERT_EQ(munmap(start, kSmall), 0);
+  map_part(0, kSmall, GetParam().protection);
+  const Pages target(kGrown / kPage);
+  EXPECT_EQ(mremap(start, kGrown, kGrown, MREMAP_MAYMOVE | MREMAP_FIXED, target.at()), target.at());
+}
+
 const auto kKinds = testing::Values(
     Kind{"Anonymous", kAnonymous, kReadWrite}, Kind{"ReadOnly", kAnonymous, PROT_READ},
     Kind{"SharedFile", MAP_SHARED, kReadWrite}, Kind{"PrivateFile", MAP_PRIVATE, kReadWrite});
 const auto kName = [](const auto& test) { return test.param.name; };
 INSTANTIATE_TEST_SUITE_P(Memory, GrowthDuringAMiss, kKinds, kName);
 INSTANTIATE_TEST_SUITE_P(Memory, GrowthAfterAMiss, kKinds, kName);
+
+// The kernel faults new pages in before a hook can register them.
+class FaultedInAtOnce : public testing::Test {
+ protected:
+  void SetUp() override { SKIP_WITHOUT(kBothSources); }
+
+  static constexpr size_t kSteps = 20;
+};
+
+TEST_F(FaultedInAtOnce, NewMappingsStillMergeWithEachOther) {
+  FakeCache cache;
+  // Larger than the holes between the libraries, so that the kernel puts each beside the last.
+  constexpr size_t kBytes = 4 * kMiB;
+  const Range all = Range::clamped(address_of(map(nullptr, kBytes)), kBytes);
+  *static_cast<char*>(all.pointer()) = 1;
+  const Lease lease(cache, all.pointer(), kPage);
+  const size_t before = count_mappings_in(Range::everything());
+  std::vector<char*> others(kSteps);
+  for (char*& other : others) other = map(nullptr, kBytes, kAnonymous | MAP_POPULATE);
+  EXPECT_LT(count_mappings_in(Range::everything()), before + kSteps / 2);
+  for (char* other : others) munmap(other, kBytes);
+}
+
+TEST_F(FaultedInAtOnce, ALockedReservationThatIsMadeWritableStaysOneMapping) {
+  FakeCache cache;
+  const Pages arena(kSteps);
+  map(arena.at(), arena.bytes(), kAnonymous | MAP_FIXED | MAP_LOCKED, -1, PROT_NONE);
+  for (size_t page = 0; page < kSteps; ++page) {
+    ASSERT_EQ(mprotect(arena.at(page), kPage, kReadWrite), 0);
+    cache.key(arena.at(page));
+  }
+  EXPECT_EQ(count_mappings_in(arena.range()), 1U);
+}
+
+TEST_F(FaultedInAtOnce, ALockedHeapStaysOneMapping) {
+  in_child([] {
+    FakeCache cache;
+    cache.key(&errno);  // the library's threads start, whose stacks would be locked too
+    ASSERT_EQ(mlockall(MCL_FUTURE), 0);
+    sbrk(static_cast<intptr_t>(kPage));
+    const uintptr_t first_break = address_of(sbrk(0));
+    for (size_t step = 0; step < kSteps; ++step) cache.key(sbrk(static_cast<intptr_t>(kPage)));
+    EXPECT_EQ(count_mappings_in({first_break, address_of(sbrk(0))}), 1U);
+  });
+}
 
 }  // namespace
 }  // namespace pinwatch::test

@@ -37,6 +37,8 @@ MUTANTS = [
      "= region.publish_for_hits(request)", "= (region.leave_unarmed(), region.publish_for_hits(request))", "^Lookup"),
     ("Only whole mappings are registered with userfaultfd", "notifier/whole_mappings.cpp",
      "const Range mappings = memory.mappings;", "const Range mappings = pages;", "^WholeMappings"),
+    ("A miss joins a mapping that has grown since its look", "notifier/whole_mappings.cpp",
+     "    join_at(mappings.end);\n", "", "GrowthDuringAMiss"),
     ("A file is not cached unless the hooks see truncations", "cache/miss.cpp",
      "memory.file_backed && !notifier::sees_own_truncations()", "false", "^Modes"),
     ("Shared memory stays pinned only while it is leased", "cache/miss.cpp",

@@ -19,6 +19,13 @@ inline pinwatch_cache_options default_options() {
   return options;
 }
 
+// With SIZE_MAX, a cache merges regions under any RLIMIT_MEMLOCK.
+inline pinwatch_cache_options with_limit(size_t bytes) {
+  pinwatch_cache_options options = default_options();
+  options.max_pinned_bytes = bytes;
+  return options;
+}
+
 inline pinwatch_cache_options options_with(uint64_t flags) {
   pinwatch_cache_options options = default_options();
   options.flags = flags;
