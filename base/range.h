@@ -13,6 +13,9 @@ namespace pinwatch {
 // Tables index addresses in units of the smallest page that Linux has.
 inline constexpr unsigned kUnitShift = 12;
 
+// The kernel maps nothing above this unless a program asks for it.
+inline constexpr uintptr_t kAddressLimit = uintptr_t{1} << 48;
+
 #if defined(__x86_64__)
 inline constexpr size_t kLargestPageSize = 4096;
 constexpr size_t page_size() { return kLargestPageSize; }

@@ -50,11 +50,14 @@ class RangeSet {
   // Whether a run overlaps `range` or lies right beside it.
   [[nodiscard]] bool touches(Range range) const { return overlaps(range.with_edges()); }
 
+  [[nodiscard]] bool has_lost_addresses() const { return has_lost_addresses_; }
+
  private:
   struct Run : IntervalNode<Run> {};
 
   void insert(Range range) {
     Run* run = range.empty() ? nullptr : spares_.take(arena_);
+    has_lost_addresses_ |= run == nullptr && !range.empty();
     if (run == nullptr) return;
     run->key = range;
     runs_.insert(*run);
@@ -68,6 +71,7 @@ class RangeSet {
   Arena arena_;
   IntervalTree<Run> runs_;
   Pool<Run> spares_{};
+  bool has_lost_addresses_ = false;
 };
 
 }  // namespace pinwatch

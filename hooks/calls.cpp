@@ -43,9 +43,9 @@ long changing_memory(Range pages, uint32_t cause, Call call, bool certain = true
   return result;
 }
 
-// For a call that makes private pages writable. If the kernel also faults them in, they can join a
-// mapping only during the call, and not a registered one. So the page beside them is unregistered
-// meanwhile, as it is for an unmap that fails.
+// For a call that makes private pages writable. They cannot join a registered mapping during the
+// call, and sometimes not afterwards either. The page beside them is then unregistered meanwhile,
+// as it is for an unmap that fails.
 long extending_memory(Range pages, Faults faults, Call call) {
   const Range neighbour = notifier::page_in_the_way_of(pages, faults);
   if (neighbour.empty()) return call();
@@ -120,7 +120,6 @@ long on_munmap(uintptr_t address, size_t length, Call call) {
 long replacing_memory(Range pages, bool may_merge, Call call) {
   before_release(pages, PINWATCH_REPLACED);
   HookedCall hooked(pages);
-  if (may_merge) notifier::prepare_new_mapping(pages);
   hooked.expect(pages, PINWATCH_REPLACED);
   const long result = call();
   if (result < 0) return result;

@@ -48,7 +48,7 @@ void HookedCall::expect(Range pages, uint32_t cause) {
   // The unwinder cannot run after the call, which may have unmapped a loaded object.
   if (trace::wants_all_changes()) origin();
   if (process.registry.may_touch_registered(pages)) pause_kernel_events(pages, cause);
-  if (process.registry.watches(pages)) post_expected(pages, cause);
+  if (process.registry.may_watch(pages)) post_expected(pages, cause);
 }
 
 void HookedCall::pause_kernel_events(Range pages, uint32_t cause) {
@@ -113,7 +113,7 @@ void HookedCall::confirm(Range pages, uint32_t cause, bool certain) {
                       .origin = origin_ ? &*origin_ : nullptr};
   if (change.ends_mapping() && pages == scope_) pause_.note_that_pages_are_gone();
   if (process.wants_confirmations.load(std::memory_order_relaxed) &&
-      process.registry.watches(pages)) {
+      process.registry.may_watch(pages)) {
     shown_ |= process.registry.post(change);
   }
   if (!shown_ && trace::wants_all_changes()) trace::memory_change(change.traced());
@@ -122,7 +122,7 @@ void HookedCall::confirm(Range pages, uint32_t cause, bool certain) {
 bool HookedCall::files_are_watched() { return process.registry.watches_files(); }
 
 void note_new_pages(Range pages) {
-  if (!process.registry.watches(pages) || !hooks_wanted()) return;
+  if (!process.registry.may_watch(pages) || !hooks_wanted()) return;
   sources::wait_for_delivery(kBriefWait);  // the source's event, if there is one, is more exact
   // The module has seen the unmap, but a hook may not wait for its events to be delivered.
   process.registry.post({.range = pages,

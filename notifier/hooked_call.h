@@ -70,10 +70,8 @@ enum class Faults : bool { kIfLocked, kAlways };
 void join_new_mapping(Range pages, Placed placed);
 void join_other_new_mapping(Range pages);
 void join_changed_pages(Range pages);
-// Before a call that makes a mapping of the first kind at a known address.
-void prepare_new_mapping(Range pages);
-// Before a call that makes private pages writable. If it may fault them in, this returns a
-// registered page beside them. Otherwise the range is empty.
+// Before a call that makes private pages writable. It returns the registered page beside them if
+// the call would fault them in, or merge them with another neighbour. Otherwise the range is empty.
 Range page_in_the_way_of(Range pages, Faults faults);
 
 // The mappings of these pages are ending, or have new flags.

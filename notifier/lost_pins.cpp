@@ -48,7 +48,7 @@ void after_fork_in_parent() {
 }  // namespace
 
 void note_protection_change(Range pages, bool ends_writing) {
-  if (!process.registry.watches(pages)) return;
+  if (!process.registry.may_watch(pages)) return;
   if (ends_writing) invalidate(pages, Change::Reach::kFollowingProtection);
   if (mode().mprotect_loses_pages) invalidate_cached(pages);
 }

@@ -7,7 +7,6 @@
 #include "base/loader.h"
 #include "base/loader_lock.h"
 #include "base/mapping_probes.h"
-#include "base/page_set.h"
 
 namespace pinwatch::notifier {
 namespace {
@@ -116,7 +115,7 @@ Attachment Attachment::at(uintptr_t address) {
       end = address + status.shm_segsz;
     }
   }
-  return error == 0 || error == -ENOENT ? found : Attachment{{address, PageSet::kLimit}, false};
+  return error == 0 || error == -ENOENT ? found : Attachment{{address, kAddressLimit}, false};
 }
 
 }  // namespace pinwatch::notifier

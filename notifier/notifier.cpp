@@ -116,14 +116,14 @@ Armed arm(Watch& watch, Range range, Range callers_range, Purpose purpose, Regis
   check_hooks();
   trace::Origin origin{};
   if (trace::active()) trace::capture(origin);
-  const bool inserted = process.registry.insert(watch, range, origin.stack);
+  process.registry.insert(watch, range, origin.stack);
   // Where nothing is registered, an earlier event can come only after a raw mremap. It would
   // invalidate the watch, which a cache can bear, unless the watch has pages that are not the
   // caller's, or a guard that revokes a key may rely on it.
   const bool is_fresh = purpose == Purpose::kCache && callers_range.pages() == range.pages() &&
                         !process.wants_confirmations.load() &&
                         whole_mappings::has_none_of(range.pages());
-  const bool quiet = inserted && wait_for_earlier_changes(watch, !is_fresh);
+  const bool quiet = wait_for_earlier_changes(watch, !is_fresh);
   const uint64_t version = whole_mappings::version();
   const bool pins = purpose != Purpose::kWatch;
   const auto known =
@@ -132,10 +132,8 @@ Armed arm(Watch& watch, Range range, Range callers_range, Purpose purpose, Regis
                   known ? *known : look_at(range.pages(), pins ? callers_range.pages() : Range{})};
   if (quiet || !armed.memory.all_mapped) {
     armed.error = connect_sources(watch, callers_range, armed.memory, version, purpose, registers);
-  } else if (inserted) {
-    armed.error = -EAGAIN;
   } else {
-    armed.error = range.end > PageSet::kLimit ? -EOPNOTSUPP : -ENOMEM;
+    armed.error = -EAGAIN;
   }
   return armed;
 }

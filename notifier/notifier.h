@@ -22,8 +22,7 @@ bool sees_own_truncations();
 
 struct Armed {
   // -EFAULT: part of the range is not mapped. -EOPNOTSUPP: no source can watch it. -EAGAIN: it is
-  // changing, or the pages outside the caller's range cannot be trusted. -ENOMEM: there is no
-  // memory.
+  // changing, or the pages outside the caller's range cannot be trusted.
   int error = 0;
   MappingInfo memory;
 

@@ -65,8 +65,9 @@ void Pause::for_remap(Range pages) {
 // A block that keeps growing would otherwise have all its pages walked at each step.
 void Pause::note_resized(Range pages) {
   if (!is_on()) return;
+  const bool is_watched = process.registry.may_watch(pages);
   const auto record = process.registry.try_lock_mappings();
-  const bool is_needed = !record || record->all().touches(pages) || process.registry.watches(pages);
+  const bool is_needed = is_watched || !record || record->all().touches(pages);
   pages_ = is_needed ? pages : Range{};
 }
 

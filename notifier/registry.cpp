@@ -32,6 +32,12 @@ void Registry::unlock() {
   } while (backlog_.pending() && lock_for(kNoWait));
 }
 
+bool Registry::may_watch(Range pages, sys::Nanos timeout) {
+  if (!watched_.may_overlap(pages)) return false;
+  const auto locked = try_lock_mappings(timeout);
+  return !locked || watches_.first(pages) != nullptr;
+}
+
 bool Registry::post(const Change& change, sys::Nanos timeout) {
   if (lock_for(timeout)) {
     const std::lock_guard guard(*this, std::adopt_lock);
@@ -78,9 +84,7 @@ void Registry::record_kernel_event(const Change& change, bool shown) {
     registered_.apply_kernel_event(change);
   }
   if (change.stage == Stage::kOnly) {
-    if (change.cause == PINWATCH_DISCARDED) {
-      discards_unknown_ |= !discarding_.add(change.range, arena_);
-    }
+    if (change.cause == PINWATCH_DISCARDED) discarding_.add(change.range);
     if (!shown && change.cause != PINWATCH_REQUESTED && trace::wants_all_changes()) {
       trace::memory_change(change.traced());
     }
@@ -150,11 +154,11 @@ void Registry::begin_watch(Watch& watch, Range range, trace::Stack registered_at
   watch.registered_at_ = registered_at;
 }
 
-bool Registry::insert(Watch& watch, Range range, trace::Stack registered_at) {
+void Registry::insert(Watch& watch, Range range, trace::Stack registered_at) {
   const std::lock_guard guard(*this);
   begin_watch(watch, range, registered_at);
   watches_.insert(watch);
-  return watched_.add(watch.pages(), arena_);
+  watched_.add(watch.pages());
 }
 
 void Registry::insert_on_gpu(Watch& watch, Range range, trace::Stack registered_at) {
@@ -219,7 +223,7 @@ Registry::Extra Registry::check_extra_pages(Watch& watch, Range callers_pages) {
        {watch.pages().before(callers_pages), watch.pages().after(callers_pages)}) {
     watches_.for_each_gap(extra, covered_by, [&](Range gap) {
       unseen = true;
-      refused |= discards_unknown_ || discarding_.overlaps(gap);
+      refused |= discarding_.has_lost_addresses() || discarding_.overlaps(gap);
     });
   }
   if (refused) return Extra::kRefused;
@@ -240,9 +244,7 @@ bool Registry::erase(Watch& watch, bool may_leave_them) {
   const bool has_whole_mappings = source != nullptr
                                       ? !source->is_marking
                                       : watch.in_file_list_ && registered_.all().overlaps(pages);
-  watches_.for_each_gap(
-      pages, [](const Watch& other) { return other.pages(); },
-      [&](Range gap) { watched_.remove(gap); });
+  watched_.remove(pages);
   if (watch.in_file_list_) {
     watch.in_file_list_ = false;
     in_files_.remove(watch);

@@ -2,8 +2,8 @@
 
 #include <memory>
 
+#include "base/address_filter.h"
 #include "base/lock.h"
-#include "base/page_set.h"
 #include "base/per_thread.h"
 #include "notifier/backlog.h"
 #include "notifier/gpu_watches.h"
@@ -33,8 +33,11 @@ class Registry {
   // Returns whether the caller is a signal handler whose own thread may hold the lock.
   bool interrupted_its_holder() { return near_lock_.find() != nullptr; }
 
-  // These three take no lock. The first is true if an inserted watch has any of the pages.
-  [[nodiscard]] bool watches(Range pages) const { return watched_.overlaps(pages); }
+  // Whether an inserted watch has any of the pages. Near a watch it tries the lock, and is true if
+  // it does not get that.
+  bool may_watch(Range pages, sys::Nanos timeout = kNoWait);
+
+  // These two take no lock.
   [[nodiscard]] bool may_touch_registered(Range pages) const {
     return registered_.may_touch(pages);
   }
@@ -51,7 +54,7 @@ class Registry {
   }
 
   // The steps of arm(), in their order.
-  bool insert(Watch& watch, Range range, trace::Stack registered_at);
+  void insert(Watch& watch, Range range, trace::Stack registered_at);
   bool forget_changes(Watch& watch);
   void insert_in_file_list(Watch& watch, const MappingInfo& memory);
   void note_holes(Watch& watch);
@@ -97,18 +100,16 @@ class Registry {
   Lock<LockRank::kRegistry> lock_;
   PerThread<bool> near_lock_;  // from before a thread tries for the lock until it has let go
   Backlog backlog_;
-  Arena arena_;
   IntervalTree<Watch> watches_;
   GpuWatches gpu_;
   List<Watch, &Watch::file_link_> in_files_;
   std::atomic<size_t> file_watches_{0};  // insert_in_file_list() pairs with watches_files()
   RegisteredMappings registered_;
-  PageSet watched_;
+  AddressFilter<2 << 20, 4096> watched_;
   bool saw_raw_discard_ = false;
   // The kernel reports a discard before it drops the pages, and never says when it has. Until a
   // caller asks for such a page again, pinning it could pin the old one.
-  PageSet discarding_;
-  bool discards_unknown_ = false;
+  RangeSet discarding_;
 };
 
 }  // namespace pinwatch::notifier

@@ -30,26 +30,6 @@ auto lock_record(sys::Nanos timeout = Registry::kHookTimeout) {
 
 Range page_at(uintptr_t address) { return Range::clamped(address, page_size()); }
 
-// New pages between a registered mapping and an unregistered one would merge with the second,
-// whichever the kernel prefers, and registering them would split them off again. So the second is
-// registered too.
-void register_other_neighbour(Range pages) {
-  const Range below{pages.start - page_size(), pages.start};
-  const Range above = Range::clamped(pages.end, page_size());
-  Range other;
-  if (const auto record = lock_record()) {
-    if (record->anonymous().contains(below) && !record->all().contains(above)) other = above;
-    if (record->anonymous().contains(above) && !record->all().contains(below)) other = below;
-  }
-  if (other.empty() || !is_mapped(other)) return;  // as a rule nothing is mapped there
-  const MappingInfo memory = MappingInfo::of(other);
-  if (!memory.is_anonymous()) return;
-  const auto record = lock_record();
-  if (record && record->anonymous().touches(pages) && add_to_source(memory.mappings) == 0) {
-    record->add(memory.mappings, true);
-  }
-}
-
 // Whether the kernel may merge the mappings of two adjacent pages. It does not show all its flags.
 bool may_merge(const MappingInfo& below, const MappingInfo& above) {
   const auto kind = [](const MappingInfo& memory) {
@@ -216,12 +196,6 @@ void remove_unwatched(Range pages) {
 
 }  // namespace whole_mappings
 
-void prepare_new_mapping(Range pages) {
-  if (pages.empty() || !process.registry.may_touch_registered(pages)) return;
-  sources::wait_for_delivery(kBriefWait);
-  whole_mappings::register_other_neighbour(pages);
-}
-
 void join_new_mapping(Range pages, Placed placed) {
   if (!whole_mappings::may_have_extended_registered(pages)) return;
   sources::wait_for_delivery(kBriefWait);
@@ -260,13 +234,18 @@ void join_other_new_mapping(Range pages) {
 
 Range page_in_the_way_of(Range pages, Faults faults) {
   if (pages.empty() || !process.registry.may_touch_registered(pages)) return {};
-  Range neighbour;
-  if (const auto record = whole_mappings::lock_record(); record && !record->all().overlaps(pages)) {
-    neighbour = record->all().first_part(pages.with_edges()).pages();
-  }
+  sources::wait_for_delivery(kBriefWait);
+  auto record = whole_mappings::lock_record();
+  if (!record || record->all().overlaps(pages)) return {};
+  const Range neighbour = record->all().first_part(pages.with_edges()).pages();
+  const Range above = whole_mappings::page_at(pages.end);
+  const bool is_only_below = neighbour.end == pages.start && !record->all().overlaps(above);
+  record.reset();
   // Locked pages merge only with a locked mapping.
-  return neighbour.empty() || faults == Faults::kAlways || is_locked(neighbour) ? neighbour
-                                                                                : Range{};
+  if (neighbour.empty() || faults == Faults::kAlways || is_locked(neighbour)) return neighbour;
+  // Between two mappings the kernel prefers the lower, unless only that one is registered.
+  return is_only_below && is_mapped(above) && MappingInfo::of(above).is_anonymous() ? neighbour
+                                                                                    : Range{};
 }
 
 // The program may have split a mapping itself, as with mlock, before a piece was registered.

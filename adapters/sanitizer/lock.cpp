@@ -1,7 +1,7 @@
 #include "adapters/sanitizer/lock.h"
 
+#include "base/address_filter.h"
 #include "base/lock.h"
-#include "base/page_set.h"
 
 namespace pinwatch::sanitizer {
 namespace {
@@ -10,7 +10,7 @@ struct State {
   Lock<LockRank::kSanitizer> lock;
   Arena arena;
   uint64_t serial = 0;
-  PageSet ever_of_interest;
+  AddressFilter<64 << 10, 32768> ever_of_interest;
 };
 PINWATCH_FORK_WIPED(State, state);
 
@@ -33,9 +33,9 @@ uint64_t next_serial() { return ++state.serial; }
 
 // A range of terabytes is no buffer, but a key for the whole address space or a mistake.
 void note_interest(Range bytes) {
-  if (bytes.size() <= size_t{1} << 42) state.ever_of_interest.add(bytes.pages(), state.arena);
+  if (bytes.size() <= size_t{1} << 42) state.ever_of_interest.add(bytes);
 }
 
-bool may_matter(Range bytes) { return !bytes.empty() && state.ever_of_interest.overlaps(bytes); }
+bool may_matter(Range bytes) { return state.ever_of_interest.may_overlap(bytes); }
 
 }  // namespace pinwatch::sanitizer

@@ -13,7 +13,6 @@
 #include "base/handoff_stack.h"
 #include "base/index.h"
 #include "base/lock.h"
-#include "base/page_set.h"
 #include "base/scoped.h"
 #include "notifier/notifier.h"
 #include "runtime/worker.h"
@@ -332,7 +331,7 @@ int control(Device& device, unsigned long request, void* argument) {
     update_pipe(device);
     return 0;
   }
-  if (region != nullptr || asked.start >= asked.end || asked.end > PageSet::kLimit) return -EINVAL;
+  if (region != nullptr || asked.start >= asked.end || asked.end > kAddressLimit) return -EINVAL;
   if ((region = device.pool.take(device.arena)) == nullptr) return -ENOMEM;
   device.regions.insert(*region, number);
   region->start(device, {asked.start, asked.end}, asked.user_cookie);

@@ -6,8 +6,8 @@
 #include <map>
 #include <set>
 
+#include "base/address_filter.h"
 #include "base/interval_tree.h"
-#include "base/page_set.h"
 #include "base/radix_table.h"
 #include "tests/support/random.h"
 
@@ -71,26 +71,22 @@ RC_GTEST_PROP(IntervalTree, FindsWhatAListFinds, ()) {
   }
 }
 
-RC_GTEST_PROP(PageSet, HoldsWhatASetHolds, ()) {
+RC_GTEST_PROP(AddressFilter, OverlooksNoRangeAndKeepsNone, ()) {
   constexpr uintptr_t kBoundary = uintptr_t{1} << 37;
-  ScopedArena arena;
-  const auto set = std::make_unique<PageSet>();
-  std::set<uintptr_t> model;
+  AddressFilter<4 * kUnit, 64> filter;  // so that blocks share counters, and some ranges have all
+  std::deque<Range> model;
   for (size_t step = below(30); step > 0; --step) {
-    const Range range = some_pages(kBoundary);
-    if (below(2) == 0) {
-      RC_ASSERT(set->add(range, arena));
-      for (uintptr_t page = range.start; page < range.end; page += kUnit) model.insert(page);
+    if (model.empty() || below(2) == 0) {
+      filter.add(model.emplace_back(some_pages(kBoundary)));
     } else {
-      set->remove(range);
-      model.erase(model.lower_bound(range.start), model.lower_bound(range.end));
+      filter.remove(model.front());
+      model.pop_front();
     }
-    for (int query = 0; query < 10; ++query) {
-      const Range pages = some_pages(kBoundary);
-      const bool expected = model.lower_bound(pages.start) != model.lower_bound(pages.end);
-      RC_ASSERT(set->overlaps({pages.start + 5, pages.end - 5}) == expected);
+    for (const Range range : model) {
+      RC_ASSERT(filter.may_overlap(Range::clamped(range.start + below(range.size()), 1)));
+      RC_ASSERT(filter.may_overlap({range.start - 1000 * kUnit, range.start + 1}));
     }
-    RC_ASSERT(set->overlaps(Range::everything()) == !model.empty());
+    RC_ASSERT(filter.may_overlap(Range::everything()) == !model.empty());
   }
 }
 
@@ -120,11 +116,12 @@ RC_GTEST_PROP(RadixTable, MapsEachKeyToItsLastItem, ()) {
   }
 }
 
-TEST(PageSet, RefusesAddressesBeyondItsLimit) {
-  ScopedArena arena;
-  const auto set = std::make_unique<PageSet>();
-  EXPECT_FALSE(set->add({PageSet::kLimit - kUnit, PageSet::kLimit + kUnit}, arena));
-  EXPECT_FALSE(set->overlaps({PageSet::kLimit, PageSet::kLimit + 1}));
+TEST(AddressFilter, RulesOutTheBlocksBesideARange) {
+  AddressFilter<kUnit, 64> filter;
+  filter.add({8 * kUnit, 10 * kUnit});
+  EXPECT_FALSE(filter.may_overlap({0, 8 * kUnit}));
+  EXPECT_FALSE(filter.may_overlap({10 * kUnit, 64 * kUnit}));
+  EXPECT_FALSE(filter.may_overlap({9 * kUnit, 9 * kUnit}));
 }
 
 TEST(Range, RefusesWhatIsEmptyOrWraps) {

@@ -87,7 +87,9 @@ class FailedRequests : public testing::TestWithParam<Way> {
     }
   }
 
-  [[nodiscard]] bool is_watched() const { return notifier::process.registry.watches(pool.range()); }
+  [[nodiscard]] bool is_watched() const {
+    return notifier::process.registry.may_watch(pool.range(), sys::kNever);
+  }
 
   const Way way = GetParam();
   std::deque<loopback::IoUring> rings;
@@ -154,7 +156,7 @@ TEST(FailedRequest, WithNoThreadToBeHadOnlyTheBackgroundFails) {
     refuse(SYS_clone, EAGAIN);
     EXPECT_EQ(rig.start(pool.at(), pool.bytes()), -EAGAIN);
     EXPECT_EQ(pinwatch_fence(rig), 0);
-    EXPECT_FALSE(notifier::process.registry.watches(pool.range()));
+    EXPECT_FALSE(notifier::process.registry.may_watch(pool.range(), sys::kNever));
     EXPECT_EQ(Held(rig, pool.at(), pool.bytes()).pieces().size(), 3U);
   });
 }
