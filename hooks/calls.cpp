@@ -152,7 +152,7 @@ long on_mmap(uintptr_t address, size_t length, int protection, int flags, Call c
   if (!replaces) notifier::note_new_pages(pages);
   if (!replaces && may_merge) notifier::join_new_mapping(pages, placed);
   if (!may_merge && protection != PROT_NONE && placed == Placed::kByProgram) {
-    notifier::join_other_new_mapping(pages);
+    notifier::join_changed_pages(pages, false);
   }
   return result;
 }

@@ -64,12 +64,10 @@ enum class Placed : bool { kByKernel, kByProgram };
 // When a call faults its pages in.
 enum class Faults : bool { kIfLocked, kAlways };
 
-// After a call, these register what would have merged with a registered mapping. The first is for a
-// mapping that is private, anonymous and writable, and the second for any other. Changed pages have
-// a new protection or other new flags.
+// After a call, these register what would have merged with a registered mapping. A new mapping is
+// private, anonymous and writable. Changed pages have new flags, or a mapping of another kind.
 void join_new_mapping(Range pages, Placed placed);
-void join_other_new_mapping(Range pages);
-void join_changed_pages(Range pages);
+void join_changed_pages(Range pages, bool may_be_anonymous = true);
 // Before a call that makes private pages writable. It returns the registered page beside them if
 // the call would fault them in, or merge them with another neighbour. Otherwise the range is empty.
 Range page_in_the_way_of(Range pages, Faults faults);

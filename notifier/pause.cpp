@@ -18,23 +18,6 @@ PINWATCH_FORK_WIPED(ForkDelay, paused_discards);
                  [] { paused_discards.after_fork_in_parent(); }, nullptr);
 }
 
-// Visits the parts that the record has, without its lock, and tells which are anonymous. With
-// `takes` they leave the record. False if the lock could not be had.
-template <class Visit>
-bool for_each_registered_part(Range pages, bool takes, Visit visit) {
-  for (Range rest = pages; !rest.empty();) {
-    auto record = process.registry.try_lock_mappings();
-    const Range part = record ? record->all().first_part(rest) : Range{};
-    if (part.empty()) return record != nullptr;
-    const bool anonymous = record->anonymous().contains(part);
-    if (takes) record->remove(part);
-    record.reset();
-    visit(part, anonymous);
-    rest = rest.after(part);
-  }
-  return true;
-}
-
 }  // namespace
 
 void Pause::unregister(Range pages, bool takes) {

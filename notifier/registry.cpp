@@ -259,12 +259,6 @@ Range Registry::unwatched_run_at(uintptr_t address) {
   return watches_.first(run) == nullptr ? run : Range{};
 }
 
-Range Registry::run_with_file_at(uintptr_t address) {
-  const std::lock_guard guard(*this);
-  return registered_.anonymous().run_at(address).empty() ? registered_.all().run_at(address)
-                                                         : Range{};
-}
-
 // Under the lock, because a new watch is inserted before it registers its mappings. A hook whose
 // call is in flight there or beside them may be about to register a part again, so the worker then
 // tries later.

@@ -74,8 +74,6 @@ class Registry {
   bool erase(Watch& watch, bool may_leave_them = false);
   // The run of registered pages at an address, or an empty range if a watch needs any of it.
   Range unwatched_run_at(uintptr_t address);
-  // The run of registered pages at an address that is not anonymous memory, or an empty range.
-  Range run_with_file_at(uintptr_t address);
   // Unregisters `mappings`, whole mappings of such a run, unless that has changed meanwhile.
   // The run is empty for mappings that the record lacks.
   bool unregister(Range run, Range mappings);

@@ -28,6 +28,12 @@ auto lock_record(sys::Nanos timeout = Registry::kHookTimeout) {
   return process.registry.try_lock_mappings(timeout);
 }
 
+// The event of an earlier unmap would outdate what the caller reads, and erase what it adds.
+auto lock_current_record() {
+  sources::wait_for_delivery(kBriefWait);
+  return lock_record();
+}
+
 Range page_at(uintptr_t address) { return Range::clamped(address, page_size()); }
 
 // Whether the kernel may merge the mappings of two adjacent pages. It does not show all its flags.
@@ -54,20 +60,13 @@ void join_at(uintptr_t boundary) {
   const MappingInfo below = MappingInfo::of(page_at(boundary - page_size()));
   if (!may_merge(below, above)) return;
   const Range both = below.mappings.hull(above.mappings);
-  // The event of an earlier unmap could erase the new record.
-  sources::wait_for_delivery(kBriefWait);
   // Under the lock, so that the registered side is not unregistered in between.
-  const auto record = lock_record();
+  const auto record = lock_current_record();
   if (!record || !is_split(*record) || add_to_source(both) != 0) return;
   const Range added = record->all().contains(page_at(boundary)) ? below.mappings : above.mappings;
   record->add(both, above.is_anonymous());
   // If they have not merged, no watch's end would give this file its fault-around back.
   if (above.has_inode) upkeep::remove_later(*record, added);
-}
-
-Range first_registered_part(Range pages) {
-  const auto record = lock_record();
-  return record ? record->all().first_part(pages) : Range{};
 }
 
 // After a call that may have extended a mapping. A miss records its mappings and then loads the
@@ -139,6 +138,20 @@ bool remove_if_ours(Range pages) {
   return true;
 }
 
+bool for_each_registered_part(Range pages, bool takes, FunctionRef<void(Range, bool)> visit) {
+  for (Range rest = pages; !rest.empty();) {
+    auto record = lock_record();
+    const Range part = record ? record->all().first_part(rest) : Range{};
+    if (part.empty()) return record != nullptr;
+    const bool anonymous = record->anonymous().contains(part);
+    if (takes) record->remove(part);
+    record.reset();
+    visit(part, anonymous);
+    rest = rest.after(part);
+  }
+  return true;
+}
+
 uint64_t version() { return process.ended_calls.load(); }
 
 bool has_none_of(Range pages) {
@@ -181,9 +194,11 @@ int add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_o
 void remove_unwatched(Range pages) {
   // A file has no fault-around while it is registered, so neither its size nor a neighbour keeps
   // it.
-  if (const Range run = process.registry.run_with_file_at(pages.start); !run.empty()) {
-    unregister(run, pages);
-  }
+  auto record = lock_record(sys::kNever);
+  const bool is_of_a_file = record && record->anonymous().run_at(pages.start).empty();
+  const Range with_file = is_of_a_file ? record->all().run_at(pages.start) : Range{};
+  record.reset();
+  if (!with_file.empty()) unregister(with_file, pages);
   Range previous;
   for (const uintptr_t address : {pages.start - 1, pages.start, pages.end}) {
     const Range run = process.registry.unwatched_run_at(address);
@@ -198,8 +213,7 @@ void remove_unwatched(Range pages) {
 
 void join_new_mapping(Range pages, Placed placed) {
   if (!whole_mappings::may_have_extended_registered(pages)) return;
-  sources::wait_for_delivery(kBriefWait);
-  if (const auto record = whole_mappings::lock_record();
+  if (const auto record = whole_mappings::lock_current_record();
       !record || !record->anonymous().touches(pages)) {
     return;
   }
@@ -208,10 +222,8 @@ void join_new_mapping(Range pages, Placed placed) {
   if (placed == Placed::kByKernel && is_resident(pages.start)) return;
   // They may have merged with a neighbour that is not registered.
   const Range mappings = pages.hull(mappings_of(pages));
-  // The event of an earlier unmap could erase the new record.
-  sources::wait_for_delivery(kBriefWait);
   // Under the lock, so that the neighbour is not unregistered in between.
-  const auto record = whole_mappings::lock_record();
+  const auto record = whole_mappings::lock_current_record();
   if (record && record->anonymous().touches(mappings) && !record->all().contains(mappings) &&
       whole_mappings::add_to_source(mappings) == 0) {
     record->add(mappings, true);
@@ -220,22 +232,9 @@ void join_new_mapping(Range pages, Placed placed) {
   }
 }
 
-void join_other_new_mapping(Range pages) {
-  if (!whole_mappings::may_have_extended_registered(pages)) return;
-  for (const uintptr_t boundary : {pages.start, pages.end}) {
-    // Before Linux 6.11 a look is slow, and none is needed beside anonymous, writable memory.
-    if (const auto record = whole_mappings::lock_record();
-        !record || record->anonymous().touches({boundary, boundary})) {
-      continue;
-    }
-    whole_mappings::join_at(boundary);
-  }
-}
-
 Range page_in_the_way_of(Range pages, Faults faults) {
   if (pages.empty() || !process.registry.may_touch_registered(pages)) return {};
-  sources::wait_for_delivery(kBriefWait);
-  auto record = whole_mappings::lock_record();
+  auto record = whole_mappings::lock_current_record();
   if (!record || record->all().overlaps(pages)) return {};
   const Range neighbour = record->all().first_part(pages.with_edges()).pages();
   const Range above = whole_mappings::page_at(pages.end);
@@ -244,20 +243,20 @@ Range page_in_the_way_of(Range pages, Faults faults) {
   // Locked pages merge only with a locked mapping.
   if (neighbour.empty() || faults == Faults::kAlways || is_locked(neighbour)) return neighbour;
   // Between two mappings the kernel prefers the lower, unless only that one is registered.
-  return is_only_below && is_mapped(above) && MappingInfo::of(above).is_anonymous() ? neighbour
-                                                                                    : Range{};
+  const bool has_rival = is_only_below && is_mapped(above) && MappingInfo::of(above).is_anonymous();
+  return has_rival ? neighbour : Range{};
 }
 
 // The program may have split a mapping itself, as with mlock, before a piece was registered.
-void join_changed_pages(Range pages) {
+void join_changed_pages(Range pages, bool may_be_anonymous) {
   if (!whole_mappings::may_have_extended_registered(pages)) return;
   note_mapping_change(pages);
-  Range rest = pages.with_edges();
-  for (Range part; !(part = whole_mappings::first_registered_part(rest)).empty();
-       rest = rest.after(part)) {
+  const auto join_ends = [&](Range part, bool anonymous) {
+    if (anonymous && !may_be_anonymous) return;  // before Linux 6.11 the looks are slow
     if (part.start >= pages.start) whole_mappings::join_at(part.start);
     if (part.end <= pages.end) whole_mappings::join_at(part.end);
-  }
+  };
+  whole_mappings::for_each_registered_part(pages.with_edges(), false, join_ends);
 }
 
 }  // namespace pinwatch::notifier

@@ -6,6 +6,7 @@
 // neighbours that would have merged.
 #pragma once
 
+#include "base/function_ref.h"
 #include "notifier/mapping_info.h"
 
 namespace pinwatch::notifier::whole_mappings {
@@ -20,6 +21,10 @@ int add_to_source(Range pages);
 void remove_from_source(Range pages);
 // For pages that may have the program's own userfaultfd, which older kernels would let us remove.
 bool remove_if_ours(Range pages);
+
+// Visits the parts that the record has, without its lock, and tells which are anonymous. With
+// `takes` they leave the record. False if the lock could not be had.
+bool for_each_registered_part(Range pages, bool takes, FunctionRef<void(Range, bool)> visit);
 
 // Whether the source is in use, and has none of these pages as far as the record knows.
 bool has_none_of(Range pages);
