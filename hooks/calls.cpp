@@ -19,10 +19,8 @@
 namespace pinwatch::hooks {
 namespace {
 
-using notifier::Faults;
 using notifier::FileId;
 using notifier::HookedCall;
-using notifier::Placed;
 
 // Returns an empty range if the kernel will refuse these arguments.
 Range whole_pages(uintptr_t address, size_t length) {
@@ -41,17 +39,6 @@ long changing_memory(Range pages, uint32_t cause, Call call, bool certain = true
   const long result = call();
   if (result >= 0) hooked.confirm(pages, cause, certain);
   return result;
-}
-
-// For a call that makes private pages writable. They cannot join a registered mapping during the
-// call, and sometimes not afterwards either. The page beside them is then unregistered meanwhile,
-// as it is for an unmap that fails.
-long extending_memory(Range pages, Faults faults, Call call) {
-  const Range neighbour = notifier::page_in_the_way_of(pages, faults);
-  if (neighbour.empty()) return call();
-  HookedCall hooked(neighbour);
-  hooked.expect(neighbour, PINWATCH_REQUESTED);
-  return call();
 }
 
 bool keeps_pages(int advice) {
@@ -120,40 +107,41 @@ long on_munmap(uintptr_t address, size_t length, Call call) {
 long replacing_memory(Range pages, bool may_merge, Call call) {
   before_release(pages, PINWATCH_REPLACED);
   HookedCall hooked(pages);
+  if (may_merge) notifier::prepare_new_mapping(pages);
   hooked.expect(pages, PINWATCH_REPLACED);
   const long result = call();
   if (result < 0) return result;
   hooked.confirm(pages, PINWATCH_REPLACED);
   // The unmap is still in flight here, so the worker cannot unregister the old mapping on one side
   // of the new pages and leave it registered on the other.
-  if (may_merge) notifier::join_new_mapping(pages, Placed::kByProgram);
+  if (may_merge) notifier::join_new_mapping(pages);
   return result;
 }
 
-long on_mmap(uintptr_t address, size_t length, int protection, int flags, Call call) {
-  const bool is_private_data = (flags & MAP_TYPE) == MAP_PRIVATE && (protection & PROT_WRITE) != 0;
-  const bool may_merge =
-      is_private_data && (flags & (MAP_ANONYMOUS | MAP_HUGETLB | MAP_GROWSDOWN)) == MAP_ANONYMOUS;
+long on_mmap(uintptr_t address, size_t length, int protection, int flags, SystemCall hooked) {
+  const bool is_private_data = (flags & (MAP_TYPE | MAP_HUGETLB | MAP_GROWSDOWN)) == MAP_PRIVATE &&
+                               (protection & PROT_WRITE) != 0;
+  const bool may_merge = is_private_data && (flags & MAP_ANONYMOUS) != 0;
   if ((flags & MAP_HUGETLB) != 0) {
     const int shift = (flags >> MAP_HUGE_SHIFT) & MAP_HUGE_MASK;
     length = round_up(length, shift != 0 ? size_t{1} << shift : default_huge_page_size());
   }
-  const Range wanted = whole_pages(address, length);
-  const auto map = [&] {
-    if (address == 0 || !is_private_data) return call();
-    return extending_memory(
-        wanted, (flags & MAP_POPULATE) != 0 ? Faults::kAlways : Faults::kIfLocked, call);
-  };
+  // Such pages can no longer join a mapping once they are faulted in, so that comes last.
+  const bool populates = is_private_data && notifier::joins_mappings() &&
+                         (flags & (MAP_POPULATE | MAP_NONBLOCK)) == MAP_POPULATE;
+  if (populates) hooked.arguments[3] &= ~MAP_POPULATE;
+  const auto call = [&] { return forward(hooked); };
   const bool replaces = (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == MAP_FIXED;
-  const long result = replaces ? replacing_memory(wanted, may_merge, map) : map();
+  const long result =
+      replaces ? replacing_memory(whole_pages(address, length), may_merge, call) : call();
   if (result < 0) return result;
   const Range pages = whole_pages(static_cast<uintptr_t>(result), length);
-  const Placed placed = pages == wanted ? Placed::kByProgram : Placed::kByKernel;
   if (!replaces) notifier::note_new_pages(pages);
-  if (!replaces && may_merge) notifier::join_new_mapping(pages, placed);
-  if (!may_merge && protection != PROT_NONE && placed == Placed::kByProgram) {
+  if (!replaces && may_merge) notifier::join_new_mapping(pages);
+  if (!may_merge && protection != PROT_NONE && pages.start == address) {
     notifier::join_changed_pages(pages, false);
   }
+  if (populates) sys::call(SYS_madvise, pages.start, pages.size(), MADV_POPULATE_WRITE);
   return result;
 }
 
@@ -166,10 +154,8 @@ long on_flag_change(uintptr_t address, size_t length, Call call) {
 
 long on_mprotect(uintptr_t address, size_t length, int protection, Call call) {
   const Range pages = whole_pages(address, length);
-  const long result = on_flag_change(address, length, [&] {
-    return (protection & PROT_WRITE) != 0 ? extending_memory(pages, Faults::kIfLocked, call)
-                                          : call();
-  });
+  if ((protection & PROT_WRITE) != 0) notifier::prepare_writable_pages(pages);
+  const long result = on_flag_change(address, length, call);
   if (result >= 0) note_protection_of(pages, protection);
   // A call that fails may have changed some of the pages.
   notifier::note_protection_change(pages, result >= 0 && (protection & PROT_WRITE) == 0);
@@ -190,7 +176,10 @@ long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flag
     hooked.expect(old_pages, PINWATCH_MOVED);
     // A raw call or a miss may have left only a part of the pages registered, which splits them.
     // From Linux 6.17 a move to a fixed address then fails halfway, so it cannot be repeated.
-    if ((flags & MREMAP_FIXED) != 0 && hooked.may_be_split_by_us()) hooked.unregister_scope();
+    const bool may_stop_halfway =
+        (flags & MREMAP_FIXED) != 0 && notifier::joins_mappings() &&
+        !notifier::mappings_of(whole_pages(address, 1)).contains(old_pages);
+    if (may_stop_halfway) hooked.unregister_scope();
     long result = call();
     if (result == -EFAULT && hooked.unregister_scope()) result = call();
     if (result == sys::word(address)) hooked.note_resized(new_pages);
@@ -251,15 +240,14 @@ long on_brk(uintptr_t wanted, Call call) {
   if (wanted == 0) return call();
   const auto end_of = [](long heap) { return round_up(static_cast<uintptr_t>(heap), page_size()); };
   const uintptr_t old_end = end_of(sys::call(SYS_brk, 0));
-  const uintptr_t new_end = round_up(wanted, page_size());
   long result = 0;
-  changing_memory({new_end, old_end}, PINWATCH_UNMAPPED, [&] {
-    result = extending_memory({old_end, new_end}, Faults::kIfLocked, call);
+  changing_memory({round_up(wanted, page_size()), old_end}, PINWATCH_UNMAPPED, [&] {
+    result = call();
     return result == sys::word(wanted) ? 0L : -ENOMEM;
   });
   if (const Range added{old_end, end_of(result)}; !added.empty()) {
     notifier::note_new_pages(added);
-    notifier::join_new_mapping(added, Placed::kByProgram);
+    notifier::join_new_mapping(added);
   }
   return result;
 }
@@ -368,7 +356,7 @@ long handle(const SystemCall& hooked) {
   const auto integer = [&](size_t index) { return static_cast<int>(hooked.arguments[index]); };
   switch (hooked.number) {
     case SYS_mmap: {
-      const long result = on_mmap(word(0), word(1), integer(2), integer(3), call);
+      const long result = on_mmap(word(0), word(1), integer(2), integer(3), hooked);
       if (result >= 0 && (integer(3) & (MAP_FIXED | MAP_ANONYMOUS)) == MAP_FIXED) {
         note_mapped_file(hooked, static_cast<uintptr_t>(result));
       }

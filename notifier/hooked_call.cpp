@@ -70,11 +70,6 @@ bool HookedCall::unregister_scope() {
   return true;
 }
 
-bool HookedCall::may_be_split_by_us() const {
-  return !scope_.empty() && whole_mappings::in_use() && !pause_.is_on() &&
-         !mappings_of({scope_.start, scope_.start + page_size()}).contains(scope_);
-}
-
 const trace::Origin* HookedCall::origin() {
   if (!trace::active()) return nullptr;
   if (!origin_) trace::capture(origin_.emplace());

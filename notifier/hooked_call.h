@@ -36,8 +36,6 @@ class HookedCall : Immovable {
   // For a call that our userfaultfd makes fail. This unregisters the scope, whatever the record
   // says, and notifies the watches that expect() has not. False if ours cannot be in the way.
   bool unregister_scope();
-  // After expect(): whether the scope has several mappings, which the record does not know.
-  [[nodiscard]] bool may_be_split_by_us() const;
 
   // Whether expect_in_file() has any watch to notify.
   static bool files_are_watched();
@@ -59,18 +57,15 @@ class HookedCall : Immovable {
 // A call has mapped these pages where nothing was. A valid watch there has missed an unmap.
 void note_new_pages(Range pages);
 
-// Who chose the address of a new mapping.
-enum class Placed : bool { kByKernel, kByProgram };
-// When a call faults its pages in.
-enum class Faults : bool { kIfLocked, kAlways };
-
 // After a call, these register what would have merged with a registered mapping. A new mapping is
 // private, anonymous and writable. Changed pages have new flags, or a mapping of another kind.
-void join_new_mapping(Range pages, Placed placed);
+void join_new_mapping(Range pages);
 void join_changed_pages(Range pages, bool may_be_anonymous = true);
-// Before a call that makes private pages writable. It returns the registered page beside them if
-// the call would fault them in, or merge them with another neighbour. Otherwise the range is empty.
-Range page_in_the_way_of(Range pages, Faults faults);
+// Before a call that makes such a new mapping at a known address, or that makes pages writable.
+void prepare_new_mapping(Range pages);
+void prepare_writable_pages(Range pages);
+// False if those four have nothing to do.
+bool joins_mappings();
 
 // The mappings of these pages are ending, or have new flags.
 void note_mapping_change(Range pages);

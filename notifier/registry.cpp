@@ -15,10 +15,13 @@ using Stage = Change::Stage;
 bool Registry::lock_for(sys::Nanos timeout) {
   if (interrupted_its_holder()) return false;
   bool* const near = near_lock_.add();
-  if (!lock_.try_lock_for(timeout)) {
+  const bool is_a_hooks_wait = timeout == kHookTimeout;
+  if (!lock_.try_lock_for(is_a_hooks_wait && holder_is_stuck_.load() ? kNoWait : timeout)) {
+    if (is_a_hooks_wait) holder_is_stuck_.store(true);
     near_lock_.remove(near);
     return false;
   }
+  holder_is_stuck_.store(false, std::memory_order_relaxed);
   backlog_.drain([this](const Change& change) { apply(change); });
   return true;
 }

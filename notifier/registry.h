@@ -97,6 +97,7 @@ class Registry {
 
   Lock<LockRank::kRegistry> lock_;
   PerThread<bool> near_lock_;  // from before a thread tries for the lock until it has let go
+  std::atomic<bool> holder_is_stuck_{false};  // a hook has waited in vain; publishes nothing
   Backlog backlog_;
   IntervalTree<Watch> watches_;
   GpuWatches gpu_;

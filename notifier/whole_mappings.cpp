@@ -34,6 +34,12 @@ auto lock_current_record() {
   return lock_record();
 }
 
+bool register_anonymous(RegisteredMappings& record, Range pages) {
+  if (add_to_source(pages) != 0) return false;
+  record.add(pages, true);
+  return true;
+}
+
 Range page_at(uintptr_t address) { return Range::clamped(address, page_size()); }
 
 // Whether the kernel may merge the mappings of two adjacent pages. It does not show all its flags.
@@ -211,41 +217,54 @@ void remove_unwatched(Range pages) {
 
 }  // namespace whole_mappings
 
-void join_new_mapping(Range pages, Placed placed) {
+void join_new_mapping(Range pages) {
   if (!whole_mappings::may_have_extended_registered(pages)) return;
   if (const auto record = whole_mappings::lock_current_record();
       !record || !record->anonymous().touches(pages)) {
     return;
   }
-  // Pages that the call has faulted in can no longer merge. If they were registered all the same,
-  // neither could the next ones, and each call would add a mapping.
-  if (placed == Placed::kByKernel && is_resident(pages.start)) return;
+  // Locked pages are faulted in by now, and can no longer merge. If they were registered all the
+  // same, neither could the next ones, and each call would add a mapping.
+  if (is_resident(pages.start)) return;
   // They may have merged with a neighbour that is not registered.
   const Range mappings = pages.hull(mappings_of(pages));
   // Under the lock, so that the neighbour is not unregistered in between.
   const auto record = whole_mappings::lock_current_record();
   if (record && record->anonymous().touches(mappings) && !record->all().contains(mappings) &&
-      whole_mappings::add_to_source(mappings) == 0) {
-    record->add(mappings, true);
+      whole_mappings::register_anonymous(*record, mappings)) {
     // The caller's mmap has not returned these pages yet, so no other thread changes them.
     record->known().add({.range = pages, .readable = true, .writable = true});
   }
 }
 
-Range page_in_the_way_of(Range pages, Faults faults) {
-  if (pages.empty() || !process.registry.may_touch_registered(pages)) return {};
-  auto record = whole_mappings::lock_current_record();
-  if (!record || record->all().overlaps(pages)) return {};
-  const Range neighbour = record->all().first_part(pages.with_edges()).pages();
+// New pages between two mappings merge with the lower, unless only that one is registered. So the
+// upper one is registered too.
+void prepare_new_mapping(Range pages) {
+  if (pages.empty() || !process.registry.may_touch_registered(pages)) return;
   const Range above = whole_mappings::page_at(pages.end);
-  const bool is_only_below = neighbour.end == pages.start && !record->all().overlaps(above);
-  record.reset();
-  // Locked pages merge only with a locked mapping.
-  if (neighbour.empty() || faults == Faults::kAlways || is_locked(neighbour)) return neighbour;
-  // Between two mappings the kernel prefers the lower, unless only that one is registered.
-  const bool has_rival = is_only_below && is_mapped(above) && MappingInfo::of(above).is_anonymous();
-  return has_rival ? neighbour : Range{};
+  const auto has_only_the_lower = [&](const auto& record) {
+    return record && record->anonymous().contains({pages.start - 1, pages.start}) &&
+           !record->all().contains(above);
+  };
+  if (!has_only_the_lower(whole_mappings::lock_current_record()) || !is_mapped(above)) return;
+  const MappingInfo memory = MappingInfo::of(above);
+  const auto record = whole_mappings::lock_record();
+  if (memory.is_anonymous() && has_only_the_lower(record)) {
+    whole_mappings::register_anonymous(*record, memory.mappings);
+  }
 }
+
+// mprotect faults locked pages in, so they can join a mapping only during that call.
+void prepare_writable_pages(Range pages) {
+  if (pages.empty() || !process.registry.may_touch_registered(pages)) return;
+  const auto record = whole_mappings::lock_current_record();
+  if (record && record->anonymous().touches(pages) && !record->all().overlaps(pages) &&
+      is_locked(pages)) {
+    whole_mappings::register_anonymous(*record, pages);
+  }
+}
+
+bool joins_mappings() { return whole_mappings::in_use(); }
 
 // The program may have split a mapping itself, as with mlock, before a piece was registered.
 void join_changed_pages(Range pages, bool may_be_anonymous) {

@@ -2,6 +2,7 @@
 #include <linux/userfaultfd.h>
 
 #include "base/descriptor.h"
+#include "base/mappings.h"
 #include "tests/support/fake_device.h"
 #include "tests/support/held_up_call.h"
 #include "tests/support/process.h"
@@ -143,10 +144,10 @@ using GrowthAfterAMiss = GrowthDuringAMiss;
 TEST_P(GrowthAfterAMiss, ByMmapLeavesOneMapping) {
   if ((GetParam().protection & PROT_WRITE) != 0) *start = 1;
   for (const int how : {MAP_FIXED, MAP_FIXED_NOREPLACE, 0, MAP_FIXED | MAP_POPULATE}) {
-    const uint32_t key = cache.key(start, kPage, 0);
+    const uint32_t key = cache.key(start, kSmall, 0);
     map_part(kSmall, kSmall, GetParam().protection, how);
     EXPECT_EQ(count_mappings_in(place.range()), 1U) << how;
-    EXPECT_EQ(cache.key(start, kPage, 0), key) << how;
+    EXPECT_EQ(cache.key(start, kSmall, 0), key) << how;
     munmap(start + kSmall, kSmall);
   }
 }
@@ -204,6 +205,7 @@ TEST_F(FaultedInAtOnce, NewMappingsStillMergeWithEachOther) {
   std::vector<char*> others(kSteps);
   for (char*& other : others) other = map(nullptr, kBytes, kAnonymous | MAP_POPULATE);
   EXPECT_LT(count_mappings_in(Range::everything()), before + kSteps / 2);
+  for (char* other : others) EXPECT_TRUE(is_resident(address_of(other + kBytes - kPage)));
   for (char* other : others) munmap(other, kBytes);
 }
 
@@ -218,14 +220,14 @@ TEST_F(FaultedInAtOnce, ALockedReservationThatIsMadeWritableStaysOneMapping) {
   EXPECT_EQ(count_mappings_in(arena.range()), 1U);
 }
 
-TEST_F(FaultedInAtOnce, ALockedHeapStaysOneMapping) {
+TEST_F(FaultedInAtOnce, ALockedHeapGoesOnInOneMappingAboveItsLastBuffer) {
   in_child([] {
     FakeCache cache;
     cache.key(&errno);  // the library's threads start, whose stacks would be locked too
     ASSERT_EQ(mlockall(MCL_FUTURE), 0);
-    sbrk(static_cast<intptr_t>(kPage));
-    const uintptr_t first_break = address_of(sbrk(0));
-    for (size_t step = 0; step < kSteps; ++step) cache.key(sbrk(static_cast<intptr_t>(kPage)));
+    const Lease lease(cache, sbrk(static_cast<intptr_t>(kPage)), 1);
+    const uintptr_t first_break = round_up(address_of(sbrk(0)), kPage);
+    for (size_t step = 0; step < kSteps; ++step) sbrk(static_cast<intptr_t>(kPage));
     EXPECT_EQ(count_mappings_in({first_break, address_of(sbrk(0))}), 1U);
   });
 }

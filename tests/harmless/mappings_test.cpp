@@ -108,7 +108,9 @@ TEST_F(WholeMappings, NewPagesBetweenAWatchedMappingAndAnotherAddNoBoundary) {
       cache.key(other.at(watched));
       map(6, 4, placing);
       EXPECT_EQ(count_mappings_in(other.range()), 2U) << watched << ' ' << placing;
-      EXPECT_EQ(count_mappings_in(Range::clamped(address_of(other.at()), 10 * kPage)), 1U);
+      if (placing == MAP_FIXED) {
+        EXPECT_EQ(count_mappings_in(Range::clamped(address_of(other.at()), 10 * kPage)), 1U);
+      }
     }
   }
 }

@@ -30,7 +30,7 @@ MUTANTS = [
     ("The hooks are trusted only after a test call", "hooks/glibc.cpp", "&& !test_calls_arrive()", "&& !test_calls_arrive() && false", "Patchers"),
     ("A libc that comes later gets the hooks", "hooks/glibc.cpp", "  divert_libc(*object, writer);\n", "", "Routes"),
     ("A hooked call does not wait for the reader thread", "notifier/pause.cpp", "    remove_from_source(part);\n", "", "^HookedCalls"),
-    ("A heap is registered as it grows", "hooks/calls.cpp", "    notifier::join_new_mapping(added, Placed::kByProgram);\n", "", "^WholeMappings"),
+    ("A heap is registered as it grows", "hooks/calls.cpp", "    notifier::join_new_mapping(added);\n", "", "^WholeMappings"),
     ("A remembered mapping is forgotten when the kernel reports its end", "notifier/registered_mappings.h",
      "  void remove(Range pages) {\n    known_.forget(pages);", "  void remove(Range pages) {", "^KnownMappings"),
     ("A region whose pages changed during the miss is not cached", "cache/miss.cpp",
