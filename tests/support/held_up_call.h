@@ -11,6 +11,25 @@
 
 namespace pinwatch::test {
 
+// Seccomp's user notification, which the headers of Linux 4.18 lack.
+namespace notification {
+struct Call {
+  uint64_t id;
+  uint32_t thread, flags;
+  seccomp_data data;
+};
+struct Answer {
+  uint64_t id;
+  int64_t value;
+  int32_t error;
+  uint32_t flags;
+};
+inline constexpr uint32_t kAction = 0x7fc00000;
+inline constexpr uint32_t kContinue = 1;
+inline constexpr uint32_t kReceive = _IOWR('!', 0, Call);
+inline constexpr uint32_t kSend = _IOWR('!', 1, Answer);
+}  // namespace notification
+
 // Runs `work` on another thread, and `meanwhile` on this one before the kernel begins the first
 // ioctl of that thread with this request. False if it made none. `work` must start no thread,
 // which would inherit the filter.
@@ -19,8 +38,8 @@ bool before_first_ioctl(uint32_t request, Work work, Meanwhile meanwhile) {
   std::promise<int> opened;
   std::atomic<bool> done{false};
   const std::jthread other([&] {
-    opened.set_value(install_filter(filter_with(SYS_ioctl, 1, request, SECCOMP_RET_USER_NOTIF),
-                                    SECCOMP_FILTER_FLAG_NEW_LISTENER));
+    opened.set_value(
+        install_filter(filter_with(SYS_ioctl, 1, request, notification::kAction), kNewListener));
     work();
     done = true;
   });
@@ -29,12 +48,12 @@ bool before_first_ioctl(uint32_t request, Work work, Meanwhile meanwhile) {
   while (!done) {
     pollfd waiting{.fd = calls.get(), .events = POLLIN, .revents = 0};
     if (poll(&waiting, 1, 1) != 1 || (waiting.revents & POLLIN) == 0) continue;
-    seccomp_notif call{};
-    must(ioctl(calls.get(), SECCOMP_IOCTL_NOTIF_RECV, &call) == 0, "receiving a held call");
+    notification::Call call{};
+    must(ioctl(calls.get(), notification::kReceive, &call) == 0, "receiving a held call");
     if (!std::exchange(was_held, true)) meanwhile();
-    seccomp_notif_resp answer{
-        .id = call.id, .val = 0, .error = 0, .flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE};
-    must(ioctl(calls.get(), SECCOMP_IOCTL_NOTIF_SEND, &answer) == 0, "resuming a held call");
+    notification::Answer answer{
+        .id = call.id, .value = 0, .error = 0, .flags = notification::kContinue};
+    must(ioctl(calls.get(), notification::kSend, &answer) == 0, "resuming a held call");
   }
   return was_held;
 }

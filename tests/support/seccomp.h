@@ -11,12 +11,14 @@
 
 namespace pinwatch::test {
 
+inline constexpr unsigned kNewListener = 8;  // SECCOMP_FILTER_FLAG_NEW_LISTENER, since Linux 5.0
+
 // Returns the listener's descriptor, if the flags ask for one.
 inline int install_filter(std::vector<sock_filter> program, unsigned flags) {
   const sock_fprog filter{static_cast<unsigned short>(program.size()), program.data()};
   must(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0, "no new privileges");
   const long result = sys::call(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &filter);
-  must((flags & SECCOMP_FILTER_FLAG_NEW_LISTENER) != 0 ? result >= 0 : result == 0, "seccomp");
+  must((flags & kNewListener) != 0 ? result >= 0 : result == 0, "seccomp");
   return static_cast<int>(result);
 }
 
