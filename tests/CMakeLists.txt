@@ -123,11 +123,29 @@ test_program(hardship-test
   LIBRARIES pinwatch loopback)
 register_tests(hardship-test TEST_FILTER -PartsUnderMimalloc.*)
 
+# The allocators are preloaded by name. Where one is missing, its tests say that they were skipped.
+set(jemalloc_library libjemalloc.so.2)
+set(mimalloc_library libmimalloc.so.2)
+find_library(mimalloc_3 libmimalloc.so.3)
+if(mimalloc_3)
+  set(mimalloc_library libmimalloc.so.3)
+endif()
+function(test_under allocator name filter)
+  add_test(NAME ${name} COMMAND hardship-test --gtest_filter=${filter})
+  set_tests_properties(${name} PROPERTIES
+    ENVIRONMENT LD_PRELOAD=${${allocator}_library} SKIP_REGULAR_EXPRESSION "cannot be preloaded" TIMEOUT 300)
+endfunction()
+test_under(jemalloc ChildsHeapAroundASmallBuffer.jemalloc ChildsHeapAround*)
+test_under(mimalloc ChildsHeapAroundASmallBuffer.mimalloc ChildsHeapAround*)
+test_under(mimalloc PartsUnderMimalloc PartsUnderMimalloc.*)
+set_tests_properties(PartsUnderMimalloc PROPERTIES FAIL_REGULAR_EXPRESSION "not loaded")
+
 add_executable(soak races/soak.cpp)
 target_link_libraries(soak PRIVATE pinwatch loopback GTest::gtest)
 function(soak_test name seed environment)
   add_test(NAME soak.${name} COMMAND soak 3 ${seed})
-  set_tests_properties(soak.${name} PROPERTIES ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77 TIMEOUT 300)
+  set_tests_properties(soak.${name} PROPERTIES
+    ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77 SKIP_REGULAR_EXPRESSION "cannot be preloaded" TIMEOUT 300)
 endfunction()
 soak_test(glibc 1 PINWATCH_SOURCES=both)
 soak_test(aligned 2 PINWATCH_SOURCES=both)
@@ -143,22 +161,15 @@ if(PINWATCH_SANITIZE MATCHES "address|thread")
 endif()
 
 soak_test(hooks 4 PINWATCH_SOURCES=hooks)
-soak_test(mimalloc 7 "LD_PRELOAD=libmimalloc.so.2;MIMALLOC_DECOMMIT_DELAY=0")
+soak_test(mimalloc 7 "LD_PRELOAD=${mimalloc_library};MIMALLOC_DECOMMIT_DELAY=0")
 soak_test(tcmalloc 8 "LD_PRELOAD=libtcmalloc_minimal.so.4;TCMALLOC_RELEASE_RATE=1000")
-soak_test(jemalloc 6 "LD_PRELOAD=libjemalloc.so.2;MALLOC_CONF=dirty_decay_ms:0")
+soak_test(jemalloc 6 "LD_PRELOAD=${jemalloc_library};MALLOC_CONF=dirty_decay_ms:0")
 soak_test(old_kernel 9 SOAK_WITHOUT_MAPPING_QUERIES=1)
-
-foreach(allocator jemalloc mimalloc)
-  add_test(NAME ChildsHeapAroundASmallBuffer.${allocator} COMMAND hardship-test --gtest_filter=ChildsHeapAround*)
-  set_tests_properties(ChildsHeapAroundASmallBuffer.${allocator} PROPERTIES ENVIRONMENT LD_PRELOAD=lib${allocator}.so.2 TIMEOUT 300)
-endforeach()
-add_test(NAME PartsUnderMimalloc COMMAND hardship-test --gtest_filter=PartsUnderMimalloc.*)
-set_tests_properties(PartsUnderMimalloc PROPERTIES ENVIRONMENT LD_PRELOAD=libmimalloc.so.2 FAIL_REGULAR_EXPRESSION "not loaded")
 
 test_program(purging-test SOURCES harmless/purging_test.cpp LIBRARIES pinwatch loopback)
 add_test(NAME Purging COMMAND purging-test)
 set_tests_properties(Purging PROPERTIES TIMEOUT 300
-  ENVIRONMENT "LD_PRELOAD=libjemalloc.so.2;MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0")
+  ENVIRONMENT "LD_PRELOAD=${jemalloc_library};MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0")
 
 add_library(busy MODULE field/busy.c)
 target_link_libraries(busy PRIVATE pinwatch)
