@@ -1,7 +1,6 @@
 #include "notifier/gpu.h"
 
 #include <cstdlib>
-#include <mutex>
 
 #include "notifier/gpu_interception.h"
 #include "notifier/notifier.h"
