@@ -102,7 +102,7 @@ TEST(ChildsHeapAroundASmallBuffer, IsWholeWhereALargeOneWasCached) {
   void* const large = std::memset(std::malloc(kLarge), 1, kLarge);
   EXPECT_GE(Lease(cache, large, kLarge)->length, kLarge);
   std::free(large);
-  void* const small = std::aligned_alloc(kPage, kPage);
+  void* const small = memalign(kPage, kPage);  // conda-forge's jemalloc has no aligned_alloc
   {
     const Lease held(cache, small, kPage);
     EXPECT_EQ(dead_children(), 0);
