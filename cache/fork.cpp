@@ -31,6 +31,7 @@ bool Cache::finish_unpinning_for_fork() {
   std::unique_lock guard(lock_);
   // A ring with IORING_SETUP_SINGLE_ISSUER refuses the worker thread, and may accept this one.
   if (domains_.all_of(use.got(), [](const Device& device) { return device.takes_no_lock; })) {
+    reclaimer_.wait_for_batches(guard, kCallbackTimeout);  // the worker may be trying just now
     unpin_for_fork(guard);
   }
   bool is_clear = sys::now() - unpinned_for_fork_at_ > kLateUnpinning ||

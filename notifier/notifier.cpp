@@ -1,7 +1,6 @@
 #include "notifier/notifier.h"
 
 #include <cerrno>
-#include <mutex>
 
 #include "notifier/gpu.h"
 #include "notifier/hook_status.h"

@@ -317,20 +317,27 @@ TEST(BeforeFork, ABackendMayForkItself) {
   EXPECT_EQ(cache.close(), 0);
 }
 
+// The ring refuses the worker thread, which tries again. Only a new worker does that so soon that
+// it can overlap the forking thread's try, so each round has its own process.
 TEST(BeforeFork, ARingWithASingleIssuerIsUnpinnedByThatThread) {
   constexpr unsigned kSingleIssuer = 1U << 12;
   io_uring ring{};
   if (io_uring_queue_init(1, &ring, kSingleIssuer) != 0) {
     GTEST_SKIP() << "needs io_uring of Linux 6.0";
   }
-  pinwatch_cache* cache = nullptr;
-  ASSERT_EQ(pinwatch_cache_open_io_uring(ring.ring_fd, nullptr, &cache), 0);
-  const Pages pages(1);
-  Lease(cache, pages.at(), 1).release();
-  in_child([] {});
-  EXPECT_EQ(stats_of(cache).regions, 0U);
-  EXPECT_EQ(pinwatch_cache_close(cache), 0);
   io_uring_queue_exit(&ring);
+  const auto forks_with_a_region = [&] {
+    ASSERT_EQ(io_uring_queue_init(1, &ring, kSingleIssuer), 0);
+    pinwatch_cache* cache = nullptr;
+    ASSERT_EQ(pinwatch_cache_open_io_uring(ring.ring_fd, nullptr, &cache), 0);
+    const Pages pages(1);
+    Lease(cache, pages.at(), 1).release();
+    in_child([] {});
+    EXPECT_EQ(stats_of(cache).regions, 0U);
+    EXPECT_EQ(pinwatch_cache_close(cache), 0);
+    io_uring_queue_exit(&ring);
+  };
+  for (int round = 0; round < 100 && !HasFailure(); ++round) in_child(forks_with_a_region);
 }
 
 }  // namespace
