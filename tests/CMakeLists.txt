@@ -123,23 +123,6 @@ test_program(hardship-test
   LIBRARIES pinwatch loopback)
 register_tests(hardship-test TEST_FILTER -PartsUnderMimalloc.*)
 
-# The allocators are preloaded by name. Where one is missing, its tests say that they were skipped.
-set(jemalloc_library libjemalloc.so.2)
-set(mimalloc_library libmimalloc.so.2)
-find_library(mimalloc_3 libmimalloc.so.3)
-if(mimalloc_3)
-  set(mimalloc_library libmimalloc.so.3)
-endif()
-function(test_under allocator name filter)
-  add_test(NAME ${name} COMMAND hardship-test --gtest_filter=${filter})
-  set_tests_properties(${name} PROPERTIES
-    ENVIRONMENT LD_PRELOAD=${${allocator}_library} SKIP_REGULAR_EXPRESSION "cannot be preloaded" TIMEOUT 300)
-endfunction()
-test_under(jemalloc ChildsHeapAroundASmallBuffer.jemalloc ChildsHeapAround*)
-test_under(mimalloc ChildsHeapAroundASmallBuffer.mimalloc ChildsHeapAround*)
-test_under(mimalloc PartsUnderMimalloc PartsUnderMimalloc.*)
-set_tests_properties(PartsUnderMimalloc PROPERTIES FAIL_REGULAR_EXPRESSION "not loaded")
-
 add_executable(soak races/soak.cpp)
 target_link_libraries(soak PRIVATE pinwatch loopback GTest::gtest)
 function(soak_test name seed environment)
@@ -159,6 +142,23 @@ include(gpu/Gpu.cmake)
 if(PINWATCH_SANITIZE MATCHES "address|thread")
   return()
 endif()
+
+# The allocators are preloaded by name. Where one is missing, its tests say that they were skipped.
+set(jemalloc_library libjemalloc.so.2)
+set(mimalloc_library libmimalloc.so.2)
+find_library(mimalloc_3 libmimalloc.so.3)
+if(mimalloc_3)
+  set(mimalloc_library libmimalloc.so.3)
+endif()
+function(test_under allocator name filter)
+  add_test(NAME ${name} COMMAND hardship-test --gtest_filter=${filter})
+  set_tests_properties(${name} PROPERTIES
+    ENVIRONMENT LD_PRELOAD=${${allocator}_library} SKIP_REGULAR_EXPRESSION "cannot be preloaded" TIMEOUT 300)
+endfunction()
+test_under(jemalloc ChildsHeapAroundASmallBuffer.jemalloc ChildsHeapAround*)
+test_under(mimalloc ChildsHeapAroundASmallBuffer.mimalloc ChildsHeapAround*)
+test_under(mimalloc PartsUnderMimalloc PartsUnderMimalloc.*)
+set_tests_properties(PartsUnderMimalloc PROPERTIES FAIL_REGULAR_EXPRESSION "not loaded")
 
 soak_test(hooks 4 PINWATCH_SOURCES=hooks)
 soak_test(mimalloc 7 "LD_PRELOAD=${mimalloc_library};MIMALLOC_DECOMMIT_DELAY=0")
