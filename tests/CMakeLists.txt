@@ -125,10 +125,15 @@ register_tests(hardship-test TEST_FILTER -PartsUnderMimalloc.*)
 
 add_executable(soak races/soak.cpp)
 target_link_libraries(soak PRIVATE pinwatch loopback GTest::gtest)
-function(soak_test name seed environment)
-  add_test(NAME soak.${name} COMMAND soak 3 ${seed})
-  set_tests_properties(soak.${name} PROPERTIES
+# The allocators are preloaded by name. Where one is missing, its tests say that they were skipped.
+function(test_in_environment name environment)
+  add_test(NAME ${name} COMMAND ${ARGN})
+  set_tests_properties(${name} PROPERTIES
     ENVIRONMENT "${environment}" SKIP_RETURN_CODE 77 SKIP_REGULAR_EXPRESSION "cannot be preloaded" TIMEOUT 300)
+endfunction()
+
+function(soak_test name seed environment)
+  test_in_environment(soak.${name} "${environment}" soak 3 ${seed})
 endfunction()
 soak_test(glibc 1 PINWATCH_SOURCES=both)
 soak_test(aligned 2 PINWATCH_SOURCES=both)
@@ -143,7 +148,6 @@ if(PINWATCH_SANITIZE MATCHES "address|thread")
   return()
 endif()
 
-# The allocators are preloaded by name. Where one is missing, its tests say that they were skipped.
 set(jemalloc_library libjemalloc.so.2)
 set(mimalloc_library libmimalloc.so.2)
 find_library(mimalloc_3 libmimalloc.so.3)
@@ -151,9 +155,7 @@ if(mimalloc_3)
   set(mimalloc_library libmimalloc.so.3)
 endif()
 function(test_under allocator name filter)
-  add_test(NAME ${name} COMMAND hardship-test --gtest_filter=${filter})
-  set_tests_properties(${name} PROPERTIES
-    ENVIRONMENT LD_PRELOAD=${${allocator}_library} SKIP_REGULAR_EXPRESSION "cannot be preloaded" TIMEOUT 300)
+  test_in_environment(${name} LD_PRELOAD=${${allocator}_library} hardship-test --gtest_filter=${filter})
 endfunction()
 test_under(jemalloc ChildsHeapAroundASmallBuffer.jemalloc ChildsHeapAround*)
 test_under(mimalloc ChildsHeapAroundASmallBuffer.mimalloc ChildsHeapAround*)
@@ -167,9 +169,7 @@ soak_test(jemalloc 6 "LD_PRELOAD=${jemalloc_library};MALLOC_CONF=dirty_decay_ms:
 soak_test(old_kernel 9 SOAK_WITHOUT_MAPPING_QUERIES=1)
 
 test_program(purging-test SOURCES harmless/purging_test.cpp LIBRARIES pinwatch loopback)
-add_test(NAME Purging COMMAND purging-test)
-set_tests_properties(Purging PROPERTIES TIMEOUT 300
-  ENVIRONMENT "LD_PRELOAD=${jemalloc_library};MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0")
+test_in_environment(Purging "LD_PRELOAD=${jemalloc_library};MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0" purging-test)
 
 add_library(busy MODULE field/busy.c)
 target_link_libraries(busy PRIVATE pinwatch)

@@ -6,6 +6,7 @@ import itertools
 import os
 import subprocess
 import unittest
+from ctypes.util import find_library
 from pathlib import Path
 
 BUILD = Path(os.environ["PINWATCH_BUILD"])
@@ -17,7 +18,7 @@ UCX = os.environ.get("GRID_UCX", DEBIANS_UCX)
 ALLOCATORS = {
     "glibc": ("", "__libc_malloc", ""),
     "jemalloc": ("libjemalloc.so.2", "mallctl", ""),
-    "mimalloc": ("libmimalloc.so.2", "mi_malloc", ""),
+    "mimalloc": (find_library("mimalloc") or "libmimalloc.so.2", "mi_malloc", ""),
     "tcmalloc": ("libtcmalloc_minimal.so.4", "tc_malloc", ""),
     "static jemalloc": ("", "mallctl", "-static"),
 }
