@@ -5,6 +5,7 @@
 #include "base/lock.h"
 #include "notifier/hooked_call.h"
 #include "notifier/process.h"
+#include "notifier/upkeep.h"
 #include "notifier/whole_mappings.h"
 
 namespace pinwatch::notifier::whole_mappings {
@@ -45,9 +46,11 @@ void Pause::for_remap(Range pages) {
   if (remove_if_ours(pages)) pages_ = pages;
 }
 
-// A block that keeps growing would otherwise have all its pages walked at each step.
 void Pause::note_resized(Range pages) {
+  // A miss may have registered the mapping since the call began, and recorded its old end.
+  if (!is_on() && process.registry.may_touch_registered(pages)) for_remap(pages);
   if (!is_on()) return;
+  // A block that keeps growing would otherwise have all its pages walked at each step.
   const bool is_watched = process.registry.may_watch(pages);
   const auto record = process.registry.try_lock_mappings();
   const bool is_needed = is_watched || !record || record->all().touches(pages);
@@ -68,7 +71,11 @@ void Pause::resume() {
     return paused_discards.leave();
   }
   if (add_to_source(pages) != 0) return note_mapping_change(pages);
-  if (const auto record = process.registry.try_lock_mappings()) record->add(pages, anonymous_);
+  const auto record = process.registry.try_lock_mappings();
+  if (!record) return;
+  record->add(pages, anonymous_);
+  // The last watch may have ended during the pause, and a registered file has no fault-around.
+  if (!anonymous_) upkeep::remove_later(*record, pages);
 }
 
 }  // namespace pinwatch::notifier::whole_mappings

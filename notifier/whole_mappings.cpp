@@ -29,9 +29,9 @@ auto lock_record(sys::Nanos timeout = Registry::kHookTimeout) {
 }
 
 // The event of an earlier unmap would outdate what the caller reads, and erase what it adds.
-auto lock_current_record() {
+auto lock_current_record(sys::Nanos timeout = Registry::kHookTimeout) {
   sources::wait_for_delivery(kBriefWait);
-  return lock_record();
+  return lock_record(timeout);
 }
 
 bool register_anonymous(RegisteredMappings& record, Range pages) {
@@ -54,12 +54,12 @@ bool may_merge(const MappingInfo& below, const MappingInfo& above) {
 
 // If only the mapping on one side of this address is registered, and the two could be one
 // otherwise, this registers both. The kernel then merges them.
-void join_at(uintptr_t boundary) {
+void join_at(uintptr_t boundary, sys::Nanos timeout = Registry::kHookTimeout) {
   const Range both_sides{boundary - page_size(), boundary + page_size()};
   const auto is_split = [&](const RegisteredMappings& record) {
     return record.all().overlaps(both_sides) && !record.all().contains(both_sides);
   };
-  if (const auto record = lock_record(); !record || !is_split(*record)) return;
+  if (const auto record = lock_record(timeout); !record || !is_split(*record)) return;
   if (!is_mapped(both_sides)) return;  // far cheaper than the looks before Linux 6.11
   const MappingInfo above = MappingInfo::of(page_at(boundary));
   if (!above.all_mapped || above.unknown || above.device_memory) return;
@@ -67,7 +67,7 @@ void join_at(uintptr_t boundary) {
   if (!may_merge(below, above)) return;
   const Range both = below.mappings.hull(above.mappings);
   // Under the lock, so that the registered side is not unregistered in between.
-  const auto record = lock_current_record();
+  const auto record = lock_current_record(timeout);
   if (!record || !is_split(*record) || add_to_source(both) != 0) return;
   const Range added = record->all().contains(page_at(boundary)) ? below.mappings : above.mappings;
   record->add(both, above.is_anonymous());
@@ -187,8 +187,8 @@ int add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_o
   const bool had_them = process.registry.note_source(watch, own, mappings, memory.is_anonymous());
   // Since we looked, another thread may have extended these, or put a new mapping across an end.
   if (process.in_flight.overlaps(mappings) || version() != version_of_info) {
-    join_at(mappings.start);
-    join_at(mappings.end);
+    join_at(mappings.start, sys::kNever);
+    join_at(mappings.end, sys::kNever);
   }
   // It costs a second look, which pays only for a mapping that has more than one miss.
   if (had_them && !pinned.empty() && memory.first_mapping.range.contains(pages)) {

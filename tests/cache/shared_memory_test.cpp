@@ -4,6 +4,7 @@
 
 #include "base/userfaultfd.h"
 #include "tests/support/fake_device.h"
+#include "tests/support/held_up_call.h"
 #include "tests/support/notifier.h"
 #include "tests/support/process.h"
 
@@ -156,6 +157,17 @@ TEST_F(SharedStore, IsLeftToTheHooksWhileItIsLeased) {
     const Lease all(cache, store, 64 * kMiB);
     EXPECT_FALSE(is_registered());
   });
+}
+
+// The neighbour makes the call fail, and so the hook registers the mapping again.
+TEST_F(SharedStore, IsUnregisteredIfItsLastRegionEndsDuringAnMremap) {
+  FakeCache cache(options_with(PINWATCH_CACHE_SHARED_MEMORY));
+  cache.key(store);
+  ASSERT_TRUE(is_registered());
+  ASSERT_TRUE(before_first_call(
+      SYS_mremap, 64 * kMiB, [&] { EXPECT_EQ(mremap(store, 64 * kMiB, 65 * kMiB, 0), MAP_FAILED); },
+      [&] { pinwatch_flush(cache); }));
+  EXPECT_TRUE(eventually([&] { return !is_registered(); }));
 }
 
 TEST_F(SharedStore, WithoutHooksIsRegisteredOnlyWhileALargePartIsLeased) {

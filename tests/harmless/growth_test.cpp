@@ -1,6 +1,8 @@
 // A mapping that grows in place stays whole, even while another thread registers or unregisters it.
 #include <linux/userfaultfd.h>
 
+#include <latch>
+
 #include "base/descriptor.h"
 #include "base/mappings.h"
 #include "tests/support/fake_device.h"
@@ -107,7 +109,7 @@ class GrowthDuringAMiss : public testing::TestWithParam<Kind> {
   void expect_whole_after(size_t acquired_bytes, Grow grows) {
     std::optional<Lease> lease;  // its release would unregister the mapping, and so hide a split
     const auto miss = [&] { lease.emplace(cache, start, acquired_bytes, 0); };
-    ASSERT_TRUE(before_first_ioctl(static_cast<uint32_t>(UFFDIO_REGISTER), miss, grows));
+    ASSERT_TRUE(before_first_ioctl(UFFDIO_REGISTER, miss, grows));
     EXPECT_EQ(count_mappings_in(place.range()), 1U);
   }
 
@@ -137,6 +139,27 @@ TEST_P(GrowthDuringAMiss, ByMmapLeavesOneMapping) {
 
 TEST_P(GrowthDuringAMiss, ByMmapBesideABufferThatFillsItLeavesOneMapping) {
   expect_whole_after(kSmall, [&] { map_part(kSmall, kSmall, GetParam().protection); });
+}
+
+// The hook finds nothing registered, then the miss registers the old pages, and then they grow. A
+// hook unregisters only pages that the record has. Otherwise its call waits for the reader thread.
+TEST_P(GrowthDuringAMiss, ByAnMremapThatOutlastsItIsRecorded) {
+  std::optional<Lease> lease;
+  std::latch call_is_held(1), miss_is_over(1);
+  const auto grow_after_the_miss = [&] {
+    before_first_call(
+        SYS_mremap, static_cast<uint32_t>(kSmall), [&] { EXPECT_TRUE(grow(start)); },
+        [&] { call_is_held.count_down(), miss_is_over.wait(); });
+  };
+  std::thread grower;
+  ASSERT_TRUE(before_first_ioctl(
+      UFFDIO_REGISTER, [&] { lease.emplace(cache, start, kPage, 0); },
+      [&] { grower = std::thread(grow_after_the_miss), call_is_held.wait(); }));
+  miss_is_over.count_down();
+  grower.join();
+  EXPECT_EQ(count_mappings_in(place.range()), 1U);
+  EXPECT_TRUE(before_first_ioctl(
+      UFFDIO_UNREGISTER, [&] { munmap(start + kSmall, kSmall); }, [] {}));
 }
 
 using GrowthAfterAMiss = GrowthDuringAMiss;

@@ -31,15 +31,15 @@ inline constexpr uint32_t kSend = _IOWR('!', 1, Answer);
 }  // namespace notification
 
 // Runs `work` on another thread, and `meanwhile` on this one before the kernel begins the first
-// ioctl of that thread with this request. False if it made none. `work` must start no thread,
-// which would inherit the filter.
+// call of that thread with this number and second argument. False if it made none. `work` must
+// start no thread, which would inherit the filter.
 template <class Work, class Meanwhile>
-bool before_first_ioctl(uint32_t request, Work work, Meanwhile meanwhile) {
+bool before_first_call(uint32_t number, uint32_t argument, Work work, Meanwhile meanwhile) {
   std::promise<int> opened;
   std::atomic<bool> done{false};
   const std::jthread other([&] {
     opened.set_value(
-        install_filter(filter_with(SYS_ioctl, 1, request, notification::kAction), kNewListener));
+        install_filter(filter_with(number, 1, argument, notification::kAction), kNewListener));
     work();
     done = true;
   });
@@ -56,6 +56,11 @@ bool before_first_ioctl(uint32_t request, Work work, Meanwhile meanwhile) {
     must(ioctl(calls.get(), notification::kSend, &answer) == 0, "resuming a held call");
   }
   return was_held;
+}
+
+template <class Work, class Meanwhile>
+bool before_first_ioctl(uint64_t request, Work work, Meanwhile meanwhile) {
+  return before_first_call(SYS_ioctl, static_cast<uint32_t>(request), work, meanwhile);
 }
 
 }  // namespace pinwatch::test
