@@ -5,6 +5,7 @@
 
 #include <cerrno>
 #include <charconv>
+#include <optional>
 
 namespace pinwatch {
 namespace {
@@ -75,6 +76,30 @@ void MappingReader::keep_descriptor() {
 void MappingReader::drop_descriptor() { kept.close_if_ours(); }
 
 bool MappingReader::must_read_text() { return no_query.load(std::memory_order_relaxed); }
+
+bool MappingReader::are_alike(Range pages) {
+  MappingReader reader;
+  reader.own_ = Descriptor::open("/proc/thread-self/smaps", O_RDONLY);
+  std::optional<std::array<uint64_t, 3>> first;
+  Mapping mapping;
+  for (Range rest = pages; !rest.empty(); rest = rest.after(mapping.range)) {
+    if (reader.parse(rest.start, mapping) != 0 || mapping.range.start > rest.start) return false;
+    std::string_view line;
+    while (!line.starts_with("VmFlags:")) {
+      if (reader.read_line(line) != 0) return false;
+    }
+    uint64_t flags = 0;
+    while (!line.empty()) {
+      const std::string_view flag = take_field(line, ' ');
+      if (flag != "uw") flags += std::hash<std::string_view>()(flag);
+    }
+    const uint64_t base = mapping.inode != 0 ? mapping.range.start - mapping.offset : 0;
+    const std::array kind{flags, mapping.inode, base};
+    if (first.value_or(kind) != kind) return false;
+    first = kind;
+  }
+  return true;
+}
 
 int MappingReader::find(uintptr_t address, Mapping& mapping) {
   if (!reads_text_) {

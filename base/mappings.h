@@ -37,6 +37,9 @@ class MappingReader {
   static void drop_descriptor();
   // Whether the kernel is known to lack PROCMAP_QUERY.
   static bool must_read_text();
+  // Whether the pages have no hole, the same flags but for userfaultfd's, and one stretch of a file
+  // if any. It is slow, because the kernel walks the page tables of all memory up to there.
+  static bool are_alike(Range pages);
 
   // Finds the first mapping that ends above `address`, which must not go down from call to call.
   // Returns 0, -ENOENT if there is none, or another error if the mappings cannot be read.

@@ -1,6 +1,6 @@
 add_library(pinwatch_hooks OBJECT
-  calls.cpp code_writer.cpp glibc.cpp gpu_hooks.cpp mapped_object.cpp sites_${CMAKE_SYSTEM_PROCESSOR}.cpp stubs.cpp
-  system_call.cpp)
+  calls.cpp code_writer.cpp glibc.cpp gpu_hooks.cpp mapped_object.cpp remap_in_pieces.cpp
+  sites_${CMAKE_SYSTEM_PROCESSOR}.cpp stubs.cpp system_call.cpp)
 # A thread may be cancelled inside a hooked ioctl, and must then unwind through these frames as it does through C.
 target_compile_options(pinwatch_hooks PRIVATE -fno-exceptions)
 # These read and write code that a sanitizer knows nothing of.

@@ -13,6 +13,7 @@
 #include "base/huge_pages.h"
 #include "hooks/extensions.h"
 #include "hooks/glibc.h"
+#include "hooks/remap_in_pieces.h"
 #include "notifier/hooked_call.h"
 #include "notifier/mapping_info.h"
 
@@ -107,7 +108,6 @@ long on_munmap(uintptr_t address, size_t length, Call call) {
 long replacing_memory(Range pages, bool may_merge, Call call) {
   before_release(pages, PINWATCH_REPLACED);
   HookedCall hooked(pages);
-  if (may_merge) notifier::prepare_new_mapping(pages);
   hooked.expect(pages, PINWATCH_REPLACED);
   const long result = call();
   if (result < 0) return result;
@@ -141,7 +141,10 @@ long on_mmap(uintptr_t address, size_t length, int protection, int flags, System
   if (!may_merge && protection != PROT_NONE && pages.start == address) {
     notifier::join_changed_pages(pages, false);
   }
-  if (populates) sys::call(SYS_madvise, pages.start, pages.size(), MADV_POPULATE_WRITE);
+  // The kernel has populated locked pages already, unless they are to be locked on fault.
+  if (populates && !is_locked(pages)) {
+    sys::call(SYS_madvise, pages.start, pages.size(), MADV_POPULATE_WRITE);
+  }
   return result;
 }
 
@@ -182,6 +185,9 @@ long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flag
     if (may_stop_halfway) hooked.unregister_scope();
     long result = call();
     if (result == -EFAULT && hooked.unregister_scope()) result = call();
+    if (result == -EFAULT && notifier::may_have_split_mappings()) {
+      result = remap_in_pieces(old_pages, new_pages.size(), flags, target);
+    }
     if (result == sys::word(address)) hooked.note_resized(new_pages);
     if (result < 0 || result == sys::word(address)) return result;
     if ((flags & MREMAP_DONTUNMAP) != 0) hooked.resume_kernel_events();

@@ -61,11 +61,12 @@ void note_new_pages(Range pages);
 // private, anonymous and writable. Changed pages have new flags, or a mapping of another kind.
 void join_new_mapping(Range pages);
 void join_changed_pages(Range pages, bool may_be_anonymous = true);
-// Before a call that makes such a new mapping at a known address, or that makes pages writable.
-void prepare_new_mapping(Range pages);
+// Before a call that makes pages writable.
 void prepare_writable_pages(Range pages);
-// False if those four have nothing to do.
+// False if those three have nothing to do.
 bool joins_mappings();
+// Whether our userfaultfd has had a mapping, in this process or in one that it was forked from.
+bool may_have_split_mappings();
 
 // The mappings of these pages are ending, or have new flags.
 void note_mapping_change(Range pages);

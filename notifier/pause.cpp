@@ -38,11 +38,11 @@ void Pause::for_discard(Range pages) {
 
 // mremap needs its pages to be registered all or not at all.
 void Pause::for_remap(Range pages) {
-  if (const auto record = process.registry.try_lock_mappings()) {
-    if (!record->all().overlaps(pages)) return;
-    anonymous_ = record->anonymous().overlaps(pages);
-    record->remove(pages);
-  }
+  auto record = process.registry.try_lock_mappings();
+  if (!record || !record->all().overlaps(pages)) return;
+  anonymous_ = record->anonymous().overlaps(pages);
+  record->remove(pages);
+  record.reset();
   if (remove_if_ours(pages)) pages_ = pages;
 }
 

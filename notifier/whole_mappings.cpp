@@ -14,6 +14,8 @@ namespace {
 // unmapped.
 constexpr size_t kLargestUnregistered = size_t{32} << 20;
 
+constinit std::atomic<bool> has_registered{false};  // publishes nothing
+
 Source* source() {
   Source* const host = sources::running();
   return host != nullptr && !host->is_marking ? host : nullptr;
@@ -183,6 +185,7 @@ int add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_o
   const Range pages = watch.range().pages();
   if (memory.remembered) return process.registry.note_source(watch, own, {}, false), 0;
   const Range mappings = memory.mappings;
+  if (!has_registered.load()) has_registered.store(true);
   if (add_to_source(mappings) != 0) return -EOPNOTSUPP;
   const bool had_them = process.registry.note_source(watch, own, mappings, memory.is_anonymous());
   // Since we looked, another thread may have extended these, or put a new mapping across an end.
@@ -237,34 +240,18 @@ void join_new_mapping(Range pages) {
   }
 }
 
-// New pages between two mappings merge with the lower, unless only that one is registered. So the
-// upper one is registered too.
-void prepare_new_mapping(Range pages) {
-  if (pages.empty() || !process.registry.may_touch_registered(pages)) return;
-  const Range above = whole_mappings::page_at(pages.end);
-  const auto has_only_the_lower = [&](const auto& record) {
-    return record && record->anonymous().contains({pages.start - 1, pages.start}) &&
-           !record->all().contains(above);
-  };
-  if (!has_only_the_lower(whole_mappings::lock_current_record()) || !is_mapped(above)) return;
-  const MappingInfo memory = MappingInfo::of(above);
-  const auto record = whole_mappings::lock_record();
-  if (memory.is_anonymous() && has_only_the_lower(record)) {
-    whole_mappings::register_anonymous(*record, memory.mappings);
-  }
-}
-
 // mprotect faults locked pages in, so they can join a mapping only during that call.
 void prepare_writable_pages(Range pages) {
   if (pages.empty() || !process.registry.may_touch_registered(pages)) return;
   const auto record = whole_mappings::lock_current_record();
   if (record && record->anonymous().touches(pages) && !record->all().overlaps(pages) &&
-      is_locked(pages)) {
+      is_locked(pages) && !MappingInfo::of(pages).has_inode) {
     whole_mappings::register_anonymous(*record, pages);
   }
 }
 
 bool joins_mappings() { return whole_mappings::in_use(); }
+bool may_have_split_mappings() { return whole_mappings::has_registered.load(); }
 
 // The program may have split a mapping itself, as with mlock, before a piece was registered.
 void join_changed_pages(Range pages, bool may_be_anonymous) {

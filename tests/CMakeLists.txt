@@ -100,7 +100,7 @@ register_tests(engines-test)
 
 test_program(harmless-test
   SOURCES harmless/cards_test.cpp harmless/costs_test.cpp harmless/growth_test.cpp harmless/mappings_test.cpp
-          harmless/threads_test.cpp cache/huge_pages_test.cpp
+          harmless/pieces_test.cpp harmless/threads_test.cpp cache/huge_pages_test.cpp
   LIBRARIES pinwatch pinwatch_base loopback headers::fabric)
 register_tests(harmless-test)
 

@@ -1,5 +1,6 @@
 // Memory that another process can truncate stays pinned only while it is leased.
 #include <fcntl.h>
+#include <linux/userfaultfd.h>
 #include <sys/shm.h>
 
 #include "base/userfaultfd.h"
@@ -168,6 +169,16 @@ TEST_F(SharedStore, IsUnregisteredIfItsLastRegionEndsDuringAnMremap) {
       SYS_mremap, 64 * kMiB, [&] { EXPECT_EQ(mremap(store, 64 * kMiB, 65 * kMiB, 0), MAP_FAILED); },
       [&] { pinwatch_flush(cache); }));
   EXPECT_TRUE(eventually([&] { return !is_registered(); }));
+}
+
+// The flush holds the registry's lock while it unregisters the neighbour.
+TEST_F(SharedStore, IsNotRegisteredByAnMremapThatCannotReadTheRecord) {
+  FakeCache cache;
+  cache.key(store + 64 * kMiB);
+  ASSERT_TRUE(before_first_ioctl(
+      UFFDIO_UNREGISTER, [&] { pinwatch_flush(cache); },
+      [&] { EXPECT_EQ(mremap(store, 64 * kMiB, 65 * kMiB, 0), MAP_FAILED); }));
+  EXPECT_FALSE(is_registered());
 }
 
 TEST_F(SharedStore, WithoutHooksIsRegisteredOnlyWhileALargePartIsLeased) {

@@ -5,6 +5,7 @@
 
 #include "base/descriptor.h"
 #include "base/mappings.h"
+#include "base/userfaultfd.h"
 #include "tests/support/fake_device.h"
 #include "tests/support/held_up_call.h"
 #include "tests/support/process.h"
@@ -145,7 +146,8 @@ TEST_P(GrowthDuringAMiss, ByMmapBesideABufferThatFillsItLeavesOneMapping) {
 // hook unregisters only pages that the record has. Otherwise its call waits for the reader thread.
 TEST_P(GrowthDuringAMiss, ByAnMremapThatOutlastsItIsRecorded) {
   std::optional<Lease> lease;
-  std::latch call_is_held(1), miss_is_over(1);
+  std::latch call_is_held(1);
+  std::latch miss_is_over(1);
   const auto grow_after_the_miss = [&] {
     before_first_call(
         SYS_mremap, static_cast<uint32_t>(kSmall), [&] { EXPECT_TRUE(grow(start)); },
@@ -241,6 +243,28 @@ TEST_F(FaultedInAtOnce, ALockedReservationThatIsMadeWritableStaysOneMapping) {
     cache.key(arena.at(page));
   }
   EXPECT_EQ(count_mappings_in(arena.range()), 1U);
+}
+
+TEST_F(FaultedInAtOnce, ALockedFileThatIsMadeWritableIsNotRegistered) {
+  FakeCache cache;
+  const Pages pages(2);
+  const Descriptor file(memfd_create("locked", 0));
+  ASSERT_EQ(ftruncate(file.get(), static_cast<off_t>(kPage)), 0);
+  map(pages.at(1), kPage, MAP_SHARED | MAP_FIXED | MAP_LOCKED, file.get(), PROT_READ);
+  cache.key(pages.at(0));
+  ASSERT_EQ(mprotect(pages.at(1), kPage, kReadWrite), 0);
+  EXPECT_NE(
+      userfaultfd::add(userfaultfd::open().get(), Range::clamped(address_of(pages.at(1)), kPage)),
+      -EBUSY);
+}
+
+TEST_F(FaultedInAtOnce, NotIfTheyAreToBeLockedOnFault) {
+  in_child([] {
+    FakeCache cache;
+    cache.key(&errno);
+    ASSERT_EQ(mlockall(MCL_FUTURE | MCL_ONFAULT), 0);
+    EXPECT_FALSE(is_resident(address_of(map(nullptr, kPage, kAnonymous | MAP_POPULATE))));
+  });
 }
 
 TEST_F(FaultedInAtOnce, ALockedHeapGoesOnInOneMappingAboveItsLastBuffer) {

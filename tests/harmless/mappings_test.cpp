@@ -108,9 +108,11 @@ TEST_F(WholeMappings, NewPagesBetweenAWatchedMappingAndAnotherAddNoBoundary) {
       cache.key(other.at(watched));
       map(6, 4, placing);
       EXPECT_EQ(count_mappings_in(other.range()), 2U) << watched << ' ' << placing;
-      if (placing == MAP_FIXED) {
-        EXPECT_EQ(count_mappings_in(Range::clamped(address_of(other.at()), 10 * kPage)), 1U);
-      }
+      // Alone, the new pages merge with the lower mapping.
+      const Pages target(11);
+      EXPECT_EQ(
+          mremap(other.at(), 10 * kPage, 11 * kPage, MREMAP_MAYMOVE | MREMAP_FIXED, target.at()),
+          target.at());
     }
   }
 }

@@ -1,0 +1,13 @@
+// Pieces of a private mapping that were first written while our userfaultfd kept them apart never
+// merge again. mremap refuses a range that has several mappings, so it is made for each of them.
+#pragma once
+
+#include "base/range.h"
+
+namespace pinwatch::hooks {
+
+// For an mremap that has failed with EFAULT. It fails so again unless the kernel shows nothing that
+// tells the mappings apart.
+long remap_in_pieces(Range old_pages, size_t new_size, int flags, uintptr_t target);
+
+}  // namespace pinwatch::hooks
