@@ -127,9 +127,9 @@ int GrantPool::post_on_type_1(Grant& grant) const {
   return error;
 }
 
-// Moves the revoked grants whose keys are gone to `invalid`, and the other revoked ones to their
-// queue.
-void GrantPool::end_chain(Chain& chain, GrantList& invalid) {
+// Confirms the revoked grants whose keys are gone, and moves the other revoked ones to their queue.
+int GrantPool::end_chain(Chain& chain) {
+  GrantList invalid;
   while (Grant* grant = chain.grants.take_first()) {
     grant->chain = nullptr;
     if (!grant->revoked()) continue;
@@ -140,6 +140,7 @@ void GrantPool::end_chain(Chain& chain, GrantList& invalid) {
     }
   }
   chains_.erase(chain);
+  return confirm(invalid);
 }
 
 // What was posted before the refused request has no signalled one behind it now.
@@ -156,9 +157,7 @@ void GrantPool::take_back(Chain& chain, const ibv_send_wr& first_refused) {
     }
   });
   ++counts_.failures;
-  GrantList invalid;
-  end_chain(chain, invalid);
-  confirm(invalid);
+  end_chain(chain);
 }
 
 // After one failure a queue pair carries out nothing more, so none of its chains matters. One that
@@ -190,9 +189,7 @@ int GrantPool::begin_fence(ibv_qp* pair, uint64_t id, pinwatch_chain& requests) 
   const size_t grants = add_invalidations(*chain, setup_.options.max_requests);
   const int error = link_requests(*chain, requests);
   if (error != -ENODATA) return error != 0 ? error : static_cast<int>(grants);
-  GrantList invalid;
-  end_chain(*chain, invalid);
-  return confirm(invalid);
+  return end_chain(*chain);
 }
 
 int GrantPool::completed(const ibv_wc& completion) {
@@ -218,9 +215,7 @@ int GrantPool::completed(const ibv_wc& completion) {
       grant.window->handle->rkey = grant.rkey;  // the next bind names the window by it
     }
   });
-  GrantList invalid;
-  end_chain(*chain, invalid);
-  confirm(invalid);
+  end_chain(*chain);
   return succeeded ? 1 : -EIO;
 }
 
@@ -241,9 +236,8 @@ int GrantPool::forget(ibv_qp* pair) {
     revoke_urgently(grant, PINWATCH_END_FAILED);
     if (grant.chain != nullptr) grant.key_state = Key::kUnknown;
   });
-  GrantList none;
   while (Chain* chain = chains_.find_if([&](const Chain& other) { return other.queue == queue; })) {
-    end_chain(*chain, none);
+    end_chain(*chain);
   }
   GrantList batch;
   while (Grant* grant = queue->waiting.first()) revoked_.take(*grant, batch);

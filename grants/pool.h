@@ -83,7 +83,7 @@ class GrantPool final : public worker::Task, Immovable {
   int link_requests(Chain& chain, pinwatch_chain& requests);
   int post_on_type_1(Grant& grant) const;
   [[nodiscard]] Chain* chain_of(uint64_t wr_id) const;
-  void end_chain(Chain& chain, GrantList& invalid);
+  int end_chain(Chain& chain);
   void take_back(Chain& chain, const ibv_send_wr& first_refused);
   void fail(Queue& queue);
 
