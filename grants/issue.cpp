@@ -29,8 +29,7 @@ int Grant::watch(Stack& unmapped) {
   set_owner(&unmapped);
   lost_ = false;
   const int error =
-      cache::arm_guard(*this, bytes, lease.region, memory,
-                       lease.region != nullptr && cache::pinned_bytes(*lease.region) != 0);
+      cache::arm_guard(*this, bytes, lease.region, memory, cache::pinned_bytes(*lease.region) != 0);
   // A backend may take addresses that are not mapped, and so cannot be unmapped.
   return error == -EOPNOTSUPP || error == -EFAULT ? 0 : error;
 }
