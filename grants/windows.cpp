@@ -36,9 +36,8 @@ int Windows::open(Window*& window) {
 int Windows::take(Window*& window) {
   if (clean_.empty()) unpark(sys::now());
   while (true) {
-    Window* candidate = clean_.first();
+    Window* candidate = clean_.take_first();
     if (candidate != nullptr) {
-      clean_.remove(*candidate);
       --counts_.clean;
     } else if (const int error = open(candidate)) {
       return error;
