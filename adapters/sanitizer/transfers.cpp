@@ -129,10 +129,6 @@ Post::~Post() {
   trace::write(*stale_use_);
 }
 
-void Post::add(Queue& queue, const Request& request, Range bytes) {
-  add(queue, request, bytes, nullptr);
-}
-
 void Post::add(Queue* queue, const Request& request, Range named, uintptr_t owner, uint32_t lkey) {
   Key* key = find_key(owner, lkey);
   if (key != nullptr && named.start < key->iova) key = nullptr;  // the device will refuse it

@@ -56,14 +56,12 @@ class Post : Immovable {
   PINWATCH_EXPORT explicit Post(Buffers buffers = Buffers::kSome);
   PINWATCH_EXPORT ~Post();
 
-  PINWATCH_EXPORT void add(Queue& queue, const Request& request, Range bytes);
+  PINWATCH_EXPORT void add(Queue& queue, const Request& request, Range bytes, Key* key = nullptr);
   // For bytes that a key names. It also checks that they still have their pages, and does only that
   // if the queue is null.
   void add(Queue* queue, const Request& request, Range named, uintptr_t owner, uint32_t lkey);
 
  private:
-  void add(Queue& queue, const Request& request, Range bytes, Key* key);
-
   trace::Stack stack_{};
   std::optional<trace::Event> stale_use_;
   std::optional<Locked> locked_;
