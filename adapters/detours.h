@@ -46,7 +46,8 @@ class Detours {
   }
 };
 
-template <class Around, size_t Functions, class Result, class... Arguments>
+// A provider has one function for each kind of queue at most.
+template <class Around, size_t Functions = 16, class Result, class... Arguments>
 void divert_through(Result (*&place)(Arguments...)) {
   Detours<Around, Functions, Result, Arguments...>::divert(place);
 }

@@ -61,7 +61,7 @@ bool divert(Functions*&... places) {
     return !memory.unknown && !memory.read_only;
   };
   if (!is_writable(&std::get<0>(std::tie(places...)))) return false;
-  (divert_through<Around, 16>(places), ...);
+  (divert_through<Around>(places), ...);
   return true;
 }
 

@@ -16,12 +16,6 @@ using trace::Operation;
 using work_queues::Pair;
 using work_queues::WorkQueue;
 
-// A provider has one function for each kind of queue at most.
-template <class Around>
-void divert(auto*& place) {
-  divert_through<Around, 16>(place);
-}
-
 void add_pieces(Post& post, WorkQueue* queue, const Request& request, const ibv_context* device,
                 std::span<const ibv_sge> pieces) {
   if (queue != nullptr) {
@@ -223,33 +217,33 @@ struct PollOne {
 
 // Without the checks, only sends are followed, for the sake of remote access errors.
 void follow_posts_of(ibv_context& device) {
-  divert<PostChain>(device.ops.post_send);
-  divert<Poll>(device.ops.poll_cq);
+  divert_through<PostChain>(device.ops.post_send);
+  divert_through<Poll>(device.ops.poll_cq);
   if (!settings().check_keys) return;
-  divert<PostChain>(device.ops.post_recv);
-  divert<PostChain>(device.ops.post_srq_recv);
+  divert_through<PostChain>(device.ops.post_recv);
+  divert_through<PostChain>(device.ops.post_srq_recv);
 }
 
 void follow_posts_of(ibv_qp_ex& pair) {
-  divert<StartBatch>(pair.wr_start);
-  divert<BeginRequest<Operation::kSend>>(pair.wr_send);
-  divert<BeginRequest<Operation::kSend>>(pair.wr_send_imm);
-  divert<BeginRequest<Operation::kSend>>(pair.wr_send_inv);
-  divert<BeginRequest<Operation::kSend>>(pair.wr_send_tso);
-  divert<BeginRequest<Operation::kWrite>>(pair.wr_rdma_write);
-  divert<BeginRequest<Operation::kWrite>>(pair.wr_rdma_write_imm);
-  divert<BeginRequest<Operation::kRead>>(pair.wr_rdma_read);
-  divert<BeginRequest<Operation::kAtomic>>(pair.wr_atomic_cmp_swp);
-  divert<BeginRequest<Operation::kAtomic>>(pair.wr_atomic_fetch_add);
-  divert<SetBuffers>(pair.wr_set_sge);
-  divert<SetBuffers>(pair.wr_set_sge_list);
-  divert<EndBatch>(pair.wr_complete);
-  divert<EndBatch>(pair.wr_abort);
+  divert_through<StartBatch>(pair.wr_start);
+  divert_through<BeginRequest<Operation::kSend>>(pair.wr_send);
+  divert_through<BeginRequest<Operation::kSend>>(pair.wr_send_imm);
+  divert_through<BeginRequest<Operation::kSend>>(pair.wr_send_inv);
+  divert_through<BeginRequest<Operation::kSend>>(pair.wr_send_tso);
+  divert_through<BeginRequest<Operation::kWrite>>(pair.wr_rdma_write);
+  divert_through<BeginRequest<Operation::kWrite>>(pair.wr_rdma_write_imm);
+  divert_through<BeginRequest<Operation::kRead>>(pair.wr_rdma_read);
+  divert_through<BeginRequest<Operation::kAtomic>>(pair.wr_atomic_cmp_swp);
+  divert_through<BeginRequest<Operation::kAtomic>>(pair.wr_atomic_fetch_add);
+  divert_through<SetBuffers>(pair.wr_set_sge);
+  divert_through<SetBuffers>(pair.wr_set_sge_list);
+  divert_through<EndBatch>(pair.wr_complete);
+  divert_through<EndBatch>(pair.wr_abort);
 }
 
 void follow_polls_of(ibv_cq_ex& completions) {
-  divert<PollOne>(completions.start_poll);
-  divert<PollOne>(completions.next_poll);
+  divert_through<PollOne>(completions.start_poll);
+  divert_through<PollOne>(completions.next_poll);
 }
 
 }  // namespace pinwatch::preload
