@@ -25,12 +25,6 @@ uint64_t transport_of(ibv_qp_type type) {
   return is_xrc ? uint64_t{PINWATCH_TRANSPORT_XRC} : kOtherTransport;
 }
 
-void note_transport(const ibv_qp* made, const auto* attributes) {
-  if (made == nullptr) return;
-  transports |= transport_of(attributes->qp_type) |
-                (attributes->srq != nullptr ? uint64_t{PINWATCH_TRANSPORT_SRQ} : 0);
-}
-
 struct MakeQueue {
   auto* operator()(auto* make, auto... arguments) const {
     return until_it_fits([&] { return make(arguments...); },
@@ -41,8 +35,10 @@ struct MakeQueue {
 struct MakeQueuePair {
   ibv_qp* operator()(auto* make, auto* owner, auto* attributes) const {
     ibv_qp* made = MakeQueue{}(make, owner, attributes);
-    note_transport(made, attributes);
-    if (made != nullptr) work_queues::add(made, attributes->cap, attributes->sq_sig_all != 0);
+    if (made == nullptr) return nullptr;
+    transports |= transport_of(attributes->qp_type) |
+                  (attributes->srq != nullptr ? uint64_t{PINWATCH_TRANSPORT_SRQ} : 0);
+    work_queues::add(made, attributes->cap, attributes->sq_sig_all != 0);
     return made;
   }
 };
