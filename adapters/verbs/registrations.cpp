@@ -421,9 +421,8 @@ int reregister_memory(ibv_mr* region, int flags, const MemoryRequest& changes) {
                          ? pass_on(backing.own, flags, changes)
                          : reregister_anew(backing, registration->request, flags, changes);
   if (backing.own == nullptr && backing.lease.region == nullptr) return result;  // it stays revoked
-  const int error = errno;
+  const SavedErrno saved;
   activate(*registration, result == 0 ? request : registration->request, backing);
-  errno = error;
   return result;
 }
 
