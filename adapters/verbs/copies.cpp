@@ -73,10 +73,10 @@ void for_each_object(auto visit) {
   }
 }
 
-void for_each_slot(auto is_wanted, auto visit) {
+void for_each_slot_of_users(const LoadedObject& library, auto visit) {
   while_objects([&](const dl_phdr_info& info) {
     const LoadedObject object(info);
-    if (!is_wanted(object) || !object.ready()) return true;
+    if (!object.is_or_needs(library) || !object.ready()) return true;
     Mapping mapping;
     object.for_each_slot([&](const LoadedObject::Slot& slot) {
       void* const current = std::atomic_ref(*pointer_to<void*>(slot.address)).load();
@@ -92,8 +92,8 @@ void for_each_slot(auto is_wanted, auto visit) {
 bool bind_users_of(const link_map& copy) {
   const LoadedObject tables(copy);
   bool bound = false;
-  for_each_slot(
-      [&](const LoadedObject& object) { return object.is_or_needs(tables); },
+  for_each_slot_of_users(
+      tables,
       [&](const LoadedObject& object, const LoadedObject::Slot& slot, void* current) -> void* {
         void* const theirs = is_of_rdma_core(slot.name) ? tables.definition(slot.name) : nullptr;
         if (theirs == nullptr || preloaded_behind_us(slot.name) != nullptr) return nullptr;
@@ -113,8 +113,8 @@ bool bind_users_of(const link_map& copy) {
 // ibv_reg_mr_iova2.
 void keep_proxies_from(const link_map& system) {
   const LoadedObject tables(system);
-  for_each_slot(
-      [&](const LoadedObject& object) { return object.is_or_needs(tables); },
+  for_each_slot_of_users(
+      tables,
       [&](const LoadedObject& object, const LoadedObject::Slot& slot, void* current) -> void* {
         const bool is_unbound = object.is_unbound(slot, current);
         if (slot.name == "ibv_reg_mr_iova2" && object.has_soname(libibverbs::kLibrary)) {
