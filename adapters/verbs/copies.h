@@ -18,7 +18,6 @@ bool is_other_copy(const link_map* object);
 void* in_other_copy(const char* name, ibv_context* device, const void* caller);
 
 inline ibv_context* device_of(ibv_context* device) { return device; }
-inline ibv_context* device_of(std::nullptr_t) { return nullptr; }
 ibv_context* device_of(const auto* object) { return object != nullptr ? object->context : nullptr; }
 
 // What follows us for the objects of the system's copy, or null.
