@@ -29,9 +29,7 @@ bool Remainder::remove(Range gone) {
     const Range high = piece.after(gone);
     if (low.empty() || high.empty()) {
       piece = low.hull(high);
-    } else if (auto* spare = std::find_if(pieces_.begin(), pieces_.end(),
-                                          [](Range other) { return other.empty(); });
-               spare != pieces_.end()) {
+    } else if (auto* spare = std::ranges::find_if(pieces_, &Range::empty); spare != pieces_.end()) {
       piece = low;
       *spare = high;
     }
@@ -39,13 +37,10 @@ bool Remainder::remove(Range gone) {
   return overlapped;
 }
 
-bool Remainder::empty() const {
-  return std::all_of(pieces_.begin(), pieces_.end(), [](Range piece) { return piece.empty(); });
-}
+bool Remainder::empty() const { return std::ranges::all_of(pieces_, &Range::empty); }
 
 bool Remainder::contains(Range bytes) const {
-  return std::any_of(pieces_.begin(), pieces_.end(),
-                     [&](Range piece) { return piece.contains(bytes); });
+  return std::ranges::any_of(pieces_, [&](Range piece) { return piece.contains(bytes); });
 }
 
 bool notifier_runs() {
