@@ -240,9 +240,8 @@ PINWATCH_EXPORT int pinwatch_read(pinwatch_notifier* notifier, pinwatch_event* e
   size_t count = 0;
   for (; count < std::min<size_t>(capacity, INT_MAX); ++count) {
     std::unique_lock guard(process.registry);
-    CookieWatch* watch = notifier->unread.first();
+    CookieWatch* watch = notifier->unread.take_first();
     if (watch == nullptr) break;
-    notifier->unread.remove(*watch);
     const pinwatch_event event = watch->take_event();
     notifier->update_event_fd();
     guard.unlock();  // the caller's memory may fault, and its handler may do anything
