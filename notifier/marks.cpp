@@ -36,13 +36,6 @@ int marks::add(MarkingSource& source, Watch& watch, Range to_be_pinned) {
   return 0;
 }
 
-// It waits for the registry's lock, since a change in the backlog would slow every hit down.
-void MarkingSource::report(Change change) {
-  const checks::InHook in_hook;
-  if (process.in_flight.overlaps(change.range)) change.stage = Change::Stage::kDuplicate;
-  process.registry.post(change);
-}
-
 bool has_module() { return marks::running() != nullptr; }
 
 void note_registered(Watch& watch, Paging paging) {

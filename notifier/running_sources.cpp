@@ -30,12 +30,17 @@ Delivery::~Delivery() {
   process.delivery_lock.unlock();
 }
 
-// NOLINTNEXTLINE(readability-convert-member-functions-to-static): it needs a live Delivery
-void Delivery::report(Change change) {
+static void post_from_source(Change change, sys::Nanos timeout) {
   const checks::InHook in_hook;
   if (process.in_flight.overlaps(change.range)) change.stage = Change::Stage::kDuplicate;
-  process.registry.post(change, Registry::kNoWait);
+  process.registry.post(change, timeout);
 }
+
+// NOLINTNEXTLINE(readability-convert-member-functions-to-static): it needs a live Delivery
+void Delivery::report(Change change) { post_from_source(change, Registry::kNoWait); }
+
+// It waits for the registry's lock, since a change in the backlog would slow every hit down.
+void MarkingSource::report(Change change) { post_from_source(change, Registry::kHookTimeout); }
 
 void sources::start() {
   for (Source* source = offered; source != nullptr && running() == nullptr; source = source->next) {
