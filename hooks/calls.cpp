@@ -15,11 +15,13 @@
 #include "hooks/glibc.h"
 #include "hooks/remap_in_pieces.h"
 #include "notifier/hooked_call.h"
-#include "notifier/mapping_info.h"
+#include "notifier/notifier.h"
+#include "notifier/whole_mappings.h"
 
 namespace pinwatch::hooks {
 namespace {
 
+namespace whole_mappings = notifier::whole_mappings;
 using notifier::FileId;
 using notifier::HookedCall;
 
@@ -127,7 +129,7 @@ long on_mmap(uintptr_t address, size_t length, int protection, int flags, System
     length = round_up(length, shift != 0 ? size_t{1} << shift : default_huge_page_size());
   }
   // Such pages can no longer join a mapping once they are faulted in, so that comes last.
-  const bool populates = is_private_data && notifier::joins_mappings() &&
+  const bool populates = is_private_data && whole_mappings::in_use() &&
                          (flags & (MAP_POPULATE | MAP_NONBLOCK)) == MAP_POPULATE;
   if (populates) hooked.arguments[3] &= ~MAP_POPULATE;
   const auto call = [&] { return forward(hooked); };
@@ -180,12 +182,13 @@ long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flag
     // A raw call or a miss may have left only a part of the pages registered, which splits them.
     // From Linux 6.17 a move to a fixed address then fails halfway, so it cannot be repeated.
     const bool may_stop_halfway =
-        (flags & MREMAP_FIXED) != 0 && notifier::joins_mappings() &&
+        (flags & MREMAP_FIXED) != 0 && whole_mappings::in_use() &&
         !notifier::mappings_of(whole_pages(address, 1)).contains(old_pages);
     if (may_stop_halfway) hooked.unregister_scope();
     long result = call();
     if (result == -EFAULT && hooked.unregister_scope()) result = call();
-    if (result == -EFAULT && notifier::may_have_split_mappings()) {
+    // A child that has started no notifier still has its parent's splits.
+    if (result == -EFAULT && (whole_mappings::in_use() || notifier::fork_generation() == 0)) {
       result = remap_in_pieces(old_pages, new_pages.size(), flags, target);
     }
     if (result == sys::word(address)) hooked.note_resized(new_pages);

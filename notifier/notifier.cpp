@@ -66,8 +66,8 @@ bool sees_enough_of_file(const MappingInfo& memory, bool needs_only_unmaps) {
   return !memory.file_backed || mode().watches_files || (needs_only_unmaps && !memory.system_v);
 }
 
-int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory, uint64_t version,
-                    Purpose purpose, Registers registers) {
+int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory, Purpose purpose,
+                    Registers registers) {
   const Range pages = watch.range().pages();
   const Range pinned = purpose != Purpose::kWatch ? callers_range.pages() : Range{};
   if (!memory.all_mapped) process.registry.note_holes(watch);
@@ -83,8 +83,8 @@ int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory
   if (memory.has_inode) process.registry.insert_in_file_list(watch, memory);
   if (!sees_enough_of_file(memory, needs_only_unmaps)) return -EOPNOTSUPP;
   if (memory.has_inode && !wait_for_in_flight_unmaps(InFlightUnmaps::kFiles)) return -EAGAIN;
-  const int error = source != nullptr ? whole_mappings::add(watch, *source, memory, version, pinned)
-                                      : -EOPNOTSUPP;
+  const int error =
+      source != nullptr ? whole_mappings::add(watch, *source, memory, pinned) : -EOPNOTSUPP;
   if (error != 0 && source != nullptr) sources::probe(*source);  // which notices if it is lost
   if (error != 0 && !mode().hooks_suffice) return error;
   const Registry::Extra extra = process.registry.check_extra_pages(watch, callers_range.pages());
@@ -123,14 +123,13 @@ Armed arm(Watch& watch, Range range, Range callers_range, Purpose purpose, Regis
                         !process.wants_confirmations.load() &&
                         whole_mappings::has_none_of(range.pages());
   const bool quiet = wait_for_earlier_changes(watch, !is_fresh);
-  const uint64_t version = whole_mappings::version();
   const bool pins = purpose != Purpose::kWatch;
   const auto known =
       quiet && pins && !is_fresh ? whole_mappings::recall(range.pages()) : std::nullopt;
   Armed armed{.memory =
                   known ? *known : look_at(range.pages(), pins ? callers_range.pages() : Range{})};
   if (quiet || !armed.memory.all_mapped) {
-    armed.error = connect_sources(watch, callers_range, armed.memory, version, purpose, registers);
+    armed.error = connect_sources(watch, callers_range, armed.memory, purpose, registers);
   } else {
     armed.error = -EAGAIN;
   }

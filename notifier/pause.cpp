@@ -1,39 +1,20 @@
 #include "notifier/pause.h"
 
-#include <pthread.h>
-
-#include "base/lock.h"
 #include "notifier/hooked_call.h"
 #include "notifier/process.h"
 #include "notifier/upkeep.h"
 #include "notifier/whole_mappings.h"
 
 namespace pinwatch::notifier::whole_mappings {
-namespace {
 
-// No child may inherit a mapping that a discard has split for the moment.
-PINWATCH_FORK_WIPED(ForkDelay, paused_discards);
-
-[[gnu::constructor]] void load() {
-  pthread_atfork([] { paused_discards.before_fork(100 * sys::kMillisecond); },
-                 [] { paused_discards.after_fork_in_parent(); }, nullptr);
-}
-
-}  // namespace
-
-void Pause::unregister(Range pages, bool takes) {
-  for_each_registered_part(pages, takes, [&](Range part, bool anonymous) {
+// The record keeps the pages of a discard, since they are registered again at once.
+void Pause::for_unmap(Range pages, bool discards) {
+  discards_ = discards;
+  for_each_registered_part(pages, !discards, [&](Range part, bool anonymous) {
     remove_from_source(part);
     pages_ = pages_.hull(part);
     anonymous_ = anonymous;
   });
-}
-
-// The record keeps the pages, since they are registered again at once.
-void Pause::for_discard(Range pages) {
-  if (paused_discards.enter()) unregister(pages, false);
-  discards_ = is_on();
-  if (!discards_) paused_discards.leave();
 }
 
 // mremap needs its pages to be registered all or not at all.
@@ -68,7 +49,7 @@ void Pause::resume() {
       is_whole = add_to_source(pages) == 0;
     }
     if (!is_whole) note_mapping_change(pages);
-    return paused_discards.leave();
+    return;
   }
   if (add_to_source(pages) != 0) return note_mapping_change(pages);
   const auto record = process.registry.try_lock_mappings();

@@ -265,17 +265,16 @@ Range Registry::unwatched_run_at(uintptr_t address) {
 // Under the lock, because a new watch is inserted before it registers its mappings. A hook whose
 // call is in flight there or beside them may be about to register a part again, so the worker then
 // tries later.
-bool Registry::unregister(Range run, Range mappings) {
+void Registry::unregister(Range run, Range mappings) {
   const std::lock_guard guard(*this);
-  if (watches_.first(mappings) != nullptr) return false;
+  if (watches_.first(mappings) != nullptr) return;
   if (registered_.all().run_at(run.start) != run ||
       process.in_flight.overlaps(mappings.with_edges())) {
-    if (!run.empty()) upkeep::remove_later(registered_, mappings);
-    return false;
+    upkeep::remove_later(registered_, mappings);
+    return;
   }
   whole_mappings::remove_if_ours(mappings);
   registered_.remove(mappings);
-  return true;
 }
 
 }  // namespace pinwatch::notifier

@@ -76,8 +76,7 @@ class Registry {
   // The run of registered pages at an address, or an empty range if a watch needs any of it.
   Range unwatched_run_at(uintptr_t address);
   // Unregisters `mappings`, whole mappings of such a run, unless that has changed meanwhile.
-  // The run is empty for mappings that the record lacks.
-  bool unregister(Range run, Range mappings);
+  void unregister(Range run, Range mappings);
 
   // These take no lock.
   static Source* source_of(const Watch& watch) { return watch.source_; }

@@ -14,8 +14,6 @@ namespace {
 // unmapped.
 constexpr size_t kLargestUnregistered = size_t{32} << 20;
 
-constinit std::atomic<bool> has_registered{false};  // publishes nothing
-
 Source* source() {
   Source* const host = sources::running();
   return host != nullptr && !host->is_marking ? host : nullptr;
@@ -31,9 +29,9 @@ auto lock_record(sys::Nanos timeout = Registry::kHookTimeout) {
 }
 
 // The event of an earlier unmap would outdate what the caller reads, and erase what it adds.
-auto lock_current_record(sys::Nanos timeout = Registry::kHookTimeout) {
+auto lock_current_record() {
   sources::wait_for_delivery(kBriefWait);
-  return lock_record(timeout);
+  return lock_record();
 }
 
 bool register_anonymous(RegisteredMappings& record, Range pages) {
@@ -56,12 +54,12 @@ bool may_merge(const MappingInfo& below, const MappingInfo& above) {
 
 // If only the mapping on one side of this address is registered, and the two could be one
 // otherwise, this registers both. The kernel then merges them.
-void join_at(uintptr_t boundary, sys::Nanos timeout = Registry::kHookTimeout) {
+void join_at(uintptr_t boundary) {
   const Range both_sides{boundary - page_size(), boundary + page_size()};
   const auto is_split = [&](const RegisteredMappings& record) {
     return record.all().overlaps(both_sides) && !record.all().contains(both_sides);
   };
-  if (const auto record = lock_record(timeout); !record || !is_split(*record)) return;
+  if (const auto record = lock_record(); !record || !is_split(*record)) return;
   if (!is_mapped(both_sides)) return;  // far cheaper than the looks before Linux 6.11
   const MappingInfo above = MappingInfo::of(page_at(boundary));
   if (!above.all_mapped || above.unknown || above.device_memory) return;
@@ -69,7 +67,7 @@ void join_at(uintptr_t boundary, sys::Nanos timeout = Registry::kHookTimeout) {
   if (!may_merge(below, above)) return;
   const Range both = below.mappings.hull(above.mappings);
   // Under the lock, so that the registered side is not unregistered in between.
-  const auto record = lock_current_record(timeout);
+  const auto record = lock_current_record();
   if (!record || !is_split(*record) || add_to_source(both) != 0) return;
   const Range added = record->all().contains(page_at(boundary)) ? below.mappings : above.mappings;
   record->add(both, above.is_anonymous());
@@ -77,38 +75,19 @@ void join_at(uintptr_t boundary, sys::Nanos timeout = Registry::kHookTimeout) {
   if (above.has_inode) upkeep::remove_later(*record, added);
 }
 
-// After a call that may have extended a mapping. A miss records its mappings and then loads the
-// version, so either it sees this call, or this call sees its record.
-bool may_have_extended_registered(Range pages) {
-  if (pages.empty() || !in_use()) return false;
-  process.ended_calls.fetch_add(1);
-  return process.registry.may_touch_registered(pages);
-}
-
-// A raw mremap may have grown a mapping between our look at it and its unregistration. The new part
-// is then still registered, and split off until it is unregistered too.
-void unregister_growth(uintptr_t old_end) {
-  if (!is_mapped(page_at(old_end))) return;
-  const Range growth = mappings_of(page_at(old_end));
-  if (growth.start == old_end) process.registry.unregister({}, growth);
-}
-
 // Unregisters the whole mappings of some pages of a run.
 void unregister(Range run, Range pages) {
-  const bool can_grow = !is_mapped(page_at(run.end));
   const Range mappings = mappings_of(pages);
   // The late event of a raw move to here would record the pages as registered again.
   if (mappings.empty() || !probe_source()) return;
   sources::wait_for_delivery();
-  if (process.registry.unregister(run, mappings) && (can_grow || mappings.end > run.end)) {
-    unregister_growth(mappings.end);
-  }
+  process.registry.unregister(run, mappings);
 }
 
 // The caller's pages are registered by now. So if a look finds them in one mapping, all of that is
 // registered, and whatever ends it will be reported.
 void remember_mapping(Range pages, Range callers_pages) {
-  const uint64_t calls = version();
+  const uint64_t calls = process.ended_calls.load();
   auto record = lock_record(sys::kNever);
   if (!record) return;
   const uint64_t forgotten = record->known().version();
@@ -121,7 +100,7 @@ void remember_mapping(Range pages, Range callers_pages) {
     return;
   }
   const auto again = lock_record(sys::kNever);
-  if (again && !process.in_flight.overlaps(mapping.range) && version() == calls &&
+  if (again && !process.in_flight.overlaps(mapping.range) && process.ended_calls.load() == calls &&
       again->known().version() == forgotten) {
     again->known().add(mapping);
   }
@@ -160,8 +139,6 @@ bool for_each_registered_part(Range pages, bool takes, FunctionRef<void(Range, b
   return true;
 }
 
-uint64_t version() { return process.ended_calls.load(); }
-
 bool has_none_of(Range pages) {
   if (!in_use()) return false;
   if (!process.registry.may_touch_registered(pages)) return true;
@@ -180,19 +157,12 @@ std::optional<MappingInfo> recall(Range pages) {
   return memory;
 }
 
-int add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_of_info,
-        Range pinned) {
+int add(Watch& watch, Source& own, const MappingInfo& memory, Range pinned) {
   const Range pages = watch.range().pages();
   if (memory.remembered) return process.registry.note_source(watch, own, {}, false), 0;
   const Range mappings = memory.mappings;
-  if (!has_registered.load()) has_registered.store(true);
   if (add_to_source(mappings) != 0) return -EOPNOTSUPP;
   const bool had_them = process.registry.note_source(watch, own, mappings, memory.is_anonymous());
-  // Since we looked, another thread may have extended these, or put a new mapping across an end.
-  if (process.in_flight.overlaps(mappings) || version() != version_of_info) {
-    join_at(mappings.start, sys::kNever);
-    join_at(mappings.end, sys::kNever);
-  }
   // It costs a second look, which pays only for a mapping that has more than one miss.
   if (had_them && !pinned.empty() && memory.first_mapping.range.contains(pages)) {
     remember_mapping(pages, pinned);
@@ -221,7 +191,7 @@ void remove_unwatched(Range pages) {
 }  // namespace whole_mappings
 
 void join_new_mapping(Range pages) {
-  if (!whole_mappings::may_have_extended_registered(pages)) return;
+  if (!process.registry.may_touch_registered(pages)) return;
   if (const auto record = whole_mappings::lock_current_record();
       !record || !record->anonymous().touches(pages)) {
     return;
@@ -250,12 +220,9 @@ void prepare_writable_pages(Range pages) {
   }
 }
 
-bool joins_mappings() { return whole_mappings::in_use(); }
-bool may_have_split_mappings() { return whole_mappings::has_registered.load(); }
-
 // The program may have split a mapping itself, as with mlock, before a piece was registered.
 void join_changed_pages(Range pages, bool may_be_anonymous) {
-  if (!whole_mappings::may_have_extended_registered(pages)) return;
+  if (!process.registry.may_touch_registered(pages)) return;
   note_mapping_change(pages);
   const auto join_ends = [&](Range part, bool anonymous) {
     if (anonymous && !may_be_anonymous) return;  // before Linux 6.11 the looks are slow

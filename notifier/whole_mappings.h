@@ -11,10 +11,6 @@
 
 namespace pinwatch::notifier::whole_mappings {
 
-// Changes whenever a hooked call that may have moved the end of a mapping returns. Read it before
-// MappingInfo::of().
-uint64_t version();
-
 // Whether a source runs that is not the module. If not, the next three do nothing.
 bool in_use();
 int add_to_source(Range pages);
@@ -35,8 +31,7 @@ std::optional<MappingInfo> recall(Range pages);
 
 // Registers the mappings of an inserted watch. `pinned` is the part that its owner pins, if it
 // does. Returns 0, or -EOPNOTSUPP if the source refuses them.
-int add(Watch& watch, Source& own, const MappingInfo& memory, uint64_t version_of_info,
-        Range pinned);
+int add(Watch& watch, Source& own, const MappingInfo& memory, Range pinned);
 
 // Unregisters the mappings at and beside these pages that no watch needs any more.
 void remove_unwatched(Range pages);

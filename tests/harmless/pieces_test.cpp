@@ -53,7 +53,7 @@ class WrittenApart : public testing::TestWithParam<bool> {
 };
 
 TEST_P(WrittenApart, GrowsInPlace) {
-  EXPECT_EQ(remap(12, MREMAP_MAYMOVE), start);
+  ASSERT_EQ(remap(12, MREMAP_MAYMOVE), start);
   expect_contents(start, 12);
 }
 

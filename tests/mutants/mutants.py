@@ -39,8 +39,6 @@ MUTANTS = [
      "const Range mappings = memory.mappings;", "const Range mappings = pages;", "^WholeMappings"),
     ("An mremap in pieces keeps to the program's own boundaries", "base/mappings.cpp",
      "if (first.value_or(kind) != kind) return false;", "", "WrittenApart"),
-    ("A miss joins a mapping that has grown since its look", "notifier/whole_mappings.cpp",
-     "    join_at(mappings.end, sys::kNever);\n", "", "GrowthDuringAMiss"),
     ("A file is not cached unless the hooks see truncations", "cache/miss.cpp",
      "memory.file_backed && !notifier::sees_own_truncations()", "false", "^Modes"),
     ("Shared memory stays pinned only while it is leased", "cache/miss.cpp",
