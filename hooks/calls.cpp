@@ -15,7 +15,6 @@
 #include "hooks/glibc.h"
 #include "hooks/remap_in_pieces.h"
 #include "notifier/hooked_call.h"
-#include "notifier/notifier.h"
 #include "notifier/whole_mappings.h"
 
 namespace pinwatch::hooks {
@@ -107,19 +106,6 @@ long on_munmap(uintptr_t address, size_t length, Call call) {
   return result;
 }
 
-long replacing_memory(Range pages, bool may_merge, Call call) {
-  before_release(pages, PINWATCH_REPLACED);
-  HookedCall hooked(pages);
-  hooked.expect(pages, PINWATCH_REPLACED);
-  const long result = call();
-  if (result < 0) return result;
-  hooked.confirm(pages, PINWATCH_REPLACED);
-  // The unmap is still in flight here, so the worker cannot unregister the old mapping on one side
-  // of the new pages and leave it registered on the other.
-  if (may_merge) notifier::join_new_mapping(pages);
-  return result;
-}
-
 long on_mmap(uintptr_t address, size_t length, int protection, int flags, SystemCall hooked) {
   const bool is_private_data = (flags & (MAP_TYPE | MAP_HUGETLB | MAP_GROWSDOWN)) == MAP_PRIVATE &&
                                (protection & PROT_WRITE) != 0;
@@ -133,9 +119,16 @@ long on_mmap(uintptr_t address, size_t length, int protection, int flags, System
                          (flags & (MAP_POPULATE | MAP_NONBLOCK)) == MAP_POPULATE;
   if (populates) hooked.arguments[3] &= ~MAP_POPULATE;
   const auto call = [&] { return forward(hooked); };
+  const Range replaced = whole_pages(address, length);
+  const auto replace = [&] {
+    const long result = call();
+    // The unmap is still in flight here, so the worker cannot unregister the old mapping on one
+    // side of the new pages and leave it registered on the other.
+    if (result >= 0 && may_merge) notifier::join_new_mapping(replaced);
+    return result;
+  };
   const bool replaces = (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == MAP_FIXED;
-  const long result =
-      replaces ? replacing_memory(whole_pages(address, length), may_merge, call) : call();
+  const long result = replaces ? changing_memory(replaced, PINWATCH_REPLACED, replace) : call();
   if (result < 0) return result;
   const Range pages = whole_pages(static_cast<uintptr_t>(result), length);
   if (!replaces) notifier::note_new_pages(pages);
@@ -179,17 +172,14 @@ long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flag
   const auto move = [&] {
     HookedCall hooked(old_pages);
     hooked.expect(old_pages, PINWATCH_MOVED);
-    // A raw call or a miss may have left only a part of the pages registered, which splits them.
-    // From Linux 6.17 a move to a fixed address then fails halfway, so it cannot be repeated.
-    const bool may_stop_halfway =
-        (flags & MREMAP_FIXED) != 0 && whole_mappings::in_use() &&
-        !notifier::mappings_of(whole_pages(address, 1)).contains(old_pages);
-    if (may_stop_halfway) hooked.unregister_scope();
-    long result = call();
-    if (result == -EFAULT && hooked.unregister_scope()) result = call();
-    // A child that has started no notifier still has its parent's splits.
-    if (result == -EFAULT && (whole_mappings::in_use() || notifier::fork_generation() == 0)) {
-      result = remap_in_pieces(old_pages, new_pages.size(), flags, target);
+    // Our userfaultfd may have split the pages. A move to a fixed address would then fail halfway.
+    const bool may_be_split = whole_mappings::was_used.load();
+    const bool must_not_try = may_be_split && (flags & MREMAP_FIXED) != 0 &&
+                              !notifier::mappings_of(whole_pages(address, 1)).contains(old_pages);
+    long result = must_not_try ? -EFAULT : call();
+    if (result == -EFAULT && may_be_split) {
+      hooked.unregister_scope();
+      result = remap_in_pieces(old_pages, new_pages.size(), flags, target, call);
     }
     if (result == sys::word(address)) hooked.note_resized(new_pages);
     if (result < 0 || result == sys::word(address)) return result;

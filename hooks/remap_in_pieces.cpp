@@ -5,8 +5,8 @@
 namespace pinwatch::hooks {
 namespace {
 
-// The last piece goes first, because only its growth can be refused for lack of memory.
-long move_pieces(Range pages, size_t growth, int flags, uintptr_t target) {
+// The last piece goes first, because its growth may be refused. `pages` keeps what has not moved.
+long move_pieces(Range& pages, size_t growth, int flags, uintptr_t target) {
   for (int failures = 0; !pages.empty();) {
     const Range piece =
         pages.intersection(notifier::mappings_of({pages.end - page_size(), pages.end}));
@@ -24,26 +24,31 @@ long move_pieces(Range pages, size_t growth, int flags, uintptr_t target) {
 
 }  // namespace
 
-long remap_in_pieces(Range old_pages, size_t new_size, int flags, uintptr_t target) {
+long remap_in_pieces(Range old_pages, size_t new_size, int flags, uintptr_t target, Call call) {
   const Range kept = old_pages.intersection(Range::clamped(old_pages.start, new_size));
-  if (kept.empty() || !MappingReader::are_alike(kept)) return -EFAULT;
+  const bool is_fixed = (flags & MREMAP_FIXED) != 0;
+  const bool keeps_place = (flags & MREMAP_DONTUNMAP) != 0;
+  const bool is_invalid = is_fixed && ((flags & MREMAP_MAYMOVE) == 0 ||
+                                       old_pages.overlaps(Range::clamped(target, new_size)));
+  if (is_invalid || kept.empty() || !MappingReader::are_alike(kept)) return call();
   const size_t growth = new_size - kept.size();
-  if ((flags & MREMAP_FIXED) != 0) {
-    const long result = move_pieces(kept, growth, flags, target);
-    if (result >= 0) sys::call(SYS_munmap, kept.end, old_pages.end - kept.end);
-    return result;
-  }
-  if ((flags & MREMAP_DONTUNMAP) == 0) {
-    const size_t page = page_size();
-    const long result = sys::call(SYS_mremap, kept.end - page, page, page + growth, 0);
+  if (!is_fixed && !keeps_place) {
+    const long result =
+        sys::call(SYS_mremap, kept.end - page_size(), page_size(), page_size() + growth, 0);
     if (result >= 0) return sys::word(kept.start);
     if ((flags & MREMAP_MAYMOVE) == 0) return result;
   }
   const long place =
-      sys::call(SYS_mmap, 0, new_size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (place < 0) return place;
-  const long result = move_pieces(kept, growth, flags, static_cast<uintptr_t>(place));
-  if (result < 0 && is_mapped(kept)) sys::call(SYS_munmap, place, new_size);
+      is_fixed ? sys::word(target)
+               : sys::call(SYS_mmap, 0, new_size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (place < 0 && !is_fixed) return place;
+  Range left = kept;
+  const long result = move_pieces(left, growth, flags, static_cast<uintptr_t>(place));
+  if (result >= 0) return sys::call(SYS_munmap, kept.end, old_pages.end - kept.end), result;
+  // With MREMAP_DONTUNMAP each piece needs more memory, so a later one can be refused too.
+  Range moved = kept.after(left).rebased(kept.start, static_cast<uintptr_t>(place));
+  if (keeps_place) move_pieces(moved, 0, 0, left.end);
+  if (!is_fixed && moved.empty()) sys::call(SYS_munmap, place, new_size);
   return result;
 }
 

@@ -3,11 +3,11 @@
 #pragma once
 
 #include "base/range.h"
+#include "hooks/extensions.h"
 
 namespace pinwatch::hooks {
 
-// For an mremap that has failed with EFAULT. It fails so again unless the kernel shows nothing that
-// tells the mappings apart.
-long remap_in_pieces(Range old_pages, size_t new_size, int flags, uintptr_t target);
+// It makes the program's own call if the kernel shows anything that tells the mappings apart.
+long remap_in_pieces(Range old_pages, size_t new_size, int flags, uintptr_t target, Call call);
 
 }  // namespace pinwatch::hooks

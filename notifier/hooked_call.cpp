@@ -56,9 +56,8 @@ void HookedCall::pause_kernel_events(Range pages, uint32_t cause) {
   if (!whole_mappings::in_use()) return;
   // So that the record has no mapping that a raw call has ended.
   sources::wait_for_delivery(kBriefWait);
-  if (cause == PINWATCH_MOVED) return pause_.for_remap(pages);
-  if (cause != PINWATCH_DISCARDED) return pause_.for_unmap(pages, false);
-  if (!pause_.is_on()) pause_.for_unmap(scope_, true);  // process_madvise comes here for each range
+  if (cause != PINWATCH_DISCARDED) return pause_.for_unmap(pages);
+  if (!pause_.is_on()) pause_.for_discard(scope_);  // process_madvise comes here for each range
 }
 
 bool HookedCall::unregister_scope() {

@@ -1,35 +1,44 @@
 #include "notifier/pause.h"
 
+#include <pthread.h>
+
+#include "base/lock.h"
 #include "notifier/hooked_call.h"
 #include "notifier/process.h"
 #include "notifier/upkeep.h"
 #include "notifier/whole_mappings.h"
 
 namespace pinwatch::notifier::whole_mappings {
+namespace {
 
-// The record keeps the pages of a discard, since they are registered again at once.
-void Pause::for_unmap(Range pages, bool discards) {
-  discards_ = discards;
-  for_each_registered_part(pages, !discards, [&](Range part, bool anonymous) {
+// No child may inherit a mapping that a discard has split for the moment.
+PINWATCH_FORK_WIPED(ForkDelay, paused_discards);
+
+[[gnu::constructor]] void load() {
+  pthread_atfork([] { paused_discards.before_fork(100 * sys::kMillisecond); },
+                 [] { paused_discards.after_fork_in_parent(); }, nullptr);
+}
+
+}  // namespace
+
+void Pause::unregister(Range pages, bool takes) {
+  for_each_registered_part(pages, takes, [&](Range part, bool anonymous) {
     remove_from_source(part);
     pages_ = pages_.hull(part);
     anonymous_ = anonymous;
   });
 }
 
-// mremap needs its pages to be registered all or not at all.
-void Pause::for_remap(Range pages) {
-  auto record = process.registry.try_lock_mappings();
-  if (!record || !record->all().overlaps(pages)) return;
-  anonymous_ = record->anonymous().overlaps(pages);
-  record->remove(pages);
-  record.reset();
-  if (remove_if_ours(pages)) pages_ = pages;
+// The record keeps the pages, since they are registered again at once.
+void Pause::for_discard(Range pages) {
+  if (paused_discards.enter()) unregister(pages, false);
+  discards_ = is_on();
+  if (!discards_) paused_discards.leave();
 }
 
 void Pause::note_resized(Range pages) {
   // A miss may have registered the mapping since the call began, and recorded its old end.
-  if (!is_on() && process.registry.may_touch_registered(pages)) for_remap(pages);
+  if (!is_on() && process.registry.may_touch_registered(pages)) for_unmap(pages);
   if (!is_on()) return;
   // A block that keeps growing would otherwise have all its pages walked at each step.
   const bool is_watched = process.registry.may_watch(pages);
@@ -49,7 +58,7 @@ void Pause::resume() {
       is_whole = add_to_source(pages) == 0;
     }
     if (!is_whole) note_mapping_change(pages);
-    return;
+    return paused_discards.leave();
   }
   if (add_to_source(pages) != 0) return note_mapping_change(pages);
   const auto record = process.registry.try_lock_mappings();

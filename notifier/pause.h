@@ -8,8 +8,8 @@ namespace pinwatch::notifier::whole_mappings {
 // unregisters the call's pages for its duration. They must stay an in-flight unmap until resume().
 class Pause {
  public:
-  void for_unmap(Range pages, bool discards);
-  void for_remap(Range pages);
+  void for_unmap(Range pages) { unregister(pages, true); }
+  void for_discard(Range pages);
 
   [[nodiscard]] bool is_on() const { return !pages_.empty(); }
   void note_that_pages_are_gone() { pages_ = {}; }
@@ -18,6 +18,8 @@ class Pause {
   void resume();
 
  private:
+  void unregister(Range pages, bool takes);
+
   Range pages_;
   bool anonymous_ = false;
   bool discards_ = false;

@@ -273,7 +273,8 @@ void Registry::unregister(Range run, Range mappings) {
     upkeep::remove_later(registered_, mappings);
     return;
   }
-  whole_mappings::remove_if_ours(mappings);
+  // They may have the program's own userfaultfd, which older kernels would let us remove.
+  if (whole_mappings::add_to_source(mappings) == 0) whole_mappings::remove_from_source(mappings);
   registered_.remove(mappings);
 }
 

@@ -19,11 +19,6 @@ Source* source() {
   return host != nullptr && !host->is_marking ? host : nullptr;
 }
 
-bool probe_source() {
-  Source* const own = source();
-  return own != nullptr && sources::probe(*own);
-}
-
 auto lock_record(sys::Nanos timeout = Registry::kHookTimeout) {
   return process.registry.try_lock_mappings(timeout);
 }
@@ -78,8 +73,9 @@ void join_at(uintptr_t boundary) {
 // Unregisters the whole mappings of some pages of a run.
 void unregister(Range run, Range pages) {
   const Range mappings = mappings_of(pages);
+  Source* const own = source();
   // The late event of a raw move to here would record the pages as registered again.
-  if (mappings.empty() || !probe_source()) return;
+  if (mappings.empty() || own == nullptr || !sources::probe(*own)) return;
   sources::wait_for_delivery();
   process.registry.unregister(run, mappings);
 }
@@ -119,12 +115,6 @@ void remove_from_source(Range pages) {
   if (Source* const own = source(); own != nullptr && !pages.empty()) own->remove(pages);
 }
 
-bool remove_if_ours(Range pages) {
-  if (add_to_source(pages) != 0) return false;
-  remove_from_source(pages);
-  return true;
-}
-
 bool for_each_registered_part(Range pages, bool takes, FunctionRef<void(Range, bool)> visit) {
   for (Range rest = pages; !rest.empty();) {
     auto record = lock_record();
@@ -161,6 +151,7 @@ int add(Watch& watch, Source& own, const MappingInfo& memory, Range pinned) {
   const Range pages = watch.range().pages();
   if (memory.remembered) return process.registry.note_source(watch, own, {}, false), 0;
   const Range mappings = memory.mappings;
+  if (!was_used.load()) was_used.store(true);
   if (add_to_source(mappings) != 0) return -EOPNOTSUPP;
   const bool had_them = process.registry.note_source(watch, own, mappings, memory.is_anonymous());
   // It costs a second look, which pays only for a mapping that has more than one miss.

@@ -11,12 +11,13 @@
 
 namespace pinwatch::notifier::whole_mappings {
 
-// Whether a source runs that is not the module. If not, the next three do nothing.
+// Whether a mapping may have been split, here or in a process that this one was forked from.
+inline constinit std::atomic<bool> was_used{false};  // publishes nothing
+
+// Whether a source runs that is not the module. If not, the next two do nothing.
 bool in_use();
 int add_to_source(Range pages);
 void remove_from_source(Range pages);
-// For pages that may have the program's own userfaultfd, which older kernels would let us remove.
-bool remove_if_ours(Range pages);
 
 // Visits the parts that the record has, without its lock, and tells which are anonymous. With
 // `takes` they leave the record. False if the lock could not be had.

@@ -71,18 +71,12 @@ TEST_F(WholeMappings, ADiscardBesideTheBufferLeavesThemWholeAndWatched) {
   EXPECT_NE(cache.key(pages.at(16)), key);
 }
 
-TEST_F(WholeMappings, AChildCanMoveAMappingThatADiscardHadSplit) {
-  std::memset(pages.at(40), 0, kPage);
+TEST_F(WholeMappings, NoChildInheritsAMappingThatADiscardHasSplit) {
   const std::jthread discards([&](const std::stop_token& stop) {
     while (!stop.stop_requested()) madvise(pages.at(40), kPage, MADV_DONTNEED);
   });
   for (int round = 0; round < 100; ++round) {
-    in_child([&] {
-      void* const moved = mremap(pages.at(), pages.bytes(), 2 * pages.bytes(), MREMAP_MAYMOVE);
-      ASSERT_NE(moved, MAP_FAILED);
-      EXPECT_EQ(std::count(static_cast<char*>(moved), static_cast<char*>(moved) + pages.bytes(), 1),
-                63 * kPage);
-    });
+    in_child([&] { EXPECT_EQ(count_mappings_in(pages.range()), 1U); });
   }
 }
 

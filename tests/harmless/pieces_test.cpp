@@ -104,6 +104,29 @@ TEST_P(WrittenApart, StaysIfThereIsNoAddressSpace) {
   });
 }
 
+TEST_P(WrittenApart, StaysIfOnlyOnePieceCanLeaveItsOldPlaceMapped) {
+  if (kSanitized) GTEST_SKIP() << "the sanitizers need address space";
+  in_child([&] {
+    const rlimit limit{status_bytes("VmData:") + 6 * kPage, RLIM_INFINITY};
+    ASSERT_EQ(setrlimit(RLIMIT_DATA, &limit), 0);
+    expect_refusal(ENOMEM, 8, MREMAP_MAYMOVE | MREMAP_DONTUNMAP);
+  });
+}
+
+TEST_P(WrittenApart, MovesInAChildWhoseNotifierHasNoUserfaultfd) {
+  with_sources("hooks", [&] {
+    FakeCache own;
+    own.key(&errno);
+    expect_contents(remap(16, MREMAP_MAYMOVE), 16);
+  });
+}
+
+TEST_P(WrittenApart, StaysIfTheTargetOverlapsIt) {
+  EXPECT_EQ(remap(8, kToTarget, place.at(4)), MAP_FAILED);
+  EXPECT_EQ(errno, EINVAL);
+  expect_contents(start, 8);
+}
+
 // realloc then copies, and the copy does not have the flag.
 TEST_P(WrittenApart, IsStillRefusedAcrossABoundaryOfTheProgramsOwn) {
   ASSERT_EQ(madvise(place.at(6), 2 * kPage, MADV_DONTFORK), 0);

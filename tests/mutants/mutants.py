@@ -86,7 +86,7 @@ MUTANTS = [
     ("Shared memory is never filled with the pattern", "adapters/sanitizer/quarantine.cpp",
      "!memory.is_anonymous() || memory.shared", "!memory.all_mapped", "^sanitizer"),
     ("A hook does not allocate", "hooks/calls.cpp",
-     "  hooked.expect(pages, PINWATCH_REPLACED);", "  static void* volatile kept;\n  kept = operator new(sizeof(kept));\n  hooked.expect(pages, PINWATCH_REPLACED);", "^Events"),
+     "  hooked.expect(pages, PINWATCH_UNMAPPED);", "  static void* volatile kept;\n  kept = operator new(sizeof(kept));\n  hooked.expect(pages, PINWATCH_UNMAPPED);", "^Events"),
     ("A hook does not take a cache's lock", "cache/retire.cpp",
      "void Cache::invalidated(Region& region) {", "void Cache::invalidated(Region& region) {\n  if (lock_.try_lock_for(0)) lock_.unlock();", "^Reclaim"),
     ("A cache's lock comes before the registry's", "cache/lookup.cpp",
