@@ -3,6 +3,7 @@
     compare.py PROGRAM PRELOAD SEEDS STEPS
 
 Their output must be equal, and the kernel registrations no more. Seeds take the settings in turn.
+The one exception is an mremap that is refused only without the preload.
 """
 import os
 import subprocess
@@ -32,7 +33,8 @@ def main(program, preload, seeds, steps):
         command = [program, str(seed), steps, *["raw"] * raw]
         (alone, most), (preloaded, made) = (run(command, f"{first}:{libraries}", variables) for first in ("", preload))
         totals = [totals[0] + most, totals[1] + made]
-        faults = [f"alone:     {one}\npreloaded: {other}" for one, other in zip(alone, preloaded) if one != other][:1]
+        faults = [f"alone:     {one}\npreloaded: {other}" for one, other in zip(alone, preloaded)
+                  if other not in (one, one.replace(" (refused)", ""))][:1]
         if alone[-1] != "exit status 0" or "WRONG" in "".join(alone):
             faults.append("the program is wrong without the preload")
         if made > most:

@@ -21,6 +21,7 @@
 #include <sstream>
 #include <vector>
 
+#include "base/mappings.h"
 #include "tests/generated/device.h"
 #include "tests/support/memory.h"
 
@@ -66,6 +67,29 @@ std::string layout_of(Range places) {
     }
   }
   return layout.str();
+}
+
+// The kernel refuses an mremap of mappings that are alike but have not merged, which the preload
+// may carry out. So that both runs go on alike, the program then does that itself, and says so.
+constexpr const char* kRefused = " (refused)";
+constexpr int kChildWasRefused = 2;
+
+void* remap_each_mapping(Range pages, size_t growth, int flags, void* target) {
+  if (flags == 0) {
+    return mremap(pointer_to(pages.end - kPage), kPage, kPage + growth, 0) != MAP_FAILED
+               ? pages.pointer()
+               : MAP_FAILED;
+  }
+  for (Range rest = pages; !rest.empty();) {
+    Mapping mapping;
+    must(MappingReader().find(rest.start, mapping) == 0, "finding a mapping");
+    const Range piece = rest.intersection(mapping.range);
+    rest = rest.after(piece);
+    must(mremap(piece.pointer(), piece.size(), piece.size() + (rest.empty() ? growth : 0), flags,
+                piece.rebased(pages.start, address_of(target)).pointer()) != MAP_FAILED,
+         "mremap");
+  }
+  return target;
 }
 
 // One thread's part of the program. It shares no buffer with another.
@@ -138,14 +162,28 @@ class Worker {
     return result;
   }
 
-  // Through libc's function, through syscall(), or by the instruction.
+  long remap_after_refusal(void* start, size_t old_bytes, size_t new_bytes, int flags,
+                           void* target) {
+    const Range pages = Range::clamped(address_of(start), old_bytes);
+    if (!MappingReader::are_alike(pages)) return -1;
+    log << kRefused;
+    errno = EDOM;
+    return sys::word(remap_each_mapping(pages, new_bytes - old_bytes, flags, target));
+  }
+
+  // Through libc's function, through syscall(), or by the instruction. Only an mremap may not be
+  // raw.
   template <bool MayBeRaw = true, class Function, class... Arguments>
   long call(const char* name, Function function, long number, Arguments... arguments) {
     const size_t route = below(raw_ && MayBeRaw ? 3 : 2);
     const long result = logged(name, [&] {
-      if (route == 0) return sys::word(function(arguments...));
-      return route == 1 ? syscall(number, sys::word(arguments)...)
-                        : sys::call(number, arguments...);
+      if (route == 2) return sys::call(number, arguments...);
+      const long given =
+          route == 0 ? sys::word(function(arguments...)) : syscall(number, sys::word(arguments)...);
+      if constexpr (!MayBeRaw) {
+        if (given == -1 && errno == EFAULT) return remap_after_refusal(arguments...);
+      }
+      return given;
     });
     log << " by " << route << " gives " << std::hex << result << std::dec;
     return result;
@@ -241,7 +279,8 @@ class Worker {
     if (child == 0) _exit(body());
     int status = 0;
     must(waitpid(static_cast<pid_t>(child), &status, 0) == child, "waitpid");
-    log << " the child's status is " << status;
+    const int refusal = status & W_EXITCODE(kChildWasRefused, 0);
+    log << " the child's status is " << status - refusal << (refusal != 0 ? kRefused : "");
   }
 
   // Shared memory loses its pages by calls of which this process hears nothing.
@@ -265,8 +304,6 @@ class Worker {
     transfer(buffer);
   }
 
-  // Whether mremap takes a buffer of several mappings depends on the kernel, but not on the
-  // preload.
   void resize_or_move(Buffer& buffer) {
     const size_t bytes = buffer.kind == Kind::kShared ? buffer.bytes : some_pages();
     const size_t way = below(3);
@@ -344,7 +381,7 @@ class Worker {
       const bool grows =
           !buffer.is_mapping() ||
           mremap(buffer.start, buffer.bytes, 2 * buffer.bytes, MREMAP_MAYMOVE) != MAP_FAILED;
-      return (same ? 0 : 1) + (grows ? 0 : 2);
+      return (same ? 0 : 1) + (grows ? 0 : kChildWasRefused);
     });
   }
 
