@@ -144,16 +144,18 @@ long on_mmap(uintptr_t address, size_t length, int protection, int flags, System
 }
 
 // For mprotect, mlock and munlock.
-long on_flag_change(uintptr_t address, size_t length, Call call) {
+long on_flag_change(uintptr_t address, size_t length, Call call, bool may_be_anonymous = true) {
+  const Range pages = Range::clamped(address, length).pages();
   const long result = call();
-  if (result >= 0) notifier::join_changed_pages(Range::clamped(address, length).pages());
+  if (result >= 0) notifier::join_changed_pages(pages, may_be_anonymous);
   return result;
 }
 
 long on_mprotect(uintptr_t address, size_t length, int protection, Call call) {
   const Range pages = whole_pages(address, length);
   if ((protection & PROT_WRITE) != 0) notifier::prepare_writable_pages(pages);
-  const long result = on_flag_change(address, length, call);
+  // Data is often read-only for a moment only. A piece that is registered meanwhile may stay apart.
+  const long result = on_flag_change(address, length, call, (protection & PROT_WRITE) != 0);
   if (result >= 0) note_protection_of(pages, protection);
   // A call that fails may have changed some of the pages.
   notifier::note_protection_change(pages, result >= 0 && (protection & PROT_WRITE) == 0);

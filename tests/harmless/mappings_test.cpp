@@ -187,6 +187,19 @@ TEST_F(WholeMappings, APieceThatTheProgramHadSplitOffMergesAgain) {
   }
 }
 
+TEST_F(WholeMappings, AnUnmergedNeighbourThatWasPartlyReadOnlyIsWholeAgainAfterARawCall) {
+  const Pages other(9);
+  munmap(other.at(4), kPage);
+  *other.at(0) = 1;
+  *map(other.at(5), 4 * kPage, kAnonymous | MAP_FIXED) = 1;
+  *map_again(other.at(4), kPage) = 1;
+  ASSERT_EQ(count_mappings_in(other.range()), 2U);
+  cache.key(other.at(0));
+  ASSERT_EQ(mprotect(other.at(2), 5 * kPage, PROT_READ), 0);
+  ASSERT_EQ(sys::call(SYS_mprotect, other.at(2), 5 * kPage, kReadWrite), 0);
+  EXPECT_EQ(count_mappings_in(other.range()), 2U);
+}
+
 TEST_F(WholeMappings, TheMainStackKeepsItsSize) {
   const auto stack_size = [] {
     pthread_attr_t attributes;
