@@ -15,12 +15,11 @@
 #include "hooks/glibc.h"
 #include "hooks/remap_in_pieces.h"
 #include "notifier/hooked_call.h"
-#include "notifier/whole_mappings.h"
+#include "notifier/mapping_info.h"
 
 namespace pinwatch::hooks {
 namespace {
 
-namespace whole_mappings = notifier::whole_mappings;
 using notifier::FileId;
 using notifier::HookedCall;
 
@@ -115,7 +114,7 @@ long on_mmap(uintptr_t address, size_t length, int protection, int flags, System
     length = round_up(length, shift != 0 ? size_t{1} << shift : default_huge_page_size());
   }
   // Such pages can no longer join a mapping once they are faulted in, so that comes last.
-  const bool populates = is_private_data && whole_mappings::in_use() &&
+  const bool populates = is_private_data && notifier::joins_mappings() &&
                          (flags & (MAP_POPULATE | MAP_NONBLOCK)) == MAP_POPULATE;
   if (populates) hooked.arguments[3] &= ~MAP_POPULATE;
   const auto call = [&] { return forward(hooked); };
@@ -175,7 +174,7 @@ long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flag
     HookedCall hooked(old_pages);
     hooked.expect(old_pages, PINWATCH_MOVED);
     // Our userfaultfd may have split the pages. A move to a fixed address would then fail halfway.
-    const bool may_be_split = whole_mappings::was_used.load();
+    const bool may_be_split = notifier::may_have_split.load();
     const bool must_not_try = may_be_split && (flags & MREMAP_FIXED) != 0 &&
                               !notifier::mappings_of(whole_pages(address, 1)).contains(old_pages);
     long result = must_not_try ? -EFAULT : call();

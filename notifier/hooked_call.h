@@ -63,6 +63,10 @@ void join_new_mapping(Range pages);
 void join_changed_pages(Range pages, bool may_be_anonymous = true);
 // Before a call that makes pages writable.
 void prepare_writable_pages(Range pages);
+// False if those three have nothing to do.
+bool joins_mappings();
+// Whether our userfaultfd has had a mapping, here or in a process that this one was forked from.
+inline constinit std::atomic<bool> may_have_split{false};  // publishes nothing
 
 // The mappings of these pages are ending, or have new flags.
 void note_mapping_change(Range pages);

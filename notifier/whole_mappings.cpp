@@ -151,7 +151,7 @@ int add(Watch& watch, Source& own, const MappingInfo& memory, Range pinned) {
   const Range pages = watch.range().pages();
   if (memory.remembered) return process.registry.note_source(watch, own, {}, false), 0;
   const Range mappings = memory.mappings;
-  if (!was_used.load()) was_used.store(true);
+  if (!may_have_split.load()) may_have_split.store(true);
   if (add_to_source(mappings) != 0) return -EOPNOTSUPP;
   const bool had_them = process.registry.note_source(watch, own, mappings, memory.is_anonymous());
   // It costs a second look, which pays only for a mapping that has more than one miss.
@@ -210,6 +210,8 @@ void prepare_writable_pages(Range pages) {
     whole_mappings::register_anonymous(*record, pages);
   }
 }
+
+bool joins_mappings() { return whole_mappings::in_use(); }
 
 // The program may have split a mapping itself, as with mlock, before a piece was registered.
 void join_changed_pages(Range pages, bool may_be_anonymous) {

@@ -11,9 +11,6 @@
 
 namespace pinwatch::notifier::whole_mappings {
 
-// Whether a mapping may have been split, here or in a process that this one was forked from.
-inline constinit std::atomic<bool> was_used{false};  // publishes nothing
-
 // Whether a source runs that is not the module. If not, the next two do nothing.
 bool in_use();
 int add_to_source(Range pages);
