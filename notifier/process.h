@@ -29,8 +29,8 @@ struct Process {
   std::atomic<uintptr_t> delivering_thread{0};  // relaxed: only that thread compares it
   std::atomic<uint32_t> deliveries{0};  // odd during a Delivery; pairs with wait_for_delivery()
 
-  alignas(64) std::atomic<uint64_t> ended_calls{
-      0};  // a hook's addition pairs with remember_mapping()
+  // A hook's addition pairs with remember_mapping().
+  alignas(64) std::atomic<uint64_t> ended_calls{0};
 
   InFlightUnmaps in_flight;
   alignas(64) Registry registry;
