@@ -1,6 +1,7 @@
 #pragma once
 
 #include <fcntl.h>
+#include <sys/eventfd.h>
 
 #include <utility>
 
@@ -31,6 +32,21 @@ class Descriptor {
 
  private:
   int number_;
+};
+
+// An eventfd that is readable while its owner's queue is not empty.
+class QueueDescriptor : public Descriptor {
+ public:
+  using Descriptor::Descriptor;
+  static int create() { return sys::status(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK); }
+  void show(bool is_empty) {
+    if (!valid() || std::exchange(is_empty_, is_empty) == is_empty) return;
+    uint64_t count = 1;
+    sys::call(is_empty ? SYS_read : SYS_write, get(), &count, sizeof(count));
+  }
+
+ private:
+  bool is_empty_ = true;
 };
 
 // The lowest number for descriptors that we keep. Programs count on getting the low ones, and reuse

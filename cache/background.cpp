@@ -1,7 +1,5 @@
 #include "cache/background.h"
 
-#include <sys/eventfd.h>
-
 #include "base/threads.h"
 #include "cache/cache.h"
 
@@ -142,29 +140,20 @@ void Background::conclude(Job& job) {
 
 void Background::complete(Job& job) {
   completed_.append(job);
-  update_descriptor();
+  event_.show(completed_.empty());
 }
 
 std::unique_ptr<Job> Background::take_completed() {
   const std::lock_guard guard(lock_);
   std::unique_ptr<Job> job(completed_.take_first());
-  update_descriptor();
+  event_.show(completed_.empty());
   return job;
-}
-
-void Background::update_descriptor() {
-  if (!event_.valid() || is_readable_ != completed_.empty()) return;
-  is_readable_ = !is_readable_;
-  uint64_t count = 1;
-  sys::call(is_readable_ ? SYS_write : SYS_read, event_.get(), &count, sizeof(count));
 }
 
 int Background::descriptor() {
   const std::lock_guard guard(lock_);
-  if (!event_.valid()) {
-    event_ = Descriptor(sys::status(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
-  }
-  update_descriptor();
+  if (!event_.valid()) event_ = QueueDescriptor(QueueDescriptor::create());
+  event_.show(completed_.empty());
   return event_.get();
 }
 
@@ -197,7 +186,7 @@ void Background::cancel_all() {
 void Background::close() {
   while (take_completed() != nullptr) {
   }
-  event_ = Descriptor();
+  event_ = QueueDescriptor();
 }
 
 }  // namespace pinwatch::cache

@@ -42,7 +42,6 @@ class Background {
   void do_piece(Guard& guard, Job& job, Pieces::Item& item);
   void conclude(Job& job);
   void complete(Job& job);
-  void update_descriptor();
 
   Cache& cache_;
   const Setup& setup_;
@@ -59,8 +58,7 @@ class Background {
   size_t unfinished_ = 0;
   bool work_is_coming_ = false;  // so no thread may end
   bool is_cancelling_ = false;
-  Descriptor event_;
-  bool is_readable_ = false;
+  QueueDescriptor event_;
 };
 
 }  // namespace pinwatch::cache

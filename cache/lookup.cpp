@@ -25,8 +25,7 @@ bool Cache::usable_under_lock(Region& region, Range bytes) {
   return region.is_on_gpu() ? notifier::is_valid(region) : usable(region, bytes);
 }
 
-// `is_usable` gets the slow-path word, and runs while the slot keeps the region from being
-// reclaimed.
+// `is_usable` gets the slow-path word and the slot, which keeps the region from being reclaimed.
 template <class Check>
 bool Cache::hit_in_slot(Region* region, pinwatch_lease& lease, Check is_usable) {
   ThreadSlots* thread = own_slots();
@@ -41,7 +40,7 @@ bool Cache::hit_in_slot(Region* region, pinwatch_lease& lease, Check is_usable) 
   if (!has_membarrier()) std::atomic_thread_fence(std::memory_order_seq_cst);
   const uint64_t flags = slow_path.word_with_events();
   leases_.mark(*region);
-  if (!is_usable(flags)) {
+  if (!is_usable(flags, slot)) {
     slot->release();
     return false;
   }
@@ -55,7 +54,7 @@ bool Cache::hit_in_slot(Region* region, pinwatch_lease& lease, Check is_usable) 
 bool Cache::try_any_slot(uintptr_t start, size_t length, uint32_t access, DomainSet domains,
                          pinwatch_lease& lease) {
   Region* region = index_.candidate(start, access);
-  return hit_in_slot(region, lease, [&](uint64_t flags) {
+  return hit_in_slot(region, lease, [&](uint64_t flags, const Slot* /*slot*/) {
     return SlowPathFlags::all_clear(flags) && region->ready_for(start, length, access, domains) &&
            notifier::is_unmarked(*region);
   });
@@ -99,8 +98,8 @@ void Cache::prefetch(const Request& request, const pinwatch_lease& lease) {
 }
 
 bool Cache::hit_with_checks(Region* region, const Request& request, pinwatch_lease& lease) {
-  return hit_in_slot(region, lease, [&](uint64_t /*flags*/) {
-    return region->matches(request) && !region->is_kept_by(request.bytes) &&
+  return hit_in_slot(region, lease, [&](uint64_t /*flags*/, const Slot* slot) {
+    return region->matches(request) && region->accept_slot(slot, request.bytes) &&
            usable(*region, request.bytes);
   });
 }

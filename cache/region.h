@@ -8,6 +8,7 @@
 #include "base/sys.h"
 #include "cache/key_table.h"
 #include "cache/rights.h"
+#include "cache/slots.h"
 #include "notifier/watch.h"
 #include "runtime/fork_pins.h"
 #include "runtime/pin_budget.h"
@@ -141,7 +142,7 @@ class Region final : public notifier::Watch,
   [[nodiscard]] bool serves(Range bytes, uint32_t asked) const {
     return extent().contains(bytes) && rights::serve(access, asked) &&
            (buffer_.empty() || has_only_pages_of(bytes) ||
-            (has_counted_lease() && buffer_.contains(bytes)));
+            (buffer_.contains(bytes) && (has_counted_lease() || has_buffer_in_slot())));
   }
 
   [[nodiscard]] bool matches(const Request& request) const {
@@ -155,13 +156,20 @@ class Region final : public notifier::Watch,
 
   // An uncached region stays indexed while it has a counted lease. Only a request for all of its
   // bytes gets one, as its word that they keep their pages. Requests inside it get a slot. The same
-  // holds for `buffer_`, except that its region stays.
+  // holds for `buffer_`, except that its region stays, and that a hit on all of it gets a slot too.
   [[nodiscard]] bool is_kept_by(Range bytes) const {
     const Range whole = kind == PINWATCH_KIND_UNCACHED ? extent() : buffer_;
     return !whole.empty() && bytes.contains(whole);
   }
   [[nodiscard]] bool can_count_lease_on(Range bytes) const {
     return (kind != PINWATCH_KIND_UNCACHED && buffer_.empty()) || is_kept_by(bytes);
+  }
+  // A hit calls it with the slot that it has reserved. False if the lease must be counted instead.
+  bool accept_slot(const Slot* slot, Range bytes) {
+    const bool keeps = is_kept_by(bytes);
+    if (keeps && !has_buffer_in_slot()) slot_of_buffer_.store(slot);
+    if (!keeps && slot_of_buffer_.load() == slot) slot_of_buffer_.store(nullptr);
+    return !keeps || kind != PINWATCH_KIND_UNCACHED;
   }
   [[nodiscard]] bool has_counted_lease() const {
     return counted_leases.load(std::memory_order_relaxed) != 0;
@@ -227,6 +235,11 @@ class Region final : public notifier::Watch,
     return usable_with(label) && start >= address_of(address) && start + bytes > start &&
            start + bytes <= end;
   }
+  [[nodiscard]] bool has_buffer_in_slot() const {
+    const Slot* const slot = slot_of_buffer_.load();
+    const Slot::Contents held = slot != nullptr ? slot->look() : Slot::Contents{};
+    return held.region == this && !held.reserved && slot_of_buffer_.load() == slot;
+  }
   void show_domains() {
     const uint32_t lack = (table.domains() & kFirstDomain) == 0 ? kLacksFirstDomain : 0;
     optional_rights.store((access & PINWATCH_LOCAL_WRITE) | lack, std::memory_order_release);
@@ -239,8 +252,9 @@ class Region final : public notifier::Watch,
   [[nodiscard]] bool needs_only_unmaps(const notifier::MappingInfo& mapped) const override;
 
   // The bytes of its miss, where a fork would tear pinned free blocks. They may have been freed
-  // unless a lease is counted, and a lease on a part would then pin free blocks.
+  // unless all of them are leased, and a lease on a part would then pin free blocks.
   Range buffer_;
+  std::atomic<const Slot*> slot_of_buffer_{nullptr};  // accept_slot() pairs with serves()
   Range reported_;  // under the registry's lock, while it is published
   // The worker may empty the table before an invalidation has been traced.
   std::atomic<DomainSet> traced_domains_{0};  // show_domains() pairs with describe()

@@ -13,9 +13,8 @@ void EventQueue::cancel(Notice* notice) {
 }
 
 void EventQueue::push(Notice& notice) {
-  const uint64_t one = 1;
-  if (unread_.empty()) sys::call(SYS_write, descriptor.get(), &one, sizeof(one));
   unread_.append(notice);
+  descriptor.show(unread_.empty());
 }
 
 bool EventQueue::pop(pinwatch_pool_event& event) {
@@ -23,8 +22,7 @@ bool EventQueue::pop(pinwatch_pool_event& event) {
   if (notice == nullptr) return false;
   event = notice->event;
   spares_.give_back(notice);
-  uint64_t count = 0;
-  if (unread_.empty()) sys::call(SYS_read, descriptor.get(), &count, sizeof(count));
+  descriptor.show(unread_.empty());
   return true;
 }
 

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <pinwatch/grants.h>
-#include <sys/eventfd.h>
 
 #include "base/descriptor.h"
 #include "base/function_ref.h"
@@ -32,8 +31,7 @@ class EventQueue {
   void push(Notice& notice);
   bool pop(pinwatch_pool_event& event);
 
-  // It is readable while there is an unread event.
-  Descriptor descriptor{sys::status(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK)};
+  QueueDescriptor descriptor{QueueDescriptor::create()};
 
  private:
   Pool<Notice> spares_{};

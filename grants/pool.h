@@ -25,7 +25,7 @@ class GrantPool final : public worker::Task, Immovable {
   ~GrantPool() { arena_.unmap_all(); }
 
   [[nodiscard]] int descriptor() const { return events_.descriptor.get(); }
-  void drop_descriptor() { events_.descriptor = Descriptor(); }
+  void drop_descriptor() { events_.descriptor = QueueDescriptor(); }
 
   // issue.cpp
   int grant(const pinwatch_grant_request& request, pinwatch_granted& granted);

@@ -1,6 +1,5 @@
 // The notifier's C interface: watches by cookie, a queue of events and a descriptor to poll.
 #include <pinwatch/pinwatch.h>
-#include <sys/eventfd.h>
 
 #include <cerrno>
 #include <memory>
@@ -54,7 +53,7 @@ using namespace pinwatch::notifier;  // NOLINT(google-build-using-namespace)
 
 struct pinwatch_notifier {
   const uint32_t fork_generation = notifier::fork_generation();
-  Descriptor event_fd{sys::status(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK)};
+  QueueDescriptor event_fd{QueueDescriptor::create()};  // shown under the registry's lock
   std::atomic<uint64_t> generation{1};  // changed() pairs with pinwatch_generation()
 
   // Held around allocations, so no hook takes it. It comes before the registry's lock.
@@ -63,17 +62,10 @@ struct pinwatch_notifier {
 
   // Under the registry's lock.
   List<CookieWatch, &CookieWatch::unread_link> unread;
-  bool is_readable = false;
   ListLink<pinwatch_notifier> link;
 
   [[nodiscard]] bool inherited() const { return fork_generation != notifier::fork_generation(); }
-
-  void update_event_fd() {
-    if (is_readable != unread.empty()) return;
-    is_readable = !is_readable;
-    uint64_t count = 1;
-    sys::call(is_readable ? SYS_write : SYS_read, event_fd.get(), &count, sizeof(count));
-  }
+  void update_event_fd() { event_fd.show(unread.empty()); }
 };
 
 namespace pinwatch::notifier {
@@ -98,12 +90,10 @@ void signal_notifiers() {
 
 bool start_signaller() {
   const std::lock_guard guard(signaller.starting);
-  if (!signaller.started && mode().kernel && !mode().module) {
-    signaller.started = start_background_thread("pinwatch-bell", signal_notifiers,
-                                                [] { signaller.wake_up.signal(); });
-    return signaller.started;
-  }
-  return true;
+  if (signaller.started || !mode().kernel || mode().module) return true;
+  signaller.started = start_background_thread("pinwatch-bell", signal_notifiers,
+                                              [] { signaller.wake_up.signal(); });
+  return signaller.started;
 }
 
 bool CookieWatch::changed(const Change& change, bool first) {
@@ -175,7 +165,7 @@ PINWATCH_EXPORT void pinwatch_notifier_close(pinwatch_notifier* notifier) {
   if (notifier == nullptr) return;
   if (notifier->inherited()) {
     // A thread that no longer exists may have been changing the rest.
-    notifier->event_fd = Descriptor();
+    notifier->event_fd = QueueDescriptor();
     return;
   }
   for (auto& entry : notifier->watches) forget(*notifier, entry.second);

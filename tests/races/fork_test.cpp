@@ -11,6 +11,7 @@
 #include "tests/engines/rig.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
+#include "tests/support/syscall_counter.h"
 
 namespace pinwatch::test {
 namespace {
@@ -171,6 +172,42 @@ TEST_F(PartsUnderMimalloc, ALeaseOnAPartDoesNotStandForThePools) {
   for (const size_t page : {0U, 3U, 7U}) parts.emplace_back(cache_, pages_.at(page), kPage);
   pool.reset();
   EXPECT_EQ(Lease(cache_, pages_.at(5), kPage)->length, kPage);
+}
+
+TEST_F(PartsUnderMimalloc, APoolThatWasAHitServesThemUntilItsRelease) {
+  const uint32_t whole = cache_.key(pages_.at(), pages_.bytes());
+  {
+    const Lease pool(cache_, pages_.at(), pages_.bytes());
+    EXPECT_EQ(cache_.key(pages_.at(), pages_.bytes()), whole);  // a second lease comes and goes
+    EXPECT_EQ(cache_.key(pages_.at(3), kPage), whole);
+    std::thread([&] { EXPECT_EQ(cache_.key(pages_.at(4), kPage), whole); }).join();
+  }
+  std::thread([&] { EXPECT_EQ(Lease(cache_, pages_.at(5), kPage)->length, kPage); }).join();
+  EXPECT_EQ(Lease(cache_, pages_.at(), kPage)->length, kPage);
+}
+
+// The smaller block's lease takes the slot that the lease on all of the buffer had.
+TEST_F(PartsUnderMimalloc, ASmallerBlockOnTheSamePagesDoesNotServeItsNeighbour) {
+  const uint32_t whole = cache_.key(pages_.at(), pages_.bytes());
+  EXPECT_EQ(cache_.key(pages_.at(), pages_.bytes()), whole);
+  const Lease smaller(cache_, pages_.at(), pages_.bytes() - 64);
+  EXPECT_EQ(smaller->lkey, whole);
+  EXPECT_EQ(Lease(cache_, pages_.at() + pages_.bytes() - 64, 64)->length, kPage);
+}
+
+TEST_F(PartsUnderMimalloc, AHitOnAllOfABufferDoesNotWaitForMisses) {
+  SKIP_WITHOUT(PINWATCH_HAS_MEMBARRIER);
+  EXPECT_EQ(0, count_system_calls([&](auto mark) {
+              const FakeCache cache;
+              for (int round = 0; round < 3; ++round) cache.key(pages_.at(), pages_.bytes());
+              std::atomic<int> rounds{0};
+              const std::jthread misses([&] {
+                for (; rounds < 2000; ++rounds) cache.key(Pages(1).at());
+              });
+              mark();
+              while (rounds < 2000) cache.key(pages_.at(), pages_.bytes());
+              mark();
+            }));
 }
 
 TEST_F(PartsUnderMimalloc, ABackgroundRequestGetsOnlyItsOwnPages) {
