@@ -91,8 +91,7 @@ int ExternalCacheMonitor::start() {
 
 // Needs the lock. Returns null if the memory cannot be watched.
 ExternalCacheMonitor::Entry* ExternalCacheMonitor::add(Range bytes, bool around_lookup) {
-  const NoCancellation no_cancellation;
-  const SavedErrno saved;
+  const CallerState caller;
   State& state = *state_.load();
   ++state.added;
   Entry* entry = state.pool.take(state.arena);

@@ -161,8 +161,7 @@ Result run_in(ibv_pd* domain, Range memory, unsigned paging) {
 }  // namespace
 
 Result run(ibv_device* device, unsigned paging) {
-  const NoCancellation no_cancellation;
-  const SavedErrno saved;
+  const CallerState caller;
   if (device == nullptr || !has_all_functions()) return Result::kCannotBeTried;
   const Owned<ibv_context> context(open_device.get()(device), libibverbs::close_device.get());
   const Owned<ibv_pd> domain(context ? alloc_pd.get()(context.get()) : nullptr,

@@ -54,4 +54,10 @@ class NoCancellation : Immovable {
   int previous_ = 0;
 };
 
+// Around work that may call libc or a backend for a caller, who should notice neither.
+class CallerState {
+  NoCancellation no_cancellation_;
+  SavedErrno saved_;
+};
+
 }  // namespace pinwatch

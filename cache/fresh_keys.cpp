@@ -194,8 +194,7 @@ void FreshKeys::park(Parked& reserved, sys::Nanos duration) {
 }
 
 int FreshKeys::unpark(sys::Nanos due_by) {
-  const NoCancellation no_cancellation;
-  const SavedErrno saved;
+  const CallerState caller;
   std::unique_lock guard(lock_);
   if (due_by == sys::kNever) unparked_.wait(lock_, [&] { return unparking_ == 0; });
   const auto first_is_due = [&] {

@@ -159,8 +159,7 @@ int Cache::reserve(const Request& request, pinwatch_lease& lease) {
 // What fails for a wider region may work for the caller's bytes, and what cannot be pinned may be
 // paged.
 int Cache::complete(Request request, pinwatch_lease& lease) {
-  const NoCancellation no_cancellation;
-  const SavedErrno saved;
+  const CallerState caller;
   const trace::Stopwatch stopwatch;
   const Domains::Use use(domains_, request.domains);
   if (!request.narrow_to(domains_.added_by(request.additions, use.got()))) {

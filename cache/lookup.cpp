@@ -72,8 +72,7 @@ int Cache::acquire(Request request, pinwatch_lease& lease) {
     if (!request.narrow_to(use.got())) return -ENODEV;
     if (const int error = request.error_of_a_miss()) return error;
     if (may_lack_keys_.load(std::memory_order_relaxed)) {
-      const NoCancellation no_cancellation;
-      const SavedErrno saved;
+      const CallerState caller;
       const Joinable joinable = joinable_for(request);
       const std::lock_guard guard(lock_);
       if (join(request, joinable, lease)) ++counts_.misses;
@@ -88,8 +87,7 @@ int Cache::acquire(Request request, pinwatch_lease& lease) {
 void Cache::prefetch(const Request& request, const pinwatch_lease& lease) {
   const Region& region = *region_of(lease);
   if ((request.flags & PINWATCH_PREFETCH) == 0 || region.kind != PINWATCH_KIND_ODP) return;
-  const NoCancellation no_cancellation;
-  const SavedErrno saved;
+  const CallerState caller;
   const Domains::Use use(domains_, request.domains);
   for_each_domain(use.got() & region.table.domains(), [&](size_t domain) {
     const pinwatch_region other = with_key(region, region.table.keys()[domain]);

@@ -20,8 +20,7 @@ void Cache::update_max_regions() {
 // Registrations and deregistrations that have begun may still leave a key behind, so it looks again
 // until the domain has no user.
 int Cache::remove_domain(size_t domain) {
-  const NoCancellation no_cancellation;
-  const SavedErrno saved;
+  const CallerState caller;
   const std::lock_guard guard(changing_domains_);
   if ((domains_.present() & only(domain)) == 0) return -ENODEV;
   if (domain == 0 && clients.load() != 0) return -EBUSY;

@@ -18,8 +18,7 @@ bool is_on_a_disk(const notifier::MappingInfo& memory) {
 }  // namespace
 
 int Cache::miss(const Request& request, pinwatch_lease& lease) {
-  const NoCancellation no_cancellation;
-  const SavedErrno saved;
+  const CallerState caller;
   const trace::Stopwatch stopwatch;
   const Plan exact{request.bytes.pages(), request.access};
   // In the background the bytes may have a new owner by now, so no watch may be armed on them.

@@ -41,8 +41,7 @@ int Cache::prepare(Job& job, size_t chunk_bytes) {
 }
 
 int Cache::acquire(Request request, pinwatch_multi_lease& lease) {
-  const NoCancellation no_cancellation;
-  const SavedErrno saved;
+  const CallerState caller;
   const Domains::Use use(domains_, request.domains);
   if (!request.narrow_to(use.got())) return -ENODEV;
   if (const size_t chunk_bytes = chunk_bytes_for(request); chunk_bytes == 0) {
@@ -72,8 +71,7 @@ int Cache::acquire(Request request, pinwatch_multi_lease& lease) {
 }
 
 int Cache::start(Request request, uint64_t cookie) {
-  const NoCancellation no_cancellation;
-  const SavedErrno saved;
+  const CallerState caller;
   const Domains::Use use(domains_, request.domains);
   if (!request.narrow_to(use.got())) return -ENODEV;
   request.in_background = true;

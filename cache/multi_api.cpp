@@ -121,8 +121,7 @@ PINWATCH_EXPORT int pinwatch_read_completions(pinwatch_cache* cache,
                                               pinwatch_completion* completions, size_t capacity) {
   if (completions == nullptr && capacity != 0) return -EINVAL;
   if (const int error = check(cache)) return error;
-  const NoCancellation no_cancellation;
-  const SavedErrno saved;
+  const CallerState caller;
   size_t count = 0;
   while (count < std::min<size_t>(capacity, INT_MAX) && cache->get().read(completions[count])) {
     ++count;

@@ -23,8 +23,7 @@ void Reclaimer::take_failed(Batch& batch, size_t most) {
 int Reclaimer::run(CacheGuard& guard, Batch& batch, FunctionRef<int(Region&)> deregister,
                    FunctionRef<void(Region&, int)> done) {
   if (batch.regions.empty()) return 0;
-  const NoCancellation no_cancellation;
-  const SavedErrno saved;
+  const CallerState caller;
   batch.number = ++batches_begun_;
   batches_.append(batch);
   int error = 0;

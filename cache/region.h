@@ -156,7 +156,7 @@ class Region final : public notifier::Watch,
 
   // An uncached region stays indexed while it has a counted lease. Only a request for all of its
   // bytes gets one, as its word that they keep their pages. Requests inside it get a slot. The same
-  // holds for `buffer_`, except that its region stays, and that a hit on all of it gets a slot too.
+  // holds for `buffer_`, except that its region stays, and that one such lease may be in a slot.
   [[nodiscard]] bool is_kept_by(Range bytes) const {
     const Range whole = kind == PINWATCH_KIND_UNCACHED ? extent() : buffer_;
     return !whole.empty() && bytes.contains(whole);
@@ -166,10 +166,14 @@ class Region final : public notifier::Watch,
   }
   // A hit calls it with the slot that it has reserved. False if the lease must be counted instead.
   bool accept_slot(const Slot* slot, Range bytes) {
-    const bool keeps = is_kept_by(bytes);
-    if (keeps && !has_buffer_in_slot()) slot_of_buffer_.store(slot);
-    if (!keeps && slot_of_buffer_.load() == slot) slot_of_buffer_.store(nullptr);
-    return !keeps || kind != PINWATCH_KIND_UNCACHED;
+    const Slot* noted = slot_of_buffer_.load();
+    if (!is_kept_by(bytes)) {
+      if (noted == slot) slot_of_buffer_.compare_exchange_strong(noted, nullptr);
+      return true;
+    }
+    const bool is_another = noted != nullptr && noted != slot && noted->look().region == this;
+    return kind != PINWATCH_KIND_UNCACHED && !is_another &&
+           slot_of_buffer_.compare_exchange_strong(noted, slot);
   }
   [[nodiscard]] bool has_counted_lease() const {
     return counted_leases.load(std::memory_order_relaxed) != 0;

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "runtime/pin_budget.h"
 #include "runtime/worker.h"
 
 namespace pinwatch::cache {
@@ -58,8 +59,10 @@ void Slot::wake_worker() {
     value_.store(0, std::memory_order_relaxed);  // the lease was inherited through fork
     return;
   }
-  wake_request_.store(kNoRequest, std::memory_order_relaxed);
-  worker::wake();
+  const uint64_t usual = usual_request();
+  if (wake_request_.exchange(usual) == kWakeRequested) worker::wake();
+  // The fork has kept the region for this lease, and the caller may free the buffer next.
+  if (usual == kLookForAFork && fork_pins::is_forking()) pin_budget::wait_for_deregistrations();
 }
 
 void ThreadSlots::prepare() {

@@ -10,6 +10,7 @@
 #include "base/hot_atomics.h"
 #include "base/per_thread.h"
 #include "base/thread_records.h"
+#include "runtime/fork_pins.h"
 
 namespace pinwatch::cache {
 
@@ -35,7 +36,7 @@ class Slot {
     }
   }
 
-  // The end of a release for which a wake-up was requested.
+  // The end of a release for which a wake-up was requested, or that must look for a fork.
   [[gnu::cold]] void wake_worker();
 
   struct Contents {
@@ -54,7 +55,7 @@ class Slot {
   }
 
   void prepare() {
-    wake_request_.store(kNoRequest, std::memory_order_relaxed);
+    wake_request_.store(usual_request(), std::memory_order_relaxed);
     value_.store(kFree, std::memory_order_relaxed);
   }
 
@@ -63,6 +64,10 @@ class Slot {
   static constexpr uint64_t kFree = 1;
   static constexpr uint64_t kNoRequest = 1;
   static constexpr uint64_t kWakeRequested = 2;
+  static constexpr uint64_t kLookForAFork = 3;
+  static uint64_t usual_request() {
+    return fork_pins::heap_survives_extra_pins() ? kNoRequest : kLookForAFork;
+  }
 
   hot::Word value_{0};         // release() pairs with look() and is_free()
   hot::Word wake_request_{0};  // request_wake_up() pairs with release(), through a membarrier

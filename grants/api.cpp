@@ -88,8 +88,7 @@ template <class Work>
 int with(pinwatch_pool* pool, Work work) {
   if (pool == nullptr) return -EINVAL;
   if (pool->inherited()) return -ESTALE;
-  const NoCancellation no_cancellation;
-  const SavedErrno saved;
+  const CallerState caller;
   return work(pool->pool);
 }
 
@@ -103,8 +102,7 @@ PINWATCH_EXPORT int pinwatch_pool_open(pinwatch_cache* cache, const pinwatch_poo
   *pool = nullptr;
   cache::ClientInterface* over = nullptr;
   if (const int error = cache::ClientInterface::of(cache, over)) return error;
-  const NoCancellation no_cancellation;
-  const SavedErrno saved;
+  const CallerState caller;
   PoolSetup setup;
   if (const int error = read_setup(*over, options, setup)) return error;
   std::unique_ptr<pinwatch_pool> opened(new (std::nothrow) pinwatch_pool(*cache, *over, setup));

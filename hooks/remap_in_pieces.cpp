@@ -28,8 +28,9 @@ long remap_in_pieces(Range old_pages, size_t new_size, int flags, uintptr_t targ
   const Range kept = old_pages.intersection(Range::clamped(old_pages.start, new_size));
   const bool is_fixed = (flags & MREMAP_FIXED) != 0;
   const bool keeps_place = (flags & MREMAP_DONTUNMAP) != 0;
-  const bool is_invalid = is_fixed && ((flags & MREMAP_MAYMOVE) == 0 ||
-                                       old_pages.overlaps(Range::clamped(target, new_size)));
+  const bool is_invalid =
+      is_fixed && ((flags & MREMAP_MAYMOVE) == 0 || (keeps_place && new_size != old_pages.size()) ||
+                   old_pages.overlaps(Range::clamped(target, new_size)));
   if (is_invalid || kept.empty() || !MappingReader::are_alike(kept)) return call();
   const size_t growth = new_size - kept.size();
   if (!is_fixed && !keeps_place) {

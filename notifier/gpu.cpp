@@ -133,8 +133,7 @@ bool may_use(Watch& watch, Range part) {
 
 void check(Range range) {
   if (!watches().has_buffers()) return;
-  const NoCancellation no_cancellation;
-  const SavedErrno saved;
+  const CallerState caller;
   for (Range rest = range; const auto buffer = locked([&] { return watches().first_in(rest); });) {
     rest = rest.after(buffer->range);
     const std::optional<uint64_t> now = open_source()->identity_at(buffer->range.start);

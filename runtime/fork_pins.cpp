@@ -32,8 +32,7 @@ void turn_off_fastbins() {
 void before_fork() {
   ++forks;
   if (regions.load() == 0) return;
-  const NoCancellation no_cancellation;
-  const SavedErrno saved;
+  const CallerState caller;
   bool is_clear = pin_budget::wait_for_deregistrations();
   if (is_clear) {
     worker::for_each_task(

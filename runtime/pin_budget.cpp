@@ -119,8 +119,7 @@ void Eviction::unpin_host_memory() const {
 }
 
 bool Eviction::make_room(bool lacks_keys) {
-  const NoCancellation no_cancellation;
-  const SavedErrno saved;
+  const CallerState caller;
   if (++rounds_ > 64 || (!is_for_gpu_ && needed_ > enforced_memlock())) return false;
   if (!is_for_gpu_ || lacks_keys) unpin_host_memory();
   // A call of which we do not know the size may be for GPU memory too.

@@ -113,8 +113,7 @@ void Queue::end_request(Transfer& first) {
 
 Post::Post(Buffers buffers) {
   if (buffers == Buffers::kSome && preload::settings().check_keys) {
-    const NoCancellation no_cancellation;
-    const SavedErrno saved;
+    const CallerState caller;
     notifier::wait_for_events();
     if (preload::sanitizes()) stack_ = trace::current_stack();
   }

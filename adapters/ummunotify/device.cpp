@@ -318,8 +318,7 @@ int control(Device& device, unsigned long request, void* argument) {
   } else {
     return -ENOTTY;
   }
-  const NoCancellation no_cancellation;
-  const SavedErrno saved;
+  const CallerState caller;
   const NoSignals blocked;
   const std::lock_guard guard(device.lock);
   const uint64_t number = asked.user_cookie / 2;  // an index has no place for the largest

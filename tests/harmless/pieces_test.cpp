@@ -95,6 +95,14 @@ TEST_P(WrittenApart, LeavesNoRegionAtTheOldOrTheNewAddress) {
 
 TEST_P(WrittenApart, StaysIfItMayNotMove) { expect_refusal(ENOMEM, 16, 0); }
 
+TEST_P(WrittenApart, StaysIfItIsToShrinkAndLeaveItsOldPlaceMapped) {
+  const Pages target(8);
+  errno = 0;
+  EXPECT_EQ(remap(7, kToTarget | MREMAP_DONTUNMAP, target.at()), MAP_FAILED);
+  EXPECT_EQ(errno, EINVAL);
+  expect_contents(start, 8);
+}
+
 TEST_P(WrittenApart, StaysIfThereIsNoAddressSpace) {
   if (kSanitized) GTEST_SKIP() << "the sanitizers need address space";
   in_child([&] {

@@ -186,6 +186,14 @@ TEST_F(PartsUnderMimalloc, APoolThatWasAHitServesThemUntilItsRelease) {
   EXPECT_EQ(Lease(cache_, pages_.at(), kPage)->length, kPage);
 }
 
+TEST_F(PartsUnderMimalloc, APoolServesThemAfterAnEarlierHitOnItHasEnded) {
+  const uint32_t whole = cache_.key(pages_.at(), pages_.bytes());
+  std::optional<Lease> earlier(std::in_place, cache_, pages_.at(), pages_.bytes());
+  const Lease pool(cache_, pages_.at(), pages_.bytes());
+  earlier.reset();
+  EXPECT_EQ(cache_.key(pages_.at(3), kPage), whole);
+}
+
 // The smaller block's lease takes the slot that the lease on all of the buffer had.
 TEST_F(PartsUnderMimalloc, ASmallerBlockOnTheSamePagesDoesNotServeItsNeighbour) {
   const uint32_t whole = cache_.key(pages_.at(), pages_.bytes());
@@ -278,6 +286,30 @@ TEST(BeforeFork, AMissPinsOnlyItsOwnPagesAndOnlyUntilItsRelease) {
   in_child([&] { EXPECT_EQ(cache.live(), 0U); });
   during_fork = nullptr;
   EXPECT_EQ(bytes, kPage);
+}
+
+// The program may free the buffer as soon as a release has returned, while fork still goes on.
+TEST_F(PartsUnderMimalloc, AHitThatEndsDuringAForkLeavesNothingPinned) {
+  if (kSanitized) GTEST_SKIP() << "the sanitizers do not survive a fork beside busy threads";
+  const auto ends = [&](const char* what, size_t offset, size_t bytes, bool is_in_a_pool) {
+    const uint32_t whole = cache_.key(pages_.at(), pages_.bytes());
+    std::optional<Lease> pool;
+    if (is_in_a_pool) pool.emplace(cache_, pages_.at(), pages_.bytes());
+    std::optional<Lease> hit(std::in_place, cache_, pages_.at() + offset, bytes);
+    pool.reset();
+    ASSERT_EQ((*hit)->lkey, whole) << what;
+    bool was_live = true;
+    during_fork = [&] {
+      std::thread([&] { hit.reset(), was_live = cache_.is_live(whole); }).join();
+    };
+    in_child([] {});
+    during_fork = nullptr;
+    EXPECT_FALSE(was_live) << what;
+  };
+  ends("all of the buffer", 0, pages_.bytes(), false);
+  ends("a smaller block on its pages", 8, pages_.bytes() - 16, false);
+  ends("a part that outlives its pool's lease", 3 * kPage, kPage, true);
+  ends("the second of two on all of it", 0, pages_.bytes(), true);
 }
 
 TEST(BeforeFork, ItReturnsAlthoughItsCallerHoldsTheBackendsLock) {
