@@ -2,7 +2,7 @@
 
 #include <mutex>
 
-#include "base/handoff_stack.h"
+#include "base/containers/handoff_stack.h"
 #include "notifier/notifier.h"
 #include "trace/trace.h"
 

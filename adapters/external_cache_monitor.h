@@ -3,7 +3,7 @@
 // to drop whatever it has there, and only after that is the watch forgotten.
 #pragma once
 
-#include "base/arena.h"
+#include "base/containers/arena.h"
 #include "base/lock.h"
 #include "notifier/watch.h"
 #include "runtime/worker.h"

@@ -10,9 +10,9 @@
 
 #include <array>
 
-#include "base/loaded_object.h"
-#include "base/loader.h"
-#include "base/search_order.h"
+#include "base/loader/loaded_object.h"
+#include "base/loader/loader.h"
+#include "base/loader/search_order.h"
 
 namespace pinwatch::preload {
 namespace {

@@ -3,11 +3,11 @@
 
 #include <utility>
 
-#include "base/loader.h"
+#include "base/loader/loader.h"
 #include "base/scoped.h"
-#include "base/search_order.h"
+#include "base/loader/search_order.h"
 #include "hooks/extensions.h"
-#include "notifier/gpu.h"
+#include "notifier/gpu/gpu.h"
 #include "runtime/pin_budget.h"
 #include "runtime/settings.h"
 

@@ -1,5 +1,5 @@
 add_library(pinwatch_base OBJECT
-  arena.cpp clock.cpp descriptor.cpp file_systems.cpp huge_pages.cpp kernel_trials.cpp loaded_object.cpp loader.cpp
-  loader_lock.cpp mapping_probes.cpp mappings.cpp search_order.cpp threads.cpp userfaultfd.cpp)
-set_source_files_properties(loaded_object.cpp loader.cpp loader_lock.cpp search_order.cpp PROPERTIES
+  containers/arena.cpp linux/clock.cpp linux/descriptor.cpp linux/file_systems.cpp linux/huge_pages.cpp linux/kernel_trials.cpp loader/loaded_object.cpp loader/loader.cpp
+  loader/loader_lock.cpp linux/mapping_probes.cpp linux/mappings.cpp loader/search_order.cpp threads.cpp linux/userfaultfd.cpp)
+set_source_files_properties(loader/loaded_object.cpp loader/loader.cpp loader/loader_lock.cpp loader/search_order.cpp PROPERTIES
   COMPILE_OPTIONS "-O2;-fno-sanitize=all")

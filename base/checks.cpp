@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "base/sys.h"
+#include "base/linux/sys.h"
 
 namespace pinwatch::checks {
 namespace {

@@ -8,7 +8,7 @@
 #include <array>
 #include <cerrno>
 
-#include "base/loader.h"
+#include "base/loader/loader.h"
 
 namespace pinwatch::libibverbs {
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/checks.h"
-#include "base/sys.h"
+#include "base/linux/sys.h"
 
 namespace pinwatch {
 

@@ -6,10 +6,10 @@
 #include <memory>
 #include <span>
 
-#include "base/arena.h"
+#include "base/containers/arena.h"
 #include "base/libibverbs.h"
 #include "base/scoped.h"
-#include "base/sys.h"
+#include "base/linux/sys.h"
 
 // The header's macro would link us to the library.
 #undef ibv_query_port

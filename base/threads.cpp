@@ -9,7 +9,7 @@
 #include <span>
 
 #include "base/scoped.h"
-#include "base/sys.h"
+#include "base/linux/sys.h"
 
 namespace pinwatch {
 namespace {

@@ -1,14 +1,14 @@
 #pragma once
 
-#include "base/handoff_stack.h"
-#include "cache/background.h"
+#include "base/containers/handoff_stack.h"
+#include "cache/engines/background.h"
 #include "cache/client.h"
-#include "cache/domains.h"
+#include "cache/domains/domains.h"
 #include "cache/eviction.h"
 #include "cache/index.h"
-#include "cache/leases.h"
+#include "cache/leases/leases.h"
 #include "cache/reclaimer.h"
-#include "notifier/gpu.h"
+#include "notifier/gpu/gpu.h"
 #include "notifier/notifier.h"
 
 namespace pinwatch::cache {

@@ -1,8 +1,8 @@
 // What grants and the preload need of a cache beyond its C interface.
 #pragma once
 
-#include "cache/device.h"
-#include "cache/quarantine.h"
+#include "cache/backends/device.h"
+#include "cache/domains/quarantine.h"
 #include "cache/setup.h"
 #include "notifier/watch.h"
 #include "runtime/worker.h"

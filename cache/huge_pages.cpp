@@ -2,7 +2,7 @@
 // limits do the same. Of the regions that have a part of a huge page, one pays for the rest of it.
 // When that one is retired, a leased one pays in its place. If there is none, the others are
 // retired too, since only that frees anything.
-#include "base/huge_pages.h"
+#include "base/linux/huge_pages.h"
 
 #include "cache/cache.h"
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "base/radix_table.h"
+#include "base/containers/radix_table.h"
 #include "cache/region.h"
 
 namespace pinwatch::cache {

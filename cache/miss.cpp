@@ -1,6 +1,6 @@
 // Builds a region: watch first, pin second, publish last.
 
-#include "base/mappings.h"
+#include "base/linux/mappings.h"
 #include "base/scoped.h"
 #include "cache/cache.h"
 #include "runtime/fork_pins.h"

@@ -5,10 +5,10 @@
 #include <span>
 
 #include "base/checks.h"
-#include "base/sys.h"
-#include "cache/key_table.h"
+#include "base/linux/sys.h"
+#include "cache/domains/key_table.h"
 #include "cache/rights.h"
-#include "cache/slots.h"
+#include "cache/leases/slots.h"
 #include "notifier/watch.h"
 #include "runtime/fork_pins.h"
 #include "runtime/pin_budget.h"

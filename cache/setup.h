@@ -5,7 +5,7 @@
 
 #include <cstddef>
 
-#include "base/sys.h"
+#include "base/linux/sys.h"
 
 namespace pinwatch::cache {
 

@@ -1,7 +1,7 @@
 // A grant, and the records that grants share. All are under the pool's lock, unless they say not.
 #pragma once
 
-#include "base/handoff_stack.h"
+#include "base/containers/handoff_stack.h"
 #include "grants/owners.h"
 #include "grants/windows.h"
 #include "notifier/watch.h"

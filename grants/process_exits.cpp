@@ -7,7 +7,7 @@
 #include <cerrno>
 #include <mutex>
 
-#include "base/arena.h"
+#include "base/containers/arena.h"
 #include "base/lock.h"
 #include "base/threads.h"
 #include "runtime/worker.h"

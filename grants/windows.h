@@ -5,8 +5,8 @@
 #include <infiniband/verbs.h>
 #include <pinwatch/grants.h>
 
-#include "base/arena.h"
-#include "base/list.h"
+#include "base/containers/arena.h"
+#include "base/containers/list.h"
 #include "cache/client.h"
 
 namespace pinwatch::grants {

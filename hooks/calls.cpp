@@ -9,8 +9,8 @@
 
 #include <optional>
 
-#include "base/descriptor.h"
-#include "base/huge_pages.h"
+#include "base/linux/descriptor.h"
+#include "base/linux/huge_pages.h"
 #include "hooks/extensions.h"
 #include "hooks/glibc.h"
 #include "hooks/remap_in_pieces.h"

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/arena.h"
+#include "base/containers/arena.h"
 #include "base/lock.h"
 #include "runtime/process_threads.h"
 

@@ -3,7 +3,7 @@
 #include <array>
 #include <span>
 
-#include "base/mappings.h"
+#include "base/linux/mappings.h"
 #include "base/scoped.h"
 
 namespace pinwatch::hooks {

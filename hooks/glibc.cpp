@@ -6,18 +6,18 @@
 #include <algorithm>
 #include <mutex>
 
-#include "base/arena.h"
+#include "base/containers/arena.h"
 #include "base/hook_verdict.h"
-#include "base/kernel_trials.h"
-#include "base/loaded_object.h"
-#include "base/loader.h"
+#include "base/linux/kernel_trials.h"
+#include "base/loader/loaded_object.h"
+#include "base/loader/loader.h"
 #include "base/lock.h"
-#include "base/per_thread.h"
-#include "base/search_order.h"
+#include "base/containers/per_thread.h"
+#include "base/loader/search_order.h"
 #include "hooks/gpu_hooks.h"
 #include "hooks/mapped_object.h"
 #include "hooks/stubs.h"
-#include "notifier/gpu_interception.h"
+#include "notifier/gpu/interception.h"
 #include "notifier/hook_status.h"
 #include "trace/trace.h"
 

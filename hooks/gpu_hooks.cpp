@@ -4,9 +4,9 @@
 #include <bit>
 #include <tuple>
 
-#include "base/loader_lock.h"
+#include "base/loader/loader_lock.h"
 #include "hooks/code_writer.h"
-#include "notifier/gpu_interception.h"
+#include "notifier/gpu/interception.h"
 
 // 256 entries of 32 bytes, each of which passes its number on as a seventh argument. UCX writes a
 // jump over the function that it finds, and must first be able to move the instructions there. It

@@ -2,7 +2,7 @@
 // them to whoever links the driver or looks a function up, by any route.
 #pragma once
 
-#include "base/loaded_object.h"
+#include "base/loader/loaded_object.h"
 
 namespace pinwatch::hooks::gpu {
 

@@ -4,7 +4,7 @@
 
 #include <charconv>
 
-#include "base/loader.h"
+#include "base/loader/loader.h"
 
 namespace pinwatch::hooks {
 

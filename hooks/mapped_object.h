@@ -2,7 +2,7 @@
 // yet, and none of its code has run. Each result points into the room that the caller gives.
 #pragma once
 
-#include "base/loaded_object.h"
+#include "base/loader/loaded_object.h"
 #include "hooks/system_call.h"
 
 namespace pinwatch::hooks {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "base/arena.h"
+#include "base/containers/arena.h"
 
 namespace pinwatch::hooks {
 namespace {

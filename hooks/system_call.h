@@ -7,7 +7,7 @@
 #include <atomic>
 #include <cstdint>
 
-#include "base/sys.h"
+#include "base/linux/sys.h"
 
 namespace pinwatch::hooks {
 

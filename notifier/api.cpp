@@ -7,9 +7,9 @@
 #include <new>
 #include <unordered_map>
 
-#include "base/descriptor.h"
+#include "base/linux/descriptor.h"
 #include "base/threads.h"
-#include "notifier/gpu.h"
+#include "notifier/gpu/gpu.h"
 #include "notifier/notifier.h"
 #include "notifier/running_sources.h"
 

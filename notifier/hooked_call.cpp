@@ -1,10 +1,10 @@
 #include "notifier/hooked_call.h"
 
-#include "base/handoff_stack.h"
+#include "base/containers/handoff_stack.h"
 #include "notifier/hook_status.h"
 #include "notifier/notifier.h"
 #include "notifier/running_sources.h"
-#include "notifier/whole_mappings.h"
+#include "notifier/userfaultfd/whole_mappings.h"
 
 namespace pinwatch::notifier {
 namespace {

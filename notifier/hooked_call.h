@@ -8,7 +8,7 @@
 #include "base/checks.h"
 #include "notifier/change.h"
 #include "notifier/in_flight_unmaps.h"
-#include "notifier/pause.h"
+#include "notifier/userfaultfd/pause.h"
 #include "trace/trace.h"
 
 namespace pinwatch::notifier {

@@ -4,7 +4,7 @@
 #include <atomic>
 
 #include "base/fences.h"
-#include "base/per_thread.h"
+#include "base/containers/per_thread.h"
 
 namespace pinwatch::notifier {
 

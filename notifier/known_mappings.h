@@ -2,9 +2,9 @@
 
 #include <optional>
 
-#include "base/arena.h"
-#include "base/interval_tree.h"
-#include "base/mappings.h"
+#include "base/containers/arena.h"
+#include "base/containers/interval_tree.h"
+#include "base/linux/mappings.h"
 
 namespace pinwatch::notifier {
 

@@ -1,4 +1,4 @@
-// Older kernels take pinned pages away where nothing is unmapped: see base/kernel_trials.h. There,
+// Older kernels take pinned pages away where nothing is unmapped: see base/linux/kernel_trials.h. There,
 // mprotect and fork count as memory changes.
 #include <pthread.h>
 

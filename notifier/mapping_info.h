@@ -1,7 +1,7 @@
 #pragma once
 
 #include "base/export.h"
-#include "base/mappings.h"
+#include "base/linux/mappings.h"
 #include "notifier/watch.h"
 
 namespace pinwatch::notifier {

@@ -11,7 +11,7 @@ enum Fact : uint32_t {
   kCallsReachHooks = 2,      // the only one that can end; see hook_status.h
   kRawAllocator = 4,         // a sanitizer's, whose system calls reach no hook
   kKernelSource = 8,         // an event source for host memory is running
-  kMprotectLosesPages = 16,  // see base/kernel_trials.h for these two
+  kMprotectLosesPages = 16,  // see base/linux/kernel_trials.h for these two
   kForkLosesPages = 32,
   kModule = 64,      // the source for host memory is the kernel module
   kHadModule = 128,  // it is or was, so the hooks alone would break the promise of no stale hit

@@ -2,10 +2,10 @@
 
 #include <cerrno>
 
-#include "notifier/gpu.h"
+#include "notifier/gpu/gpu.h"
 #include "notifier/hook_status.h"
 #include "notifier/marks.h"
-#include "notifier/whole_mappings.h"
+#include "notifier/userfaultfd/whole_mappings.h"
 #include "trace/trace.h"
 
 namespace pinwatch::notifier {

@@ -4,7 +4,7 @@
 #include "notifier/in_flight_unmaps.h"
 #include "notifier/mode.h"
 #include "notifier/registry.h"
-#include "notifier/sources/source.h"
+#include "notifier/source.h"
 
 namespace pinwatch::notifier {
 

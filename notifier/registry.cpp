@@ -2,7 +2,7 @@
 
 #include "notifier/process.h"
 #include "notifier/upkeep.h"
-#include "notifier/whole_mappings.h"
+#include "notifier/userfaultfd/whole_mappings.h"
 #include "trace/trace.h"
 
 namespace pinwatch::notifier {

@@ -3,13 +3,13 @@
 #include <memory>
 #include <mutex>
 
-#include "base/address_filter.h"
+#include "base/containers/address_filter.h"
 #include "base/lock.h"
-#include "base/per_thread.h"
+#include "base/containers/per_thread.h"
 #include "notifier/backlog.h"
-#include "notifier/gpu_watches.h"
+#include "notifier/gpu/buffers.h"
 #include "notifier/mapping_info.h"
-#include "notifier/registered_mappings.h"
+#include "notifier/userfaultfd/registered_mappings.h"
 
 namespace pinwatch::notifier {
 

@@ -6,12 +6,12 @@
 #include <cstdlib>
 #include <mutex>
 
-#include "base/kernel_trials.h"
-#include "base/mapping_probes.h"
-#include "base/module.h"
+#include "base/linux/kernel_trials.h"
+#include "base/linux/mapping_probes.h"
+#include "base/linux/module.h"
 #include "base/scoped.h"
-#include "notifier/gpu.h"
-#include "notifier/gpu_interception.h"
+#include "notifier/gpu/gpu.h"
+#include "notifier/gpu/interception.h"
 #include "notifier/hook_status.h"
 #include "notifier/marks.h"
 #include "notifier/upkeep.h"

@@ -3,7 +3,7 @@
 #include "notifier/hook_status.h"
 #include "notifier/notifier.h"
 #include "notifier/process.h"
-#include "notifier/whole_mappings.h"
+#include "notifier/userfaultfd/whole_mappings.h"
 #include "runtime/worker.h"
 
 namespace pinwatch::notifier {

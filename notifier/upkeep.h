@@ -1,7 +1,7 @@
 // What the notifier leaves to the worker thread, for 100 ms. A process may have no worker.
 #pragma once
 
-#include "notifier/registered_mappings.h"
+#include "notifier/userfaultfd/registered_mappings.h"
 
 namespace pinwatch::notifier::upkeep {
 

@@ -3,8 +3,8 @@
 #include <atomic>
 
 #include "base/hot_atomics.h"
-#include "base/interval_tree.h"
-#include "base/list.h"
+#include "base/containers/interval_tree.h"
+#include "base/containers/list.h"
 #include "base/scoped.h"
 #include "notifier/change.h"
 

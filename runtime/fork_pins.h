@@ -6,7 +6,7 @@
 
 #include <atomic>
 
-#include "base/arena.h"
+#include "base/containers/arena.h"
 
 namespace pinwatch::fork_pins {
 

@@ -6,7 +6,7 @@
 
 #include <array>
 
-#include "base/descriptor.h"
+#include "base/linux/descriptor.h"
 #include "base/scoped.h"
 #include "runtime/worker.h"
 

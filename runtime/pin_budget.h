@@ -5,7 +5,7 @@
 #include <atomic>
 #include <cerrno>
 
-#include "base/arena.h"
+#include "base/containers/arena.h"
 #include "base/export.h"
 
 namespace pinwatch::pin_budget {

@@ -9,10 +9,10 @@
 #include <csignal>
 #include <cstdlib>
 
-#include "base/descriptor.h"
-#include "base/proc_stat.h"
+#include "base/linux/descriptor.h"
+#include "base/linux/proc_stat.h"
 #include "base/scoped.h"
-#include "base/sys.h"
+#include "base/linux/sys.h"
 #include "base/threads.h"
 
 namespace pinwatch {

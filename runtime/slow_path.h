@@ -2,7 +2,7 @@
 
 #include <atomic>
 
-#include "base/arena.h"
+#include "base/containers/arena.h"
 #include "base/hot_atomics.h"
 
 namespace pinwatch {

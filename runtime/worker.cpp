@@ -5,8 +5,8 @@
 #include <cstdlib>
 #include <mutex>
 
-#include "base/arena.h"
-#include "base/descriptor.h"
+#include "base/containers/arena.h"
+#include "base/linux/descriptor.h"
 #include "base/lock.h"
 #include "base/threads.h"
 #include "trace/trace.h"

@@ -7,9 +7,9 @@
 
 #include "base/export.h"
 #include "base/function_ref.h"
-#include "base/list.h"
+#include "base/containers/list.h"
 #include "base/scoped.h"
-#include "base/sys.h"
+#include "base/linux/sys.h"
 
 namespace pinwatch::worker {
 

@@ -67,8 +67,8 @@ register_tests(kernel-test)
 
 # The layers below the hooks, linked in, so that their private classes can be tested alone.
 test_program(internal-test
-  SOURCES internal/cache_parts_test.cpp internal/failed_requests_test.cpp internal/fake_source_test.cpp
-          internal/mode_test.cpp ../adapters/libfabric/without_libfabric.cpp
+  SOURCES cache/parts_test.cpp engines/failed_requests_test.cpp notifier/fake_source_test.cpp
+          notifier/decide_mode_test.cpp ../adapters/libfabric/without_libfabric.cpp
   LIBRARIES pinwatch_base pinwatch_trace pinwatch_runtime pinwatch_notifier pinwatch_cache loopback)
 register_tests(internal-test)
 
@@ -86,7 +86,7 @@ test_program(library-test
   SOURCES cache/bad_input_test.cpp cache/cxx_header_test.cpp
           cache/in_flight_test.cpp cache/io_uring_test.cpp cache/lookup_test.cpp cache/odp_test.cpp
           cache/reclaim_test.cpp cache/shared_memory_test.cpp
-          field/behaviour_test.cpp model/properties_test.cpp
+          coexistence/behaviour_test.cpp model/properties_test.cpp
           notifier/events_test.cpp notifier/heaps_test.cpp notifier/known_mappings_test.cpp
           notifier/modes_test.cpp
   LIBRARIES pinwatch pinwatch_base loopback ${rapidcheck_library})
@@ -99,12 +99,12 @@ test_program(engines-test
 register_tests(engines-test)
 
 test_program(harmless-test
-  SOURCES harmless/cards_test.cpp harmless/costs_test.cpp harmless/growth_test.cpp harmless/mappings_test.cpp
-          harmless/pieces_test.cpp harmless/threads_test.cpp cache/huge_pages_test.cpp
+  SOURCES no_harm/cards_test.cpp no_harm/costs_test.cpp no_harm/growth_test.cpp no_harm/mappings_test.cpp
+          no_harm/pieces_test.cpp no_harm/threads_test.cpp cache/huge_pages_test.cpp
   LIBRARIES pinwatch pinwatch_base loopback headers::fabric)
 register_tests(harmless-test)
 
-test_program(clock-test SOURCES harmless/clock_test.cpp LIBRARIES pinwatch)
+test_program(clock-test SOURCES no_harm/clock_test.cpp LIBRARIES pinwatch)
 register_tests(clock-test)
 
 test_program(platforms-test
@@ -168,15 +168,15 @@ soak_test(tcmalloc 8 "LD_PRELOAD=libtcmalloc_minimal.so.4;TCMALLOC_RELEASE_RATE=
 soak_test(jemalloc 6 "LD_PRELOAD=${jemalloc_library};MALLOC_CONF=dirty_decay_ms:0")
 soak_test(old_kernel 9 SOAK_WITHOUT_MAPPING_QUERIES=1)
 
-test_program(purging-test SOURCES harmless/purging_test.cpp LIBRARIES pinwatch loopback)
+test_program(purging-test SOURCES no_harm/purging_test.cpp LIBRARIES pinwatch loopback)
 test_in_environment(Purging "LD_PRELOAD=${jemalloc_library};MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0" purging-test)
 
-add_library(busy MODULE field/busy.c)
+add_library(busy MODULE coexistence/busy.c)
 target_link_libraries(busy PRIVATE pinwatch)
-add_library(early MODULE field/early.c)
-add_executable(user field/user.c)
+add_library(early MODULE coexistence/early.c)
+add_executable(user coexistence/user.c)
 target_link_libraries(user PRIVATE pinwatch)
-add_executable(loader field/loader.c)
+add_executable(loader coexistence/loader.c)
 add_test(NAME Behaviour.TheLibraryMayBeClosed COMMAND loader $<TARGET_FILE:pinwatch>)
 
 # See host.cpp. The libraries are linked although it calls none of them.
@@ -254,15 +254,15 @@ if(PINWATCH_SANITIZE OR PINWATCH_CHECKS)
   return()
 endif()
 
-test_program(scale-test SOURCES field/scale_test.cpp LIBRARIES pinwatch)
+test_program(scale-test SOURCES coexistence/scale_test.cpp LIBRARIES pinwatch)
 register_tests(scale-test)
 python_test(tool.million-events tool/test_million_events.py)
 # Debian's Selenium is for Debian's Python.
 add_test(NAME tool.page COMMAND /usr/bin/python3 -B ${CMAKE_CURRENT_SOURCE_DIR}/tool/test_page.py -v)
 set_tests_properties(tool.page PROPERTIES ENVIRONMENT PINWATCH_BUILD=${PROJECT_BINARY_DIR} TIMEOUT 300 SKIP_RETURN_CODE 77)
 python_test(grid hooks/test_grid.py)
-python_test(programs field/test_programs.py)
-python_test(neighbours field/test_neighbours.py)
+python_test(programs coexistence/test_programs.py)
+python_test(neighbours coexistence/test_neighbours.py)
 python_test(spin model/test_spin.py)
 set_tests_properties(spin PROPERTIES COST 1)  # it is long, so ctest starts it early
 python_test(released-headers project/test_released_headers.py)

@@ -7,14 +7,14 @@ add_executable(pinwatch-tool
   commands/attach.cpp commands/doctor.cpp commands/program.cpp
   commands/report.cpp commands/run.cpp commands/target.cpp commands/top.cpp
   analysis/analysis.cpp analysis/finding.cpp analysis/findings.cpp analysis/lines.cpp analysis/parallel_parser.cpp
-  analysis/perf_map.cpp analysis/pinned.cpp analysis/ring_reader.cpp analysis/slowdowns.cpp analysis/stack.cpp analysis/suppressions.cpp
-  analysis/symbolizer.cpp analysis/trace_parser.cpp
+  symbols/perf_map.cpp analysis/pinned.cpp analysis/ring_reader.cpp analysis/slowdowns.cpp analysis/stack.cpp analysis/suppressions.cpp
+  symbols/symbolizer.cpp analysis/trace_parser.cpp
   output/output_file.cpp output/page.cpp output/progress_bar.cpp output/text.cpp output/text_report.cpp output/timeline.cpp
   output/trace_writer.cpp)
 target_link_libraries(pinwatch-tool PRIVATE
   pinwatch_base CLI11::CLI11 fmt::fmt$<$<BOOL:${PINWATCH_PORTABLE}>:-header-only> nlohmann_json::nlohmann_json
   simdjson::simdjson headers::dw headers::verbs)
-target_sources(pinwatch-tool PRIVATE $<$<BOOL:${has_verbs}>:commands/devices.cpp> $<$<BOOL:${has_dw}>:analysis/debug_info.cpp>)
+target_sources(pinwatch-tool PRIVATE $<$<BOOL:${has_verbs}>:commands/devices.cpp> $<$<BOOL:${has_dw}>:symbols/debug_info.cpp>)
 target_sources(pinwatch-tool PRIVATE $<$<BOOL:${has_verbs}>:${PROJECT_SOURCE_DIR}/base/odp_trial.cpp>)
 cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR BASE_DIRECTORY ${CMAKE_INSTALL_FULL_BINDIR}
            OUTPUT_VARIABLE bin_to_lib)

@@ -6,8 +6,8 @@
 #include <climits>
 #include <mutex>
 
-#include "base/arena.h"
-#include "base/descriptor.h"
+#include "base/containers/arena.h"
+#include "base/linux/descriptor.h"
 #include "base/file_name.h"
 #include "base/lock.h"
 #include "base/threads.h"

@@ -1,7 +1,7 @@
 // Counts the lookups that were slow, for each reason.
 #include "trace/trace.h"
 
-#include "base/arena.h"
+#include "base/containers/arena.h"
 #include "trace/internal.h"
 
 namespace pinwatch::trace {

@@ -6,11 +6,11 @@
 #include <cstring>
 #include <string_view>
 
-#include "base/arena.h"
+#include "base/containers/arena.h"
 #include "base/checks.h"
-#include "base/loader.h"
-#include "base/loader_lock.h"
-#include "base/search_order.h"
+#include "base/loader/loader.h"
+#include "base/loader/loader_lock.h"
+#include "base/loader/search_order.h"
 #include "trace/internal.h"
 
 namespace pinwatch::trace {

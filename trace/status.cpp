@@ -3,7 +3,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 
-#include "base/descriptor.h"
+#include "base/linux/descriptor.h"
 #include "trace/internal.h"
 
 namespace pinwatch::trace {

@@ -6,7 +6,7 @@
 #include <cstdlib>
 #include <string_view>
 
-#include "base/arena.h"
+#include "base/containers/arena.h"
 #include "base/file_name.h"
 #include "trace/internal.h"
 

@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "base/export.h"
-#include "base/per_thread.h"
-#include "base/sys.h"
+#include "base/containers/per_thread.h"
+#include "base/linux/sys.h"
 #include "trace/format.h"
 
 namespace pinwatch::trace {

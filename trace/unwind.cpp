@@ -9,10 +9,10 @@
 #include <algorithm>
 #include <array>
 
-#include "base/arena.h"
-#include "base/descriptor.h"
-#include "base/loader.h"
-#include "base/per_thread.h"
+#include "base/containers/arena.h"
+#include "base/linux/descriptor.h"
+#include "base/loader/loader.h"
+#include "base/containers/per_thread.h"
 
 namespace pinwatch::trace {
 

@@ -9,7 +9,7 @@
 #include "adapters/io_uring/requests.h"
 #include "adapters/preload.h"
 #include "adapters/reported.h"
-#include "base/arena.h"
+#include "base/containers/arena.h"
 #include "base/lock.h"
 #include "hooks/extensions.h"
 #include "trace/trace.h"

@@ -5,8 +5,8 @@
 
 #include "adapters/preload.h"
 #include "adapters/sanitizer/transfers.h"
-#include "base/index.h"
-#include "base/mappings.h"
+#include "base/containers/index.h"
+#include "base/linux/mappings.h"
 
 namespace pinwatch::preload {
 namespace {

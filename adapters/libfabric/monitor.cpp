@@ -9,7 +9,7 @@
 #include <mutex>
 
 #include "adapters/external_cache_monitor.h"
-#include "base/loader.h"
+#include "base/loader/loader.h"
 #include "base/scoped.h"
 
 namespace pinwatch::middleware {

@@ -16,7 +16,7 @@
 #include "adapters/detours.h"
 #include "adapters/preload.h"
 #include "adapters/sanitizer/transfers.h"
-#include "base/index.h"
+#include "base/containers/index.h"
 #include "notifier/mapping_info.h"
 
 namespace pinwatch::preload {

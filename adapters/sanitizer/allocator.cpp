@@ -5,7 +5,7 @@
 #include <cstring>
 
 #include "adapters/sanitizer/releases.h"
-#include "base/search_order.h"
+#include "base/loader/search_order.h"
 
 namespace pinwatch::sanitizer {
 

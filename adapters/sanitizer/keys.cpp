@@ -3,7 +3,7 @@
 #include "adapters/preload.h"
 #include "adapters/sanitizer/quarantine.h"
 #include "adapters/sanitizer/transfers.h"
-#include "base/index.h"
+#include "base/containers/index.h"
 #include "trace/trace.h"
 
 namespace pinwatch::sanitizer {

@@ -1,6 +1,6 @@
 #include "adapters/sanitizer/lock.h"
 
-#include "base/address_filter.h"
+#include "base/containers/address_filter.h"
 #include "base/lock.h"
 
 namespace pinwatch::sanitizer {

@@ -2,10 +2,10 @@
 // holder makes no call that can reach a hook, and does not unwind.
 #pragma once
 
-#include "base/arena.h"
+#include "base/containers/arena.h"
 #include "base/export.h"
 #include "base/scoped.h"
-#include "base/sys.h"
+#include "base/linux/sys.h"
 
 namespace pinwatch::sanitizer {
 

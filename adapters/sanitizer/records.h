@@ -2,8 +2,8 @@
 #pragma once
 
 #include "adapters/guard.h"
-#include "base/interval_tree.h"
-#include "base/list.h"
+#include "base/containers/interval_tree.h"
+#include "base/containers/list.h"
 #include "trace/format.h"
 
 namespace pinwatch::sanitizer {

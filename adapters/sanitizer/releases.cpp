@@ -5,7 +5,7 @@
 #include "adapters/sanitizer/keys.h"
 #include "adapters/sanitizer/quarantine.h"
 #include "adapters/sanitizer/transfers.h"
-#include "notifier/gpu.h"
+#include "notifier/gpu/gpu.h"
 #include "trace/trace.h"
 
 namespace pinwatch::sanitizer {

@@ -3,7 +3,7 @@
 #include "adapters/preload.h"
 #include "adapters/sanitizer/keys.h"
 #include "adapters/sanitizer/quarantine.h"
-#include "base/index.h"
+#include "base/containers/index.h"
 #include "notifier/notifier.h"
 #include "trace/trace.h"
 

@@ -8,8 +8,8 @@
 #include <span>
 
 #include "adapters/sanitizer/transfers.h"
-#include "base/loader.h"
-#include "base/search_order.h"
+#include "base/loader/loader.h"
+#include "base/loader/search_order.h"
 
 namespace pinwatch::preload {
 namespace {

@@ -10,7 +10,7 @@
 #include <cstdarg>
 
 #include "adapters/ummunotify/device.h"
-#include "base/search_order.h"
+#include "base/loader/search_order.h"
 #include "runtime/settings.h"
 
 #define PINWATCH_NEXT(name) search_order::next<::name>(#name)

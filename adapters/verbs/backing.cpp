@@ -5,7 +5,7 @@
 #include "adapters/guard.h"
 #include "adapters/preload.h"
 #include "adapters/verbs/queues.h"
-#include "base/index.h"
+#include "base/containers/index.h"
 #include "base/libibverbs.h"
 #include "base/lock.h"
 #include "cache/client.h"

@@ -5,7 +5,7 @@
 #include <pinwatch/pinwatch.h>
 
 #include "adapters/verbs/registrations.h"
-#include "notifier/gpu.h"
+#include "notifier/gpu/gpu.h"
 
 namespace pinwatch::preload {
 

@@ -7,7 +7,7 @@
 #include <array>
 
 #include "adapters/loader_interposers.h"
-#include "base/loaded_object.h"
+#include "base/loader/loaded_object.h"
 
 namespace pinwatch::preload {
 namespace {

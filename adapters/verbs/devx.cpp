@@ -8,7 +8,7 @@
 #include "adapters/preload.h"
 #include "adapters/reported.h"
 #include "adapters/verbs/copies.h"
-#include "base/arena.h"
+#include "base/containers/arena.h"
 #include "base/lock.h"
 
 namespace pinwatch::preload {

@@ -6,7 +6,7 @@
 #include "adapters/verbs/registrations.h"
 #include "adapters/verbs/work_queues.h"
 #include "base/libibverbs.h"
-#include "notifier/gpu.h"
+#include "notifier/gpu/gpu.h"
 #include "trace/trace.h"
 
 // The header's macros choose between the functions that we define.

@@ -4,7 +4,7 @@
 
 #include "base/export.h"
 #include "base/lock.h"
-#include "base/thread_records.h"
+#include "base/containers/thread_records.h"
 
 namespace pinwatch::preload {
 

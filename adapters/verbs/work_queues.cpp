@@ -1,6 +1,6 @@
 #include "adapters/verbs/work_queues.h"
 
-#include "base/index.h"
+#include "base/containers/index.h"
 #include "trace/trace.h"
 
 namespace pinwatch::preload::work_queues {

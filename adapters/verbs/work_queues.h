@@ -7,7 +7,7 @@
 #include <infiniband/verbs.h>
 
 #include "adapters/sanitizer/transfers.h"
-#include "base/interval_tree.h"
+#include "base/containers/interval_tree.h"
 
 namespace pinwatch::preload::work_queues {
 

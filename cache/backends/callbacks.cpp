@@ -1,6 +1,6 @@
 // The caller's own backend.
 #include "base/sized_struct.h"
-#include "cache/device.h"
+#include "cache/backends/device.h"
 
 namespace pinwatch::cache {
 

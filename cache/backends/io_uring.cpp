@@ -9,11 +9,11 @@
 #include <new>
 #include <numeric>
 
-#include "base/arena.h"
-#include "base/descriptor.h"
+#include "base/containers/arena.h"
+#include "base/linux/descriptor.h"
 #include "base/lock.h"
-#include "base/proc_bytes.h"
-#include "cache/device.h"
+#include "base/linux/proc_bytes.h"
+#include "cache/backends/device.h"
 #include "runtime/pin_budget.h"
 
 namespace pinwatch::cache {

@@ -11,9 +11,9 @@
 #include <new>
 #include <string_view>
 
-#include "base/loader.h"
+#include "base/loader/loader.h"
 #include "base/range.h"
-#include "cache/device.h"
+#include "cache/backends/device.h"
 
 namespace pinwatch::cache {
 namespace {

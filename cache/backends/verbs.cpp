@@ -2,14 +2,14 @@
 
 #include <new>
 
-#include "base/arena.h"
-#include "base/huge_pages.h"
+#include "base/containers/arena.h"
+#include "base/linux/huge_pages.h"
 #include "base/libibverbs.h"
-#include "base/mappings.h"
+#include "base/linux/mappings.h"
 #include "base/odp_trial.h"
 #include "base/scoped.h"
 #include "cache/client.h"
-#include "cache/device.h"
+#include "cache/backends/device.h"
 
 namespace pinwatch::cache {
 namespace {

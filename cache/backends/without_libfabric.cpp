@@ -1,7 +1,7 @@
 // In place of libfabric.cpp, for a build without the headers of libfabric.
 #include <cerrno>
 
-#include "cache/device.h"
+#include "cache/backends/device.h"
 
 namespace pinwatch::cache {
 

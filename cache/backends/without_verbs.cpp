@@ -1,7 +1,7 @@
 // In place of verbs.cpp, for a build without the headers of libibverbs.
 #include <cerrno>
 
-#include "cache/device.h"
+#include "cache/backends/device.h"
 
 namespace pinwatch::cache {
 

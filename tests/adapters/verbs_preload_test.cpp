@@ -6,7 +6,7 @@
 
 #include <set>
 
-#include "base/userfaultfd.h"
+#include "base/linux/userfaultfd.h"
 #include "tests/support/held_up_unmap.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/pinning_verbs.h"

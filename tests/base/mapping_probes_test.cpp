@@ -1,4 +1,4 @@
-#include "base/mapping_probes.h"
+#include "base/linux/mapping_probes.h"
 
 #include <gtest/gtest.h>
 #include <unistd.h>

@@ -1,4 +1,4 @@
-#include "base/mappings.h"
+#include "base/linux/mappings.h"
 
 #include <gtest/gtest.h>
 #include <sys/shm.h>

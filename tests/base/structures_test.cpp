@@ -6,9 +6,9 @@
 #include <map>
 #include <set>
 
-#include "base/address_filter.h"
-#include "base/interval_tree.h"
-#include "base/radix_table.h"
+#include "base/containers/address_filter.h"
+#include "base/containers/interval_tree.h"
+#include "base/containers/radix_table.h"
 #include "tests/support/random.h"
 
 namespace pinwatch::test {

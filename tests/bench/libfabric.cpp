@@ -1,5 +1,5 @@
 // libfabric's cache, through its verbs provider. FI_MR_CACHE_MONITOR chooses the monitor.
-#include "tests/bench/workloads.h"
+#include "tests/bench/workloads/workloads.h"
 #include "tests/support/fabric_domain.h"
 #include "tests/support/idle_verbs.h"
 

@@ -1,6 +1,6 @@
 // No cache at all: what the work costs by itself, with an empty call in place of a hit.
 #include "tests/bench/empty_library.h"
-#include "tests/bench/workloads.h"
+#include "tests/bench/workloads/workloads.h"
 
 namespace pinwatch::bench {
 namespace {

@@ -1,7 +1,7 @@
 #include <pinwatch/pinwatch.h>
 
-#include "tests/bench/engines.h"
-#include "tests/bench/workloads.h"
+#include "tests/bench/workloads/engines.h"
+#include "tests/bench/workloads/workloads.h"
 
 namespace pinwatch::bench {
 namespace {

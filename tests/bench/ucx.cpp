@@ -5,7 +5,7 @@ extern "C" {
 #include <ucs/memory/rcache.h>
 }
 
-#include "tests/bench/workloads.h"
+#include "tests/bench/workloads/workloads.h"
 
 namespace pinwatch::bench {
 namespace {

@@ -2,7 +2,7 @@
 // asks for remote rights if BENCH_REMOTE is set.
 #include <infiniband/verbs.h>
 
-#include "tests/bench/workloads.h"
+#include "tests/bench/workloads/workloads.h"
 #include "tests/support/idle_verbs.h"
 
 namespace pinwatch::bench {

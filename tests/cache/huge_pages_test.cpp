@@ -1,5 +1,5 @@
 // io_uring counts a whole huge page against RLIMIT_MEMLOCK, however little of it is registered.
-#include "base/huge_pages.h"
+#include "base/linux/huge_pages.h"
 
 #include <random>
 

@@ -1,4 +1,4 @@
-#include "base/descriptor.h"
+#include "base/linux/descriptor.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
 

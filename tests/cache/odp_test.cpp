@@ -1,5 +1,5 @@
 // When the cache chooses on-demand paging, on a simulated device. tests/guest has the real one.
-#include "base/descriptor.h"
+#include "base/linux/descriptor.h"
 #include "tests/support/fake_device.h"
 #include "tests/support/process.h"
 

@@ -3,7 +3,7 @@
 #include <linux/userfaultfd.h>
 #include <sys/shm.h>
 
-#include "base/userfaultfd.h"
+#include "base/linux/userfaultfd.h"
 #include "tests/support/fake_device.h"
 #include "tests/support/held_up_call.h"
 #include "tests/support/notifier.h"

@@ -3,7 +3,7 @@
 
 #include <pinwatch/pinwatch.hpp>
 
-#include "base/descriptor.h"
+#include "base/linux/descriptor.h"
 #include "tests/engines/rig.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"

@@ -5,7 +5,7 @@
 #include <sys/ioctl.h>
 #include <sys/resource.h>
 
-#include "base/descriptor.h"
+#include "base/linux/descriptor.h"
 #include "tests/support/notifier.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"

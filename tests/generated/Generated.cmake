@@ -1,4 +1,4 @@
-add_library(generated-program OBJECT generated/program.cpp ../base/descriptor.cpp ../base/mappings.cpp)
+add_library(generated-program OBJECT generated/program.cpp ../base/linux/descriptor.cpp ../base/linux/mappings.cpp)
 add_executable(generated generated/on_pinning_verbs.cpp)
 target_link_libraries(generated PRIVATE generated-program pinning-verbs)
 # tests/guest runs this one.

@@ -21,7 +21,7 @@
 #include <sstream>
 #include <vector>
 
-#include "base/mappings.h"
+#include "base/linux/mappings.h"
 #include "tests/generated/device.h"
 #include "tests/support/memory.h"
 

@@ -1,5 +1,5 @@
 # GPU memory. See docs/testing.md.
-add_library(fake-cuda SHARED gpu/fake/driver.cpp gpu/fake/gpu.cpp ${PROJECT_SOURCE_DIR}/base/descriptor.cpp)
+add_library(fake-cuda SHARED gpu/fake/driver.cpp gpu/fake/gpu.cpp ${PROJECT_SOURCE_DIR}/base/linux/descriptor.cpp)
 set(fake_cuda_folder ${CMAKE_CURRENT_BINARY_DIR}/fake-cuda)
 set_target_properties(fake-cuda PROPERTIES OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${fake_cuda_folder})
 # The LeakSanitizer of GCC 12 can crash on the dynamic TLS of a library that is opened late.

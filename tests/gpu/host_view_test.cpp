@@ -1,8 +1,8 @@
 // How the driver's memory looks to the CPU, and what the driver makes of a userfaultfd.
 
-#include "base/mappings.h"
-#include "base/nvidia_hmm.h"
-#include "base/userfaultfd.h"
+#include "base/linux/mappings.h"
+#include "base/linux/nvidia_hmm.h"
+#include "base/linux/userfaultfd.h"
 #include "tests/gpu/fixture.h"
 
 namespace pinwatch::test::cuda {

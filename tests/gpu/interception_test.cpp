@@ -1,6 +1,6 @@
 // How programs and cudart reach the driver's functions.
 
-#include "base/loader.h"
+#include "base/loader/loader.h"
 #include "tests/gpu/fixture.h"
 #include "tests/gpu/interposer.h"
 

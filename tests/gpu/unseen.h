@@ -1,8 +1,8 @@
 // Calls of the driver that pass the hooks by.
 #pragma once
 
-#include "base/descriptor.h"
-#include "base/loaded_object.h"
+#include "base/linux/descriptor.h"
+#include "base/loader/loaded_object.h"
 #include "tests/gpu/fixture.h"
 
 namespace pinwatch::test::cuda {

@@ -1,6 +1,6 @@
 // A plain libibverbs program. It does not link pinwatch, and runs with the preload.
-#include "base/loaded_object.h"
-#include "base/loader.h"
+#include "base/loader/loaded_object.h"
+#include "base/loader/loader.h"
 #include "tests/guest/device_test.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/preloaded.h"

@@ -9,9 +9,9 @@
 #include <csignal>
 #include <span>
 
-#include "base/descriptor.h"
+#include "base/linux/descriptor.h"
 #include "base/hook_verdict.h"
-#include "base/mappings.h"
+#include "base/linux/mappings.h"
 #include "tests/support/fake_device.h"
 #include "tests/support/notifier.h"
 #include "tests/support/process.h"

@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 
 #include "base/range.h"
-#include "base/sys.h"
+#include "base/linux/sys.h"
 #include "tests/support/null_backend.h"
 
 namespace {

@@ -4,7 +4,7 @@
 #include <fcntl.h>
 #include <gnu/lib-names.h>
 
-#include "base/descriptor.h"
+#include "base/linux/descriptor.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
 

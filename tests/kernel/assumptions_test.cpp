@@ -6,8 +6,8 @@
 
 #include <future>
 
-#include "base/mappings.h"
-#include "base/userfaultfd.h"
+#include "base/linux/mappings.h"
+#include "base/linux/userfaultfd.h"
 #include "tests/support/process.h"
 
 namespace pinwatch::test {

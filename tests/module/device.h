@@ -7,7 +7,7 @@
 #include <fstream>
 #include <optional>
 
-#include "base/module.h"
+#include "base/linux/module.h"
 #include "tests/support/memory.h"
 
 #define SKIP_WITHOUT_MODULE() \

@@ -1,6 +1,6 @@
 // A miss seldom asks the kernel what kind of memory it has, and is still told the truth. Each test
 // runs with the kernel as it is, and as one before Linux 6.11.
-#include "base/descriptor.h"
+#include "base/linux/descriptor.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
 #include "tests/support/syscall_counter.h"

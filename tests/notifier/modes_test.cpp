@@ -1,6 +1,6 @@
 #include <malloc.h>
 
-#include "base/userfaultfd.h"
+#include "base/linux/userfaultfd.h"
 #include "tests/support/fake_device.h"
 #include "tests/support/heaps.h"
 #include "tests/support/notifier.h"

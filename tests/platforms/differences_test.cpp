@@ -5,8 +5,8 @@
 
 #include <future>
 
-#include "base/huge_pages.h"
-#include "base/mappings.h"
+#include "base/linux/huge_pages.h"
+#include "base/linux/mappings.h"
 #include "tests/support/fake_device.h"
 #include "tests/support/process.h"
 

@@ -5,8 +5,8 @@
 #include <csignal>
 #include <thread>
 
-#include "base/kernel_trials.h"
-#include "base/userfaultfd.h"
+#include "base/linux/kernel_trials.h"
+#include "base/linux/userfaultfd.h"
 #include "tests/support/fake_device.h"
 #include "tests/support/process.h"
 

@@ -28,7 +28,7 @@ PUBLIC = {
     "kernel": {"interface.h"},
     "trace": {"format.h", "line.h", "trace.h"},
     "notifier": {"notifier.h", "watch.h", "mapping_info.h",
-                 "hooked_call.h", "hook_status.h", "gpu.h", "gpu_interception.h"},
+                 "hooked_call.h", "hook_status.h", "gpu/gpu.h", "gpu/interception.h"},
     "hooks": {"extensions.h"},
     "cache": {"client.h", "rights.h"},
 }
@@ -65,7 +65,7 @@ class Structure(unittest.TestCase):
 
     def test_only_its_own_file_and_the_doctor_use_userfaultfd(self):
         users = {str(path.relative_to(TOP)) for path in sources(*MAY_INCLUDE) if "userfaultfd::" in path.read_text()}
-        self.assertEqual(users, {"notifier/sources/userfaultfd.cpp", "tools/commands/doctor.cpp"})
+        self.assertEqual(users, {"notifier/userfaultfd/source.cpp", "tools/commands/doctor.cpp"})
 
     def test_each_atomic_says_what_it_pairs_with(self):
         """The comment is beside the declaration, or on or above an earlier one of the same run."""

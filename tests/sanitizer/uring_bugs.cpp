@@ -11,7 +11,7 @@
 #include <string_view>
 #include <thread>
 
-#include "base/linux_abi.h"
+#include "base/linux/linux_abi.h"
 #include "tests/sanitizer/common.h"
 
 namespace {

@@ -5,7 +5,7 @@
 #include <csignal>
 #include <future>
 
-#include "base/userfaultfd.h"
+#include "base/linux/userfaultfd.h"
 #include "tests/staleness/scene.h"
 #include "tests/support/process.h"
 

@@ -8,8 +8,8 @@
 
 #include <cstdio>
 
-#include "base/module.h"
-#include "base/userfaultfd.h"
+#include "base/linux/module.h"
+#include "base/linux/userfaultfd.h"
 #include "tests/staleness/oracle.h"
 #include "tests/staleness/scene.h"
 #include "tests/support/process.h"

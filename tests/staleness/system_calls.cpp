@@ -7,7 +7,7 @@
 
 #include <future>
 
-#include "base/kernel_trials.h"
+#include "base/linux/kernel_trials.h"
 #include "tests/staleness/scene.h"
 
 // glibc has it from 2.36. A program for an older one uses syscall().

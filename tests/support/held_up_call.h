@@ -6,7 +6,7 @@
 
 #include <future>
 
-#include "base/descriptor.h"
+#include "base/linux/descriptor.h"
 #include "tests/support/seccomp.h"
 
 namespace pinwatch::test {

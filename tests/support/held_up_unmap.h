@@ -2,7 +2,7 @@
 
 #include <poll.h>
 
-#include "base/userfaultfd.h"
+#include "base/linux/userfaultfd.h"
 #include "tests/support/memory.h"
 
 namespace pinwatch::test {

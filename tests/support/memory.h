@@ -10,7 +10,7 @@
 #include <thread>
 
 #include "base/range.h"
-#include "base/sys.h"
+#include "base/linux/sys.h"
 
 namespace pinwatch::test {
 

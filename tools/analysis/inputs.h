@@ -7,7 +7,7 @@
 #include <string>
 
 #include "tools/analysis/analysis.h"
-#include "tools/analysis/symbolizer.h"
+#include "tools/symbols/symbolizer.h"
 
 namespace pinwatch::tool {
 

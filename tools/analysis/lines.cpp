@@ -5,7 +5,7 @@
 
 #include <vector>
 
-#include "base/descriptor.h"
+#include "base/linux/descriptor.h"
 #include "trace/line.h"
 
 namespace pinwatch::tool {

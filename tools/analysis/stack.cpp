@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 
-#include "base/loader.h"
+#include "base/loader/loader.h"
 
 namespace pinwatch::tool {
 namespace {

@@ -10,11 +10,11 @@
 #include <nlohmann/json.hpp>
 
 #include "base/hook_verdict.h"
-#include "base/kernel_trials.h"
-#include "base/mappings.h"
-#include "base/module.h"
-#include "base/nvidia_hmm.h"
-#include "base/userfaultfd.h"
+#include "base/linux/kernel_trials.h"
+#include "base/linux/mappings.h"
+#include "base/linux/module.h"
+#include "base/linux/nvidia_hmm.h"
+#include "base/linux/userfaultfd.h"
 #include "runtime/settings.h"
 #include "tools/commands/commands.h"
 #include "tools/commands/devices.h"

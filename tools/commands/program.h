@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "base/descriptor.h"
+#include "base/linux/descriptor.h"
 #include "runtime/settings.h"
 
 namespace pinwatch::tool {

@@ -3,7 +3,7 @@
 #include <unistd.h>
 
 #include "base/file_name.h"
-#include "base/module.h"
+#include "base/linux/module.h"
 #include "runtime/settings.h"
 #include "tools/analysis/inputs.h"
 #include "tools/commands/commands.h"

@@ -8,7 +8,7 @@
 
 #include <sys/mman.h>
 
-#include "base/descriptor.h"
+#include "base/linux/descriptor.h"
 #include "tools/failure.h"
 #include "trace/format.h"
 

@@ -4,7 +4,7 @@
 
 #include <filesystem>
 
-#include "tools/analysis/symbolizer.h"
+#include "tools/symbols/symbolizer.h"
 #include "tools/commands/commands.h"
 #include "tools/commands/target.h"
 #include "tools/output/text.h"

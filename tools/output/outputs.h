@@ -6,7 +6,7 @@
 #include <string>
 
 #include "base/scoped.h"
-#include "base/sys.h"
+#include "base/linux/sys.h"
 #include "tools/analysis/slowdowns.h"
 #include "tools/output/output_file.h"
 

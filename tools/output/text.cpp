@@ -8,7 +8,7 @@
 #include <cstring>
 #include <ctime>
 
-#include "base/loader.h"
+#include "base/loader/loader.h"
 #include "base/utf8.h"
 
 namespace pinwatch::tool {

@@ -8,7 +8,7 @@
 #include <mutex>
 #include <vector>
 
-#include "base/descriptor.h"
+#include "base/linux/descriptor.h"
 #include "tests/gpu/driver.h"
 #include "tests/gpu/fake/controls.h"
 #include "tests/support/memory.h"

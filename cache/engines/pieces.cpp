@@ -1,0 +1,73 @@
+#include "cache/engines/pieces.h"
+
+#include "cache/cache.h"
+
+namespace pinwatch::cache {
+namespace {
+
+constexpr size_t kMostPieces = size_t{1} << 20;
+
+}  // namespace
+
+int Pieces::cut(Range bytes, size_t chunk_bytes, std::unique_ptr<Pieces>& pieces) {
+  const size_t count =
+      chunk_bytes == 0 ? 1 : (bytes.end - 1) / chunk_bytes - bytes.start / chunk_bytes + 1;
+  if (count > kMostPieces) return -E2BIG;
+  pieces.reset(new (std::nothrow) Pieces);
+  if (pieces != nullptr) pieces->items_.reset(new (std::nothrow) Item[count]);
+  if (pieces == nullptr || pieces->items_ == nullptr) return -ENOMEM;
+  pieces->count_ = count;
+  for (Item& item : pieces->items()) {
+    const size_t to_the_cut = count == 1 ? SIZE_MAX : chunk_bytes - bytes.start % chunk_bytes;
+    item.piece.address = bytes.pointer();
+    item.piece.length = std::min(bytes.size(), to_the_cut);
+    bytes.start += item.piece.length;
+  }
+  return 0;
+}
+
+Pieces::~Pieces() {
+  for (Item& item : items()) release(item.lease);
+}
+
+Request Pieces::request_for(const Item& item, Request whole) const {
+  whole.bytes = item.bytes();
+  whole.is_chunk = count_ > 1;
+  return whole;
+}
+
+int Pieces::deliver(std::unique_ptr<Pieces> pieces, const Request& request, DomainSet domains,
+                    pinwatch_multi_lease& lease) {
+  const std::span<Item> items = pieces->items();
+  for (Item& item : items) {
+    const Region& region = *region_of(item.lease);
+    domains &= region.table.domains();
+    describe_piece(region, item.piece.address, item.piece.length, item.piece);
+    if (&item != &items.front()) (&item)[-1].piece.next = &item.piece;
+  }
+  if (!request.is_content_with(domains)) return -ENODEV;
+  lease.first = items.front().piece;
+  lease.domains = domains;
+  if (items.size() == 1) {
+    lease.lease = std::exchange(items.front().lease, {});
+  } else {
+    lease.lease = {lease.first.region, {0, address_of(pieces.release())}};
+  }
+  return 0;
+}
+
+// opaque[0] is a slot. If it is zero, opaque[1] is the Pieces, or zero for a counted lease.
+void release(pinwatch_lease& lease) {
+  const pinwatch_lease held = std::exchange(lease, {});
+  if (held.opaque[0] != 0) return pointer_to<Slot>(held.opaque[0])->release();
+  if (held.opaque[1] != 0) {
+    const SavedErrno saved;
+    delete pointer_to<Pieces>(held.opaque[1]);
+    return;
+  }
+  // A region that was inherited through fork is all zero.
+  Region* const region = region_of(held);
+  if (region != nullptr && region->cache() != nullptr) region->cache()->release_counted(*region);
+}
+
+}  // namespace pinwatch::cache

@@ -1,0 +1,163 @@
+// What an intercepted call of a GPU's driver does to the watches.
+//
+// Before the call, the cached regions on its buffers become invalid. Afterwards the driver is asked
+// which buffers have gone. So a call that fails, or frees less than it might, revokes no key.
+#include <mutex>
+
+#include "notifier/gpu/gpu.h"
+#include "notifier/gpu/interception.h"
+#include "notifier/process.h"
+#include "runtime/pin_budget.h"
+#include "trace/trace.h"
+
+namespace pinwatch::notifier::gpu {
+namespace {
+
+using enum GpuFunction::Effect;
+using Call = FunctionRef<int()>;
+
+struct Export {
+  uint64_t inode;
+  uintptr_t address;
+  uint64_t identity;
+};
+
+struct State {
+  Lock<LockRank::kLeaf> lock;  // for the next two
+  std::array<Export, 1024> exports{};
+  size_t next_export = 0;
+  Lock<LockRank::kHandle> references_lock;
+  std::array<uint64_t, 64> references{};  // by device: no more than its primary context has
+};
+PINWATCH_FORK_WIPED(State, state);
+
+constinit BeforeRelease* before_release = nullptr;  // it is set before the program starts
+
+int losing(const GpuFunction& function, Range range, Call call) {
+  GpuWatches& watches = process.registry.gpu();
+  const uint64_t notifications = watches.notifications();
+  check(range);  // so that no earlier loss is taken for this call's
+  const bool is_named = range != Range::everything();
+  const bool is_at_once = function.effect == kFrees || function.effect == kUnmaps;
+  trace::Origin origin;
+  // Code that bypasses the hooks may queue a free meanwhile, whose memory is still in use.
+  const Change change{.range = range,
+                      .cause = function.effect == kUnmaps ? PINWATCH_UNMAPPED : PINWATCH_FREED,
+                      .source = PINWATCH_FROM_HOOK,
+                      .stage = is_at_once ? Change::Stage::kAfter : Change::Stage::kOnly,
+                      .certain = is_at_once || (!is_named && !is_bypassed()),
+                      .origin = trace::captured(origin),
+                      .reach = is_named ? Change::Reach::kGpu : Change::Reach::kAnyGpu,
+                      .call = function.name,
+                      .caller = this_thread()};
+  if (is_at_once && before_release != nullptr) before_release(range, change.cause, function.name);
+  process.registry.post(change);
+  const int result = call();
+  const SavedErrno saved;
+  check(range);
+  if (const auto locked = process.registry.try_lock_mappings()) {
+    if (function.effect != kFreesLater || result != 0) watches.forget_call(change);
+    // Their next miss orders the copies of the context that follows.
+    if (function.effect == kEndsContext || function.effect == kReleasesContext) {
+      watches.invalidate_shared();
+    }
+  }
+  if (watches.notifications() != notifications) {
+    // A registration holds freed memory, which the program may want to allocate next.
+    pin_budget::wait_for_deregistrations();
+  } else if (result == 0 && is_named && trace::wants_all_changes()) {
+    trace::memory_change(change.traced());
+  }
+  return result;
+}
+
+// Some middleware retains and releases the primary context around each operation. While another
+// reference has been seen, a release frees nothing. The lock keeps it from becoming the last.
+int counting_references(const GpuFunction& function, uint64_t device, Call call) {
+  const size_t index = static_cast<uint32_t>(device);
+  if (function.effect == kRetainsContext) {
+    const int result = call();
+    const std::lock_guard guard(state.references_lock);
+    if (result == 0 && index < state.references.size()) ++state.references[index];
+    return result;
+  }
+  {
+    const std::lock_guard guard(state.references_lock);
+    if (function.effect == kEndsContext) {
+      state.references = {};
+    } else if (index < state.references.size() && state.references[index] != 0 &&
+               --state.references[index] != 0) {
+      return call();
+    }
+  }
+  return losing(function, Range::everything(), call);
+}
+
+int freeing(GpuSource& source, const GpuFunction& function, uintptr_t address, Call call) {
+  const std::optional<GpuBuffer> buffer = source.find(address);
+  if (!buffer) return call();
+  if (buffer->kind != PINWATCH_MEMORY_HOST) return losing(function, buffer->range, call);
+  // The driver may keep the pages. If it does not, the sources for host memory say so.
+  trace::Origin origin;
+  process.registry.post({.range = buffer->range,
+                         .cause = PINWATCH_DISCARDED,
+                         .source = PINWATCH_FROM_HOOK,
+                         .stage = Change::Stage::kBefore,
+                         .origin = trace::captured(origin),
+                         .reach = Change::Reach::kCached,
+                         .call = function.name});
+  return call();
+}
+
+int exporting(GpuSource& source, const Arguments& arguments, Call call) {
+  const int result = call();
+  if (result != 0) return result;
+  const SavedErrno saved;
+  const Export made{inode_of(*pointer_to<int>(arguments[0])), arguments[1],
+                    source.identity_at(arguments[1]).value_or(0)};
+  const std::lock_guard guard(state.lock);
+  state.exports[state.next_export++ % state.exports.size()] = made;
+  return 0;
+}
+
+}  // namespace
+
+int intercept(const GpuFunction& function, const Arguments& arguments, Call call) {
+  GpuSource* const source = open_source();
+  if (source == nullptr) return note_bypass(), call();
+  switch (function.effect) {
+    case kUnmaps:
+      return losing(function, Range::clamped(arguments[0], arguments[1]), call);
+    case kMayFreeAny:
+      return losing(function, Range::everything(), call);
+    case kRetainsContext:
+      return counting_references(function, arguments[1], call);
+    case kEndsContext:
+    case kReleasesContext:
+      return counting_references(function, arguments[0], call);
+    case kExports:
+      return exporting(*source, arguments, call);
+    case kLooksUp:
+      return call();
+    default:
+      return freeing(*source, function, arguments[0], call);
+  }
+}
+
+std::optional<uintptr_t> address_of_dmabuf(int descriptor) {
+  GpuSource* const source = open_source();
+  if (source == nullptr) return std::nullopt;
+  const SavedErrno saved;
+  const uint64_t inode = inode_of(descriptor);
+  std::unique_lock guard(state.lock);
+  const auto* const known = std::ranges::find(state.exports, inode, &Export::inode);
+  if (known == state.exports.end() || known->identity == 0) return std::nullopt;
+  const Export made = *known;
+  guard.unlock();
+  return source->identity_at(made.address) == made.identity ? std::optional(made.address)
+                                                            : std::nullopt;
+}
+
+void set_before_release(BeforeRelease* callback) { before_release = callback; }
+
+}  // namespace pinwatch::notifier::gpu

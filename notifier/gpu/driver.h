@@ -1,0 +1,78 @@
+// What the notifier needs of a GPU's driver. A vendor's part is one file in this folder that
+// derives from GpuSource, as cuda.cpp does.
+//
+// No driver reports that memory has gone. So a source names the functions that free memory, for the
+// hooks to intercept, and says which buffer is at an address now.
+#pragma once
+
+#include <pinwatch/pinwatch.h>
+
+#include <optional>
+#include <string_view>
+
+#include "base/linux/descriptor.h"
+#include "base/loader/loaded_object.h"
+#include "base/range.h"
+
+namespace pinwatch::notifier {
+
+// An allocation, or one mapping of a reserved range. It is lost only as a whole.
+struct GpuBuffer {
+  Range range;
+  uint64_t identity = 0;  // no other buffer of the process ever has it
+  pinwatch_memory kind = PINWATCH_MEMORY_HOST;
+  int device = 0;
+  bool shared = false;  // its memory can outlive it, at another address or in another process
+};
+
+// A function of the driver. It takes up to six integers or pointers, and returns 0 for success.
+struct GpuFunction {
+  enum class Effect : uint8_t {
+    kFrees,       // (address)
+    kFreesLater,  // (address), once a stream gets there
+    kCloses,      // (address) of another process's memory, which stays
+    kUnmaps,      // (address, length)
+    kFreesHost,   // (address) of pinned host memory
+    kMayFreeAny,
+    kEndsContext,      // which may free any, too
+    kRetainsContext,   // (place for it, device), of the GPU's primary one
+    kReleasesContext,  // (device), which ends it if that was the last reference
+    kLooksUp,          // (name, place for a function)
+    kExports,          // (place for a dma-buf, address, length)
+  };
+
+  const char* name;
+  Effect effect;
+};
+
+// find() and the functions after it call the driver, and so must not be called under a cache's or
+// the registry's lock.
+class GpuSource {
+ public:
+  // Whether a loaded object of this file name is the driver.
+  [[nodiscard]] virtual bool is_driver(std::string_view file_name) const = 0;
+  // Null unless the symbol, in any of its versions, is one to intercept.
+  [[nodiscard]] virtual const GpuFunction* function_named(std::string_view symbol) const = 0;
+
+  // Finds the functions that it calls, and calls none yet. Several threads may call it.
+  virtual void open(const LoadedObject& driver) = 0;
+
+  // Whether the program has begun to use the driver, and so has looked its functions up.
+  virtual bool is_in_use() = 0;
+  // It also finds the driver's host memory, which has PINWATCH_MEMORY_HOST.
+  virtual std::optional<GpuBuffer> find(uintptr_t address) = 0;
+  // Zero if no buffer is there. Nothing if the driver does not answer.
+  virtual std::optional<uint64_t> identity_at(uintptr_t address) = 0;
+  // Makes the driver's synchronous copies complete before they return, so that a card sees them.
+  // Returns whether that now holds for the buffers beside it too.
+  virtual bool order_copies(const GpuBuffer& buffer) = 0;
+  virtual Descriptor export_dmabuf(const GpuBuffer& first, Range pages) = 0;
+
+ protected:
+  ~GpuSource() = default;
+};
+
+// It needs no constructor, since another library's may call the driver before ours has run.
+[[gnu::visibility("hidden")]] extern GpuSource& cuda_source;
+
+}  // namespace pinwatch::notifier

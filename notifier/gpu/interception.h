@@ -1,0 +1,32 @@
+// The GPU source as the hooks use it.
+//
+// The hooks serve only to deregister freed memory at once, and to revoke its keys. A hit asks the
+// driver, and so is right whatever they miss.
+#pragma once
+
+#include <array>
+
+#include "base/function_ref.h"
+#include "notifier/gpu/driver.h"
+
+namespace pinwatch::notifier::gpu {
+
+// Null while it is off.
+GpuSource* source();
+// Null also while the program has not loaded the driver.
+GpuSource* open_source();
+
+// False while the source is off.
+bool is_driver(std::string_view path);
+const GpuFunction* function_named(const char* symbol);
+
+// Takes the functions that we call from the driver's table, before the hooks go into that.
+void note_driver(const LoadedObject& driver);
+// Some code may have the driver's own function, from now on and in children too.
+void note_bypass();
+
+// Makes an intercepted call, and tells the watches what it has done.
+using Arguments = std::array<uint64_t, 6>;
+int intercept(const GpuFunction& function, const Arguments& arguments, FunctionRef<int()> call);
+
+}  // namespace pinwatch::notifier::gpu

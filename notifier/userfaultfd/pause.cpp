@@ -1,0 +1,71 @@
+#include "notifier/userfaultfd/pause.h"
+
+#include <pthread.h>
+
+#include "base/lock.h"
+#include "notifier/hooked_call.h"
+#include "notifier/process.h"
+#include "notifier/upkeep.h"
+#include "notifier/userfaultfd/whole_mappings.h"
+
+namespace pinwatch::notifier::whole_mappings {
+namespace {
+
+// No child may inherit a mapping that a discard has split for the moment.
+PINWATCH_FORK_WIPED(ForkDelay, paused_discards);
+
+[[gnu::constructor]] void load() {
+  pthread_atfork([] { paused_discards.before_fork(100 * sys::kMillisecond); },
+                 [] { paused_discards.after_fork_in_parent(); }, nullptr);
+}
+
+}  // namespace
+
+void Pause::unregister(Range pages, bool takes) {
+  for_each_registered_part(pages, takes, [&](Range part, bool anonymous) {
+    remove_from_source(part);
+    pages_ = pages_.hull(part);
+    anonymous_ = anonymous;
+  });
+}
+
+// The record keeps the pages, since they are registered again at once.
+void Pause::for_discard(Range pages) {
+  if (paused_discards.enter()) unregister(pages, false);
+  discards_ = is_on();
+  if (!discards_) paused_discards.leave();
+}
+
+void Pause::note_resized(Range pages) {
+  // A miss may have registered the mapping since the call began, and recorded its old end.
+  if (!is_on() && process.registry.may_touch_registered(pages)) for_unmap(pages);
+  if (!is_on()) return;
+  // A block that keeps growing would otherwise have all its pages walked at each step.
+  const bool is_watched = process.registry.may_watch(pages);
+  const auto record = process.registry.try_lock_mappings();
+  const bool is_needed = is_watched || !record || record->all().touches(pages);
+  pages_ = is_needed ? pages : Range{};
+}
+
+void Pause::resume() {
+  if (!is_on()) return;
+  const Range pages = std::exchange(pages_, {});
+  if (discards_) {
+    bool is_whole = true;
+    if (!for_each_registered_part(pages, false, [&](Range part, bool /*anonymous*/) {
+          is_whole &= add_to_source(part) == 0;
+        })) {
+      is_whole = add_to_source(pages) == 0;
+    }
+    if (!is_whole) note_mapping_change(pages);
+    return paused_discards.leave();
+  }
+  if (add_to_source(pages) != 0) return note_mapping_change(pages);
+  const auto record = process.registry.try_lock_mappings();
+  if (!record) return;
+  record->add(pages, anonymous_);
+  // The last watch may have ended during the pause, and a registered file has no fault-around.
+  if (!anonymous_) upkeep::remove_later(*record, pages);
+}
+
+}  // namespace pinwatch::notifier::whole_mappings
