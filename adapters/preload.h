@@ -4,8 +4,8 @@
 #include <utility>
 
 #include "base/loader/loader.h"
-#include "base/scoped.h"
 #include "base/loader/search_order.h"
+#include "base/scoped.h"
 #include "hooks/extensions.h"
 #include "notifier/gpu/gpu.h"
 #include "runtime/pin_budget.h"

@@ -35,6 +35,15 @@ using Word = std::atomic<uint64_t>;
 #endif
 }
 
+[[gnu::always_inline]] inline uint64_t masked(uint64_t value, const Word& mask) {
+#if PINWATCH_SPELL_OUT
+  asm volatile("andq %1, %0" : "+r"(value) : "m"(mask) : "cc", "memory");
+  return value;
+#else
+  return value & mask.load(std::memory_order_acquire);
+#endif
+}
+
 [[gnu::always_inline]] inline void increment(Word& word) {
 #if PINWATCH_SPELL_OUT
   asm volatile("incq %0" : "+m"(word) : : "cc");

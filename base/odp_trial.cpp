@@ -8,8 +8,8 @@
 
 #include "base/containers/arena.h"
 #include "base/libibverbs.h"
-#include "base/scoped.h"
 #include "base/linux/sys.h"
+#include "base/scoped.h"
 
 // The header's macro would link us to the library.
 #undef ibv_query_port

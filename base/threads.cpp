@@ -8,8 +8,8 @@
 #include <cstdlib>
 #include <span>
 
-#include "base/scoped.h"
 #include "base/linux/sys.h"
+#include "base/scoped.h"
 
 namespace pinwatch {
 namespace {

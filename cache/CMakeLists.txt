@@ -1,7 +1,10 @@
 add_library(pinwatch_cache OBJECT
-  api.cpp engines/background.cpp covering.cpp domains/domains.cpp fork.cpp domains/fresh_keys.cpp gpu.cpp handle.cpp huge_pages.cpp engines/job.cpp
-  keys.cpp leases/leases.cpp lookup.cpp domains/membership.cpp miss.cpp engines/multi.cpp engines/multi_api.cpp engines/pieces.cpp domains/quarantine.cpp reclaimer.cpp region.cpp retire.cpp
-  setup.cpp leases/slots.cpp backends/callbacks.cpp backends/io_uring.cpp)
+  api.cpp covering.cpp handle.cpp hit.cpp housekeeping.cpp huge_pages.cpp keys.cpp ledger.cpp miss.cpp planner.cpp
+  reclaimer.cpp region.cpp setup.cpp
+  backends/callbacks.cpp backends/io_uring.cpp
+  domains/domains.cpp domains/fresh_keys.cpp domains/membership.cpp domains/quarantine.cpp
+  engines/background.cpp engines/job.cpp engines/multi.cpp engines/multi_api.cpp engines/pieces.cpp
+  leases/leases.cpp leases/slots.cpp)
 target_sources(pinwatch_cache PRIVATE backends/$<$<NOT:$<BOOL:${has_fabric}>>:without_>libfabric.cpp)
 target_sources(pinwatch_cache PRIVATE backends/$<$<NOT:$<BOOL:${has_verbs}>>:without_>verbs.cpp)
 target_sources(pinwatch_cache PRIVATE $<$<BOOL:${has_verbs}>:${PROJECT_SOURCE_DIR}/base/odp_trial.cpp>)

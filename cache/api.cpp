@@ -139,7 +139,7 @@ PINWATCH_EXPORT void(pinwatch_release)(pinwatch_lease* lease) {
 }
 
 PINWATCH_EXPORT void pinwatch_released_slot(uintptr_t slot) {
-  pointer_to<Slot>(slot)->wake_worker();
+  pointer_to<Slot>(slot)->finish_release();
 }
 
 PINWATCH_EXPORT int pinwatch_invalidate(pinwatch_cache* cache, const void* address, size_t length) {

@@ -1,9 +1,8 @@
 // PINWATCH_ODP_COVER: a few regions that are paged on demand, span holes and are never watched.
 #include <bit>
+#include <mutex>
 
-#include <cerrno>
-
-#include "cache/cache.h"
+#include "cache/planner.h"
 
 namespace pinwatch::cache {
 namespace {
@@ -38,12 +37,12 @@ Range with_room(Range needed, bool upwards, size_t largest) {
 }  // namespace
 
 // Empty if the pages are in no allocator's memory, or too far from the rest of it.
-Range Cache::widen_cover(const notifier::MappingInfo& memory, const Request& request) {
+Range Planner::widen_cover(const notifier::MappingInfo& memory, const Request& request) {
   if (memory.has_inode || memory.in_image || is_on_main_stack(memory)) return {};
   const Range pages = request.bytes.pages();
   const bool heap = is_in_heap(pages);
   const size_t largest = std::min(kLargestCover, domains_.max_region_bytes(request.domains));
-  const std::lock_guard guard(lock_);
+  const std::lock_guard guard(covers_lock_);
   Range& cover = heap ? heap_cover_ : mappings_cover_;
   const Range needed = cover.hull(pages);
   if (needed.size() > largest) return {};
@@ -54,21 +53,18 @@ Range Cache::widen_cover(const notifier::MappingInfo& memory, const Request& req
   return cover;
 }
 
-// On failure the request is registered by itself.
-int Cache::build_cover(Region& region, const Request& request) {
+int Planner::choose_cover(Region& region, const Request& request, Plan& plan) {
+  const bool is_implicit = plan.shape == Shape::kAddressSpace;
+  if (is_implicit && !domains_.have_implicit_odp(request.domains)) return -EAGAIN;
   const notifier::MappingInfo memory =
-      notifier::MappingInfo::of(request.bytes.pages(), notifier::MappingInfo::Images::kAsk);
-  if (!memory.all_mapped || !can_page(memory, request, request.access)) return -EOPNOTSUPP;
-  const auto cover = [&](Range pages) {
-    if (pages.empty()) return -EOPNOTSUPP;
-    region.leave_unarmed();
-    const int error =
-        register_as(PINWATCH_KIND_ODP, region, request, {pages, request.access}, false);
-    region.covers = error == 0;
-    return error;
-  };
-  if (domains_.have_implicit_odp(request.domains) && cover(Range::everything()) == 0) return 0;
-  return cover(widen_cover(memory, request));
+      notifier::MappingInfo::of(plan.extent, notifier::MappingInfo::Images::kAsk);
+  if (!memory.all_mapped || !can_page(memory, request, request.access)) return -EAGAIN;
+  plan.extent = is_implicit ? Range::everything() : widen_cover(memory, request);
+  if (plan.extent.empty()) return -EAGAIN;
+  plan.kind = PINWATCH_KIND_ODP;
+  plan.lifetime = Lifetime::kBeyondItsMemory;
+  region.leave_unarmed();
+  return 0;
 }
 
 }  // namespace pinwatch::cache

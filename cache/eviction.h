@@ -4,8 +4,7 @@
 
 namespace pinwatch::cache {
 
-// The LRU order of a cache's indexed regions that have no counted lease. Only stamp() may be called
-// without the cache's lock.
+// The LRU order of a cache's idle regions. Only stamp() may be called without the cache's lock.
 //
 // The order is approximate. The clock advances at each miss, and a hit stamps its region once
 // between two misses, so that threads that share a region do not keep writing to it. All hits
@@ -18,46 +17,10 @@ class EvictionOrder {
   void add(Region& region) {
     region.IntervalNode<ByAge>::key = Range::clamped(region.last_used.load(kRelaxed), 1);
     by_age_.insert(region);
-    bytes_ += region.pinned_bytes();
   }
+  void remove(Region& region) { by_age_.remove(region); }
 
-  void remove(Region& region) {
-    PINWATCH_ASSERT(bytes_ >= region.pinned_bytes());
-    if (std::exchange(region.set_aside, false)) {
-      aside_.remove(region);
-      bytes_aside_ -= region.pinned_bytes();
-    } else {
-      by_age_.remove(region);
-    }
-    bytes_ -= region.pinned_bytes();
-  }
-
-  // Keeps a leased region out of the way of oldest(), until take_back() accepts it.
-  void set_aside(Region& region) {
-    by_age_.remove(region);
-    aside_.append(region);
-    region.set_aside = true;
-    bytes_aside_ += region.pinned_bytes();
-  }
-
-  template <class Accept>
-  void take_back(Accept accept) {
-    aside_.for_each([&](Region& region) {
-      if (!accept(region)) return;
-      remove(region);
-      add(region);
-    });
-  }
-
-  [[nodiscard]] size_t bytes() const { return bytes_; }
-  [[nodiscard]] size_t bytes_aside() const { return bytes_aside_; }
   void set_near_limit(bool is_near) { near_limit_.store(is_near, kRelaxed); }
-
-  template <class Visit>
-  void for_each(Visit visit) const {
-    by_age_.for_each(Range::everything(), visit);
-    aside_.for_each(visit);
-  }
 
   // Returns a stamp that is later than that of every earlier hit, and earlier than every later
   // one's.
@@ -101,9 +64,6 @@ class EvictionOrder {
   std::atomic<uint64_t> ticks_{0};       // relaxed; the stamps of a thread that is the only one
   std::atomic<bool> near_limit_{false};  // relaxed
   alignas(64) IntervalTree<Region, ByAge> by_age_;
-  List<Region, &Region::link> aside_;
-  size_t bytes_ = 0;
-  size_t bytes_aside_ = 0;
 };
 
 }  // namespace pinwatch::cache

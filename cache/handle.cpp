@@ -3,6 +3,7 @@
 #include <cerrno>
 
 #include "base/sized_struct.h"
+#include "runtime/pin_budget.h"
 
 using namespace pinwatch;         // NOLINT(google-build-using-namespace)
 using namespace pinwatch::cache;  // NOLINT(google-build-using-namespace)

@@ -4,7 +4,7 @@
 // retired too, since only that frees anything.
 #include "base/linux/huge_pages.h"
 
-#include "cache/cache.h"
+#include "cache/reclaimer.h"
 
 namespace pinwatch::cache {
 namespace {
@@ -18,56 +18,54 @@ std::array<Range, 2> huge_pages_of(const Region& region) {
 
 // Where the region's flag for one of those is.
 bool& pays_for(Region& region, Range huge_page) {
-  return region.pays_for_huge_page[huge_page == huge_pages_of(region)[0] ? 0 : 1];
+  return region.huge_pages.pays_for_end[huge_page == huge_pages_of(region)[0] ? 0 : 1];
 }
 
 bool has_a_part_of(const Region& region, Range huge_page) {
-  return region.is_in_huge_pages && !region.extent().pages().contains(huge_page);
+  return region.huge_pages.is_in_some && !region.extent().pages().contains(huge_page);
 }
 
 }  // namespace
 
-void Cache::pay_for_huge_page(Region& region, Range huge_page) {
+void Reclaimer::pay_for_huge_page(Region& region, Range huge_page) {
   pays_for(region, huge_page) = true;
   const size_t rest = huge_page.size() - huge_page.intersection(region.extent().pages()).size();
-  const bool is_in_lru = region.stage == Region::Stage::kIndexed && !region.has_counted_lease();
-  if (is_in_lru) lru_.remove(region);
-  count_pins(region, region.huge_page_bytes + rest);
-  if (is_in_lru) lru_.add(region);
-  if (is_in_lru && region.transient && retire(region)) ++counts_.evictions;
+  region.huge_pages.bytes += rest;
+  ledger_.recharge(region);
+  if (!region.has_counted_lease() && !region.counts_against_limits()) evict(region);
 }
 
-// After the region has got its keys for these domains.
-void Cache::count_huge_pages(Region& region, DomainSet set) {
-  if (!region.pins_host_memory() || region.is_in_huge_pages) return;
+void Reclaimer::count_huge_pages(Region& region, DomainSet set) {
+  if (!region.pins_host_memory() || region.huge_pages.is_in_some) return;
   size_t counted = 0;
   for_each_domain(set, [&](size_t domain) {
     const Device& device = domains_.device(domain);
     if (device.counted_bytes == nullptr) return;
     const size_t bytes = device.counted_bytes(device.backend.context, region.table.keys()[domain]);
-    region.is_in_huge_pages |= bytes != region.page_bytes();
+    region.huge_pages.is_in_some |= bytes != region.page_bytes();
     counted = std::max(counted, bytes);
   });
-  if (!region.is_in_huge_pages) return;
+  if (!region.huge_pages.is_in_some) return;
   for (const Range huge_page : huge_pages_of(region)) {
     if (huge_page.empty() || !has_a_part_of(region, huge_page)) continue;
     bool is_paid = false;
-    index_.for_each(huge_page, [&](Region& other) {
+    records_.index_.for_each(huge_page, [&](Region& other) {
       is_paid |= has_a_part_of(other, huge_page) && pays_for(other, huge_page);
     });
     if (!is_paid) pay_for_huge_page(region, huge_page);
   }
   // A page of hugetlbfs can be larger than the default.
-  if (counted > region.page_bytes() + region.huge_page_bytes) {
-    count_pins(region, counted - region.page_bytes());
+  if (counted > region.page_bytes() + region.huge_pages.bytes) {
+    region.huge_pages.bytes = counted - region.page_bytes();
+    ledger_.recharge(region);
   }
 }
 
 // For a region that has just left the index.
-void Cache::pass_huge_pages_on(Region& payer) {
+void Reclaimer::pass_huge_pages_on(Region& payer) {
   for (const Range huge_page : huge_pages_of(payer)) {
     if (huge_page.empty() || !pays_for(payer, huge_page)) continue;
-    Region* const leased = index_.find(huge_page, [&](const Region& other) {
+    Region* const leased = records_.index_.find(huge_page, [&](const Region& other) {
       return other.valid() && has_a_part_of(other, huge_page) &&
              (other.has_counted_lease() || leases_.in_slot(other));
     });
@@ -75,8 +73,8 @@ void Cache::pass_huge_pages_on(Region& payer) {
       pay_for_huge_page(*leased, huge_page);
       continue;
     }
-    index_.for_each(huge_page, [&](Region& other) {
-      if (has_a_part_of(other, huge_page) && retire(other)) ++counts_.evictions;
+    records_.index_.for_each(huge_page, [&](Region& other) {
+      if (has_a_part_of(other, huge_page)) evict(other);
     });
   }
 }

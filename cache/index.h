@@ -30,6 +30,8 @@ class RegionIndex {
     return tree_.find(bytes, accept);
   }
 
+  [[nodiscard]] bool overlaps(Range range) const { return tree_.first(range) != nullptr; }
+
   template <class Visit>
   void for_each(Range range, Visit visit) const {
     tree_.for_each(range, visit);
@@ -37,8 +39,7 @@ class RegionIndex {
 
   // No hit finds it before make_candidate(), so one that has no key yet displaces no other.
   void insert(Region& region) {
-    PINWATCH_ASSERT(region.stage == Region::Stage::kPrivate);
-    region.stage = Region::Stage::kIndexed;
+    PINWATCH_ASSERT(region.stage == Stage::kUnused);
     region.IntervalNode<ByAddress>::key = region.extent();
     tree_.insert(region);
   }
@@ -46,14 +47,21 @@ class RegionIndex {
   // A covering region can be the whole address space, so it is entered 1 GiB at a time, as it is
   // used.
   void make_candidate(Region& region, const Request& request, Arena& arena) {
-    const Range piece = Range::clamped(request.bytes.start, 1).aligned(size_t{1} << 30);
-    const Range bytes = region.covers ? region.extent().intersection(piece) : region.extent();
+    const Range first = Range::clamped(request.bytes.start, 1);
+    const Region* const other = candidate(first.start, request.asked);
+    if (other != nullptr && other->valid() &&
+        !(other->extent().pages().contains(first) &&
+          rights::serve(other->access, request.access))) {
+      table_.grow(arena);  // two regions have one entry, and would keep taking it from each other
+    }
+    const Range bytes = region.lifetime == Lifetime::kBeyondItsMemory
+                            ? region.extent().intersection(first.aligned(size_t{1} << 30))
+                            : region.extent();
     table_.insert(keys_of(bytes, request.asked), &region, arena);
   }
 
   void remove(Region& region) {
-    PINWATCH_ASSERT(region.stage == Region::Stage::kIndexed && !region.valid());
-    region.stage = Region::Stage::kRetired;
+    PINWATCH_ASSERT(region.is_indexed() && !region.valid());
     tree_.remove(region);
     table_.remove(keys_of(region.extent(), region.access), &region);
     if ((region.access & PINWATCH_LOCAL_WRITE) != 0) {
@@ -63,9 +71,10 @@ class RegionIndex {
   }
 
  private:
-  // Each set of rights sees the pages at an offset of its own, at least 16 GiB from any other's.
+  // Each set of rights sees the pages at an offset of its own, far from the others' in a table of
+  // any size.
   static uint32_t key_of(uintptr_t address, uint32_t access) {
-    return static_cast<uint32_t>(address >> kUnitShift) + access * ((1U << 23) + 4);
+    return static_cast<uint32_t>(address >> kUnitShift) + access * 0x1e3779b1U;
   }
   static Range keys_of(Range bytes, uint32_t access) {
     return Range::clamped(key_of(bytes.start, access), bytes.units().size());

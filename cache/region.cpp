@@ -1,10 +1,69 @@
 #include "cache/cache.h"
+#include "runtime/fork_pins.h"
 
 namespace pinwatch::cache {
 
+bool Region::begin(const Plan& plan, const Request& request) {
+  address = plan.extent.pointer();
+  length = plan.extent.size();
+  access = plan.access;
+  lkey = rkey = 0;
+  handle = nullptr;
+  argument = request.argument;
+  kind = plan.kind;
+  dmabuf_fd = -1;
+  dmabuf_offset = 0;
+  lifetime.store(plan.lifetime, std::memory_order_relaxed);
+  shape = plan.shape;
+  merge_credit = plan.merge_credit;
+  is_chunk = request.is_chunk;
+  is_of_a_job = request.is_of_a_job();
+  huge_pages = {};
+  reported_ = {};
+
+  flags_seen.store(SlowPathFlags::kNeverSeen, std::memory_order_relaxed);
+  // A second lease on all of an uncached region must leave the fast path, to be counted.
+  end = plan.extent.end - (kind == PINWATCH_KIND_UNCACHED ? 1 : 0);
+  const bool parts_are_safe = !pins_private_pages() || fork_pins::heap_survives_extra_pins();
+  buffer_ = parts_are_safe || request.is_exact ? Range{} : request.bytes;
+  if (!buffer_.empty()) end = 0;  // the fast path cannot tell a part from the whole
+  show_domains();
+  if (plan.lifetime == Lifetime::kOneLease ||
+      publish(access | (plan.lifetime == Lifetime::kUntilUnmapped ? kUnwatched : 0))) {
+    return true;
+  }
+  // The caller's own pages can still be registered, for this one lease.
+  lifetime.store(Lifetime::kOneLease, std::memory_order_relaxed);
+  if (kind == PINWATCH_KIND_PINNED) kind = PINWATCH_KIND_UNCACHED;
+  return shape == Shape::kPages;
+}
+
+void Region::show_domains() {
+  const uint32_t lack = (table.domains() & kFirstDomain) == 0 ? kLacksFirstDomain : 0;
+  optional_rights.store((access & PINWATCH_LOCAL_WRITE) | lack, std::memory_order_release);
+  traced_domains_.store(table.domains(), std::memory_order_release);
+}
+
+bool Region::accept_slot(const Slot* slot, Range bytes) {
+  const Slot* noted = slot_of_buffer_.load();
+  if (!is_kept_by(bytes)) {
+    if (noted == slot) slot_of_buffer_.compare_exchange_strong(noted, nullptr);
+    return true;
+  }
+  const bool is_another = noted != nullptr && noted != slot && noted->look().region == this;
+  return kind != PINWATCH_KIND_UNCACHED && !is_another &&
+         slot_of_buffer_.compare_exchange_strong(noted, slot);
+}
+
+bool Region::has_buffer_in_slot() const {
+  const Slot* const slot = slot_of_buffer_.load();
+  const Slot::Contents held = slot != nullptr ? slot->look() : Slot::Contents{};
+  return held.region == this && !held.reserved && slot_of_buffer_.load() == slot;
+}
+
 bool Region::changed(const notifier::Change& change, bool first) {
   if (change.only_for != notifier::kNoMark) reported_ = reported_.hull(change.range);
-  if (first) cache()->invalidated(*this);
+  if (first) cache()->reclaimer().note_invalid(*this);
   return first && traced_domains_.load() != 0;
 }
 
@@ -18,7 +77,7 @@ bool Region::module_has_reported(Range bytes) const {
 bool Region::follows_protection() const { return cache()->setup().follows_protection; }
 
 bool Region::needs_only_unmaps(const notifier::MappingInfo& mapped) const {
-  return cache()->stays_only_while_leased(mapped, *being_built_for);
+  return cache()->planner().stays_only_while_leased(mapped, *being_planned_for);
 }
 
 void Region::add_keys(DomainSet set, std::span<const pinwatch_key> made) {
@@ -45,7 +104,7 @@ trace::Registration Region::for_the_trace(DomainSet shown) const {
   return {.range = extent(),
           .lkey = key.lkey,
           .rkey = narrow_key(key.rkey),
-          .kind = on_demand ? trace::Kind::kOdp : trace::Kind::kPinned,
+          .kind = is_paged() ? trace::Kind::kOdp : trace::Kind::kPinned,
           .chunk = is_chunk,
           .domains = has_several ? shown : 0,
           .wide_key = key.rkey > UINT32_MAX ? key.rkey : 0,
@@ -68,15 +127,15 @@ void withdraw_promise(const pinwatch_lease& lease) {
   Region* const region = region_of(lease);
   const bool is_counted = region != nullptr && lease.opaque[0] == 0;
   if (is_counted && region->kind == PINWATCH_KIND_UNCACHED && region->invalidate()) {
-    region->cache()->invalidated(*region);
+    region->cache()->reclaimer().note_invalid(*region);
   }
 }
 
 int arm_guard(notifier::Watch& watch, Range bytes, const pinwatch_region* leased,
               notifier::Sharing& sharing, bool is_pinned) {
   const auto* region = static_cast<const Region*>(leased);
-  if (region == nullptr || region->kind == PINWATCH_KIND_UNCACHED || region->unwatched ||
-      region->covers || region->is_on_gpu()) {
+  if (region == nullptr || region->kind == PINWATCH_KIND_UNCACHED || !region->valid() ||
+      region->lifetime > Lifetime::kUntilPagesChange || region->is_on_gpu()) {
     return notifier::arm_guard(watch, bytes, sharing, is_pinned);
   }
   sharing = region->sharing();

@@ -6,6 +6,7 @@
 #include <cstddef>
 
 #include "base/linux/sys.h"
+#include "cache/domains/domain_set.h"
 
 namespace pinwatch::cache {
 
@@ -39,8 +40,11 @@ struct Setup {
 
   int read_options(const pinwatch_cache_options* theirs, const pinwatch_chunk_options* chunks);
 
-  // RLIMIT_MEMLOCK counts a page once for each domain that pins it, so the budget does too.
-  [[nodiscard]] bool counts_each_domain() const { return shares_budget && pins_expire; }
+  // How often a page counts that these domains have pinned. RLIMIT_MEMLOCK counts it once for each,
+  // so the budget does too.
+  [[nodiscard]] size_t times_counted(DomainSet domains) const {
+    return shares_budget && pins_expire ? count_of(domains) : static_cast<size_t>(domains != 0);
+  }
 
  private:
   int read_chunk_options(const pinwatch_chunk_options* theirs);

@@ -3,10 +3,10 @@
 
 #include <pinwatch/grants.h>
 
-#include "base/linux/descriptor.h"
-#include "base/function_ref.h"
 #include "base/containers/index.h"
 #include "base/containers/list.h"
+#include "base/function_ref.h"
+#include "base/linux/descriptor.h"
 
 namespace pinwatch::grants {
 

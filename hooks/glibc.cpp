@@ -7,13 +7,13 @@
 #include <mutex>
 
 #include "base/containers/arena.h"
+#include "base/containers/per_thread.h"
 #include "base/hook_verdict.h"
 #include "base/linux/kernel_trials.h"
 #include "base/loader/loaded_object.h"
 #include "base/loader/loader.h"
-#include "base/lock.h"
-#include "base/containers/per_thread.h"
 #include "base/loader/search_order.h"
+#include "base/lock.h"
 #include "hooks/gpu_hooks.h"
 #include "hooks/mapped_object.h"
 #include "hooks/stubs.h"

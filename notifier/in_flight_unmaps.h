@@ -3,8 +3,8 @@
 #include <array>
 #include <atomic>
 
-#include "base/fences.h"
 #include "base/containers/per_thread.h"
+#include "base/fences.h"
 
 namespace pinwatch::notifier {
 

@@ -1,5 +1,5 @@
-// Older kernels take pinned pages away where nothing is unmapped: see base/linux/kernel_trials.h. There,
-// mprotect and fork count as memory changes.
+// Older kernels take pinned pages away where nothing is unmapped: see base/linux/kernel_trials.h.
+// There, mprotect and fork count as memory changes.
 #include <pthread.h>
 
 #include "notifier/hooked_call.h"

@@ -4,9 +4,9 @@
 
 #include <cerrno>
 
+#include "base/linux/mapping_probes.h"
 #include "base/loader/loader.h"
 #include "base/loader/loader_lock.h"
-#include "base/linux/mapping_probes.h"
 
 namespace pinwatch::notifier {
 namespace {

@@ -4,8 +4,8 @@
 #include <mutex>
 
 #include "base/containers/address_filter.h"
-#include "base/lock.h"
 #include "base/containers/per_thread.h"
+#include "base/lock.h"
 #include "notifier/backlog.h"
 #include "notifier/gpu/buffers.h"
 #include "notifier/mapping_info.h"

@@ -2,9 +2,9 @@
 
 #include <atomic>
 
-#include "base/hot_atomics.h"
 #include "base/containers/interval_tree.h"
 #include "base/containers/list.h"
+#include "base/hot_atomics.h"
 #include "base/scoped.h"
 #include "notifier/change.h"
 

@@ -5,8 +5,10 @@
 #include <sys/sysinfo.h>
 
 #include <array>
+#include <mutex>
 
 #include "base/linux/descriptor.h"
+#include "base/lock.h"
 #include "base/scoped.h"
 #include "runtime/worker.h"
 
@@ -15,6 +17,11 @@ namespace {
 
 constinit std::atomic<uint64_t> deregistrations{0};  // publishes nothing
 constinit std::atomic<uint64_t> by_the_worker{0};    // publishes nothing
+
+struct Enforcing {
+  Lock<LockRank::kStartUp> lock;
+};
+PINWATCH_FORK_WIPED(Enforcing, enforcing);
 
 // The capability counts only in the first user namespace, whose inode number is fixed.
 bool is_exempt() {
@@ -55,33 +62,27 @@ size_t enforced_memlock() {
   return bytes == SIZE_MAX || is_exempt() ? SIZE_MAX : bytes;
 }
 
-bool retire_if_above(size_t budget, size_t bytes) {
-  for (size_t pinned = used.load(); pinned > budget;) {
-    if (!used.compare_exchange_weak(pinned, pinned - bytes)) continue;
-    retired += bytes;
-    return true;
-  }
-  return false;
-}
-
+// The lock keeps two threads from evicting for the same excess. A cache whose idle regions turn out
+// to be leased has no idle bytes afterwards, so the next one gets its turn.
 bool enforce() {
-  bool any = false;
-  for (size_t pinned = used.load(); pinned > limit.load();) {
+  const std::lock_guard guard(enforcing.lock);
+  const size_t before = used.load();
+  for (size_t most = 1; most != 0 && is_exceeded();) {
     const worker::Task* largest = nullptr;
-    size_t most = 0;
+    most = 0;
     worker::for_each_task([&](worker::Task& task) {
       const size_t bytes = task.idle_bytes_in_budget();
       if (bytes > most) largest = &task;
       most = std::max(most, bytes);
     });
     worker::for_each_task([&](worker::Task& task) {
-      if (&task == largest) task.retire_for_budget();
+      if (&task != largest) return;
+      task.retire_for_budget();
+      worker::wake(task);
+      if (task.idle_bytes_in_budget() >= most) most = 0;
     });
-    if (const size_t before = std::exchange(pinned, used.load()); pinned >= before) break;
-    any = true;
   }
-  if (any) worker::wake_now();
-  return any;
+  return used.load() < before;
 }
 
 // After one timeout, calls wait only briefly for a while.

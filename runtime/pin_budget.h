@@ -25,10 +25,6 @@ extern ForkWiped<std::atomic<size_t>> retired;  // publishes nothing
 
 inline bool is_exceeded() { return used.load() > limit.load(); }
 
-// Moves `bytes` from `used` to `retired` if `used` is above `budget`. Testing and subtracting are
-// one step, so that two threads never both evict for the same excess.
-bool retire_if_above(size_t budget, size_t bytes);
-
 // Retires idle regions until the caches are within the budget, starting with the cache that has the
 // most idle bytes. Returns whether it retired any.
 bool enforce();

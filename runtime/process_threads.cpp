@@ -11,8 +11,8 @@
 
 #include "base/linux/descriptor.h"
 #include "base/linux/proc_stat.h"
-#include "base/scoped.h"
 #include "base/linux/sys.h"
+#include "base/scoped.h"
 #include "base/threads.h"
 
 namespace pinwatch {

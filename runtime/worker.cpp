@@ -30,9 +30,11 @@ struct State {
   Condition left;
   List<Task, &Task::link> tasks;
   bool started = false;
-  std::atomic<bool> has_heap{false};      // work() pairs with add()
-  std::atomic<bool> exiting{false};       // stop() pairs with work()
-  std::atomic<int> in_backends{0};        // InBackend pairs with stop()
+  std::atomic<bool> has_heap{false};   // work() pairs with add()
+  std::atomic<bool> exiting{false};    // stop() pairs with work()
+  std::atomic<int> in_backends{0};     // InBackend pairs with stop()
+  std::atomic<bool> wakes_all{false};  // wake() pairs with work(), as does Task::is_woken
+  std::atomic<uint64_t> awaited_round{0};
   std::atomic<uint64_t> rounds_begun{0};  // work() pairs with wait_for_a_round()
   std::atomic<uint64_t> rounds_ended{0};  // the same
   std::atomic<uintptr_t> thread{0};       // relaxed
@@ -68,9 +70,15 @@ void work() {
         sys::now() - rested < kShortestPause ? std::min(2 * pause, kLongestPause) : kShortestPause;
     due = sys::kNever;
     ++state.rounds_begun;
+    const bool runs_all = state.wakes_all.exchange(false) || round_is_awaited();
+    const sys::Nanos now = sys::now();
     for_each_task([&](Task& task) {
-      const InBackend in_backend;
-      if (!is_exiting() || task.runs_during_exit()) due = std::min(due, run_timed(task));
+      if ((task.is_woken.load() && task.is_woken.exchange(false)) || runs_all ||
+          now >= task.due_at) {
+        const InBackend in_backend;
+        task.due_at = !is_exiting() || task.runs_during_exit() ? run_timed(task) : sys::kNever;
+      }
+      due = std::min(due, task.due_at);
     });
     ++state.rounds_ended;
     state.urgent.wait(sys::now() + pause);
@@ -136,7 +144,14 @@ void remove(Task& task) {
   state.tasks.remove(task);
 }
 
-void wake() { state.wake_up.signal(); }
+void wake(Task& task) {
+  if (!task.is_woken.load() && !task.is_woken.exchange(true)) state.wake_up.signal();
+}
+
+void wake() {
+  state.wakes_all.store(true);
+  state.wake_up.signal();
+}
 
 void wake_now() {
   wake();
@@ -177,12 +192,17 @@ bool is_slow(const Task& task) {
 
 bool wait_for_a_round(sys::Nanos timeout, IfHeldUp if_held_up) {
   const uint64_t begun = state.rounds_begun.load();
+  for (uint64_t last = 0; last <= begun;) {
+    if (state.awaited_round.compare_exchange_weak(last, begun + 1)) break;
+  }
   wake_now();
   return is_this_thread() || sys::poll_until(timeout, [&] {
            return state.rounds_ended.load() > begun ||
                   (if_held_up == IfHeldUp::kReturn && is_held_up());
          });
 }
+
+bool round_is_awaited() { return state.awaited_round.load() >= state.rounds_begun.load(); }
 
 void for_each_task(FunctionRef<void(Task&)> visit) {
   std::unique_lock guard(state.lock);

@@ -5,11 +5,11 @@
 #include <atomic>
 #include <cstddef>
 
+#include "base/containers/list.h"
 #include "base/export.h"
 #include "base/function_ref.h"
-#include "base/containers/list.h"
-#include "base/scoped.h"
 #include "base/linux/sys.h"
+#include "base/scoped.h"
 
 namespace pinwatch::worker {
 
@@ -22,7 +22,8 @@ struct Totals {
 // Something that needs the worker thread: a cache, a pool of grants or an adapter.
 class Task {
  public:
-  // Runs on the worker thread after each wake(). Returns the time at which it wants to run next.
+  // Runs on the worker thread after each wake() that is for it, and when it is due. Returns the
+  // time at which it wants to run next.
   virtual sys::Nanos run() = 0;
 
   // These three run on any thread whose call has failed with ENOMEM. The first two unpin this many
@@ -31,9 +32,9 @@ class Task {
   virtual void evict_idle_gpu_memory(size_t /*bytes*/) {}
   virtual void evict_reserves() {}
 
-  // These two enforce the pin budget, on any thread. The second only retires regions while the
-  // budget is exceeded, and leaves their deregistration to run().
-  virtual size_t idle_bytes_in_budget() { return 0; }
+  // These two enforce the pin budget, on any thread. The first takes no lock. The second only
+  // retires regions while the budget is exceeded, and leaves their deregistration to run().
+  [[nodiscard]] virtual size_t idle_bytes_in_budget() const { return 0; }
   virtual void retire_for_budget() {}
 
   // On a thread that is about to fork, after a run() that has seen fork_pins::is_forking(). False
@@ -51,7 +52,9 @@ class Task {
   ListLink<Task> link;
   unsigned visitors = 0;
   bool leaving = false;
-  std::atomic<sys::Nanos> slow_until{0};  // needs no lock, and publishes nothing
+  std::atomic<sys::Nanos> slow_until{0};  // these two need no lock
+  std::atomic<bool> is_woken{false};
+  sys::Nanos due_at = 0;  // the worker thread's own
 
  protected:
   ~Task() = default;
@@ -62,8 +65,9 @@ PINWATCH_EXPORT bool add(Task& task);
 // Waits until no thread is inside one of the task's functions.
 void remove(Task& task);
 
-// Both are safe in a hook and in a signal handler. The worker pauses for 1 to 8 ms after each
-// round, and wake_now() also ends that pause.
+// These are safe in a hook and in a signal handler. The first makes one task run, and the others
+// all. The worker pauses for 1 to 8 ms after each round, and wake_now() also ends that pause.
+void wake(Task& task);
 PINWATCH_EXPORT void wake();
 PINWATCH_EXPORT void wake_now();
 PINWATCH_EXPORT bool is_this_thread();
@@ -89,6 +93,10 @@ bool is_slow(const Task& task);
 // Waits until every task has run once more. Returns false if the time is over first.
 enum class IfHeldUp : bool { kReturn, kWait };
 bool wait_for_a_round(sys::Nanos timeout, IfHeldUp if_held_up = IfHeldUp::kReturn);
+
+// For a task: whether a thread is in wait_for_a_round() for this one, so that no work may be put
+// off.
+bool round_is_awaited();
 
 // Calls `visit` on the calling thread, with no lock held.
 void for_each_task(FunctionRef<void(Task&)> visit);

@@ -7,8 +7,8 @@
 #include <mutex>
 
 #include "base/containers/arena.h"
-#include "base/linux/descriptor.h"
 #include "base/file_name.h"
+#include "base/linux/descriptor.h"
 #include "base/lock.h"
 #include "base/threads.h"
 #include "trace/line.h"

@@ -6,8 +6,8 @@
 #include <cstring>
 #include <string_view>
 
-#include "base/containers/arena.h"
 #include "base/checks.h"
+#include "base/containers/arena.h"
 #include "base/loader/loader.h"
 #include "base/loader/loader_lock.h"
 #include "base/loader/search_order.h"

@@ -3,8 +3,8 @@
 
 #include <optional>
 
-#include "base/export.h"
 #include "base/containers/per_thread.h"
+#include "base/export.h"
 #include "base/linux/sys.h"
 #include "trace/format.h"
 

@@ -10,9 +10,9 @@
 #include <array>
 
 #include "base/containers/arena.h"
+#include "base/containers/per_thread.h"
 #include "base/linux/descriptor.h"
 #include "base/loader/loader.h"
-#include "base/containers/per_thread.h"
 
 namespace pinwatch::trace {
 

@@ -4,8 +4,8 @@
 
 #include "base/containers/arena.h"
 #include "base/export.h"
-#include "base/scoped.h"
 #include "base/linux/sys.h"
+#include "base/scoped.h"
 
 namespace pinwatch::sanitizer {
 

@@ -9,9 +9,9 @@
 #include <mutex>
 #include <span>
 
-#include "base/linux/descriptor.h"
 #include "base/containers/handoff_stack.h"
 #include "base/containers/index.h"
+#include "base/linux/descriptor.h"
 #include "base/lock.h"
 #include "base/scoped.h"
 #include "notifier/notifier.h"

@@ -2,9 +2,9 @@
 
 #include <mutex>
 
+#include "base/containers/thread_records.h"
 #include "base/export.h"
 #include "base/lock.h"
-#include "base/containers/thread_records.h"
 
 namespace pinwatch::preload {
 

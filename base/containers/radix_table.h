@@ -14,15 +14,14 @@ namespace pinwatch {
 // keys that it covers whole, and all of those share one leaf.
 //
 // What it finds is a candidate, which the caller must check: it holds one T for each key, keys that
-// are kKeys apart share an entry, and a reader can be inside a leaf that is being recycled. Every T
-// ever inserted must therefore stay readable.
+// are the table's size apart share an entry, and a reader can be inside a leaf that is being
+// recycled. Every T ever inserted must therefore stay readable.
 //
-// Entries are offsets from the table. So a table of zeroes is empty, and its 8 MiB are only address
-// space. It has no constructor, which would touch them: put it in zeroed memory.
+// Entries are offsets from the table, so a table of zeroes is empty. It has no constructor: put it
+// in zeroed memory.
 template <class T>
 class RadixTable {
  public:
-  static constexpr size_t kKeys = size_t{1} << 28;
   static constexpr size_t kMargin = 256;
 
   // Where there is no entry, the result points at zeroes that belong to no T, and that reach
@@ -38,8 +37,23 @@ class RadixTable {
     return address_of(item) != base() ? item : nullptr;
   }
 
+  // Empties the table and gives it 16 times as many keys, from 2^20 up to 2^28. Its root then takes
+  // 8 MiB of address space. The old root stays readable.
+  void grow(Arena& arena) {
+    const size_t wanted = mask_.load() == 0 ? 4096 : 16 * roots();
+    void* const larger = wanted <= (1 << 20) ? arena.allocate(wanted * sizeof(Entry)) : nullptr;
+    if (larger == nullptr) return;
+    for (Entry& link : std::span(&root(0), roots())) {
+      if (Leaf* leaf = leaf_at(link)) unlink(*leaf, 1);
+    }
+    put(root_offset_, offset_of(larger));
+    put(mask_, wanted - 1);
+  }
+
   // Takes over the keys. Those for which the arena has no leaf stay as they were.
   void insert(Range keys, T* item, Arena& arena) {
+    if (mask_.load() == 0) grow(arena);
+    if (mask_.load() == 0) return;
     const uint64_t value = address_of(item) - base();
     const auto in_part = [&](Entry& link, Range part) {
       if (Leaf* leaf = leaf_of_its_own(link, arena)) leaf->fill(part, value);
@@ -86,7 +100,6 @@ class RadixTable {
 
  private:
   static constexpr size_t kFanOut = 256;
-  static constexpr size_t kRoots = kKeys / kFanOut;
   using Entry = hot::Word;
 
   // A leaf with more than one link has the same item in every entry.
@@ -119,18 +132,23 @@ class RadixTable {
   static void put(Entry& entry, uint64_t value) { entry.store(value, std::memory_order_release); }
 
   [[nodiscard]] uintptr_t base() const { return address_of(blank_.data()); }
-  [[nodiscard]] Entry& root(uint32_t key) const {
-    return *reinterpret_cast<Entry*>(const_cast<uint64_t*>(&root_[key / kFanOut % kRoots]));
+  [[nodiscard]] size_t roots() const { return get(mask_) + 1; }
+  // The mask is loaded first and stored last, so it never reaches beyond its root.
+  [[nodiscard, gnu::always_inline]] Entry& root(uint32_t key) const {
+    const uint64_t index = hot::plus(hot::masked(key / kFanOut, mask_), root_offset_);
+    return *pointer_to<Entry>(base() + index * sizeof(Entry));
   }
 
   // `in_part` gets a root entry and some indexes in its leaf. `in_whole` gets adjacent root
   // entries.
   template <class InPart, class InWhole>
   void for_each_part(Range keys, InPart in_part, InWhole in_whole) {
-    for (Range rest = Range::clamped(keys.start, std::min(keys.size(), kKeys)); !rest.empty();) {
+    Range rest = Range::clamped(keys.start, std::min(keys.size(), roots() * kFanOut));
+    while (!rest.empty()) {
       Entry& link = root(static_cast<uint32_t>(rest.start));
       const size_t first = rest.start % kFanOut;
-      const size_t blocks = std::min(rest.size() / kFanOut, kRoots - rest.start / kFanOut % kRoots);
+      const size_t blocks =
+          std::min(rest.size() / kFanOut, roots() - (rest.start / kFanOut & get(mask_)));
       if (first == 0 && blocks != 0) {
         in_whole(std::span(&link, blocks));
         rest.start += blocks * kFanOut;
@@ -141,7 +159,7 @@ class RadixTable {
     }
   }
 
-  uint64_t offset_of(const Leaf* leaf) const { return (address_of(leaf) - base()) / sizeof(Entry); }
+  uint64_t offset_of(const void* part) const { return (address_of(part) - base()) / sizeof(Entry); }
 
   Leaf* leaf_at(const Entry& link) const {
     return get(link) != 0 ? pointer_to<Leaf>(base() + get(link) * sizeof(Entry)) : nullptr;
@@ -171,10 +189,10 @@ class RadixTable {
     if (leaf.links == 0) spares_.give_back(&leaf);
   }
 
-  // Plain words, because std::atomic has a constructor.
   alignas(64) std::array<std::byte, kMargin> margin_;
   std::array<uint64_t, kFanOut> blank_;
-  std::array<uint64_t, kRoots> root_;
+  Entry mask_{0};  // grow() pairs with root(), for this and the next
+  Entry root_offset_{0};
   Pool<Leaf> spares_;
 };
 

@@ -1,7 +1,7 @@
 // Finds the clock that sys::now() reads. Without a vDSO, as under valgrind, that makes a system
 // call.
-#include "base/loader/loader.h"
 #include "base/linux/sys.h"
+#include "base/loader/loader.h"
 
 namespace pinwatch::sys {
 namespace {

@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <array>
 
+#include "base/linux/sys.h"
 #include "base/loader/loader.h"
 #include "base/loader/search_order.h"
-#include "base/linux/sys.h"
 
 namespace pinwatch {
 namespace {

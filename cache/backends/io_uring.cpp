@@ -11,8 +11,8 @@
 
 #include "base/containers/arena.h"
 #include "base/linux/descriptor.h"
-#include "base/lock.h"
 #include "base/linux/proc_bytes.h"
+#include "base/lock.h"
 #include "cache/backends/device.h"
 #include "runtime/pin_budget.h"
 

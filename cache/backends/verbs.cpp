@@ -3,13 +3,13 @@
 #include <new>
 
 #include "base/containers/arena.h"
-#include "base/linux/huge_pages.h"
 #include "base/libibverbs.h"
+#include "base/linux/huge_pages.h"
 #include "base/linux/mappings.h"
 #include "base/odp_trial.h"
 #include "base/scoped.h"
-#include "cache/client.h"
 #include "cache/backends/device.h"
+#include "cache/client.h"
 
 namespace pinwatch::cache {
 namespace {

@@ -57,7 +57,10 @@ int Domains::end_removal(size_t domain) {
   visitable_ &= ~only(domain);
   while (!sys::poll_until(sys::kSecond, [&] { return visitors_[domain].load() == 0; })) {
   }
-  if (const int error = keys(domain).unpark_all()) return visitable_ |= only(domain), error;
+  if (const int error = keys(domain).unpark_all()) {
+    visitable_ |= only(domain);
+    return error;
+  }
   devices_.present &= ~only(domain);
   keys(domain).abandon();
   keys_[domain].reset();

@@ -3,6 +3,7 @@
 #include <bit>
 #include <mutex>
 #include <numeric>
+#include <tuple>
 
 #include "base/scoped.h"
 #include "cache/rights.h"
@@ -20,18 +21,25 @@ constinit std::array<std::byte, 2 * kLargestPageSize> room_for_own_page{};
 
 bool is_remote(const pinwatch_region& region) { return (region.access & rights::kRemote) != 0; }
 
+auto fields_of(const pinwatch_region& region) {
+  const auto& [a, b, c, d, e, f, g, h, i, j, k, l] = region;
+  return std::tie(a, b, c, d, e, f, g, h, i, j, k, l);
+}
+
 }  // namespace
 
 int FreshKeys::call_register(pinwatch_region& region) const {
-  const pinwatch_region wanted = region;
+  pinwatch_region allowed = region;
   const int result = backend_.register_range(backend_.context, &region);
-  // The backend may fill in only the two keys and the handle.
-  const pinwatch_region given = std::exchange(region, wanted);
-  if (result != 0) return as_error(result);
-  region.lkey = given.lkey;
-  region.rkey = given.rkey;
-  region.handle = given.handle;
-  return 0;
+  if (result == 0) {
+    allowed.lkey = region.lkey;
+    allowed.rkey = region.rkey;
+    allowed.handle = region.handle;
+  }
+  // The backend may fill in only those three. Other threads read the rest, so it is written only
+  // to undo a change.
+  if (fields_of(region) != fields_of(allowed)) region = allowed;
+  return as_error(result);
 }
 
 int FreshKeys::call_deregister(const pinwatch_region& region) const {
@@ -49,7 +57,8 @@ int FreshKeys::register_range(pinwatch_region& region) {
     if (region.rkey == 0 || !quarantine_.holds(region.rkey)) return 0;
     const uint32_t key = region.rkey;
     if (call_deregister(region) != 0) deregister_later(region);
-    region = wanted;
+    region.lkey = region.rkey = 0;
+    region.handle = nullptr;
     if (is_too_large) {
       sys::poll_until(2 * quarantine_.duration(), [&] {
         sys::sleep_for(sys::kMillisecond);

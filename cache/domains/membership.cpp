@@ -1,5 +1,6 @@
 // Adds domains to a cache, and removes them.
 #include "cache/cache.h"
+#include "runtime/pin_budget.h"
 #include "trace/trace.h"
 
 namespace pinwatch::cache {
@@ -14,7 +15,7 @@ int Cache::add_domain(const Device& device) {
 
 void Cache::update_max_regions() {
   const std::lock_guard guard(lock_);
-  max_regions_ = domains_.max_regions();
+  ledger_.set_max_regions(domains_.max_regions());
 }
 
 // Registrations and deregistrations that have begun may still leave a key behind, so it looks again
@@ -35,33 +36,32 @@ int Cache::remove_domain(size_t domain) {
   return 0;
 }
 
-// The list changes while the backend is called. So each region that is looked at goes to its end,
-// behind all that are not.
+// Regions change their stage while the backend is called, so the caller repeats this. A region that
+// is passed over goes to the end of its stage's list, behind all that are still to come.
 void Cache::drop_keys_of(size_t domain) {
-  std::unique_lock guard(lock_);
-  for (size_t left = registered_.regions; left != 0 && !all_.empty(); --left) {
-    Region& region = *all_.take_first();
-    all_.append(region);
-    if (!region.take_key(domain)) continue;
-    const pinwatch_region shown = with_key(region, region.table.keys()[domain]);
-    const trace::Registration traced = region.for_the_trace(only(domain));
-    const bool pins = !region.on_demand;
-    if (region.stage == Region::Stage::kIndexed) {
-      if (!region.has_counted_lease()) lru_.remove(region);
-      count_pins(region);
-      if (!region.has_counted_lease()) lru_.add(region);
+  CacheGuard guard(lock_);
+  for (const Stage stage : {Stage::kLeased, Stage::kReleased, Stage::kIdle, Stage::kInSlot,
+                            Stage::kRetiredLeased, Stage::kAwaitsBarrier, Stage::kRetiredInSlot,
+                            Stage::kUnleased, Stage::kDeregistering, Stage::kRefused}) {
+    for (size_t left = ledger_.amount_in(stage).regions; left != 0 && ledger_.has(stage); --left) {
+      Region& region = *ledger_.regions_in(stage).first();
+      ledger_.move(region, stage);
+      if (!region.take_key(domain)) continue;
+      const pinwatch_region shown = with_key(region, region.table.keys()[domain]);
+      const trace::Registration traced = region.for_the_trace(only(domain));
+      ledger_.recharge(region);
       // The module takes pages that are no longer pinned for lost.
-      if (region.table.domains() == 0) retire(region);
+      if (region.table.domains() == 0) reclaimer_.retire(region);
+      ++counts_.deregistrations;
+      guard.unlock();
+      domains_.keys(domain).discard(shown);
+      trace::deregistered(traced, shown.kind != PINWATCH_KIND_ODP);
+      pin_budget::count_deregistration();
+      domains_.remove_user(only(domain));
+      guard.lock();
     }
-    ++counts_.deregistrations;
-    guard.unlock();
-    domains_.keys(domain).discard(shown);
-    trace::deregistered(traced, pins);
-    pin_budget::count_deregistration();
-    domains_.remove_user(only(domain));
-    guard.lock();
   }
-  reclaim(guard, {});
+  reclaimer_.reclaim(guard);
 }
 
 }  // namespace pinwatch::cache

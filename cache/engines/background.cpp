@@ -56,12 +56,15 @@ bool Background::submit(Job& job) {
   work_is_coming_ = true;
   for (bool started = true;
        started && threads_ < std::min(setup_.threads, pieces_ + job.waiting);) {
-    ++threads_, ++without_a_heap_;
+    ++threads_;
+    ++without_a_heap_;
     guard.unlock();
     started = start_background_thread(
         "pinwatch-pin", [](void* self) { static_cast<Background*>(self)->work(); }, this);
     guard.lock();
-    if (!started) --threads_, --without_a_heap_;
+    if (started) continue;
+    --threads_;
+    --without_a_heap_;
   }
   has_changed_.wait(
       lock_, [&] { return without_a_heap_ == 0; }, sys::now() + sys::kSecond);
@@ -108,7 +111,10 @@ void Background::take_turn(Guard& guard, Job& job) {
   conclude(job);
   guard.lock();
   job.is_done = true;
-  if (job.request.in_background) --unfinished_, complete(job);
+  if (job.request.in_background) {
+    --unfinished_;
+    complete(job);
+  }
   has_changed_.notify_all();
 }
 
@@ -124,9 +130,11 @@ void Background::do_piece(Guard& guard, Job& job, Pieces::Item& item) {
   Request request = job.pieces->request_for(item, job.request);
   request.refused = &refused;
   const trace::AsIfCalledFrom as_if(job.requested_at);
-  const int error = cache_.complete(request, item.lease);
+  const int error = cache_.complete_piece(request, item.lease);
   guard.lock();
-  if (error != 0 && job.error == 0) job.error = error, job.refused = refused;
+  if (error == 0 || job.error != 0) return;
+  job.error = error;
+  job.refused = refused;
 }
 
 // The chunks that a cancelled job has finished are still good, and stay cached.
@@ -178,7 +186,10 @@ void Background::cancel_all() {
   is_cancelling_ = false;
   auto unread = std::exchange(completed_, {});
   guard.unlock();
-  unread.for_each([](Job& job) { job.interrupt(), job.pieces.reset(); });
+  unread.for_each([](Job& job) {
+    job.interrupt();
+    job.pieces.reset();
+  });
   guard.lock();
   while (Job* job = unread.take_first()) complete(*job);
 }

@@ -26,18 +26,23 @@ int Cache::prepare(Job& job, size_t chunk_bytes) {
   if (const int error = Pieces::cut(job.request.bytes, chunk_bytes, job.pieces)) return error;
   for (Pieces::Item& item : job.pieces->items()) {
     const Request request = job.pieces->request_for(item, job.request);
-    if (hit(request, item.lease)) {
-      prefetch(request, item.lease);
-      continue;
-    }
+    if (hit(request, item.lease)) continue;
     if (const int error = request.error_of_a_miss()) return error;
-    if (const int error = reserve(request, item.lease)) return error;
-    const Region* const region = region_of(item.lease);
-    item.is_new = region == nullptr || region->table.domains() == 0;
+    Choices choices = planner_.choices_for(request);
+    if (const int error = reserve(request, choices, item.lease)) return error;
+    item.is_new = region_of(item.lease)->table.domains() == 0;
     item.lacks_keys = true;
     ++job.waiting;
   }
   return 0;
+}
+
+int Cache::complete_piece(Request request, pinwatch_lease& lease) {
+  const CallerState caller;
+  const trace::Stopwatch stopwatch;
+  const Domains::Use use(domains_, request.domains);
+  if (!request.narrow_to(domains_.added_by(request.additions, use.got()))) request.domains = 0;
+  return complete(request, planner_.choices_for(request), lease);
 }
 
 int Cache::acquire(Request request, pinwatch_multi_lease& lease) {
@@ -47,10 +52,10 @@ int Cache::acquire(Request request, pinwatch_multi_lease& lease) {
   if (const size_t chunk_bytes = chunk_bytes_for(request); chunk_bytes == 0) {
     DomainSet refused = 0;
     request.refused = &refused;
-    if (const int error = acquire(request, lease.lease)) return lease.domains = refused, error;
-  } else if (hit(request, lease.lease)) {
-    prefetch(request, lease.lease);
-  } else {
+    const int error = acquire(request, lease.lease);
+    if (error != 0) lease.domains = refused;
+    if (error != 0) return error;
+  } else if (!hit(request, lease.lease)) {
     const auto run = [&](bool may_use_threads) {
       Job job(request);
       if (const int error = prepare(job, chunk_bytes)) return error;
@@ -63,7 +68,8 @@ int Cache::acquire(Request request, pinwatch_multi_lease& lease) {
   }
   const Region& region = *region_of(lease.lease);
   if (!request.narrow_to(request.domains & region.table.domains())) {
-    return release(lease.lease), -ENODEV;
+    release(lease.lease);
+    return -ENODEV;
   }
   lease.domains = request.domains;
   describe_piece(region, request.bytes.pointer(), request.bytes.size(), lease.first);
@@ -120,13 +126,14 @@ void Cache::undo(std::unique_ptr<Pieces> pieces) {
   std::unique_lock guard(lock_);
   for (const Pieces::Item& item : pieces->items()) {
     Region* const region = region_of(item.lease);
-    if (item.is_new && region != nullptr && region->counted_leases.load() == 1) retire(*region);
+    if (item.is_new && region != nullptr && region->counted_leases.load() == 1)
+      reclaimer_.retire(*region);
   }
   guard.unlock();
   pieces.reset();
   guard.lock();
-  reclaim(guard, {});
-  reclaimer_.wait_for_batches(guard, kCallbackTimeout);
+  reclaimer_.reclaim(guard);
+  reclaimer_.wait_for_batches(guard);
 }
 
 }  // namespace pinwatch::cache

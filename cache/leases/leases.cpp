@@ -13,14 +13,7 @@ struct State {
 };
 PINWATCH_FORK_WIPED(State, state);
 
-// Any thread can release a lease, but only one with a record can take one.
-void barrier(bool for_releases) {
-  // A thread publishes its record with a full barrier before it first takes a slot. This fence
-  // pairs with that, and with the one in hit_with_checks().
-  std::atomic_thread_fence(std::memory_order_seq_cst);
-  const SlotRecords::Record* first = first_thread();
-  if (first == nullptr) return;
-  if (!for_releases && first == own_slots() && first->next_in_stack == nullptr) return;
+void interrupt_running_threads() {
   if (!has_membarrier() || sys::call(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) == 0) {
     return;
   }
@@ -75,61 +68,63 @@ bool Leases::remove_counted(Region& region) {
   return region.counted_leases.fetch_sub(1, std::memory_order_relaxed) == 1;
 }
 
-bool Leases::Price::is_due(Scan how) {
-  credit += kCheapLook;
-  return how != Scan::kIfCheap || credit >= cost;
+size_t Leases::scan_all_slots(Scan how, FunctionRef<void(Region&)> found) {
+  ++full_scans_;
+  return visit_slots(how, true, found);
 }
 
-bool Leases::look(Scan how) {
-  if (!of_all_.is_due(how)) return false;
-  ++looks_;
-  bytes_in_slots_ = 0;
-  of_all_ = {visit_slots(how, true)};
-  return true;
+bool Leases::barrier_is_free() {
+  const SlotRecords::Record* first = first_thread();
+  return first == nullptr || (first == own_slots() && first->next_in_stack == nullptr);
 }
 
-bool Leases::scan_new(Scan how) {
-  if (!of_new_.is_due(how)) return false;
-  if (std::exchange(needs_barrier_, false)) {
-    ++scans_;
-    slow_path.next_epoch();
-    barrier(std::exchange(requested_wake_up_, false));
+size_t Leases::scan_new_slots_behind_barrier(Scan how) {
+  ++scans_;
+  slow_path.next_epoch();
+  // A thread publishes its record with a full barrier before it first takes a slot. This fence
+  // pairs with that, and with the one in Cache::hit_in_slot().
+  std::atomic_thread_fence(std::memory_order_seq_cst);
+  // Any thread can release a lease, and not only those that take slots.
+  if (std::exchange(has_requested_wake_up_, false) || !barrier_is_free()) {
+    ++work_.interrupts;
+    interrupt_running_threads();
   }
-  of_new_ = {visit_slots(how, false)};
-  return true;
+  return visit_slots(how, false, [](Region& /*found*/) {});
 }
 
-// `previous` is the last region that was noted, as many leases in a row are often on one.
-void Leases::note(Slot& slot, Scan how, Region*& previous) {
-  using Stage = Region::Stage;
+// Returns the slot's region if that is this cache's. `previous` is the last result, as many leases
+// in a row are often on one region.
+Region* Leases::note(Slot& slot, Scan how, const Region* previous) {
   Slot::Contents contents = slot.look();
   if (contents.region == nullptr ||
       (contents.region != previous && !regions_.contains(contents.region))) {
-    return;
+    return nullptr;
   }
-  Region& region = *(previous = static_cast<Region*>(contents.region));
-  if (how == Scan::kExact && contents.reserved && region.stage == Stage::kRetired) {
+  auto* const region = static_cast<Region*>(contents.region);
+  const bool is_retired = region->stage >= Stage::kRetiredLeased;
+  if (how == Scan::kExact && contents.reserved && is_retired) {
     sys::poll_until(sys::kNever, [&] {
       contents = slot.look();
-      return contents.region != &region || !contents.reserved;
+      return contents.region != region || !contents.reserved;
     });
-    if (contents.region != &region) return;  // a later hit finds any retired region invalid
+    if (contents.region != region) return nullptr;  // a later hit finds a retired region invalid
   }
-  if (how == Scan::kWakeOnAny || region.stage == Stage::kRetired) {
-    if (slot.request_wake_up()) needs_barrier_ = requested_wake_up_ = true;
-  }
-  if (std::exchange(region.seen_in_slot, looks_) != looks_ && region.stage == Stage::kIndexed &&
-      !region.has_counted_lease()) {
-    bytes_in_slots_ += region.pinned_bytes();
-  }
+  if (how == Scan::kWakeOnAny || is_retired) has_requested_wake_up_ |= slot.request_wake_up();
+  return region;
 }
 
-size_t Leases::visit_slots(Scan how, bool all) {
+size_t Leases::visit_slots(Scan how, bool all, FunctionRef<void(Region&)> found) {
   constexpr size_t kCostOfAThread = 32;  // its record is seldom in the processor's caches
   size_t cost = 0;
   size_t taken = 0;
   Region* previous = nullptr;
-  const auto visit = [&](Slot& slot) { ++taken, note(slot, how, previous); };
+  const auto visit = [&](Slot& slot) {
+    ++taken;
+    previous = note(slot, how, previous);
+    if (previous != nullptr && std::exchange(previous->seen_in_slot, full_scans_) != full_scans_) {
+      found(*previous);
+    }
+  };
   for (auto* thread = first_thread(); thread != nullptr; thread = thread->next_in_stack) {
     cost +=
         kCostOfAThread + (counter_ == kUnreadCounter
@@ -138,7 +133,7 @@ size_t Leases::visit_slots(Scan how, bool all) {
   }
   // A thread that is back to one lease at a time never ends a lap of its ring.
   if (ThreadSlots* own = own_slots(); all && own != nullptr && taken < cost / 32) own->shrink();
-  work_ += cost;
+  work_.slots += cost;
   return cost;
 }
 

@@ -3,14 +3,15 @@
 // reclaimer pays for it.
 //
 // Such a scan takes as long as there are slots, so most regions are reclaimed without one. Each
-// scan advances the epoch, which sends the next hit on each region off the fast path, and that hit
-// marks the region. A region that no look has found, and that has no mark, is in no slot. One that
-// has only a mark can be in none but the slots that were taken since the last look.
+// barrier advances the epoch, which sends the next hit on each region off the fast path, and that
+// hit marks the region. A region that no scan has found, and that has no mark, is in no slot. One
+// that has only a mark can be in none but the slots that were taken since the last scan.
 #pragma once
 
 #include "base/fences.h"
-#include "cache/region.h"
+#include "base/function_ref.h"
 #include "cache/leases/slots.h"
+#include "cache/region.h"
 
 namespace pinwatch::cache {
 
@@ -25,7 +26,6 @@ class Leases {
  public:
   enum class Scan : uint8_t {
     kPlain,
-    kIfCheap,    // where the slots are many, several calls share one look at them
     kExact,      // waits for hits that are only checking a retired region
     kWakeOnAny,  // makes the release of any lease wake the worker
   };
@@ -58,54 +58,44 @@ class Leases {
   bool add_counted(Region& region);
   bool remove_counted(Region& region);
 
-  // Finds the regions that are in slots, for in_slot(). Releasing a retired one will wake the
-  // worker. It returns false if it has left that to a later call.
-  bool look(Scan how = Scan::kPlain);
-  // Does the same for the leases that are new since the last look, behind a barrier if
-  // needs_barrier(). Afterwards a retired region is in no slot unless in_slot() says so.
-  bool scan_new(Scan how);
+  // Both find the regions that are in slots, for in_slot(), and return their cost in slots. The
+  // release of a retired one will wake the worker. After the second, a region that was invalid
+  // before it is in no slot unless in_slot() says so.
+  size_t scan_all_slots(Scan how, FunctionRef<void(Region&)> found);
+  size_t scan_new_slots_behind_barrier(Scan how);
+  // Whether a barrier would interrupt no other thread, because only this one takes slots.
+  static bool barrier_is_free();
+  // A release may not see such a request until the next barrier.
+  [[nodiscard]] bool has_requested_wake_up() const { return has_requested_wake_up_; }
 
-  // Whether the last look at all slots, or any since, has found it.
-  [[nodiscard]] bool in_slot(const Region& region) const { return region.seen_in_slot == looks_; }
-  // Right after look(): of the regions that are indexed and have no counted lease.
-  [[nodiscard]] size_t bytes_in_slots() const { return bytes_in_slots_; }
-  [[nodiscard]] bool is_costly() const { return of_all_.cost > 4 * kCheapLook; }
-  // What all looks so far have cost, in slots.
-  [[nodiscard]] uint64_t work() const { return work_; }
-
+  // Whether the last scan of all slots, or any scan since, has found the region.
+  [[nodiscard]] bool in_slot(const Region& region) const {
+    return region.seen_in_slot == full_scans_;
+  }
   // For a region that is invalid already.
   [[nodiscard]] bool may_be_in_slot(const Region& region) const {
     return in_slot(region) || region.leased_since_scan.load() == scans_.load();
   }
-  void note_retired(const Region& region) { needs_barrier_ |= may_be_in_slot(region); }
-  [[nodiscard]] bool needs_barrier() const { return needs_barrier_; }
+
+  // What all scans so far have cost.
+  struct Work {
+    uint64_t slots = 0;
+    uint64_t interrupts = 0;  // the barriers that have interrupted other threads
+  };
+  [[nodiscard]] Work work() const { return work_; }
 
  private:
-  // Looking at this many slots is a small part of a miss.
-  static constexpr size_t kCheapLook = 256;
-
-  // Lets several calls share one look, if that is costly. Both numbers are in slots.
-  struct Price {
-    size_t cost = 0;
-    size_t credit = 0;
-    bool is_due(Scan how);
-  };
-
-  void note(Slot& slot, Scan how, Region*& previous);
-  size_t visit_slots(Scan how, bool all);
+  Region* note(Slot& slot, Scan how, const Region* previous);
+  size_t visit_slots(Scan how, bool all, FunctionRef<void(Region&)> found);
 
   alignas(64) size_t counter_ = 0;  // an index into ThreadSlots::hits
-  std::atomic<uint64_t> scans_{1};  // scan_new() pairs with mark(), through the slow-path word
+  std::atomic<uint64_t> scans_{1};  // a barrier's addition pairs with mark(), through the epoch
   alignas(64) const Arena& regions_;
   uint64_t hits_at_open_ = 0;
-  uint64_t looks_ = 1;
-  size_t bytes_in_slots_ = 0;
-  uint64_t work_ = 0;
-  Price of_all_;
-  Price of_new_;
+  uint64_t full_scans_ = 1;
+  Work work_;
   size_t counted_ = 0;
-  bool needs_barrier_ = false;  // a region was retired, or a wake-up was requested
-  bool requested_wake_up_ = false;
+  bool has_requested_wake_up_ = false;
 };
 
 }  // namespace pinwatch::cache

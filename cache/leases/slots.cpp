@@ -54,7 +54,7 @@ ThreadSlots* claim_own_slots() {
   return record;
 }
 
-void Slot::wake_worker() {
+void Slot::finish_release() {
   if (wake_request_.load(std::memory_order_relaxed) == 0) {
     value_.store(0, std::memory_order_relaxed);  // the lease was inherited through fork
     return;
@@ -137,14 +137,20 @@ void ThreadSlots::end_lap() {
 
 Slot* ThreadSlots::any_free() {
   if (step_to_free()) return &latest();
-  if (refusals_ != 0) return --refusals_, nullptr;
+  if (refusals_ != 0) {
+    --refusals_;
+    return nullptr;
+  }
   for (size_t skipped = 0; skipped <= 2 * slots_in(ring_segments_);) {
     const std::span<Slot> rest(&latest(), std::to_address(segment(current_).end()));
     const auto found = std::ranges::find_if(rest, &Slot::is_free);
     const auto busy = static_cast<size_t>(found - rest.begin());
     skipped += busy;
     waste_ += busy != 0 ? busy + kCostOfASearch : 0;
-    if (found != rest.end()) return latest_.store(&*found), &*found;
+    if (found != rest.end()) {
+      latest_.store(&*found);
+      return &*found;
+    }
     if (current_ + 1 < ring_segments_) {
       enter(current_ + 1);
     } else {

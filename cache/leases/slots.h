@@ -7,9 +7,9 @@
 #include <atomic>
 #include <span>
 
-#include "base/hot_atomics.h"
 #include "base/containers/per_thread.h"
 #include "base/containers/thread_records.h"
+#include "base/hot_atomics.h"
 #include "runtime/fork_pins.h"
 
 namespace pinwatch::cache {
@@ -22,7 +22,7 @@ class Slot {
   // Keeps the region from being reclaimed while the thread checks it.
   void reserve(const pinwatch_region* region) {
     value_.store(address_of(region), std::memory_order_relaxed);
-    std::atomic_signal_fence(std::memory_order_seq_cst);  // pairs with Leases::scan_new()
+    std::atomic_signal_fence(std::memory_order_seq_cst);  // pairs with the barrier in Leases
   }
 
   void confirm() { hot::set_top_bit(value_); }
@@ -30,14 +30,14 @@ class Slot {
   // pinwatch.h has these steps inline, so they and the two words are part of the ABI.
   void release() {
     value_.store(kFree, std::memory_order_release);       // pairs with the load in look()
-    std::atomic_signal_fence(std::memory_order_seq_cst);  // pairs with Leases::scan_new()
+    std::atomic_signal_fence(std::memory_order_seq_cst);  // pairs with the barrier in Leases
     if (!hot::equals(wake_request_, kNoRequest)) [[unlikely]] {
-      wake_worker();
+      finish_release();
     }
   }
 
   // The end of a release for which a wake-up was requested, or that must look for a fork.
-  [[gnu::cold]] void wake_worker();
+  void finish_release();
 
   struct Contents {
     pinwatch_region* region;  // null if free; may be any cache's, a closed one's or a blank
@@ -104,7 +104,7 @@ class ThreadSlots {
   void prepare();
   void thread_ends();
 
-  // Where the ring stood at a cache's last look. A later lease is in that slot or further on.
+  // Where the ring stood at a cache's last scan. A later lease is in that slot or further on.
   struct Position {
     uint64_t jumps = 0;
     Slot* slot = nullptr;

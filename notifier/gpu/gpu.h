@@ -4,8 +4,8 @@
 
 #include <optional>
 
-#include "base/linux/descriptor.h"
 #include "base/export.h"
+#include "base/linux/descriptor.h"
 #include "notifier/watch.h"
 
 namespace pinwatch::notifier::gpu {

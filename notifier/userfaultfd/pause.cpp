@@ -37,9 +37,13 @@ void Pause::for_discard(Range pages) {
 }
 
 void Pause::note_resized(Range pages) {
-  // A miss may have registered the mapping since the call began, and recorded its old end.
-  if (!is_on() && process.registry.may_touch_registered(pages)) for_unmap(pages);
-  if (!is_on()) return;
+  if (!is_on()) {
+    // A miss may have registered the mapping since the call began, and recorded its old end. The
+    // kernel has then registered the new pages too.
+    if (process.registry.may_touch_registered(pages)) for_unmap(pages);
+    if (!is_on()) return;
+    remove_from_source(pages);
+  }
   // A block that keeps growing would otherwise have all its pages walked at each step.
   const bool is_watched = process.registry.may_watch(pages);
   const auto record = process.registry.try_lock_mappings();

@@ -92,7 +92,7 @@ RC_GTEST_PROP(AddressFilter, OverlooksNoRangeAndKeepsNone, ()) {
 
 RC_GTEST_PROP(RadixTable, MapsEachKeyToItsLastItem, ()) {
   using Table = RadixTable<Range>;
-  constexpr uintptr_t kBoundary = Table::kKeys;  // where keys wrap round
+  constexpr uintptr_t kBoundary = 1 << 20;  // where keys wrap round
   ScopedArena arena;
   auto* table = arena.create<Table>();
   std::deque<Range> items;

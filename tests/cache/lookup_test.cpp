@@ -177,8 +177,29 @@ TEST_F(Lookup, PagesThatChangeDuringRegistrationAreUsedOnce) {
   cache.before_register = [&](const pinwatch_region&) {
     return madvise(pages.at(), kPage, MADV_DONTNEED);
   };
-  EXPECT_EQ(Lease(cache, pages.at(), 1)->kind, PINWATCH_KIND_UNCACHED);
+  const uint32_t first = cache.key(pages.at());
+  EXPECT_NE(cache.key(pages.at()), first);
+  EXPECT_EQ(pinwatch_fence(cache), 0);
   EXPECT_EQ(cache.live(), 0U);
+}
+
+// A cache that prefers ODP asks its backend about that after it has armed the watch.
+TEST_F(Lookup, PagesThatChangeBeforeTheirRegionIsIndexedAreUsedOnce) {
+  const pinwatch_backend backend{
+      .size = sizeof(backend),
+      .context = pages.at(),
+      .register_range = [](void*, pinwatch_region*) { return 0; },
+      .deregister = [](void*, const pinwatch_region*) { return 0; },
+      .supports_odp = [](void* page, uint32_t) { return madvise(page, kPage, MADV_DONTNEED); },
+      .prefetch = nullptr,
+      .has_implicit_odp = 0};
+  pinwatch_cache_options options{};
+  options.size = sizeof(options);
+  options.odp = PINWATCH_ODP_PREFER;
+  pinwatch_cache* own = nullptr;
+  ASSERT_EQ(pinwatch_cache_open(&backend, &options, &own), 0);
+  EXPECT_EQ(Lease(own, pages.at(), 1)->kind, PINWATCH_KIND_UNCACHED);
+  EXPECT_EQ(pinwatch_cache_close(own), 0);
 }
 
 }  // namespace

@@ -9,7 +9,8 @@
 #include "cache/eviction.h"
 #include "cache/index.h"
 #include "cache/leases/leases.h"
-#include "cache/reclaimer.h"
+#include "cache/ledger.h"
+#include "runtime/pin_budget.h"
 #include "tests/support/memory.h"
 
 namespace pinwatch::cache {
@@ -23,18 +24,16 @@ class CacheParts : public testing::Test {
 
   Region& region(size_t first_page, size_t pages = 1, uint32_t access = 0) {
     Region& made = *arena.create<Region>();
-    made.address = pointer_to(first_page * kPage);
-    made.length = pages * kPage;
-    made.access = access;
     made.table.add(kFirstDomain);
-    made.leave_unarmed();
-    EXPECT_TRUE(made.publish_for_hits({.bytes = made.extent()}));
+    const Range extent = Range::clamped(first_page * kPage, pages * kPage);
+    EXPECT_TRUE(made.begin({extent, access, Shape::kPages, 0, PINWATCH_KIND_PINNED, Lifetime::kUntilPagesChange},
+                           {.bytes = extent}));
     return made;
   }
 
   Region& retired(size_t first_page) {
     Region& made = region(first_page);
-    made.stage = Region::Stage::kRetired;
+    made.stage = Stage::kRetiredInSlot;
     return made;
   }
 
@@ -43,6 +42,9 @@ class CacheParts : public testing::Test {
   }
   static RegionIndex& new_index() { return *new (map_private(sizeof(RegionIndex))) RegionIndex; }
   static ThreadSlots& slots() { return own_slots() != nullptr ? *own_slots() : *claim_own_slots(); }
+  static void scan_all(Leases& leases) {
+    leases.scan_all_slots(Leases::Scan::kPlain, [](Region& /*found*/) {});
+  }
   static bool any(const Region& /*region*/) { return true; }
 
   Arena arena;
@@ -58,6 +60,7 @@ TEST_F(CacheParts, TheIndexFindsARegionByAnyOfItsPagesUntilItIsRemoved) {
   EXPECT_EQ(index.find(request(12)), &four);
   EXPECT_EQ(index.find(request(12, PINWATCH_REMOTE_READ)), nullptr);
   four.invalidate();
+  four.stage = Stage::kIdle;
   EXPECT_EQ(index.find(request(12)), nullptr);
   index.remove(four);
   EXPECT_EQ(index.candidate(13 * kPage, 0), nullptr);
@@ -72,6 +75,7 @@ TEST_F(CacheParts, TheIndexForgetsAWritableRegionUnderBothSetsOfRights) {
   index.make_candidate(writable, request(10), arena);
   EXPECT_EQ(index.candidate(10 * kPage, 0), &writable);
   writable.invalidate();
+  writable.stage = Stage::kIdle;
   index.remove(writable);
   EXPECT_EQ(index.candidate(10 * kPage, 0), nullptr);
   EXPECT_EQ(index.candidate(10 * kPage, PINWATCH_LOCAL_WRITE), nullptr);
@@ -84,13 +88,11 @@ TEST_F(CacheParts, AHitMovesARegionToTheBackOfTheEvictionOrder) {
     one->last_used = order.advance_clock();
     order.add(*one);
   }
-  EXPECT_EQ(order.bytes(), 3 * kPage);
   EXPECT_EQ(order.oldest(order.advance_clock(), any), regions[0]);
   order.stamp(*regions[0], slow_path.word(), false);
   EXPECT_EQ(order.oldest(order.advance_clock(), any), regions[1]);
   order.remove(*regions[1]);
   EXPECT_EQ(order.oldest(order.advance_clock(), any), regions[0]);
-  EXPECT_EQ(order.bytes(), kPage);
 }
 
 TEST_F(CacheParts, AStampOpensTheFastPathOnlyUntilTheClockAdvancesAndNeverWithAFlagRaised) {
@@ -128,18 +130,17 @@ TEST_F(CacheParts, LeasesAreFoundInSlotsAndByCount) {
   Leases leases(arena);
   Region& hit = region(1, 3);
   Region& missed = region(9);
-  hit.stage = missed.stage = Region::Stage::kIndexed;
   Slot& slot = *slots().any_free();
   pinwatch_lease lease{};
   slot.reserve(&hit);
   leases.finish_hit(slots(), slot, hit, lease);
-  leases.look();
-  EXPECT_EQ(leases.bytes_in_slots(), 3 * kPage);
+  std::vector<Region*> found;
+  leases.scan_all_slots(Leases::Scan::kPlain, [&](Region& one) { found.push_back(&one); });
+  EXPECT_EQ(found, std::vector{&hit});
   EXPECT_TRUE(leases.in_slot(hit) && !leases.in_slot(missed) && leases.any());
   EXPECT_EQ(leases.hits(), 1U);
   pinwatch_release(&lease);
-  leases.look();
-  EXPECT_EQ(leases.bytes_in_slots(), 0U);
+  scan_all(leases);
   EXPECT_FALSE(leases.in_slot(hit) || leases.any());
 
   EXPECT_TRUE(leases.add_counted(missed));
@@ -155,10 +156,10 @@ TEST_F(CacheParts, AScanThatFindsARetiredRegionInASlotCallsForAnotherBarrier) {
   Leases leases(arena);
   Slot& slot = *slots().any_free();
   slot.reserve(&retired(1));
-  leases.look();
-  EXPECT_TRUE(leases.needs_barrier());
-  leases.scan_new(Leases::Scan::kPlain);
-  EXPECT_FALSE(leases.needs_barrier());
+  scan_all(leases);
+  EXPECT_TRUE(leases.has_requested_wake_up());
+  leases.scan_new_slots_behind_barrier(Leases::Scan::kPlain);
+  EXPECT_FALSE(leases.has_requested_wake_up());
   slot.release();
   leases.close();
 }
@@ -174,48 +175,66 @@ TEST_F(CacheParts, AScanVisitsOnlyTheLeasesThatAreNewAndRemembersTheOthers) {
     leases.finish_hit(slots(), slot, one, lease);
   };
   for (size_t index = 1; index < held.size(); ++index) take(old, held[index]);
-  leases.look();
+  scan_all(leases);
   take(recent, held[0]);
-  const uint64_t work = leases.work();
-  leases.scan_new(Leases::Scan::kPlain);
-  EXPECT_LT(leases.work() - work, 300U);
+  const uint64_t work = leases.work().slots;
+  leases.scan_new_slots_behind_barrier(Leases::Scan::kPlain);
+  EXPECT_LT(leases.work().slots - work, 300U);
   EXPECT_TRUE(leases.in_slot(old) && leases.in_slot(recent));
   for (pinwatch_lease& lease : held) pinwatch_release(&lease);
-  leases.look();
+  scan_all(leases);
   EXPECT_FALSE(leases.in_slot(old) || leases.in_slot(recent));
   leases.close();
 }
 
-TEST_F(CacheParts, TheReclaimerSparesLeasedRegionsAndRetriesFailedOnes) {
-  Reclaimer reclaimer;
-  CacheLock lock;
-  CacheGuard guard(lock);
-  const std::array regions{&retired(1), &retired(2), &retired(3)};
-  for (Region* one : regions) reclaimer.add_retired(*one);
-  std::array<int, 4> results{1, 1, 1, 1};  // by page
-  const auto run = [&](Reclaimer::Batch& batch, const Region* failing) {
-    const auto deregister = [&](Region& one) {
-      return guard.owns_lock() || &one == failing ? -EIO : 0;
-    };
-    return reclaimer.run(guard, batch, deregister, [&](Region& one, int result) {
-      results.at(one.extent().start / kPage) = result;
-    });
-  };
-  Reclaimer::Batch batch;
-  reclaimer.take_retired(batch, [&](const Region& one) { return &one == regions[0]; });
-  EXPECT_EQ(reclaimer.leaving().bytes, 2 * kPage);
-  EXPECT_EQ(run(batch, regions[2]), -EIO);
-  EXPECT_EQ(results, (std::array{1, 1, 0, -EIO}));
-  EXPECT_TRUE(reclaimer.has_retired() && reclaimer.leaving().empty());
+TEST_F(CacheParts, TheLedgerCountsARegionOnceInEachStage) {
+  cache::Setup setup;
+  setup.max_regions = 1;
+  setup.max_pinned_bytes = 4 * kPage;
+  setup.shares_budget = true;
+  EvictionOrder order;
+  Ledger ledger(setup, order);
+  Region& stays = region(1, 2);
+  Region& goes = region(5, 3);
+  ledger.move(stays, Stage::kLeased);
+  using enum Stage;
+  for (const Stage stage : {kLeased, kReleased, kIdle, kInSlot, kRetiredLeased, kAwaitsBarrier, kRetiredInSlot,
+                            kUnleased, kDeregistering, kRefused}) {
+    ledger.move(goes, stage);
+    const bool is_leaving = stage == kUnleased || stage == kDeregistering;
+    EXPECT_EQ(ledger.total().bytes, 5 * kPage);
+    EXPECT_EQ(ledger.idle_bytes(), stage == kReleased || stage == kIdle ? 3 * kPage : 0);
+    EXPECT_EQ(ledger.excess().bytes, is_leaving ? 0 : kPage);
+    EXPECT_EQ(ledger.excess().regions, is_leaving ? 0U : 1U);
+    EXPECT_TRUE(ledger.is_over_limits());
+    EXPECT_EQ(pin_budget::used.load(), (stage <= kInSlot ? 5 : 2) * kPage);
+    EXPECT_EQ(pin_budget::used.load() + pin_budget::retired.load(), 5 * kPage);
+  }
+  ledger.move(goes, kUnused);
+  EXPECT_FALSE(ledger.is_over_limits());
 
-  reclaimer.schedule_retry(0);
-  EXPECT_EQ(reclaimer.next_retry(), 100 * sys::kMillisecond);
-  reclaimer.schedule_retry(reclaimer.next_retry());
-  EXPECT_EQ(reclaimer.next_retry(), 300 * sys::kMillisecond);
-  EXPECT_EQ(reclaimer.pending_error(), -EIO);
-  reclaimer.take_failed(batch, 1);
-  EXPECT_EQ(run(batch, nullptr), 0);
-  EXPECT_EQ(reclaimer.pending_error(), 0);
+  stays.huge_pages.bytes = 3 * kPage;
+  ledger.recharge(stays);
+  EXPECT_EQ(stays.lifetime, Lifetime::kWhileLeased) << "it alone exceeds a limit";
+  EXPECT_EQ(ledger.total().bytes, 5 * kPage);
+  EXPECT_FALSE(ledger.is_over_limits());
+  ledger.move(stays, kUnused);
+  EXPECT_TRUE(ledger.total().empty());
+  EXPECT_EQ(pin_budget::used.load() + pin_budget::retired.load(), 0U);
+}
+
+// A table starts with entries for 4 GiB.
+TEST_F(CacheParts, TheIndexGrowsWhenTwoRegionsWouldShareAnEntry) {
+  RegionIndex& index = new_index();
+  for (const size_t distance : {size_t{4} << 30, size_t{64} << 30}) {
+    const std::array pages{size_t{10}, 10 + distance / kPage};
+    const std::array regions{&region(pages[0]), &region(pages[1])};
+    for (const size_t turn : {0U, 1U, 0U}) {
+      index.make_candidate(*regions.at(turn), request(pages.at(turn)), arena);
+    }
+    EXPECT_EQ(index.candidate(pages[0] * kPage, 0), regions[0]);
+    EXPECT_EQ(index.candidate(pages[1] * kPage, 0), regions[1]);
+  }
 }
 
 TEST(HandoffStack, EachItemArrivesOnceWhileOthersPush) {

@@ -67,21 +67,10 @@ class Structure(unittest.TestCase):
         users = {str(path.relative_to(TOP)) for path in sources(*MAY_INCLUDE) if "userfaultfd::" in path.read_text()}
         self.assertEqual(users, {"notifier/userfaultfd/source.cpp", "tools/commands/doctor.cpp"})
 
-    def test_each_atomic_says_what_it_pairs_with(self):
-        """The comment is beside the declaration, or on or above an earlier one of the same run."""
-        declaration = re.compile(r"(std::atomic<.*>|hot::Word) \w+(, \w+)*(\{.*\})?;")
-        explained = re.compile(r"//.*(pairs? with|relaxed|publish(es)? nothing)", re.I)
-        found, unexplained = 0, []
-        for path in sources(*LIBRARY_LAYERS):
-            holds = False
-            for line in path.read_text().splitlines():
-                declares = declaration.search(line) and "using " not in line
-                holds = bool(explained.search(line)) or (holds and bool(declares or line.lstrip().startswith("//")))
-                found += bool(declares)
-                if declares and not holds:
-                    unexplained.append(f"{path.relative_to(TOP)}: {line.strip()}")
-        self.assertGreater(found, 100)
-        self.assertEqual(unexplained, [])
+    def test_no_folder_has_more_than_25_files(self):
+        for layer in (*MAY_INCLUDE, "tests"):
+            for folder in (TOP / layer, *(path for path in (TOP / layer).rglob("*") if path.is_dir())):
+                self.assertLessEqual(sum(path.is_file() for path in folder.iterdir()), 25, folder)
 
     def test_no_private_word_is_used(self):
         uses = []

@@ -1,23 +1,21 @@
-// Hits that need more than Cache::try_next_slot(), and the counters.
+// Hits that need more than Cache::try_next_slot(), and the leases that are counted.
 
 #include "base/scoped.h"
 #include "cache/cache.h"
 
 namespace pinwatch::cache {
 
-// Nothing has reported what is at the address now. ODP would accept a hole, read-only memory or a
-// GPU's, and fail only at the transfer.
-bool Cache::can_still_page(Region& region, Range bytes) {
-  const auto memory = notifier::MappingInfo::of(bytes.pages());
-  if (memory.all_mapped && allows_paging(memory, region.access)) return true;
-  if (region.invalidate()) region.cache()->invalidated(region);
-  return false;
-}
-
-// A region that is paged on demand follows its address, so it cannot be stale.
+// A region that is paged on demand follows its address, so it cannot be stale. Where nothing
+// watches it, though, ODP would accept a hole, read-only memory or a GPU's, and fail only at the
+// transfer.
 bool Cache::usable(Region& region, Range bytes) {
-  if (!region.on_demand || region.is_on_gpu()) return notifier::may_use(region, bytes);
-  return notifier::is_valid(region) && (!region.unwatched || can_still_page(region, bytes));
+  if (!region.is_paged() || region.is_on_gpu()) return notifier::may_use(region, bytes);
+  if (!notifier::is_valid(region)) return false;
+  if (region.lifetime != Lifetime::kUntilUnmapped) return true;
+  const auto memory = notifier::MappingInfo::of(bytes.pages());
+  if (memory.all_mapped && Planner::allows_paging(memory, region.access)) return true;
+  if (region.invalidate()) reclaimer_.note_invalid(region);
+  return false;
 }
 
 // A GPU's driver must not be called here, so hit_with_lock() has asked it before.
@@ -61,27 +59,11 @@ bool Cache::try_any_slot(uintptr_t start, size_t length, uint32_t access, Domain
 }
 
 bool Cache::hit(const Request& request, pinwatch_lease& lease) {
-  return !request.bypasses_cache() &&
-         (hit_with_checks(index_.candidate(request.bytes.start, request.asked), request, lease) ||
-          hit_with_lock(request, lease));
-}
-
-int Cache::acquire(Request request, pinwatch_lease& lease) {
-  if (!hit(request, lease)) {
-    const Domains::Use use(domains_, request.domains);
-    if (!request.narrow_to(use.got())) return -ENODEV;
-    if (const int error = request.error_of_a_miss()) return error;
-    if (may_lack_keys_.load(std::memory_order_relaxed)) {
-      const CallerState caller;
-      const Joinable joinable = joinable_for(request);
-      const std::lock_guard guard(lock_);
-      if (join(request, joinable, lease)) ++counts_.misses;
-    }
-    if (lease.region != nullptr) return complete(request, lease);
-    if (const int error = miss(request, lease)) return error;
-  }
+  if (request.bypasses_cache()) return false;
+  Region* const candidate = index_.candidate(request.bytes.start, request.asked);
+  if (!hit_with_checks(candidate, request, lease) && !hit_with_lock(request, lease)) return false;
   prefetch(request, lease);
-  return 0;
+  return true;
 }
 
 void Cache::prefetch(const Request& request, const pinwatch_lease& lease) {
@@ -120,42 +102,19 @@ bool Cache::hit_with_lock(const Request& request, pinwatch_lease& lease) {
   return true;
 }
 
-// For an indexed region, under the lock.
+// Under the lock, for a region that is indexed or new.
 void Cache::lease_counted(Region& region, const Request& request, pinwatch_lease& lease) {
   const bool is_first = leases_.add_counted(region);
-  if (is_first) lru_.remove(region);
+  const bool is_private = region.lifetime == Lifetime::kOneLease;
+  if (is_first) ledger_.move(region, is_private ? Stage::kRetiredLeased : Stage::kLeased);
   region.is_wider_than_leased =
       !region.has_only_pages_of(request.bytes) || (!is_first && region.is_wider_than_leased);
   lease.region = &region;
 }
 
-void Cache::add_to(worker::Totals& totals) {
-  if (const size_t domains = count_of(open_domains()); domains > 1) totals.domains += domains;
-  totals.requests += background_.unfinished();
-  const std::lock_guard guard(lock_);
-  totals.hits += counts_.hits + leases_.hits();
-  totals.misses += counts_.misses;
-  totals.regions += registered_.regions;
-  totals.bytes += registered_.bytes + registered_.gpu_bytes;
-}
-
-pinwatch_stats Cache::stats() {
-  notifier::wait_for_events();
-  const std::lock_guard guard(lock_);
-  unindex_invalid();
-  pinwatch_stats stats = counts_;
-  stats.hits += leases_.hits();
-  stats.invalidations = invalidations_.load(std::memory_order_relaxed);
-  stats.regions = registered_.regions;
-  stats.pinned_bytes = registered_.bytes;
-  look_at_leases();
-  stats.idle_pinned_bytes = lru_.bytes() - leases_.bytes_in_slots();
-  domains_.for_each_present([&](FreshKeys& keys) { keys.add_to(stats); });
-  stats.max_regions = max_regions_;
-  stats.max_pinned_bytes = setup_.max_pinned_bytes;
-  stats.gpu_bytes = registered_.gpu_bytes;
-  stats.max_gpu_bytes = setup_.max_gpu_bytes;
-  return stats;
+void Cache::release_counted(Region& region) {
+  CacheGuard guard(lock_);
+  if (leases_.remove_counted(region)) reclaimer_.note_release(guard, region);
 }
 
 }  // namespace pinwatch::cache

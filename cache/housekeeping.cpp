@@ -1,0 +1,229 @@
+// What a cache does apart from its acquires: for the worker thread, the pin budget, fork, and the
+// calls that fence, flush and close it.
+#include "cache/cache.h"
+#include "runtime/fork_pins.h"
+#include "runtime/pin_budget.h"
+
+namespace pinwatch::cache {
+namespace {
+
+constexpr size_t kAll = Reclaimer::kAll;
+
+// Whether the program would have each of its pages pinned without a cache too. A slot does not show
+// which bytes were asked for.
+bool is_pinned_as_asked(const Region& region) {
+  return region.is_taken.load() || (!region.is_wider_than_leased && region.has_counted_lease());
+}
+
+}  // namespace
+
+sys::Nanos Cache::run() {
+  sys::Nanos next_unparking = sys::kNever;
+  domains_.for_each_present(
+      [&](FreshKeys& keys) { next_unparking = std::min(next_unparking, keys.run()); });
+  CacheGuard guard(lock_);
+  const sys::Nanos now = sys::now();
+  if (ledger_.total().gpu_bytes != 0 && !planner_.may_keep_gpu_memory()) {
+    reclaimer_.evict({.gpu_bytes = SIZE_MAX});
+  }
+  if (fork_pins::is_forking()) unpin_for_fork(guard);
+  if (now >= next_idle_check_) retire_expired(now);
+  const sys::Nanos next_reclaim = reclaimer_.run(guard, now);
+  return std::min({next_idle_check_, next_reclaim, next_unparking});
+}
+
+// Under a finite limit, another process of the same user may be waiting for the locked memory.
+bool Cache::expires(const Region& region) const {
+  return setup_.idle_time != sys::kNever && region.kind != PINWATCH_KIND_UNCACHED &&
+         (region.is_remote() || (setup_.pins_expire && region.pins_host_memory()));
+}
+
+// A region counts as idle from the first check that finds it unused since the one before. The
+// checks of all caches fall on the same moments, and scan the slots only after a use, so that many
+// idle caches cost little more than one.
+void Cache::retire_expired(sys::Nanos now) {
+  lru_.advance_clock();
+  const auto last_use = [&](const Region& region) {
+    const bool is_leased = region.has_counted_lease() || leases_.in_slot(region);
+    return is_leased ? 0 : region.last_used.load(std::memory_order_relaxed);
+  };
+  bool has_scanned = false;
+  bool any_stays = false;
+  index_.for_each(Range::everything(), [&](Region& region) {
+    if (!expires(region)) return;
+    const bool may_be_in_use =
+        leases_.in_slot(region) || last_use(region) != region.last_used_when_checked;
+    if (may_be_in_use && !has_scanned) has_scanned = reclaimer_.scan_all_slots();
+    const uint64_t used = last_use(region);
+    if (std::exchange(region.last_used_when_checked, used) != used || used == 0) {
+      region.idle_since = now;
+    }
+    any_stays |= now - region.idle_since < setup_.idle_time || !reclaimer_.evict(region);
+  });
+  const sys::Nanos period = setup_.idle_time / 8;
+  next_idle_check_ = any_stays ? now - now % period + period : sys::kNever;
+}
+
+size_t Cache::idle_bytes_in_budget() const {
+  return setup_.shares_budget ? ledger_.idle_bytes() : 0;
+}
+
+void Cache::retire_for_budget() {
+  const std::lock_guard guard(lock_);
+  reclaimer_.evict_for_budget();
+}
+
+void Cache::evict_idle(size_t bytes) {
+  notifier::wait_for_events();
+  evict_and_wait({1, bytes});
+}
+
+void Cache::evict_idle_gpu_memory(size_t bytes) {
+  if (!setup_.caches_gpu_memory) return;
+  notifier::gpu::check(Range::everything());
+  evict_and_wait({.gpu_bytes = bytes});
+}
+
+void Cache::evict_and_wait(Amount amount) {
+  CacheGuard guard(lock_);
+  reclaimer_.evict(amount);
+  reclaimer_.reclaim(guard, Urgency::kNow, kAll);
+  reclaimer_.wait_for_batches(guard);
+}
+
+void Cache::evict_reserves() {
+  domains_.for_each_present([](FreshKeys& keys) { keys.unpark_some(); });
+}
+
+// runtime/fork_pins.h has the reasons. A leased region stays, so that a pool goes on serving the
+// transfers inside it.
+void Cache::unpin_for_fork(CacheGuard& guard) {
+  reclaimer_.scan_all_slots();
+  ledger_.for_each(Stage::kReleased, Stage::kIdle, [&](Region& region) {
+    if (region.pins_private_pages() && !leases_.in_slot(region) && reclaimer_.evict(region)) {
+      unpinned_for_fork_at_ = sys::now();
+    }
+  });
+  reclaimer_.reclaim(guard, Urgency::kNow, kAll);
+  reclaimer_.wait_for_batches(guard);
+}
+
+bool Cache::finish_unpinning_for_fork() {
+  const Domains::Use use(domains_, PINWATCH_ALL_DOMAINS);
+  const bool leases_are_in_use = !background_.may_hold_freed_memory();
+  CacheGuard guard(lock_);
+  // A ring with IORING_SETUP_SINGLE_ISSUER refuses the worker thread, and may accept this one.
+  if (domains_.all_of(use.got(), [](const Device& device) { return device.takes_no_lock; })) {
+    reclaimer_.wait_for_batches(guard);  // the worker may be trying just now
+    unpin_for_fork(guard);
+  }
+  bool is_clear = sys::now() - unpinned_for_fork_at_ > kLateUnpinning ||
+                  domains_.all_of(use.got(), [](const Device& one) { return !one.unpins_late; });
+  ledger_.for_each(Stage::kLeased, Stage::kRefused, [&](const Region& region) {
+    is_clear &= !region.pins_private_pages() || (leases_are_in_use && is_pinned_as_asked(region));
+  });
+  return is_clear;
+}
+
+int Cache::fence() {
+  if (setup_.caches_gpu_memory) notifier::gpu::check(Range::everything());
+  notifier::wait_for_events();
+  CacheGuard guard(lock_);
+  // Nothing tells us whether their memory is gone, and their keys must not outlive it.
+  if (std::exchange(has_unwatched_remote_keys_, false)) {
+    reclaimer_.scan_all_slots();
+    index_.for_each(Range::everything(), [&](Region& region) {
+      if (region.lifetime != Lifetime::kUntilUnmapped || !region.is_remote()) return;
+      const bool is_leased = region.has_counted_lease() || leases_.in_slot(region);
+      has_unwatched_remote_keys_ |= is_leased;
+      if (!is_leased) reclaimer_.evict(region);
+    });
+  }
+  {
+    // A hook may be between marking a region and pushing it on the stack.
+    notifier::EventLock events;
+    const std::lock_guard wait_for_it(events);
+  }
+  int error = deregister_all_retired(guard, Urgency::kExact);
+  guard.unlock();
+  domains_.for_each_present(
+      [&](FreshKeys& keys) { error = std::min(error, keys.retry_refused()); });
+  return error;
+}
+
+int Cache::retry_deregistrations() {
+  CacheGuard guard(lock_);
+  return counts_.failed_deregistrations != 0 ? deregister_all_retired(guard, Urgency::kNow) : 0;
+}
+
+int Cache::deregister_all_retired(CacheGuard& guard, Urgency urgency) {
+  reclaimer_.wait_for_batches(guard, sys::kNever);
+  const int error = reclaimer_.reclaim(guard, urgency, kAll);
+  reclaimer_.wait_for_batches(guard, sys::kNever);
+  return error != 0 ? error : reclaimer_.pending_error();
+}
+
+int Cache::flush() {
+  {
+    const std::lock_guard guard(lock_);
+    index_.for_each(Range::everything(), [&](Region& region) { reclaimer_.retire(region); });
+  }
+  int error = fence();
+  if (error != 0) return error;
+  domains_.for_each_present([&](FreshKeys& keys) { error = std::min(error, keys.unpark_all()); });
+  return error;
+}
+
+int Cache::close() {
+  const NoCancellation no_cancellation;
+  background_.cancel_all();
+  {
+    const std::lock_guard guard(lock_);
+    if (leases_.any()) return -EBUSY;
+  }
+  int error = flush();
+  for_each_domain(domains_.present() & ~open_domains(),
+                  [&](size_t domain) { error = std::min(error, remove_domain(domain)); });
+  if (error != 0) return error;
+  worker::remove(*this);
+  background_.close();
+  abandon();
+  return 0;
+}
+
+void Cache::abandon() {
+  leases_.close();
+  domains_.for_each_present([](FreshKeys& keys) { keys.abandon(); });
+  arena_.unmap_all();
+}
+
+void Cache::add_to(worker::Totals& totals) {
+  if (const size_t domains = count_of(open_domains()); domains > 1) totals.domains += domains;
+  totals.requests += background_.unfinished();
+  const std::lock_guard guard(lock_);
+  totals.hits += counts_.hits + leases_.hits();
+  totals.misses += counts_.misses;
+  totals.regions += ledger_.total().regions;
+  totals.bytes += ledger_.total().bytes + ledger_.total().gpu_bytes;
+}
+
+pinwatch_stats Cache::stats() {
+  notifier::wait_for_events();
+  const std::lock_guard guard(lock_);
+  reclaimer_.unindex_invalid();
+  reclaimer_.scan_all_slots();
+  pinwatch_stats stats = counts_;
+  stats.hits += leases_.hits();
+  stats.invalidations = reclaimer_.invalidations();
+  stats.regions = ledger_.total().regions;
+  stats.pinned_bytes = ledger_.total().bytes;
+  stats.idle_pinned_bytes = ledger_.idle_bytes();
+  stats.gpu_bytes = ledger_.total().gpu_bytes;
+  domains_.for_each_present([&](FreshKeys& keys) { keys.add_to(stats); });
+  stats.max_regions = ledger_.limits().regions;
+  stats.max_pinned_bytes = setup_.max_pinned_bytes;
+  stats.max_gpu_bytes = setup_.max_gpu_bytes;
+  return stats;
+}
+
+}  // namespace pinwatch::cache

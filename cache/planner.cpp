@@ -1,0 +1,226 @@
+#include "cache/planner.h"
+
+#include "base/linux/mappings.h"
+#include "runtime/fork_pins.h"
+#include "trace/trace.h"
+
+namespace pinwatch::cache {
+namespace {
+
+constexpr size_t kSmallRegionBytes = 512 << 10;  // its pages cost less to register than the call
+
+bool is_on_a_disk(const notifier::MappingInfo& memory) {
+  return memory.device != 0 && !keeps_files_in_memory(memory.device);
+}
+
+}  // namespace
+
+Choices Planner::choices_for(const Request& request) const {
+  if (request.bypasses_cache() ||
+      request.bytes.pages().size() > domains_.max_region_bytes(request.domains)) {
+    return {.widest = Shape::kPrivate, .may_join = false, .may_page = false};
+  }
+  return {.widest = setup_.odp == PINWATCH_ODP_COVER ? Shape::kAddressSpace : Shape::kAligned};
+}
+
+Planner::GpuMemory Planner::find_gpu_memory(const Request& request) const {
+  if (!setup_.caches_gpu_memory) return {};
+  const GpuMemory gpu = notifier::gpu::find(request.bytes);
+  if (gpu && !setup_.registers_as_asked) notifier::gpu::order_copies(request.bytes);
+  return gpu;
+}
+
+// A region of GPU memory lies within the allocations that the request touches, and so need not be
+// whole pages: two small allocations can share a page, and each is freed by itself.
+Plan Planner::choose_extent(const Request& request, const GpuMemory& gpu, Shape widest) const {
+  const Range bounds = gpu ? gpu.buffers : Range::everything();
+  const Range pages = request.bytes.pages().intersection(bounds);
+  if (widest != Shape::kAligned && widest != Shape::kMerged) {
+    return {pages, request.access, widest, request.bytes.size()};
+  }
+  if (request.is_chunk || (!gpu && !fork_pins::heap_survives_extra_pins())) {
+    return {pages, request.access};
+  }
+  const size_t alignment = widest == Shape::kAligned ? setup_.alignment : page_size();
+  Plan plan = widen(request, gpu, alignment);
+  plan.extent = plan.extent.intersection(bounds);
+  if (plan.extent != pages || plan.access != request.access) {
+    plan.shape = alignment > page_size() ? Shape::kAligned : Shape::kMerged;
+  }
+  return plan;
+}
+
+// Widens the request to the alignment, and to the regions that it overlaps and can merge with.
+//
+// Merging registers pages again, and a chain of requests that overlap would do so without end. So
+// each miss earns a credit of the bytes that it asks for, a merge spends what it adds to the
+// request, and the new region keeps the rest. Regions that cannot pay stand side by side, and so do
+// those that have keys of other domains.
+//
+// The pieces of an array share one page at most. A larger overlap suggests a heap whose blocks come
+// back with other bounds. That miss earns twice the credit, and merges with small neighbours too,
+// unless that would add a right, or keep a remote key working after its buffer's unmap.
+Plan Planner::widen(const Request& request, const GpuMemory& gpu, size_t alignment) const {
+  const size_t limit =
+      gpu ? setup_.max_gpu_bytes : setup_.max_pinned_bytes / setup_.times_counted(request.domains);
+  const size_t largest = std::min(domains_.max_region_bytes(request.domains), limit);
+  Plan plan{request.bytes.aligned(alignment), request.access, Shape::kPages, request.bytes.size()};
+  if (plan.extent.size() > largest) plan.extent = request.bytes.pages();
+  const Range pages = plan.extent;
+  if (!setup_.merges || !index_.overlaps(pages)) return plan;
+  const Region* const reused = index_.find(pages, [&](const Region& other) {
+    return other.valid() && other.extent().intersection(pages).size() > page_size();
+  });
+  if (reused) plan.merge_credit *= 2;
+  index_.for_each(reused ? pages.with_edges() : pages, [&](const Region& other) {
+    const bool is_alike = other.access == request.access && !other.is_remote();
+    if (!other.extent().overlaps(pages) && (other.length > kSmallRegionBytes || !is_alike)) return;
+    const Range both = plan.extent.hull(other.extent());
+    const size_t cost = both.size() - plan.extent.size();
+    const size_t credit = plan.merge_credit + other.merge_credit;
+    if (other.valid() && other.lifetime == Lifetime::kUntilPagesChange && !other.is_chunk &&
+        other.memory == gpu.kind && (!gpu || other.extent().overlaps(gpu.buffers)) &&
+        other.has_only(request.domains) && both.size() <= largest && cost <= credit &&
+        rights::can_merge(other.access, plan.access)) {
+      plan = {both, plan.access | other.access, Shape::kPages, credit - cost};
+    }
+  });
+  return plan;
+}
+
+int Planner::watch_and_choose_kind(Region& region, const Request& request, const GpuMemory& gpu,
+                                   Choices choices, Plan& plan) {
+  if (plan.shape <= Shape::kCover) return choose_cover(region, request, plan);
+  region.being_planned_for = &request;
+  int error = gpu ? choose_on_gpu(region, request, gpu, choices, plan)
+                  : choose_on_host(region, request, choices, plan);
+  // Only a region that is watched and stays may have more than the request's pages.
+  if (plan.shape < Shape::kPages && plan.lifetime != Lifetime::kUntilPagesChange) error = -EAGAIN;
+  if (plan.kind == PINWATCH_KIND_UNCACHED) plan.extent = request.bytes;
+  if (error != 0 || plan.lifetime == Lifetime::kOneLease) {
+    notifier::disarm(region, notifier::Again::kSoonIfAFile);
+  }
+  return error;
+}
+
+int Planner::choose_on_host(Region& region, const Request& request, Choices choices,
+                            Plan& plan) const {
+  using notifier::Purpose;
+  const bool is_private = plan.shape == Shape::kPrivate;
+  const bool wants_paging = setup_.odp == PINWATCH_ODP_PREFER || setup_.odp == PINWATCH_ODP_COVER;
+  // With the cache bypassed, the address need not mean anything to this process's page tables.
+  if (request.bypasses_cache()) return 0;
+  const notifier::Armed armed =
+      is_private ? notifier::Armed{-EOPNOTSUPP, notifier::MappingInfo::of(plan.extent)}
+                 : notifier::arm(region, plan.extent, request.bytes,
+                                 wants_paging ? Purpose::kWatch : Purpose::kCache,
+                                 notifier::Registers::kNext);
+  if (!armed.memory.all_mapped) return -EFAULT;
+  const bool is_watched = armed.error == 0;
+  const bool could_go_stale =
+      armed.error == -EOPNOTSUPP || may_lose_pages_unseen(armed.memory, plan.access);
+  const bool prefers_paging = !is_private && (wants_paging || could_go_stale);
+
+  if ((prefers_paging || !choices.may_pin) && choices.may_page &&
+      can_page(armed.memory, request, plan.access)) {
+    plan.kind = PINWATCH_KIND_ODP;
+    if (is_private) return 0;
+    plan.lifetime = is_watched ? Lifetime::kUntilPagesChange : Lifetime::kUntilUnmapped;
+  } else if (!choices.may_pin) {
+    return -EOPNOTSUPP;
+  } else if (is_watched && !could_go_stale && domains_.may_keep_pins(request.domains)) {
+    // A backend would refuse the rights for a neighbour's pages, maybe on another thread.
+    if (plan.shape < Shape::kPages && !allows_paging(armed.memory, plan.access)) return -EAGAIN;
+    plan.kind = PINWATCH_KIND_PINNED;
+    plan.lifetime = Lifetime::kUntilPagesChange;
+  } else if (plan.shape == Shape::kPages) {
+    trace::slowdown(why_not_cached(armed, plan.access));
+    // Its lease is the caller's word that the bytes keep their pages, so it can serve the requests
+    // inside it. A program under the preload has promised nothing by its registration.
+    if (is_watched && !setup_.registers_as_asked) plan.lifetime = Lifetime::kWhileLeased;
+  }
+  return 0;
+}
+
+// The backend decides on a range with a hole, since one that is rounded up to whole pages can be
+// registered. The driver moves the pages of managed memory with no event, which only ODP follows.
+int Planner::choose_on_gpu(Region& region, const Request& request, const GpuMemory& gpu,
+                           Choices choices, Plan& plan) const {
+  if (!choices.may_pin) return -EOPNOTSUPP;
+  if (plan.shape == Shape::kPrivate) return 0;
+  const bool is_managed = gpu.kind == PINWATCH_MEMORY_CUDA_MANAGED;
+  const bool may_stay =
+      gpu.all_mapped && may_keep_gpu_memory() &&
+      (!is_managed || (choices.may_page && domains_.can_page(request.domains, request.access)));
+  if (may_stay && notifier::gpu::arm(region, plan.extent) == 0) {
+    plan.kind = is_managed ? PINWATCH_KIND_ODP : PINWATCH_KIND_PINNED;
+    plan.lifetime = Lifetime::kUntilPagesChange;
+  } else if (plan.shape == Shape::kPages) {
+    trace::slowdown(may_stay ? trace::Reason::kChanging : trace::Reason::kDeviceMemory);
+  }
+  return 0;
+}
+
+// What fails for a wider region may work for the caller's pages. What cannot be pinned may be
+// paged, and the other way round.
+bool Planner::rule_out(const Region& region, const Request& request, Choices& choices) const {
+  choices.may_join = false;
+  if (region.has_only_pages_of(request.bytes) && region.access == request.access) {
+    (region.is_paged() ? choices.may_page : choices.may_pin) = false;
+    choices.widest = std::max(choices.widest, Shape::kPages);
+  } else {
+    choices.widest = std::max(choices.widest, std::min(narrower_than(region.shape), Shape::kPages));
+  }
+  // In the background the bytes may have a new owner by now, so no watch may be armed on them.
+  if (request.in_background) choices.widest = Shape::kPrivate;
+  return !request.is_cancelled() &&
+         (choices.may_pin || (choices.may_page && !region.is_on_gpu() &&
+                              domains_.can_page(request.domains, request.access)));
+}
+
+// An unmodified program's allocation must not fail for memory that it has freed unseen.
+bool Planner::may_keep_gpu_memory() const {
+  return !setup_.registers_as_asked || !notifier::gpu::is_bypassed();
+}
+
+bool Planner::allows_paging(const notifier::MappingInfo& memory, uint32_t access) {
+  return !memory.device_memory && !memory.unknown &&
+         !(memory.read_only && (access & PINWATCH_LOCAL_WRITE) != 0);
+}
+
+// A raw mprotect may have outdated what is remembered. The device is asked first, since a fresh
+// look at the memory is wasted if it has no ODP.
+bool Planner::can_page(const notifier::MappingInfo& memory, const Request& request,
+                       uint32_t access) const {
+  return (memory.remembered || allows_paging(memory, access)) &&
+         domains_.can_page(request.domains, access) &&
+         (!memory.remembered || allows_paging(notifier::MappingInfo::of(memory.mappings), access));
+}
+
+// Only the module sees O_TRUNC, another process's truncation or hole, and a write with O_DIRECT.
+// Even then, what a device writes to a shared mapping is sure to reach the disk only once the pages
+// are unpinned.
+bool Planner::may_lose_pages_unseen(const notifier::MappingInfo& memory, uint32_t access) const {
+  if (!memory.others_can_discard) return false;
+  if (notifier::has_module()) {
+    const bool writes_back = memory.shared && (access & PINWATCH_LOCAL_WRITE) != 0;
+    return writes_back && !setup_.caches_disk_files && is_on_a_disk(memory);
+  }
+  if (!setup_.caches_disk_files && !setup_.caches_shared_memory) return true;
+  if (memory.file_backed && !notifier::sees_own_truncations()) return true;
+  return is_on_a_disk(memory) ? !setup_.caches_disk_files : !setup_.caches_shared_memory;
+}
+
+bool Planner::stays_only_while_leased(const notifier::MappingInfo& memory,
+                                      const Request& request) const {
+  return may_lose_pages_unseen(memory, request.access) &&
+         !can_page(memory, request, request.access);
+}
+
+trace::Reason Planner::why_not_cached(const notifier::Armed& armed, uint32_t access) const {
+  if (armed.error != 0) return armed.reason();
+  if (!may_lose_pages_unseen(armed.memory, access)) return trace::Reason::kForkProtection;
+  return is_on_a_disk(armed.memory) ? trace::Reason::kDiskFile : trace::Reason::kSharedMemory;
+}
+
+}  // namespace pinwatch::cache

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <pinwatch/pinwatch.h>
+
+#include <atomic>
+#include <cerrno>
+
+#include "base/range.h"
+#include "cache/domains/domain_set.h"
+
+namespace pinwatch::cache {
+
+// What an acquire asks for, after its arguments have been checked.
+struct Request {
+  Range bytes;
+  uint32_t asked = 0;   // the rights as the caller gave them
+  uint32_t access = 0;  // those, and the rights that they imply
+  uint64_t flags = 0;
+  void* argument = nullptr;
+  DomainSet domains = kFirstDomain;
+  DomainSet* refused = nullptr;     // gets the domain whose backend fails
+  uint64_t additions = UINT64_MAX;  // Domains::additions() when the request was made
+  // Set for the request of a Job, whose keys any thread may make.
+  const std::atomic<bool>* cancelled = nullptr;
+  bool takes_any_domains = false;  // the caller does without domains that are removed meanwhile
+  bool is_chunk = false;
+  bool in_background = false;  // so the program may free the bytes before they have keys
+  bool is_exact = false;       // no region will do that has other pages
+  bool is_counted = false;     // the statistics have it as a miss already
+
+  [[nodiscard]] bool bypasses_cache() const { return (flags & PINWATCH_BYPASS_CACHE) != 0; }
+  [[nodiscard]] bool is_of_a_job() const { return cancelled != nullptr; }
+  [[nodiscard]] bool is_cancelled() const { return is_of_a_job() && cancelled->load(); }
+  // Zero if the request may register.
+  [[nodiscard]] int error_of_a_miss() const {
+    if ((flags & PINWATCH_LOOKUP_ONLY) != 0) return -ENOENT;
+    return (flags & PINWATCH_NO_WAIT) != 0 ? -EAGAIN : 0;
+  }
+  [[nodiscard]] bool is_content_with(DomainSet part) const {
+    return part != 0 && (part == domains || takes_any_domains);
+  }
+  bool narrow_to(DomainSet part) {
+    const bool is_content = is_content_with(part);
+    domains = part;
+    return is_content;
+  }
+};
+
+}  // namespace pinwatch::cache
