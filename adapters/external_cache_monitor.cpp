@@ -75,6 +75,7 @@ ExternalCacheMonitor::State* ExternalCacheMonitor::current_state() const {
 int ExternalCacheMonitor::start() {
   if (current_state() != nullptr) return 0;
   if (const int error = notifier::start()) return error;
+  if (!worker::start()) return -EAGAIN;
   if (State* none = nullptr; state_.load() == nullptr) {
     void* memory = map_private(sizeof(State));
     if (memory == nullptr) return -ENOMEM;
@@ -84,9 +85,9 @@ int ExternalCacheMonitor::start() {
   }
   State& state = *state_.load();
   const std::lock_guard guard(state.lock);
-  if (!state.started.load()) state.started.store(worker::add(*this));
-  notifier::use_worker();
-  return state.started.load() ? 0 : -EAGAIN;
+  if (!state.started.load()) worker::add(*this);
+  state.started.store(true);
+  return 0;
 }
 
 // Needs the lock. Returns null if the memory cannot be watched.

@@ -81,7 +81,7 @@ bool Guard::needs_only_unmaps(const notifier::MappingInfo& memory) const {
   return memory.shared && !trace::active();
 }
 
-void Guard::stop() { notifier::disarm(*this, notifier::Again::kSoon); }
+void Guard::stop() { notifier::disarm(*this); }
 
 std::optional<trace::Event> Guard::stale_use(Range bytes) const {
   bytes = bytes.intersection(registration_.range);

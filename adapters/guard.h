@@ -55,7 +55,7 @@ class Guard : public notifier::Watch {
   [[nodiscard]] trace::Registration describe() const final { return registration_; }
 
   trace::Registration registration_;
-  std::atomic<bool> revocable_{false};  // publishes nothing
+  std::atomic<bool> revocable_{false};
   bool is_pinned_ = true;
   notifier::Sharing memory_;
   Remainder unreported_;

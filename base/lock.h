@@ -79,18 +79,19 @@ class Condition {
   uint32_t waiters_ = 0;
 };
 
-// Wakes one worker thread. signal() is safe anywhere, and makes a system call only if it sleeps.
+// Wakes one worker thread. signal() is safe anywhere, and makes a system call only if that
+// sleeps. Another process can signal one that lies in shared memory.
 class WakeUp {
  public:
   // Pairs with the last exchange in wait(): the worker sees what was done before the signal.
   void signal() {
-    if (state_.exchange(kSignalled) == kAsleep) sys::futex_wake(state_);
+    if (state_.exchange(kSignalled) == kAsleep) sys::futex_wake(state_, 1, sys::Futex::kShared);
   }
 
   void wait(sys::Nanos deadline = sys::kNever) {
     uint32_t expected = kQuiet;
     if (state_.compare_exchange_strong(expected, kAsleep)) {
-      sys::futex_wait(state_, kAsleep, deadline);
+      sys::futex_wait(state_, kAsleep, deadline, sys::Futex::kShared);
     }
     state_.exchange(kQuiet);
   }

@@ -5,16 +5,16 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstdlib>
-#include <span>
+#include <mutex>
 
-#include "base/linux/sys.h"
+#include "base/containers/arena.h"
+#include "base/lock.h"
 #include "base/scoped.h"
 
 namespace pinwatch {
 namespace {
-
-constexpr size_t kLargestStack = size_t{8} << 20;
 
 // glibc takes the program's thread-local variables out of each stack. This gives their size, and
 // that of the smallest stack.
@@ -53,28 +53,26 @@ struct Launch {
   std::atomic<uint32_t> begun{0};  // enter() pairs with start_background_thread()
 };
 
-// A thread that can end and start again.
-struct Restartable {
-  const char* name = nullptr;
+struct Thread {
   void (*run)() = nullptr;
   void (*wake)() = nullptr;
-  std::atomic<bool> running{false};  // enter() pairs with end_background_threads()
+  std::atomic<bool> runs{false};
+  std::atomic<bool> must_end{false};
+  std::atomic<int> id{0};
 };
-constinit std::array<Restartable, 8> restartable;
-constinit std::atomic<size_t> restartable_count{0};  // publishes nothing
-constinit std::atomic<bool> must_end{false};         // publishes nothing
+struct Threads {
+  Lock<LockRank::kThreads> lock;  // held while one starts or ends
+  std::array<Thread, 5> by_role{};
+};
+PINWATCH_FORK_WIPED(Threads, threads);
 
-std::span<Restartable> restartable_threads() {
-  return std::span(restartable).first(std::min(restartable_count.load(), restartable.size()));
-}
+Thread& thread_for(Role role) { return threads.by_role[static_cast<size_t>(role)]; }
 
-void remember(const char* name, void (*run)(), void (*wake)()) {
-  const size_t index = restartable_count++;
-  if (index >= restartable.size()) return;
-  restartable[index].name = name;
-  restartable[index].run = run;
-  restartable[index].wake = wake;
-  restartable[index].running.store(true);
+void run_role(void* argument) {
+  Thread& thread = *static_cast<Thread*>(argument);
+  thread.id.store(sys::thread_id());
+  thread.run();
+  thread.runs.store(false);
 }
 
 void* enter(void* argument) {
@@ -87,24 +85,19 @@ void* enter(void* argument) {
   sys::futex_wake(launch.begun);
   run(of_run);
   --background_threads;
-  if (!must_end.load()) return nullptr;
-  for (Restartable& thread : restartable_threads()) {
-    if (reinterpret_cast<void*>(thread.run) == of_run) thread.running.store(false);
-  }
   return nullptr;
 }
 
 }  // namespace
 
-constinit std::atomic<int> background_threads{0};  // publishes nothing
+constinit std::atomic<int> background_threads{0};
 
-bool create_own_thread(pthread_t& thread, void* (*routine)(void*), void* argument) {
+bool create_own_thread(pthread_t& thread, void* (*routine)(void*), void* argument, size_t stack) {
   pthread_attr_t smaller;
   pthread_attr_init(&smaller);
   size_t by_default = 0;
   pthread_attr_getstacksize(&smaller, &by_default);
-  const size_t enough =
-      smallest_stack != nullptr ? kLargestStack + smallest_stack(&smaller) : by_default;
+  const size_t enough = smallest_stack != nullptr ? stack + smallest_stack(&smaller) : by_default;
   pthread_attr_setstacksize(&smaller, enough);
   const int error =
       pthread_create(&thread, enough < by_default ? &smaller : nullptr, routine, argument);
@@ -112,18 +105,11 @@ bool create_own_thread(pthread_t& thread, void* (*routine)(void*), void* argumen
   return error == 0;
 }
 
-bool start_background_thread(const char* name, void (*run)(), void (*wake)()) {
-  const auto call = [](void* function) { reinterpret_cast<void (*)()>(function)(); };
-  if (!start_background_thread(name, call, reinterpret_cast<void*>(run))) return false;
-  if (wake != nullptr) remember(name, run, wake);
-  return true;
-}
-
-bool start_background_thread(const char* name, void (*run)(void*), void* argument) {
+bool start_background_thread(const char* name, void (*run)(void*), void* argument, size_t stack) {
   const NoSignals no_signals;
   Launch launch{run, argument};
   pthread_t thread{};
-  if (!create_own_thread(thread, enter, &launch)) return false;
+  if (!create_own_thread(thread, enter, &launch, stack)) return false;
   // AddressSanitizer allocates as a thread starts, and in GCC 12 does not lock its allocator around
   // fork. A caller that forked meanwhile would have a child that hangs.
   while (launch.begun.load() == 0) sys::futex_wait(launch.begun, 0);
@@ -137,30 +123,55 @@ void make_own_heap() {
   std::free(block);
 }
 
-bool background_threads_must_end() { return must_end.load(); }
-
-// There is a timeout, because a thread may be inside a callback that wants a lock of our caller's.
-bool end_background_threads() {
-  must_end.store(true);
-  const bool ended = std::ranges::all_of(restartable_threads(), [](Restartable& thread) {
-    thread.wake();
-    return sys::poll_until(5 * sys::kSecond, [&] { return !thread.running.load(); });
-  });
-  must_end.store(false);
-  return ended;
+// The worker calls the backends, whose stack is a large part of the first cache's address space.
+bool start_thread(Role role, void (*run)(), void (*wake)()) {
+  constexpr std::array kNames{"pinwatch-tidy", "pinwatch-reader", "pinwatch-events",
+                              "pinwatch-owners", "pinwatch-trace"};
+  constexpr size_t kWorkerStack = size_t{3} << 19;
+  Thread& thread = thread_for(role);
+  if (thread.runs.load()) return true;
+  const CallerState caller;
+  const std::lock_guard guard(threads.lock);
+  if (thread.runs.exchange(true)) return true;
+  thread.run = run;
+  thread.wake = wake;
+  thread.id.store(0);
+  const bool has_started =
+      start_background_thread(kNames.at(static_cast<size_t>(role)), run_role, &thread,
+                              role == Role::kWorker ? kWorkerStack : kSmallStack);
+  if (!has_started) thread.runs.store(false);
+  return has_started;
 }
 
-void restart_background_threads() {
-  for (Restartable& thread : restartable_threads()) {
-    if (thread.running.load()) continue;
-    thread.running.store(start_background_thread(thread.name, thread.run));
-    thread.wake();  // for work that came meanwhile
+bool thread_runs(Role role) { return thread_for(role).runs.load(); }
+
+bool thread_must_end(Role role) { return thread_for(role).must_end.load(); }
+
+// There is a timeout, because the thread may be in a callback that wants a lock of our caller's.
+// The kernel counts a thread for a moment after it has returned.
+bool end_thread(Role role) {
+  Thread& thread = thread_for(role);
+  const std::lock_guard guard(threads.lock);
+  if (!thread.runs.load()) return false;
+  thread.must_end.store(true);
+  thread.wake();
+  const bool has_ended = sys::poll_until(5 * sys::kSecond, [&] { return !thread.runs.load(); });
+  thread.must_end.store(false);
+  if (has_ended) sys::poll_until(sys::kSecond, [&] { return !sys::thread_exists(thread.id); });
+  return has_ended;
+}
+
+uint32_t pause_threads(std::initializer_list<Role> roles) {
+  uint32_t paused = 0;
+  for (const Role role : roles) paused |= (end_thread(role) ? 1U : 0U) << static_cast<int>(role);
+  return paused;
+}
+
+void resume_threads(uint32_t paused) {
+  for (; paused != 0; paused &= paused - 1) {
+    const auto role = static_cast<Role>(std::countr_zero(paused));
+    start_thread(role, thread_for(role).run, thread_for(role).wake);
   }
-}
-
-void forget_background_threads() {
-  background_threads.store(0);
-  restartable_count.store(0);
 }
 
 }  // namespace pinwatch

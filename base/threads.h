@@ -3,18 +3,35 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <cstdint>
+#include <initializer_list>
 
 namespace pinwatch {
 
-// As pthread_create, but with no more than 8 MiB of stack, however high `ulimit -s` is.
-bool create_own_thread(pthread_t& thread, void* (*routine)(void*), void* argument);
+// The stack of a thread that runs only our own code, and the most that any of ours gets.
+inline constexpr size_t kSmallStack = size_t{128} << 10;
+inline constexpr size_t kLargestStack = size_t{8} << 20;
 
-// Starts a detached thread that takes none of the program's signals, and waits until it runs. With
-// `wake` the thread can be ended and restarted: after that call, `run` checks whether it must end.
-bool start_background_thread(const char* name, void (*run)(), void (*wake)() = nullptr);
+// As pthread_create, with that much stack or the default, whichever is less.
+bool create_own_thread(pthread_t& thread, void* (*routine)(void*), void* argument, size_t stack);
 
-// The same for a thread that ends by itself when it has no work.
-bool start_background_thread(const char* name, void (*run)(void*), void* argument);
+// Starts a detached thread that takes none of the program's signals, and waits until it runs. It
+// ends by itself.
+bool start_background_thread(const char* name, void (*run)(void*), void* argument,
+                             size_t stack = kLargestStack);
+
+// A process has at most one thread for each of these, which runs until it is told to end.
+enum class Role : uint8_t { kWorker, kReader, kEventFds, kOwners, kTrace };
+
+// Does nothing if the thread runs. After a call of `wake`, `run` looks at thread_must_end().
+bool start_thread(Role role, void (*run)(), void (*wake)());
+bool thread_runs(Role role);
+bool thread_must_end(Role role);
+// Returns whether a thread ran, and is now gone.
+bool end_thread(Role role);
+// Ends these threads, and returns what resume_threads() needs to start the same ones again.
+uint32_t pause_threads(std::initializer_list<Role> roles);
+void resume_threads(uint32_t paused);
 
 // For a new thread that will call a backend. Backends allocate, and an allocator maps a heap at a
 // thread's first call. Left until later, that would land in the hole that the program has just
@@ -23,16 +40,7 @@ bool start_background_thread(const char* name, void (*run)(void*), void* argumen
 // loader's.
 void make_own_heap();
 
-bool background_threads_must_end();
-
-// For the threads that have a `wake`. The caller must be the program's only thread.
-bool end_background_threads();
-void restart_background_threads();
-
-// In the child of a fork.
-void forget_background_threads();
-
-// How many of those are running. It is never too high.
-extern std::atomic<int> background_threads;  // publishes nothing
+// How many threads of both kinds are running. It is never too high. A child must reset it.
+extern std::atomic<int> background_threads;
 
 }  // namespace pinwatch

@@ -1,10 +1,11 @@
 add_library(pinwatch_cache OBJECT
-  api.cpp covering.cpp handle.cpp hit.cpp housekeeping.cpp huge_pages.cpp keys.cpp ledger.cpp miss.cpp planner.cpp
-  reclaimer.cpp region.cpp setup.cpp
+  api.cpp handle.cpp hit.cpp housekeeping.cpp region.cpp setup.cpp
   backends/callbacks.cpp backends/io_uring.cpp
   domains/domains.cpp domains/fresh_keys.cpp domains/membership.cpp domains/quarantine.cpp
   engines/background.cpp engines/job.cpp engines/multi.cpp engines/multi_api.cpp engines/pieces.cpp
-  leases/leases.cpp leases/slots.cpp)
+  leases/leases.cpp leases/slots.cpp
+  miss/covering.cpp miss/keys.cpp miss/miss.cpp miss/planner.cpp
+  reclaim/huge_pages.cpp reclaim/ledger.cpp reclaim/reclaimer.cpp)
 target_sources(pinwatch_cache PRIVATE backends/$<$<NOT:$<BOOL:${has_fabric}>>:without_>libfabric.cpp)
 target_sources(pinwatch_cache PRIVATE backends/$<$<NOT:$<BOOL:${has_verbs}>>:without_>verbs.cpp)
 target_sources(pinwatch_cache PRIVATE $<$<BOOL:${has_verbs}>:${PROJECT_SOURCE_DIR}/base/odp_trial.cpp>)

@@ -71,9 +71,12 @@ void cache::release_exclusive(pinwatch_lease& lease) {
 extern "C" {
 
 PINWATCH_EXPORT int pinwatch_features() {
-  if (const int error = notifier::start()) return error;
-  prepare_barrier();
-  return notifier::features() | (has_membarrier() ? PINWATCH_HAS_MEMBARRIER : 0);
+  if (const int error = notifier::open()) return error;
+  check_for_membarrier();
+  if (worker::has_tasks()) worker::start();
+  const int features = notifier::features() | (has_membarrier() ? PINWATCH_HAS_MEMBARRIER : 0);
+  notifier::close();
+  return features;
 }
 
 PINWATCH_EXPORT int pinwatch_cache_open(const pinwatch_backend* backend,
@@ -110,6 +113,7 @@ PINWATCH_EXPORT int pinwatch_cache_close(pinwatch_cache* cache) {
     if (cache->get().clients.load() != 0) return -EBUSY;
     if (const int error = cache->get().close()) return error;
     cache->close_backends();
+    notifier::close();
   }
   unmap_private(cache, sizeof(pinwatch_cache));
   return 0;

@@ -2,8 +2,8 @@
 
 #include "cache/client.h"
 #include "cache/engines/background.h"
-#include "cache/planner.h"
-#include "cache/reclaimer.h"
+#include "cache/miss/planner.h"
+#include "cache/reclaim/reclaimer.h"
 
 namespace pinwatch::cache {
 
@@ -50,7 +50,7 @@ class Cache final : public ClientInterface, private Records {
                     pinwatch_lease& lease);
   void release_counted(Region& region);
 
-  // miss.cpp
+  // miss/miss.cpp
   int acquire(Request request, pinwatch_lease& lease);
 
   // engines/multi.cpp
@@ -72,8 +72,6 @@ class Cache final : public ClientInterface, private Records {
   int flush();
   // After a success nothing refers to the cache any more, and its memory can be unmapped.
   int close();
-  // Does the same for a cache that was never used.
-  void abandon();
   pinwatch_stats stats();
   int retry_deregistrations() override;
   sys::Nanos run() override;
@@ -110,8 +108,8 @@ class Cache final : public ClientInterface, private Records {
   void lease_counted(Region& region, const Request& request, pinwatch_lease& lease);
   void prefetch(const Request& request, const pinwatch_lease& lease);
 
-  // miss.cpp. reserve() takes a counted lease on a region that may lack keys, and complete() makes
-  // those. After an error neither leaves a lease.
+  // miss/miss.cpp. reserve() takes a counted lease on a region that may lack keys, and complete()
+  // makes those. After an error neither leaves a lease.
   int reserve(const Request& request, Choices& choices, pinwatch_lease& lease);
   int complete(Request request, Choices choices, pinwatch_lease& lease);
   struct Joinable {  // the kinds of region that the request's domains can add keys to
@@ -123,7 +121,7 @@ class Cache final : public ClientInterface, private Records {
   Region* new_region(CacheGuard& guard, const Planner::GpuMemory& gpu);
   void add_to_index(Region& region);
 
-  // keys.cpp
+  // miss/keys.cpp
   static bool is_adding_keys();
   int add_keys(Region& region, const Request& request);
   int make_keys(Region& region, const Request& request, DomainSet set, bool is_first,

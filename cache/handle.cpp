@@ -11,17 +11,17 @@ using namespace pinwatch::cache;  // NOLINT(google-build-using-namespace)
 static_assert(offsetof(pinwatch_cache, inherited) == pinwatch_cache::kWiped);
 
 int pinwatch_cache::run() {
-  if (const int error = notifier::start()) return error;
+  if (const int error = notifier::open()) return error;
   if (inherited.setup.caches_gpu_memory) notifier::gpu::turn_on();
-  const std::lock_guard guard(starting);
-  if (running.load()) return 0;
-  prepare_barrier();
-  new (storage.data()) Cache(inherited.setup, inherited.devices);
-  if (!worker::add(get())) {
-    get().abandon();
-    return -EAGAIN;
+  std::unique_lock guard(starting);
+  if (running.load()) {  // another thread of a child has come first
+    guard.unlock();
+    notifier::close();
+    return 0;
   }
-  notifier::use_worker();
+  check_for_membarrier();
+  new (storage.data()) Cache(inherited.setup, inherited.devices);
+  worker::add(get());
   if (inherited.setup.shares_budget) pin_budget::limit.store(inherited.setup.max_pinned_bytes);
   running.store(true);
   return 0;

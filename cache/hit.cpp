@@ -54,7 +54,7 @@ bool Cache::try_any_slot(uintptr_t start, size_t length, uint32_t access, Domain
   Region* region = index_.candidate(start, access);
   return hit_in_slot(region, lease, [&](uint64_t flags, const Slot* /*slot*/) {
     return SlowPathFlags::all_clear(flags) && region->ready_for(start, length, access, domains) &&
-           notifier::is_unmarked(*region);
+           (region->mark_id() == notifier::kNoMark || notifier::is_valid(*region));
   });
 }
 

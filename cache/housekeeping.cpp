@@ -18,6 +18,7 @@ bool is_pinned_as_asked(const Region& region) {
 }  // namespace
 
 sys::Nanos Cache::run() {
+  register_for_barriers();
   sys::Nanos next_unparking = sys::kNever;
   domains_.for_each_present(
       [&](FreshKeys& keys) { next_unparking = std::min(next_unparking, keys.run()); });
@@ -169,6 +170,7 @@ int Cache::flush() {
     index_.for_each(Range::everything(), [&](Region& region) { reclaimer_.retire(region); });
   }
   int error = fence();
+  notifier::give_up_unwatched_mappings();
   if (error != 0) return error;
   domains_.for_each_present([&](FreshKeys& keys) { error = std::min(error, keys.unpark_all()); });
   return error;
@@ -187,14 +189,10 @@ int Cache::close() {
   if (error != 0) return error;
   worker::remove(*this);
   background_.close();
-  abandon();
-  return 0;
-}
-
-void Cache::abandon() {
   leases_.close();
   domains_.for_each_present([](FreshKeys& keys) { keys.abandon(); });
   arena_.unmap_all();
+  return 0;
 }
 
 void Cache::add_to(worker::Totals& totals) {

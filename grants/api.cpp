@@ -108,7 +108,8 @@ PINWATCH_EXPORT int pinwatch_pool_open(pinwatch_cache* cache, const pinwatch_poo
   std::unique_ptr<pinwatch_pool> opened(new (std::nothrow) pinwatch_pool(*cache, *over, setup));
   if (opened == nullptr) return -ENOMEM;
   if (opened->pool.descriptor() < 0) return opened->pool.descriptor();
-  if (!worker::add(opened->pool)) return -EAGAIN;
+  if (!worker::start()) return -EAGAIN;
+  worker::add(opened->pool);
   notifier::want_confirmations();
   ++over->clients;
   *pool = opened.release();

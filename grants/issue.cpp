@@ -193,7 +193,7 @@ Grant* GrantPool::create_grant(const pinwatch_grant_request& request, pinwatch_l
 
 // Its key does not work, or was never given out. It is in no GrantList.
 void GrantPool::destroy_grant(Grant& grant) {
-  notifier::disarm(grant, notifier::Again::kSoonIfAFile);
+  notifier::disarm(grant);
   if (grant.in_stack.load()) collect_unmapped();
   if (grant.revoked()) {
     revoked_.remove(grant);

@@ -17,7 +17,6 @@ namespace {
 
 struct State {
   Lock<LockRank::kStartUp> starting;
-  bool started = false;
   int poller = 0;
   int interrupter = 0;             // an eventfd, made when it is first needed
   std::atomic<uint64_t> count{0};  // wait_for_exits() pairs with count()
@@ -25,7 +24,7 @@ struct State {
 PINWATCH_FORK_WIPED(State, state);
 
 void wait_for_exits() {
-  while (!background_threads_must_end()) {
+  while (!thread_must_end(Role::kOwners)) {
     epoll_event event{};
     // If the program has closed the descriptor, the pools look for themselves now and then.
     if (sys::call(SYS_epoll_pwait, state.poller, &event, 1, -1, nullptr, 0) < 0) {
@@ -47,14 +46,9 @@ void interrupt_the_wait() {
 
 int start() {
   const std::lock_guard guard(state.starting);
-  if (state.started) return 0;
-  Descriptor poller(sys::status(SYS_epoll_create1, EPOLL_CLOEXEC));
-  if (!poller.valid()) return poller.get();
-  state.poller = poller.get();
-  state.started = start_background_thread("pinwatch-owners", wait_for_exits, interrupt_the_wait);
-  if (!state.started) return -EAGAIN;
-  poller.release();
-  return 0;
+  if (state.poller <= 0) state.poller = sys::status(SYS_epoll_create1, EPOLL_CLOEXEC);
+  if (state.poller < 0) return state.poller;
+  return start_thread(Role::kOwners, wait_for_exits, interrupt_the_wait) ? 0 : -EAGAIN;
 }
 
 }  // namespace

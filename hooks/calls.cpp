@@ -9,6 +9,7 @@
 
 #include <optional>
 
+#include "base/containers/arena.h"
 #include "base/linux/descriptor.h"
 #include "base/linux/huge_pages.h"
 #include "hooks/extensions.h"
@@ -16,6 +17,8 @@
 #include "hooks/remap_in_pieces.h"
 #include "notifier/hooked_call.h"
 #include "notifier/mapping_info.h"
+#include "notifier/userfaultfd/joining.h"
+#include "runtime/worker.h"
 
 namespace pinwatch::hooks {
 namespace {
@@ -117,6 +120,12 @@ long on_mmap(uintptr_t address, size_t length, int protection, int flags, System
   const bool populates = is_private_data && notifier::joins_mappings() &&
                          (flags & (MAP_POPULATE | MAP_NONBLOCK)) == MAP_POPULATE;
   if (populates) hooked.arguments[3] &= ~MAP_POPULATE;
+  if (address == 0 && worker::is_this_thread()) {
+    // glibc would reserve 64 MiB for the worker's heap, and can do without until a backend
+    // allocates.
+    if (protection == PROT_NONE && worker::is_starting()) return -ENOMEM;
+    hooked.arguments[0] = sys::word(next_hint(length));
+  }
   const auto call = [&] { return forward(hooked); };
   const Range replaced = whole_pages(address, length);
   const auto replace = [&] {
@@ -174,7 +183,7 @@ long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flag
     HookedCall hooked(old_pages);
     hooked.expect(old_pages, PINWATCH_MOVED);
     // Our userfaultfd may have split the pages. A move to a fixed address would then fail halfway.
-    const bool may_be_split = notifier::may_have_split.load();
+    const bool may_be_split = notifier::may_have_split_mappings();
     const bool must_not_try = may_be_split && (flags & MREMAP_FIXED) != 0 &&
                               !notifier::mappings_of(whole_pages(address, 1)).contains(old_pages);
     long result = must_not_try ? -EFAULT : call();

@@ -19,6 +19,7 @@
 #include "hooks/stubs.h"
 #include "notifier/gpu/interception.h"
 #include "notifier/hook_status.h"
+#include "notifier/notifier.h"
 #include "trace/trace.h"
 
 namespace pinwatch::hooks {
@@ -76,15 +77,15 @@ constinit std::optional<LoadedObject> loader;
 constinit std::optional<LoadedObject> allocator;  // unless it is glibc's or a sanitizer's
 constinit bool has_sanitizer = false;
 constinit bool has_failed_to_write = false;
-constinit std::atomic<HookVerdict> verdict{HookVerdict::kUntested};  // publishes nothing
+constinit std::atomic<HookVerdict> verdict{HookVerdict::kUntested};
 constinit bool has_diverted_the_rest = false;  // the loader, the allocator and other namespaces
 
 struct State {
   Lock<LockRank::kCode> lock;  // taken only with signals blocked
   PerThread<bool> test_call_has_arrived;
-  std::atomic<int> testers{0};  // publishes nothing
-  uintptr_t patcher = 0;        // the thread that has made code writable, or 0
-  sys::Nanos changed_at = 0;    // by a patcher; the lock guards both
+  std::atomic<int> testers{0};
+  uintptr_t patcher = 0;      // the thread that has made code writable, or 0
+  sys::Nanos changed_at = 0;  // by a patcher; the lock guards both
 };
 PINWATCH_FORK_WIPED(State, state);
 
@@ -201,8 +202,7 @@ bool test_calls_arrive() {
 }
 
 void check() {
-  const SavedErrno saved;
-  const NoCancellation no_cancellation;
+  const CallerState caller;
   const NoSignals no_signals;
   std::unique_lock guard(state.lock);
   // It would go on with its translations of the old code.

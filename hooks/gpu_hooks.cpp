@@ -43,7 +43,7 @@ struct Hooked {
   std::atomic<void*> original{nullptr};
 };
 constinit std::array<Hooked, std::tuple_size_v<decltype(pinwatch_gpu_hooks)>> hooked;
-constinit std::atomic<size_t> used{0};  // publishes nothing
+constinit std::atomic<size_t> used{0};
 
 bool is_hook(const void* function) {
   return address_of(function) - address_of(&pinwatch_gpu_hooks) < sizeof(pinwatch_gpu_hooks);

@@ -23,7 +23,7 @@ struct PageHeader {
 
 // A child inherits these, as it does the code that leads there.
 constinit std::array<uintptr_t, 32> pages{};
-constinit std::array<std::atomic<uintptr_t>, 256> sites{};  // publishes nothing
+constinit std::array<std::atomic<uintptr_t>, 256> sites{};
 
 Range reach_of(uintptr_t site) { return {site - std::min(site, kReach), site + kReach}; }
 

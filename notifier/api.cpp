@@ -11,7 +11,8 @@
 #include "base/threads.h"
 #include "notifier/gpu/gpu.h"
 #include "notifier/notifier.h"
-#include "notifier/running_sources.h"
+#include "notifier/registry.h"
+#include "notifier/source.h"
 
 namespace pinwatch::notifier {
 namespace {
@@ -53,6 +54,7 @@ using namespace pinwatch::notifier;  // NOLINT(google-build-using-namespace)
 
 struct pinwatch_notifier {
   const uint32_t fork_generation = notifier::fork_generation();
+  const bool watches_gpu_memory = Settings::from_environment().cuda;
   QueueDescriptor event_fd{QueueDescriptor::create()};  // shown under the registry's lock
   std::atomic<uint64_t> generation{1};  // changed() pairs with pinwatch_generation()
 
@@ -71,29 +73,25 @@ struct pinwatch_notifier {
 namespace pinwatch::notifier {
 namespace {
 
-// A source's thread cannot use the notifiers' descriptors, so this thread writes to them for it.
-struct Signaller {
-  WakeUp wake_up;
-  Lock<LockRank::kStartUp> starting;
-  bool started = false;
+// The reader of userfaultfd cannot use the notifiers' descriptors, so a thread writes them for it.
+struct State {
+  WakeUp has_events;
   List<pinwatch_notifier, &pinwatch_notifier::link> notifiers;  // under the registry's lock
 };
-PINWATCH_FORK_WIPED(Signaller, signaller);
+PINWATCH_FORK_WIPED(State, state);
 
-void signal_notifiers() {
-  while (!background_threads_must_end()) {
-    signaller.wake_up.wait();
-    const std::lock_guard guard(process.registry);
-    signaller.notifiers.for_each([](pinwatch_notifier& notifier) { notifier.update_event_fd(); });
+void update_event_fds() {
+  while (!thread_must_end(Role::kEventFds)) {
+    state.has_events.wait();
+    const std::lock_guard guard(registry);
+    state.notifiers.for_each([](pinwatch_notifier& notifier) { notifier.update_event_fd(); });
   }
 }
 
-bool start_signaller() {
-  const std::lock_guard guard(signaller.starting);
-  if (signaller.started || !mode().kernel || mode().module) return true;
-  signaller.started = start_background_thread("pinwatch-bell", signal_notifiers,
-                                              [] { signaller.wake_up.signal(); });
-  return signaller.started;
+bool start_threads() {
+  start_watching();
+  return !mode().kernel || mode().module ||
+         start_thread(Role::kEventFds, update_event_fds, [] { state.has_events.signal(); });
 }
 
 bool CookieWatch::changed(const Change& change, bool first) {
@@ -110,7 +108,7 @@ bool CookieWatch::changed(const Change& change, bool first) {
   sources_ |= change.source;
   notifier.generation.fetch_add(1);  // pairs with the load in pinwatch_generation()
   if (sources::this_thread_delivers()) {
-    signaller.wake_up.signal();
+    state.has_events.signal();
   } else {
     notifier.update_event_fd();
   }
@@ -119,7 +117,7 @@ bool CookieWatch::changed(const Change& change, bool first) {
 
 void forget(pinwatch_notifier& notifier, CookieWatch& watch) {
   disarm(watch);
-  const std::lock_guard guard(process.registry);
+  const std::lock_guard guard(registry);
   if (watch.has_event()) notifier.unread.remove(watch);
   notifier.update_event_fd();
 }
@@ -150,13 +148,14 @@ extern "C" {
 PINWATCH_EXPORT int pinwatch_notifier_open(pinwatch_notifier** notifier) {
   if (notifier == nullptr) return -EINVAL;
   *notifier = nullptr;
-  if (const int error = start()) return error;
-  if (!start_signaller()) return -EAGAIN;
+  if (const int error = open()) return error;
   std::unique_ptr<pinwatch_notifier> opened(new (std::nothrow) pinwatch_notifier);
-  if (opened == nullptr) return -ENOMEM;
-  if (!opened->event_fd.valid()) return opened->event_fd.get();
-  const std::lock_guard guard(process.registry);
-  signaller.notifiers.append(*opened);
+  if (opened == nullptr || !opened->event_fd.valid()) {
+    close();
+    return opened == nullptr ? -ENOMEM : opened->event_fd.get();
+  }
+  const std::lock_guard guard(registry);
+  state.notifiers.append(*opened);
   *notifier = opened.release();
   return 0;
 }
@@ -170,10 +169,11 @@ PINWATCH_EXPORT void pinwatch_notifier_close(pinwatch_notifier* notifier) {
   }
   for (auto& entry : notifier->watches) forget(*notifier, entry.second);
   {
-    const std::lock_guard guard(process.registry);
-    signaller.notifiers.remove(*notifier);
+    const std::lock_guard guard(registry);
+    state.notifiers.remove(*notifier);
   }
   delete notifier;
+  close();
 }
 
 PINWATCH_EXPORT int pinwatch_watch(pinwatch_notifier* notifier, const void* address, size_t length,
@@ -181,7 +181,8 @@ PINWATCH_EXPORT int pinwatch_watch(pinwatch_notifier* notifier, const void* addr
   if (const int error = check(notifier)) return error;
   const std::optional<Range> range = Range::checked(address, length);
   if (!range) return -EINVAL;
-  const bool on_gpu = process.settings->cuda && gpu::find(*range);
+  if (!start_threads()) return -EAGAIN;
+  const bool on_gpu = notifier->watches_gpu_memory && gpu::find(*range);
   const std::lock_guard guard(notifier->lock);
   try {
     const auto [entry, is_new] = notifier->watches.try_emplace(cookie, *notifier, cookie);
@@ -201,6 +202,7 @@ PINWATCH_EXPORT int pinwatch_unwatch(pinwatch_notifier* notifier, uint64_t cooki
   if (entry == notifier->watches.end()) return -ENOENT;
   forget(*notifier, entry->second);
   notifier->watches.erase(entry);
+  give_up_unwatched_mappings();
   return 0;
 }
 
@@ -229,7 +231,7 @@ PINWATCH_EXPORT int pinwatch_read(pinwatch_notifier* notifier, pinwatch_event* e
   gpu::check(Range::everything());
   size_t count = 0;
   for (; count < std::min<size_t>(capacity, INT_MAX); ++count) {
-    std::unique_lock guard(process.registry);
+    std::unique_lock guard(registry);
     CookieWatch* watch = notifier->unread.take_first();
     if (watch == nullptr) break;
     const pinwatch_event event = watch->take_event();

@@ -27,7 +27,7 @@ class Backlog {
   void drain(Apply apply) {
     if (!pending() || !pending_.exchange(false)) return;
     uint32_t applied = overflowed_.exchange(false) ? 1 : 0;
-    if (applied != 0) apply(Change::everything());
+    if (applied != 0) apply(Change::events_were_lost());
     // Hooks first: a kernel event that overtook its hook would look like a raw unmap.
     for (const bool with_kernel : {false, true}) {
       for (Entry& entry : entries_) {

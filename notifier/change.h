@@ -17,7 +17,7 @@ inline constexpr MarkId kNoMark = 0;
 // How a registration holds its pages.
 enum class Paging : uint8_t { kPinned, kPinnedForWriting, kOnDemand };
 
-// One item of the event stream.
+// One item of the event stream: some pages are lost, or may be.
 struct Change {
   enum class Stage : uint8_t {
     kOnly,       // no other event reports this change
@@ -33,9 +33,6 @@ struct Change {
     kFollowingProtection,  // those whose owner wants to know of mprotect
     kSeenByHooksOnly,      // those that can lose their pages with no kernel event
     kCached,               // those that stand for a registration that can be made again
-    kNone,                 // the change is only for the record of mappings
-    kGpu,                  // those on GPU memory, which no other change but a caller's reaches
-    kAnyGpu,  // none yet: the call may free any GPU memory, and the driver is asked afterwards
   };
 
   Range range;  // addresses, or offsets if in_file
@@ -67,20 +64,22 @@ struct Change {
            (ends_mapping() || !in_a_file);
   }
 
-  // A change that invalidates the watches that depend on the hooks.
-  static Change hooks_are_not_enough() {
-    return {.range = Range::everything(),
+  // The pages may be as they were, but the watches can no longer be relied on. Users see each such
+  // change with the cause PINWATCH_REQUESTED.
+  static Change precaution(Range range, uint32_t source, Reach reach = Reach::kAll,
+                           Stage stage = Stage::kOnly) {
+    return {.range = range,
             .cause = PINWATCH_REQUESTED,
-            .source = PINWATCH_FROM_HOOK,
-            .stage = Stage::kBefore,
-            .reach = Reach::kSeenByHooksOnly};
+            .source = source,
+            .stage = stage,
+            .reach = reach};
   }
-
-  // A change that invalidates every watch, for when events may have been lost.
-  static Change everything() {
-    return {
-        .range = Range::everything(), .cause = PINWATCH_REQUESTED, .source = PINWATCH_FROM_KERNEL};
+  [[nodiscard]] bool is_a_precaution() const { return cause == PINWATCH_REQUESTED; }
+  static Change hooks_are_not_enough() {
+    return precaution(Range::everything(), PINWATCH_FROM_HOOK, Reach::kSeenByHooksOnly,
+                      Stage::kBefore);
   }
+  static Change events_were_lost() { return precaution(Range::everything(), PINWATCH_FROM_KERNEL); }
 };
 
 }  // namespace pinwatch::notifier

@@ -1,6 +1,8 @@
 // How the notifier starts the hooks, and how they tell it whether they see libc's calls.
 #pragma once
 
+#include <atomic>
+
 namespace pinwatch::notifier {
 
 // The hooks are a layer above this one, so they pass these in at load.
@@ -11,12 +13,10 @@ struct HookFunctions {
 };
 [[gnu::visibility("hidden")]] inline constinit HookFunctions hook_functions;
 
-// At load. A tool and the GPU source need the hooks before the first registration.
-void start_hooks_if_needed_now();
-
 // False if the environment turns the hooks off. Where a child has inherited them, they then only
 // forward their calls.
-bool hooks_wanted();
+[[gnu::visibility("hidden")]] inline constinit std::atomic<bool> hooks_turned_off{false};
+inline bool hooks_wanted() { return !hooks_turned_off.load(std::memory_order_relaxed); }
 
 // Test calls have reached the hooks.
 void trust_hooks(bool allocator_makes_raw_calls);

@@ -41,7 +41,6 @@ class HookedCall : Immovable {
   static bool files_are_watched();
 
  private:
-  void pause_kernel_events(Range pages, uint32_t cause);
   void post_expected(Range pages, uint32_t cause);
   const trace::Origin* origin();
 
@@ -56,20 +55,6 @@ class HookedCall : Immovable {
 
 // A call has mapped these pages where nothing was. A valid watch there has missed an unmap.
 void note_new_pages(Range pages);
-
-// After a call, these register what would have merged with a registered mapping. A new mapping is
-// private, anonymous and writable. Changed pages have new flags, or a mapping of another kind.
-void join_new_mapping(Range pages);
-void join_changed_pages(Range pages, bool may_be_anonymous = true);
-// Before a call that makes pages writable.
-void prepare_writable_pages(Range pages);
-// False if those three have nothing to do.
-bool joins_mappings();
-// Whether our userfaultfd has had a mapping, here or in a process that this one was forked from.
-inline constinit std::atomic<bool> may_have_split{false};  // publishes nothing
-
-// The mappings of these pages are ending, or have new flags.
-void note_mapping_change(Range pages);
 
 // After mprotect. If it has ended writing, the watches that follow protection are notified. On a
 // kernel where it can cost a pinned page, so are all that are cached.
@@ -90,7 +75,7 @@ class SingleThread : Immovable {
  private:
   NoSignals no_signals_;  // first, so that it covers the counting and the restart
   bool ended_ = false;
-  bool had_sources_ = false;
+  uint32_t paused_ = 0;
 };
 
 // Under the same condition, replaces our threads with new ones, which inherit the caller's state.

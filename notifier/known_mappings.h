@@ -2,40 +2,39 @@
 
 #include <optional>
 
-#include "base/containers/arena.h"
-#include "base/containers/interval_tree.h"
+#include "base/containers/hull.h"
+#include "base/containers/index.h"
 #include "base/linux/mappings.h"
 
 namespace pinwatch::notifier {
 
-// What the kernel has said about some mappings, so that a miss need not ask again. Each was wholly
-// registered with userfaultfd at that time, so the kernel reports its end. All bytes zero is an
-// empty one. Not thread-safe.
+// What is known of some mappings, so that a miss need not ask the kernel again. Whatever ends one
+// is reported: by userfaultfd, with which all of it was registered at the time, or without that by
+// the hooks. All bytes zero is an empty one. Not thread-safe, except for may_have().
 class KnownMappings {
  public:
-  // Changes with each call of forget().
-  [[nodiscard]] uint64_t version() const { return version_; }
+  [[nodiscard]] bool may_have(Range pages) const { return hull_.may_touch(pages); }
 
-  // What is left of the mapping that has all of `pages`.
-  [[nodiscard]] std::optional<Mapping> find(Range pages) const {
+  // What is left of the mapping that has all of `pages`, or null.
+  [[nodiscard]] const Mapping* find(Range pages) const {
     const Entry* entry = entries_.first(pages);
-    return entry != nullptr && entry->key.contains(pages) ? std::optional(entry->mapping)
-                                                          : std::nullopt;
+    return entry != nullptr && entry->key.contains(pages) ? &entry->mapping : nullptr;
   }
 
   void add(const Mapping& mapping) {
     forget(mapping.range);
     insert(mapping, mapping.range);
+    hull_.add(mapping.range);
   }
 
   void forget(Range pages) {
-    ++version_;
     while (Entry* entry = entries_.first(pages)) {
       const Mapping old = entry->mapping;
       entries_.remove(*entry);
       spares_.give_back(entry);
       insert(old, old.range.before(pages));
       insert(old, old.range.after(pages));
+      if (entries_.first() == nullptr) hull_.clear();
     }
   }
 
@@ -56,7 +55,7 @@ class KnownMappings {
   Arena arena_;
   IntervalTree<Entry> entries_;
   Pool<Entry> spares_{};
-  uint64_t version_ = 0;
+  Hull hull_;
 };
 
 }  // namespace pinwatch::notifier

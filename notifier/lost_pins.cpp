@@ -2,9 +2,9 @@
 // There, mprotect and fork count as memory changes.
 #include <pthread.h>
 
+#include "notifier/hook_callbacks.h"
 #include "notifier/hooked_call.h"
-#include "notifier/notifier.h"
-#include "notifier/process.h"
+#include "notifier/registry.h"
 
 namespace pinwatch::notifier {
 namespace {
@@ -13,11 +13,9 @@ PINWATCH_FORK_WIPED(PerThread<InFlightUnmaps::Ticket>, forking_threads);
 
 void invalidate(Range pages, Change::Reach reach) {
   trace::Origin origin;
-  process.registry.post({.range = pages,
-                         .cause = PINWATCH_REQUESTED,
-                         .source = PINWATCH_FROM_HOOK,
-                         .origin = trace::captured(origin),
-                         .reach = reach});
+  Change change = Change::precaution(pages, PINWATCH_FROM_HOOK, reach);
+  change.origin = trace::captured(origin);
+  registry.post(change);
 }
 
 void invalidate_cached(Range pages) {
@@ -31,7 +29,8 @@ void before_fork() {
   if (!mode().fork_loses_pages) return;
   const SavedErrno saved;
   if (forking_threads.find() == nullptr) {
-    if (auto* ticket = forking_threads.add()) *ticket = process.in_flight.open(Range::everything());
+    if (auto* ticket = forking_threads.add())
+      *ticket = registry.in_flight.open(Range::everything());
   }
   invalidate_cached(Range::everything());
 }
@@ -39,7 +38,7 @@ void before_fork() {
 void after_fork_in_parent() {
   auto* ticket = forking_threads.find();
   if (ticket == nullptr) return;
-  process.in_flight.close(*ticket);
+  registry.in_flight.close(*ticket);
   forking_threads.remove(ticket);
 }
 
@@ -48,7 +47,7 @@ void after_fork_in_parent() {
 }  // namespace
 
 void note_protection_change(Range pages, bool ends_writing) {
-  if (!process.registry.may_watch(pages)) return;
+  if (!registry.may_watch(pages)) return;
   if (ends_writing) invalidate(pages, Change::Reach::kFollowingProtection);
   if (mode().mprotect_loses_pages) invalidate_cached(pages);
 }

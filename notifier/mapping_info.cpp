@@ -54,11 +54,20 @@ void add(const Mapping& mapping, Range rest, Range pages, MappingInfo& info, Own
   info.mappings = info.mappings.hull(mapping.range);
 }
 
+// For anonymous memory the loader is not asked, and `in_image` is set.
+MappingInfo within(const Mapping& mapping, Range pages) {
+  MappingInfo info{.all_mapped = true};
+  const bool is_anonymous = mapping.backing == Backing::kAnonymous && !mapping.shared;
+  add(mapping, pages, pages, info, is_anonymous ? Owner::kUnknown : owner_of(pages));
+  return info;
+}
+
 }  // namespace
 
-MappingInfo MappingInfo::within(const Mapping& mapping, Range pages) {
-  MappingInfo info{.all_mapped = true};
-  add(mapping, pages, pages, info, owner_of(pages));
+MappingInfo MappingInfo::recalled(const Mapping& mapping, Range pages) {
+  MappingInfo info = within(mapping, pages);
+  info.remembered = true;
+  info.mappings = pages;
   return info;
 }
 

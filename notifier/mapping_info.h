@@ -45,7 +45,8 @@ struct MappingInfo {
   // For a caller whose part of the pages is pinned, or about to be. That allows a faster way
   // before Linux 6.11.
   static MappingInfo of_pinned(Range pages, Range callers_pages);
-  static MappingInfo within(const Mapping& mapping, Range pages);
+  // From what was remembered of the pages' mapping.
+  static MappingInfo recalled(const Mapping& mapping, Range pages);
 };
 
 // The whole mappings that the pages lie in, or an empty range if some are not mapped or that is not

@@ -4,103 +4,83 @@
 
 #include "notifier/gpu/gpu.h"
 #include "notifier/hook_status.h"
-#include "notifier/marks.h"
-#include "notifier/userfaultfd/whole_mappings.h"
+#include "notifier/registry.h"
+#include "notifier/source.h"
 #include "trace/trace.h"
 
 namespace pinwatch::notifier {
 namespace {
 
 bool wait_for_in_flight_unmaps(Range range) {
-  // Pairs with the exchange in InFlightUnmaps::open().
-  std::atomic_thread_fence(std::memory_order_seq_cst);
-  return sys::poll_until(kBriefWait, [&] { return !process.in_flight.overlaps(range); });
+  fence_after_exchange();  // that of the registry's unlock; pairs with InFlightUnmaps::open()
+  return sys::poll_until(kBriefWait, [&] { return !registry.in_flight.overlaps(range); });
 }
 
 // Waits for every unmap that began before the watch was inserted. One that reaches the watch
 // meanwhile belongs to the address's previous owner, so the watch starts afresh.
-bool wait_for_earlier_changes(Watch& watch, bool probes) {
+bool wait_for_earlier_changes(Watch& watch, Source* to_probe) {
   for (int attempt = 0; attempt < 4; ++attempt) {
     if (!wait_for_in_flight_unmaps(watch.range().pages())) return false;
-    Source* const source = probes ? sources::running() : nullptr;
-    if (source != nullptr && !sources::probe(*source) && sources::running() != nullptr) {
+    if (to_probe != nullptr && !sources::probe(*to_probe) && sources::running() != nullptr) {
       return false;
     }
     wait_for_events();
-    if (!process.registry.forget_changes(watch)) return true;
+    if (!watch.was_notified()) return true;
+    const std::lock_guard guard(registry);
+    watch.leave_unarmed();
   }
   return false;
 }
 
-MappingInfo look_at(Range pages, Range pinned) {
-  return pinned.empty() ? MappingInfo::of(pages, MappingInfo::Images::kAsk)
-                        : MappingInfo::of_pinned(pages, pinned);
-}
-
-// The module also watches holes and device memory, for the owners that keep a watch there.
-int connect_module(MarkingSource& source, Watch& watch, Range callers_range,
-                   const MappingInfo& memory, Registers registers) {
-  const bool registers_next = registers == Registers::kNext;
-  const int error = marks::add(source, watch, registers_next ? callers_range.pages() : Range{});
-  if (error == 0 && !registers_next) note_registered(watch, Paging::kPinned);
-  if (!memory.all_mapped) return -EFAULT;
-  if (error != 0 || memory.unknown || memory.device_memory) return -EOPNOTSUPP;
-  // The hooks have the stack of a truncation.
-  if (memory.has_inode) process.registry.insert_in_file_list(watch, memory);
-  process.registry.check_extra_pages(watch, callers_range.pages());
-  return 0;
+MappingInfo look_at(Range pages, Range callers_pages, bool pins) {
+  return pins ? MappingInfo::of_pinned(pages, callers_pages)
+              : MappingInfo::of(pages, MappingInfo::Images::kAsk);
 }
 
 // The source for a watch on a file that needs only its unmaps, or null. userfaultfd turns
 // fault-around off for the whole mapping, and unregistering walks all of its pages, which costs
 // many times a registration. So the hooks serve a registration where they can, and a small part of
 // a mapping gets no source.
-Source* source_for_unmaps(Range pages, const MappingInfo& memory, Purpose purpose) {
-  const bool is_worth_it = pages.size() >= memory.mappings.size() / 16 &&
-                           (purpose == Purpose::kWatch || !mode().hooks_suffice);
+Source* source_for_unmaps(Range pages, const Subscription& subscription) {
+  const bool is_worth_it = pages.size() >= subscription.memory.mappings.size() / 16 &&
+                           (!subscription.pins || !mode().hooks_suffice);
   return is_worth_it ? sources::running() : nullptr;
 }
 
-// Whether a watch on this memory hears of each change that its owner needs, given a source.
-bool sees_enough_of_file(const MappingInfo& memory, bool needs_only_unmaps) {
-  return !memory.file_backed || mode().watches_files || (needs_only_unmaps && !memory.system_v);
-}
-
-int connect_sources(Watch& watch, Range callers_range, const MappingInfo& memory, Purpose purpose,
-                    Registers registers) {
+int connect_sources(Watch& watch, const Subscription& subscription) {
+  const MappingInfo& memory = subscription.memory;
   const Range pages = watch.range().pages();
-  const Range pinned = purpose != Purpose::kWatch ? callers_range.pages() : Range{};
-  if (!memory.all_mapped) process.registry.note_holes(watch);
-  if (MarkingSource* const module = marks::running()) {
-    return connect_module(*module, watch, callers_range, memory, registers);
-  }
+  Source* source = sources::running();
+  // The module also watches holes and device memory, for the owners that keep a watch there.
+  const bool is_module = source != nullptr && mode().module;
+  int error = is_module ? source->subscribe(watch, subscription) : 0;
   if (!memory.all_mapped) return -EFAULT;
-  if (memory.unknown || memory.device_memory) return -EOPNOTSUPP;
-  const bool needs_only_unmaps = memory.others_can_discard && watch.needs_only_unmaps(memory);
-  Source* const source =
-      needs_only_unmaps ? source_for_unmaps(pages, memory, purpose) : sources::running();
+  if (error != 0 || memory.unknown || memory.device_memory) return -EOPNOTSUPP;
   // Inserted before the checks, so that a hook that sees a truncation or a patcher finds the watch.
-  if (memory.has_inode) process.registry.insert_in_file_list(watch, memory);
-  if (!sees_enough_of_file(memory, needs_only_unmaps)) return -EOPNOTSUPP;
-  if (memory.has_inode && !wait_for_in_flight_unmaps(InFlightUnmaps::kFiles)) return -EAGAIN;
-  const int error =
-      source != nullptr ? whole_mappings::add(watch, *source, memory, pinned) : -EOPNOTSUPP;
-  if (error != 0 && source != nullptr) sources::probe(*source);  // which notices if it is lost
-  if (error != 0 && !mode().hooks_suffice) return error;
-  const Registry::Extra extra = process.registry.check_extra_pages(watch, callers_range.pages());
-  if (extra == Registry::Extra::kRefused) return -EAGAIN;
-  // Registering skips holes, and unwatched pages can come and go. A single mapping has no holes.
-  if (extra == Registry::Extra::kUnseen &&
-      !look_at(pages, pinned).first_mapping.range.contains(pages)) {
-    return -EAGAIN;
+  if (memory.has_inode) {
+    const std::lock_guard guard(registry);
+    registry.insert_in_file_list(watch, memory);
   }
-  return 0;
-}
+  if (is_module) return 0;
 
-trace::Reason reason_for_probe() {
-  using trace::Reason;
-  if ((process.facts.load() & kStrict) != 0) return Reason::kStrict;
-  return mode().hooks ? Reason::kRawUnmap : Reason::kHooksNotTrusted;
+  const bool needs_only_unmaps = memory.others_can_discard && watch.needs_only_unmaps(memory);
+  if (needs_only_unmaps) source = source_for_unmaps(pages, subscription);
+  if (memory.file_backed && !mode().watches_files && (!needs_only_unmaps || memory.system_v)) {
+    return -EOPNOTSUPP;
+  }
+  if (memory.has_inode && !wait_for_in_flight_unmaps(InFlightUnmaps::kFiles)) return -EAGAIN;
+  error = source != nullptr ? source->subscribe(watch, subscription) : -EOPNOTSUPP;
+  if (error != 0 && source != nullptr) sources::probe(*source);  // which notices if it is lost
+  if (error != 0 && !mode().hooks_suffice) return -EOPNOTSUPP;
+  if (subscription.callers_pages.contains(pages)) return 0;
+
+  std::unique_lock guard(registry);
+  const Registry::Extra extra = registry.check_extra_pages(watch, subscription.callers_pages);
+  guard.unlock();
+  if (extra != Registry::Extra::kUnseen) return extra == Registry::Extra::kRefused ? -EAGAIN : 0;
+  // Registering skips holes, and unwatched pages can come and go. A single mapping has no holes.
+  const MappingInfo now = look_at(pages, subscription.callers_pages, subscription.pins);
+  return now.first_mapping.range.contains(pages) ? 0 : -EAGAIN;
 }
 
 }  // namespace
@@ -115,25 +95,53 @@ Armed arm(Watch& watch, Range range, Range callers_range, Purpose purpose, Regis
   check_hooks();
   trace::Origin origin{};
   if (trace::active()) trace::capture(origin);
-  process.registry.insert(watch, range, origin.stack);
-  // Where nothing is registered, an earlier event can come only after a raw mremap. It would
-  // invalidate the watch, which a cache can bear, unless the watch has pages that are not the
-  // caller's, or a guard that revokes a key may rely on it.
-  const bool is_fresh = purpose == Purpose::kCache && callers_range.pages() == range.pages() &&
-                        !process.wants_confirmations.load() &&
-                        whole_mappings::has_none_of(range.pages());
-  const bool quiet = wait_for_earlier_changes(watch, !is_fresh);
+  const Range pages = range.pages();
+  const Range callers_pages = callers_range.pages();
   const bool pins = purpose != Purpose::kWatch;
-  const auto known =
-      quiet && pins && !is_fresh ? whole_mappings::recall(range.pages()) : std::nullopt;
-  Armed armed{.memory =
-                  known ? *known : look_at(range.pages(), pins ? callers_range.pages() : Range{})};
-  if (quiet || !armed.memory.all_mapped) {
-    armed.error = connect_sources(watch, callers_range, armed.memory, purpose, registers);
-  } else {
-    armed.error = -EAGAIN;
+  std::unique_lock guard(registry);
+  registry.insert(watch, range, callers_range, origin.stack);
+  uint64_t changes = registry.mapping_changes();
+  std::optional<Mapping> known = pins ? registry.recall(pages) : std::nullopt;
+  guard.unlock();
+
+  // Without a probe, the event of an earlier raw call may still come and invalidate the watch. A
+  // cache can bear that, unless the watch has pages that are not the caller's, or a guard that
+  // revokes a key may rely on it.
+  Source* const source = sources::running();
+  const bool bears_late_events =
+      purpose == Purpose::kCache && callers_pages == pages && !holds(kWantsConfirmations);
+  const bool probes =
+      source != nullptr &&
+      (!bears_late_events || (known ? mode().always_probes : source->may_report(pages)));
+  const bool is_quiet = wait_for_earlier_changes(watch, probes ? source : nullptr);
+  if (const uint64_t now = registry.mapping_changes();
+      std::exchange(changes, now) != now && known) {
+    guard.lock();
+    known = registry.recall(pages);
+    guard.unlock();
+  }
+
+  Armed armed{-EAGAIN, known && is_quiet ? MappingInfo::recalled(*known, pages)
+                                         : look_at(pages, callers_pages, pins)};
+  if (!armed.memory.all_mapped) watch.note_holes();
+  if (!is_quiet && armed.memory.all_mapped) return armed;
+  armed.error =
+      connect_sources(watch, {armed.memory, callers_pages, pins, registers == Registers::kNext});
+  if (armed.error != 0) return armed;
+  watch.note_connected();
+  if (source == nullptr && pins && !armed.memory.remembered) {
+    guard.lock();
+    registry.remember(armed.memory, changes);
   }
   return armed;
+}
+
+void note_registered(Watch& watch, Paging paging) {
+  if (watch.mark_id() != kNoMark) watch.source()->note_registered(watch, paging);
+}
+
+bool prepare_to_pin(Watch& watch) {
+  return watch.mark_id() == kNoMark || watch.source()->prepare_to_pin(watch);
 }
 
 int arm_guard(Watch& watch, Range range, Sharing& sharing, bool is_pinned, int attempts) {
@@ -158,64 +166,63 @@ int arm_guard(Watch& watch, Range range, Sharing& sharing, bool is_pinned, int a
   return error;
 }
 
+// Under the lock no change can come between the two steps.
 void arm_guard_within(Watch& watch, Range range, const Watch& outer) {
-  process.registry.insert(watch, range, trace::Stack::kNone);
-  if (const MarkId id = Registry::mark_id_of(outer)) process.registry.note_mark(watch, id, nullptr);
-  // Only an unmap of a neighbour on the same page can have come in between.
-  while (!watch.publish()) process.registry.forget_changes(watch);
+  const std::lock_guard guard(registry);
+  registry.insert(watch, range, range, trace::Stack::kNone);
+  watch.set_source(nullptr, outer.mark_id());
+  watch.publish();
 }
 
-void disarm(Watch& watch, Again again) {
+void disarm(Watch& watch) {
+  if (!watch.is_inserted()) return;
   if (trace::active()) wait_for_events();  // or the trace could miss an unmap
-  const Range pages = watch.range().pages();
-  MarkingSource* const module = marks::running();
-  const bool is_the_modules = module != nullptr && Registry::source_of(watch) == module;
-  const MarkId id = Registry::mark_id_of(watch);
-  const bool is_soon =
-      again == Again::kSoonIfAFile ? watch.sharing().in_a_file : again == Again::kSoon;
-  if (process.registry.erase(watch, is_soon)) whole_mappings::remove_unwatched(pages);
-  if (is_the_modules) module->unwatch(id);  // it can sleep, so not under the registry's lock
+  {
+    const std::lock_guard guard(registry);
+    registry.erase(watch);
+  }
+  Source* const source = watch.source() != nullptr ? watch.source() : sources::running();
+  if (source != nullptr) source->unsubscribe(watch);
+  watch.set_source(nullptr);
 }
+
+bool has_module() { return mode().module; }
 
 bool sees_own_truncations() { return mode().watches_files; }
 
-void want_confirmations() { process.wants_confirmations.store(true); }
-
-void wait_for_events() {
-  if (Source* const module = marks::running()) sources::probe(*module);
-  wait_for_unmarked_events();
+void want_confirmations() {
+  if (!holds(kWantsConfirmations)) observe(kWantsConfirmations);
 }
 
-void wait_for_unmarked_events() {
-  sources::wait_for_delivery();
-  if (slow_path.has_backlog() && !process.registry.interrupted_its_holder()) {
-    const std::lock_guard apply_it(process.registry);
-  }
+void wait_for_events() {
+  if (Source* const module = mode().module ? sources::running() : nullptr) sources::probe(*module);
+  sources::wait_for_reported_changes();
+}
+
+void wait_for_unmarked_events() { sources::wait_for_reported_changes(); }
+
+bool is_valid(Watch& watch) {
+  sources::wait_for_reported_changes();
+  return watch.valid() &&
+         (watch.mark_id() == kNoMark || watch.source()->still_valid(watch, watch.range()));
 }
 
 bool may_use(Watch& watch, Range part) {
-  if (!is_valid(watch)) return false;
-  if (GpuWatches::has(watch)) return gpu::may_use(watch, part);
-  if (!mode().always_probes) return true;
-  Source* const source = Registry::source_of(watch);
-  if (source == nullptr) return false;
-  trace::slowdown(reason_for_probe());
-  if (!sources::probe(*source)) return false;
-  wait_for_events();
-  return watch.valid();
+  sources::wait_for_reported_changes();
+  if (!watch.valid()) return false;
+  Source* const source = watch.source();
+  return source != nullptr ? source->still_valid(watch, part) : !mode().always_probes;
 }
 
-void EventLock::lock() { process.registry.lock(); }
-void EventLock::unlock() { process.registry.unlock(); }
+void EventLock::lock() { registry.lock(); }
+void EventLock::unlock() { registry.unlock(); }
 
 void request_invalidation(Range range) {
   trace::Origin origin;
-  const Change change{.range = range,
-                      .cause = PINWATCH_REQUESTED,
-                      .source = PINWATCH_FROM_CALLER,
-                      .origin = trace::captured(origin)};
-  const bool shown = process.registry.post(change);
-  if (!shown && trace::wants_all_changes()) trace::memory_change(change.traced());
+  Change change = Change::precaution(range, PINWATCH_FROM_CALLER);
+  change.origin = trace::captured(origin);
+  registry.forget_mapping(range.pages());  // the caller may be about to replace it by a raw call
+  if (!registry.post(change) && trace::wants_all_changes()) trace::memory_change(change.traced());
 }
 
 }  // namespace pinwatch::notifier

@@ -3,15 +3,24 @@
 
 #include <atomic>
 
+#include "notifier/hook_callbacks.h"
 #include "notifier/mapping_info.h"
 
 namespace pinwatch::notifier {
 
-// Starts the event sources, once in each process, and must come before every other call here.
-// Returns -EINVAL if an environment variable has a bad value, and -ENODEV if one asks for the
-// kernel module in vain.
+// Each cache and each notifier calls open() before any other call here, and close() at its end.
+// open() puts the hooks in, and starts no thread. It returns -EINVAL if an
+// environment variable has a bad value, and -ENODEV if one asks for the kernel module in vain. The
+// last close() ends all threads.
+int open();
+void close();
+// Starts the kernel source if that is still to do. It must come before the first watch.
+void start_watching();
+// open() and start_watching() for an adapter that stays until the process ends.
 PINWATCH_EXPORT int start();
-// Zero before start(), and different in the child of a fork.
+// At load. A tool and the GPU source need the hooks before the first registration.
+void start_hooks_if_needed_now();
+// Zero before open(), and different in the child of a fork.
 uint32_t fork_generation();
 // The notifier's bits of enum pinwatch_feature.
 int features();
@@ -62,14 +71,10 @@ bool prepare_to_pin(Watch& watch);
 // Does the same with no system call, for a part of another watch that stays armed for longer.
 void arm_guard_within(Watch& watch, Range range, const Watch& outer);
 
-// Whether that memory will be watched again.
-enum class Again : uint8_t { kUnlikely, kSoon, kSoonIfAFile };
-
 // Once it has returned, the watch is not notified again. It does nothing to an unarmed watch.
-PINWATCH_EXPORT void disarm(Watch& watch, Again again = Again::kUnlikely);
-
-// Lets the notifier leave work to the worker thread, which the caller has started.
-PINWATCH_EXPORT void use_worker();
+// userfaultfd keeps the watch's mappings for a moment, unless give_up_unwatched_mappings() follows.
+PINWATCH_EXPORT void disarm(Watch& watch);
+void give_up_unwatched_mappings();
 
 // From now on, watches are also notified of what a hooked call really did, with Stage::kAfter.
 PINWATCH_EXPORT void want_confirmations();
@@ -79,10 +84,8 @@ PINWATCH_EXPORT void wait_for_events();
 // The same without the module's events, which each watch's mark shows.
 void wait_for_unmarked_events();
 
-// Whether the module has had no event for the watch, which must be valid. It is one load.
-bool is_unmarked(const Watch& watch);
 // Whether no memory change whose call has returned has invalidated the watch.
-bool is_valid(const Watch& watch);
+bool is_valid(Watch& watch);
 
 // Returns whether `part` of the watch still has its pages.
 bool may_use(Watch& watch, Range part);
@@ -95,31 +98,5 @@ struct EventLock {
 
 // Invalidates the watches in a range, for pinwatch_invalidate().
 void request_invalidation(Range range);
-
-// The module's counter moves before each change of watched memory. It is at the start of what the
-// descriptor maps. Without the module, `value` is null.
-struct EventCounter {
-  const std::atomic<uint64_t>* value = nullptr;
-  int descriptor = -1;
-};
-PINWATCH_EXPORT EventCounter event_counter();
-// Moves it for a change that the kernel does not see. Watch::changed() may call this.
-PINWATCH_EXPORT void advance_event_counter();
-
-// For adapters that must do work that Watch::changed() may not do under the registry's lock. Each
-// may be null. They may run inside an allocator or a signal handler.
-struct HookCallbacks {
-  void (*before_call)() = nullptr;      // in a hook that has just notified the watches
-  void (*after_call)() = nullptr;       // in that hook, after it has forwarded the call
-  void (*before_delivery)() = nullptr;  // at the start of a source's Delivery; it must not wait
-  std::atomic<bool> added{false};       // publishes nothing
-  HookCallbacks* next_in_stack = nullptr;
-};
-
-namespace hook_callbacks {
-// They are never removed, and a child inherits them. Adding the same ones again does nothing.
-PINWATCH_EXPORT void add(HookCallbacks& callbacks);
-void call(void (*HookCallbacks::*which)());
-}  // namespace hook_callbacks
 
 }  // namespace pinwatch::notifier

@@ -1,16 +1,12 @@
 #include "notifier/registry.h"
 
-#include "notifier/process.h"
-#include "notifier/upkeep.h"
-#include "notifier/userfaultfd/whole_mappings.h"
 #include "trace/trace.h"
 
 namespace pinwatch::notifier {
-namespace {
 
 using Stage = Change::Stage;
 
-}  // namespace
+constinit ForkWiped<Registry> registry;
 
 bool Registry::lock_for(sys::Nanos timeout) {
   if (interrupted_its_holder()) return false;
@@ -35,35 +31,77 @@ void Registry::unlock() {
   } while (backlog_.pending() && lock_for(kNoWait));
 }
 
-bool Registry::may_watch(Range pages, sys::Nanos timeout) {
+bool Registry::may_watch(Range pages) {
   if (!watched_.may_overlap(pages)) return false;
-  const auto locked = try_lock_mappings(timeout);
-  return !locked || watches_.first(pages) != nullptr;
+  const Guard guard = try_lock(kNoWait);
+  return !guard || watches_.first(pages) != nullptr;
 }
 
 bool Registry::post(const Change& change, sys::Nanos timeout) {
-  if (lock_for(timeout)) {
-    const std::lock_guard guard(*this, std::adopt_lock);
-    return apply(change);
-  }
+  if (const Guard guard = try_lock(timeout)) return apply(change);
   backlog_.push(change);
   if (lock_for(kNoWait)) unlock();  // the holder may have left before the push
   return false;
 }
 
-bool Registry::apply(const Change& change) {
-  if (change.reach == Change::Reach::kNone) {
-    registered_.known().forget(change.range);  // the kernel does not report all such calls
-    return false;
+// This never goes through the backlog, which would send the hits on other memory to the lock.
+void Registry::forget_mapping(Range pages) {
+  count_mapping_change();
+  if (!known_.may_have(pages)) return;
+  if (const Guard guard = try_lock()) return known_.forget(pages);
+  must_forget_mappings_.store(true);
+}
+
+// It stays out of the known mappings, where each mmap and munmap of the process would pay for it.
+void Registry::note_newest_mapping(Range pages) {
+  const Guard guard = try_lock(kNoWait);
+  if (!guard) return;
+  changes_at_newest_ = mapping_changes();  // first, since a new mode moves it afterwards
+  newest_mapping_ = mode().has_only_hooks() ? pages : Range{};
+}
+
+std::optional<Mapping> Registry::recall(Range pages) {
+  if (must_forget_mappings_.load() && must_forget_mappings_.exchange(false)) {
+    known_.forget(Range::everything());
   }
-  if (change.reach >= Change::Reach::kGpu) return gpu_.apply(change);
+  if (const Mapping* const mapping = known_.find(pages)) return *mapping;
+  if (!newest_mapping_.contains(pages) || changes_at_newest_ != mapping_changes()) return {};
+  const Mapping newest{.range = newest_mapping_, .readable = true, .writable = true};
+  if (!pages.contains(newest.range)) {  // so more misses are likely
+    remember(MappingInfo::recalled(newest, pages), changes_at_newest_);
+  }
+  return newest;
+}
+
+// Neither userfaultfd nor a hook reports the end of every System V segment.
+void Registry::remember(const MappingInfo& memory, uint64_t changes) {
+  const Mapping& mapping = memory.first_mapping;
+  if (!memory.all_mapped || memory.device_memory || mapping.backing == Backing::kSystemV) return;
+  known_.add(mapping);
+  std::atomic_thread_fence(std::memory_order_seq_cst);  // pairs with forget_mapping()
+  if (in_flight.overlaps(mapping.range) || mapping_changes() != changes) {
+    known_.forget(mapping.range);
+  }
+}
+
+bool Registry::apply(const Change& change) {
   if (change.in_file) return apply_to_file(change);
-  bool shown = change.source == PINWATCH_FROM_CALLER && gpu_.notify(change);
+  bool shown = false;
   watches_.for_each(change.range, [&](Watch& watch) {
     if (reaches(change, watch)) shown |= apply(watch, change);
   });
   if (std::exchange(saw_raw_discard_, false)) apply(Change::hooks_are_not_enough());
-  if (change.source == PINWATCH_FROM_KERNEL && !mode().module) record_kernel_event(change, shown);
+  const bool is_the_kernels = change.source == PINWATCH_FROM_KERNEL && !mode().module;
+  if ((is_the_kernels && change.ends_mapping()) ||
+      (change.is_a_precaution() && change.range == Range::everything())) {
+    count_mapping_change();
+    known_.forget(change.range);
+  }
+  if (!is_the_kernels) return shown;
+  if (const auto note = note_kernel_event.load()) note(change);
+  if (change.stage != Stage::kOnly || change.is_a_precaution()) return shown;
+  if (change.cause == PINWATCH_DISCARDED) discarding_.add(change.range);
+  if (!shown && trace::wants_all_changes()) trace::memory_change(change.traced());
   return shown;
 }
 
@@ -82,23 +120,13 @@ bool Registry::apply_to_file(const Change& change) {
   return shown;
 }
 
-void Registry::record_kernel_event(const Change& change, bool shown) {
-  if (whole_mappings::in_use()) {
-    registered_.apply_kernel_event(change);
-  }
-  if (change.stage == Stage::kOnly) {
-    if (change.cause == PINWATCH_DISCARDED) discarding_.add(change.range);
-    if (!shown && change.cause != PINWATCH_REQUESTED && trace::wants_all_changes()) {
-      trace::memory_change(change.traced());
-    }
-  }
-}
-
 bool Registry::reaches(const Change& change, const Watch& watch) {
+  // The GPU source notifies its watches itself.
+  if (watch.on_gpu_) return change.source == PINWATCH_FROM_CALLER;
   if (change.only_for != kNoMark) return change.only_for == watch.mark_id_;
   switch (change.reach) {
     case Change::Reach::kStillValid:
-      return (watch.flags() & Watch::kInvalid) == 0 && !watch.had_holes_;
+      return !watch.was_notified() && !watch.had_holes_;
     case Change::Reach::kSeenByHooksOnly:
       return (watch.source_ == nullptr || watch.file_backed_) && watch.mark_id_ == kNoMark;
     case Change::Reach::kCached:
@@ -113,7 +141,7 @@ bool Registry::reaches(const Change& change, const Watch& watch) {
 bool Registry::apply(Watch& watch, const Change& change) {
   // A widened watch may have taken the new pages in before the hook could report them.
   if (change.reach == Change::Reach::kStillValid && !watch.widened_) note_raw_call(watch, change);
-  if (change.source == PINWATCH_FROM_KERNEL && change.cause != PINWATCH_REQUESTED &&
+  if (change.source == PINWATCH_FROM_KERNEL && !change.is_a_precaution() &&
       change.stage == Stage::kOnly) {
     note_raw_call(watch, change);
   }
@@ -146,39 +174,25 @@ bool Registry::invalidate(Watch& watch, const Change& change) {
   return true;
 }
 
-void Registry::begin_watch(Watch& watch, Range range, trace::Stack registered_at) {
-  PINWATCH_ASSERT(!watch.inserted_ && watch.source_ == nullptr);
-  watch.state_.store(Watch::kUnpublished);
+void Registry::insert(Watch& watch, Range range, Range callers_range, trace::Stack registered_at,
+                      bool on_gpu) {
+  PINWATCH_ASSERT(!watch.inserted_ && watch.source() == nullptr);
+  watch.state_.store(Watch::kUnpublished, std::memory_order_relaxed);
+  watch.had_holes_.store(false, std::memory_order_relaxed);
   watch.key = range;
   watch.inserted_ = true;
-  watch.connected_ = watch.file_backed_ = watch.had_holes_ = false;
+  watch.connected_ = watch.file_backed_ = false;
+  watch.widened_ = !callers_range.pages().contains(range);
   watch.sharing_ = {};
-  watch.on_gpu_ = false;
+  watch.on_gpu_ = on_gpu;
   watch.registered_at_ = registered_at;
-}
-
-void Registry::insert(Watch& watch, Range range, trace::Stack registered_at) {
-  const std::lock_guard guard(*this);
-  begin_watch(watch, range, registered_at);
   watches_.insert(watch);
+  if (on_gpu) return;
   watched_.add(watch.pages());
-}
-
-void Registry::insert_on_gpu(Watch& watch, Range range, trace::Stack registered_at) {
-  const std::lock_guard guard(*this);
-  begin_watch(watch, range, registered_at);
-  gpu_.insert(watch);
-}
-
-bool Registry::forget_changes(Watch& watch) {
-  if ((watch.state_.load() & Watch::kInvalid) == 0) return false;
-  const std::lock_guard guard(*this);
-  watch.state_.store(Watch::kUnpublished);
-  return true;
+  discarding_.remove(callers_range.pages());
 }
 
 void Registry::insert_in_file_list(Watch& watch, const MappingInfo& memory) {
-  const std::lock_guard guard(*this);
   watch.file_ = memory.file;
   watch.file_offset_ = memory.file_offset;
   watch.file_backed_ = memory.file_backed;
@@ -188,39 +202,13 @@ void Registry::insert_in_file_list(Watch& watch, const MappingInfo& memory) {
   file_watches_.fetch_add(1);
 }
 
-void Registry::note_holes(Watch& watch) {
-  const std::lock_guard guard(*this);
-  watch.had_holes_ = true;
-}
-
-bool Registry::note_source(Watch& watch, Source& source, Range mappings, bool anonymous) {
-  const std::lock_guard guard(*this);
-  watch.source_ = &source;
-  if (mappings.empty()) return false;
-  const bool had_them = registered_.all().contains(mappings);
-  registered_.add(mappings, anonymous);
-  return had_them;
-}
-
-void Registry::note_mark(Watch& watch, MarkId id, Source* source) {
-  const std::lock_guard guard(*this);
-  watch.mark_id_.store(id, std::memory_order_relaxed);
-  if (watch.source_ != source) watch.source_ = source;  // a published watch's is read with no lock
-}
-
 // Pages outside the caller's range may be free memory of the allocator. Those that a valid watch
-// covers are safe. The others are safe only if no raw discard can be under way, which the module
-// would see.
-Registry::Extra Registry::check_extra_pages(Watch& watch, Range callers_pages) {
-  const std::lock_guard guard(*this);
-  discarding_.remove(callers_pages);
-  watch.connected_ = true;
-  watch.widened_ = !callers_pages.contains(watch.pages());
-  if (!watch.widened_ || watch.mark_id_ != kNoMark) return Extra::kNone;
+// covers are safe. The others are safe only if no raw discard can be under way.
+Registry::Extra Registry::check_extra_pages(const Watch& watch, Range callers_pages) const {
   bool unseen = false;
   bool refused = false;
   const auto covered_by = [](const Watch& other) {
-    return other.connected_ && other.valid() ? other.pages() : Range{};
+    return other.valid() && other.connected_ ? other.pages() : Range{};
   };
   for (const Range extra :
        {watch.pages().before(callers_pages), watch.pages().after(callers_pages)}) {
@@ -230,52 +218,17 @@ Registry::Extra Registry::check_extra_pages(Watch& watch, Range callers_pages) {
     });
   }
   if (refused) return Extra::kRefused;
-  return unseen ? Extra::kUnseen : Extra::kNone;
+  return unseen ? Extra::kUnseen : Extra::kCovered;
 }
 
-bool Registry::erase(Watch& watch, bool may_leave_them) {
-  if (!watch.inserted_) return false;
-  const std::lock_guard guard(*this);
-  const Range pages = watch.pages();
-  watch.state_.store(Watch::kUnpublished | Watch::kInvalid);
+void Registry::erase(Watch& watch) {
+  watch.state_.store(Watch::kUnpublished | Watch::kInvalid, std::memory_order_release);
   watch.inserted_ = false;
-  if (watch.on_gpu_) return gpu_.erase(watch), false;
   watches_.remove(watch);
-  Source* const source = std::exchange(watch.source_, nullptr);
-  watch.mark_id_.store(kNoMark, std::memory_order_relaxed);
-  // A watch on a file that only the hooks serve has kept another's mappings registered.
-  const bool has_whole_mappings = source != nullptr
-                                      ? !source->is_marking
-                                      : watch.in_file_list_ && registered_.all().overlaps(pages);
-  watched_.remove(pages);
-  if (watch.in_file_list_) {
-    watch.in_file_list_ = false;
-    in_files_.remove(watch);
-    file_watches_.fetch_sub(1);
-  }
-  return has_whole_mappings && !(may_leave_them && upkeep::remove_later(registered_, pages));
-}
-
-Range Registry::unwatched_run_at(uintptr_t address) {
-  const std::lock_guard guard(*this);
-  const Range run = registered_.all().run_at(address);
-  return watches_.first(run) == nullptr ? run : Range{};
-}
-
-// Under the lock, because a new watch is inserted before it registers its mappings. A hook whose
-// call is in flight there or beside them may be about to register a part again, so the worker then
-// tries later.
-void Registry::unregister(Range run, Range mappings) {
-  const std::lock_guard guard(*this);
-  if (watches_.first(mappings) != nullptr) return;
-  if (registered_.all().run_at(run.start) != run ||
-      process.in_flight.overlaps(mappings.with_edges())) {
-    upkeep::remove_later(registered_, mappings);
-    return;
-  }
-  // They may have the program's own userfaultfd, which older kernels would let us remove.
-  if (whole_mappings::add_to_source(mappings) == 0) whole_mappings::remove_from_source(mappings);
-  registered_.remove(mappings);
+  if (!watch.on_gpu_) watched_.remove(watch.pages());
+  if (!std::exchange(watch.in_file_list_, false)) return;
+  in_files_.remove(watch);
+  file_watches_.fetch_sub(1);
 }
 
 }  // namespace pinwatch::notifier

@@ -1,15 +1,16 @@
 #pragma once
 
-#include <memory>
 #include <mutex>
 
 #include "base/containers/address_filter.h"
 #include "base/containers/per_thread.h"
+#include "base/containers/range_set.h"
 #include "base/lock.h"
 #include "notifier/backlog.h"
-#include "notifier/gpu/buffers.h"
+#include "notifier/in_flight_unmaps.h"
+#include "notifier/known_mappings.h"
 #include "notifier/mapping_info.h"
-#include "notifier/userfaultfd/registered_mappings.h"
+#include "notifier/mode.h"
 
 namespace pinwatch::notifier {
 
@@ -24,91 +25,84 @@ namespace pinwatch::notifier {
 // 3. Whoever locks or unlocks applies the backlog.
 class Registry {
  public:
+  using Guard = std::unique_lock<Registry>;
   static constexpr sys::Nanos kNoWait = 0;
   static constexpr sys::Nanos kHookTimeout = 20 * sys::kMillisecond;
 
-  // These are for std::lock_guard. A hook must not call lock().
+  // These two are for std::lock_guard. A hook must call try_lock() instead.
   void lock();
   void unlock();
-
+  Guard try_lock(sys::Nanos timeout = kHookTimeout) {
+    return lock_for(timeout) ? Guard(*this, std::adopt_lock) : Guard();
+  }
   // Returns whether the caller is a signal handler whose own thread may hold the lock.
   bool interrupted_its_holder() { return near_lock_.find() != nullptr; }
 
-  // Whether an inserted watch has any of the pages. Near a watch it tries the lock, and is true if
-  // it does not get that.
-  bool may_watch(Range pages, sys::Nanos timeout = kNoWait);
-
-  // These two take no lock.
-  [[nodiscard]] bool may_touch_registered(Range pages) const {
-    return registered_.may_touch(pages);
-  }
+  // The functions of this group take the lock if they need it, and a hook may call them.
+  //
+  // Whether a watch on host memory has any of the pages. True also if the lock is not to be had.
+  bool may_watch(Range pages);
   [[nodiscard]] bool watches_files() const { return file_watches_.load() != 0; }
-
   // Applies a change, or leaves it in the backlog. True if the trace showed an invalidation.
   bool post(const Change& change, sys::Nanos timeout = kHookTimeout);
+  // The mappings of these pages are ending, or have new flags.
+  void forget_mapping(Range pages);
+  // A call has just mapped private, writable, anonymous pages, which the next miss may be for.
+  void note_newest_mapping(Range pages);
+  // It moves when a mapping is forgotten, and at the end of each hooked call.
+  [[nodiscard]] uint64_t mapping_changes() const { return mapping_changes_.load(); }
+  void count_mapping_change() { ++mapping_changes_; }
 
-  // Returns the record of registered mappings, with the lock held, or null after the timeout.
-  auto try_lock_mappings(sys::Nanos timeout = kHookTimeout) {
-    const auto unlocks = [this](RegisteredMappings*) { unlock(); };
-    return std::unique_ptr<RegisteredMappings, decltype(unlocks)>(
-        lock_for(timeout) ? &registered_ : nullptr, unlocks);
-  }
-
-  // The steps of arm(), in their order.
-  void insert(Watch& watch, Range range, trace::Stack registered_at);
-  bool forget_changes(Watch& watch);
+  // This group needs the lock. The first four are the steps of arm(), in their order.
+  void insert(Watch& watch, Range range, Range callers_range, trace::Stack registered_at,
+              bool on_gpu = false);
+  // What is known of the mapping that has all of `pages`.
+  std::optional<Mapping> recall(Range pages);
   void insert_in_file_list(Watch& watch, const MappingInfo& memory);
-  void note_holes(Watch& watch);
-  // `mappings` is empty unless the source was given whole ones. Returns whether it had them before.
-  bool note_source(Watch& watch, Source& source, Range mappings, bool anonymous);
-  // `source` is null if the id is that of an outer watch.
-  void note_mark(Watch& watch, MarkId id, Source* source);
-  enum class Extra : uint8_t { kNone, kUnseen, kRefused };
-  Extra check_extra_pages(Watch& watch, Range callers_pages);
+  enum class Extra : uint8_t { kCovered, kUnseen, kRefused };
+  [[nodiscard]] Extra check_extra_pages(const Watch& watch, Range callers_pages) const;
+  void erase(Watch& watch);
+  // `changes` is what mapping_changes() was before the kernel was asked.
+  void remember(const MappingInfo& memory, uint64_t changes);
+  KnownMappings& known_mappings() { return known_; }
+  [[nodiscard]] const IntervalTree<Watch>& watches() const { return watches_; }
+  // Notifies one watch, whatever the change would reach. True if the trace showed it.
+  static bool invalidate(Watch& watch, const Change& change);
 
-  // For gpu::arm(), in place of all those steps.
-  void insert_on_gpu(Watch& watch, Range range, trace::Stack registered_at);
-  // It needs the lock, unless a function says otherwise.
-  GpuWatches& gpu() { return gpu_; }
-
-  // Returns whether the caller has to unregister whole mappings that were registered for the watch.
-  bool erase(Watch& watch, bool may_leave_them = false);
-  // The run of registered pages at an address, or an empty range if a watch needs any of it.
-  Range unwatched_run_at(uintptr_t address);
-  // Unregisters `mappings`, whole mappings of such a run, unless that has changed meanwhile.
-  void unregister(Range run, Range mappings);
-
-  // These take no lock.
-  static Source* source_of(const Watch& watch) { return watch.source_; }
-  static MarkId mark_id_of(const Watch& watch) { return watch.mark_id_; }
+  InFlightUnmaps in_flight;
+  // Null, or the kernel source's function that learns of each of its reports under the lock.
+  std::atomic<void (*)(const Change& change)> note_kernel_event{nullptr};
 
  private:
-  friend class GpuWatches;
-
-  static void begin_watch(Watch& watch, Range range, trace::Stack registered_at);
   bool lock_for(sys::Nanos timeout);
   bool apply(const Change& change);
   bool apply(Watch& watch, const Change& change);
   bool apply_to_file(const Change& change);
-  void record_kernel_event(const Change& change, bool shown);
-  static bool invalidate(Watch& watch, const Change& change);
   void note_raw_call(const Watch& watch, const Change& change);
   static bool reaches(const Change& change, const Watch& watch);
 
-  Lock<LockRank::kRegistry> lock_;
-  PerThread<bool> near_lock_;  // from before a thread tries for the lock until it has let go
-  std::atomic<bool> holder_is_stuck_{false};  // a hook has waited in vain; publishes nothing
-  Backlog backlog_;
+  // A hook adds to it and then looks at the known mappings, and remember() does the opposite.
+  alignas(64) std::atomic<uint64_t> mapping_changes_{0};
+  std::atomic<bool> must_forget_mappings_{false};  // a hook has not got the lock to forget one
+
+  alignas(64) Lock<LockRank::kRegistry> lock_;
+  std::atomic<bool> holder_is_stuck_{false};  // a hook has waited in vain
   IntervalTree<Watch> watches_;
-  GpuWatches gpu_;
   List<Watch, &Watch::file_link_> in_files_;
   std::atomic<size_t> file_watches_{0};  // insert_in_file_list() pairs with watches_files()
-  RegisteredMappings registered_;
-  AddressFilter<2 << 20, 4096> watched_;
+  KnownMappings known_;
+  Range newest_mapping_;
+  uint64_t changes_at_newest_ = 0;
   bool saw_raw_discard_ = false;
   // The kernel reports a discard before it drops the pages, and never says when it has. Until a
   // caller asks for such a page again, pinning it could pin the old one.
   RangeSet discarding_;
+  PerThread<bool> near_lock_;  // from before a thread tries for the lock until it has let go
+  Backlog backlog_;
+  AddressFilter<2 << 20, 4096> watched_;
 };
+
+// It needs no constructor, so hooks work before any has run, and a child starts with it empty.
+[[gnu::visibility("hidden")]] extern ForkWiped<Registry> registry;
 
 }  // namespace pinwatch::notifier

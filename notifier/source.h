@@ -1,81 +1,61 @@
-// An event source tells the notifier of unmaps that no hook sees. To add one, write a file in this
-// folder that derives from Source and calls offer() at load, and name it in CMakeLists.txt. A
-// source for GPU memory has the interface of gpu_source.h.
+// An event source tells the notifier of memory changes that no hook sees. The kernel sources are
+// userfaultfd and the module, of which one runs at most. A GPU's driver is a source beside that.
 #pragma once
 
-#include "base/scoped.h"
-#include "notifier/change.h"
+#include "notifier/mapping_info.h"
 #include "runtime/settings.h"
 
 namespace pinwatch::notifier {
 
-// add(), remove() and probe() may be called inside a hook, under the registry's lock, or after
-// stop().
+// How long an acquire waits for another thread's unmap before it registers without caching.
+inline constexpr sys::Nanos kBriefWait = 10 * sys::kMillisecond;
+
+// What a source is told of a watch.
+struct Subscription {
+  const MappingInfo& memory;
+  Range callers_pages;          // those of the watch that its owner has asked for
+  bool pins = false;            // they are pinned, or about to be
+  bool registers_next = false;  // on this thread, after which note_registered() follows
+};
+
+// Each source keeps its own state.
 class Source {
  public:
-  constexpr explicit Source(int rank, bool marking = false)
-      : preference(rank), is_marking(marking) {}
+  // Follows a watch that is in the registry, and makes itself its source. Returns 0 or a negative
+  // errno value.
+  virtual int subscribe(Watch& watch, const Subscription& subscription) = 0;
+  // The watch has left the registry. The kernel source also hears of watches that had no source.
+  virtual void unsubscribe(Watch& watch) = 0;
+  // Whether `part` of a watch still has its pages. The watch was valid a moment ago.
+  virtual bool still_valid(Watch& watch, Range part) = 0;
 
-  // Returns false if the source is not wanted or not available. It may be called again after
-  // stop().
-  virtual bool start(const Settings& settings) = 0;
-  // Stops watching everything, and ends the source's threads. Returns false if it could not.
-  virtual bool stop() = 0;
+  // For a source that follows the pinned pages themselves. notifier.h has these steps.
+  virtual void note_registered(Watch& /*watch*/, Paging /*paging*/) {}
+  virtual bool prepare_to_pin(Watch& /*watch*/) { return true; }
+
+  // The rest is for a kernel source, which calls offer() at load.
+  //
+  // Starts no thread. False if the source is not wanted, or known not to be available.
+  virtual bool open(const Settings& /*settings*/) { return false; }
+  // Before the first watch. After a failure the source is closed.
+  virtual bool start() { return true; }
+  // Ends its thread. Returns whether it has also stopped watching, and needs open() again.
+  virtual bool stop() { return false; }
   // In the child of a fork: closes what was inherited from the parent's source.
   virtual void drop_inherited() {}
 
-  // Watches the pages, some of which it may be watching already. Returns 0 or a negative errno
-  // value. It is given whole mappings, for the reasons in whole_mappings.h.
-  virtual int add(Range pages) = 0;
-  virtual void remove(Range pages) = 0;
+  // Returns 0 if every change so far has been reported or is being reported, and -EAGAIN if one is
+  // still to come. Any other error means that the source is lost, which invalidates every watch.
+  virtual int probe() { return 0; }
+  // False if no earlier change of these pages can still be reported, so that a miss needs no probe.
+  virtual bool may_report(Range /*pages*/) { return true; }
 
-  // Returns 0 if a Delivery has begun for every change so far, and -EAGAIN if one is still to come.
-  // Any other error means that the source is lost for good, which invalidates every watch.
-  virtual int probe() = 0;
-
-  const int preference;    // the highest one that starts is the one that runs
-  const bool is_marking;   // it is a MarkingSource
+  int preference = 0;      // the highest one that opens is the one that runs
   Source* next = nullptr;  // in the list of offered sources
 
  protected:
   ~Source() = default;
 };
-
-// A source that sees every loss of a page before the address can be used again,
-// and shows that in memory that a hit can read. It follows single watches in place of ranges. Its
-// probe() delivers the events itself, so nothing waits for its thread, and no hit needs a probe.
-class MarkingSource : public Source {
- public:
-  enum class Mark : uint8_t { kClear, kSuspect, kChanged };
-
-  constexpr explicit MarkingSource(int rank) : Source(rank, true) {}
-
-  // Tells its thread that the notifier now uses it.
-  virtual void wake() = 0;
-  // It never has to stop, because its thread can end and start again by itself.
-  bool stop() final { return false; }
-  int add(Range /*pages*/) final { return -EOPNOTSUPP; }
-  void remove(Range /*pages*/) final {}
-
-  // Until record(), the calling thread's page faults in `to_be_pinned` are no changes.
-  virtual int watch(Range pages, Range to_be_pinned, MarkId& id) = 0;
-  virtual int record(MarkId id, Paging paging) = 0;
-  virtual void unwatch(MarkId id) = 0;
-
-  // A mark is set before the counter moves, and these two loads acquire.
-  [[nodiscard]] virtual Mark mark(MarkId id) const = 0;
-  [[nodiscard]] virtual const std::atomic<uint64_t>& counter() const = 0;
-  [[nodiscard]] virtual int counter_descriptor() const = 0;
-  virtual void advance_counter() = 0;
-
-  // In place of a Delivery.
-  static void report(Change change);
-
- protected:
-  ~MarkingSource() = default;
-};
-
-void offer(Source& source);
 
 // A source reports changes through this. Hits wait while it lives, so it must be made before the
 // source lets the threads that caused the changes go on. The rules of a hook hold meanwhile.
@@ -86,4 +66,36 @@ class Delivery : Immovable {
   void report(Change change);
 };
 
+namespace sources {
+
+void offer(Source& source, int preference);
+
+// The notifier's lock for starting is held around these. The last returns whether the source has
+// stopped watching. Every watch is invalid then.
+void open(const Settings& settings);
+void start();
+bool stop();
+void drop_inherited();
+
+// Null before start(), and if no kernel source works.
+Source* running();
+
+// In place of a Delivery, for a source that shows each hit its own watch's changes. It waits for
+// the registry's lock, since a change in the backlog would slow every hit down.
+void report(Change change);
+
+// Waits briefly until the source has begun to deliver every change so far. Returns false if that
+// took too long, or if the source no longer runs. The caller must hold no lock that a hook takes.
+bool probe(Source& source);
+
+// Waits only for the Delivery in progress, so that a stream of events cannot starve the caller. A
+// hook gives a timeout.
+void wait_for_delivery(sys::Nanos timeout = sys::kNever);
+// Also applies the registry's backlog.
+void wait_for_reported_changes();
+
+// A source's thread may have a descriptor table of its own, and then cannot use ours.
+bool this_thread_delivers();
+
+}  // namespace sources
 }  // namespace pinwatch::notifier

@@ -1,4 +1,4 @@
-// Finds out which event sources this process has, starts them, and keeps the monitoring mode.
+// Finds out which event sources this process has, and starts and ends them and our threads.
 #include "notifier/notifier.h"
 
 #include <pthread.h>
@@ -9,32 +9,36 @@
 #include "base/linux/kernel_trials.h"
 #include "base/linux/mapping_probes.h"
 #include "base/linux/module.h"
-#include "base/scoped.h"
+#include "base/threads.h"
 #include "notifier/gpu/gpu.h"
 #include "notifier/gpu/interception.h"
 #include "notifier/hook_status.h"
-#include "notifier/marks.h"
-#include "notifier/upkeep.h"
+#include "notifier/hooked_call.h"
+#include "notifier/registry.h"
+#include "notifier/userfaultfd/whole_mappings.h"
 #include "runtime/process_threads.h"
-#include "runtime/settings.h"
+#include "runtime/worker.h"
 #include "trace/trace.h"
 
 // NOLINTNEXTLINE(bugprone-reserved-identifier): the name is LeakSanitizer's
 extern "C" [[gnu::weak, gnu::visibility("default")]] void __lsan_do_leak_check();
 
 namespace pinwatch::notifier {
-
-constinit ForkWiped<Process> process;
-
 namespace {
 
+struct State {
+  std::atomic<uint32_t> fork_generation{0};
+  std::atomic<bool> is_watching{false};  // start_watching() pairs with itself
+  std::atomic<bool> stays_open{false};
+  Lock<LockRank::kStartUp> lock;
+  size_t users = 0;
+};
+PINWATCH_FORK_WIPED(State, state);
+
 // These are inherited by a child.
-constinit std::atomic<bool> hooks_turned_off{false};  // relaxed
 constinit Settings settings_at_start;
 constinit uint32_t starts = 0;
 constinit bool wiped_by_fork = false;
-
-uint32_t fact(Fact name, bool holds) { return holds ? uint32_t{name} : 0; }
 
 void drop_descriptors() {
   sources::drop_inherited();
@@ -44,12 +48,12 @@ void drop_descriptors() {
 
 void stop_at_exit() {
   if (mode().kernel) observe(kStrict);  // every hit now needs a probe, and every probe fails
-  sources::stop();
+  if (!mode().module) sources::stop();
 }
 
 // Before the constructors of the hooks and the cache.
 [[gnu::constructor(101)]] void load() {
-  wiped_by_fork = process.arm_wipe() && slow_path.arm_wipe();
+  wiped_by_fork = registry.arm_wipe() && slow_path.arm_wipe();
   pthread_atfork(nullptr, nullptr, drop_descriptors);
   pthread_atfork(nullptr, nullptr, note_main_thread);
   note_main_thread();
@@ -63,76 +67,15 @@ void stop_at_exit() {
 [[gnu::destructor]] void unload() {
   if (trace::active()) {
     sources::wait_for_delivery();
-    if (Source* const source = marks::running()) sources::probe(*source);
+    if (Source* const module = mode().module ? sources::running() : nullptr)
+      sources::probe(*module);
     sys::poll_until(100 * sys::kMillisecond, [] { return !slow_path.has_backlog(); });
   }
   trace::flush();
 }
 
-}  // namespace
-
-Mode mode() {
-  const Source* const host = sources::running();
-  return decide_mode(process.facts.load() | fact(kKernelSource, host != nullptr) |
-                     fact(kModule, host != nullptr && host->is_marking));
-}
-
-// Hooks that are not trusted have a slow-path flag of their own, so that trusting them cannot lower
-// one that must stay raised. The module needs neither flag. Nor does its loss, after which nothing
-// is cached that would probe.
-void observe(uint32_t facts) {
-  const uint32_t all = process.facts.fetch_or(facts) | facts;
-  if (!mode().module && (all & kStarted) != 0 &&
-      decide_mode(all | kCallsReachHooks).always_probes) {
-    slow_path.raise(SlowPathFlags::kAlwaysProbe);
-  }
-}
-
-void trust_hooks(bool allocator_makes_raw_calls) {
-  observe(kCallsReachHooks | fact(kRawAllocator, allocator_makes_raw_calls));
-  slow_path.lower(SlowPathFlags::kHooksNotTrusted);
-}
-
-// The mode comes first. A miss inserts its watch and then reads the mode, so one sees the other.
-void suspend_hooks() {
-  if ((process.facts.fetch_and(~uint32_t{kCallsReachHooks}) & kCallsReachHooks) == 0) return;
-  if (!mode().module) slow_path.raise(SlowPathFlags::kHooksNotTrusted);
-  process.registry.post(Change::hooks_are_not_enough());
-}
-
-void check_hooks() {
-  const bool is_trusted = (process.facts.load() & kCallsReachHooks) != 0;
-  if (!is_trusted && hooks_wanted() && hook_functions.check != nullptr) hook_functions.check();
-}
-
-void check_hooks_soon() {
-  hook_callbacks::call(&HookCallbacks::before_call);  // for the watches that suspend_hooks() ended
-  upkeep::schedule();
-}
-
-void start_hooks_if_needed_now() {
-  if (Settings::from_environment().cuda) gpu::turn_on_at_load();
-  if (trace::active()) check_hooks();
-}
-
-int features() {
-  check_hooks();
-  const Mode now = mode();
-  return (now.hooks ? PINWATCH_HAS_HOOKS : 0) | (now.kernel ? PINWATCH_HAS_KERNEL : 0) |
-         (now.kernel && now.always_probes ? PINWATCH_ALWAYS_PROBES : 0) |
-         (now.module ? PINWATCH_HAS_MODULE : 0) |
-         (gpu::source() != nullptr ? PINWATCH_HAS_GPU : 0) |
-         (gpu::source() != nullptr && !gpu::is_bypassed() ? PINWATCH_HAS_GPU_HOOKS : 0);
-}
-
-bool hooks_wanted() { return !hooks_turned_off.load(std::memory_order_relaxed); }
-
-uint32_t fork_generation() { return process.fork_generation.load(); }
-
-int start() {
-  if (fork_generation() != 0) return 0;
-  const SavedErrno saved;
-  const Settings settings = Settings::from_environment();
+// Once in each process.
+int prepare(const Settings& settings) {
   if (settings.error != nullptr) {
     sys::print_error(settings.error);
     return -EINVAL;
@@ -140,9 +83,6 @@ int start() {
   // A child would go on with its parent's watches, and so with stale registrations.
   if (!wiped_by_fork || !kernel_trials::heeds_wipe_on_fork()) return -ENOSYS;
   hooks_turned_off.store(!settings.hooks, std::memory_order_relaxed);
-
-  const std::lock_guard guard(process.starting);
-  if (fork_generation() != 0) return 0;
   // At exit LeakSanitizer suspends every thread, the reader too, and then unmaps memory.
   if (&__lsan_do_leak_check != nullptr && starts == 0) std::atexit(stop_at_exit);
   drop_descriptors();  // a child of _Fork or clone has run no atfork handler
@@ -153,8 +93,7 @@ int start() {
   if (settings.cuda) gpu::turn_on();
   exit_with_the_last_program_thread();
   trace::start();
-  process.settings = &(settings_at_start = settings);
-  sources::start();
+  sources::open(settings_at_start = settings);
   if (settings.module_alone() && !mode().module) {
     sys::print_error(module::kWantedInVain);
     return -ENODEV;
@@ -166,8 +105,98 @@ int start() {
   // cross another patcher's change.
   if (!mode().module) slow_path.raise(SlowPathFlags::kHooksNotTrusted);
   if (settings.hooks && hook_functions.check != nullptr) hook_functions.check();
-  process.fork_generation.store(++starts);
+  state.fork_generation.store(++starts);
   return 0;
 }
+
+bool has_only_our_threads() {
+  if (background_threads.load() == 0) return false;
+  const std::optional<ThreadCounts> counts = ThreadCounts::take_when_steady();
+  return counts && counts->program == 1 && counts->kernel == 0 && counts->pinwatch != 0 &&
+         counts->pinwatch == background_threads.load() && sys::thread_id() == sys::process_id();
+}
+
+}  // namespace
+
+int open() {
+  const CallerState caller;
+  const std::lock_guard guard(state.lock);
+  if (fork_generation() == 0) {
+    if (const int error = prepare(Settings::from_environment())) return error;
+  } else if (state.users == 0) {
+    sources::open(settings_at_start);
+  }
+  ++state.users;
+  return 0;
+}
+
+void start_watching() {
+  if (state.is_watching.load()) return;
+  const CallerState caller;
+  const std::lock_guard guard(state.lock);
+  if (!state.is_watching.load()) sources::start();
+  state.is_watching.store(true);
+}
+
+int start() {
+  if (state.stays_open.load()) return 0;
+  if (const int error = open()) return error;
+  start_watching();
+  state.stays_open.store(true);
+  return 0;
+}
+
+// The source stops last, because the other threads may unmap watched memory as they end.
+void close() {
+  const CallerState caller;
+  give_up_unwatched_mappings();
+  const std::lock_guard guard(state.lock);
+  if (--state.users != 0) return;
+  for (const Role role : {Role::kWorker, Role::kEventFds, Role::kOwners}) end_thread(role);
+  sources::stop();
+  state.is_watching.store(false);
+}
+
+void give_up_unwatched_mappings() { whole_mappings::remove_unwatched_now(); }
+
+// The threads that end by themselves get a second for that.
+SingleThread::SingleThread() : ended_(has_only_our_threads()) {
+  if (!ended_) return;
+  const SavedErrno saved;
+  paused_ = pause_threads({Role::kWorker, Role::kEventFds, Role::kOwners, Role::kTrace});
+  const int readers = thread_runs(Role::kReader) ? 1 : 0;
+  sys::poll_until(sys::kSecond, [&] { return background_threads.load() <= readers; });
+  if (state.is_watching.load()) sources::stop();
+  sys::poll_until(sys::kSecond, [] { return count_threads() <= 1; });
+}
+
+SingleThread::~SingleThread() {
+  if (!ended_) return;
+  const SavedErrno saved;
+  if (state.is_watching.load()) {
+    sources::open(settings_at_start);
+    sources::start();
+  }
+  resume_threads(paused_);
+}
+
+void renew_threads() { const SingleThread for_a_moment; }
+
+void start_hooks_if_needed_now() {
+  if (Settings::from_environment().cuda) gpu::turn_on_at_load();
+  if (trace::active()) check_hooks();
+}
+
+int features() {
+  start_watching();
+  check_hooks();
+  const Mode now = mode();
+  return (now.hooks ? PINWATCH_HAS_HOOKS : 0) | (now.kernel ? PINWATCH_HAS_KERNEL : 0) |
+         (now.kernel && now.always_probes ? PINWATCH_ALWAYS_PROBES : 0) |
+         (now.module ? PINWATCH_HAS_MODULE : 0) | (gpu::is_on() ? PINWATCH_HAS_GPU : 0) |
+         (gpu::is_on() && !gpu::is_bypassed() ? PINWATCH_HAS_GPU_HOOKS : 0);
+}
+
+uint32_t fork_generation() { return state.fork_generation.load(); }
 
 }  // namespace pinwatch::notifier

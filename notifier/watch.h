@@ -11,6 +11,9 @@
 namespace pinwatch::notifier {
 
 class Source;
+namespace gpu {
+class Buffers;
+}
 struct MappingInfo;
 
 // Who else can reach the pages of some memory.
@@ -41,7 +44,8 @@ class Watch : public IntervalNode<Watch>, Immovable {
 
   [[nodiscard]] Sharing sharing() const { return sharing_; }
 
-  // In place of arm(), for an owner that needs the state and no notification.
+  // In place of arm(), for an owner that needs the state and no notification. arm() itself calls
+  // it to forget a change by the address's previous owner.
   void leave_unarmed() { state_.store(kUnpublished); }
 
   // False if the pages changed since arm(). The watch then stays silent. The label may also have
@@ -63,6 +67,20 @@ class Watch : public IntervalNode<Watch>, Immovable {
   // True for the one call that ends the validity of a published watch.
   bool invalidate() { return (state_.fetch_or(kInvalid) & (kUnpublished | kInvalid)) == 0; }
 
+  // The rest of this section is for the notifier. Only the thread that arms the watch changes
+  // these.
+  [[nodiscard]] bool is_inserted() const { return inserted_; }
+  [[nodiscard]] bool was_notified() const { return (state_.load() & kInvalid) != 0; }
+  void note_holes() { had_holes_.store(true); }
+  void note_connected() { connected_ = true; }
+  // Null if only the hooks watch it, or if it has the mark of an outer watch.
+  [[nodiscard]] Source* source() const { return source_.load(std::memory_order_acquire); }
+  [[nodiscard]] MarkId mark_id() const { return mark_id_.load(std::memory_order_acquire); }
+  void set_source(Source* source, MarkId id = kNoMark) {
+    source_.store(source, std::memory_order_release);
+    mark_id_.store(id, std::memory_order_release);
+  }
+
  protected:
   ~Watch() = default;
 
@@ -83,32 +101,31 @@ class Watch : public IntervalNode<Watch>, Immovable {
   [[nodiscard]] virtual bool waits_for_unmap() const { return false; }
 
  private:
-  friend class GpuWatches;
+  friend class gpu::Buffers;
   friend class Registry;
 
   [[nodiscard]] uint64_t flags() const { return state_.load() & ~uint64_t{UINT32_MAX}; }
   [[nodiscard]] Range pages() const { return range().pages(); }
 
   FileId file_ = kAnyFile;
-  // These change only under the registry's lock.
-  // Its own if it has a source, and otherwise that of an outer watch. It publishes nothing.
   std::atomic<MarkId> mark_id_{kNoMark};
+  std::atomic<Source*> source_{nullptr};
+  std::atomic<bool> had_holes_{false};  // when it was armed
+  bool connected_ = false;              // arm() has succeeded; read only while the watch is valid
+  // These change only under the registry's lock.
   bool inserted_ = false;
   bool on_gpu_ = false;
   bool outlived_a_buffer_ = false;  // so what is lost at its addresses from now on may be another's
-  bool in_file_list_ : 1 = false;
-  bool connected_ : 1 = false;    // arm() has connected it to the sources
-  bool file_backed_ : 1 = false;  // it can change with no event from userfaultfd
-  bool had_holes_ : 1 = false;    // when it was armed
-  bool widened_ : 1 = false;      // it has pages that its owner did not ask for
+  bool in_file_list_ = false;
+  bool file_backed_ = false;  // it can change with no event from userfaultfd
+  bool widened_ = false;      // it has pages that its owner did not ask for
   Sharing sharing_;
-  Source* source_ = nullptr;  // null if only the hooks watch it
+  trace::Stack registered_at_ = trace::Stack::kNone;  // known only while a tool listens
   union {
     uint64_t file_offset_ = 0;
     uint64_t gpu_identity_;  // of its one buffer, or 0 if it has several
   };
   ListLink<Watch> file_link_;
-  trace::Stack registered_at_ = trace::Stack::kNone;  // known only while a tool listens
   void* owner_ = nullptr;
 
   // Last, and at the start of a cache line if the watch is, to lie beside what its owner's hit

@@ -21,7 +21,7 @@ PINWATCH_FORK_WIPED(std::atomic<int>, forks);  // before_fork() pairs with is_fo
 // have none. Without them the child's heap is whole, whatever is pinned. They stay off, because a
 // free that has already chosen a fastbin would go on during the next fork.
 void turn_off_fastbins() {
-  static constinit std::atomic<bool> are_off{false};  // publishes nothing
+  static constinit std::atomic<bool> are_off{false};
   if (!are_off.load()) mallopt(M_MXFAST, 0);
   are_off.store(true);
 }

@@ -15,8 +15,8 @@
 namespace pinwatch::pin_budget {
 namespace {
 
-constinit std::atomic<uint64_t> deregistrations{0};  // publishes nothing
-constinit std::atomic<uint64_t> by_the_worker{0};    // publishes nothing
+constinit std::atomic<uint64_t> deregistrations{0};
+constinit std::atomic<uint64_t> by_the_worker{0};
 
 struct Enforcing {
   Lock<LockRank::kStartUp> lock;
@@ -35,7 +35,7 @@ bool is_exempt() {
 
 }  // namespace
 
-constinit std::atomic<size_t> limit{SIZE_MAX};  // publishes nothing
+constinit std::atomic<size_t> limit{SIZE_MAX};
 PINWATCH_FORK_WIPED(std::atomic<size_t>, used);
 PINWATCH_FORK_WIPED(std::atomic<size_t>, retired);
 

@@ -17,11 +17,11 @@ size_t memlock();  // SIZE_MAX if there is none
 PINWATCH_EXPORT size_t enforced_memlock();
 
 // The budget. Each cache that shares it sets it as it starts.
-extern std::atomic<size_t> limit;  // publishes nothing
+extern std::atomic<size_t> limit;
 // The bytes that the caches which share the budget have pinned, or are about to pin.
-extern ForkWiped<std::atomic<size_t>> used;  // publishes nothing
+extern ForkWiped<std::atomic<size_t>> used;
 // Their bytes that no longer count against the budget, and are not deregistered yet.
-extern ForkWiped<std::atomic<size_t>> retired;  // publishes nothing
+extern ForkWiped<std::atomic<size_t>> retired;
 
 inline bool is_exceeded() { return used.load() > limit.load(); }
 

@@ -37,7 +37,7 @@ constinit sigset_t main_threads_mask{};    // published by kMainHasEnded
 
 // For a process that has no /proc, as after chroot. From glibc 2.34 it can read glibc's own count
 // of threads. With an older glibc it keeps its stat file open.
-constinit const std::atomic<int>* glibc_threads = nullptr;  // publishes nothing
+constinit const std::atomic<int>* glibc_threads = nullptr;
 constinit KeptDescriptor own_stat;
 
 [[gnu::constructor(101)]] void load() {
@@ -65,7 +65,7 @@ bool only_ours_are_left() {
          (threads->exiters > 1 || threads->pinwatch == background_threads.load());
 }
 
-void exit_after_the_last() {
+void exit_after_the_last(void* /*unused*/) {
   while (!only_ours_are_left()) sys::sleep_for(20 * sys::kMillisecond);
   // As on a thread of the program's, an exit handler may raise a signal or write to a broken pipe.
   pthread_sigmask(SIG_SETMASK, &main_threads_mask, nullptr);
@@ -74,7 +74,7 @@ void exit_after_the_last() {
 
 void learn(Fact fact) {
   if (facts.fetch_or(fact) == (kBoth & ~fact)) {
-    start_background_thread(kExiterName, exit_after_the_last);
+    start_background_thread(kExiterName, exit_after_the_last, nullptr);
   }
 }
 
@@ -124,7 +124,7 @@ void note_main_thread() {
   static constinit bool has_key = false;
   facts.store(0);
   own_stat.close_if_ours();  // it is the parent's
-  forget_background_threads();
+  background_threads.store(0);
   has_key = has_key || pthread_key_create(&key, note_end_of_main_thread) == 0;
   if (has_key && sys::thread_id() == sys::process_id()) pthread_setspecific(key, &key);
 }

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "base/containers/arena.h"
+#include "base/containers/handoff_stack.h"
 #include "base/linux/descriptor.h"
 #include "base/lock.h"
 #include "base/threads.h"
@@ -24,13 +25,13 @@ constexpr sys::Nanos kLongestPause = 8 * sys::kMillisecond;
 constexpr sys::Nanos kSlowRun = 2 * sys::kMillisecond;
 
 struct State {
-  WakeUp wake_up;
+  WakeUp own_wake_up;
+  std::atomic<WakeUp*> shared_wake_up{nullptr};  // in the status page, where a tool can signal it
   WakeUp urgent;
   Lock<LockRank::kLeaf> lock;  // never held around a task
   Condition left;
   List<Task, &Task::link> tasks;
-  bool started = false;
-  std::atomic<bool> has_heap{false};   // work() pairs with add()
+  std::atomic<bool> has_heap{false};   // work() pairs with start()
   std::atomic<bool> exiting{false};    // stop() pairs with work()
   std::atomic<int> in_backends{0};     // InBackend pairs with stop()
   std::atomic<bool> wakes_all{false};  // wake() pairs with work(), as does Task::is_woken
@@ -39,10 +40,17 @@ struct State {
   std::atomic<uint64_t> rounds_ended{0};  // the same
   std::atomic<uintptr_t> thread{0};       // relaxed
   std::atomic<int> thread_id{0};          // relaxed
-  std::atomic<Task*> current{nullptr};    // publishes nothing
-  std::atomic<sys::Nanos> run_began{0};   // the same
+  std::atomic<Task*> current{nullptr};
+  std::atomic<sys::Nanos> run_began{0};  // the same
 };
 PINWATCH_FORK_WIPED(State, state);
+
+constinit HandoffStack<Delayed> all_delayed;
+
+WakeUp& wake_up() {
+  WakeUp* const shared = state.shared_wake_up.load();
+  return shared != nullptr ? *shared : state.own_wake_up;
+}
 
 sys::Nanos run_timed(Task& task) {
   const sys::Nanos began = sys::now();
@@ -56,59 +64,63 @@ sys::Nanos run_timed(Task& task) {
   return due;
 }
 
+// Returns when the next round is due.
+sys::Nanos run_round() {
+  const bool runs_all = state.wakes_all.exchange(false) || round_is_awaited();
+  const sys::Nanos now = sys::now();
+  sys::Nanos due = sys::kNever;
+  for_each_task([&](Task& task) {
+    if ((task.is_woken.load() && task.is_woken.exchange(false)) || runs_all || now >= task.due_at) {
+      const InBackend in_backend;
+      task.due_at = !is_exiting() || task.runs_during_exit() ? run_timed(task) : sys::kNever;
+    }
+    due = std::min(due, task.due_at);
+  });
+  for (Delayed* delayed = all_delayed.top(); delayed != nullptr; delayed = delayed->next_in_stack) {
+    if (const sys::Nanos at = delayed->due_at.load(); at > now) {
+      due = std::min(due, at);
+    } else if (at != 0) {
+      delayed->due_at.store(0);
+      delayed->function();
+    }
+  }
+  return due;
+}
+
+void answer_tools(trace::Status& status) {
+  const uint32_t asked = status.asked.load();
+  if (asked == status.answered.load() || is_exiting()) return;
+  Totals totals;
+  for_each_task([&](Task& task) { task.add_to(totals); });
+  status.totals.hits.store(totals.hits);
+  status.totals.misses.store(totals.misses);
+  status.totals.regions.store(totals.regions);
+  status.totals.cached_bytes.store(totals.bytes);
+  status.totals.domains.store(totals.domains);
+  status.totals.requests.store(totals.requests);
+  status.answered.store(asked);
+}
+
 void work() {
   state.thread.store(this_thread(), std::memory_order_relaxed);
   state.thread_id.store(sys::thread_id(), std::memory_order_relaxed);
+  trace::Status* const status = trace::own_status();
+  if (status != nullptr) state.shared_wake_up.store(&status->wake_up);
   make_own_heap();
   state.has_heap.store(true);
-  sys::Nanos due = sys::kNever;
-  sys::Nanos pause = kShortestPause;
-  while (!background_threads_must_end()) {
+  for (sys::Nanos pause = kShortestPause; !thread_must_end(Role::kWorker);) {
+    ++state.rounds_begun;
+    const sys::Nanos due = run_round();
+    ++state.rounds_ended;
+    if (status != nullptr) answer_tools(*status);
+    state.urgent.wait(sys::now() + pause);
     const sys::Nanos rested = sys::now();
-    state.wake_up.wait(due);
+    wake_up().wait(due);
     pause =
         sys::now() - rested < kShortestPause ? std::min(2 * pause, kLongestPause) : kShortestPause;
-    due = sys::kNever;
-    ++state.rounds_begun;
-    const bool runs_all = state.wakes_all.exchange(false) || round_is_awaited();
-    const sys::Nanos now = sys::now();
-    for_each_task([&](Task& task) {
-      if ((task.is_woken.load() && task.is_woken.exchange(false)) || runs_all ||
-          now >= task.due_at) {
-        const InBackend in_backend;
-        task.due_at = !is_exiting() || task.runs_during_exit() ? run_timed(task) : sys::kNever;
-      }
-      due = std::min(due, task.due_at);
-    });
-    ++state.rounds_ended;
-    state.urgent.wait(sys::now() + pause);
   }
+  state.has_heap.store(false);
   state.thread.store(0, std::memory_order_relaxed);
-}
-
-// This has its own thread, because only a tool wakes it, through a futex in shared memory.
-void answer_tools() {
-  trace::Status& status = *trace::own_status();
-  for (uint32_t asked = 0; !state.exiting.load() && !background_threads_must_end();) {
-    sys::call(SYS_futex, &status.asked, linux_abi::kFutexWait, asked, nullptr);
-    asked = status.asked.load();
-    Totals totals;
-    for_each_task([&](Task& task) { task.add_to(totals); });
-    status.totals.hits.store(totals.hits);
-    status.totals.misses.store(totals.misses);
-    status.totals.regions.store(totals.regions);
-    status.totals.cached_bytes.store(totals.bytes);
-    status.totals.domains.store(totals.domains);
-    status.totals.requests.store(totals.requests);
-    status.answered.store(asked);
-    sys::sleep_for(20 * sys::kMillisecond);  // however often it is asked
-  }
-}
-
-void wake_answerer() {
-  trace::Status& status = *trace::own_status();
-  ++status.asked;
-  sys::call(SYS_futex, &status.asked, linux_abi::kFutexWake, 1);
 }
 
 // It sees a thread in a backend, or that thread sees it exiting. The kernel unpins the rest.
@@ -119,22 +131,34 @@ void stop() {
 
 }  // namespace
 
-bool add(Task& task) {
+void Delayed::schedule() {
+  if (due_at.load() != 0) return;
+  due_at.store(sys::now() + 100 * sys::kMillisecond);
+  if (!is_known.exchange(true)) all_delayed.push(*this);
+  wake_up().signal();
+}
+
+bool start() {
+  if (state.has_heap.load()) return true;
+  if (!start_thread(Role::kWorker, work, wake_now)) return false;
+  sys::poll_until(sys::kSecond, [] { return state.has_heap.load(); });
+  return true;
+}
+
+bool is_starting() { return !state.has_heap.load(); }
+
+bool has_tasks() {
   const std::lock_guard guard(state.lock);
-  if (!state.started) {
-    state.started = start_background_thread("pinwatch-tidy", work, wake_now);
-    if (!state.started) return false;
-    sys::poll_until(sys::kSecond, [] { return state.has_heap.load(); });
-    // A child inherits the handler, and may inherit the lock of glibc's list of those held.
-    static constinit bool stops_at_exit = false;
-    if (!std::exchange(stops_at_exit, true)) std::atexit(stop);
-    if (trace::own_status() != nullptr) {
-      start_background_thread("pinwatch-status", answer_tools, wake_answerer);
-    }
-  }
+  return !state.tasks.empty();
+}
+
+void add(Task& task) {
+  // A child inherits the handler, and may inherit the lock of glibc's list of those held.
+  static constinit std::atomic<bool> stops_at_exit{false};
+  if (!stops_at_exit.exchange(true)) std::atexit(stop);
+  const std::lock_guard guard(state.lock);
   task.visitors = 0;  // a static one may have had some in the parent
   state.tasks.append(task);
-  return true;
 }
 
 void remove(Task& task) {
@@ -145,12 +169,12 @@ void remove(Task& task) {
 }
 
 void wake(Task& task) {
-  if (!task.is_woken.load() && !task.is_woken.exchange(true)) state.wake_up.signal();
+  if (!task.is_woken.load() && !task.is_woken.exchange(true)) wake_up().signal();
 }
 
 void wake() {
   state.wakes_all.store(true);
-  state.wake_up.signal();
+  wake_up().signal();
 }
 
 void wake_now() {
@@ -191,6 +215,7 @@ bool is_slow(const Task& task) {
 }
 
 bool wait_for_a_round(sys::Nanos timeout, IfHeldUp if_held_up) {
+  if (!thread_runs(Role::kWorker)) return false;
   const uint64_t begun = state.rounds_begun.load();
   for (uint64_t last = 0; last <= begun;) {
     if (state.awaited_round.compare_exchange_weak(last, begun + 1)) break;

@@ -60,8 +60,25 @@ class Task {
   ~Task() = default;
 };
 
-// Returns false if the thread cannot be started.
-PINWATCH_EXPORT bool add(Task& task);
+// Calls a function on the worker thread 100 ms after schedule(), which is safe in a hook. Each is a
+// global.
+struct Delayed {
+  constexpr explicit Delayed(void (*work)()) : function(work) {}
+  void schedule();
+
+  void (*const function)();
+  std::atomic<sys::Nanos> due_at{0};  // 0 unless it is scheduled
+  std::atomic<bool> is_known{false};
+  Delayed* next_in_stack = nullptr;
+};
+
+// Starts the thread unless it runs. False if it cannot be started.
+PINWATCH_EXPORT bool start();
+// Whether the thread has yet to make its first call of the allocator.
+bool is_starting();
+
+PINWATCH_EXPORT void add(Task& task);
+bool has_tasks();
 // Waits until no thread is inside one of the task's functions.
 void remove(Task& task);
 

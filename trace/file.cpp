@@ -107,9 +107,9 @@ void drain() {
 }
 
 void keep_draining() {
-  while (!background_threads_must_end()) {
-    state.wake_up.wait();
+  while (!thread_must_end(Role::kTrace)) {
     drain();
+    state.wake_up.wait();
   }
 }
 
@@ -146,7 +146,7 @@ void start() {
                      [](std::string_view piece) { state.path.append(piece); });
   }
   drain();  // makes the file, or says why not
-  start_background_thread("pinwatch-trace", keep_draining, wake);
+  start_thread(Role::kTrace, keep_draining, wake);
 }
 
 void wake() {

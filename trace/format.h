@@ -8,6 +8,7 @@
 #include <span>
 #include <string_view>
 
+#include "base/lock.h"
 #include "base/range.h"
 
 namespace pinwatch::trace {
@@ -252,7 +253,7 @@ struct Ring {
     return {module.path.begin(), std::ranges::find(module.path, '\0')};
   }
 
-  static constexpr uint64_t kMagic = 0x70696e7761746305;
+  static constexpr uint64_t kMagic = 0x70696e7761746306;
   static constexpr size_t kSlots = 32768;
   static constexpr size_t kSlotsForErrors = 256;  // so that a flood of other events hides none
 
@@ -262,7 +263,7 @@ struct Ring {
   };
 
   struct Module {
-    std::atomic<uint64_t> hash;  // of the path; claims the entry, and publishes nothing
+    std::atomic<uint64_t> hash;  // of the path, which claims the entry
     std::atomic<bool> written;   // intern() pairs with module_of()
     std::array<char, 1015> path;
   };
@@ -270,7 +271,7 @@ struct Ring {
   uint64_t magic;
   // A tool that attaches keeps moving the time on. If it is killed, the writers stop by themselves.
   std::atomic<bool> listening;    // the tool's store pairs with write(), for `listens_until`
-  std::atomic<bool> all_changes;  // only while listening; this and the next seven publish nothing
+  std::atomic<bool> all_changes;  // only while listening
   std::atomic<int64_t> listens_until;
   std::atomic<uint64_t> processes;
   std::atomic<uint64_t> registrations;
@@ -306,9 +307,9 @@ struct Status {
   int32_t rank;
   bool ring_is_free;                    // no other trace takes the events
   std::atomic<uint64_t> invalidations;  // relaxed
-  // A tool counts `asked` up and wakes it as a futex. The process copies it once the totals are
-  // new.
-  std::atomic<uint32_t> asked;     // publishes nothing
+  // A tool counts `asked` up and wakes the worker thread, which copies it once the totals are new.
+  WakeUp wake_up;
+  std::atomic<uint32_t> asked;
   std::atomic<uint32_t> answered;  // answer_tools() pairs with ask_for_totals()
   Totals totals;
   std::array<Slowdown, kReasons.size()> slowdowns;

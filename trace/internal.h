@@ -11,6 +11,8 @@ namespace pinwatch::trace {
 void use(Ring* ring);
 int32_t own_rank();
 void offer_status();
+// The same ring where all of it is mapped, or null if there is no room for that. Safe in a hook.
+Ring* with_tables(Ring& ring);
 
 // These two come before the first stack is taken. The depth holds unless a ring has one of its own.
 void set_stack_depth(uint32_t depth);

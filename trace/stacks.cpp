@@ -82,7 +82,8 @@ class ReturnAddresses {
 
   // Without our own frames, wherever they are: a middleware's calls pass through our interposers.
   // A hook runs inside libc, whose frames would only stand before the program's call.
-  Stack add_to(Ring& ring) const {
+  Stack add_to(Ring* ring) const {
+    if (ring == nullptr) return Stack::kNone;
     constexpr uint64_t kOffsetMask = (uint64_t{1} << 48) - 1;
     std::array<Frame, kGreatestStackDepth> frames;
     size_t depth = 0;
@@ -92,11 +93,11 @@ class ReturnAddresses {
       if (depth == 0 && object == &search_order::glibc()) continue;
       const uint16_t module =
           object == nullptr ? 0
-                            : intern(ring, object == &search_order::program() ? program_path.data()
-                                                                              : object->l_name);
+                            : intern(*ring, object == &search_order::program() ? program_path.data()
+                                                                               : object->l_name);
       frames[depth++] = {module, (address - (module != 0 ? object->l_addr : 0)) & kOffsetMask};
     }
-    return ring.stacks.add({frames.data(), depth});
+    return ring->stacks.add({frames.data(), depth});
   }
 
  private:
@@ -144,7 +145,7 @@ void find_program_path() {
 
 Stack capture_into(Ring& ring) {
   const checks::InHook in_hook;
-  return ReturnAddresses(ring, Where::kAnywhere).add_to(ring);
+  return ReturnAddresses(ring, Where::kAnywhere).add_to(with_tables(ring));
 }
 
 void capture(Origin& origin) {
@@ -166,7 +167,7 @@ Stack current_stack() {
   uint64_t known = entry.load(std::memory_order_acquire);
   if ((known ^ hash) > kStackBits) {
     if (addresses.has_generated_code()) return capture_into(ring);  // which can get through it
-    known = (hash & ~kStackBits) | static_cast<uint32_t>(addresses.add_to(ring));
+    known = (hash & ~kStackBits) | static_cast<uint32_t>(addresses.add_to(with_tables(ring)));
     entry.store(known, std::memory_order_release);
   }
   return static_cast<Stack>(known & kStackBits);

@@ -88,8 +88,13 @@ int32_t own_rank() { return rank; }
 
 // After the first check there may be another ring than the caller saw, which does no harm.
 void write(const Event& event) {
-  Ring* const ring = &trace::ring();
-  if (!ring->listening.load(std::memory_order_acquire)) return;
+  Ring& head = trace::ring();
+  if (!head.listening.load(std::memory_order_acquire)) return;
+  Ring* const ring = with_tables(head);
+  if (ring == nullptr) {
+    head.lost.fetch_add(1, std::memory_order_relaxed);
+    return;
+  }
   const sys::Nanos now = sys::now(CLOCK_REALTIME);
   if (now > ring->listens_until.load(std::memory_order_relaxed)) {
     ring->all_changes.store(false, std::memory_order_relaxed);

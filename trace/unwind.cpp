@@ -174,8 +174,7 @@ void load_unwinder() { load_libunwind(); }
 size_t unwind(std::span<uintptr_t> addresses, Where where) {
   const PerThread<bool>::Scope unwinding(unwinding_threads, true);
   if (!unwinding.has_value() || unwinding.outer()) return 0;  // the unwinder has come into a hook
-  const SavedErrno saved;
-  const NoCancellation no_cancellation;
+  const CallerState caller;
   return libunwind_is_safe() ? with_libunwind(addresses, where) : with_compiler_runtime(addresses);
 }
 

@@ -14,7 +14,7 @@ namespace {
 
 constexpr const char* kLibrary = "libfabric.so.1";
 
-constinit std::atomic<bool> uses_opx{false};  // publishes nothing
+constinit std::atomic<bool> uses_opx{false};
 
 // With neither hooks nor the module, libfabric's own monitor may see more than we do.
 bool attach() {

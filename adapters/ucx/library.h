@@ -41,7 +41,7 @@ class UcxLibrary final : public middleware::ExternalCacheMonitor {
   void (*declare_external_)(int events) = nullptr;
   bool looks_up_inline_ = false;
 
-  std::atomic<void*> identity_{nullptr};  // its create_cache; claims it, and publishes nothing
+  std::atomic<void*> identity_{nullptr};  // its create_cache, which claims it
   std::atomic<bool> found_{false};        // find_functions() pairs with used_by()
   std::atomic<bool> attached_{false};     // attach() pairs with notify_all()
 };

@@ -14,6 +14,7 @@
 #include "base/linux/descriptor.h"
 #include "base/lock.h"
 #include "base/scoped.h"
+#include "notifier/module/counter.h"
 #include "notifier/notifier.h"
 #include "runtime/worker.h"
 
@@ -51,7 +52,7 @@ struct Device {
   std::atomic<int> descriptor_plus_one{0};  // open() pairs with find()
   std::atomic<uint64_t> inode{0};           // the same
   HandoffStack<Region> changed;
-  std::atomic<bool> expects_event{false};  // publishes nothing
+  std::atomic<bool> expects_event{false};
   // The page stays mapped for the next device here, since a source may be about to write to it.
   std::atomic<std::atomic<uint64_t>*> counter{nullptr};  // prepare_counter() pairs with changed()
 
@@ -101,7 +102,7 @@ bool Region::changed(const notifier::Change& change, bool first) {
     return false;
   }
   // The module will report it too, and once is enough. The pipe must be readable before that.
-  if (!from_module && change.cause != PINWATCH_REQUESTED && has_module()) {
+  if (!from_module && !change.is_a_precaution() && has_module()) {
     device.expects_event.store(true);
     worker::wake();
     return first;
@@ -190,8 +191,8 @@ int start() {
   static constinit PipeUpdater updater;
   static constinit notifier::HookCallbacks callbacks{.before_call = [] { update_pipes(0); },
                                                      .before_delivery = move_counters};
-  if (!state.has_task) state.has_task = worker::add(updater);
-  if (!state.has_task) return -EAGAIN;
+  if (!worker::start()) return -EAGAIN;
+  if (!std::exchange(state.has_task, true)) worker::add(updater);
   notifier::hook_callbacks::add(callbacks);
   return 0;
 }

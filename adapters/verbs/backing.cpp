@@ -43,7 +43,7 @@ struct State {
   Arena arena;
   Table<Domain> domains;
   // Zero at first, and new with each domain that is opened or closed.
-  alignas(64) std::atomic<uint64_t> version{0};  // publishes nothing
+  alignas(64) std::atomic<uint64_t> version{0};
 };
 PINWATCH_FORK_WIPED(State, state);
 constinit uint64_t versions = 0;  // under the lock; a child goes on counting

@@ -26,7 +26,6 @@ constexpr std::array kMakeRegions{"ibv_reg_mr",    "ibv_reg_mr_iova", "ibv_reg_m
 constexpr std::array kEndRegions{"ibv_dereg_mr",   "ibv_rereg_mr",    "ibv_unimport_mr",
                                  "ibv_dealloc_pd", "ibv_unimport_pd", "ibv_close_device"};
 
-// Each of these three publishes nothing.
 constinit std::atomic<uint64_t> loads_seen{0};
 constinit std::atomic<bool> saw_other_copy{false};
 constinit std::atomic<bool> saw_deep_load{false};
@@ -209,7 +208,7 @@ void before_loader_call(bool is_deep_load) {
 }  // namespace
 
 bool regions_are_wrapped() {
-  static constinit std::atomic<int> known{-1};  // publishes nothing
+  static constinit std::atomic<int> known{-1};
   if (known.load() < 0) {
     const bool wrapped = std::ranges::any_of(kMakeRegions, is_wrapped) ||
                          std::ranges::any_of(kEndRegions, is_wrapped);
@@ -226,7 +225,7 @@ bool is_other_copy(const link_map* object) {
 
 void* in_other_copy(const char* name, ibv_context* device, const void* caller) {
   // It spares the look-up, which before glibc 2.35 takes a lock.
-  static constinit std::atomic<const void*> served_mark{nullptr};  // publishes nothing
+  static constinit std::atomic<const void*> served_mark{nullptr};
   const void* const mark = libibverbs::mark_of(device);
   if (mark != nullptr && mark == served_mark.load()) return nullptr;
   const SavedErrno saved;

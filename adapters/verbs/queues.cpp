@@ -15,7 +15,7 @@ namespace pinwatch::preload {
 namespace {
 
 constexpr uint64_t kOtherTransport = uint64_t{1} << 63;
-constinit std::atomic<uint64_t> transports{PINWATCH_TRANSPORT_RC};  // publishes nothing
+constinit std::atomic<uint64_t> transports{PINWATCH_TRANSPORT_RC};
 
 uint64_t transport_of(ibv_qp_type type) {
   if (type == IBV_QPT_RC) return PINWATCH_TRANSPORT_RC;

@@ -59,13 +59,13 @@ struct State {
   // No hook takes it. It is held around a revocation, so whoever gets it knows that none is half
   // done.
   Lock<LockRank::kRegistrations> lock;
-  Index<Registration> without_proxy;            // by the pointer that the program holds
-  std::atomic<bool> ever_without_proxy{false};  // publishes nothing
+  Index<Registration> without_proxy;  // by the pointer that the program holds
+  std::atomic<bool> ever_without_proxy{false};
   List<Registration, &Registration::unguarded_link> unguarded;
-  std::atomic<bool> has_unguarded{false};  // publishes nothing
+  std::atomic<bool> has_unguarded{false};
   HandoffStack<Registration> pending_revocation;
   std::atomic<size_t> unrevoked{0};      // revoke_pending() pairs with wait_for_revocations()
-  std::atomic<bool> is_revoking{false};  // said of the worker thread; publishes nothing
+  std::atomic<bool> is_revoking{false};  // said of the worker thread
   std::atomic<bool> has_revoker{false};  // start_revoker() pairs with itself
 };
 PINWATCH_FORK_WIPED(State, state);
@@ -152,12 +152,12 @@ bool start_revoker() {
   static constinit Revoker revoker;
   static constinit notifier::HookCallbacks callbacks{.after_call = wait_for_revocations};
   if (state.has_revoker.load()) return true;
-  if (!notifier_runs()) return false;
+  if (!notifier_runs() || !worker::start()) return false;
   notifier::hook_callbacks::add(callbacks);
   const std::lock_guard guard(state.lock);
-  if (!state.has_revoker.load()) state.has_revoker.store(worker::add(revoker));
-  notifier::use_worker();
-  return state.has_revoker.load();
+  if (!state.has_revoker.load()) worker::add(revoker);
+  state.has_revoker.store(true);
+  return true;
 }
 
 // All that a cached registration needs, if it is neither revocable nor traced.

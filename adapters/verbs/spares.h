@@ -89,7 +89,7 @@ class Spares {
   static inline constinit Arena arena{Arena::InChild::kInherited};
   static inline constinit uint32_t processes = 0;
 
-  std::atomic<uint32_t> process_{0};    // publishes nothing
+  std::atomic<uint32_t> process_{0};
   std::atomic<T*> last_made_{nullptr};  // make() pairs with for_each()
   ThreadRecords<Shelf> shelves_;
   alignas(64) Lock<LockRank::kLeaf> lock_;

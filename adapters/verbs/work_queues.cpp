@@ -17,7 +17,7 @@ struct State {
   Table<CompletionQueue> completion_queues;  // by address
   Table<SharedQueue> shared_queues;          // by address
   Table<Pair> pairs;                         // by number
-  std::atomic<bool> was_used{false};         // publishes nothing
+  std::atomic<bool> was_used{false};
 };
 PINWATCH_FORK_WIPED(State, state);
 

@@ -15,8 +15,8 @@ constexpr size_t kHugePage = size_t{2} << 20;
 constexpr size_t kSmallestChunk = size_t{64} << 10;
 constexpr size_t kLargestChunk = size_t{4} << 20;
 
-// Asks for addresses well below those that the kernel hands out next. Otherwise our pages would
-// land in a hole that the program has just made, and may be about to fill with MAP_FIXED.
+}  // namespace
+
 uintptr_t next_hint(size_t bytes) {
   constexpr size_t kDistance = size_t{64} << 30;
   constexpr size_t kWindow = size_t{16} << 30;
@@ -27,8 +27,6 @@ uintptr_t next_hint(size_t bytes) {
   const size_t offset = used.fetch_add(bytes + alignment - page_size(), std::memory_order_relaxed);
   return round_up(here - kDistance + offset % kWindow, alignment);
 }
-
-}  // namespace
 
 bool wipe_on_fork(void* pages, size_t bytes) {
   return sys::call(SYS_madvise, pages, bytes, MADV_WIPEONFORK) == 0;

@@ -9,6 +9,10 @@
 
 namespace pinwatch {
 
+// An address well below those that the kernel hands out next. Otherwise our pages would land in a
+// hole that the program has just made, and may be about to fill with MAP_FIXED.
+uintptr_t next_hint(size_t bytes);
+
 // Zeroed pages, or null. A child keeps the contents of the last `inherited` bytes only.
 void* map_private(size_t bytes, size_t inherited = 0);
 // The same for memory that will all be used, and at random. From 2 MiB it asks for huge pages.

@@ -12,7 +12,7 @@
 namespace pinwatch::mapping_probes {
 namespace {
 
-constinit std::atomic<bool> work{false};  // publishes nothing
+constinit std::atomic<bool> work{false};
 
 // A page of the main thread's stack, which lies above the mappings that matter.
 uintptr_t stack_page() { return round_down(getauxval(AT_RANDOM), page_size()); }

@@ -106,16 +106,19 @@ inline void sleep_for(Nanos duration) {
   call(SYS_nanosleep, &time, nullptr);
 }
 
+enum class Futex : uint8_t { kShared = 0, kPrivate = linux_abi::kFutexPrivate };
+
 // May return early. The caller checks its condition and its deadline again.
 inline void futex_wait(const std::atomic<uint32_t>& value, uint32_t expected,
-                       Nanos deadline = kNever) {
+                       Nanos deadline = kNever, Futex kind = Futex::kPrivate) {
   const timespec time = to_timespec(deadline);
-  call(SYS_futex, &value, linux_abi::kFutexWaitBitset | linux_abi::kFutexPrivate, expected,
+  call(SYS_futex, &value, linux_abi::kFutexWaitBitset | static_cast<int>(kind), expected,
        deadline == kNever ? nullptr : &time, nullptr, linux_abi::kFutexAnyBit);
 }
 
-inline void futex_wake(const std::atomic<uint32_t>& value, int threads = INT_MAX) {
-  call(SYS_futex, &value, linux_abi::kFutexWake | linux_abi::kFutexPrivate, threads);
+inline void futex_wake(const std::atomic<uint32_t>& value, int threads = INT_MAX,
+                       Futex kind = Futex::kPrivate) {
+  call(SYS_futex, &value, linux_abi::kFutexWake | static_cast<int>(kind), threads);
 }
 
 // Faults a page in as a write would, and changes no byte. For private memory it returns whether the

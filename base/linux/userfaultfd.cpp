@@ -27,7 +27,7 @@ class Changer : Immovable {
 
   Changer(Changes* changes, uintptr_t page) : changes_(changes), page_(page) {
     const NoSignals no_signals;
-    started_ = create_own_thread(thread_, run, this);
+    started_ = create_own_thread(thread_, run, this, kSmallStack);
     if (!started_) done_.store(true);
   }
 
@@ -56,7 +56,7 @@ class Changer : Immovable {
   pthread_t thread_{};
   int id_ = 0;
   bool started_ = false;
-  std::atomic<bool> done_{false};  // publishes nothing
+  std::atomic<bool> done_{false};
 };
 
 void unmap_page(uintptr_t page) { sys::call(SYS_munmap, page, page_size()); }

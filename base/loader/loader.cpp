@@ -23,7 +23,7 @@ struct FoundObject {
 
 namespace {
 
-constinit std::atomic<uint32_t> finished_openings{0};  // publishes nothing
+constinit std::atomic<uint32_t> finished_openings{0};
 
 void open_again(void* path) {
   dlopen(static_cast<char*>(path), RTLD_LAZY | RTLD_NOLOAD);
@@ -90,8 +90,8 @@ const link_map& own_object() {
 }
 
 void keep_loaded(const link_map& object) {
-  static constinit std::array<std::atomic<const link_map*>, 64> kept{};  // publishes nothing
-  static constinit std::atomic<size_t> next{0};                          // publishes nothing
+  static constinit std::array<std::atomic<const link_map*>, 64> kept{};
+  static constinit std::atomic<size_t> next{0};
   const bool is_kept = std::count(kept.begin(), kept.end(), &object) != 0;
   if (is_kept || search_order::was_loaded_with_program(object)) return;
   kept.at(next++ % kept.size()).store(&object);

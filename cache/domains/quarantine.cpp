@@ -32,8 +32,8 @@ struct State {
   Arena arena;
   Table<Record> by_index;
   List<Record, &Record::link> by_age;
-  sys::Nanos holds_all_until = 0;             // after there was no memory for a record
-  std::atomic<uintptr_t> private_domains{0};  // publishes nothing
+  sys::Nanos holds_all_until = 0;  // after there was no memory for a record
+  std::atomic<uintptr_t> private_domains{0};
 
   Record* find(uintptr_t domain, uint32_t key) const {
     return by_index.find(key >> 8, [&](const Record& record) { return record.domain == domain; });

@@ -4,16 +4,13 @@
 
 namespace pinwatch::cache {
 
-Job::~Job() {
-  if (is_watched_) notifier::disarm(*this, notifier::Again::kSoonIfAFile);
-}
+Job::~Job() { notifier::disarm(*this); }
 
 // A watch can also fail for a buffer that stays as it is, while other threads keep changing its
 // mapping. The request is then deferred like one that nothing can watch.
 void Job::watch() {
   notifier::Sharing unused;
   const int result = notifier::arm_guard(*this, request.bytes, unused, false);
-  is_watched_ = true;
   if (result == 0 && valid()) return;
   is_deferred = true;
   waiting = 0;
@@ -37,7 +34,7 @@ Pieces::Item& Job::take_piece() {
 // Only what the program has done to its buffer cancels, and not what a source merely suspects.
 bool Job::changed(const notifier::Change& change, bool /*first*/) {
   if (change.only_for != notifier::kNoMark && !change.certain) return false;
-  if (change.cause != PINWATCH_REQUESTED || change.source == PINWATCH_FROM_CALLER) {
+  if (!change.is_a_precaution() || change.source == PINWATCH_FROM_CALLER) {
     return cancel();
   }
   missed_events_.store(true);

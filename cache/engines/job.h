@@ -62,10 +62,9 @@ class Job final : public notifier::Watch {
   }
 
   size_t next_ = 0;
-  bool is_watched_ = false;
   std::atomic<bool> cancelled_{false};  // cancel() pairs with is_cancelled(), for this and the next
   std::atomic<bool> is_final_{false};
-  std::atomic<bool> missed_events_{false};  // publishes nothing
+  std::atomic<bool> missed_events_{false};
 };
 
 }  // namespace pinwatch::cache

@@ -2,6 +2,8 @@
 
 #include <linux/membarrier.h>
 
+#include "runtime/process_threads.h"
+
 namespace pinwatch::cache {
 namespace {
 
@@ -9,11 +11,12 @@ constexpr size_t kUnreadCounter = ThreadSlots::kCounters - 1;
 
 struct State {
   std::array<std::atomic<bool>, kUnreadCounter> counter_taken{};  // close() pairs with Leases()
-  std::atomic<bool> prepared{false};  // prepare_barrier() pairs with itself
+  std::atomic<bool> is_registered{false};
 };
 PINWATCH_FORK_WIPED(State, state);
 
 void interrupt_running_threads() {
+  register_for_barriers();
   if (!has_membarrier() || sys::call(SYS_membarrier, MEMBARRIER_CMD_PRIVATE_EXPEDITED, 0, 0) == 0) {
     return;
   }
@@ -25,12 +28,20 @@ void interrupt_running_threads() {
 
 }  // namespace
 
-void prepare_barrier() {
-  if (state.prepared.load()) return;
-  if (sys::call(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0) != 0) {
+void check_for_membarrier() {
+  const long commands = sys::call(SYS_membarrier, MEMBARRIER_CMD_QUERY, 0, 0);
+  if (commands < 0 || (commands & MEMBARRIER_CMD_PRIVATE_EXPEDITED) == 0) {
     slow_path.raise(SlowPathFlags::kNoMembarrier);
+  } else if (!state.is_registered.load() && count_threads() == 1) {
+    register_for_barriers();
   }
-  state.prepared.store(true);
+}
+
+// If this fails, so does the first barrier.
+void register_for_barriers() {
+  if (state.is_registered.load() || !has_membarrier()) return;
+  sys::call(SYS_membarrier, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0, 0);
+  state.is_registered.store(true);
 }
 
 Leases::Leases(const Arena& regions) : regions_(regions) {

@@ -15,8 +15,10 @@
 
 namespace pinwatch::cache {
 
-// Asks for membarrier. Without it, a slow-path flag makes each hit take a fence.
-void prepare_barrier();
+// Without membarrier, a slow-path flag makes each hit take a fence.
+void check_for_membarrier();
+// It takes milliseconds in a process that has threads, so the worker does it.
+void register_for_barriers();
 inline bool has_membarrier() { return !slow_path.has(SlowPathFlags::kNoMembarrier); }
 
 // The leases on the regions of one cache. A hit's lease is in a slot of its thread. Any other, such

@@ -1,17 +1,16 @@
 #pragma once
 
-#include "base/containers/arena.h"
 #include "notifier/gpu/driver.h"
-#include "notifier/watch.h"
+#include "notifier/registry.h"
 
-namespace pinwatch::notifier {
+namespace pinwatch::notifier::gpu {
 
-// The part of the registry that has the watches on GPU memory, and the buffers that they were armed
-// on. Those buffers do not overlap.
+// The buffers that the watches on GPU memory were armed on, under the registry's lock. They do not
+// overlap.
 //
 // No hook is trusted to see every free. Each use of a watch asks the driver whether its buffers
 // still have their identities.
-class GpuWatches {
+class Buffers {
  public:
   // A copy of a buffer, for asking the driver without the lock.
   struct Recorded {
@@ -19,25 +18,22 @@ class GpuWatches {
     uint64_t identity = 0;
   };
 
-  // These five take no lock.
-  static bool has(const Watch& watch) { return watch.on_gpu_; }
-  static bool was_notified(const Watch& watch) { return (watch.flags() & Watch::kInvalid) != 0; }
+  // These three take no lock.
   static uint64_t only_identity_of(const Watch& watch) { return watch.gpu_identity_; }
   [[nodiscard]] bool has_buffers() const { return count_.load() != 0; }
   // It differs after each notification of a watch.
   [[nodiscard]] uint64_t notifications() const { return notifications_.load(); }
 
-  void insert(Watch& watch);
-  void erase(Watch& watch);
+  void remove_unwatched(Range range);
   // Forgets what an unpublished watch has been told. add() must follow for each of its buffers.
   static void restart(Watch& watch, uint64_t only_identity);
 
   // -EAGAIN: another buffer is recorded there.
   int add(const GpuBuffer& found);
 
-  // For a change that reaches Reach::kGpu or Reach::kAnyGpu.
-  bool apply(const Change& change);
-  bool notify(const Change& change);
+  // Before an intercepted call, which may free any buffer if its range is everything.
+  void expect(const Change& call);
+  void notify(const Change& change);
   // Invalidates the cached regions on buffers that outlive a context.
   void invalidate_shared();
 
@@ -57,12 +53,13 @@ class GpuWatches {
 
   void remove(Buffer& buffer);
 
-  IntervalTree<Watch> watches_;
   IntervalTree<Buffer> buffers_;
   Arena arena_;
   Pool<Buffer> pool_{};
-  std::atomic<size_t> count_{0};            // add() pairs with has_buffers()
-  std::atomic<uint64_t> notifications_{0};  // publishes nothing
+  std::atomic<size_t> count_{0};  // add() pairs with has_buffers()
+  std::atomic<uint64_t> notifications_{0};
 };
 
-}  // namespace pinwatch::notifier
+[[gnu::visibility("hidden")]] extern ForkWiped<Buffers> buffers;
+
+}  // namespace pinwatch::notifier::gpu

@@ -4,9 +4,9 @@
 // which buffers have gone. So a call that fails, or frees less than it might, revokes no key.
 #include <mutex>
 
+#include "notifier/gpu/buffers.h"
 #include "notifier/gpu/gpu.h"
 #include "notifier/gpu/interception.h"
-#include "notifier/process.h"
 #include "runtime/pin_budget.h"
 #include "trace/trace.h"
 
@@ -34,8 +34,7 @@ PINWATCH_FORK_WIPED(State, state);
 constinit BeforeRelease* before_release = nullptr;  // it is set before the program starts
 
 int losing(const GpuFunction& function, Range range, Call call) {
-  GpuWatches& watches = process.registry.gpu();
-  const uint64_t notifications = watches.notifications();
+  const uint64_t notifications = buffers.notifications();
   check(range);  // so that no earlier loss is taken for this call's
   const bool is_named = range != Range::everything();
   const bool is_at_once = function.effect == kFrees || function.effect == kUnmaps;
@@ -47,22 +46,21 @@ int losing(const GpuFunction& function, Range range, Call call) {
                       .stage = is_at_once ? Change::Stage::kAfter : Change::Stage::kOnly,
                       .certain = is_at_once || (!is_named && !is_bypassed()),
                       .origin = trace::captured(origin),
-                      .reach = is_named ? Change::Reach::kGpu : Change::Reach::kAnyGpu,
                       .call = function.name,
                       .caller = this_thread()};
   if (is_at_once && before_release != nullptr) before_release(range, change.cause, function.name);
-  process.registry.post(change);
+  if (const Registry::Guard guard = registry.try_lock(sys::kNever)) buffers.expect(change);
   const int result = call();
   const SavedErrno saved;
   check(range);
-  if (const auto locked = process.registry.try_lock_mappings()) {
-    if (function.effect != kFreesLater || result != 0) watches.forget_call(change);
+  if (const Registry::Guard guard = registry.try_lock()) {
+    if (function.effect != kFreesLater || result != 0) buffers.forget_call(change);
     // Their next miss orders the copies of the context that follows.
     if (function.effect == kEndsContext || function.effect == kReleasesContext) {
-      watches.invalidate_shared();
+      buffers.invalidate_shared();
     }
   }
-  if (watches.notifications() != notifications) {
+  if (buffers.notifications() != notifications) {
     // A registration holds freed memory, which the program may want to allocate next.
     pin_budget::wait_for_deregistrations();
   } else if (result == 0 && is_named && trace::wants_all_changes()) {
@@ -93,28 +91,28 @@ int counting_references(const GpuFunction& function, uint64_t device, Call call)
   return losing(function, Range::everything(), call);
 }
 
-int freeing(GpuSource& source, const GpuFunction& function, uintptr_t address, Call call) {
-  const std::optional<GpuBuffer> buffer = source.find(address);
+int freeing(GpuDriver& vendor, const GpuFunction& function, uintptr_t address, Call call) {
+  const std::optional<GpuBuffer> buffer = vendor.find(address);
   if (!buffer) return call();
   if (buffer->kind != PINWATCH_MEMORY_HOST) return losing(function, buffer->range, call);
   // The driver may keep the pages. If it does not, the sources for host memory say so.
   trace::Origin origin;
-  process.registry.post({.range = buffer->range,
-                         .cause = PINWATCH_DISCARDED,
-                         .source = PINWATCH_FROM_HOOK,
-                         .stage = Change::Stage::kBefore,
-                         .origin = trace::captured(origin),
-                         .reach = Change::Reach::kCached,
-                         .call = function.name});
+  registry.post({.range = buffer->range,
+                 .cause = PINWATCH_DISCARDED,
+                 .source = PINWATCH_FROM_HOOK,
+                 .stage = Change::Stage::kBefore,
+                 .origin = trace::captured(origin),
+                 .reach = Change::Reach::kCached,
+                 .call = function.name});
   return call();
 }
 
-int exporting(GpuSource& source, const Arguments& arguments, Call call) {
+int exporting(GpuDriver& vendor, const Arguments& arguments, Call call) {
   const int result = call();
   if (result != 0) return result;
   const SavedErrno saved;
   const Export made{inode_of(*pointer_to<int>(arguments[0])), arguments[1],
-                    source.identity_at(arguments[1]).value_or(0)};
+                    vendor.identity_at(arguments[1]).value_or(0)};
   const std::lock_guard guard(state.lock);
   state.exports[state.next_export++ % state.exports.size()] = made;
   return 0;
@@ -123,8 +121,11 @@ int exporting(GpuSource& source, const Arguments& arguments, Call call) {
 }  // namespace
 
 int intercept(const GpuFunction& function, const Arguments& arguments, Call call) {
-  GpuSource* const source = open_source();
-  if (source == nullptr) return note_bypass(), call();
+  GpuDriver* const vendor = driver();
+  if (vendor == nullptr) {
+    note_bypass();
+    return call();
+  }
   switch (function.effect) {
     case kUnmaps:
       return losing(function, Range::clamped(arguments[0], arguments[1]), call);
@@ -136,17 +137,17 @@ int intercept(const GpuFunction& function, const Arguments& arguments, Call call
     case kReleasesContext:
       return counting_references(function, arguments[0], call);
     case kExports:
-      return exporting(*source, arguments, call);
+      return exporting(*vendor, arguments, call);
     case kLooksUp:
       return call();
     default:
-      return freeing(*source, function, arguments[0], call);
+      return freeing(*vendor, function, arguments[0], call);
   }
 }
 
 std::optional<uintptr_t> address_of_dmabuf(int descriptor) {
-  GpuSource* const source = open_source();
-  if (source == nullptr) return std::nullopt;
+  GpuDriver* const vendor = driver();
+  if (vendor == nullptr) return std::nullopt;
   const SavedErrno saved;
   const uint64_t inode = inode_of(descriptor);
   std::unique_lock guard(state.lock);
@@ -154,7 +155,7 @@ std::optional<uintptr_t> address_of_dmabuf(int descriptor) {
   if (known == state.exports.end() || known->identity == 0) return std::nullopt;
   const Export made = *known;
   guard.unlock();
-  return source->identity_at(made.address) == made.identity ? std::optional(made.address)
+  return vendor->identity_at(made.address) == made.identity ? std::optional(made.address)
                                                             : std::nullopt;
 }
 

@@ -155,7 +155,7 @@ class InContext : Immovable {
   bool pushed_ = false;
 };
 
-class CudaSource final : public GpuSource {
+class CudaSource final : public GpuDriver {
   [[nodiscard]] bool is_driver(std::string_view file_name) const override {
     return file_name.starts_with("libcuda.so");
   }
@@ -245,6 +245,6 @@ constinit CudaSource source;
 
 }  // namespace
 
-constinit GpuSource& cuda_source = source;
+constinit GpuDriver& cuda_driver = source;
 
 }  // namespace pinwatch::notifier

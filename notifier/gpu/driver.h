@@ -1,8 +1,8 @@
 // What the notifier needs of a GPU's driver. A vendor's part is one file in this folder that
-// derives from GpuSource, as cuda.cpp does.
+// derives from GpuDriver, as cuda.cpp does.
 //
-// No driver reports that memory has gone. So a source names the functions that free memory, for the
-// hooks to intercept, and says which buffer is at an address now.
+// No driver reports that memory has gone. So a driver's file names the functions that free memory,
+// for the hooks to intercept, and says which buffer is at an address now.
 #pragma once
 
 #include <pinwatch/pinwatch.h>
@@ -47,7 +47,7 @@ struct GpuFunction {
 
 // find() and the functions after it call the driver, and so must not be called under a cache's or
 // the registry's lock.
-class GpuSource {
+class GpuDriver {
  public:
   // Whether a loaded object of this file name is the driver.
   [[nodiscard]] virtual bool is_driver(std::string_view file_name) const = 0;
@@ -69,10 +69,10 @@ class GpuSource {
   virtual Descriptor export_dmabuf(const GpuBuffer& first, Range pages) = 0;
 
  protected:
-  ~GpuSource() = default;
+  ~GpuDriver() = default;
 };
 
 // It needs no constructor, since another library's may call the driver before ours has run.
-[[gnu::visibility("hidden")]] extern GpuSource& cuda_source;
+[[gnu::visibility("hidden")]] extern GpuDriver& cuda_driver;
 
 }  // namespace pinwatch::notifier

@@ -35,15 +35,12 @@ PINWATCH_EXPORT Memory find(Range bytes);
 // several buffers can share a page.
 int arm(Watch& watch, Range range);
 
-// notifier::may_use() for a watch that was armed so.
-bool may_use(Watch& watch, Range part);
-
 // Asks the driver about the watched buffers in the range, and notifies the watches of those that
 // have gone. Afterwards a valid watch is right for the bytes that the caller
 // owns.
 void check(Range range);
 
-// Before a registration, on the thread that asks for it. See GpuSource::order_copies().
+// Before a registration, on the thread that asks for it. See GpuDriver::order_copies().
 void order_copies(Range bytes);
 
 // It starts at the page of the first byte. It is not valid if the driver refuses.

@@ -5,14 +5,14 @@
 #include "base/loader/search_order.h"
 #include "notifier/gpu/gpu.h"
 #include "notifier/hook_status.h"
-#include "notifier/process.h"
+#include "notifier/mode.h"
 
 namespace pinwatch::notifier::gpu {
 namespace {
 
 // A child inherits these, as it does the code that they stand for.
-constinit std::atomic<bool> is_on{false};     // publishes nothing
-constinit std::atomic<bool> bypassed{false};  // publishes nothing
+constinit std::atomic<bool> turned_on{false};
+constinit std::atomic<bool> bypassed{false};
 // open_driver() pairs with its readers.
 constinit std::atomic<const link_map*> opened_driver{nullptr};
 constinit std::atomic<uintptr_t> noted_base{0};  // note_driver() pairs with open_driver()
@@ -23,21 +23,21 @@ constinit std::atomic<uint64_t> loads_tried{0};  // relaxed
   const uint64_t loads = count_loads();
   if (loads == loads_tried.load(std::memory_order_relaxed)) return false;
   const SavedErrno saved;
-  const link_map* driver = nullptr;
+  const link_map* object = nullptr;
   if (const LoaderVisit visit; visit.allowed()) {
     bool is_loaded = false;
     while_objects([&](const dl_phdr_info& info) {
       is_loaded = is_driver(info.dlpi_name);
       if (!is_loaded || !LoadedObject(info).ready()) return !is_loaded;
       if (noted_base.load() != info.dlpi_addr) note_driver(LoadedObject(info));
-      driver = object_at(info.dlpi_phdr);
+      object = object_at(info.dlpi_phdr);
       return false;
     });
     if (!is_loaded) loads_tried.store(loads, std::memory_order_relaxed);
   }
-  if (driver == nullptr) return false;
-  keep_loaded(*driver);
-  opened_driver.store(driver);
+  if (object == nullptr) return false;
+  keep_loaded(*object);
+  opened_driver.store(object);
   return true;
 }
 
@@ -45,44 +45,44 @@ constinit std::atomic<uint64_t> loads_tried{0};  // relaxed
 
 // A driver that comes later is seen by the hook of the loader's mmap.
 void turn_on_at_load() {
-  if (is_on.exchange(true)) return;
+  if (turned_on.exchange(true)) return;
   check_hooks();
-  if ((process.facts.load() & kCallsReachHooks) == 0) note_bypass();
+  if (!holds(kCallsReachHooks)) note_bypass();
   const auto intercept = hook_functions.intercept_loaded_gpu_driver;
   if (hooks_wanted() && intercept != nullptr) intercept();
 }
 
 // Calls that the loader has bound are rebound. What the program has looked up cannot be.
 void turn_on() {
-  if (is_on.load()) return;
+  if (turned_on.load()) return;
   turn_on_at_load();
-  if (open_source() != nullptr && !search_order::was_loaded_with_program(*opened_driver.load()) &&
-      cuda_source.is_in_use()) {
+  if (driver() != nullptr && !search_order::was_loaded_with_program(*opened_driver.load()) &&
+      cuda_driver.is_in_use()) {
     note_bypass();
   }
 }
 
-GpuSource* source() { return is_on.load() ? &cuda_source : nullptr; }
+bool is_on() { return turned_on.load(); }
 
-GpuSource* open_source() {
-  return is_on.load() && (opened_driver.load() != nullptr || open_driver()) ? &cuda_source
-                                                                            : nullptr;
+GpuDriver* driver() {
+  return turned_on.load() && (opened_driver.load() != nullptr || open_driver()) ? &cuda_driver
+                                                                                : nullptr;
 }
 
 bool is_driver(std::string_view path) {
-  return is_on.load() && cuda_source.is_driver(file_name_in(path));
+  return turned_on.load() && cuda_driver.is_driver(file_name_in(path));
 }
 
-const GpuFunction* function_named(const char* symbol) { return cuda_source.function_named(symbol); }
+const GpuFunction* function_named(const char* symbol) { return cuda_driver.function_named(symbol); }
 
 void note_bypass() { bypassed.store(true); }
 
 bool is_bypassed() { return bypassed.load(); }
 
-void note_driver(const LoadedObject& driver) {
+void note_driver(const LoadedObject& object) {
   if (opened_driver.load() != nullptr) return;  // this one is in another namespace
-  cuda_source.open(driver);
-  noted_base.store(driver.base());
+  cuda_driver.open(object);
+  noted_base.store(object.base());
 }
 
 }  // namespace pinwatch::notifier::gpu

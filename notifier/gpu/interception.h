@@ -11,10 +11,9 @@
 
 namespace pinwatch::notifier::gpu {
 
-// Null while it is off.
-GpuSource* source();
-// Null also while the program has not loaded the driver.
-GpuSource* open_source();
+bool is_on();
+// Null while the GPU source is off, or the program has not loaded the driver.
+GpuDriver* driver();
 
 // False while the source is off.
 bool is_driver(std::string_view path);

@@ -1,4 +1,6 @@
-// The kernel module as an event source, and the thread that delivers its events when no other does.
+// The kernel module as an event source. It sees every loss of a page before the address can be used
+// again, and shows that in a mark that a hit can read. Its probe delivers the events itself, so
+// nothing waits for its thread, which only delivers them when no other thread does.
 #include "base/linux/module.h"
 
 #include <poll.h>
@@ -9,7 +11,8 @@
 #include "base/containers/arena.h"
 #include "base/lock.h"
 #include "base/threads.h"
-#include "notifier/notifier.h"
+#include "notifier/module/counter.h"
+#include "notifier/registry.h"
 #include "notifier/source.h"
 
 namespace pinwatch::notifier {
@@ -28,7 +31,7 @@ constexpr sys::Nanos kPause = sys::kMillisecond;
 
 constinit KeptDescriptor descriptor;
 
-// start() sets the first three, and they stay, because a hit may be about to read a mark.
+// open() sets the first three, and they stay, because a hit may be about to read a mark.
 struct State {
   const std::byte* mapping = nullptr;
   void* own_page = nullptr;            // it is watched, so that replacing it moves the counter
@@ -36,7 +39,6 @@ struct State {
   std::atomic<uint32_t> serial{0};     // relaxed
   Lock<LockRank::kDelivery> lock;      // taken only with signals blocked
   std::atomic<uint64_t> delivered{0};  // a value of the counter; deliver() pairs with probe()
-  WakeUp idle;
 };
 PINWATCH_FORK_WIPED(State, state);
 
@@ -73,7 +75,7 @@ int deliver(uint64_t until) {
   event.until = until;
   int found = 0;
   while ((found = call(PW_NEXT, &event)) > 0) {
-    if (event.cookie != 0) MarkingSource::report(to_change(event));
+    if (event.cookie != 0) sources::report(to_change(event));
   }
   if (found == 0) state.delivered.store(until);
   return found;
@@ -85,12 +87,23 @@ void replace_own_page() {
             MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
 }
 
+// A mark is set before the counter moves, and both loads acquire. The marks of a source that is
+// lost can still be read.
+uint8_t mark_of(MarkId id) {
+  return reinterpret_cast<const std::atomic<uint8_t>*>(state.mapping)[PW_MARKS_OFFSET + slot_of(id)]
+      .load(std::memory_order_acquire);
+}
+const std::atomic<uint64_t>& counter() {
+  return *reinterpret_cast<const std::atomic<uint64_t>*>(state.mapping);
+}
+
+void deliver_all() {
+  if (Source* const module = sources::running()) sources::probe(*module);
+  sources::wait_for_reported_changes();
+}
+
 void read_events() {
-  while (!background_threads_must_end()) {
-    if (!has_module()) {
-      state.idle.wait();
-      continue;
-    }
+  while (!thread_must_end(Role::kReader) && mode().module) {
     // If the program has closed the descriptor, nothing would wake a poll of its number. A daemon
     // then counts on getting the lowest numbers, so ours must not be in its way at that moment.
     pollfd waiting{.fd = descriptor.get(), .events = POLLIN, .revents = 0};
@@ -100,14 +113,9 @@ void read_events() {
       sys::sleep_for(100 * sys::kMillisecond);
       replace_own_page();  // the probe then opens it again, or fails
     }
-    wait_for_events();
+    deliver_all();
     sys::sleep_for(kPause);
   }
-}
-
-void wake_reader() {
-  replace_own_page();
-  state.idle.signal();
 }
 
 bool breaks_copy_on_write(Paging paging) {
@@ -115,10 +123,9 @@ bool breaks_copy_on_write(Paging paging) {
          (paging == Paging::kPinned && state.every_pin_unshares);
 }
 
-struct ModuleSource final : MarkingSource {
-  constexpr ModuleSource() : MarkingSource(1) {}
-
-  bool start(const Settings& settings) override {
+class ModuleSource final : public Source {
+  // Its descriptor and its mapping stay after stop(), so the next open() has nothing to do.
+  bool open(const Settings& settings) override {
     if (!settings.module || state.mapping != nullptr) return false;
     const NoSignals no_signals;  // each one would make the first watch start again
     Descriptor opened = module::open();
@@ -134,8 +141,9 @@ struct ModuleSource final : MarkingSource {
     state.every_pin_unshares = sys::kernel_is_at_least(6, 2);
     // A child that kept the mapping would keep its parent's watches in the kernel.
     if (page != nullptr && sys::call(SYS_madvise, mapping, PW_MAP_BYTES, MADV_DONTFORK) == 0 &&
-        call(PW_WATCH, &watch) >= 0 &&
-        start_background_thread("pinwatch-reader", read_events, wake_reader)) {
+        call(PW_WATCH, &watch) >= 0) {
+      observe(kModule | kHadModule);
+      slow_path.follow(counter());
       return true;
     }
     if (page != nullptr) unmap_private(page, page_size());
@@ -145,7 +153,15 @@ struct ModuleSource final : MarkingSource {
     return false;
   }
 
-  void wake() override { state.idle.signal(); }
+  // Without its thread, the events wait for the next call into the library.
+  bool start() override {
+    if (mode().module) start_thread(Role::kReader, read_events, replace_own_page);
+    return mode().module;
+  }
+  bool stop() override {
+    end_thread(Role::kReader);
+    return false;
+  }
   void drop_inherited() override { descriptor.close_if_ours(); }
 
   int probe() override {
@@ -153,7 +169,17 @@ struct ModuleSource final : MarkingSource {
     return state.delivered.load() >= count ? 0 : deliver(count);
   }
 
-  int watch(Range pages, Range to_be_pinned, MarkId& id) override {
+  int subscribe(Watch& watch, const Subscription& subscription) override {
+    const int error =
+        add(watch, subscription.registers_next ? subscription.callers_pages : Range{});
+    if (error == 0 && !subscription.registers_next) note_registered(watch, Paging::kPinned);
+    return error;
+  }
+
+  // Until note_registered(), the calling thread's page faults in `to_be_pinned` are no changes. The
+  // module refuses a watch at its limit.
+  int add(Watch& watch, Range to_be_pinned) {
+    const Range pages = watch.range().pages();
     const MarkId serial = (state.serial.fetch_add(1, std::memory_order_relaxed) % kSerials + 1)
                           << kSlotBits;
     const pw_watch_args request{pages.start, pages.end, to_be_pinned.start, to_be_pinned.end,
@@ -161,41 +187,65 @@ struct ModuleSource final : MarkingSource {
     const int slot = call(PW_WATCH, &request);
     if (slot == -EBADF) replace_own_page();  // so that the next probe fails
     if (slot < 0) return slot;
-    id = serial | static_cast<MarkId>(slot);
+    const MarkId id = serial | static_cast<MarkId>(slot);
+    {
+      const std::lock_guard guard(registry);
+      watch.set_source(this, id);
+    }
+    // A report that was delivered before the registry knew the id has reached no watch.
+    if ((mark_of(id) & PW_MARK_CHANGED) != 0) {
+      sources::report({.range = pages,
+                       .cause = PINWATCH_DISCARDED,
+                       .source = PINWATCH_FROM_KERNEL,
+                       .only_for = id});
+    }
     return 0;
   }
 
-  int record(MarkId id, Paging paging) override {
-    const pw_record_args request{slot_of(id),
-                                 paging == Paging::kOnDemand ? PW_RECORD_UNMAPS_ONLY : 0};
-    if (breaks_copy_on_write(paging)) {
-      const pw_record_args unshared{request.slot, PW_RECORD_UNSHARED};
-      // An older module does not know the flag.
-      if (const int error = call(PW_RECORD, &unshared); error != -EINVAL) return error;
+  void note_registered(Watch& watch, Paging paging) override {
+    const uint32_t slot = slot_of(watch.mark_id());
+    const pw_record_args unshared{slot, PW_RECORD_UNSHARED};
+    const pw_record_args plain{slot, paging == Paging::kOnDemand ? PW_RECORD_UNMAPS_ONLY : 0};
+    // An older module does not know the first flag.
+    if (!breaks_copy_on_write(paging) || call(PW_RECORD, &unshared) == -EINVAL) {
+      call(PW_RECORD, &plain);
     }
-    return call(PW_RECORD, &request);
+    if (mark_of(watch.mark_id()) != 0) deliver_all();
   }
 
-  void unwatch(MarkId id) override { call(PW_UNWATCH, slot_of(id)); }
-
-  [[nodiscard]] Mark mark(MarkId id) const override {
-    const uint8_t bits =
-        reinterpret_cast<const std::atomic<uint8_t>*>(state.mapping)[PW_MARKS_OFFSET + slot_of(id)]
-            .load(std::memory_order_acquire);
-    if (bits == 0) return Mark::kClear;
-    return (bits & PW_MARK_CHANGED) != 0 ? Mark::kChanged : Mark::kSuspect;
+  // The module ignores the page faults only of the thread that made a watch, so this one makes
+  // another. The first sees each unmap until the second is in its place.
+  bool prepare_to_pin(Watch& watch) override {
+    const MarkId first = watch.mark_id();
+    if (add(watch, watch.range().pages()) != 0) return false;
+    const bool is_intact = mark_of(first) == 0;
+    call(PW_UNWATCH, slot_of(first));
+    return is_intact;
   }
 
-  [[nodiscard]] const std::atomic<uint64_t>& counter() const override {
-    return *reinterpret_cast<const std::atomic<uint64_t>*>(state.mapping);
+  void unsubscribe(Watch& watch) override {
+    if (watch.source() == this && mode().module) call(PW_UNWATCH, slot_of(watch.mark_id()));
   }
-  [[nodiscard]] int counter_descriptor() const override { return open_descriptor(); }
-  void advance_counter() override { replace_own_page(); }
+
+  // A mark that is pending again afterwards is so for an event that came during this call, unless
+  // the module is lost. The thread that has noticed that may not have invalidated the watches yet.
+  bool still_valid(Watch& watch, Range /*part*/) override {
+    if (mark_of(watch.mark_id()) == 0) return true;
+    deliver_all();
+    return mode().module && (mark_of(watch.mark_id()) & PW_MARK_CHANGED) == 0 && watch.valid();
+  }
 };
 
 constinit ModuleSource source;
 
-[[gnu::constructor]] void load() { offer(source); }
+[[gnu::constructor]] void load() { sources::offer(source, 1); }
 
 }  // namespace
+
+EventCounter event_counter() {
+  return mode().module ? EventCounter{&counter(), open_descriptor()} : EventCounter{};
+}
+
+void advance_event_counter() { replace_own_page(); }
+
 }  // namespace pinwatch::notifier

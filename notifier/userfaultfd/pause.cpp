@@ -3,9 +3,8 @@
 #include <pthread.h>
 
 #include "base/lock.h"
-#include "notifier/hooked_call.h"
-#include "notifier/process.h"
-#include "notifier/upkeep.h"
+#include "notifier/registry.h"
+#include "notifier/userfaultfd/record.h"
 #include "notifier/userfaultfd/whole_mappings.h"
 
 namespace pinwatch::notifier::whole_mappings {
@@ -29,8 +28,13 @@ void Pause::unregister(Range pages, bool takes) {
   });
 }
 
-// The record keeps the pages, since they are registered again at once.
-void Pause::for_discard(Range pages) {
+// The record keeps discarded pages, since they are registered again at once.
+void Pause::begin(Range pages, bool discards) {
+  if (!record.may_touch(pages) || !in_use()) return;
+  sources::wait_for_delivery(
+      kBriefWait);  // so that the record has no mapping that a raw call ended
+  if (!discards) return unregister(pages, true);
+  if (is_on()) return;  // process_madvise comes here for each range
   if (paused_discards.enter()) unregister(pages, false);
   discards_ = is_on();
   if (!discards_) paused_discards.leave();
@@ -40,15 +44,25 @@ void Pause::note_resized(Range pages) {
   if (!is_on()) {
     // A miss may have registered the mapping since the call began, and recorded its old end. The
     // kernel has then registered the new pages too.
-    if (process.registry.may_touch_registered(pages)) for_unmap(pages);
+    begin(pages, false);
     if (!is_on()) return;
+    registry.forget_mapping(pages);
     remove_from_source(pages);
   }
   // A block that keeps growing would otherwise have all its pages walked at each step.
-  const bool is_watched = process.registry.may_watch(pages);
-  const auto record = process.registry.try_lock_mappings();
-  const bool is_needed = is_watched || !record || record->all().touches(pages);
+  const bool is_watched = registry.may_watch(pages);
+  const Registry::Guard guard = registry.try_lock();
+  const bool is_needed = is_watched || !guard || record.all().touches(pages);
   pages_ = is_needed ? pages : Range{};
+}
+
+bool Pause::unregister_for_good(Range pages, FunctionRef<void()> before) {
+  if (add_to_source(pages) != 0) return false;
+  before();
+  registry.forget_mapping(pages);
+  if (const Registry::Guard guard = registry.try_lock()) record.remove(pages);
+  remove_from_source(pages);
+  return true;
 }
 
 void Pause::resume() {
@@ -61,15 +75,15 @@ void Pause::resume() {
         })) {
       is_whole = add_to_source(pages) == 0;
     }
-    if (!is_whole) note_mapping_change(pages);
+    if (!is_whole) registry.forget_mapping(pages);
     return paused_discards.leave();
   }
-  if (add_to_source(pages) != 0) return note_mapping_change(pages);
-  const auto record = process.registry.try_lock_mappings();
-  if (!record) return;
-  record->add(pages, anonymous_);
+  if (add_to_source(pages) != 0) return registry.forget_mapping(pages);
+  const Registry::Guard guard = registry.try_lock();
+  if (!guard) return;
+  record.add(pages, anonymous_);
   // The last watch may have ended during the pause, and a registered file has no fault-around.
-  if (!anonymous_) upkeep::remove_later(*record, pages);
+  if (!anonymous_) remove_later(pages);
 }
 
 }  // namespace pinwatch::notifier::whole_mappings

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/function_ref.h"
 #include "base/range.h"
 
 namespace pinwatch::notifier::whole_mappings {
@@ -8,14 +9,16 @@ namespace pinwatch::notifier::whole_mappings {
 // unregisters the call's pages for its duration. They must stay an in-flight unmap until resume().
 class Pause {
  public:
-  void for_unmap(Range pages) { unregister(pages, true); }
-  void for_discard(Range pages);
+  void begin(Range pages, bool discards);
 
   [[nodiscard]] bool is_on() const { return !pages_.empty(); }
   void note_that_pages_are_gone() { pages_ = {}; }
   // The mapping has grown in place, and now has these pages.
   void note_resized(Range pages);
   void resume();
+
+  // Whatever the record says. False if our userfaultfd cannot have the pages.
+  static bool unregister_for_good(Range pages, FunctionRef<void()> before);
 
  private:
   void unregister(Range pages, bool takes);

@@ -6,16 +6,22 @@
 #include "base/containers/arena.h"
 #include "base/linux/nvidia_hmm.h"
 #include "base/threads.h"
-#include "notifier/source.h"
+#include "notifier/registry.h"
+#include "notifier/userfaultfd/record.h"
+#include "notifier/userfaultfd/whole_mappings.h"
+#include "trace/trace.h"
 
 namespace pinwatch::notifier {
 namespace {
 
-enum ReaderState : uint32_t { kStarting, kReading, kStopping, kEnded };
+using whole_mappings::descriptor;
+using whole_mappings::record;
 
-constinit bool has_passed = false;  // its trials, which a child need not repeat
-constinit KeptDescriptor descriptor;
-constinit std::atomic<uint32_t> reader{kStarting};  // read_events() pairs with start() and stop()
+enum ReaderState : uint32_t { kStarting, kReading, kRefused };
+
+constinit bool has_passed = false;   // its trials, which a child need not repeat
+constinit void* own_page = nullptr;  // it is registered, and its unmap ends the reader
+constinit std::atomic<uint32_t> reader{kStarting};  // read_events() pairs with start()
 
 Change to_change(const uffd_msg& message) {
   Change change{.range = {message.arg.remove.start, message.arg.remove.end},
@@ -43,10 +49,10 @@ bool keep_only(int number) {
 void read_events() {
   const int number = descriptor.get();
   const bool isolated = keep_only(number);
-  reader.store(isolated ? kReading : kEnded);
+  reader.store(isolated ? kReading : kRefused);
   sys::futex_wake(reader);
   if (!isolated) return;
-  while (reader.load() == kReading) {
+  for (bool must_end = false; !must_end;) {
     pollfd waiting{.fd = number, .events = POLLIN, .revents = 0};
     // A poll can fail for good, as when RLIMIT_NOFILE is 0. Unmapping threads still wait for us.
     if (sys::call(SYS_ppoll, &waiting, 1, nullptr, nullptr, 0) < 0) {
@@ -55,52 +61,110 @@ void read_events() {
     std::array<uffd_msg, 16> room{};
     Delivery delivery;  // before the read, which lets the unmapping threads go on
     for (const uffd_msg& message : userfaultfd::read(number, room)) {
-      delivery.report(to_change(message));
+      const Change change = to_change(message);
+      const bool is_own = change.range.start == address_of(own_page);
+      must_end |= is_own;
+      if (!is_own) delivery.report(change);
     }
   }
   sys::call(SYS_close, number);
-  reader.store(kEnded);
 }
 
-struct UserfaultfdSource final : Source {
-  constexpr UserfaultfdSource() : Source(0) {}
+void unmap_own_page() { unmap_private(own_page, page_size()); }
 
-  bool start(const Settings& settings) override {
-    if (!settings.kernel || (settings.kernel_by_default && gpu_shares_page_tables())) return false;
+// A moved mapping stays registered. The kernel then reports its old place as unmapped.
+void record_event(const Change& change) {
+  if (change.cause == PINWATCH_UNMAPPED) record.remove(change.range);
+  if (change.cause != PINWATCH_MOVED || !whole_mappings::in_use()) return;
+  record.add(change.range.rebased(change.range.start, change.moved_to),
+             record.anonymous().overlaps(change.range));
+}
+
+trace::Reason reason_for_probe() {
+  if (holds(kStrict)) return trace::Reason::kStrict;
+  return mode().hooks ? trace::Reason::kRawUnmap : trace::Reason::kHooksNotTrusted;
+}
+
+class UserfaultfdSource final : public Source {
+  bool open(const Settings& settings) override {
+    return settings.kernel && !(settings.kernel_by_default && gpu_shares_page_tables());
+  }
+
+  bool start() override {
+    if (thread_runs(Role::kReader)) return false;  // the last one could not be ended
     Descriptor opened = userfaultfd::open();
     has_passed = opened.valid() && (has_passed || userfaultfd::first_failed_trial(opened) ==
                                                       userfaultfd::Trial::kPassed);
-    if (!has_passed) return false;
+    own_page = has_passed ? map_private(page_size()) : nullptr;
+    if (own_page == nullptr) return false;
     descriptor.keep(std::move(opened));
+    whole_mappings::owner = this;
+    registry.note_kernel_event = record_event;
+    const Range page = Range::clamped(address_of(own_page), page_size());
     reader.store(kStarting);
-    if (!start_background_thread("pinwatch-reader", read_events)) reader.store(kEnded);
+    if (userfaultfd::add(descriptor.get(), page) != 0 ||
+        !start_thread(Role::kReader, read_events, unmap_own_page)) {
+      reader.store(kRefused);
+    }
     while (reader.load() == kStarting) sys::futex_wait(reader, kStarting);
-    if (reader.load() != kReading) descriptor.close_if_ours();
-    return reader.load() == kReading;
+    if (reader.load() == kReading) return true;
+    userfaultfd::remove(descriptor.get(), page);
+    descriptor.close_if_ours();
+    unmap_own_page();
+    return false;
   }
 
+  // The source no longer runs, so only hooks that are under way can still use the descriptor. A
+  // child may have a copy of that, and an unmap of what stayed registered would then wait for ever.
   bool stop() override {
-    void* page = map_private(page_size());
-    if (page == nullptr) return false;
-    const bool registered = add(Range::clamped(address_of(page), page_size())) == 0;
-    if (registered) {
-      reader.store(kStopping);
-      descriptor.close_if_ours();
-    }
-    unmap_private(page, page_size());  // its event wakes the reader
-    if (registered) sys::poll_until(sys::kSecond, [] { return reader.load() == kEnded; });
-    return registered;
+    if (!thread_runs(Role::kReader)) return true;
+    sys::poll_until(100 * sys::kMillisecond,
+                    [] { return !registry.in_flight.overlaps(Range::everything()); });
+    whole_mappings::for_each_registered_part(Range::everything(), true, [](Range part, bool) {
+      const Range mappings = part.hull(mappings_of(part));
+      if (descriptor.still_ours() && userfaultfd::add(descriptor.get(), mappings) == 0) {
+        userfaultfd::remove(descriptor.get(), mappings);
+      }
+    });
+    descriptor.close_if_ours();
+    end_thread(Role::kReader);
+    return true;
   }
 
   void drop_inherited() override { descriptor.close_if_ours(); }
-  int add(Range pages) override { return userfaultfd::add(descriptor.get(), pages); }
-  void remove(Range pages) override { userfaultfd::remove(descriptor.get(), pages); }
   int probe() override { return userfaultfd::probe(descriptor.get()); }
+
+  // Where nothing is registered, an earlier event can come only after a raw mremap.
+  bool may_report(Range pages) override {
+    if (!record.may_touch(pages)) return false;
+    const std::lock_guard guard(registry);
+    return record.all().overlaps(pages);
+  }
+
+  int subscribe(Watch& watch, const Subscription& subscription) override {
+    const int error = whole_mappings::add(watch.range().pages(), subscription);
+    if (error == 0) watch.set_source(this);
+    return error;
+  }
+
+  void unsubscribe(Watch& watch) override {
+    if (!record.may_touch(watch.range())) return;
+    const std::lock_guard guard(registry);
+    whole_mappings::remove_later(watch.range().pages());
+  }
+
+  bool still_valid(Watch& watch, Range /*part*/) override {
+    if (!mode().always_probes) return true;
+    trace::slowdown(reason_for_probe());
+    if (!sources::probe(*this)) return false;
+    sources::wait_for_reported_changes();
+    return watch.valid();
+  }
 };
 
 constinit UserfaultfdSource source;
 
-[[gnu::constructor]] void load() { offer(source); }
+[[gnu::constructor]] void load() { sources::offer(source, 0); }
 
 }  // namespace
 }  // namespace pinwatch::notifier

@@ -9,10 +9,10 @@ namespace {
 
 TEST(BackgroundThread, IsPastItsStartUpWhenTheCallerGoesOn) {
   static std::atomic<bool> may_end{false};
-  const auto wait = [] { eventually([] { return may_end.load(); }); };
+  const auto wait = [](void*) { eventually([] { return may_end.load(); }); };
   for (int round = 0; round < 100; ++round) {
     may_end = false;
-    ASSERT_TRUE(start_background_thread("waits", wait));
+    ASSERT_TRUE(start_background_thread("waits", wait, nullptr));
     EXPECT_EQ(background_threads.load(), 1);
     may_end = true;
     ASSERT_TRUE(eventually([] { return background_threads.load() == 0; }));

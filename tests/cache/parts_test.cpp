@@ -6,10 +6,10 @@
 #include <thread>
 
 #include "base/containers/handoff_stack.h"
-#include "cache/eviction.h"
+#include "cache/reclaim/eviction.h"
 #include "cache/index.h"
 #include "cache/leases/leases.h"
-#include "cache/ledger.h"
+#include "cache/reclaim/ledger.h"
 #include "runtime/pin_budget.h"
 #include "tests/support/memory.h"
 

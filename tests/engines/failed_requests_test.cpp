@@ -2,7 +2,7 @@
 // test sees the registry's watches, and can make the cache's allocations fail.
 #include <deque>
 
-#include "notifier/process.h"
+#include "notifier/registry.h"
 #include "tests/engines/rig.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
@@ -26,6 +26,11 @@ void* operator new[](size_t bytes, const std::nothrow_t& /*tag*/) noexcept {
 
 namespace pinwatch::test {
 namespace {
+
+bool has_a_watch(Range pages) {
+  const std::lock_guard guard(notifier::registry);
+  return notifier::registry.watches().first(pages) != nullptr;
+}
 
 struct Way {
   size_t chunks;
@@ -88,7 +93,7 @@ class FailedRequests : public testing::TestWithParam<Way> {
   }
 
   [[nodiscard]] bool is_watched() const {
-    return notifier::process.registry.may_watch(pool.range(), sys::kNever);
+    return has_a_watch(pool.range());
   }
 
   const Way way = GetParam();
@@ -156,7 +161,7 @@ TEST(FailedRequest, WithNoThreadToBeHadOnlyTheBackgroundFails) {
     refuse(SYS_clone, EAGAIN);
     EXPECT_EQ(rig.start(pool.at(), pool.bytes()), -EAGAIN);
     EXPECT_EQ(pinwatch_fence(rig), 0);
-    EXPECT_FALSE(notifier::process.registry.may_watch(pool.range(), sys::kNever));
+    EXPECT_FALSE(has_a_watch(pool.range()));
     EXPECT_EQ(Held(rig, pool.at(), pool.bytes()).pieces().size(), 3U);
   });
 }

@@ -3,9 +3,11 @@
 //
 // The program is linked without the hooks. The tests play their part, so that the hit that needs no
 // probe and no fence also runs under the sanitizers, whose allocators would make it probe.
-#include "base/containers/range_set.h"
+#include <set>
+
 #include "notifier/hook_status.h"
 #include "notifier/hooked_call.h"
+#include "notifier/mode.h"
 #include "notifier/source.h"
 #include "runtime/slow_path.h"
 #include "tests/support/fake_device.h"
@@ -16,24 +18,32 @@ namespace pinwatch::test {
 namespace {
 
 struct FakeSource final : notifier::Source {
-  FakeSource() noexcept : Source(1) { notifier::offer(*this); }
+  FakeSource() noexcept { notifier::sources::offer(*this, 2); }
 
-  bool start(const Settings& /*settings*/) override { return is_available; }
-  bool stop() override { return true; }
+  bool open(const Settings& /*settings*/) override { return is_available; }
   int probe() override { return ++probes, probe_result.load(); }
-  int add(Range pages) override {
+
+  int subscribe(notifier::Watch& watch, const notifier::Subscription& /*subscription*/) override {
+    if (add_result != 0) return add_result;
+    watch.set_source(this);
     const std::lock_guard guard(mutex);
-    if (add_result == 0) watched.add(pages);
-    return add_result;
+    watched.insert(&watch);
+    return 0;
   }
-  void remove(Range pages) override {
+  void unsubscribe(notifier::Watch& watch) override {
     const std::lock_guard guard(mutex);
-    watched.remove(pages);
+    watched.erase(&watch);
+  }
+  bool still_valid(notifier::Watch& watch, Range /*part*/) override {
+    if (!notifier::mode().always_probes) return true;
+    const bool is_current = notifier::sources::probe(*this);
+    notifier::sources::wait_for_reported_changes();
+    return is_current && watch.valid();
   }
 
   bool watches(Range pages) {
     const std::lock_guard guard(mutex);
-    return watched.contains(pages);
+    return std::ranges::any_of(watched, [&](auto* watch) { return watch->range().overlaps(pages); });
   }
   static void report_unmap(Range pages) {
     notifier::Delivery().report({.range = pages,
@@ -47,7 +57,7 @@ struct FakeSource final : notifier::Source {
   std::atomic<int> probe_result{0};
   std::atomic<int> probes{0};
   std::mutex mutex;
-  RangeSet watched;
+  std::set<notifier::Watch*> watched;
 };
 
 FakeSource host;
@@ -110,7 +120,7 @@ TEST(Epoch, NoKeyIsDeregisteredUnderItsLeaseInAVeryOldProcess) {
   });
 }
 
-TEST(FakeSource, OneThatDoesNotStartLeavesThePlaceToTheNext) {
+TEST(FakeSource, OneThatDoesNotOpenLeavesThePlaceToTheNext) {
   in_child([] {
     host.is_available = false;
     SKIP_WITHOUT(PINWATCH_HAS_KERNEL);

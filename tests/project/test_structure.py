@@ -28,7 +28,8 @@ PUBLIC = {
     "kernel": {"interface.h"},
     "trace": {"format.h", "line.h", "trace.h"},
     "notifier": {"notifier.h", "watch.h", "mapping_info.h",
-                 "hooked_call.h", "hook_status.h", "gpu/gpu.h", "gpu/interception.h"},
+                 "hooked_call.h", "hook_status.h", "gpu/gpu.h", "gpu/interception.h",
+                 "module/counter.h", "userfaultfd/joining.h"},
     "hooks": {"extensions.h"},
     "cache": {"client.h", "rights.h"},
 }
@@ -63,9 +64,9 @@ class Structure(unittest.TestCase):
                     if first in PUBLIC and first != layer:
                         self.assertIn(name.split("/", 1)[1], PUBLIC[first], f"{path} includes the private {name}")
 
-    def test_only_its_own_file_and_the_doctor_use_userfaultfd(self):
+    def test_only_its_own_folder_and_the_doctor_use_userfaultfd(self):
         users = {str(path.relative_to(TOP)) for path in sources(*MAY_INCLUDE) if "userfaultfd::" in path.read_text()}
-        self.assertEqual(users, {"notifier/userfaultfd/source.cpp", "tools/commands/doctor.cpp"})
+        self.assertEqual(users, {"notifier/userfaultfd/source.cpp", "notifier/userfaultfd/whole_mappings.cpp", "tools/commands/doctor.cpp"})
 
     def test_no_folder_has_more_than_25_files(self):
         for layer in (*MAY_INCLUDE, "tests"):

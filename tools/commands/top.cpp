@@ -38,7 +38,7 @@ std::map<int, Target> find_targets() {
 void ask_for_totals(const std::map<int, Target>& targets) {
   for (const auto& [process, target] : targets) {
     ++target.status->asked;
-    sys::call(SYS_futex, &target.status->asked, linux_abi::kFutexWake, 1);
+    target.status->wake_up.signal();
   }
   sys::poll_until(200 * sys::kMillisecond, [&] {
     return std::all_of(targets.begin(), targets.end(), [](const auto& entry) {

@@ -2,7 +2,7 @@
 #include <bit>
 #include <mutex>
 
-#include "cache/planner.h"
+#include "cache/miss/planner.h"
 
 namespace pinwatch::cache {
 namespace {

@@ -7,7 +7,7 @@
 #include "cache/domains/domains.h"
 #include "cache/index.h"
 #include "cache/leases/leases.h"
-#include "cache/ledger.h"
+#include "cache/reclaim/ledger.h"
 #include "runtime/worker.h"
 
 namespace pinwatch::cache {

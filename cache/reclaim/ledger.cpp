@@ -1,4 +1,4 @@
-#include "cache/ledger.h"
+#include "cache/reclaim/ledger.h"
 
 #include "runtime/fork_pins.h"
 #include "runtime/pin_budget.h"

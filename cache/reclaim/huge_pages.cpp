@@ -4,7 +4,7 @@
 // retired too, since only that frees anything.
 #include "base/linux/huge_pages.h"
 
-#include "cache/reclaimer.h"
+#include "cache/reclaim/reclaimer.h"
 
 namespace pinwatch::cache {
 namespace {

@@ -1,4 +1,4 @@
-#include "cache/planner.h"
+#include "cache/miss/planner.h"
 
 #include "base/linux/mappings.h"
 #include "runtime/fork_pins.h"
@@ -98,7 +98,7 @@ int Planner::watch_and_choose_kind(Region& region, const Request& request, const
   if (plan.shape < Shape::kPages && plan.lifetime != Lifetime::kUntilPagesChange) error = -EAGAIN;
   if (plan.kind == PINWATCH_KIND_UNCACHED) plan.extent = request.bytes;
   if (error != 0 || plan.lifetime == Lifetime::kOneLease) {
-    notifier::disarm(region, notifier::Again::kSoonIfAFile);
+    notifier::disarm(region);
   }
   return error;
 }

@@ -21,6 +21,9 @@ int Cache::acquire(Request request, pinwatch_lease& lease) {
 }
 
 int Cache::reserve(const Request& request, Choices& choices, pinwatch_lease& lease) {
+  notifier::start_watching();
+  // Without the worker, a region would stay pinned after its pages are gone.
+  if (!worker::start()) choices.widest = Shape::kPrivate;
   const Planner::GpuMemory gpu = planner_.find_gpu_memory(request);
   const Joinable joinable = choices.may_join ? joinable_for(request) : Joinable{};
   notifier::wait_for_events();  // so that the plan merges with no region whose pages are gone
@@ -42,7 +45,8 @@ int Cache::reserve(const Request& request, Choices& choices, pinwatch_lease& lea
     if (error == 0) {
       // Another job for these bytes may have come in between.
       const Joinable alike{joinable.pinned, plan.kind == PINWATCH_KIND_ODP && !is_adding_keys()};
-      const bool has_joined = request.is_of_a_job() && choices.may_join && join(request, alike, lease);
+      const bool has_joined =
+          request.is_of_a_job() && choices.may_join && join(request, alike, lease);
       if (!has_joined && region->begin(plan, request)) break;
       error = has_joined ? 0 : -EAGAIN;
       guard.unlock();

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cache/eviction.h"
+#include "cache/reclaim/eviction.h"
 #include "cache/setup.h"
 
 namespace pinwatch::cache {

@@ -1,4 +1,4 @@
-#include "cache/reclaimer.h"
+#include "cache/reclaim/reclaimer.h"
 
 #include "notifier/notifier.h"
 #include "runtime/fork_pins.h"
@@ -333,11 +333,7 @@ int Reclaimer::deregister(CacheGuard& guard, size_t retries) {
     const sys::Nanos began = is_timed ? sys::now() : 0;
     const int result = drop_keys(*region, dropped);
     const bool was_slow = is_timed && sys::now() - began > kSlowDeregistration;
-    // An uncached region is one of many on its file, as a rule. This comes before the trace, so
-    // that the invalidation is shown first.
-    using notifier::Again;
-    const bool recurs = region->kind == PINWATCH_KIND_UNCACHED;
-    notifier::disarm(*region, recurs ? Again::kSoonIfAFile : Again::kUnlikely);
+    notifier::disarm(*region);  // before the trace, so that the invalidation is shown first
     for_each_domain(trace::active() ? dropped : 0, [&](size_t domain) {
       trace::deregistered(region->for_the_trace(only(domain)), !region->is_paged());
     });
