@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/checks.h"
+#include "base/containers/per_thread.h"
 #include "base/linux/sys.h"
 
 namespace pinwatch {
@@ -22,33 +23,44 @@ class Lock {
 
   void unlock() {
     if (PINWATCH_CHECKS) checks::count_held(kRank, -1);
-    if (state_.exchange(kFree) == kContended) sys::futex_wake(state_, 1);  // pairs with try_once()
+    if ((state_.exchange(0) & kContended) != 0) sys::futex_wake(low_half(), 1);
+  }
+
+  // A signal handler can ask whether it has interrupted the holder.
+  [[nodiscard]] bool is_held_by_this_thread() const {
+    return (state_.load(std::memory_order_relaxed) & ~kContended) == this_thread();
   }
 
  private:
-  enum : uint32_t { kFree, kHeld, kContended };
+  static constexpr uintptr_t kContended = 1;
 
   // Pairs with the exchange in unlock(). Both are sequentially consistent, so a thread that fails
   // to take the lock can leave work that the holder will find after unlocking.
-  bool try_once() {
-    uint32_t expected = kFree;
-    return state_.compare_exchange_strong(expected, kHeld);
+  bool try_once(uintptr_t flag = 0) {
+    uintptr_t free = 0;
+    return state_.compare_exchange_strong(free, this_thread() | flag);
   }
 
   [[gnu::noinline]] bool contend(sys::Nanos timeout) {
     for (int spin = 0; spin < 100; ++spin) {
       sys::relax();
-      if (state_.load(std::memory_order_relaxed) == kFree && try_once()) return true;
+      if (state_.load(std::memory_order_relaxed) == 0 && try_once()) return true;
     }
     const sys::Nanos deadline = timeout == sys::kNever ? timeout : sys::now() + timeout;
-    while (state_.exchange(kContended) != kFree) {
+    while (!try_once(kContended)) {
+      uintptr_t held = state_.load();
+      if (held == 0 || !state_.compare_exchange_strong(held, held | kContended)) continue;
       if (sys::now() >= deadline) return false;
-      sys::futex_wait(state_, kContended, deadline);
+      sys::futex_wait(low_half(), static_cast<uint32_t>(held | kContended), deadline);
     }
     return true;
   }
 
-  std::atomic<uint32_t> state_{kFree};  // unlock() pairs with try_once() and contend()
+  const std::atomic<uint32_t>& low_half() {
+    return *pointer_to<std::atomic<uint32_t>>(address_of(&state_));
+  }
+
+  std::atomic<uintptr_t> state_{0};  // 0, or the holder's thread pointer and maybe kContended
 };
 
 // A condition variable. Every call is made with the same Lock held.

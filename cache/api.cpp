@@ -51,11 +51,11 @@ bool cache::acquire_exclusive(pinwatch_cache* handle, Range bytes, uint32_t acce
     return region.ready_for(bytes.start, bytes.size(), access) && region.has_only_pages_of(bytes);
   };
   if (!handle->get().try_next_slot(bytes.start, access, lease, is_ready)) {
-    const Request request{.bytes = bytes,
-                          .asked = access,
-                          .access = rights::with_implied(access),
-                          .flags = may_register ? 0 : uint64_t{PINWATCH_LOOKUP_ONLY},
-                          .is_exact = true};
+    Request request{.bytes = bytes,
+                    .asked = access,
+                    .access = rights::with_implied(access),
+                    .flags = may_register ? 0 : uint64_t{PINWATCH_LOOKUP_ONLY},
+                    .is_exact = true};
     if (handle->get().acquire(request, lease) != 0) return false;
   }
   if (!region_of(lease)->is_taken.exchange(true)) return true;

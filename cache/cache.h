@@ -51,7 +51,7 @@ class Cache final : public ClientInterface, private Records {
   void release_counted(Region& region);
 
   // miss/miss.cpp
-  int acquire(Request request, pinwatch_lease& lease);
+  int acquire(Request& request, pinwatch_lease& lease);
 
   // engines/multi.cpp
   int acquire(Request request, pinwatch_multi_lease& lease);
@@ -109,9 +109,10 @@ class Cache final : public ClientInterface, private Records {
   void prefetch(const Request& request, const pinwatch_lease& lease);
 
   // miss/miss.cpp. reserve() takes a counted lease on a region that may lack keys, and complete()
-  // makes those. After an error neither leaves a lease.
-  int reserve(const Request& request, Choices& choices, pinwatch_lease& lease);
-  int complete(Request request, Choices choices, pinwatch_lease& lease);
+  // makes those. The first takes the lock and the second lets go of it. After an error neither
+  // leaves a lease.
+  int reserve(CacheGuard& guard, const Request& request, Choices& choices, pinwatch_lease& lease);
+  int complete(CacheGuard& guard, Request& request, Choices& choices, pinwatch_lease& lease);
   struct Joinable {  // the kinds of region that the request's domains can add keys to
     bool pinned = false;
     bool paged = false;
@@ -123,7 +124,7 @@ class Cache final : public ClientInterface, private Records {
 
   // miss/keys.cpp
   static bool is_adding_keys();
-  int add_keys(Region& region, const Request& request);
+  int add_keys(CacheGuard& guard, Region& region, const Request& request);
   int make_keys(Region& region, const Request& request, DomainSet set, bool is_first,
                 pinwatch_key* keys);
   int register_in(size_t domain, pinwatch_region& region, Descriptor& dmabuf);

@@ -82,7 +82,11 @@ int read_request(const void* address, size_t length, uint32_t access,
       ((flags & kNeverRegister) != 0 && (flags & PINWATCH_BYPASS_CACHE) != 0)) {
     return -EINVAL;
   }
-  request = {*bytes, access, rights::with_implied(access), flags, options.argument};
+  request.bytes = *bytes;
+  request.asked = access;
+  request.access = rights::with_implied(access);
+  request.flags = flags;
+  request.argument = options.argument;
   return 0;
 }
 

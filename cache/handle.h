@@ -18,7 +18,7 @@ struct pinwatch_cache {
   // The handle is aligned to a page, so this lies at the start of one, whatever their size.
   static constexpr size_t kWiped =
       pinwatch::round_up(sizeof(Cache) + 64, pinwatch::kLargestPageSize);
-  std::array<std::byte, kWiped - sizeof(Cache) - sizeof(uint64_t)> padding;
+  std::array<std::byte, kWiped - sizeof(Cache) - 2 * sizeof(uint64_t)> padding;
   struct Inherited {
     pinwatch::cache::Setup setup;
     pinwatch::cache::Devices devices;

@@ -63,6 +63,11 @@ enum class Stage : uint8_t {
   kRefused,  // a backend has failed to deregister it
 };
 
+template <class Enum>
+constexpr Enum next_after(Enum value) {
+  return static_cast<Enum>(static_cast<uint8_t>(value) + 1);
+}
+
 // What some regions count against a cache's limits.
 struct Amount {
   size_t regions = 0;
@@ -73,10 +78,13 @@ struct Amount {
   Amount operator+(Amount other) const {
     return {regions + other.regions, bytes + other.bytes, gpu_bytes + other.gpu_bytes};
   }
-  // No part goes below zero.
   Amount operator-(Amount other) const {
-    return {regions - std::min(regions, other.regions), bytes - std::min(bytes, other.bytes),
-            gpu_bytes - std::min(gpu_bytes, other.gpu_bytes)};
+    return {regions - other.regions, bytes - other.bytes, gpu_bytes - other.gpu_bytes};
+  }
+  // The difference, of which no part goes below zero.
+  [[nodiscard]] Amount beyond(Amount limit) const {
+    return *this - Amount{std::min(regions, limit.regions), std::min(bytes, limit.bytes),
+                          std::min(gpu_bytes, limit.gpu_bytes)};
   }
 };
 

@@ -50,8 +50,8 @@ class InFlightUnmaps {
   [[nodiscard]] bool overlaps(Range range) const {
     if (without_slot_.load() != 0) return true;
     return std::any_of(slots_.begin(), slots_.begin() + used_.load(), [&](const Slot& slot) {
-      const uintptr_t start = ~slot.start.load();
-      return range.overlaps({start, ~slot.end.load()});
+      const uintptr_t start = slot.start.load();
+      return start != 0 && range.overlaps({~start, ~slot.end.load()});
     });
   }
 

@@ -10,11 +10,9 @@ constinit ForkWiped<Registry> registry;
 
 bool Registry::lock_for(sys::Nanos timeout) {
   if (interrupted_its_holder()) return false;
-  bool* const near = near_lock_.add();
   const bool is_a_hooks_wait = timeout == kHookTimeout;
   if (!lock_.try_lock_for(is_a_hooks_wait && holder_is_stuck_.load() ? kNoWait : timeout)) {
     if (is_a_hooks_wait) holder_is_stuck_.store(true);
-    near_lock_.remove(near);
     return false;
   }
   holder_is_stuck_.store(false, std::memory_order_relaxed);
@@ -27,7 +25,6 @@ void Registry::lock() { lock_for(sys::kNever); }
 void Registry::unlock() {
   do {
     lock_.unlock();
-    near_lock_.remove(near_lock_.find());
   } while (backlog_.pending() && lock_for(kNoWait));
 }
 

@@ -3,7 +3,6 @@
 #include <mutex>
 
 #include "base/containers/address_filter.h"
-#include "base/containers/per_thread.h"
 #include "base/containers/range_set.h"
 #include "base/lock.h"
 #include "notifier/backlog.h"
@@ -35,8 +34,8 @@ class Registry {
   Guard try_lock(sys::Nanos timeout = kHookTimeout) {
     return lock_for(timeout) ? Guard(*this, std::adopt_lock) : Guard();
   }
-  // Returns whether the caller is a signal handler whose own thread may hold the lock.
-  bool interrupted_its_holder() { return near_lock_.find() != nullptr; }
+  // Returns whether the caller is a signal handler whose own thread holds the lock.
+  [[nodiscard]] bool interrupted_its_holder() const { return lock_.is_held_by_this_thread(); }
 
   // The functions of this group take the lock if they need it, and a hook may call them.
   //
@@ -97,7 +96,6 @@ class Registry {
   // The kernel reports a discard before it drops the pages, and never says when it has. Until a
   // caller asks for such a page again, pinning it could pin the old one.
   RangeSet discarding_;
-  PerThread<bool> near_lock_;  // from before a thread tries for the lock until it has let go
   Backlog backlog_;
   AddressFilter<2 << 20, 4096> watched_;
 };

@@ -11,7 +11,7 @@ extern "C" [[gnu::weak, gnu::visibility("default")]] int mi_version();
 
 namespace pinwatch::fork_pins {
 
-PINWATCH_FORK_WIPED(std::atomic<size_t>, regions);
+PINWATCH_FORK_WIPED(std::atomic<size_t>, caches);
 
 namespace {
 
@@ -31,7 +31,7 @@ void turn_off_fastbins() {
 // our locks, which a complete round of the worker rules out.
 void before_fork() {
   ++forks;
-  if (regions.load() == 0) return;
+  if (caches.load() == 0) return;
   const CallerState caller;
   bool is_clear = pin_budget::wait_for_deregistrations();
   if (is_clear) {

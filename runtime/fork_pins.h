@@ -10,9 +10,9 @@
 
 namespace pinwatch::fork_pins {
 
-// The regions of all caches that pin host memory. A miss counts its region and then asks
+// The caches that have a region which pins host memory. A miss counts its region and then asks
 // is_forking(), and a fork does the opposite.
-extern ForkWiped<std::atomic<size_t>> regions;  // its increments pair with before_fork()
+extern ForkWiped<std::atomic<size_t>> caches;  // its increments pair with before_fork()
 
 // Whether a thread is between its fork handlers. Meanwhile no private page may stay pinned after
 // its lease, and none may be pinned that the caller has not asked for.

@@ -41,12 +41,12 @@ struct State {
   bool failed = false;
   utsname machine{};
   Text<PATH_MAX> path;
-  Text<kLongestLine> line;
 };
 constinit ForkWiped<State> state;
 
 // A child has its own copy of these.
 constinit Ring* ring = nullptr;
+constinit Text<kLongestLine>* line = nullptr;  // it lies behind the ring
 constinit Text<PATH_MAX> pattern;
 
 void print_error_once(long error) {
@@ -64,13 +64,13 @@ void print_error_once(long error) {
 
 // The caller has blocked the signals that a failed write raises. They would end the program.
 void write_line(const Descriptor& file) {
-  std::string_view rest = state.line.view();
+  std::string_view rest = line->view();
   long result = 1;
   while (!rest.empty() &&
          (result = sys::call(SYS_write, file.get(), rest.data(), rest.size())) > 0) {
     rest.remove_prefix(static_cast<size_t>(result));
   }
-  state.line.clear();
+  line->clear();
   if (rest.empty()) return;
   print_error_once(result);
   if (result != -EFBIG && result != -EPIPE) return;
@@ -88,7 +88,7 @@ void drain() {
   const Descriptor file(sys::status(SYS_openat, AT_FDCWD, state.path.view().data(),
                                     O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));
   if (!file.valid()) print_error_once(file.get());
-  LineWriter writer(state.line);
+  LineWriter writer(*line);
   for (uint64_t position = ring->tail.load();; ring->tail.store(++position)) {
     const Ring::Slot& slot = ring->slots[position % Ring::kSlots];
     if (slot.written.load() != position + 1) break;  // pairs with the writer's last store
@@ -116,8 +116,9 @@ void keep_draining() {
 }  // namespace
 
 Ring* make_ring(const char* file_name) {
-  const long address = sys::call(SYS_mmap, nullptr, sizeof(Ring), PROT_READ | PROT_WRITE,
-                                 MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  const long address =
+      sys::call(SYS_mmap, nullptr, sizeof(Ring) + sizeof(*line), PROT_READ | PROT_WRITE,
+                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (address < 0 || !state.arm_wipe()) return nullptr;
   // The program may change its folder.
   if (std::array<char, PATH_MAX> folder{};
@@ -129,6 +130,7 @@ Ring* make_ring(const char* file_name) {
   }
   pattern.append(file_name);
   ring = pointer_to<Ring>(static_cast<uintptr_t>(address));
+  line = reinterpret_cast<Text<kLongestLine>*>(ring + 1);
   ring->listens_until.store(sys::kNever);
   ring->listening.store(true);
   return ring;
@@ -141,6 +143,7 @@ void start() {
     // In a child, what is there is the parent's to write.
     ring->tail.store(ring->head.load());
     ring->lost.store(0);
+    line->clear();
     uname(&state.machine);
     expand_file_name(pattern.view(), sys::process_id(),
                      [](std::string_view piece) { state.path.append(piece); });

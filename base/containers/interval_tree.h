@@ -69,11 +69,10 @@ class IntervalTree {
   }
 
  private:
-  // A mix of the node's address stands in for a stored random number.
+  // A hash of the node's address stands in for a stored random number.
   static uint64_t priority(const Node* node) {
-    uint64_t value = address_of(node) * 0x9e3779b97f4a7c15;
-    value ^= value >> 32;
-    return value * 0xd6e8feb86659fd93;
+    const uint64_t value = address_of(node) * 0x9e3779b97f4a7c15;
+    return (value ^ value >> 32) * 0xd6e8feb86659fd93;
   }
 
   static bool precedes(const Node& a, const Node& b) {
@@ -111,14 +110,15 @@ class IntervalTree {
     return refresh(high);
   }
 
-  static void insert(Node*& tree, Node& node) {
-    if (tree == nullptr || priority(&node) > priority(tree)) {
-      split(tree, node, node.left, node.right);
-      tree = refresh(&node);
-    } else {
-      tree->highest_end = std::max(tree->highest_end, node.key.end);
-      insert(precedes(node, *tree) ? tree->left : tree->right, node);
+  static void insert(Node*& root, Node& node) {
+    Node** place = &root;
+    for (const uint64_t own = priority(&node); *place != nullptr && own <= priority(*place);) {
+      Node& above = **place;
+      above.highest_end = std::max(above.highest_end, node.key.end);
+      place = precedes(node, above) ? &above.left : &above.right;
     }
+    split(*place, node, node.left, node.right);
+    *place = refresh(&node);
   }
 
   static void remove(Node*& tree, Node& node) {
@@ -127,7 +127,7 @@ class IntervalTree {
       tree = join(node.left, node.right);
     } else {
       remove(precedes(node, *tree) ? tree->left : tree->right, node);
-      refresh(tree);
+      if (tree->highest_end == node.key.end) refresh(tree);
     }
   }
 

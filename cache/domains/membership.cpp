@@ -40,10 +40,8 @@ int Cache::remove_domain(size_t domain) {
 // is passed over goes to the end of its stage's list, behind all that are still to come.
 void Cache::drop_keys_of(size_t domain) {
   CacheGuard guard(lock_);
-  for (const Stage stage : {Stage::kLeased, Stage::kReleased, Stage::kIdle, Stage::kInSlot,
-                            Stage::kRetiredLeased, Stage::kAwaitsBarrier, Stage::kRetiredInSlot,
-                            Stage::kUnleased, Stage::kDeregistering, Stage::kRefused}) {
-    for (size_t left = ledger_.amount_in(stage).regions; left != 0 && ledger_.has(stage); --left) {
+  for (Stage stage = Stage::kLeased; stage <= Stage::kRefused; stage = next_after(stage)) {
+    for (size_t left = ledger_.total().regions; left != 0 && ledger_.has(stage); --left) {
       Region& region = *ledger_.regions_in(stage).first();
       ledger_.move(region, stage);
       if (!region.take_key(domain)) continue;

@@ -29,7 +29,8 @@ int Cache::prepare(Job& job, size_t chunk_bytes) {
     if (hit(request, item.lease)) continue;
     if (const int error = request.error_of_a_miss()) return error;
     Choices choices = planner_.choices_for(request);
-    if (const int error = reserve(request, choices, item.lease)) return error;
+    CacheGuard guard(lock_, std::defer_lock);
+    if (const int error = reserve(guard, request, choices, item.lease)) return error;
     item.is_new = region_of(item.lease)->table.domains() == 0;
     item.lacks_keys = true;
     ++job.waiting;
@@ -42,7 +43,9 @@ int Cache::complete_piece(Request request, pinwatch_lease& lease) {
   const trace::Stopwatch stopwatch;
   const Domains::Use use(domains_, request.domains);
   if (!request.narrow_to(domains_.added_by(request.additions, use.got()))) request.domains = 0;
-  return complete(request, planner_.choices_for(request), lease);
+  Choices choices = planner_.choices_for(request);
+  CacheGuard guard(lock_);
+  return complete(guard, request, choices, lease);
 }
 
 int Cache::acquire(Request request, pinwatch_multi_lease& lease) {

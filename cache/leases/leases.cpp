@@ -67,16 +67,20 @@ bool Leases::any() const {
   return leased;
 }
 
+// The cache's lock makes each of these a single step.
 bool Leases::add_counted(Region& region) {
   ++counted_;
-  return region.counted_leases.fetch_add(1, std::memory_order_relaxed) == 0;
+  const size_t before = region.counted_leases.load(std::memory_order_relaxed);
+  region.counted_leases.store(before + 1, std::memory_order_relaxed);
+  return before == 0;
 }
 
 bool Leases::remove_counted(Region& region) {
-  if (!region.has_counted_lease()) return false;  // a second copy of the lease was released
-  PINWATCH_ASSERT(counted_ != 0);
+  const size_t before = region.counted_leases.load(std::memory_order_relaxed);
+  if (before == 0) return false;  // a second copy of the lease was released
   --counted_;
-  return region.counted_leases.fetch_sub(1, std::memory_order_relaxed) == 1;
+  region.counted_leases.store(before - 1, std::memory_order_relaxed);
+  return before == 1;
 }
 
 size_t Leases::scan_all_slots(Scan how, FunctionRef<void(Region&)> found) {

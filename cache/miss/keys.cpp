@@ -38,9 +38,8 @@ bool Cache::is_adding_keys() { return adding_keys.find() != nullptr; }
 
 // The caller has a counted lease. If the region becomes invalid meanwhile, the new keys still have
 // the caller's pages, and no later lease gets them.
-int Cache::add_keys(Region& region, const Request& request) {
+int Cache::add_keys(CacheGuard& guard, Region& region, const Request& request) {
   const bool is_wider = !region.has_only_pages_of(request.bytes);
-  CacheGuard guard(lock_);
   keys_made_.wait(lock_, [&] {
     return (region.adding & (region.table.domains() == 0 ? ~DomainSet{0} : request.domains)) == 0;
   });

@@ -8,7 +8,7 @@
 
 namespace pinwatch::cache {
 
-int Cache::acquire(Request request, pinwatch_lease& lease) {
+int Cache::acquire(Request& request, pinwatch_lease& lease) {
   if (hit(request, lease)) return 0;
   const Domains::Use use(domains_, request.domains);
   if (!request.narrow_to(use.got())) return -ENODEV;
@@ -16,18 +16,20 @@ int Cache::acquire(Request request, pinwatch_lease& lease) {
   const CallerState caller;
   const trace::Stopwatch stopwatch;
   Choices choices = planner_.choices_for(request);
-  if (const int error = reserve(request, choices, lease)) return error;
-  return complete(request, choices, lease);
+  CacheGuard guard(lock_, std::defer_lock);
+  if (const int error = reserve(guard, request, choices, lease)) return error;
+  return complete(guard, request, choices, lease);
 }
 
-int Cache::reserve(const Request& request, Choices& choices, pinwatch_lease& lease) {
+int Cache::reserve(CacheGuard& guard, const Request& request, Choices& choices,
+                   pinwatch_lease& lease) {
   notifier::start_watching();
   // Without the worker, a region would stay pinned after its pages are gone.
   if (!worker::start()) choices.widest = Shape::kPrivate;
   const Planner::GpuMemory gpu = planner_.find_gpu_memory(request);
   const Joinable joinable = choices.may_join ? joinable_for(request) : Joinable{};
   notifier::wait_for_events();  // so that the plan merges with no region whose pages are gone
-  CacheGuard guard(lock_);
+  guard.lock();
   if (!request.is_counted) ++counts_.misses;
   if (join(request, joinable, lease)) return 0;
   Region* const region = new_region(guard, gpu);
@@ -57,7 +59,7 @@ int Cache::reserve(const Request& request, Choices& choices, pinwatch_lease& lea
       pool_.give_back(region);
       return error;
     }
-    choices.widest = narrower_than(plan.shape);
+    choices.widest = next_after(plan.shape);
   }
 
   if (region->lifetime != Lifetime::kOneLease) add_to_index(*region);
@@ -120,21 +122,19 @@ bool Cache::join(const Request& request, Joinable joinable, pinwatch_lease& leas
 }
 
 // After a failure the caller hears why its pages could not be pinned, if that was tried.
-int Cache::complete(Request request, Choices choices, pinwatch_lease& lease) {
-  if (!request.narrow_to(request.domains & domains_.open())) {
-    release(lease);
-    return -ENODEV;
-  }
+int Cache::complete(CacheGuard& guard, Request& request, Choices& choices, pinwatch_lease& lease) {
+  const bool has_domains = request.narrow_to(request.domains & domains_.open());
   request.is_counted = true;
   for (int error = 0;;) {
     Region& region = *region_of(lease);
-    const int result = add_keys(region, request);
+    const int result = has_domains ? add_keys(guard, region, request) : -ENODEV;
+    if (guard.owns_lock()) guard.unlock();
     if (result == 0) break;
     if (error == 0 || !region.is_paged()) error = result;
-    const bool may_succeed = planner_.rule_out(region, request, choices);
+    const bool may_succeed = has_domains && planner_.rule_out(region, request, choices);
     release(lease);
     if (!may_succeed) return error;
-    if (const int refusal = reserve(request, choices, lease)) {
+    if (const int refusal = reserve(guard, request, choices, lease)) {
       return refusal == -EOPNOTSUPP ? error : refusal;
     }
   }

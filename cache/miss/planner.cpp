@@ -169,7 +169,7 @@ bool Planner::rule_out(const Region& region, const Request& request, Choices& ch
     (region.is_paged() ? choices.may_page : choices.may_pin) = false;
     choices.widest = std::max(choices.widest, Shape::kPages);
   } else {
-    choices.widest = std::max(choices.widest, std::min(narrower_than(region.shape), Shape::kPages));
+    choices.widest = std::max(choices.widest, std::min(next_after(region.shape), Shape::kPages));
   }
   // In the background the bytes may have a new owner by now, so no watch may be armed on them.
   if (request.in_background) choices.widest = Shape::kPrivate;

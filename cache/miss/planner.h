@@ -70,8 +70,4 @@ class Planner {
   Range mappings_cover_;
 };
 
-inline Shape narrower_than(Shape shape) {
-  return static_cast<Shape>(static_cast<uint8_t>(shape) + 1);
-}
-
 }  // namespace pinwatch::cache

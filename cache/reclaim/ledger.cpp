@@ -4,81 +4,58 @@
 #include "runtime/pin_budget.h"
 
 namespace pinwatch::cache {
-namespace {
 
-constexpr size_t kAdd = 1;
-constexpr size_t kSubtract = SIZE_MAX;  // minus one, as unsigned numbers wrap
-
-// What a region adds to the counts that all caches of the process share.
-struct Share {
-  size_t used = 0;
-  size_t retired = 0;
-  size_t pinning_regions = 0;
-};
-
-Share share_of(const Region& region, const Setup& setup) {
-  if (region.stage == Stage::kUnused || !region.pins_host_memory()) return {};
-  const size_t bytes =
-      setup.shares_budget && region.counts_against_limits() ? region.charge.bytes : 0;
-  return region.is_indexed() ? Share{bytes, 0, 1} : Share{0, bytes, 1};
+// Other threads use the counts of the pin budget too, so each is written only if it changes.
+void Ledger::add_to_budget(const Region& region, bool is_indexed, size_t bytes) const {
+  if (!setup_.shares_budget || bytes == 0 || !region.counts_against_limits()) return;
+  (is_indexed ? pin_budget::used : pin_budget::retired) += bytes;
 }
 
-}  // namespace
-
-Amount Ledger::charge_for(const Region& region) const {
-  const size_t pins = setup_.times_counted(region.coming_domains());
-  return {1, (region.page_bytes() + region.huge_pages.bytes) * pins,
-          region.is_on_gpu() && !region.is_paged() ? region.length : 0};
-}
-
-inline void Ledger::count(const Region& region, size_t sign) {
-  if (region.stage == Stage::kUnused) return;
-  const Amount charge{sign, region.charge.bytes * sign, region.charge.gpu_bytes * sign};
-  Amount& of_stage = accounts_[static_cast<size_t>(region.stage)].amount;
-  of_stage = of_stage + charge;
-  total_ = total_ + charge;
+void Ledger::set_charge(Region& region, Amount charge) {
+  const Amount before = std::exchange(region.charge, charge);
+  total_ = total_ + charge - before;
   if (!region.counts_against_limits()) return;
-  limited_ = limited_ + charge;
-  if (region.stage == Stage::kUnleased || region.stage == Stage::kDeregistering) {
-    leaving_ = leaving_ + charge;
-  }
+  limited_ = limited_ + charge - before;
+  account(region.stage).amount = account(region.stage).amount + charge - before;
+  add_to_budget(region, region.is_indexed(), charge.bytes - before.bytes);  // which may wrap
+  show_idle_bytes();
 }
 
-template <class Change>
-void Ledger::update(Region& region, Change change) {
-  const Share before = share_of(region, setup_);
-  count(region, kSubtract);
-  change();
-  count(region, kAdd);
-  idle_bytes_.store(amount_in(Stage::kReleased).bytes + amount_in(Stage::kIdle).bytes,
-                    std::memory_order_relaxed);
-  // Other threads use these counts too, so each is written only if it changes.
-  const Share after = share_of(region, setup_);
-  if (after.used != before.used) pin_budget::used += after.used - before.used;
-  if (after.retired != before.retired) pin_budget::retired += after.retired - before.retired;
-  if (after.pinning_regions != before.pinning_regions) {
-    fork_pins::regions += after.pinning_regions - before.pinning_regions;
+void Ledger::recharge(Region& region) {
+  const size_t pins = setup_.times_counted(region.coming_domains());
+  const Amount charge{1, (region.page_bytes() + region.huge_pages.bytes) * pins,
+                      region.is_on_gpu() && !region.is_paged() ? region.length : 0};
+  if (region.counts_against_limits() &&
+      (charge.bytes > limits_.bytes || charge.gpu_bytes > limits_.gpu_bytes)) {
+    set_charge(region, {});
+    region.lifetime = Lifetime::kWhileLeased;
   }
+  set_charge(region, charge);
 }
 
 void Ledger::move(Region& region, Stage to) {
   const Stage from = region.stage;
-  if (from == Stage::kUnused) region.charge = charge_for(region);
-  if (from != Stage::kUnused) accounts_[static_cast<size_t>(from)].regions.remove(region);
+  const bool was_indexed = region.is_indexed();
+  if (to == Stage::kUnused) set_charge(region, {});
+  if (from != Stage::kUnused) account(from).regions.remove(region);
   if (from == Stage::kIdle) order_.remove(region);
-  update(region, [&] { region.stage = to; });
-  if (to != Stage::kUnused) accounts_[static_cast<size_t>(to)].regions.append(region);
+  region.stage = to;
   if (to == Stage::kIdle) order_.add(region);
-}
+  if (to != Stage::kUnused) account(to).regions.append(region);
 
-void Ledger::recharge(Region& region) {
-  update(region, [&] {
-    region.charge = charge_for(region);
-    if (region.counts_against_limits() &&
-        (region.charge.bytes > limits_.bytes || region.charge.gpu_bytes > limits_.gpu_bytes)) {
-      region.lifetime = Lifetime::kWhileLeased;
-    }
-  });
+  if (from == Stage::kUnused) {
+    set_charge(region, {.regions = 1});  // its bytes come with its keys
+    if (region.pins_host_memory() && pinning_regions_++ == 0) ++fork_pins::caches;
+  } else if (to == Stage::kUnused) {
+    if (region.pins_host_memory() && --pinning_regions_ == 0) --fork_pins::caches;
+  } else if (region.counts_against_limits()) {
+    account(from).amount = account(from).amount - region.charge;
+    account(to).amount = account(to).amount + region.charge;
+    show_idle_bytes();
+    if (was_indexed == region.is_indexed()) return;
+    add_to_budget(region, false, region.charge.bytes);
+    add_to_budget(region, true, -region.charge.bytes);
+  }
 }
 
 }  // namespace pinwatch::cache

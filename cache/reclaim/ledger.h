@@ -21,6 +21,7 @@ class Ledger {
   void recharge(Region& region);
 
   [[nodiscard]] const Regions& regions_in(Stage stage) const { return account(stage).regions; }
+  // Of the regions that count against the limits.
   [[nodiscard]] Amount amount_in(Stage stage) const { return account(stage).amount; }
   [[nodiscard]] bool has(Stage stage) const { return !regions_in(stage).empty(); }
   // `visit` may move its region to a stage outside the span.
@@ -37,10 +38,15 @@ class Ledger {
 
   void set_max_regions(size_t most) { limits_.regions = most; }
   [[nodiscard]] Amount limits() const { return limits_; }
-  [[nodiscard]] bool is_over_limits() const { return !(limited_ - limits_).empty(); }
+  [[nodiscard]] bool is_over_limits() const { return !limited_.beyond(limits_).empty(); }
   // What is over the limits once the regions that no lease holds have been deregistered.
-  [[nodiscard]] Amount excess() const { return limited_ - leaving_ - limits_; }
-  [[nodiscard]] bool is_near_limits() const { return !(limited_ + limited_ - limits_).empty(); }
+  [[nodiscard]] Amount excess() const {
+    return (limited_ - amount_in(Stage::kUnleased) - amount_in(Stage::kDeregistering))
+        .beyond(limits_);
+  }
+  [[nodiscard]] bool is_near_limits() const {
+    return !(limited_ + limited_).beyond(limits_).empty();
+  }
 
  private:
   struct Account {
@@ -51,17 +57,20 @@ class Ledger {
   [[nodiscard]] const Account& account(Stage stage) const {
     return accounts_[static_cast<size_t>(stage)];
   }
-  [[nodiscard]] Amount charge_for(const Region& region) const;
-  template <class Change>
-  void update(Region& region, Change change);
-  void count(const Region& region, size_t sign);
+  Account& account(Stage stage) { return accounts_[static_cast<size_t>(stage)]; }
+  void set_charge(Region& region, Amount charge);
+  void add_to_budget(const Region& region, bool is_indexed, size_t bytes) const;
+  void show_idle_bytes() {
+    idle_bytes_.store(amount_in(Stage::kReleased).bytes + amount_in(Stage::kIdle).bytes,
+                      std::memory_order_relaxed);
+  }
 
   const Setup& setup_;
   EvictionOrder& order_;
   Amount limits_{setup_.max_regions, setup_.max_pinned_bytes, setup_.max_gpu_bytes};
   Amount total_;
   Amount limited_;  // of the regions that count against the limits
-  Amount leaving_;  // of those among them that are unleased or being deregistered
+  size_t pinning_regions_ = 0;
   std::atomic<size_t> idle_bytes_{0};  // relaxed
   std::array<Account, static_cast<size_t>(Stage::kRefused) + 1> accounts_{};
 };

@@ -89,7 +89,7 @@ void Reclaimer::note_release(CacheGuard& guard, Region& region) {
     sort_retired(region);
     if (!ends_now) worker::wake(task_);
   }
-  if (ends_now || !ledger_.excess().empty()) {
+  if (ends_now || ledger_.is_over_limits()) {
     reclaim(guard, ends_now ? Urgency::kNow : Urgency::kIfCheap);
   }
   if (setup_.shares_budget && pin_budget::is_exceeded()) worker::wake(task_);
@@ -160,7 +160,7 @@ bool Reclaimer::evict(Amount amount, Urgency urgency) {
   bool any = false;
   for (Region* region = nullptr; !amount.empty() && (region = oldest_idle(now, amount));) {
     any |= evict(*region);
-    amount = amount - region->charge;
+    amount = amount.beyond(region->charge);
     unindex_invalid();
   }
   return any;
@@ -199,7 +199,7 @@ int Reclaimer::reclaim(CacheGuard& guard, Urgency urgency, size_t retries, const
   unindex_invalid();
   if (urgency == Urgency::kIfCheap && !ledger_.is_over_limits()) {
     const Amount waiting = ledger_.amount_in(Stage::kAwaitsBarrier);
-    if (!waiting.empty()) {
+    if (ledger_.has(Stage::kAwaitsBarrier)) {
       if (is_much(waiting) || Leases::barrier_is_free()) pass_barrier(Urgency::kNow);
       worker::wake(task_);
     }

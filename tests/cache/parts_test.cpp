@@ -196,7 +196,10 @@ TEST_F(CacheParts, TheLedgerCountsARegionOnceInEachStage) {
   Ledger ledger(setup, order);
   Region& stays = region(1, 2);
   Region& goes = region(5, 3);
-  ledger.move(stays, Stage::kLeased);
+  for (Region* one : {&stays, &goes}) {
+ ledger.move(*one, Stage::kLeased);
+ ledger.recharge(*one);
+ }
   using enum Stage;
   for (const Stage stage : {kLeased, kReleased, kIdle, kInSlot, kRetiredLeased, kAwaitsBarrier, kRetiredInSlot,
                             kUnleased, kDeregistering, kRefused}) {
