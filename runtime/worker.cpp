@@ -168,8 +168,9 @@ void remove(Task& task) {
   state.tasks.remove(task);
 }
 
-void wake(Task& task) {
+void wake(Task& task, When when) {
   if (!task.is_woken.load() && !task.is_woken.exchange(true)) wake_up().signal();
+  if (when == When::kNow) state.urgent.signal();
 }
 
 void wake() {

@@ -19,10 +19,9 @@ constexpr sys::Nanos kPauseAfterBarrier = 20 * sys::kMillisecond;
 // Above this, a deregistration costs a miss more than leaving it to another core does.
 constexpr sys::Nanos kSlowDeregistration = 5 * sys::kMicrosecond;
 
-// Whether too much is retired to wait for the worker.
-bool is_much(Amount retired) {
-  return retired.regions >= 192 || retired.bytes + retired.gpu_bytes >= (size_t{16} << 20);
-}
+// What may wait for the worker's barrier, and what for its deregistration.
+constexpr Amount kMostBeforeBarrier{192, 16 << 20, 16 << 20};
+constexpr Amount kMostUnleased{192, 4 << 20, 4 << 20};
 
 Scan scan_for(Urgency urgency) { return urgency == Urgency::kExact ? Scan::kExact : Scan::kPlain; }
 
@@ -198,16 +197,15 @@ bool Reclaimer::keep_to_limits(Urgency urgency, const Region* incoming) {
 int Reclaimer::reclaim(CacheGuard& guard, Urgency urgency, size_t retries, const Region* incoming) {
   unindex_invalid();
   if (urgency == Urgency::kIfCheap && !ledger_.is_over_limits()) {
-    const Amount waiting = ledger_.amount_in(Stage::kAwaitsBarrier);
     if (ledger_.has(Stage::kAwaitsBarrier)) {
-      if (is_much(waiting) || Leases::barrier_is_free()) pass_barrier(Urgency::kNow);
+      if (exceeds(Stage::kAwaitsBarrier, kMostBeforeBarrier) || Leases::barrier_is_free()) pass_barrier(Urgency::kNow);
       worker::wake(task_);
     }
     if (slow_batches_ < 2 || ledger_.has(Stage::kRefused) ||
-        is_much(ledger_.amount_in(Stage::kUnleased))) {
+        exceeds(Stage::kUnleased, kMostUnleased)) {
       return deregister(guard, retries);
     }
-    if (ledger_.has(Stage::kUnleased)) worker::wake(task_);
+    if (ledger_.has(Stage::kUnleased)) worker::wake(task_, worker::When::kNow);
     return 0;
   }
   // A lease may end just before its wake-up is requested, so that needs a barrier and another pass.
@@ -250,7 +248,7 @@ sys::Nanos Reclaimer::run(CacheGuard& guard, sys::Nanos now) {
   unindex_invalid();
   const size_t retries = now >= next_retry_ ? kAll : 0;
   const bool scans = now >= next_scan_ || worker::round_is_awaited() ||
-                     is_much(ledger_.amount_in(Stage::kAwaitsBarrier));
+                     exceeds(Stage::kAwaitsBarrier, kMostBeforeBarrier);
   if (scans) {
     const Leases::Work before = leases_.work();
     // While leases keep the budget exceeded, each release must wake the worker. One that has ended

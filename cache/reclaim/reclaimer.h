@@ -107,6 +107,8 @@ class Reclaimer {
     bool is_due(Urgency urgency);
   };
 
+  [[nodiscard]] bool exceeds(Stage stage, Amount most) const {
+ return !ledger_.amount_in(stage).beyond(most).empty(); }
   void sort_retired(Region& region);
   bool pass_barrier(Urgency urgency);
   bool find_unleased(Urgency urgency);

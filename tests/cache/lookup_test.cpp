@@ -54,6 +54,7 @@ TEST_F(Lookup, ARegionHasTheRightsAskedForAndNoOtherRemoteOne) {
       }
     }
   }
+  EXPECT_EQ(pinwatch_fence(cache), 0);
   EXPECT_EQ(cache.stats().regions, 16U);
 }
 
