@@ -16,10 +16,7 @@ namespace pinwatch::worker {
 namespace {
 
 // During this pause after each round wake() makes no system call, so many unmaps share one wake-up.
-// While work keeps coming it grows, since each round makes the program's unmaps flush another
-// processor's TLB.
-constexpr sys::Nanos kShortestPause = sys::kMillisecond;
-constexpr sys::Nanos kLongestPause = 8 * sys::kMillisecond;
+constexpr sys::Nanos kPause = sys::kMillisecond;
 
 // A task is slow once one run has taken this long, and counts as slow for a second afterwards.
 constexpr sys::Nanos kSlowRun = 2 * sys::kMillisecond;
@@ -108,16 +105,13 @@ void work() {
   if (status != nullptr) state.shared_wake_up.store(&status->wake_up);
   make_own_heap();
   state.has_heap.store(true);
-  for (sys::Nanos pause = kShortestPause; !thread_must_end(Role::kWorker);) {
+  while (!thread_must_end(Role::kWorker)) {
     ++state.rounds_begun;
     const sys::Nanos due = run_round();
     ++state.rounds_ended;
     if (status != nullptr) answer_tools(*status);
-    state.urgent.wait(sys::now() + pause);
-    const sys::Nanos rested = sys::now();
+    state.urgent.wait(sys::now() + kPause);
     wake_up().wait(due);
-    pause =
-        sys::now() - rested < kShortestPause ? std::min(2 * pause, kLongestPause) : kShortestPause;
   }
   state.has_heap.store(false);
   state.thread.store(0, std::memory_order_relaxed);

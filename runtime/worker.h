@@ -83,7 +83,7 @@ bool has_tasks();
 void remove(Task& task);
 
 // These are safe in a hook and in a signal handler. The first makes one task run, and the others
-// all. The worker pauses for 1 to 8 ms after each round, and kNow and wake_now() end that pause.
+// all. The worker pauses for 1 ms after each round, and kNow and wake_now() end that pause.
 enum class When : bool { kAfterPause, kNow };
 void wake(Task& task, When when = When::kAfterPause);
 PINWATCH_EXPORT void wake();

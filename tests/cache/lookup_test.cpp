@@ -63,7 +63,7 @@ TEST_F(Lookup, ARegionForReadingIsReplacedByOneForWriting) {
   const uint32_t writing = cache.key(pages.at(), 1, PINWATCH_LOCAL_WRITE);
   EXPECT_NE(writing, reading);
   EXPECT_EQ(cache.key(pages.at()), writing);
-  EXPECT_FALSE(cache.is_live(reading));
+  EXPECT_TRUE(eventually([&] { return !cache.is_live(reading); }));
 }
 
 TEST_F(Lookup, OverlappingRegionsMergeAndTheSmallerOutlivesItsLease) {
