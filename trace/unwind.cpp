@@ -126,7 +126,9 @@ bool libunwind_is_safe() {
          });
 }
 
-void load_libunwind() {
+}  // namespace
+
+void load_unwinder() {
   const SavedErrno saved;
   // The handle keeps it loaded, also if the program has opened it first.
   void* const library = dlopen(kLibrary, RTLD_NOW | RTLD_LOCAL);
@@ -161,15 +163,14 @@ void load_libunwind() {
 
 #else
 
-void load_libunwind() {}
 bool libunwind_is_safe() { return false; }
 size_t with_libunwind(std::span<uintptr_t> /*addresses*/, Where /*where*/) { return 0; }
 
-#endif
-
 }  // namespace
 
-void load_unwinder() { load_libunwind(); }
+void load_unwinder() {}
+
+#endif
 
 size_t unwind(std::span<uintptr_t> addresses, Where where) {
   const PerThread<bool>::Scope unwinding(unwinding_threads, true);

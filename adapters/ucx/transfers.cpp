@@ -4,8 +4,10 @@
 // A transfer is known by the request that UCX returns, from then until the program frees that. When
 // its buffer is released, UCX is asked whether it has completed. So no argument is changed.
 //
-// UCX's headers differ from version to version. Each argument of these calls fits a word.
+// UCX's headers differ from version to version. Each argument of these calls fits a word, and none
+// has more than seven, so each interposer passes seven words on.
 #include <span>
+#include <tuple>
 
 #include "adapters/sanitizer/transfers.h"
 #include "base/loader/loader.h"
@@ -39,17 +41,27 @@ struct Parameters {
   Word datatype;
 };
 
-struct Buffer {
-  Word start;
-  Word count;
-  std::optional<Word> datatype;  // nothing if the transfer cannot be followed
+using Arguments = std::array<Word, 7>;
+
+// Where a function has its datatype.
+enum Datatype : uint8_t { kInParameters, kAfterTheCount, kIsBytes };
+
+struct Function {
+  const char* name;
+  Operation operation;
+  size_t buffer;  // the index of that argument, which the count follows
+  Datatype datatype;
+  size_t parameters = 0;
 };
 
-// The memory of a request that the caller brings can go without any call.
-Buffer with_parameters(Word start, Word count, Word parameters) {
-  const Parameters& given = *pointer_to<Parameters>(parameters);
-  if ((given.has & Parameters::kHasRequest) != 0) return {start, count, std::nullopt};
-  return {start, count, (given.has & Parameters::kHasDatatype) != 0 ? given.datatype : kBytes};
+// Nothing if the transfer cannot be followed: the memory of a request that the caller brings can go
+// without any call.
+std::optional<Word> datatype_of(const Function& function, const Arguments& arguments) {
+  if (function.datatype == kIsBytes) return kBytes;
+  if (function.datatype == kAfterTheCount) return arguments[function.buffer + 2];
+  const Parameters& given = *pointer_to<Parameters>(arguments[function.parameters]);
+  if ((given.has & Parameters::kHasRequest) != 0) return std::nullopt;
+  return (given.has & Parameters::kHasDatatype) != 0 ? given.datatype : kBytes;
 }
 
 PINWATCH_FORK_WIPED(sanitizer::Queue, transfers);
@@ -107,19 +119,20 @@ void record(const sanitizer::Request& request, Word start, Word count, Word data
   }
 }
 
-template <class... Words>
-Word start_transfer(const char* name, const void* caller, Operation operation, Buffer buffer,
-                    Words... arguments) {
-  const Binding binding = binding_of(name, caller);
+Word start_transfer(const Function& function, const void* caller, const Arguments& arguments) {
+  const Binding binding = binding_of(function.name, caller);
   if (binding.function == nullptr) return kUnsupported;
-  const Word request = reinterpret_cast<Word (*)(Words...)>(binding.function)(arguments...);
-  if (request != 0 && request < kFirstError && buffer.datatype && binding.check_status != nullptr) {
+  const std::optional<Word> datatype = datatype_of(function, arguments);
+  const Word request = std::apply(
+      reinterpret_cast<Word (*)(Word, Word, Word, Word, Word, Word, Word)>(binding.function),
+      arguments);
+  if (request != 0 && request < kFirstError && datatype && binding.check_status != nullptr) {
     record({.id = request,
             .holder = trace::Kind::kUcx,
-            .operation = operation,
+            .operation = function.operation,
             .is_still_held = is_still_held,
             .context = binding.check_status},
-           buffer.start, buffer.count, *buffer.datatype);
+           arguments[function.buffer], arguments[function.buffer + 1], *datatype);
   }
   return request;
 }
@@ -136,106 +149,33 @@ void end_transfers(const char* name, const void* caller, Word argument, bool is_
 
 }  // namespace
 
-#define PINWATCH_START(operation, buffer, ...)                                               \
-  return start_transfer(__func__, __builtin_return_address(0), Operation::operation, buffer, \
-                        __VA_ARGS__)
+#define PINWATCH_TRANSFER(name, ...)                                                             \
+  [[gnu::no_sanitize_address]] PINWATCH_EXPORT Word name(Word a, Word b, Word c, Word d, Word e, \
+                                                         Word f, Word g) {                       \
+    return start_transfer({__func__, __VA_ARGS__}, __builtin_return_address(0),                  \
+                          {a, b, c, d, e, f, g});                                                \
+  }
 #define PINWATCH_END(argument, is_request) \
   end_transfers(__func__, __builtin_return_address(0), argument, is_request)
 
 extern "C" {
 
-PINWATCH_EXPORT Word ucp_tag_send_nbx(Word to, Word buffer, Word count, Word tag, Word parameters) {
-  PINWATCH_START(kSend, with_parameters(buffer, count, parameters), to, buffer, count, tag,
-                 parameters);
-}
-
-PINWATCH_EXPORT Word ucp_tag_send_sync_nbx(Word to, Word buffer, Word count, Word tag,
-                                           Word parameters) {
-  PINWATCH_START(kSend, with_parameters(buffer, count, parameters), to, buffer, count, tag,
-                 parameters);
-}
-
-PINWATCH_EXPORT Word ucp_tag_recv_nbx(Word worker, Word buffer, Word count, Word tag, Word mask,
-                                      Word parameters) {
-  PINWATCH_START(kReceive, with_parameters(buffer, count, parameters), worker, buffer, count, tag,
-                 mask, parameters);
-}
-
-PINWATCH_EXPORT Word ucp_tag_msg_recv_nbx(Word worker, Word buffer, Word count, Word message,
-                                          Word parameters) {
-  PINWATCH_START(kReceive, with_parameters(buffer, count, parameters), worker, buffer, count,
-                 message, parameters);
-}
-
-PINWATCH_EXPORT Word ucp_stream_send_nbx(Word to, Word buffer, Word count, Word parameters) {
-  PINWATCH_START(kSend, with_parameters(buffer, count, parameters), to, buffer, count, parameters);
-}
-
-PINWATCH_EXPORT Word ucp_stream_recv_nbx(Word from, Word buffer, Word count, Word length,
-                                         Word parameters) {
-  PINWATCH_START(kReceive, with_parameters(buffer, count, parameters), from, buffer, count, length,
-                 parameters);
-}
-
-PINWATCH_EXPORT Word ucp_am_send_nbx(Word to, Word id, Word header, Word header_length, Word buffer,
-                                     Word count, Word parameters) {
-  PINWATCH_START(kSend, with_parameters(buffer, count, parameters), to, id, header, header_length,
-                 buffer, count, parameters);
-}
-
-PINWATCH_EXPORT Word ucp_am_recv_data_nbx(Word worker, Word data, Word buffer, Word count,
-                                          Word parameters) {
-  PINWATCH_START(kReceive, with_parameters(buffer, count, parameters), worker, data, buffer, count,
-                 parameters);
-}
-
-PINWATCH_EXPORT Word ucp_put_nbx(Word to, Word buffer, Word count, Word address, Word rkey,
-                                 Word parameters) {
-  PINWATCH_START(kWrite, with_parameters(buffer, count, parameters), to, buffer, count, address,
-                 rkey, parameters);
-}
-
-PINWATCH_EXPORT Word ucp_get_nbx(Word from, Word buffer, Word count, Word address, Word rkey,
-                                 Word parameters) {
-  PINWATCH_START(kRead, with_parameters(buffer, count, parameters), from, buffer, count, address,
-                 rkey, parameters);
-}
-
-PINWATCH_EXPORT Word ucp_tag_send_nb(Word to, Word buffer, Word count, Word datatype, Word tag,
-                                     Word callback) {
-  PINWATCH_START(kSend, (Buffer{buffer, count, datatype}), to, buffer, count, datatype, tag,
-                 callback);
-}
-
-PINWATCH_EXPORT Word ucp_tag_send_sync_nb(Word to, Word buffer, Word count, Word datatype, Word tag,
-                                          Word callback) {
-  PINWATCH_START(kSend, (Buffer{buffer, count, datatype}), to, buffer, count, datatype, tag,
-                 callback);
-}
-
-PINWATCH_EXPORT Word ucp_tag_recv_nb(Word worker, Word buffer, Word count, Word datatype, Word tag,
-                                     Word mask, Word callback) {
-  PINWATCH_START(kReceive, (Buffer{buffer, count, datatype}), worker, buffer, count, datatype, tag,
-                 mask, callback);
-}
-
-PINWATCH_EXPORT Word ucp_tag_msg_recv_nb(Word worker, Word buffer, Word count, Word datatype,
-                                         Word message, Word callback) {
-  PINWATCH_START(kReceive, (Buffer{buffer, count, datatype}), worker, buffer, count, datatype,
-                 message, callback);
-}
-
-PINWATCH_EXPORT Word ucp_put_nb(Word to, Word buffer, Word count, Word address, Word rkey,
-                                Word callback) {
-  PINWATCH_START(kWrite, (Buffer{buffer, count, kBytes}), to, buffer, count, address, rkey,
-                 callback);
-}
-
-PINWATCH_EXPORT Word ucp_get_nb(Word from, Word buffer, Word count, Word address, Word rkey,
-                                Word callback) {
-  PINWATCH_START(kRead, (Buffer{buffer, count, kBytes}), from, buffer, count, address, rkey,
-                 callback);
-}
+PINWATCH_TRANSFER(ucp_tag_send_nbx, Operation::kSend, 1, kInParameters, 4)
+PINWATCH_TRANSFER(ucp_tag_send_sync_nbx, Operation::kSend, 1, kInParameters, 4)
+PINWATCH_TRANSFER(ucp_tag_recv_nbx, Operation::kReceive, 1, kInParameters, 5)
+PINWATCH_TRANSFER(ucp_tag_msg_recv_nbx, Operation::kReceive, 1, kInParameters, 4)
+PINWATCH_TRANSFER(ucp_stream_send_nbx, Operation::kSend, 1, kInParameters, 3)
+PINWATCH_TRANSFER(ucp_stream_recv_nbx, Operation::kReceive, 1, kInParameters, 4)
+PINWATCH_TRANSFER(ucp_am_send_nbx, Operation::kSend, 4, kInParameters, 6)
+PINWATCH_TRANSFER(ucp_am_recv_data_nbx, Operation::kReceive, 2, kInParameters, 4)
+PINWATCH_TRANSFER(ucp_put_nbx, Operation::kWrite, 1, kInParameters, 5)
+PINWATCH_TRANSFER(ucp_get_nbx, Operation::kRead, 1, kInParameters, 5)
+PINWATCH_TRANSFER(ucp_tag_send_nb, Operation::kSend, 1, kAfterTheCount)
+PINWATCH_TRANSFER(ucp_tag_send_sync_nb, Operation::kSend, 1, kAfterTheCount)
+PINWATCH_TRANSFER(ucp_tag_recv_nb, Operation::kReceive, 1, kAfterTheCount)
+PINWATCH_TRANSFER(ucp_tag_msg_recv_nb, Operation::kReceive, 1, kAfterTheCount)
+PINWATCH_TRANSFER(ucp_put_nb, Operation::kWrite, 1, kIsBytes)
+PINWATCH_TRANSFER(ucp_get_nb, Operation::kRead, 1, kIsBytes)
 
 PINWATCH_EXPORT void ucp_request_free(Word request) { PINWATCH_END(request, true); }
 PINWATCH_EXPORT void ucp_request_release(Word request) { PINWATCH_END(request, true); }
