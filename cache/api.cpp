@@ -45,6 +45,14 @@ namespace {
 
 }  // namespace
 
+int cache::open_for_preload(ibv_pd* pd, const pinwatch_cache_options& options,
+                            pinwatch_cache** cache) {
+  return open(&options, nullptr, cache, [&](Setup& setup, Device& device) {
+    setup.registers_as_asked = true;
+    return device.use_verbs(pd, setup);
+  });
+}
+
 bool cache::acquire_exclusive(pinwatch_cache* handle, Range bytes, uint32_t access,
                               bool may_register, pinwatch_lease& lease) {
   const auto is_ready = [&](const Region& region) {

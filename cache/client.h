@@ -29,6 +29,10 @@ class ClientInterface : public worker::Task {
   ~ClientInterface() = default;
 };
 
+// pinwatch_cache_open_verbs() with Setup::registers_as_asked.
+PINWATCH_EXPORT int open_for_preload(ibv_pd* pd, const pinwatch_cache_options& options,
+                                     pinwatch_cache** cache);
+
 size_t pinned_bytes(const pinwatch_region& region);
 
 // The holder keeps this lease, but no longer promises that its bytes keep their pages. If an

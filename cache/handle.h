@@ -40,7 +40,7 @@ inline int check(pinwatch_cache* cache) {
 }
 
 // Fills in domain 0, or leaves the device as it is for a cache with none.
-using FirstDevice = FunctionRef<int(const Setup&, Device&)>;
+using FirstDevice = FunctionRef<int(Setup&, Device&)>;
 int open(const pinwatch_cache_options* options, const pinwatch_chunk_options* chunks,
          pinwatch_cache** cache, FirstDevice first);
 

@@ -21,7 +21,7 @@ constexpr uint64_t kTransports = PINWATCH_TRANSPORT_RC | PINWATCH_TRANSPORT_UC |
                                  PINWATCH_TRANSPORT_SRQ;
 constexpr uint64_t kFlags = PINWATCH_CACHE_DISK_FILES | PINWATCH_NO_MERGING |
                             PINWATCH_FOLLOW_MPROTECT | PINWATCH_CACHE_CUDA |
-                            PINWATCH_CACHE_SHARED_MEMORY | kRegistersAsAsked;
+                            PINWATCH_CACHE_SHARED_MEMORY;
 
 }  // namespace
 
@@ -42,7 +42,6 @@ int Setup::read_options(const pinwatch_cache_options* theirs,
   if (covers && asks_for_gpu) return -EINVAL;
   const Settings settings = Settings::from_environment();
   caches_gpu_memory = asks_for_gpu || (settings.cuda && !covers);
-  registers_as_asked = (options.flags & kRegistersAsAsked) != 0;
   max_gpu_bytes =
       value_or(options.max_gpu_bytes, value_or(settings.max_gpu_bytes, kDefaultGpuBytes));
   max_regions = value_or(options.max_regions, kDefaultRegions);

@@ -10,11 +10,6 @@
 
 namespace pinwatch::cache {
 
-// A flag of the preload's. A program's registration must succeed or fail as it would without us, so
-// GPU memory is registered just as it was asked for. And no region takes the place of a smaller
-// one.
-inline constexpr uint64_t kRegistersAsAsked = uint64_t{1} << 47;
-
 // What a cache was opened with, checked and with the defaults filled in.
 struct Setup {
   size_t max_regions = 0;
@@ -28,6 +23,8 @@ struct Setup {
   bool caches_disk_files = false;
   bool caches_shared_memory = false;
   bool caches_gpu_memory = false;
+  // For the preload. A program's registration must succeed or fail as it would without us, so GPU
+  // memory is registered just as it was asked for. And no region takes the place of a smaller one.
   bool registers_as_asked = false;
   bool merges = false;
   bool follows_protection = false;

@@ -91,8 +91,8 @@ const Domain* find_or_open(ibv_pd* pd) {
   options.size = sizeof(options);
   options.odp = PINWATCH_ODP_OFF;  // we cannot know which transports the program will use
   options.max_pinned_bytes = settings().max_pinned_bytes;
-  options.flags = PINWATCH_FOLLOW_MPROTECT | PINWATCH_NO_MERGING | cache::kRegistersAsAsked;
-  if (pinwatch_cache_open_verbs(pd, &options, &domain->cache) != 0) {
+  options.flags = PINWATCH_FOLLOW_MPROTECT | PINWATCH_NO_MERGING;
+  if (cache::open_for_preload(pd, options, &domain->cache) != 0) {
     state.domains.erase(*domain);
     return nullptr;
   }

@@ -198,7 +198,8 @@ int Reclaimer::reclaim(CacheGuard& guard, Urgency urgency, size_t retries, const
   unindex_invalid();
   if (urgency == Urgency::kIfCheap && !ledger_.is_over_limits()) {
     if (ledger_.has(Stage::kAwaitsBarrier)) {
-      if (exceeds(Stage::kAwaitsBarrier, kMostBeforeBarrier) || Leases::barrier_is_free()) pass_barrier(Urgency::kNow);
+      if (exceeds(Stage::kAwaitsBarrier, kMostBeforeBarrier) || Leases::barrier_is_free())
+        pass_barrier(Urgency::kNow);
       worker::wake(task_);
     }
     if (slow_batches_ < 2 || ledger_.has(Stage::kRefused) ||

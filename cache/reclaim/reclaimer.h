@@ -108,7 +108,8 @@ class Reclaimer {
   };
 
   [[nodiscard]] bool exceeds(Stage stage, Amount most) const {
- return !ledger_.amount_in(stage).beyond(most).empty(); }
+    return !ledger_.amount_in(stage).beyond(most).empty();
+  }
   void sort_retired(Region& region);
   bool pass_barrier(Urgency urgency);
   bool find_unleased(Urgency urgency);
