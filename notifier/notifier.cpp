@@ -202,13 +202,13 @@ void wait_for_events() {
 void wait_for_unmarked_events() { sources::wait_for_reported_changes(); }
 
 bool is_valid(Watch& watch) {
-  sources::wait_for_reported_changes();
+  sources::wait_for_reported_changes(watch.range());
   return watch.valid() &&
          (watch.mark_id() == kNoMark || watch.source()->still_valid(watch, watch.range()));
 }
 
 bool may_use(Watch& watch, Range part) {
-  sources::wait_for_reported_changes();
+  sources::wait_for_reported_changes(watch.range());
   if (!watch.valid()) return false;
   Source* const source = watch.source();
   return source != nullptr ? source->still_valid(watch, part) : !mode().always_probes;

@@ -108,8 +108,14 @@ void wait_for_delivery(sys::Nanos timeout) {
   if (seen % 2 != 0) sys::poll_until(timeout, [&] { return state.deliveries.load() != seen; });
 }
 
-void wait_for_reported_changes() {
-  wait_for_delivery();
+void wait_for_reported_changes(Range pages) {
+  if (const uint32_t seen = state.deliveries.load(); seen % 2 != 0) {
+    sys::poll_until(sys::kNever, [&] {
+      Source* const source = running();
+      return state.deliveries.load() != seen ||
+             (source != nullptr && !source->may_be_delivering(pages));
+    });
+  }
   if (slow_path.has_backlog() && !registry.interrupted_its_holder()) {
     const std::lock_guard apply_it(registry);
   }

@@ -49,6 +49,8 @@ class Source {
   virtual int probe() { return 0; }
   // False if no earlier change of these pages can still be reported, so that a miss needs no probe.
   virtual bool may_report(Range /*pages*/) { return true; }
+  // False if the Delivery in progress is known to be for other pages.
+  virtual bool may_be_delivering(Range /*pages*/) { return true; }
 
   int preference = 0;      // the highest one that opens is the one that runs
   Source* next = nullptr;  // in the list of offered sources
@@ -91,8 +93,8 @@ bool probe(Source& source);
 // Waits only for the Delivery in progress, so that a stream of events cannot starve the caller. A
 // hook gives a timeout.
 void wait_for_delivery(sys::Nanos timeout = sys::kNever);
-// Also applies the registry's backlog.
-void wait_for_reported_changes();
+// The same unless that is for other pages. It also applies the registry's backlog.
+void wait_for_reported_changes(Range pages = Range::everything());
 
 // A source's thread may have a descriptor table of its own, and then cannot use ours.
 bool this_thread_delivers();

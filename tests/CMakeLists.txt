@@ -94,12 +94,12 @@ add_dependencies(library-test plugin)
 register_tests(library-test)
 
 test_program(engines-test
-  SOURCES engines/background_test.cpp engines/chunks_test.cpp engines/domains_test.cpp
+  SOURCES engines/background_test.cpp engines/chunks_test.cpp engines/domains_test.cpp engines/one_path_test.cpp
   LIBRARIES pinwatch pinwatch_base loopback)
 register_tests(engines-test)
 
 test_program(harmless-test
-  SOURCES no_harm/cards_test.cpp no_harm/costs_test.cpp no_harm/growth_test.cpp no_harm/mappings_test.cpp
+  SOURCES no_harm/cards_test.cpp no_harm/costs_test.cpp no_harm/footprint_test.cpp no_harm/growth_test.cpp no_harm/mappings_test.cpp
           no_harm/pieces_test.cpp no_harm/threads_test.cpp cache/huge_pages_test.cpp
   LIBRARIES pinwatch pinwatch_base loopback headers::fabric)
 register_tests(harmless-test)

@@ -23,6 +23,17 @@ constinit bool has_passed = false;   // its trials, which a child need not repea
 constinit void* own_page = nullptr;  // it is registered, and its unmap ends the reader
 constinit std::atomic<uint32_t> reader{kStarting};  // read_events() pairs with start()
 
+// The event that is being delivered. The read lets the unmapping thread go on, which may then take
+// the reader's core. So hits look at what the kernel has written here, and wait only if that is for
+// their pages. Whichever bytes have arrived, the range that they see has all of the real one.
+constinit uffd_msg event{};
+
+void clear_event() {
+  __atomic_store_n(&event.event, 0, __ATOMIC_RELEASE);
+  __atomic_store_n(&event.arg.remove.start, 0, __ATOMIC_RELEASE);
+  __atomic_store_n(&event.arg.remove.end, UINT64_MAX, __ATOMIC_RELEASE);
+}
+
 Change to_change(const uffd_msg& message) {
   Change change{.range = {message.arg.remove.start, message.arg.remove.end},
                 .cause = PINWATCH_UNMAPPED,
@@ -58,9 +69,9 @@ void read_events() {
     if (sys::call(SYS_ppoll, &waiting, 1, nullptr, nullptr, 0) < 0) {
       sys::sleep_for(sys::kMillisecond);
     }
-    std::array<uffd_msg, 16> room{};
+    clear_event();
     Delivery delivery;  // before the read, which lets the unmapping threads go on
-    for (const uffd_msg& message : userfaultfd::read(number, room)) {
+    for (const uffd_msg& message : userfaultfd::read(number, {&event, 1})) {
       const Change change = to_change(message);
       const bool is_own = change.range.start == address_of(own_page);
       must_end |= is_own;
@@ -141,6 +152,13 @@ class UserfaultfdSource final : public Source {
     return record.all().overlaps(pages);
   }
 
+  bool may_be_delivering(Range pages) override {
+    const uint8_t type = __atomic_load_n(&event.event, __ATOMIC_ACQUIRE);
+    return (type != UFFD_EVENT_UNMAP && type != UFFD_EVENT_REMOVE) ||
+           pages.overlaps({__atomic_load_n(&event.arg.remove.start, __ATOMIC_ACQUIRE),
+                           __atomic_load_n(&event.arg.remove.end, __ATOMIC_ACQUIRE)});
+  }
+
   int subscribe(Watch& watch, const Subscription& subscription) override {
     const int error = whole_mappings::add(watch.range().pages(), subscription);
     if (error == 0) watch.set_source(this);
@@ -157,7 +175,7 @@ class UserfaultfdSource final : public Source {
     if (!mode().always_probes) return true;
     trace::slowdown(reason_for_probe());
     if (!sources::probe(*this)) return false;
-    sources::wait_for_reported_changes();
+    sources::wait_for_reported_changes(watch.range());
     return watch.valid();
   }
 };

@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import statistics
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -15,7 +16,7 @@ import report
 from capture import capture
 from contestants import Contestant, Field
 from instruments import CannotRun, Process
-from rows import NONE, OURS, ROWS, Results, Row, Samples
+from rows import CLIFFS, NONE, OURS, ROWS, Results, Row, Samples
 
 MESSAGE_KIB = (4, 16, 64, 256, 1024, 4096)
 
@@ -105,6 +106,19 @@ class Run:
         for key in ("hit", "hit_dlopen", "hit_indirect", "jemalloc", "glibc", "glibc_thread", "map_hooks", "map"):
             self.results.system_calls[key] = instruments.system_calls(self.entrants(ROWS[key])[0], ROWS[key].work)
 
+    def cliffs_and_footprint(self) -> None:
+        """Each figure takes a new process."""
+        who = self.field.pinwatch["linked"].having({"BENCH_BRIEFLY": "1"} if self.briefly else {})
+        for work, title in CLIFFS.items():
+            try:
+                self.results.cliffs[work] = [statistics.median(instruments.once(who, f"{work}_{times}") for _ in range(self.heats))
+                                             for times in (1, 10)]
+            except CannotRun as why:
+                self.results.left_out[title] = str(why)
+        for _ in range(self.heats * self.turns):
+            with Process(who, "first_cache") as process:
+                self.results.first_cache.add(OURS, process.turn(), process.counts)
+
     def start_and_idle(self) -> None:
         for _ in range(10 * self.heats * self.turns):
             self.results.start.add(OURS, instruments.start_nanoseconds(self.field.preload))
@@ -144,6 +158,7 @@ def main() -> None:
         run.time_messages()
         run.count(arguments.smoke)
         run.start_and_idle()
+        run.cliffs_and_footprint()
     print(report.as_json(run.results) if arguments.json else report.as_markdown(run.results))
     if arguments.plot:
         report.plot(run.results, arguments.plot)

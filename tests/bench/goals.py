@@ -1,8 +1,9 @@
 """The speed goals, judged by one run. Missing one is reported, and fails nothing."""
 
+import statistics
 from dataclasses import dataclass
 
-from rows import NONE, OURS, ROWS, Results
+from rows import CLIFFS, NONE, OURS, ROWS, Results
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ def judge(results: Results) -> list[Verdict]:
         return Verdict(ROWS[row].title, f"{factor}× the rate of one thread", f"{measured:.2f}×", measured >= factor)
 
     small, counts = times["small"], results.instructions["hit"]
+    others = results.mean_speed(False)[1]
+    first = {what: statistics.median(values) for what, values in results.first_cache.counts[OURS].items()}
     late_calls = max(calls["hit_dlopen"], calls["hit_indirect"])
     return [
         faster("Hit", "hit", 5),
@@ -57,10 +60,14 @@ def judge(results: Results) -> list[Verdict]:
                 slowdown("disturbed", "hit") / slowdown("disturbed", "hit", NONE), 1.2),
         within("raw_discard", "hit", 1.1),
         *rows_faster(3, *(row for row in ROWS if row.startswith(("depth_", "progress_")))),
-        *rows_faster(1, "jemalloc", "glibc", "glibc_thread", "mixed", "mixed_jemalloc", "mixed_hooks", "preload"),
+        *rows_faster(1, "jemalloc", "glibc", "glibc_thread", "mixed_jemalloc", "preload"),
+        *rows_faster(1.2, "mixed", "mixed_hooks"),
+        *rows_faster(0.7, "miss", "miss_hooks"),
+        *rows_faster(1.05, *(row for row in ROWS if ROWS[row].replay)),
+        Verdict("The rows that are not hits", "0.95× the fastest peer, as a geometric mean", f"{others:.2f}×", others >= 0.95),
         *(at_most(ROWS[row].title, "no system call", "{:.2f}", round(abs(calls[row]), 2), 0) for row in ("glibc", "glibc_thread")),
         *rows_faster(0.8, "map"),
-        *rows_faster(0.9, "map_hooks"),
+        *rows_faster(0.95, "map_hooks"),
         within("miss_mappings", "miss_old", 2),
         within("map_mappings", "map_old", 2),
         within("miss_threads", "miss", 1.5),
@@ -80,5 +87,10 @@ def judge(results: Results) -> list[Verdict]:
         at_most("Unwatched munmap", "2 % more", "{:+.1%}", times["munmap"].ratio(OURS, NONE) - 1, 0.02),
         at_most("Start under the preload", "1 ms more", "{:+.2f} ms", results.start.own_cost() / 1e6, 1),
         at_most("Start under the preload", "no thread", "{}", results.threads_started, 0),
+        at_most("Opening the first cache", "2 ms", "{:.2f} ms", first["opening"] / 1e6, 2),
+        at_most("The first cache and its first miss", "2 ms", "{:.2f} ms", results.first_cache.median() / 1e6, 2),
+        at_most("The first cache and its first miss", "3 MiB of address space", "{:.2f} MiB", first["bytes"] / 2**20, 3),
+        *(at_most(CLIFFS[work], goal, "{:.0f}", results.cliffs[work][0], limit)
+          for work, goal, limit in (("sleeps", "none", 0.5), ("raw_sleeps", "none", 0.5), ("interrupts", "100", 100)) if work in results.cliffs),
         at_most("Idle for 2 s", "no wake-up", "{}", results.idle_wakeups, 0),
     ]

@@ -1,5 +1,6 @@
 #include <pinwatch/pinwatch.h>
 
+#include "tests/bench/workloads/cliffs.h"
 #include "tests/bench/workloads/engines.h"
 #include "tests/bench/workloads/workloads.h"
 
@@ -11,7 +12,7 @@ class Pinwatch {
   using Lease = pinwatch_lease;
   static constexpr bool kGivesHandles = false;
 
-  explicit Pinwatch(size_t max_pinned_bytes = SIZE_MAX) {
+  explicit Pinwatch(size_t max_pinned_bytes = SIZE_MAX, uint32_t idle_ms = UINT32_MAX) {
     const pinwatch_backend backend{sizeof(backend),
                                    nullptr,
                                    [](void*, pinwatch_region* region) {
@@ -29,7 +30,7 @@ class Pinwatch {
     options.size = sizeof(options);
     options.max_regions = SIZE_MAX;
     options.max_pinned_bytes = max_pinned_bytes;
-    options.idle_ms = UINT32_MAX;  // a contestant waits for its turn
+    options.idle_ms = idle_ms;  // as a rule never, since a contestant waits for its turn
     if (pinwatch_cache_open(&backend, &options, &cache_) != 0) std::abort();
   }
   ~Pinwatch() { pinwatch_cache_close(cache_); }
@@ -40,6 +41,7 @@ class Pinwatch {
     if (pinwatch_acquire(cache_, address, bytes, PINWATCH_LOCAL_WRITE, &lease) != 0) std::abort();
   }
   static void release(Lease& lease) { pinwatch_release(&lease); }
+  void invalidate(void* address, size_t bytes) { pinwatch_invalidate(cache_, address, bytes); }
 
  private:
   pinwatch_cache* cache_ = nullptr;
@@ -105,6 +107,24 @@ void window_over_the_limit(State& state, size_t depth) {
   for ([[maybe_unused]] auto round : state) message();
 }
 
+// The figure is the time to open the process's first cache and to make its first miss.
+void first_cache(State& state) {
+  const auto address_space = [] {
+    size_t pages = 0;
+    std::ifstream("/proc/self/statm") >> pages;
+    return static_cast<double>(pages * kPage);
+  };
+  const Pages pages(1);
+  const double before = address_space();
+  const sys::Nanos began = sys::now();
+  Pinwatch cache;
+  const sys::Nanos opened = sys::now();
+  for ([[maybe_unused]] auto once : state) use(cache, pages.at(), kPage);
+  state.counters["figure"] = static_cast<double>(sys::now() - began);
+  state.counters["opening"] = static_cast<double>(opened - began);
+  state.counters["bytes"] = address_space() - before;
+}
+
 }  // namespace
 }  // namespace pinwatch::bench
 
@@ -116,5 +136,7 @@ extern "C" [[gnu::visibility("default")]] int run(int argc, char** argv) {
   add("over_the_limit_4096", window_over_the_limit, size_t{4096});
   add("over_the_limit_65536", window_over_the_limit, size_t{65536});
   Engines::add_all();
+  Cliffs<Pinwatch>::add_all();
+  add("first_cache", first_cache)->Iterations(1);
   return Workloads<Pinwatch>::run_all(argc, argv);
 }

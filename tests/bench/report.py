@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from goals import judge
-from rows import NONE, OURS, ROWS, Results, Samples
+from rows import CLIFFS, NONE, OURS, ROWS, Results, Samples
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -50,8 +50,9 @@ def left_out(results: Results) -> list[str]:
 def headline(results: Results) -> str:
     speeds = results.speeds()
     worst = min(speeds, key=speeds.__getitem__)
-    return (f"Over the {len(speeds)} rows that have a peer, the geometric mean of pinwatch's speed is "
-            f"{statistics.geometric_mean(speeds.values()):.2f}× that of each row's fastest peer. "
+    (hits, of_hits), (others, of_others) = results.mean_speed(True), results.mean_speed(False)
+    return (f"The geometric mean of pinwatch's speed over that of each row's fastest peer is {of_hits:.2f}× for the {hits} rows of hits, "
+            f"and {of_others:.2f}× for the {others} other rows. "
             f'The worst row is "{ROWS[worst].title}", at {speeds[worst]:.2f}×.')
 
 
@@ -62,6 +63,8 @@ def as_markdown(results: Results) -> str:
         headline(results),
         times_table(results),
         *replays_table(results),
+        table(["What must not grow", "At that size", "At ten times the size"],
+              ([CLIFFS[work], *(f"{figure:,.0f}" for figure in figures)] for work, figures in results.cliffs.items())),
         table(["Work", "Goal", "Measured", "Met"],
               ([one.work, one.goal, one.measured, "yes" if one.met else "**no**"] for one in judge(results))),
         table(["Instructions in a round", *names],
@@ -88,7 +91,7 @@ def as_json(results: Results) -> str:
         "times": {row: summary(samples) for row, samples in results.times.items()},
         "against_fastest_peer": {row: samples.against_peers() for row, samples in results.times.items()
                                  if samples.fastest_peer()},
-        "geometric_mean_speed": statistics.geometric_mean(results.speeds().values()),
+        "geometric_mean_speed": {"hits": results.mean_speed(True)[1], "other": results.mean_speed(False)[1]},
         "messages": {size: summary(samples) for size, samples in results.messages.items()},
         "start": summary(results.start),
         "goals": [asdict(verdict) for verdict in judge(results)],

@@ -59,6 +59,7 @@ ROWS = {
     "map_1mib": Row("Map round of 1 MiB", "map_round_1mib"),
     "map_1gib": Row("Map round of 1 GiB", "map_round_1gib", beside="map_1mib"),
     "miss": Row("Miss", "miss"),
+    "miss_hooks": Row("Miss, hooks only", "miss", environment=HOOKS_ONLY),
     "miss_threads": Row("Miss beside 500 idle threads", "miss", environment=setting("threads"), beside="miss"),
     "miss_old": Row("Miss before Linux 6.11", "miss", environment=setting("old-kernel")),
     "miss_mappings": Row("Miss before Linux 6.11, with 20,000 mappings", "miss",
@@ -103,6 +104,20 @@ ROWS = {
     "numpy_hooks": Row("Replay: mpi4py with NumPy, hooks only", "replay", environment=HOOKS_ONLY, replay="numpy"),
     "redis": Row("Replay: Redis", "replay", environment=JEMALLOC, replay="redis"),
     "redis_hooks": Row("Replay: Redis, hooks only", "replay", environment={**JEMALLOC, **HOOKS_ONLY}, replay="redis"),
+}
+
+# The rows that time nothing but hits.
+HITS = {key for key in ROWS if key.startswith(("hit", "depth_", "progress_")) or key in ("shared", "unshared", "disturbed", "raw_discard")}
+
+# By the name of the work in workloads/cliffs.h, with its usual size.
+CLIFFS = {
+    "retired_leases": "A miss beside 2,000 retired regions that are leased, in ns",
+    "other_caches": "A miss at the pin budget beside 20 idle caches and their threads, in ns",
+    "idle_caches": "The processor's time for 20 idle caches, in µs a second",
+    "addresses": "Memory gained over 2,000 buffers at new addresses, in KiB",
+    "sleeps": "Sleeps a second of a thread that makes hits, beside 5,000 unmaps a second",
+    "raw_sleeps": "The same beside 5,000 raw discards a second",
+    "interrupts": "Interrupts a second of a thread that only computes, beside 15,000 misses a second",
 }
 
 
@@ -155,6 +170,8 @@ class Results:
     instructions: dict[str, dict[str, float]] = field(default_factory=dict)  # by row and contestant
     system_calls: dict[str, float] = field(default_factory=dict)  # pinwatch's, by row
     messages: dict[int, Samples] = field(default_factory=dict)  # by KiB
+    cliffs: dict[str, list[float]] = field(default_factory=dict)  # at the usual size, and at ten times that
+    first_cache: Samples = field(default_factory=Samples)
     start: Samples = field(default_factory=Samples)
     threads_started: int = 0
     idle_wakeups: int = 0
@@ -163,3 +180,8 @@ class Results:
     def speeds(self) -> dict[str, float]:
         """pinwatch's speed as a multiple of the fastest peer's, for each row that has a peer."""
         return {row: 1 / samples.against_peers() for row, samples in self.times.items() if samples.fastest_peer()}
+
+    def mean_speed(self, of_hits: bool) -> tuple[int, float]:
+        """How many of those are rows of hits, or are not, and their geometric mean."""
+        speeds = [speed for row, speed in self.speeds().items() if (row in HITS) == of_hits]
+        return len(speeds), statistics.geometric_mean(speeds)

@@ -34,10 +34,12 @@ byte taken;
 mtype state[REGIONS] = UNUSED;
 byte pages[REGIONS];
 bool held[REGIONS];
+bool has_key[REGIONS];
 byte in_flight;
 byte known; /* its mapping is remembered, so a miss does not register it again */
 byte discarding; /* a raw discard was reported, and the page not asked for since */
 bool draining;
+bool was_read; /* the event that is being delivered, so a hit can see which page it is for */
 bool always_probe;
 
 /* For the check only: the pages of a region that are the mapped ones. */
@@ -45,7 +47,8 @@ byte fresh[REGIONS];
 
 #define WATCHED (pages[0] | pages[1])
 #define COVERED(r) (state[r] == VALID -> pages[r] : 0)
-#define SERVES(r) (state[r] == VALID && (pages[r] & wanted) == wanted)
+#define SERVES(r) (state[r] == VALID && has_key[r] && (pages[r] & wanted) == wanted)
+#define NO_DELIVERY_FOR(r) (!draining || (was_read && !(pages[r] & HIGH)))
 
 inline drop_page() {
   fresh[0] = fresh[0] & ~HIGH;
@@ -162,7 +165,7 @@ end:
 #ifndef BREAK_DRAINING_BEFORE_THE_READ
      draining = true;
 #endif
-     atomic { discards = event_discards; event_waiting = false };
+     atomic { discards = event_discards; event_waiting = false; was_read = true };
      draining = true;
      atomic {
        if :: discards && !in_flight -> discarding = HIGH :: else fi;
@@ -172,25 +175,27 @@ end:
        discards = false;
        invalidate()
      };
-     draining = false
+     atomic { draining = false; was_read = false }
   od
 }
 
 inline hit() {
-#ifdef BREAK_WAIT_FOR_THE_READER
-  skip;
-#else
-  !draining;
-#endif
+  skip; /* spin lets only one of two choices begin with an else */
   atomic {
     if :: SERVES(0) -> r = 0 :: SERVES(1) -> r = 1 :: else -> goto done fi;
     held[r] = true
   };
+#ifndef BREAK_WAIT_FOR_THE_READER
+  NO_DELIVERY_FOR(r);
+#endif
+#ifdef BREAK_LOAD_THE_STATE_LAST
+  atomic { if :: state[r] != VALID -> goto done :: else fi };
+#endif
   if
   :: always_probe ->
      !changing;
 #ifndef BREAK_WAIT_AFTER_THE_PROBE
-     !draining;
+     NO_DELIVERY_FOR(r);
 #endif
   :: else
   fi;
@@ -226,7 +231,8 @@ inline miss() {
     if :: state[0] == UNUSED -> r = 0 :: state[0] != UNUSED && state[1] == UNUSED -> r = 1 :: else -> goto done fi;
     if :: covered = wanted :: covered = BOTH fi; /* merged or aligned */
     /* Whatever the record says of the page, since a raw call can make that wrong. */
-    if :: covered == wanted -> is_fresh = true :: skip fi;
+    if :: covered == wanted && !(known & covered) -> is_fresh = true :: skip fi;
+    is_known = (known & covered) == covered;
     held[r] = true;
     state[r] = UNPUBLISHED;
 #ifdef BREAK_WATCH_BEFORE_THE_PIN
@@ -241,7 +247,7 @@ inline miss() {
 #ifndef BREAK_WAIT_FOR_IN_FLIGHT_UNMAPS
      (in_flight & covered) == 0;
 #endif
-     is_fresh || !changing;
+     is_fresh || (is_known && covered == wanted && !always_probe) || !changing;
      !draining;
      atomic {
        if
@@ -253,7 +259,7 @@ inline miss() {
      }
   od;
   if
-  :: !is_fresh && (known & covered) == covered
+  :: is_known && (known & covered) == covered
   :: else ->
 #ifndef BREAK_REGISTER_UNLESS_KNOWN
      registered = registered | (covered & mapped);
@@ -263,22 +269,23 @@ inline miss() {
      atomic { if :: !in_flight -> known = known | (covered & registered) :: skip fi }
   fi;
   atomic { trust_the_extra_page() };
+  atomic {
+#ifdef BREAK_PUBLISH_BY_COMPARE_AND_SWAP
+    state[r] = VALID
+#else
+    if :: state[r] == UNPUBLISHED -> state[r] = VALID :: else fi /* else it is used once */
+#endif
+  };
 #ifndef BREAK_WATCH_BEFORE_THE_PIN
   atomic { pin() };
 #endif
-  atomic {
-#ifdef BREAK_PUBLISH_BY_COMPARE_AND_SWAP
-    state[r] = VALID;
-#else
-    if :: state[r] == UNPUBLISHED -> state[r] = VALID :: else fi; /* else it is used once */
-#endif
-    assert((fresh[r] & wanted) == wanted)
-  }
+  atomic { has_key[r] = true; assert((fresh[r] & wanted) == wanted) }
 }
 
 /* The hook of mmap, before it returns page HIGH. */
 inline check_the_new_page() {
 #if defined(REUSE) && !defined(BREAK_CHECK_WHERE_THE_ADDRESS_COMES_BACK)
+  known = known & ~HIGH;
   invalidate()
 #else
   skip
@@ -287,7 +294,7 @@ inline check_the_new_page() {
 
 active proctype user() {
   byte wanted, covered, extra, r;
-  bool is_new, is_fresh;
+  bool is_new, is_fresh, is_known;
 end:
   do
   :: atomic {
@@ -302,7 +309,7 @@ end:
      if :: is_new -> check_the_new_page(); is_new = false :: else fi;
      if :: hit() :: miss() fi;
 done:
-     atomic { held[r] = false; taken = taken & ~wanted; wanted = 0; covered = 0; extra = 0; r = 0; is_fresh = false }
+     atomic { held[r] = false; taken = taken & ~wanted; wanted = 0; covered = 0; extra = 0; r = 0; is_fresh = false; is_known = false }
   od
 }
 
@@ -324,7 +331,7 @@ inline reclaim(r) {
   atomic {
     state[r] != UNUSED && !held[r] ->
     unneeded = pages[r] & ~pages[1 - r];
-    state[r] = UNUSED; pages[r] = 0; fresh[r] = 0;
+    state[r] = UNUSED; pages[r] = 0; fresh[r] = 0; has_key[r] = false;
 #ifdef BREAK_UNREGISTER_UNDER_THE_LOCK
   };
   atomic {

@@ -8,6 +8,7 @@
 #include "notifier/hook_status.h"
 #include "notifier/hooked_call.h"
 #include "notifier/mode.h"
+#include "notifier/notifier.h"
 #include "notifier/source.h"
 #include "runtime/slow_path.h"
 #include "tests/support/fake_device.h"
@@ -43,7 +44,8 @@ struct FakeSource final : notifier::Source {
 
   bool watches(Range pages) {
     const std::lock_guard guard(mutex);
-    return std::ranges::any_of(watched, [&](auto* watch) { return watch->range().overlaps(pages); });
+    return std::ranges::any_of(watched,
+                               [&](auto* watch) { return watch->range().overlaps(pages); });
   }
   static void report_unmap(Range pages) {
     notifier::Delivery().report({.range = pages,
@@ -179,6 +181,39 @@ TEST(FakeSource, AHitWaitsForADeliveryThatHasBegun) {
     step = 1;
     ASSERT_TRUE(eventually([&] { return step == 2; }));
     EXPECT_NE(cache.key(pages.at()), key);
+  });
+}
+
+// This one is over userfaultfd. The reader stands still in a lower watch of the same event, and so
+// has not yet invalidated the region.
+TEST(HeldUpReader, KeepsOnlyTheHitsOnItsEventsPagesWaiting) {
+  struct Obstacle final : notifier::Watch {
+    std::atomic<bool> is_open{false};
+    bool changed(const notifier::Change& /*change*/, bool /*first*/) override {
+      while (!is_open) sys::sleep_for(sys::kMillisecond);
+      return false;
+    }
+    [[nodiscard]] trace::Registration describe() const override { return {}; }
+  };
+  in_child([] {
+    host.is_available = false;
+    pretend_to_have_hooks();
+    const Pages pages(3);
+    FakeCache cache;
+    SKIP_WITHOUT(PINWATCH_HAS_KERNEL);
+    const std::array keys{cache.key(pages.at(1)), cache.key(pages.at(2))};
+    Obstacle obstacle;
+    ASSERT_EQ(notifier::arm(obstacle, page_of(pages, 0), page_of(pages, 0)).error, 0);
+    ASSERT_TRUE(obstacle.publish());
+    ASSERT_EQ(sys::call(SYS_madvise, pages.at(), 2 * kPage, MADV_DONTNEED), 0);
+    alarm(20);
+    EXPECT_EQ(cache.key(pages.at(2)), keys[1]);
+    const std::jthread later([&] {
+      sys::sleep_for(50 * sys::kMillisecond);
+      obstacle.is_open = true;
+    });
+    EXPECT_NE(cache.key(pages.at(1)), keys[0]);
+    notifier::disarm(obstacle);
   });
 }
 

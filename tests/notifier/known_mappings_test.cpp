@@ -167,6 +167,67 @@ TEST_P(KnownMappings, AMapRoundTakesAsManySystemCallsWithManyMappings) {
   EXPECT_LT(calls_with(20000), calls_with(4) + 20);
 }
 
+// With the hooks alone, the first miss after an mmap asks the kernel nothing. Each route then
+// changes what the pages are, before or after a miss has made the mapping a remembered one.
+TEST_P(KnownMappings, TheHooksAloneForgetWhatHasChanged) {
+  using Replace = std::function<void(pinwatch_cache*, char*, int)>;
+  const std::vector<Replace> routes{
+      [](pinwatch_cache*, char* page, int file) { map(page, kPage, MAP_SHARED | MAP_FIXED, file); },
+      [](pinwatch_cache*, char* page, int file) {
+        raw_munmap(page, kPage);
+        map(page, kPage, MAP_SHARED | MAP_FIXED_NOREPLACE, file);
+      },
+      [](pinwatch_cache*, char* page, int file) {
+        munmap(page, kPage);
+        sys::call(SYS_mmap, page, kPage, kReadWrite, MAP_SHARED | MAP_FIXED_NOREPLACE, file, 0);
+      },
+      [](pinwatch_cache*, char* page, int file) {
+        mremap(map(nullptr, kPage, MAP_SHARED, file), kPage, kPage, MREMAP_MAYMOVE | MREMAP_FIXED,
+               page);
+      },
+      [](pinwatch_cache* cache, char* page, int file) {
+        pinwatch_invalidate(cache, page, kPage);
+        sys::call(SYS_mmap, page, kPage, kReadWrite, MAP_SHARED | MAP_FIXED, file, 0);
+      }};
+  for (const Replace& replace : routes) {
+    for (const bool was_used : {false, true}) {
+      on_the_kernel([&] {
+        setenv("PINWATCH_SOURCES", "hooks", 1);
+        PinnedCache cache;
+        const Descriptor file = file_of(kPage);
+        pinwatch_features();
+        const Pages pages(8);
+        if (was_used) miss_twice(cache, pages);
+        replace(cache, pages.at(5), file.get());
+        expect_a_file(cache, pages.at(5), file, kPage);
+      });
+    }
+  }
+}
+
+TEST_P(KnownMappings, TheHooksAloneSeeANewMappingLoseItsRights) {
+  on_the_kernel([] {
+    setenv("PINWATCH_SOURCES", "hooks", 1);
+    FakeCache cache;
+    pinwatch_features();
+    const Pages pages(2);
+    mprotect(pages.at(), kPage, PROT_NONE);
+    EXPECT_EQ(Lease(cache, pages.at(), 1)->kind, PINWATCH_KIND_UNCACHED);
+  });
+}
+
+// Until the first miss only the hooks run, and what they have seen is not registered with the
+// kernel.
+TEST_P(KnownMappings, AMappingFromBeforeTheKernelSourceHasStartedIsWatchedByThat) {
+  on_the_kernel([] {
+    PinnedCache cache;
+    const Pages pages(8);
+    EXPECT_TRUE(cache.delivers(pages.at(), kPage));
+    sys::call(SYS_madvise, pages.at(), kPage, MADV_DONTNEED);
+    EXPECT_TRUE(cache.delivers(pages.at(), kPage));
+  });
+}
+
 INSTANTIATE_TEST_SUITE_P(, KnownMappings, testing::Bool(),
                          [](const auto& test) { return test.param ? "WithoutQueries" : "AsItIs"; });
 

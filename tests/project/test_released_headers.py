@@ -8,7 +8,7 @@ from pathlib import Path
 
 TOP = Path(__file__).resolve().parents[2]
 LIB = Path(os.environ["PINWATCH_BUILD"]) / "lib"
-RELEASES = ["f012f54"]
+RELEASES = ["f012f54", "6c77844"]
 
 
 class ReleasedHeaders(unittest.TestCase):

@@ -34,6 +34,11 @@ PUBLIC = {
     "cache": {"client.h", "rights.h"},
 }
 
+# The parts of notifier/, lowest first. Each includes only its own header and those of earlier parts.
+NOTIFIER_ORDER = """change mode watch mapping_info hook_callbacks backlog in_flight_unmaps known_mappings registry hook_status source
+    userfaultfd/record userfaultfd/whole_mappings userfaultfd/joining userfaultfd/pause userfaultfd/source module/counter module/source
+    gpu/driver gpu/cuda gpu/gpu gpu/interception gpu/buffers gpu/source gpu/calls hooked_call lost_pins notifier start api""".split()
+
 # Words that mean nothing to an RDMA engineer. docs/glossary.md has those that we use.
 PRIVATE_WORDS = re.compile(r"(?<![a-z])(ladders?|rungs?|gates?|(un)?doubt[a-z]*|(un)?announc[a-z]*|janitors?|chores?|tend(s|ed|ing)?|shed(s|ding)?|"
                            r"companions?|survey[a-z]*|foreign|mirror[a-z]*|bait|blind[a-z]*|handed|vouch[a-z]*|doomed|moods?)(?![a-z])")
@@ -63,6 +68,12 @@ class Structure(unittest.TestCase):
                         self.assertIn(first, below | {layer}, f"{path} includes {name}")
                     if first in PUBLIC and first != layer:
                         self.assertIn(name.split("/", 1)[1], PUBLIC[first], f"{path} includes the private {name}")
+
+    def test_includes_inside_the_notifier_point_one_way(self):
+        for path in sources("notifier"):
+            own = NOTIFIER_ORDER.index(str(path.relative_to(TOP / "notifier").with_suffix("")))
+            for name in re.findall(r'#include "notifier/(.*)\.h"', path.read_text()):
+                self.assertLessEqual(NOTIFIER_ORDER.index(name), own, f"{path} includes {name}")
 
     def test_only_its_own_folder_and_the_doctor_use_userfaultfd(self):
         users = {str(path.relative_to(TOP)) for path in sources(*MAY_INCLUDE) if "userfaultfd::" in path.read_text()}

@@ -1,0 +1,148 @@
+// What a cache takes from its process: address space, threads, and the time of other threads.
+#include <malloc.h>
+
+#include <deque>
+
+#include "tests/support/fake_device.h"
+#include "tests/support/notifier.h"
+#include "tests/support/process.h"
+#include "tests/support/syscall_counter.h"
+
+namespace pinwatch::test {
+namespace {
+
+size_t threads() { return count_entries("/proc/self/task"); }
+
+class Footprint : public testing::Test {
+  void SetUp() override {
+    if (kSanitized) GTEST_SKIP() << "a sanitizer has threads and mappings of its own";
+  }
+};
+
+// The worker frees a block as it deregisters, for which glibc would reserve 64 MiB.
+TEST_F(Footprint, OfTheFirstCacheIsUnder3MiBAlsoAfterTheWorkerHasDeregistered) {
+  if (kPage != 4 * kKiB) GTEST_SKIP() << "the figure is for pages of 4 KiB";
+  in_child([] {
+    const Pages pages(2);
+    const size_t before = status_bytes("VmSize:");
+    FakeCache cache;
+    const uint32_t key = cache.key(pages.at());
+    ASSERT_EQ(cache.key(pages.at()), key);
+    SKIP_WITHOUT(PINWATCH_HAS_HOOKS);
+    ASSERT_EQ(madvise(pages.at(), kPage, MADV_DONTNEED), 0);
+    ASSERT_TRUE(eventually([&] { return cache.live() == 0; }));
+    EXPECT_LT(status_bytes("VmSize:") - before, 3 * kMiB);
+  });
+}
+
+TEST_F(Footprint, ABackendThatAllocatesOnTheWorkerLeavesAHoleAlone) {
+  in_child([] {
+    FakeCache cache;
+    std::deque<std::vector<char>> kept;
+    cache.before_deregister = [&](const pinwatch_region&) {
+      kept.emplace_back(100);
+      return 0;
+    };
+    const Pages hole(512 * kMiB / kPage, kAnonymous | MAP_NORESERVE);
+    cache.key(hole.at());
+    SKIP_WITHOUT(PINWATCH_HAS_HOOKS);
+    munmap(hole.at(), hole.bytes());
+    ASSERT_TRUE(eventually([&] { return cache.live() == 0; }));
+    EXPECT_EQ(count_mappings_in(hole.range()), 0U);
+  });
+}
+
+TEST_F(Footprint, ThreadsStartWithTheFirstWatchAndEndWithTheLastCacheOrNotifier) {
+  in_child([] {
+    const Pages pages(1);
+    for (int round = 0; round < 20; ++round) {
+      std::optional<FakeCache> cache(std::in_place);
+      std::optional<Notifier> notifier(std::in_place);
+      ASSERT_EQ(threads(), 1U);
+      const uint32_t key = cache->key(pages.at());
+      ASSERT_EQ(pinwatch_watch(*notifier, pages.at(), 1, 1), 0);
+      ASSERT_GT(threads(), 1U);
+      if ((pinwatch_features() & PINWATCH_HAS_KERNEL) != 0) {
+        sys::call(SYS_madvise, pages.at(), kPage, MADV_DONTNEED);
+        EXPECT_NE(cache->key(pages.at()), key) << "the kernel source works in each round";
+        EXPECT_TRUE(notifier->readable(30000));
+      }
+      round % 2 == 0 ? cache.reset() : notifier.reset();
+      cache.reset();
+      notifier.reset();
+      ASSERT_EQ(threads(), 1U);
+    }
+    pinwatch_features();
+    EXPECT_EQ(threads(), 1U);
+  });
+}
+
+// The child keeps the userfaultfd open, and nobody reads that any more.
+TEST_F(Footprint, AnUnmapAfterTheLastCloseDoesNotWaitBesideARawChild) {
+  in_child([] {
+    const Pages large(64 * kMiB / kPage);
+    FakeCache cache;
+    cache.key(large.at());
+    const auto child = static_cast<pid_t>(sys::call(SYS_clone, SIGCHLD, 0, 0, 0, 0));
+    while (child == 0) sys::sleep_for(sys::kSecond);
+    ASSERT_EQ(cache.close(), 0);
+    alarm(20);
+    EXPECT_EQ(sys::call(SYS_munmap, large.at(), kPage), 0);
+    kill(child, SIGKILL);
+  });
+}
+
+TEST_F(Footprint, TheLastCloseEndsTheThreadsAfterTheProgramHasClosedAllDescriptors) {
+  in_child([] {
+    const Pages pages(1);
+    FakeCache cache;
+    cache.key(pages.at());
+    for (int descriptor = 3; descriptor < 1024; ++descriptor) close(descriptor);
+    ASSERT_EQ(cache.close(), 0);
+    EXPECT_EQ(threads(), 1U);
+  });
+}
+
+TEST_F(Footprint, CachesComeAndGoBesideAThreadThatUnmaps) {
+  in_child([] {
+    const Pages pages(4);
+    const std::jthread other([&](const std::stop_token& stop) {
+      while (!stop.stop_requested()) {
+        map(pages.at(2), kPage, kAnonymous | MAP_FIXED);
+        madvise(pages.at(3), kPage, MADV_DONTNEED);
+        sys::call(SYS_madvise, pages.at(3), kPage, MADV_DONTNEED);
+      }
+    });
+    for (int round = 0; round < 200; ++round) {
+      const FakeCache cache;
+      const uint32_t key = cache.key(pages.at());
+      map(pages.at(), kPage, kAnonymous | MAP_FIXED);
+      ASSERT_NE(cache.key(pages.at()), key);
+    }
+    EXPECT_EQ(threads(), 2U);
+  });
+}
+
+TEST_F(Footprint, AMissInAKnownMappingMakesNoSystemCall) {
+  SKIP_WITHOUT(kBothSources);
+  if ((pinwatch_features() & PINWATCH_HAS_MODULE) != 0) GTEST_SKIP() << "the module takes some";
+  for (const char* sources : {"both", "hooks"}) {
+    const auto scenario = [&](auto mark) {
+      setenv("PINWATCH_SOURCES", sources, 1);
+      // Under a finite RLIMIT_MEMLOCK, the first region would wake the worker to let it expire.
+      auto options = with_limit(SIZE_MAX);
+      options.idle_ms = UINT32_MAX;
+      const FakeCache cache(options);
+      const Pages pages(64);
+      for (const size_t page : {0U, 2U}) cache.key(pages.at(page));
+      let_other_threads_finish();
+      mark();
+      for (size_t page = 4; page < 24; page += 2) cache.key(pages.at(page));
+      mark();
+    };
+    EXPECT_EQ(count_system_calls(scenario), 0) << sources;
+  }
+}
+
+}  // namespace
+}  // namespace pinwatch::test
