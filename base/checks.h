@@ -24,7 +24,6 @@ enum class LockRank : uint8_t {
   kUmmunotifyDevice,  // a hook may try to take it
   kSanitizer,         // a hook may try to take it
   kStartUp,
-  kThreads,
   kCache,  // the holder of this or one of the next three must not allocate
   kCode,   // of those who write the hooks into glibc
   kDelivery,

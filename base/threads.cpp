@@ -10,7 +10,7 @@
 #include <mutex>
 
 #include "base/containers/arena.h"
-#include "base/lock.h"
+#include "base/linux/sys.h"
 #include "base/scoped.h"
 
 namespace pinwatch {
@@ -61,7 +61,7 @@ struct Thread {
   std::atomic<int> id{0};
 };
 struct Threads {
-  Lock<LockRank::kThreads> lock;  // held while one starts or ends
+  std::mutex lock;  // held while one starts or ends; libraries with no checks::* link this file
   std::array<Thread, 5> by_role{};
 };
 PINWATCH_FORK_WIPED(Threads, threads);

@@ -86,7 +86,7 @@ sys::Nanos run_round() {
 
 void answer_tools(trace::Status& status) {
   const uint32_t asked = status.asked.load();
-  if (asked == status.answered.load() || is_exiting()) return;
+  if (is_exiting()) return;
   Totals totals;
   for_each_task([&](Task& task) { task.add_to(totals); });
   status.totals.hits.store(totals.hits);
@@ -109,10 +109,11 @@ void work() {
     ++state.rounds_begun;
     const sys::Nanos due = run_round();
     ++state.rounds_ended;
-    if (status != nullptr) answer_tools(*status);
+    if (status != nullptr && status->asked != status->answered) answer_tools(*status);
     state.urgent.wait(sys::now() + kPause);
     wake_up().wait(due);
   }
+  if (status != nullptr) answer_tools(*status);  // or they would go on showing closed caches
   state.has_heap.store(false);
   state.thread.store(0, std::memory_order_relaxed);
 }
