@@ -44,7 +44,7 @@ PINWATCH_EXPORT void count_held(LockRank rank, int change);
 PINWATCH_EXPORT void before_allocation();
 PINWATCH_EXPORT ThreadState exchange_state(ThreadState state);
 
-// It starts with no lock counted, because a signal handler can run while its thread holds any.
+// A scope starts with no lock counted, because a signal handler can run while its thread holds any.
 template <bool kInHook>
 class Scope : Immovable {
  public:

@@ -17,7 +17,7 @@ enum class HookVerdict : uint8_t {
   kSanitizer,
 };
 
-// It has no other caller than the tool of the same build.
+// Only the tool of the same build calls this.
 extern "C" PINWATCH_EXPORT HookVerdict pinwatch_private_hook_verdict();
 
 }  // namespace pinwatch

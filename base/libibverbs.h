@@ -16,7 +16,7 @@ inline constexpr const char* kLibrary = "libibverbs.so.1";
 
 // ibv_reg_mr and ibv_reg_mr_iova are this one with fewer arguments.
 inline constinit auto reg_mr = PINWATCH_LAZY(kLibrary, ibv_reg_mr_iova2);
-// It came with rdma-core 34, so older headers lack it.
+// Headers before rdma-core 34 lack this function.
 inline constinit LazyFunction<ibv_mr*(ibv_pd*, uint64_t, size_t, uint64_t, int, int)> reg_dmabuf_mr{
     kLibrary, "ibv_reg_dmabuf_mr"};
 inline constinit auto get_device_list = PINWATCH_LAZY(kLibrary, ibv_get_device_list);

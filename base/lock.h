@@ -125,7 +125,11 @@ class ForkDelay {
   }
   // There is a timeout, because the fork may be this thread's, or want one of its locks.
   void enter_between_forks(sys::Nanos timeout) {
-    const auto enters = [this] { return enter() || (leave(), false); };
+    const auto enters = [this] {
+      if (enter()) return true;
+      leave();
+      return false;
+    };
     if (!sys::poll_until(timeout, enters)) ++inside_;
   }
   void leave() { --inside_; }

@@ -11,7 +11,7 @@ namespace pinwatch::cache {
 // when. Its functions are in the files that are named below.
 class Cache final : public ClientInterface, private Records {
  public:
-  // It must be built in zeroed memory.
+  // A Cache must be built in zeroed memory.
   Cache(const Setup& setup, Devices& devices)
       : Records(setup), setup_(setup), domains_(setup, devices) {
     update_max_regions();

@@ -13,7 +13,7 @@ bool Cache::usable(Region& region, Range bytes) {
   if (!notifier::is_valid(region)) return false;
   if (region.lifetime != Lifetime::kUntilUnmapped) return true;
   const auto memory = notifier::MappingInfo::of(bytes.pages());
-  if (memory.all_mapped && Planner::allows_paging(memory, region.access)) return true;
+  if (memory.all_mapped && Planner::allows_access(memory, region.access)) return true;
   if (region.invalidate()) reclaimer_.note_invalid(region);
   return false;
 }
@@ -105,8 +105,8 @@ bool Cache::hit_with_lock(const Request& request, pinwatch_lease& lease) {
 // Under the lock, for a region that is indexed or new.
 void Cache::lease_counted(Region& region, const Request& request, pinwatch_lease& lease) {
   const bool is_first = leases_.add_counted(region);
-  const bool is_private = region.lifetime == Lifetime::kOneLease;
-  if (is_first) ledger_.move(region, is_private ? Stage::kRetiredLeased : Stage::kLeased);
+  const bool is_for_one_lease = region.lifetime == Lifetime::kOneLease;
+  if (is_first) ledger_.move(region, is_for_one_lease ? Stage::kRetiredLeased : Stage::kLeased);
   region.is_wider_than_leased =
       !region.has_only_pages_of(request.bytes) || (!is_first && region.is_wider_than_leased);
   lease.region = &region;

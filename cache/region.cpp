@@ -50,14 +50,14 @@ bool Region::accept_slot(const Slot* slot, Range bytes) {
     if (noted == slot) slot_of_buffer_.compare_exchange_strong(noted, nullptr);
     return true;
   }
-  const bool is_another = noted != nullptr && noted != slot && noted->look().region == this;
+  const bool is_another = noted != nullptr && noted != slot && noted->contents().region == this;
   return kind != PINWATCH_KIND_UNCACHED && !is_another &&
          slot_of_buffer_.compare_exchange_strong(noted, slot);
 }
 
 bool Region::has_buffer_in_slot() const {
   const Slot* const slot = slot_of_buffer_.load();
-  const Slot::Contents held = slot != nullptr ? slot->look() : Slot::Contents{};
+  const Slot::Contents held = slot != nullptr ? slot->contents() : Slot::Contents{};
   return held.region == this && !held.reserved && slot_of_buffer_.load() == slot;
 }
 
@@ -115,7 +115,7 @@ trace::Registration Region::for_the_trace(DomainSet shown) const {
 trace::Registration Region::describe() const {
   trace::Registration shown = for_the_trace(traced_domains_.load());
   shown.in_use = has_counted_lease();
-  for_each_slot([&](const Slot& slot) { shown.in_use |= slot.look().region == this; });
+  for_each_slot([&](const Slot& slot) { shown.in_use |= slot.contents().region == this; });
   return shown;
 }
 

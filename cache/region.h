@@ -16,16 +16,18 @@ class Cache;
 struct ByAddress;
 struct ByAge;
 
-// How far a region reaches beyond its request. A miss starts with the widest shape that its cache
-// allows, and goes on to the next whenever one cannot be watched or registered.
+// How far a region reaches beyond its request, widest first. A miss starts with the widest shape
+// that its cache allows, and goes on to the next whenever one cannot be watched or registered.
 enum class Shape : uint8_t {
   kAddressSpace,  // PINWATCH_ODP_COVER, on a device with implicit ODP
   kCover,         // PINWATCH_ODP_COVER on any other
   kAligned,       // widened to the cache's alignment, and merged with the regions there
   kMerged,
-  kPages,    // the request's own pages
-  kPrivate,  // the same, with no watch
+  kPages,      // the request's own pages
+  kUnwatched,  // the same, with no watch
 };
+
+constexpr bool is_widened(Shape shape) { return shape < Shape::kPages; }
 
 // What ends a region, apart from eviction and flushing.
 enum class Lifetime : uint8_t {
@@ -124,7 +126,7 @@ class Region final : public notifier::Watch,
   void add_keys(DomainSet set, std::span<const pinwatch_key> made);
   bool take_key(size_t domain);
 
-  // Whether the region is valid, is watched and serves the request, which is not checked yet.
+  // Whether the region is valid, is watched and serves the request. The arguments may be invalid.
   [[nodiscard, gnu::always_inline]] bool ready_for(uintptr_t start, size_t bytes,
                                                    uint32_t asked) const {
     return ready_as(start, bytes, asked | optional_rights.load(std::memory_order_acquire));
@@ -153,8 +155,9 @@ class Region final : public notifier::Watch,
   }
 
   // An uncached region stays indexed while it has a counted lease. Only a request for all of its
-  // bytes gets one, as its word that they keep their pages. Requests inside it get a slot. The same
-  // holds for `buffer_`, except that its region stays, and that one such lease may be in a slot.
+  // bytes gets one, and so promises that they keep their pages. Requests inside it get a slot. The
+  // same holds for `buffer_`, except that its region stays, and that one such lease may be in a
+  // slot.
   [[nodiscard]] bool is_kept_by(Range bytes) const {
     const Range whole = kind == PINWATCH_KIND_UNCACHED ? extent() : buffer_;
     return !whole.empty() && bytes.contains(whole);
@@ -238,8 +241,8 @@ class Region final : public notifier::Watch,
   [[nodiscard]] bool follows_protection() const override;
   [[nodiscard]] bool needs_only_unmaps(const notifier::MappingInfo& mapped) const override;
 
-  // The bytes of its miss, where a fork would tear pinned free blocks. They may have been freed
-  // unless all of them are leased, and a lease on a part would then pin free blocks.
+  // Set only under mimalloc: the bytes that the miss asked for. They may have been freed unless all
+  // of them are leased. A lease on a part would then pin free blocks, which a fork could tear.
   Range buffer_;
   std::atomic<const Slot*> slot_of_buffer_{nullptr};  // accept_slot() pairs with serves()
   Range reported_;  // under the registry's lock, while it is published

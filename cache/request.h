@@ -24,9 +24,9 @@ struct Request {
   const std::atomic<bool>* cancelled = nullptr;
   bool takes_any_domains = false;  // the caller does without domains that are removed meanwhile
   bool is_chunk = false;
-  bool in_background = false;  // so the program may free the bytes before they have keys
-  bool is_exact = false;       // no region will do that has other pages
-  bool is_counted = false;     // the statistics have it as a miss already
+  bool in_background = false;     // so the program may free the bytes before they have keys
+  bool is_exact = false;          // no region will do that has other pages
+  bool is_in_statistics = false;  // as a miss
 
   [[nodiscard]] bool bypasses_cache() const { return (flags & PINWATCH_BYPASS_CACHE) != 0; }
   [[nodiscard]] bool is_of_a_job() const { return cancelled != nullptr; }

@@ -78,7 +78,7 @@ int Setup::read_chunk_options(const pinwatch_chunk_options* theirs) {
       options.threads > kMostThreads) {
     return -EINVAL;
   }
-  // It fails only where the machine has more cores than the set has room for.
+  // The call fails only where the machine has more cores than the set has room for.
   const bool is_known = sys::call(SYS_sched_getaffinity, 0, sizeof(cores), &cores) > 0;
   const size_t usable = is_known ? static_cast<size_t>(CPU_COUNT(&cores)) : SIZE_MAX;
   threads = value_or<size_t>(options.threads, std::min(usable, kDefaultThreads));

@@ -12,7 +12,7 @@ namespace pinwatch::notifier {
 // slow-path word counts them, and so keeps every hit off its fast path until they are applied.
 class Backlog {
  public:
-  // It never waits and never fails. If a change does not fit, every watch is invalidated.
+  // Never waits and never fails. If a change does not fit, every watch is invalidated.
   void push(const Change& change) {
     slow_path.add_to_backlog();
     // All changes that do not fit count as one.

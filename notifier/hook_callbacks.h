@@ -17,7 +17,7 @@ struct HookCallbacks {
 };
 
 namespace hook_callbacks {
-// They are never removed, and a child inherits them. Adding the same ones again does nothing.
+// Callbacks are never removed, and a child inherits them. Adding the same ones again does nothing.
 PINWATCH_EXPORT void add(HookCallbacks& callbacks);
 void call(void (*HookCallbacks::*which)());
 }  // namespace hook_callbacks

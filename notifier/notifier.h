@@ -64,7 +64,7 @@ bool prepare_to_pin(Watch& watch);
 
 // Arms and publishes a watch that revokes a key when it is notified, and so must not be notified of
 // an unmap by the address's previous owner. `sharing` is set before the watch's first notification.
-// It has the errors of arm(). After -EOPNOTSUPP the memory is watched as far as it can be, and
+// The errors are those of arm(). After -EOPNOTSUPP the memory is watched as far as it can be, and
 // after any other not at all. An attempt can take 10 ms.
 [[nodiscard]] PINWATCH_EXPORT int arm_guard(Watch& watch, Range range, Sharing& sharing,
                                             bool is_pinned, int attempts = 8);

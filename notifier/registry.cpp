@@ -49,7 +49,7 @@ void Registry::forget_mapping(Range pages) {
   must_forget_mappings_.store(true);
 }
 
-// It stays out of the known mappings, where each mmap and munmap of the process would pay for it.
+// The newest mapping stays out of the known ones, where each mmap and munmap would pay for it.
 void Registry::note_newest_mapping(Range pages) {
   const Guard guard = try_lock(kNoWait);
   if (!guard) return;

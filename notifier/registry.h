@@ -48,7 +48,7 @@ class Registry {
   void forget_mapping(Range pages);
   // A call has just mapped private, writable, anonymous pages, which the next miss may be for.
   void note_newest_mapping(Range pages);
-  // It moves when a mapping is forgotten, and at the end of each hooked call.
+  // The count rises when a mapping is forgotten, and at the end of each hooked call.
   [[nodiscard]] uint64_t mapping_changes() const { return mapping_changes_.load(); }
   void count_mapping_change() { ++mapping_changes_; }
 
@@ -100,7 +100,7 @@ class Registry {
   AddressFilter<2 << 20, 4096> watched_;
 };
 
-// It needs no constructor, so hooks work before any has run, and a child starts with it empty.
+// Has no constructor, so hooks work before any has run. A child's registry starts empty.
 [[gnu::visibility("hidden")]] extern ForkWiped<Registry> registry;
 
 }  // namespace pinwatch::notifier

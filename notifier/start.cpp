@@ -46,9 +46,15 @@ void drop_descriptors() {
   trace::drop_status();
 }
 
+// Another thread's first miss must not start the source again. There is a timeout, because a signal
+// handler may have interrupted the lock's holder to exit.
 void stop_at_exit() {
+  if (mode().module || !state.lock.try_lock_for(sys::kSecond)) return;
+  const std::lock_guard guard(state.lock, std::adopt_lock);
+  ++state.users;
+  state.is_watching.store(true);
   if (mode().kernel) observe(kStrict);  // every hit now needs a probe, and every probe fails
-  if (!mode().module) sources::stop();
+  sources::stop();
 }
 
 // Before the constructors of the hooks and the cache.

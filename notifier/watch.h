@@ -33,7 +33,7 @@ class Watch : public IntervalNode<Watch>, Immovable {
   static constexpr uint64_t kInvalid = kUnpublished << 1;
   // No source watches it, so its owner checks each use.
   static constexpr uint64_t kUnwatched = kUnpublished << 2;
-  // It is on GPU memory, so each use must ask the driver.
+  // The watch is on GPU memory, so each use must ask the driver.
   static constexpr uint64_t kChecksIdentity = kUnpublished << 3;
 
   [[nodiscard]] Range range() const { return IntervalNode<Watch>::key; }

@@ -100,10 +100,10 @@ bool wait_for_deregistrations() {
   return false;
 }
 
-Eviction::Eviction(size_t bytes, Reserves reserves)
+Eviction::Eviction(size_t bytes, ParkedKeys parked_keys)
     : needed_(bytes),
       next_(bytes != 0 ? bytes : size_t{256} << 10),
-      reserves_(reserves),
+      parked_keys_(parked_keys),
       seen_(deregistrations.load()) {}
 
 void Eviction::unpin_host_memory() const {
@@ -114,7 +114,7 @@ void Eviction::unpin_host_memory() const {
       if (even_slow || !worker::is_slow(task)) task.evict_idle(next_);
     });
   }
-  if (deregistrations.load() == seen_ && reserves_ == Reserves::kGiveUp) {
+  if (deregistrations.load() == seen_ && parked_keys_ == ParkedKeys::kGiveUp) {
     worker::for_each_task([](worker::Task& task) { task.evict_reserves(); });
   }
 }

@@ -40,10 +40,10 @@ bool wait_for_deregistrations();
 // Unpins memory for a call that has failed with ENOMEM, twice as much after each further failure.
 class Eviction {
  public:
-  enum class Reserves : bool { kKeep, kGiveUp };
+  enum class ParkedKeys : bool { kKeep, kGiveUp };
 
   // `bytes` is what the call pins, or 0 if that is not known.
-  PINWATCH_EXPORT explicit Eviction(size_t bytes, Reserves reserves = Reserves::kGiveUp);
+  PINWATCH_EXPORT explicit Eviction(size_t bytes, ParkedKeys parked_keys = ParkedKeys::kGiveUp);
 
   // For a registration of GPU memory. What runs out is the GPU's window on the PCI bus (BAR1), and
   // the drivers may say so with EFAULT.
@@ -71,7 +71,7 @@ class Eviction {
 
   size_t needed_;
   size_t next_;
-  Reserves reserves_;
+  ParkedKeys parked_keys_;
   bool is_for_gpu_ = false;
   int rounds_ = 0;
   uint64_t seen_;

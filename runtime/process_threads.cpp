@@ -57,7 +57,7 @@ int threads_without_proc() {
 bool only_ours_are_left() {
   const std::optional<ThreadCounts> threads = ThreadCounts::take();
   if (!threads) {
-    // It counts twice, since one of ours that starts in between could hide one of the program's.
+    // Count twice, since one of ours that starts in between could hide one of the program's.
     const int all = threads_without_proc();
     return all == background_threads.load() && all == threads_without_proc();
   }

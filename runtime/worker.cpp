@@ -118,7 +118,7 @@ void work() {
   state.thread.store(0, std::memory_order_relaxed);
 }
 
-// It sees a thread in a backend, or that thread sees it exiting. The kernel unpins the rest.
+// Either exit sees a thread in a backend, or that thread sees the exit. The kernel unpins the rest.
 void stop() {
   state.exiting.store(true);
   sys::poll_until(100 * sys::kMillisecond, [] { return state.in_backends.load() <= 0; });

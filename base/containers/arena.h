@@ -73,7 +73,7 @@ class Arena {
     return memory != nullptr ? new (memory) T : nullptr;
   }
 
-  // It needs no lock, as long as unmap_all() is not called.
+  // The caller needs no lock, as long as unmap_all() is not called.
   [[nodiscard]] bool contains(const void* pointer) const;
   void unmap_all();
 

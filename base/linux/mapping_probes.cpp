@@ -79,7 +79,7 @@ long look_up_file(Range mapping) {
   return sys::call(SYS_newfstatat, AT_FDCWD, path.data(), &status, AT_SYMLINK_NOFOLLOW);
 }
 
-// It also shows that /proc/self has this process's memory, which it has not once main has ended.
+// A yes also shows that /proc/self has this process's memory, which ends with the main thread.
 bool is_private_page(uintptr_t page) {
   constexpr uint64_t kPresent = uint64_t{1} << 63;
   constexpr uint64_t kShared = uint64_t{1} << 61;

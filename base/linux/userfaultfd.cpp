@@ -85,7 +85,7 @@ class EventTrial {
 
   EventTrial(int descriptor, uintptr_t pages) : descriptor_(descriptor), pages_(pages) {}
 
-  // It unmaps the pages.
+  // The trials unmap the pages.
   Trial run() {
     const bool shows_each = probe_shows_each_unmap();
     remove_and_unmap(page(0), page(2));
@@ -136,7 +136,10 @@ class EventTrial {
   }
 
   void read_until_done(const Changer& changer) {
-    wait_for([&] { return read_one(), changer.done(); });
+    wait_for([&] {
+      read_one();
+      return changer.done();
+    });
   }
 
   bool read_one() {

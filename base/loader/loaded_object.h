@@ -30,7 +30,7 @@ class LoadedObject {
   LoadedObject(uintptr_t base, std::span<const Elf64_Phdr> segments);
   explicit LoadedObject(const dl_phdr_info& info)
       : LoadedObject(info.dlpi_addr, {info.dlpi_phdr, info.dlpi_phnum}) {}
-  // It does not know the segments, and so serves only for definition().
+  // Such an object does not know its segments, and so serves only for definition().
   explicit LoadedObject(const link_map& object);
 
   [[nodiscard]] bool has_soname(std::string_view name) const;

@@ -42,7 +42,7 @@ const link_map* in_list(const dl_phdr_info& info) {
   return object;
 }
 
-// It finds own_object() at load, because object_by_loader() may wait for another thread's dlopen.
+// Our object is found at load, because object_by_loader() may wait for another thread's dlopen.
 [[gnu::constructor(101)]] void load() { own_object(); }
 
 }  // namespace

@@ -42,7 +42,8 @@ pthread_mutex_t* find_list_lock() {
   void* symbol = nullptr;
   if (variables == nullptr || dladdr1(variables, &unused, &symbol, RTLD_DL_SYMENT) == 0 ||
       symbol == nullptr) {
-    return dlerror(), nullptr;
+    dlerror();
+    return nullptr;
   }
   const size_t bytes = static_cast<const Elf64_Sym*>(symbol)->st_size;
   const int thread = sys::thread_id();

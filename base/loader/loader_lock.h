@@ -58,7 +58,7 @@ bool is_in_global_scope(const link_map& object);
 [[gnu::visibility("hidden")]] inline constinit const uint64_t* objects_ever = nullptr;
 [[gnu::visibility("hidden")]] inline constinit const unsigned* objects_now = nullptr;
 
-// It is never zero, and differs after each load and each unload. It takes no lock.
+// Takes no lock. The count is never zero, and differs after each load and each unload.
 inline uint64_t count_loads() {
   static constinit std::atomic<uint64_t> always_new{UINT64_MAX};  // relaxed
   if (objects_ever == nullptr || objects_now == nullptr) return --always_new;

@@ -24,7 +24,7 @@ void* find_between(const link_map* object, const link_map* end, std::string_view
 
 bool any_object(const link_map& /*object*/) { return true; }
 
-// It is found at load, because object_by_loader() may wait for another thread's dlopen.
+// glibc is found at load, because object_by_loader() may wait for another thread's dlopen.
 [[gnu::constructor(101)]] void load() { glibc(); }
 
 }  // namespace

@@ -18,7 +18,7 @@ const link_map& program();
 // Whether the first is searched before the second. All that follow glibc count as equal.
 bool precedes(const link_map& first, const link_map& second);
 
-// It may say no for a dependency of a dependency.
+// The answer may be a wrong no for a dependency of a dependency.
 bool was_loaded_with_program(const link_map& object);
 
 // These give null if no object up to libc has the function.

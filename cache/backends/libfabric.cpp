@@ -136,7 +136,10 @@ int register_range(void* context, pinwatch_region* region) {
   if (fabric.endpoint != nullptr) {
     error = fi_mr_bind(opened, &fabric.endpoint->fid, 0);
     if (error == 0) error = fi_mr_enable(opened);
-    if (error != 0) return fi_close(&opened->fid), as_errno(error);
+    if (error != 0) {
+      fi_close(&opened->fid);
+      return as_errno(error);
+    }
   }
   if (fabric.uses_libibverbs()) give_back_to_children(*region);
   region->rkey = narrow_key(fi_mr_key(opened));

@@ -16,7 +16,7 @@ namespace {
 
 constinit LazyFunction<int(void*, size_t)> protect{libibverbs::kLibrary, "ibv_dontfork_range"};
 constinit LazyFunction<int(void*, size_t)> unprotect{libibverbs::kLibrary, "ibv_dofork_range"};
-// It came with rdma-core 35, so older headers lack it and its IBV_FORK_UNNEEDED.
+// Headers before rdma-core 35 lack this function and its IBV_FORK_UNNEEDED.
 constinit LazyFunction<int()> status{libibverbs::kLibrary, "ibv_is_fork_initialized"};
 constexpr int kUnneeded = 2;
 

@@ -11,7 +11,7 @@ size_t share_of_keys(size_t of_the_card) {
   return std::max<size_t>(of_the_card / 2 / static_cast<size_t>(get_nprocs()), 1);
 }
 
-// It counts itself and then looks again, and a removal does the opposite.
+// A use counts itself and then checks that the domain is open. A removal does the opposite.
 Domains::Use::Use(Domains& all, DomainSet wanted) : all_(all), got_(wanted & all.open()) {
   all.add_user(got_);
   const DomainSet closed = got_ & ~all.open();
@@ -105,7 +105,7 @@ bool Domains::can_page(DomainSet set, uint32_t access) const {
          });
 }
 
-// It is only advice: the transfer faults the pages in anyway.
+// A prefetch is only advice: the transfer faults the pages in anyway.
 void Domains::prefetch(size_t domain, const pinwatch_region& region, Range bytes) {
   const pinwatch_backend& backend = device(domain).backend;
   if (backend.prefetch != nullptr &&

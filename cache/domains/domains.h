@@ -66,7 +66,7 @@ class Domains {
   [[nodiscard]] bool can_page(DomainSet set, uint32_t access) const;
   void prefetch(size_t domain, const pinwatch_region& region, Range bytes);
 
-  // It needs no user, and includes the domains whose removal has begun or failed.
+  // Needs no Use, and also visits the domains whose removal has begun or failed.
   void for_each_present(FunctionRef<void(FreshKeys&)> visit);
 
  private:

@@ -65,7 +65,7 @@ int Cache::acquire(Request request, pinwatch_multi_lease& lease) {
       background_.run(job, may_use_threads);
       return deliver(job, lease);
     };
-    // A ring with IORING_SETUP_SINGLE_ISSUER says this to every thread but one.
+    // A ring with IORING_SETUP_SINGLE_ISSUER gives -EEXIST to every thread but one.
     const int error = run(!is_adding_keys());
     return error == -EEXIST ? run(false) : error;
   }
@@ -105,7 +105,7 @@ int Cache::deliver(Job& job, pinwatch_multi_lease& lease) const {
 int Cache::acquire_for(const Job& job, pinwatch_multi_lease& lease) {
   Request request = job.request;
   request.in_background = false;
-  request.is_counted = true;
+  request.is_in_statistics = true;
   if (!request.narrow_to(domains_.added_by(request.additions, request.domains))) return -ENODEV;
   const int error = acquire(request, lease);
   const bool is_unmapped =

@@ -63,7 +63,7 @@ uint64_t Leases::hits() const {
 
 bool Leases::any() const {
   bool leased = counted_ != 0;
-  for_each_slot([&](const Slot& slot) { leased |= regions_.contains(slot.look().region); });
+  for_each_slot([&](const Slot& slot) { leased |= regions_.contains(slot.contents().region); });
   return leased;
 }
 
@@ -110,7 +110,7 @@ size_t Leases::scan_new_slots_behind_barrier(Scan how) {
 // Returns the slot's region if that is this cache's. `previous` is the last result, as many leases
 // in a row are often on one region.
 Region* Leases::note(Slot& slot, Scan how, const Region* previous) {
-  Slot::Contents contents = slot.look();
+  Slot::Contents contents = slot.contents();
   if (contents.region == nullptr ||
       (contents.region != previous && !regions_.contains(contents.region))) {
     return nullptr;
@@ -119,7 +119,7 @@ Region* Leases::note(Slot& slot, Scan how, const Region* previous) {
   const bool is_retired = region->stage >= Stage::kRetiredLeased;
   if (how == Scan::kExact && contents.reserved && is_retired) {
     sys::poll_until(sys::kNever, [&] {
-      contents = slot.look();
+      contents = slot.contents();
       return contents.region != region || !contents.reserved;
     });
     if (contents.region != region) return nullptr;  // a later hit finds a retired region invalid

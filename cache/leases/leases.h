@@ -17,7 +17,7 @@ namespace pinwatch::cache {
 
 // Without membarrier, a slow-path flag makes each hit take a fence.
 void check_for_membarrier();
-// It takes milliseconds in a process that has threads, so the worker does it.
+// The kernel takes milliseconds for this in a process that has threads, so the worker calls it.
 void register_for_barriers();
 inline bool has_membarrier() { return !slow_path.has(SlowPathFlags::kNoMembarrier); }
 

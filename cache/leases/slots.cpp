@@ -83,7 +83,7 @@ size_t ThreadSlots::slots_in(size_t segments) {
 }
 
 void ThreadSlots::cancel_reservation() const {
-  const Slot::Contents left = latest().look();
+  const Slot::Contents left = latest().contents();
   if (left.region != nullptr && left.reserved) latest().release();
 }
 

@@ -29,7 +29,7 @@ class Slot {
 
   // pinwatch.h has these steps inline, so they and the two words are part of the ABI.
   void release() {
-    value_.store(kFree, std::memory_order_release);       // pairs with the load in look()
+    value_.store(kFree, std::memory_order_release);       // pairs with the load in contents()
     std::atomic_signal_fence(std::memory_order_seq_cst);  // pairs with the barrier in Leases
     if (!hot::equals(wake_request_, kNoRequest)) [[unlikely]] {
       finish_release();
@@ -43,7 +43,7 @@ class Slot {
     pinwatch_region* region;  // null if free; may be any cache's, a closed one's or a blank
     bool reserved;            // and not confirmed
   };
-  [[nodiscard]] Contents look() const {
+  [[nodiscard]] Contents contents() const {
     const uintptr_t value = value_.load(std::memory_order_acquire);
     return {pointer_to<pinwatch_region>(value & ~(kFree | hot::kTopBit)), value < hot::kTopBit};
   }
@@ -69,7 +69,7 @@ class Slot {
     return fork_pins::heap_survives_extra_pins() ? kNoRequest : kLookForAFork;
   }
 
-  hot::Word value_{0};         // release() pairs with look() and is_free()
+  hot::Word value_{0};         // release() pairs with contents() and is_free()
   hot::Word wake_request_{0};  // request_wake_up() pairs with release(), through a membarrier
 };
 

@@ -20,7 +20,7 @@ pin_budget::Eviction eviction_for(const Region& region) {
   if (region.memory == PINWATCH_MEMORY_CUDA) return Eviction::for_gpu(bytes);
   // For a remote region, giving up the parked keys would only make us park them again.
   return Eviction(bytes,
-                  region.is_remote() ? Eviction::Reserves::kKeep : Eviction::Reserves::kGiveUp);
+                  region.is_remote() ? Eviction::ParkedKeys::kKeep : Eviction::ParkedKeys::kGiveUp);
 }
 
 void trace_keys(const Region& region, const Request& request, DomainSet set) {
@@ -102,7 +102,7 @@ int Cache::make_keys(Region& region, const Request& request, DomainSet set, bool
     reclaimer_.note_invalid(region);
   }
   // A narrower region is tried before anything is evicted for pages that nobody has asked for.
-  const bool may_evict = !is_first || region.shape >= Shape::kPages;
+  const bool may_evict = !is_first || !is_widened(region.shape);
   const pinwatch_key no_key{0, 0, 0, 0, nullptr, nullptr, request.argument};
   Descriptor dmabuf;  // one for all domains
   for (DomainSet left = set; left != 0; left &= left - 1) {
@@ -120,7 +120,7 @@ int Cache::make_keys(Region& region, const Request& request, DomainSet set, bool
       if (request.refused != nullptr) *request.refused = only(domain);
       return error;
     }
-    // Until it has recorded the pages, the module takes this thread's discards for page faults.
+    // Until it has recorded the pages, the module mistakes this thread's discards for page faults.
     if (is_first_pin && left == set) notifier::note_registered(region, pinning_of(region));
     keys[domain] = {shown.lkey, 0, shown.rkey, 0, nullptr, shown.handle, shown.argument};
     const Device& device = domains_.device(domain);

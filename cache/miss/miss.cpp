@@ -25,12 +25,12 @@ int Cache::reserve(CacheGuard& guard, const Request& request, Choices& choices,
                    pinwatch_lease& lease) {
   notifier::start_watching();
   // Without the worker, a region would stay pinned after its pages are gone.
-  if (!worker::start()) choices.widest = Shape::kPrivate;
+  if (!worker::start()) choices.widest = Shape::kUnwatched;
   const Planner::GpuMemory gpu = planner_.find_gpu_memory(request);
   const Joinable joinable = choices.may_join ? joinable_for(request) : Joinable{};
   notifier::wait_for_events();  // so that the plan merges with no region whose pages are gone
   guard.lock();
-  if (!request.is_counted) ++counts_.misses;
+  if (!request.is_in_statistics) ++counts_.misses;
   if (join(request, joinable, lease)) return 0;
   Region* const region = new_region(guard, gpu);
   if (region == nullptr) return -ENOMEM;
@@ -39,7 +39,8 @@ int Cache::reserve(CacheGuard& guard, const Request& request, Choices& choices,
     Plan plan = planner_.choose_extent(request, gpu, choices.widest);
     guard.unlock();
     int error = planner_.watch_and_choose_kind(*region, request, gpu, choices, plan);
-    // The module ignores the page faults of this thread, which may not be the one that pins.
+    // The module ignores the page faults of this thread, which may not be the one that pins. So
+    // until a job's first pin, the module treats its region as it does an ODP one.
     if (error == 0 && (request.is_of_a_job() || plan.kind == PINWATCH_KIND_ODP)) {
       notifier::note_registered(*region, notifier::Paging::kOnDemand);
     }
@@ -124,7 +125,7 @@ bool Cache::join(const Request& request, Joinable joinable, pinwatch_lease& leas
 // After a failure the caller hears why its pages could not be pinned, if that was tried.
 int Cache::complete(CacheGuard& guard, Request& request, Choices& choices, pinwatch_lease& lease) {
   const bool has_domains = request.narrow_to(request.domains & domains_.open());
-  request.is_counted = true;
+  request.is_in_statistics = true;
   for (int error = 0;;) {
     Region& region = *region_of(lease);
     const int result = has_domains ? add_keys(guard, region, request) : -ENODEV;

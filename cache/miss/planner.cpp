@@ -18,7 +18,7 @@ bool is_on_a_disk(const notifier::MappingInfo& memory) {
 Choices Planner::choices_for(const Request& request) const {
   if (request.bypasses_cache() ||
       request.bytes.pages().size() > domains_.max_region_bytes(request.domains)) {
-    return {.widest = Shape::kPrivate, .may_join = false, .may_page = false};
+    return {.widest = Shape::kUnwatched, .may_join = false, .may_page = false};
   }
   return {.widest = setup_.odp == PINWATCH_ODP_COVER ? Shape::kAddressSpace : Shape::kAligned};
 }
@@ -95,7 +95,7 @@ int Planner::watch_and_choose_kind(Region& region, const Request& request, const
   int error = gpu ? choose_on_gpu(region, request, gpu, choices, plan)
                   : choose_on_host(region, request, choices, plan);
   // Only a region that is watched and stays may have more than the request's pages.
-  if (plan.shape < Shape::kPages && plan.lifetime != Lifetime::kUntilPagesChange) error = -EAGAIN;
+  if (is_widened(plan.shape) && plan.lifetime != Lifetime::kUntilPagesChange) error = -EAGAIN;
   if (plan.kind == PINWATCH_KIND_UNCACHED) plan.extent = request.bytes;
   if (error != 0 || plan.lifetime == Lifetime::kOneLease) {
     notifier::disarm(region);
@@ -106,37 +106,38 @@ int Planner::watch_and_choose_kind(Region& region, const Request& request, const
 int Planner::choose_on_host(Region& region, const Request& request, Choices choices,
                             Plan& plan) const {
   using notifier::Purpose;
-  const bool is_private = plan.shape == Shape::kPrivate;
+  const bool is_unwatched = plan.shape == Shape::kUnwatched;
   const bool wants_paging = setup_.odp == PINWATCH_ODP_PREFER || setup_.odp == PINWATCH_ODP_COVER;
-  // With the cache bypassed, the address need not mean anything to this process's page tables.
+  // With the cache bypassed, the address need not mean anything to this process's page tables. Here
+  // and below, a plan that is left as it came is for an uncached region with one lease.
   if (request.bypasses_cache()) return 0;
   const notifier::Armed armed =
-      is_private ? notifier::Armed{-EOPNOTSUPP, notifier::MappingInfo::of(plan.extent)}
-                 : notifier::arm(region, plan.extent, request.bytes,
-                                 wants_paging ? Purpose::kWatch : Purpose::kCache,
-                                 notifier::Registers::kNext);
+      is_unwatched ? notifier::Armed{-EOPNOTSUPP, notifier::MappingInfo::of(plan.extent)}
+                   : notifier::arm(region, plan.extent, request.bytes,
+                                   wants_paging ? Purpose::kWatch : Purpose::kCache,
+                                   notifier::Registers::kNext);
   if (!armed.memory.all_mapped) return -EFAULT;
   const bool is_watched = armed.error == 0;
   const bool could_go_stale =
       armed.error == -EOPNOTSUPP || may_lose_pages_unseen(armed.memory, plan.access);
-  const bool prefers_paging = !is_private && (wants_paging || could_go_stale);
+  const bool prefers_paging = !is_unwatched && (wants_paging || could_go_stale);
 
   if ((prefers_paging || !choices.may_pin) && choices.may_page &&
       can_page(armed.memory, request, plan.access)) {
     plan.kind = PINWATCH_KIND_ODP;
-    if (is_private) return 0;
+    if (is_unwatched) return 0;
     plan.lifetime = is_watched ? Lifetime::kUntilPagesChange : Lifetime::kUntilUnmapped;
   } else if (!choices.may_pin) {
     return -EOPNOTSUPP;
   } else if (is_watched && !could_go_stale && domains_.may_keep_pins(request.domains)) {
     // A backend would refuse the rights for a neighbour's pages, maybe on another thread.
-    if (plan.shape < Shape::kPages && !allows_paging(armed.memory, plan.access)) return -EAGAIN;
+    if (is_widened(plan.shape) && !allows_access(armed.memory, plan.access)) return -EAGAIN;
     plan.kind = PINWATCH_KIND_PINNED;
     plan.lifetime = Lifetime::kUntilPagesChange;
   } else if (plan.shape == Shape::kPages) {
     trace::slowdown(why_not_cached(armed, plan.access));
-    // Its lease is the caller's word that the bytes keep their pages, so it can serve the requests
-    // inside it. A program under the preload has promised nothing by its registration.
+    // Its lease is the caller's promise that the bytes keep their pages, so it can serve the
+    // requests inside it. A program under the preload has promised nothing by its registration.
     if (is_watched && !setup_.registers_as_asked) plan.lifetime = Lifetime::kWhileLeased;
   }
   return 0;
@@ -147,7 +148,7 @@ int Planner::choose_on_host(Region& region, const Request& request, Choices choi
 int Planner::choose_on_gpu(Region& region, const Request& request, const GpuMemory& gpu,
                            Choices choices, Plan& plan) const {
   if (!choices.may_pin) return -EOPNOTSUPP;
-  if (plan.shape == Shape::kPrivate) return 0;
+  if (plan.shape == Shape::kUnwatched) return 0;
   const bool is_managed = gpu.kind == PINWATCH_MEMORY_CUDA_MANAGED;
   const bool may_stay =
       gpu.all_mapped && may_keep_gpu_memory() &&
@@ -172,7 +173,7 @@ bool Planner::rule_out(const Region& region, const Request& request, Choices& ch
     choices.widest = std::max(choices.widest, std::min(next_after(region.shape), Shape::kPages));
   }
   // In the background the bytes may have a new owner by now, so no watch may be armed on them.
-  if (request.in_background) choices.widest = Shape::kPrivate;
+  if (request.in_background) choices.widest = Shape::kUnwatched;
   return !request.is_cancelled() &&
          (choices.may_pin || (choices.may_page && !region.is_on_gpu() &&
                               domains_.can_page(request.domains, request.access)));
@@ -183,7 +184,7 @@ bool Planner::may_keep_gpu_memory() const {
   return !setup_.registers_as_asked || !notifier::gpu::is_bypassed();
 }
 
-bool Planner::allows_paging(const notifier::MappingInfo& memory, uint32_t access) {
+bool Planner::allows_access(const notifier::MappingInfo& memory, uint32_t access) {
   return !memory.device_memory && !memory.unknown &&
          !(memory.read_only && (access & PINWATCH_LOCAL_WRITE) != 0);
 }
@@ -192,9 +193,9 @@ bool Planner::allows_paging(const notifier::MappingInfo& memory, uint32_t access
 // look at the memory is wasted if it has no ODP.
 bool Planner::can_page(const notifier::MappingInfo& memory, const Request& request,
                        uint32_t access) const {
-  return (memory.remembered || allows_paging(memory, access)) &&
+  return (memory.remembered || allows_access(memory, access)) &&
          domains_.can_page(request.domains, access) &&
-         (!memory.remembered || allows_paging(notifier::MappingInfo::of(memory.mappings), access));
+         (!memory.remembered || allows_access(notifier::MappingInfo::of(memory.mappings), access));
 }
 
 // Only the module sees O_TRUNC, another process's truncation or hole, and a write with O_DIRECT.

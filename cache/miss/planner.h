@@ -15,8 +15,9 @@ struct Choices {
   bool may_page = true;
 };
 
-// Makes every decision about a new region: its bytes and rights, its kind, and its lifetime. Only
-// choose_extent() needs the cache's lock, and the others must be called without it.
+// Chooses a new region's bytes and rights, its kind, and its lifetime. The Ledger shortens the last
+// if the region alone exceeds a limit. Only choose_extent() needs the cache's lock, and the others
+// must be called without it.
 class Planner {
  public:
   using GpuMemory = notifier::gpu::Memory;
@@ -44,8 +45,9 @@ class Planner {
                                              const Request& request) const;
   [[nodiscard]] bool may_keep_gpu_memory() const;
 
-  // With ODP, registering read-only memory for writing would succeed, and the transfer would fail.
-  static bool allows_paging(const notifier::MappingInfo& memory, uint32_t access);
+  // Whether the mappings allow these rights. With ODP, registering read-only memory for writing
+  // would succeed, and the transfer would fail.
+  static bool allows_access(const notifier::MappingInfo& memory, uint32_t access);
 
  private:
   [[nodiscard]] Plan widen(const Request& request, const GpuMemory& gpu, size_t alignment) const;

@@ -354,7 +354,7 @@ int Reclaimer::deregister(CacheGuard& guard, size_t retries) {
   return error;
 }
 
-// It skips the calling thread's own batch, because a backend's callback may be the caller.
+// The calling thread's own batch is skipped, because a backend's callback may be the caller.
 void Reclaimer::wait_for_batches(CacheGuard& guard, sys::Nanos timeout) {
   if (batches_.empty()) return;
   const uint64_t begun = batches_begun_;

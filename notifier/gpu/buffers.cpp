@@ -3,8 +3,8 @@
 namespace pinwatch::notifier::gpu {
 namespace {
 
-// It is not certain, since the call may have been one that leaves the memory to a stream or to
-// another process.
+// The loss is not certain, since the call may have been one that leaves the memory to a stream or
+// to another process.
 constexpr Change kUnseenLoss{.range = {}, .cause = PINWATCH_FREED, .source = PINWATCH_FROM_DRIVER};
 
 }  // namespace

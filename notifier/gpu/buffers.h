@@ -21,7 +21,7 @@ class Buffers {
   // These three take no lock.
   static uint64_t only_identity_of(const Watch& watch) { return watch.gpu_identity_; }
   [[nodiscard]] bool has_buffers() const { return count_.load() != 0; }
-  // It differs after each notification of a watch.
+  // The count differs after each notification of a watch.
   [[nodiscard]] uint64_t notifications() const { return notifications_.load(); }
 
   void remove_unwatched(Range range);

@@ -107,7 +107,7 @@ uint64_t ask(uintptr_t address, Attribute name) {
   return call("cuPointerGetAttribute", &value, name, address) == 0 ? value : 0;
 }
 
-// It is not documented that a buffer id changes when other memory is mapped at its address. So the
+// CUDA does not promise that a buffer id changes when other memory is mapped at its address. So the
 // id of the physical block counts too, except for plain allocations, which keep theirs.
 std::optional<uint64_t> identity_of(uintptr_t address, uint64_t buffer_id, bool is_plain) {
   if (buffer_id == 0 || is_plain) return buffer_id;

@@ -59,7 +59,7 @@ class GpuDriver {
 
   // Whether the program has begun to use the driver, and so has looked its functions up.
   virtual bool is_in_use() = 0;
-  // It also finds the driver's host memory, which has PINWATCH_MEMORY_HOST.
+  // Also finds the driver's host memory, which has PINWATCH_MEMORY_HOST.
   virtual std::optional<GpuBuffer> find(uintptr_t address) = 0;
   // Zero if no buffer is there. Nothing if the driver does not answer.
   virtual std::optional<uint64_t> identity_at(uintptr_t address) = 0;
@@ -72,7 +72,7 @@ class GpuDriver {
   ~GpuDriver() = default;
 };
 
-// It needs no constructor, since another library's may call the driver before ours has run.
+// Has no constructor, since another library's constructor may call the driver before ours has run.
 [[gnu::visibility("hidden")]] extern GpuDriver& cuda_driver;
 
 }  // namespace pinwatch::notifier

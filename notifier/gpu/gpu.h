@@ -43,7 +43,7 @@ void check(Range range);
 // Before a registration, on the thread that asks for it. See GpuDriver::order_copies().
 void order_copies(Range bytes);
 
-// It starts at the page of the first byte. It is not valid if the driver refuses.
+// The dma-buf starts at the page of the first byte. The result is not valid if the driver refuses.
 Descriptor export_dmabuf(Range bytes);
 
 // The address at which a dma-buf starts, if the program has lately exported it by an intercepted

@@ -51,7 +51,7 @@ struct Task final : worker::Task {
   }
 };
 
-// It is registered after the driver has started, and so runs before the driver's exit handlers.
+// This exit handler is registered after the driver has started, and so runs before the driver's.
 void stop_checking() {
   state.exits.store(true);
   sys::poll_until(kCheckPeriod, [] { return !state.checks.load(); });

@@ -81,7 +81,7 @@ int deliver(uint64_t until) {
   return found;
 }
 
-// It needs no descriptor, and also works where MADV_DONTNEED does not, as after mlockall.
+// An mmap needs no descriptor, and also works where MADV_DONTNEED does not, as after mlockall.
 void replace_own_page() {
   sys::call(SYS_mmap, state.own_page, page_size(), PROT_NONE,
             MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);

@@ -69,7 +69,7 @@ void join_new_mapping(Range pages) {
   // Locked pages are faulted in by now, and can no longer merge. If they were registered all the
   // same, neither could the next ones, and each call would add a mapping.
   if (is_resident(pages.start)) return;
-  // They may have merged with a neighbour that is not registered.
+  // The pages may have merged with a neighbour that is not registered.
   const Range mappings = pages.hull(mappings_of(pages));
   // Under the lock, so that the neighbour is not unregistered in between.
   const auto guard = lock_current_record();

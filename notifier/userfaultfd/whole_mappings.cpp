@@ -30,7 +30,7 @@ void unregister(Range run, Range pages) {
   if (record.all().run_at(run.start) != run || registry.in_flight.overlaps(mappings.with_edges())) {
     return remove_later(mappings);
   }
-  // They may have the program's own userfaultfd, which older kernels would let us remove.
+  // The mappings may have the program's own userfaultfd, which older kernels would let us remove.
   if (add_to_source(mappings) == 0) remove_from_source(mappings);
   record.remove(mappings);
   registry.count_mapping_change();
