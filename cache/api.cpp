@@ -81,7 +81,6 @@ extern "C" {
 PINWATCH_EXPORT int pinwatch_features() {
   if (const int error = notifier::open()) return error;
   check_for_membarrier();
-  if (worker::has_tasks()) worker::start();
   const int features = notifier::features() | (has_membarrier() ? PINWATCH_HAS_MEMBARRIER : 0);
   notifier::close();
   return features;

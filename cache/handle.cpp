@@ -10,8 +10,15 @@ using namespace pinwatch::cache;  // NOLINT(google-build-using-namespace)
 
 static_assert(offsetof(pinwatch_cache, inherited) == pinwatch_cache::kWiped);
 
+// The threads start here, and not at the first miss. pthread_create maps a stack, calls the
+// program's malloc and takes a lock of the loader, and the caller of an acquire may be able to
+// allow none of it.
 int pinwatch_cache::run() {
   if (const int error = notifier::open()) return error;
+  if (!worker::start()) {
+    notifier::close();
+    return -EAGAIN;
+  }
   if (inherited.setup.caches_gpu_memory) notifier::gpu::turn_on();
   std::unique_lock guard(starting);
   if (running.load()) {  // another thread of a child has come first

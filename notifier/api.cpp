@@ -88,8 +88,7 @@ void update_event_fds() {
   }
 }
 
-bool start_threads() {
-  start_watching();
+bool start_updating_event_fds() {
   return !mode().kernel || mode().module ||
          start_thread(Role::kEventFds, update_event_fds, [] { state.has_events.signal(); });
 }
@@ -150,9 +149,10 @@ PINWATCH_EXPORT int pinwatch_notifier_open(pinwatch_notifier** notifier) {
   *notifier = nullptr;
   if (const int error = open()) return error;
   std::unique_ptr<pinwatch_notifier> opened(new (std::nothrow) pinwatch_notifier);
-  if (opened == nullptr || !opened->event_fd.valid()) {
+  if (opened == nullptr || !opened->event_fd.valid() || !start_updating_event_fds()) {
     close();
-    return opened == nullptr ? -ENOMEM : opened->event_fd.get();
+    if (opened == nullptr) return -ENOMEM;
+    return opened->event_fd.valid() ? -EAGAIN : opened->event_fd.get();
   }
   const std::lock_guard guard(registry);
   state.notifiers.append(*opened);
@@ -181,7 +181,6 @@ PINWATCH_EXPORT int pinwatch_watch(pinwatch_notifier* notifier, const void* addr
   if (const int error = check(notifier)) return error;
   const std::optional<Range> range = Range::checked(address, length);
   if (!range) return -EINVAL;
-  if (!start_threads()) return -EAGAIN;
   const bool on_gpu = notifier->watches_gpu_memory && gpu::find(*range);
   const std::lock_guard guard(notifier->lock);
   try {

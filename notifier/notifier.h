@@ -9,14 +9,12 @@
 namespace pinwatch::notifier {
 
 // Each cache and each notifier calls open() before any other call here, and close() at its end.
-// open() puts the hooks in, and starts no thread. It returns -EINVAL if an
-// environment variable has a bad value, and -ENODEV if one asks for the kernel module in vain. The
-// last close() ends all threads.
+// open() puts the hooks in, and starts the kernel source. It returns -EINVAL if an environment
+// variable has a bad value, and -ENODEV if one asks for the kernel module in vain. The last close()
+// ends all threads.
 int open();
 void close();
-// Starts the kernel source if that is still to do. It must come before the first watch.
-void start_watching();
-// open() and start_watching() for an adapter that stays until the process ends.
+// open() for an adapter that stays until the process ends.
 PINWATCH_EXPORT int start();
 // At load. A tool and the GPU source need the hooks before the first registration.
 void start_hooks_if_needed_now();

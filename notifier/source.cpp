@@ -6,10 +6,10 @@
 namespace pinwatch::notifier {
 namespace {
 
-constinit Source* offered = nullptr;  // in order of preference; complete before open()
+constinit Source* offered = nullptr;  // in order of preference; complete before start()
 
 struct State {
-  Source* opened = nullptr;
+  Source* started = nullptr;              // it may have been lost since
   std::atomic<Source*> running{nullptr};  // start() pairs with running()
 
   alignas(64) Lock<LockRank::kDelivery> delivery_lock;
@@ -63,28 +63,21 @@ void offer(Source& source, int preference) {
   source.next = std::exchange(*place, &source);
 }
 
-void open(const Settings& settings) {
-  for (Source* source = offered; source != nullptr && state.opened == nullptr;
-       source = source->next) {
-    if (source->open(settings)) state.opened = source;
-  }
-}
-
 // What the hooks alone have remembered of a mapping is not registered with the source.
-void start() {
-  if (state.opened != nullptr && !state.opened->start()) state.opened = nullptr;
-  if (state.opened == nullptr) return;
-  state.running.store(state.opened);
+void start(const Settings& settings) {
+  Source* source = offered;
+  while (source != nullptr && !source->start(settings)) source = source->next;
+  state.started = source;
+  if (source == nullptr) return;
+  state.running.store(source);
   observe(kKernelSource);
   registry.forget_mapping(Range::everything());
 }
 
-bool stop() {
-  if (state.opened == nullptr) return false;
+void stop() {
+  if (state.started == nullptr) return;
   if (!holds(kModule)) lose_source();
-  if (!state.opened->stop()) return false;
-  state.opened = nullptr;
-  return true;
+  std::exchange(state.started, nullptr)->stop();
 }
 
 void drop_inherited() {

@@ -35,12 +35,10 @@ class Source {
 
   // The rest is for a kernel source, which calls offer() at load.
   //
-  // Starts no thread. False if the source is not wanted, or known not to be available.
-  virtual bool open(const Settings& /*settings*/) { return false; }
-  // Before the first watch. After a failure the source is closed.
-  virtual bool start() { return true; }
-  // Ends its thread. Returns whether it has also stopped watching, and needs open() again.
-  virtual bool stop() { return false; }
+  // False if the source is not wanted, or not available.
+  virtual bool start(const Settings& /*settings*/) { return false; }
+  // Ends its thread.
+  virtual void stop() {}
   // In the child of a fork: closes what was inherited from the parent's source.
   virtual void drop_inherited() {}
 
@@ -52,7 +50,7 @@ class Source {
   // False if the Delivery in progress is known to be for other pages.
   virtual bool may_be_delivering(Range /*pages*/) { return true; }
 
-  int preference = 0;      // the highest one that opens is the one that runs
+  int preference = 0;      // the highest one that starts is the one that runs
   Source* next = nullptr;  // in the list of offered sources
 
  protected:
@@ -72,11 +70,10 @@ namespace sources {
 
 void offer(Source& source, int preference);
 
-// The notifier's lock for starting is held around these. The last returns whether the source has
-// stopped watching. Every watch is invalid then.
-void open(const Settings& settings);
-void start();
-bool stop();
+// The notifier's lock for starting is held around these. After stop() every watch is invalid,
+// unless the source is the module.
+void start(const Settings& settings);
+void stop();
 void drop_inherited();
 
 // Null before start(), and if no kernel source works.

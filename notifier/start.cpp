@@ -28,7 +28,6 @@ namespace {
 
 struct State {
   std::atomic<uint32_t> fork_generation{0};
-  std::atomic<bool> is_watching{false};  // start_watching() pairs with itself
   std::atomic<bool> stays_open{false};
   Lock<LockRank::kStartUp> lock;
   size_t users = 0;
@@ -46,13 +45,12 @@ void drop_descriptors() {
   trace::drop_status();
 }
 
-// Another thread's first miss must not start the source again. There is a timeout, because a signal
+// Another thread's open() must not start the source again. There is a timeout, because a signal
 // handler may have interrupted the lock's holder to exit.
 void stop_at_exit() {
   if (mode().module || !state.lock.try_lock_for(sys::kSecond)) return;
   const std::lock_guard guard(state.lock, std::adopt_lock);
   ++state.users;
-  state.is_watching.store(true);
   if (mode().kernel) observe(kStrict);  // every hit now needs a probe, and every probe fails
   sources::stop();
 }
@@ -99,7 +97,7 @@ int prepare(const Settings& settings) {
   if (settings.cuda) gpu::turn_on();
   exit_with_the_last_program_thread();
   trace::start();
-  sources::open(settings_at_start = settings);
+  sources::start(settings_at_start = settings);
   if (settings.module_alone() && !mode().module) {
     sys::print_error(module::kWantedInVain);
     return -ENODEV;
@@ -130,24 +128,15 @@ int open() {
   if (fork_generation() == 0) {
     if (const int error = prepare(Settings::from_environment())) return error;
   } else if (state.users == 0) {
-    sources::open(settings_at_start);
+    sources::start(settings_at_start);
   }
   ++state.users;
   return 0;
 }
 
-void start_watching() {
-  if (state.is_watching.load()) return;
-  const CallerState caller;
-  const std::lock_guard guard(state.lock);
-  if (!state.is_watching.load()) sources::start();
-  state.is_watching.store(true);
-}
-
 int start() {
   if (state.stays_open.load()) return 0;
   if (const int error = open()) return error;
-  start_watching();
   state.stays_open.store(true);
   return 0;
 }
@@ -160,7 +149,6 @@ void close() {
   if (--state.users != 0) return;
   for (const Role role : {Role::kWorker, Role::kEventFds, Role::kOwners}) end_thread(role);
   sources::stop();
-  state.is_watching.store(false);
 }
 
 void give_up_unwatched_mappings() { whole_mappings::remove_unwatched_now(); }
@@ -172,17 +160,14 @@ SingleThread::SingleThread() : ended_(has_only_our_threads()) {
   paused_ = pause_threads({Role::kWorker, Role::kEventFds, Role::kOwners, Role::kTrace});
   const int readers = thread_runs(Role::kReader) ? 1 : 0;
   sys::poll_until(sys::kSecond, [&] { return background_threads.load() <= readers; });
-  if (state.is_watching.load()) sources::stop();
+  sources::stop();
   sys::poll_until(sys::kSecond, [] { return count_threads() <= 1; });
 }
 
 SingleThread::~SingleThread() {
   if (!ended_) return;
   const SavedErrno saved;
-  if (state.is_watching.load()) {
-    sources::open(settings_at_start);
-    sources::start();
-  }
+  if (state.users != 0) sources::start(settings_at_start);
   resume_threads(paused_);
 }
 
@@ -194,7 +179,6 @@ void start_hooks_if_needed_now() {
 }
 
 int features() {
-  start_watching();
   check_hooks();
   const Mode now = mode();
   return (now.hooks ? PINWATCH_HAS_HOOKS : 0) | (now.kernel ? PINWATCH_HAS_KERNEL : 0) |

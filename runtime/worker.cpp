@@ -142,11 +142,6 @@ bool start() {
 
 bool is_starting() { return !state.has_heap.load(); }
 
-bool has_tasks() {
-  const std::lock_guard guard(state.lock);
-  return !state.tasks.empty();
-}
-
 void add(Task& task) {
   // A child inherits the handler, and may inherit the lock of glibc's list of those held.
   static constinit std::atomic<bool> stops_at_exit{false};

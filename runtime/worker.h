@@ -78,7 +78,6 @@ PINWATCH_EXPORT bool start();
 bool is_starting();
 
 PINWATCH_EXPORT void add(Task& task);
-bool has_tasks();
 // Waits until no thread is inside one of the task's functions.
 void remove(Task& task);
 

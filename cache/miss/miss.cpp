@@ -23,9 +23,6 @@ int Cache::acquire(Request& request, pinwatch_lease& lease) {
 
 int Cache::reserve(CacheGuard& guard, const Request& request, Choices& choices,
                    pinwatch_lease& lease) {
-  notifier::start_watching();
-  // Without the worker, a region would stay pinned after its pages are gone.
-  if (!worker::start()) choices.widest = Shape::kUnwatched;
   const Planner::GpuMemory gpu = planner_.find_gpu_memory(request);
   const Joinable joinable = choices.may_join ? joinable_for(request) : Joinable{};
   notifier::wait_for_events();  // so that the plan merges with no region whose pages are gone

@@ -36,10 +36,9 @@ enum pinwatch_feature {
   PINWATCH_HAS_GPU_HOOKS = 128
 };
 
-/* A mask of enum pinwatch_feature. The call starts the sources, as the first watch or miss does.
- * Like opening a notifier or a cache, it gives -EINVAL, and says why on stderr, if a PINWATCH_
- * variable has a bad value. All three give -ENODEV in the same way if PINWATCH_SOURCES=module
- * cannot be met. */
+/* A mask of enum pinwatch_feature. It starts the sources, as opening a notifier or a cache does.
+ * All of those give -EINVAL, and say why on stderr, if a PINWATCH_ variable has a bad value.
+ * They give -ENODEV in the same way if PINWATCH_SOURCES=module cannot be met. */
 int pinwatch_features(void);
 
 /* Notifier: tells when a watched range stops being backed by the pages that it had. */
@@ -73,9 +72,9 @@ int pinwatch_notifier_open(pinwatch_notifier** notifier);
 void pinwatch_notifier_close(pinwatch_notifier* notifier);
 
 /* Watches may overlap. -EEXIST: the cookie is in use. -EFAULT: part of the range is not mapped.
- * -EOPNOTSUPP: no source can watch this memory. -EAGAIN: pinwatch's threads cannot start.
- * A watch has at most one unread event, which later changes widen, so none is ever dropped. What is
- * later mapped in place of lost bytes may go unwatched: unwatch, and watch again. */
+ * -EOPNOTSUPP: no source can watch this memory. A watch has at most one unread event, which later
+ * changes widen, so none is ever dropped. What is later mapped in place of lost bytes may go
+ * unwatched: unwatch, and watch again. */
 int pinwatch_watch(pinwatch_notifier* notifier, const void* address, size_t length,
                    uint64_t cookie);
 /* Drops the watch's unread event too. -ENOENT: no such cookie. */

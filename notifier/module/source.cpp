@@ -124,9 +124,7 @@ bool breaks_copy_on_write(Paging paging) {
 }
 
 class ModuleSource final : public Source {
-  // Its descriptor and its mapping stay after stop(), so the next open() has nothing to do.
-  bool open(const Settings& settings) override {
-    if (!settings.module || state.mapping != nullptr) return false;
+  static bool open() {
     const NoSignals no_signals;  // each one would make the first watch start again
     Descriptor opened = module::open();
     if (!opened.valid()) return false;
@@ -153,15 +151,14 @@ class ModuleSource final : public Source {
     return false;
   }
 
-  // Without its thread, the events wait for the next call into the library.
-  bool start() override {
-    if (mode().module) start_thread(Role::kReader, read_events, replace_own_page);
-    return mode().module;
+  // The descriptor and the mapping stay after stop(). Without the thread, the events wait for the
+  // next call into the library.
+  bool start(const Settings& settings) override {
+    if (!settings.module || !(state.mapping != nullptr ? mode().module : open())) return false;
+    start_thread(Role::kReader, read_events, replace_own_page);
+    return true;
   }
-  bool stop() override {
-    end_thread(Role::kReader);
-    return false;
-  }
+  void stop() override { end_thread(Role::kReader); }
   void drop_inherited() override { descriptor.close_if_ours(); }
 
   int probe() override {

@@ -86,9 +86,22 @@ void unmap_own_page() { unmap_private(own_page, page_size()); }
 // A moved mapping stays registered. The kernel then reports its old place as unmapped.
 void record_event(const Change& change) {
   if (change.cause == PINWATCH_UNMAPPED) record.remove(change.range);
-  if (change.cause != PINWATCH_MOVED || !whole_mappings::in_use()) return;
+  if (change.cause != PINWATCH_MOVED) return;
   record.add(change.range.rebased(change.range.start, change.moved_to),
              record.anonymous().overlaps(change.range));
+}
+
+// Empties the record. Returns whether it had anything.
+bool unregister_all() {
+  bool had_any = false;
+  whole_mappings::for_each_registered_part(Range::everything(), true, [&](Range part, bool) {
+    had_any = true;
+    const Range mappings = part.hull(mappings_of(part));
+    if (descriptor.still_ours() && userfaultfd::add(descriptor.get(), mappings) == 0) {
+      userfaultfd::remove(descriptor.get(), mappings);
+    }
+  });
+  return had_any;
 }
 
 trace::Reason reason_for_probe() {
@@ -97,11 +110,8 @@ trace::Reason reason_for_probe() {
 }
 
 class UserfaultfdSource final : public Source {
-  bool open(const Settings& settings) override {
-    return settings.kernel && !(settings.kernel_by_default && gpu_shares_page_tables());
-  }
-
-  bool start() override {
+  bool start(const Settings& settings) override {
+    if (!settings.kernel || (settings.kernel_by_default && gpu_shares_page_tables())) return false;
     if (thread_runs(Role::kReader)) return false;  // the last one could not be ended
     Descriptor opened = userfaultfd::open();
     has_passed = opened.valid() && (has_passed || userfaultfd::first_failed_trial(opened) ==
@@ -127,19 +137,18 @@ class UserfaultfdSource final : public Source {
 
   // The source no longer runs, so only hooks that are under way can still use the descriptor. A
   // child may have a copy of that, and an unmap of what stayed registered would then wait for ever.
-  bool stop() override {
-    if (!thread_runs(Role::kReader)) return true;
+  // A mapping that moves meanwhile comes back into the record with the event of its move.
+  void stop() override {
+    if (!thread_runs(Role::kReader)) return;
     sys::poll_until(100 * sys::kMillisecond,
                     [] { return !registry.in_flight.overlaps(Range::everything()); });
-    whole_mappings::for_each_registered_part(Range::everything(), true, [](Range part, bool) {
-      const Range mappings = part.hull(mappings_of(part));
-      if (descriptor.still_ours() && userfaultfd::add(descriptor.get(), mappings) == 0) {
-        userfaultfd::remove(descriptor.get(), mappings);
-      }
-    });
+    while (unregister_all()) {
+      sys::poll_until(sys::kSecond, [this] { return probe() != -EAGAIN; });
+      sources::wait_for_reported_changes();
+    }
     descriptor.close_if_ours();
     end_thread(Role::kReader);
-    return true;
+    unregister_all();  // what has moved after the program closed the descriptor
   }
 
   void drop_inherited() override { descriptor.close_if_ours(); }

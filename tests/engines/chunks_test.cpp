@@ -129,7 +129,6 @@ TEST(Chunks, RealPagesArriveThroughEachPiece) {
   Rig rig(0, 4, options, kLarge);
   ASSERT_EQ(pinwatch_add_domain_io_uring(rig, ring.descriptor()), 0);
   const Pages pool(4 * kLarge / kPage);
-  pinwatch_features();  // which starts the event source
   const size_t descriptors = count_entries("/proc/self/fd");
   for (int round = 0; round < 2; ++round) {
     const Held held(rig, pool.at(), pool.bytes());

@@ -124,7 +124,7 @@ TEST_F(Faults, WithoutIoUringOpeningSaysSo) {
   });
 }
 
-TEST_F(Faults, WithoutThreadsANotifierHasHooksAndACacheKeepsNothing) {
+TEST_F(Faults, WithoutThreadsANotifierHasHooksAndACacheSaysSo) {
   in_child([] {
     refuse(SYS_clone3, EAGAIN);
     refuse(SYS_clone, EAGAIN);
@@ -134,9 +134,10 @@ TEST_F(Faults, WithoutThreadsANotifierHasHooksAndACacheKeepsNothing) {
     ASSERT_EQ(pinwatch_watch(notifier, pages.at(), 1, 1), 0);
     munmap(pages.at(), kPage);
     EXPECT_EQ(pinwatch_valid(notifier, 1), 0);
-    FakeCache cache;
-    EXPECT_EQ(Lease(cache, Pages(1).at(), 1)->kind, PINWATCH_KIND_UNCACHED);
-    EXPECT_EQ(cache.live(), 0U);
+    FakeDevice device;
+    const pinwatch_backend backend = device.backend();
+    pinwatch_cache* cache = nullptr;
+    EXPECT_EQ(pinwatch_cache_open(&backend, nullptr, &cache), -EAGAIN);
   });
 }
 

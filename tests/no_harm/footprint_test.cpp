@@ -52,13 +52,12 @@ TEST_F(Footprint, ABackendThatAllocatesOnTheWorkerLeavesAHoleAlone) {
   });
 }
 
-TEST_F(Footprint, ThreadsStartWithTheFirstWatchAndEndWithTheLastCacheOrNotifier) {
+TEST_F(Footprint, ThreadsEndWithTheLastCacheOrNotifier) {
   in_child([] {
     const Pages pages(1);
     for (int round = 0; round < 20; ++round) {
       std::optional<FakeCache> cache(std::in_place);
       std::optional<Notifier> notifier(std::in_place);
-      ASSERT_EQ(threads(), 1U);
       const uint32_t key = cache->key(pages.at());
       ASSERT_EQ(pinwatch_watch(*notifier, pages.at(), 1, 1), 0);
       ASSERT_GT(threads(), 1U);
@@ -89,6 +88,56 @@ TEST_F(Footprint, AnUnmapAfterTheLastCloseDoesNotWaitBesideARawChild) {
     alarm(20);
     EXPECT_EQ(sys::call(SYS_munmap, large.at(), kPage), 0);
     kill(child, SIGKILL);
+  });
+}
+
+// The resident mapping comes first, and takes long enough to unregister for the other to move.
+TEST_F(Footprint, AMappingThatMovesDuringTheLastCloseDoesNotStayRegistered) {
+  in_child([] {
+    constexpr size_t kPart = 40 * kMiB;
+    const Pages all(6 * kPart / kPage, kAnonymous | MAP_NORESERVE);
+    char* const here = all.at(3 * kPart / kPage);
+    char* const there = here + 2 * kPart;
+    mprotect(here - kPart, 4 * kPart, PROT_NONE);
+    madvise(all.at(), 2 * kPart, MADV_NOHUGEPAGE);
+    std::memset(all.at(), 1, 2 * kPart);
+    for (int round = 0; round < 30; ++round) {
+      alarm(20);
+      FakeCache cache;
+      map(here, kPart, kAnonymous | MAP_FIXED);
+      for (char* const page : {all.at(), here}) cache.key(page);
+      const auto child = static_cast<pid_t>(sys::call(SYS_clone, SIGCHLD, 0, 0, 0, 0));
+      if (child == 0) {
+        sys::sleep_for(30 * sys::kSecond);
+        _exit(0);
+      }
+      std::thread mover([&] {
+        sys::sleep_for(20 * sys::kMicrosecond * round);
+        mremap(here, kPart, kPart, MREMAP_MAYMOVE | MREMAP_FIXED, there);
+        map(here, kPart, kAnonymous | MAP_FIXED_NOREPLACE);
+      });
+      EXPECT_EQ(cache.close(), 0);
+      mover.join();
+      EXPECT_EQ(madvise(there, kPage, MADV_DONTNEED), 0);
+      kill(child, SIGKILL);
+      waitpid(child, nullptr, 0);
+    }
+  });
+}
+
+// pthread_create would put a stack into the hole, call malloc, and take a lock of the loader.
+TEST_F(Footprint, TheFirstMissAndWatchStartNoThreadAndLeaveAHoleAlone) {
+  in_child([] {
+    const FakeCache cache;
+    Notifier notifier;
+    const size_t before = threads();
+    const Pages pages(1);
+    const Pages hole(16 * kMiB / kPage);
+    munmap(hole.at(), hole.bytes());
+    cache.key(pages.at());
+    ASSERT_EQ(pinwatch_watch(notifier, pages.at(), 1, 1), 0);
+    EXPECT_EQ(count_mappings_in(hole.range()), 0U);
+    EXPECT_EQ(threads(), before);
   });
 }
 

@@ -194,8 +194,7 @@ TEST(OurThreads, TakeNeitherTheCoreNorThePolicyOfTheirStarter) {
     const sched_param urgent{1};
     must(sched_setaffinity(0, sizeof(own), &own) == 0, "sched_setaffinity");
     if (sched_setscheduler(0, SCHED_FIFO, &urgent) != 0) std::puts("skipped: the real-time policy");
-    FakeCache cache;
-    cache.key(Pages(1).at());
+    const FakeCache cache;
     int ours = 0;
     for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
       std::string name;

@@ -21,7 +21,7 @@ namespace {
 struct FakeSource final : notifier::Source {
   FakeSource() noexcept { notifier::sources::offer(*this, 2); }
 
-  bool open(const Settings& /*settings*/) override { return is_available; }
+  bool start(const Settings& /*settings*/) override { return is_available; }
   int probe() override { return ++probes, probe_result.load(); }
 
   int subscribe(notifier::Watch& watch, const notifier::Subscription& /*subscription*/) override {

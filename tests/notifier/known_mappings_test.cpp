@@ -195,7 +195,6 @@ TEST_P(KnownMappings, TheHooksAloneForgetWhatHasChanged) {
         setenv("PINWATCH_SOURCES", "hooks", 1);
         PinnedCache cache;
         const Descriptor file = file_of(kPage);
-        pinwatch_features();
         const Pages pages(8);
         if (was_used) miss_twice(cache, pages);
         replace(cache, pages.at(5), file.get());
@@ -209,19 +208,18 @@ TEST_P(KnownMappings, TheHooksAloneSeeANewMappingLoseItsRights) {
   on_the_kernel([] {
     setenv("PINWATCH_SOURCES", "hooks", 1);
     FakeCache cache;
-    pinwatch_features();
     const Pages pages(2);
     mprotect(pages.at(), kPage, PROT_NONE);
     EXPECT_EQ(Lease(cache, pages.at(), 1)->kind, PINWATCH_KIND_UNCACHED);
   });
 }
 
-// Until the first miss only the hooks run, and what they have seen is not registered with the
-// kernel.
+// Between two caches only the hooks run, and what they have seen is not registered with the kernel.
 TEST_P(KnownMappings, AMappingFromBeforeTheKernelSourceHasStartedIsWatchedByThat) {
   on_the_kernel([] {
-    PinnedCache cache;
+    pinwatch_features();
     const Pages pages(8);
+    PinnedCache cache;
     EXPECT_TRUE(cache.delivers(pages.at(), kPage));
     sys::call(SYS_madvise, pages.at(), kPage, MADV_DONTNEED);
     EXPECT_TRUE(cache.delivers(pages.at(), kPage));
