@@ -26,11 +26,14 @@ extern "C" [[gnu::weak, gnu::visibility("default")]] void __lsan_do_leak_check()
 namespace pinwatch::notifier {
 namespace {
 
+constexpr sys::Nanos kForkTimeout = 100 * sys::kMillisecond;
+
 struct State {
   std::atomic<uint32_t> fork_generation{0};
   std::atomic<bool> stays_open{false};
   Lock<LockRank::kStartUp> lock;
   size_t users = 0;
+  ForkDelay changes_of_source;
 };
 PINWATCH_FORK_WIPED(State, state);
 
@@ -43,6 +46,20 @@ void drop_descriptors() {
   sources::drop_inherited();
   MappingReader::drop_descriptor();
   trace::drop_status();
+}
+
+// The kernel copies the descriptors before the memory. So a fork during one of these could leave a
+// child with a descriptor that it knows nothing of.
+void start_source() {
+  state.changes_of_source.enter_between_forks(kForkTimeout);
+  sources::start(settings_at_start);
+  state.changes_of_source.leave();
+}
+
+void stop_source() {
+  state.changes_of_source.enter_between_forks(kForkTimeout);
+  sources::stop();
+  state.changes_of_source.leave();
 }
 
 // Another thread's open() must not start the source again. There is a timeout, because a signal
@@ -58,7 +75,8 @@ void stop_at_exit() {
 // Before the constructors of the hooks and the cache.
 [[gnu::constructor(101)]] void load() {
   wiped_by_fork = registry.arm_wipe() && slow_path.arm_wipe();
-  pthread_atfork(nullptr, nullptr, drop_descriptors);
+  pthread_atfork([] { state.changes_of_source.before_fork(kForkTimeout); },
+                 [] { state.changes_of_source.after_fork_in_parent(); }, drop_descriptors);
   pthread_atfork(nullptr, nullptr, note_main_thread);
   note_main_thread();
   const Settings settings = Settings::from_environment();
@@ -97,7 +115,8 @@ int prepare(const Settings& settings) {
   if (settings.cuda) gpu::turn_on();
   exit_with_the_last_program_thread();
   trace::start();
-  sources::start(settings_at_start = settings);
+  settings_at_start = settings;
+  start_source();
   if (settings.module_alone() && !mode().module) {
     sys::print_error(module::kWantedInVain);
     return -ENODEV;
@@ -128,7 +147,7 @@ int open() {
   if (fork_generation() == 0) {
     if (const int error = prepare(Settings::from_environment())) return error;
   } else if (state.users == 0) {
-    sources::start(settings_at_start);
+    start_source();
   }
   ++state.users;
   return 0;
@@ -148,7 +167,7 @@ void close() {
   const std::lock_guard guard(state.lock);
   if (--state.users != 0) return;
   for (const Role role : {Role::kWorker, Role::kEventFds, Role::kOwners}) end_thread(role);
-  sources::stop();
+  stop_source();
 }
 
 void give_up_unwatched_mappings() { whole_mappings::remove_unwatched_now(); }

@@ -1,6 +1,9 @@
 // The hooks alone, beside a patcher that they know nothing of. middleware_test.cpp has real ones.
+#include <dlfcn.h>
+
 #include "base/hook_verdict.h"
 #include "tests/hooks/patcher.h"
+#include "tests/support/notifier.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
 
@@ -62,6 +65,21 @@ TEST_P(Patchers, AnUnmapRightAfterTheRestoreIsSeen) {
     munmap(pages.at(), kPage);
     sys::call(SYS_mmap, pages.at(), kPage, kReadWrite, kAnonymous | MAP_FIXED_NOREPLACE, -1, 0);
     EXPECT_TRUE(cache.delivers(pages.at(), kPage));
+  });
+}
+
+// The test calls would divert the site too, but only at the next miss or on the worker thread.
+TEST_P(Patchers, TheSiteIsDivertedWhenTheRestoreReturns) {
+  with_sources("hooks", [] {
+    if (GetParam()) patcher::patch(Forwards::kThroughSyscall);
+    const Notifier notifier;
+    if (!GetParam()) patcher::patch(Forwards::kThroughSyscall);
+    patcher::restore();
+    std::array<char, 32> restored{};
+    const void* const code = dlsym(RTLD_DEFAULT, "munmap");
+    std::memcpy(restored.data(), code, restored.size());
+    ASSERT_TRUE(has_hooks());
+    EXPECT_EQ(std::memcmp(restored.data(), code, restored.size()), 0);
   });
 }
 

@@ -2,6 +2,7 @@
 #include <malloc.h>
 
 #include <deque>
+#include <filesystem>
 
 #include "tests/support/fake_device.h"
 #include "tests/support/notifier.h"
@@ -121,6 +122,21 @@ TEST_F(Footprint, AMappingThatMovesDuringTheLastCloseDoesNotStayRegistered) {
       EXPECT_EQ(madvise(there, kPage, MADV_DONTNEED), 0);
       kill(child, SIGKILL);
       waitpid(child, nullptr, 0);
+    }
+  });
+}
+
+TEST_F(Footprint, NoChildInheritsAUserfaultfdWhileCachesComeAndGo) {
+  in_child([] {
+    const std::jthread other([](const std::stop_token& stop) {
+      while (!stop.stop_requested()) const FakeCache cache;
+    });
+    for (int round = 0; round < 200; ++round) {
+      in_child([] {
+        for (const auto& entry : std::filesystem::directory_iterator("/proc/self/fd")) {
+          EXPECT_NE(std::filesystem::read_symlink(entry), "anon_inode:[userfaultfd]");
+        }
+      });
     }
   });
 }

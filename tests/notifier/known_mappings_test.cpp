@@ -178,6 +178,12 @@ TEST_P(KnownMappings, TheHooksAloneForgetWhatHasChanged) {
         map(page, kPage, MAP_SHARED | MAP_FIXED_NOREPLACE, file);
       },
       [](pinwatch_cache*, char* page, int file) {
+        raw_munmap(page, kPage);
+        must(mmap(page, kPage, PROT_NONE, MAP_SHARED | MAP_FIXED_NOREPLACE, file, 0) == page,
+             "mmap");
+        sys::call(SYS_mprotect, page, kPage, kReadWrite);
+      },
+      [](pinwatch_cache*, char* page, int file) {
         munmap(page, kPage);
         sys::call(SYS_mmap, page, kPage, kReadWrite, MAP_SHARED | MAP_FIXED_NOREPLACE, file, 0);
       },

@@ -169,5 +169,17 @@ TEST_F(Modes, AFileIsCachedOnlyWithHooks) {
   with_sources("kernel", [&] { EXPECT_EQ(kind_of_file(), PINWATCH_KIND_UNCACHED); });
 }
 
+TEST_F(Modes, WithoutHooksAFileCannotBeWatchedButALeaseOnItIsShared) {
+  with_sources("kernel", [] {
+    const int file = memfd_create("test", 0);
+    must(ftruncate(file, static_cast<off_t>(kPage)) == 0, "ftruncate");
+    const Pages pages(1, MAP_SHARED, file);
+    EXPECT_EQ(pinwatch_watch(Notifier(), pages.at(), 1, 1), -EOPNOTSUPP);
+    const FakeCache cache(options_with(PINWATCH_CACHE_SHARED_MEMORY));
+    const Lease first(cache, pages.at(), kPage);
+    EXPECT_EQ(cache.key(pages.at()), first->lkey);
+  });
+}
+
 }  // namespace
 }  // namespace pinwatch::test
