@@ -6,9 +6,9 @@
 #include <thread>
 
 #include "base/containers/handoff_stack.h"
-#include "cache/reclaim/eviction.h"
 #include "cache/index.h"
 #include "cache/leases/leases.h"
+#include "cache/reclaim/eviction.h"
 #include "cache/reclaim/ledger.h"
 #include "runtime/pin_budget.h"
 #include "tests/support/memory.h"
@@ -26,8 +26,9 @@ class CacheParts : public testing::Test {
     Region& made = *arena.create<Region>();
     made.table.add(kFirstDomain);
     const Range extent = Range::clamped(first_page * kPage, pages * kPage);
-    EXPECT_TRUE(made.begin({extent, access, Shape::kPages, 0, PINWATCH_KIND_PINNED, Lifetime::kUntilPagesChange},
-                           {.bytes = extent}));
+    EXPECT_TRUE(made.begin(
+        {extent, access, Shape::kPages, 0, PINWATCH_KIND_PINNED, Lifetime::kUntilPagesChange},
+        {.bytes = extent}));
     return made;
   }
 
@@ -197,12 +198,12 @@ TEST_F(CacheParts, TheLedgerCountsARegionOnceInEachStage) {
   Region& stays = region(1, 2);
   Region& goes = region(5, 3);
   for (Region* one : {&stays, &goes}) {
- ledger.move(*one, Stage::kLeased);
- ledger.recharge(*one);
- }
+    ledger.move(*one, Stage::kLeased);
+    ledger.recharge(*one);
+  }
   using enum Stage;
-  for (const Stage stage : {kLeased, kReleased, kIdle, kInSlot, kRetiredLeased, kAwaitsBarrier, kRetiredInSlot,
-                            kUnleased, kDeregistering, kRefused}) {
+  for (const Stage stage : {kLeased, kReleased, kIdle, kInSlot, kRetiredLeased, kAwaitsBarrier,
+                            kRetiredInSlot, kUnleased, kDeregistering, kRefused}) {
     ledger.move(goes, stage);
     const bool is_leaving = stage == kUnleased || stage == kDeregistering;
     EXPECT_EQ(ledger.total().bytes, 5 * kPage);

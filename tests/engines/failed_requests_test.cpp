@@ -92,9 +92,7 @@ class FailedRequests : public testing::TestWithParam<Way> {
     }
   }
 
-  [[nodiscard]] bool is_watched() const {
-    return has_a_watch(pool.range());
-  }
+  [[nodiscard]] bool is_watched() const { return has_a_watch(pool.range()); }
 
   const Way way = GetParam();
   std::deque<loopback::IoUring> rings;

@@ -9,8 +9,8 @@
 #include <csignal>
 #include <span>
 
-#include "base/linux/descriptor.h"
 #include "base/hook_verdict.h"
+#include "base/linux/descriptor.h"
 #include "base/linux/mappings.h"
 #include "tests/support/fake_device.h"
 #include "tests/support/notifier.h"

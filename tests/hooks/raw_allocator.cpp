@@ -3,8 +3,8 @@
 #include <pinwatch/pinwatch.h>
 #include <sys/mman.h>
 
-#include "base/range.h"
 #include "base/linux/sys.h"
+#include "base/range.h"
 #include "tests/support/null_backend.h"
 
 namespace {

@@ -9,8 +9,8 @@
 #include <system_error>
 #include <thread>
 
-#include "base/range.h"
 #include "base/linux/sys.h"
+#include "base/range.h"
 
 namespace pinwatch::test {
 

@@ -4,10 +4,10 @@
 
 #include <filesystem>
 
-#include "tools/symbols/symbolizer.h"
 #include "tools/commands/commands.h"
 #include "tools/commands/target.h"
 #include "tools/output/text.h"
+#include "tools/symbols/symbolizer.h"
 
 namespace pinwatch::tool {
 namespace {

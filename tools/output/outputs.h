@@ -5,8 +5,8 @@
 #include <map>
 #include <string>
 
-#include "base/scoped.h"
 #include "base/linux/sys.h"
+#include "base/scoped.h"
 #include "tools/analysis/slowdowns.h"
 #include "tools/output/output_file.h"
 
