@@ -42,6 +42,9 @@ struct Setup {
   [[nodiscard]] size_t times_counted(DomainSet domains) const {
     return shares_budget && pins_expire ? count_of(domains) : static_cast<size_t>(domains != 0);
   }
+  [[nodiscard]] bool wants_paging() const {
+    return odp == PINWATCH_ODP_PREFER || odp == PINWATCH_ODP_COVER;
+  }
 
  private:
   int read_chunk_options(const pinwatch_chunk_options* theirs);

@@ -29,8 +29,9 @@ void before_fork() {
   if (!mode().fork_loses_pages) return;
   const SavedErrno saved;
   if (forking_threads.find() == nullptr) {
-    if (auto* ticket = forking_threads.add())
+    if (auto* ticket = forking_threads.add()) {
       *ticket = registry.in_flight.open(Range::everything());
+    }
   }
   invalidate_cached(Range::everything());
 }

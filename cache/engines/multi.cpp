@@ -129,8 +129,9 @@ void Cache::undo(std::unique_ptr<Pieces> pieces) {
   std::unique_lock guard(lock_);
   for (const Pieces::Item& item : pieces->items()) {
     Region* const region = region_of(item.lease);
-    if (item.is_new && region != nullptr && region->counted_leases.load() == 1)
+    if (item.is_new && region != nullptr && region->counted_leases.load() == 1) {
       reclaimer_.retire(*region);
+    }
   }
   guard.unlock();
   pieces.reset();

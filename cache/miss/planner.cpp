@@ -61,8 +61,8 @@ Plan Planner::choose_extent(const Request& request, const GpuMemory& gpu, Shape 
 // back with other bounds. That miss earns twice the credit, and merges with small neighbours too,
 // unless that would add a right, or keep a remote key working after its buffer's unmap.
 Plan Planner::widen(const Request& request, const GpuMemory& gpu, size_t alignment) const {
-  const size_t limit =
-      gpu ? setup_.max_gpu_bytes : setup_.max_pinned_bytes / setup_.times_counted(request.domains);
+  const size_t times = std::max<size_t>(setup_.times_counted(request.domains), 1);
+  const size_t limit = gpu ? setup_.max_gpu_bytes : setup_.max_pinned_bytes / times;
   const size_t largest = std::min(domains_.max_region_bytes(request.domains), limit);
   Plan plan{request.bytes.aligned(alignment), request.access, Shape::kPages, request.bytes.size()};
   if (plan.extent.size() > largest) plan.extent = request.bytes.pages();
@@ -107,7 +107,7 @@ int Planner::choose_on_host(Region& region, const Request& request, Choices choi
                             Plan& plan) const {
   using notifier::Purpose;
   const bool is_unwatched = plan.shape == Shape::kUnwatched;
-  const bool wants_paging = setup_.odp == PINWATCH_ODP_PREFER || setup_.odp == PINWATCH_ODP_COVER;
+  const bool wants_paging = setup_.wants_paging();
   // With the cache bypassed, the address need not mean anything to this process's page tables. Here
   // and below, a plan that is left as it came is for an uncached region with one lease.
   if (request.bypasses_cache()) return 0;
@@ -127,9 +127,10 @@ int Planner::choose_on_host(Region& region, const Request& request, Choices choi
     plan.kind = PINWATCH_KIND_ODP;
     if (is_unwatched) return 0;
     plan.lifetime = is_watched ? Lifetime::kUntilPagesChange : Lifetime::kUntilUnmapped;
-  } else if (!choices.may_pin) {
-    return -EOPNOTSUPP;
-  } else if (is_watched && !could_go_stale && domains_.may_keep_pins(request.domains)) {
+    return 0;
+  }
+  if (!choices.may_pin) return -EOPNOTSUPP;
+  if (is_watched && !could_go_stale && domains_.may_keep_pins(request.domains)) {
     // A backend would refuse the rights for a neighbour's pages, maybe on another thread.
     if (is_widened(plan.shape) && !allows_access(armed.memory, plan.access)) return -EAGAIN;
     plan.kind = PINWATCH_KIND_PINNED;

@@ -198,8 +198,9 @@ int Reclaimer::reclaim(CacheGuard& guard, Urgency urgency, size_t retries, const
   unindex_invalid();
   if (urgency == Urgency::kIfCheap && !ledger_.is_over_limits()) {
     if (ledger_.has(Stage::kAwaitsBarrier)) {
-      if (exceeds(Stage::kAwaitsBarrier, kMostBeforeBarrier) || Leases::barrier_is_free())
+      if (exceeds(Stage::kAwaitsBarrier, kMostBeforeBarrier) || Leases::barrier_is_free()) {
         pass_barrier(Urgency::kNow);
+      }
       worker::wake(task_);
     }
     if (slow_batches_ < 2 || ledger_.has(Stage::kRefused) ||
@@ -245,6 +246,19 @@ void Reclaimer::keep_to_budget(CacheGuard& guard) {
   guard.lock();
 }
 
+// While leases keep the budget exceeded, each release must wake the worker. One that has ended
+// before the scan leaves idle bytes.
+void Reclaimer::enforce_pin_budget(CacheGuard& guard) {
+  scan_all_slots();
+  guard.unlock();
+  pin_budget::enforce();
+  guard.lock();
+  if (pin_budget::is_exceeded()) scan_all_slots(Urgency::kNow, Scan::kWakeOnAny);
+  if (pin_budget::is_exceeded() && (leases_.has_requested_wake_up() || ledger_.idle_bytes() != 0)) {
+    worker::wake(task_);
+  }
+}
+
 sys::Nanos Reclaimer::run(CacheGuard& guard, sys::Nanos now) {
   unindex_invalid();
   const size_t retries = now >= next_retry_ ? kAll : 0;
@@ -252,19 +266,7 @@ sys::Nanos Reclaimer::run(CacheGuard& guard, sys::Nanos now) {
                      exceeds(Stage::kAwaitsBarrier, kMostBeforeBarrier);
   if (scans) {
     const Leases::Work before = leases_.work();
-    // While leases keep the budget exceeded, each release must wake the worker. One that has ended
-    // before the scan leaves idle bytes.
-    if (setup_.shares_budget && pin_budget::is_exceeded()) {
-      scan_all_slots();
-      guard.unlock();
-      pin_budget::enforce();
-      guard.lock();
-      if (pin_budget::is_exceeded()) scan_all_slots(Urgency::kNow, Scan::kWakeOnAny);
-      if (pin_budget::is_exceeded() &&
-          (leases_.has_requested_wake_up() || ledger_.idle_bytes() != 0)) {
-        worker::wake(task_);
-      }
-    }
+    if (setup_.shares_budget && pin_budget::is_exceeded()) enforce_pin_budget(guard);
     reclaim(guard, Urgency::kNow, retries);
     const Leases::Work after = leases_.work();
     next_scan_ = now + std::max(static_cast<sys::Nanos>(after.slots - before.slots) * kPausePerSlot,

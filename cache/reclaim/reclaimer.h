@@ -111,6 +111,7 @@ class Reclaimer {
     return !ledger_.amount_in(stage).beyond(most).empty();
   }
   void sort_retired(Region& region);
+  void enforce_pin_budget(CacheGuard& guard);
   bool pass_barrier(Urgency urgency);
   bool find_unleased(Urgency urgency);
   Region* oldest_idle(uint64_t now, Amount wanted);

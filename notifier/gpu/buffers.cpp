@@ -63,8 +63,9 @@ void Buffers::expect(const Change& call) {
 
 void Buffers::notify(const Change& change) {
   registry.watches().for_each(change.range, [&](Watch& watch) {
-    if (!watch.on_gpu_ || (change.reach == Change::Reach::kCached && watch.waits_for_unmap()))
+    if (!watch.on_gpu_ || (change.reach == Change::Reach::kCached && watch.waits_for_unmap())) {
       return;
+    }
     Change own = change;
     own.certain &= !watch.outlived_a_buffer_;
     Registry::invalidate(watch, own);

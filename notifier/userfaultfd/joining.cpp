@@ -64,8 +64,9 @@ void join_at(uintptr_t boundary) {
 void join_new_mapping(Range pages) {
   if (mode().has_only_hooks()) return registry.note_newest_mapping(pages);
   if (!record.may_touch(pages)) return;
-  if (const auto guard = lock_current_record(); !guard || !record.anonymous().touches(pages))
+  if (const auto guard = lock_current_record(); !guard || !record.anonymous().touches(pages)) {
     return;
+  }
   // Locked pages are faulted in by now, and can no longer merge. If they were registered all the
   // same, neither could the next ones, and each call would add a mapping.
   if (is_resident(pages.start)) return;

@@ -26,12 +26,17 @@ constinit std::atomic<uint32_t> reader{kStarting};  // read_events() pairs with 
 // The event that is being delivered. The read lets the unmapping thread go on, which may then take
 // the reader's core. So hits look at what the kernel has written here, and wait only if that is for
 // their pages. Whichever bytes have arrived, the range that they see has all of the real one.
-constinit uffd_msg event{};
+alignas(uint64_t) constinit uffd_msg event{};
+
+// The start and the end of an unmap or a discard. The struct is declared as packed.
+uint64_t* bounds_of_event() {
+  return pointer_to<uint64_t>(address_of(&event) + offsetof(uffd_msg, arg));
+}
 
 void clear_event() {
   __atomic_store_n(&event.event, 0, __ATOMIC_RELEASE);
-  __atomic_store_n(&event.arg.remove.start, 0, __ATOMIC_RELEASE);
-  __atomic_store_n(&event.arg.remove.end, UINT64_MAX, __ATOMIC_RELEASE);
+  __atomic_store_n(bounds_of_event(), 0, __ATOMIC_RELEASE);
+  __atomic_store_n(bounds_of_event() + 1, UINT64_MAX, __ATOMIC_RELEASE);
 }
 
 Change to_change(const uffd_msg& message) {
@@ -164,8 +169,8 @@ class UserfaultfdSource final : public Source {
   bool may_be_delivering(Range pages) override {
     const uint8_t type = __atomic_load_n(&event.event, __ATOMIC_ACQUIRE);
     return (type != UFFD_EVENT_UNMAP && type != UFFD_EVENT_REMOVE) ||
-           pages.overlaps({__atomic_load_n(&event.arg.remove.start, __ATOMIC_ACQUIRE),
-                           __atomic_load_n(&event.arg.remove.end, __ATOMIC_ACQUIRE)});
+           pages.overlaps({__atomic_load_n(bounds_of_event(), __ATOMIC_ACQUIRE),
+                           __atomic_load_n(bounds_of_event() + 1, __ATOMIC_ACQUIRE)});
   }
 
   int subscribe(Watch& watch, const Subscription& subscription) override {

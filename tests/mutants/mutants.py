@@ -44,7 +44,7 @@ MUTANTS = [
     ("Only whole mappings are registered with userfaultfd", "notifier/userfaultfd/whole_mappings.cpp",
      "add_to_source(memory.mappings)", "add_to_source(pages)", "^WholeMappings"),
     ("Nothing stays registered when the reader ends", "notifier/userfaultfd/source.cpp",
-     "        userfaultfd::remove(descriptor.get(), mappings);\n", "", "^Footprint"),
+     "while (unregister_all()) {", "while (false) {", "^Footprint"),
     ("A mapping that moves during the last close is unregistered too", "notifier/userfaultfd/source.cpp",
      "if (change.cause != PINWATCH_MOVED) return;", "if (change.cause != PINWATCH_MOVED || !whole_mappings::in_use()) return;", "^Footprint"),
     ("An mremap in pieces keeps to the program's own boundaries", "base/linux/mappings.cpp",

@@ -84,7 +84,10 @@ TEST_F(Footprint, AnUnmapAfterTheLastCloseDoesNotWaitBesideARawChild) {
     FakeCache cache;
     cache.key(large.at());
     const auto child = static_cast<pid_t>(sys::call(SYS_clone, SIGCHLD, 0, 0, 0, 0));
-    while (child == 0) sys::sleep_for(sys::kSecond);
+    if (child == 0) {
+      sys::sleep_for(30 * sys::kSecond);
+      _exit(0);
+    }
     ASSERT_EQ(cache.close(), 0);
     alarm(20);
     EXPECT_EQ(sys::call(SYS_munmap, large.at(), kPage), 0);

@@ -55,8 +55,9 @@ class Cliffs {
     Cache cache;
     const Regions regions(cache, 2000 * times);
     std::vector<pinwatch_lease> held(2000 * times);
-    for (size_t index = 0; index < held.size(); ++index)
+    for (size_t index = 0; index < held.size(); ++index) {
       cache.acquire(regions.at(index), kPage, held[index]);
+    }
     madvise(regions.at(0), regions.pages.bytes(), MADV_DONTNEED);
     sys::sleep_for(50 * sys::kMillisecond);
     const double time = time_of_a_miss(cache, 2000);
@@ -102,7 +103,7 @@ class Cliffs {
     const auto resident = [] {
       size_t pages = 0;
       std::ifstream("/proc/self/statm") >> pages >> pages;
-      return static_cast<double>(pages * kPage / kKiB);
+      return static_cast<double>(pages * kPage) / kKiB;
     };
     Cache cache;
     double before = 0;
@@ -131,8 +132,9 @@ class Cliffs {
     for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
       std::string name;
       std::ifstream(task.path() / "comm") >> name;
-      if (name.starts_with("pinwatch-"))
+      if (name.starts_with("pinwatch-")) {
         sched_setaffinity(std::stoi(task.path().filename()), sizeof(own), &own);
+      }
     }
     const sys::Nanos end = sys::now() + duration();
     for (sys::Nanos next = sys::now(); sys::now() < end;
@@ -150,9 +152,10 @@ class Cliffs {
     const Regions regions(cache, 1);
     long slept = 0;
     const auto map_round = [&] {
-      if (kIsRaw)
+      if (kIsRaw) {
         return static_cast<void>(
             sys::call(SYS_madvise, regions.at(0) + kPage, kPage, MADV_DONTNEED));
+      }
       const Pages pages(16);
       use(cache, pages.at(), kPage);
       use(cache, pages.at(), kPage);
