@@ -45,8 +45,7 @@ bool Cache::expires(const Region& region) const {
 void Cache::retire_expired(sys::Nanos now) {
   lru_.advance_clock();
   const auto last_use = [&](const Region& region) {
-    const bool is_leased = region.has_counted_lease() || leases_.in_slot(region);
-    return is_leased ? 0 : region.last_used.load(std::memory_order_relaxed);
+    return leases_.is_leased(region) ? 0 : region.last_used.load(std::memory_order_relaxed);
   };
   bool has_scanned = false;
   bool any_stays = false;
@@ -135,7 +134,7 @@ int Cache::fence() {
     reclaimer_.scan_all_slots();
     index_.for_each(Range::everything(), [&](Region& region) {
       if (region.lifetime != Lifetime::kUntilUnmapped || !region.is_remote()) return;
-      const bool is_leased = region.has_counted_lease() || leases_.in_slot(region);
+      const bool is_leased = leases_.is_leased(region);
       has_unwatched_remote_keys_ |= is_leased;
       if (!is_leased) reclaimer_.evict(region);
     });

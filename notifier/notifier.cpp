@@ -195,7 +195,7 @@ void want_confirmations() {
 }
 
 void wait_for_events() {
-  if (Source* const module = mode().module ? sources::running() : nullptr) sources::probe(*module);
+  sources::probe_module();
   sources::wait_for_reported_changes();
 }
 

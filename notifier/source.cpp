@@ -96,6 +96,10 @@ bool probe(Source& source) {
   return error == 0;
 }
 
+void probe_module() {
+  if (Source* const module = mode().module ? running() : nullptr) probe(*module);
+}
+
 void wait_for_delivery(sys::Nanos timeout) {
   const uint32_t seen = state.deliveries.load();
   if (seen % 2 != 0) sys::poll_until(timeout, [&] { return state.deliveries.load() != seen; });

@@ -86,6 +86,8 @@ void report(Change change);
 // Waits briefly until the source has begun to deliver every change so far. Returns false if that
 // took too long, or if the source no longer runs. The caller must hold no lock that a hook takes.
 bool probe(Source& source);
+// Has the module deliver its events, if it is the source. It holds no unmapping thread for them.
+void probe_module();
 
 // Waits only for the Delivery in progress, so that a stream of events cannot starve the caller. A
 // hook gives a timeout.

@@ -89,9 +89,7 @@ void stop_at_exit() {
 [[gnu::destructor]] void unload() {
   if (trace::active()) {
     sources::wait_for_delivery();
-    if (Source* const module = mode().module ? sources::running() : nullptr) {
-      sources::probe(*module);
-    }
+    sources::probe_module();
     sys::poll_until(100 * sys::kMillisecond, [] { return !slow_path.has_backlog(); });
   }
   trace::flush();

@@ -74,6 +74,9 @@ class Leases {
   [[nodiscard]] bool in_slot(const Region& region) const {
     return region.seen_in_slot == full_scans_;
   }
+  [[nodiscard]] bool is_leased(const Region& region) const {
+    return region.has_counted_lease() || in_slot(region);
+  }
   // For a region that is invalid already.
   [[nodiscard]] bool may_be_in_slot(const Region& region) const {
     return in_slot(region) || region.leased_since_scan.load() == scans_.load();

@@ -66,8 +66,7 @@ void Reclaimer::pass_huge_pages_on(Region& payer) {
   for (const Range huge_page : huge_pages_of(payer)) {
     if (huge_page.empty() || !pays_for(payer, huge_page)) continue;
     Region* const leased = records_.index_.find(huge_page, [&](const Region& other) {
-      return other.valid() && has_a_part_of(other, huge_page) &&
-             (other.has_counted_lease() || leases_.in_slot(other));
+      return other.valid() && has_a_part_of(other, huge_page) && leases_.is_leased(other);
     });
     if (leased != nullptr) {
       pay_for_huge_page(*leased, huge_page);

@@ -27,6 +27,10 @@ Scan scan_for(Urgency urgency) { return urgency == Urgency::kExact ? Scan::kExac
 
 }  // namespace
 
+bool Reclaimer::shares_exceeded_budget() const {
+  return setup_.shares_budget && pin_budget::is_exceeded();
+}
+
 void Reclaimer::note_invalid(Region& region) {
   invalidations_.fetch_add(1, std::memory_order_relaxed);
   invalid_.push(region);
@@ -91,7 +95,7 @@ void Reclaimer::note_release(CacheGuard& guard, Region& region) {
   if (ends_now || ledger_.is_over_limits()) {
     reclaim(guard, ends_now ? Urgency::kNow : Urgency::kIfCheap);
   }
-  if (setup_.shares_budget && pin_budget::is_exceeded()) worker::wake(task_);
+  if (shares_exceeded_budget()) worker::wake(task_);
 }
 
 bool Reclaimer::Price::is_due(Urgency urgency) {
@@ -266,7 +270,7 @@ sys::Nanos Reclaimer::run(CacheGuard& guard, sys::Nanos now) {
                      exceeds(Stage::kAwaitsBarrier, kMostBeforeBarrier);
   if (scans) {
     const Leases::Work before = leases_.work();
-    if (setup_.shares_budget && pin_budget::is_exceeded()) enforce_pin_budget(guard);
+    if (shares_exceeded_budget()) enforce_pin_budget(guard);
     reclaim(guard, Urgency::kNow, retries);
     const Leases::Work after = leases_.work();
     next_scan_ = now + std::max(static_cast<sys::Nanos>(after.slots - before.slots) * kPausePerSlot,
@@ -285,9 +289,8 @@ sys::Nanos Reclaimer::run(CacheGuard& guard, sys::Nanos now) {
     next_retry_ = now + retry_delay_;
   }
   // Without membarrier a release can miss a request to wake the worker.
-  const bool polls =
-      !has_membarrier() && (ledger_.has(Stage::kRetiredInSlot) || !ledger_.excess().empty() ||
-                            (setup_.shares_budget && pin_budget::is_exceeded()));
+  const bool polls = !has_membarrier() && (ledger_.has(Stage::kRetiredInSlot) ||
+                                           !ledger_.excess().empty() || shares_exceeded_budget());
   return std::min({next_retry_, scans ? sys::kNever : next_scan_,
                    polls ? now + 100 * sys::kMillisecond : sys::kNever});
 }

@@ -110,6 +110,7 @@ class Reclaimer {
   [[nodiscard]] bool exceeds(Stage stage, Amount most) const {
     return !ledger_.amount_in(stage).beyond(most).empty();
   }
+  [[nodiscard]] bool shares_exceeded_budget() const;
   void sort_retired(Region& region);
   void enforce_pin_budget(CacheGuard& guard);
   bool pass_barrier(Urgency urgency);

@@ -31,8 +31,8 @@ void Pause::unregister(Range pages, bool takes) {
 // The record keeps discarded pages, since they are registered again at once.
 void Pause::begin(Range pages, bool discards) {
   if (!record.may_touch(pages) || !in_use()) return;
-  sources::wait_for_delivery(
-      kBriefWait);  // so that the record has no mapping that a raw call ended
+  // After this the record has no mapping that a raw call has ended.
+  sources::wait_for_delivery(kBriefWait);
   if (!discards) return unregister(pages, true);
   if (is_on()) return;  // process_madvise comes here for each range
   if (paused_discards.enter()) unregister(pages, false);
