@@ -212,7 +212,8 @@ int GrantPool::close() {
 }
 
 sys::Nanos GrantPool::next_run() {
-  return std::min({revoked_.next_flush(), revoked_.next_urgent_fence(), windows_.next_unparking()});
+  return std::min({revoked_.next_flush(), revoked_.next_urgent_fence(), windows_.next_unparking(),
+                   owners_.next_look()});
 }
 
 sys::Nanos GrantPool::run() {

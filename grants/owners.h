@@ -10,13 +10,6 @@
 
 namespace pinwatch::grants {
 
-// One thread for the whole process, which wakes the worker when a watched process exits.
-namespace process_exits {
-Descriptor watch(int pid);  // a pidfd, or the error; closing it ends the watch
-bool has_ended(const Descriptor& process);
-uint64_t count();  // changes after each exit, before the worker is woken
-}  // namespace process_exits
-
 // An event that is allocated before it happens, so that queueing it cannot fail.
 struct Notice {
   pinwatch_pool_event event{};
@@ -39,11 +32,10 @@ class EventQueue {
 };
 
 struct Owner : IntervalNode<Owner> {
-  Descriptor process;
+  Descriptor process;  // a pidfd
   size_t grants = 0;
   bool gone = false;
   Notice* notice = nullptr;
-  ListLink<Owner> link;
 };
 
 // The owners of a pool. It needs the pool's lock.
@@ -52,18 +44,21 @@ class Owners {
   int add(uint64_t name, int pid, EventQueue& events, Arena& arena);
   // Null if there is no such owner, or if it is gone.
   [[nodiscard]] Owner* find_living(uint64_t name) const;
+  // The worker thread has no descriptor to wait on, so it looks for exits while there can be any.
+  [[nodiscard]] sys::Nanos next_look() const { return processes_ != 0 ? next_look_ : sys::kNever; }
   void for_each_that_exited(FunctionRef<void(Owner&)> visit);
   void mark_gone(Owner& owner);
   // Queues the owner's event and forgets it, if it is gone and has no grant left.
   void report_if_done(Owner& owner, EventQueue& events);
   void close_descriptors() {
-    living_.for_each([](Owner& owner) { owner.process = Descriptor(); });
+    all_.for_each([](Owner& owner) { owner.process = Descriptor(); });
   }
 
  private:
   Table<Owner> all_;
-  List<Owner, &Owner::link> living_;
-  uint64_t exits_seen_ = 0;
+  Descriptor exits_;      // an epoll descriptor
+  size_t processes_ = 0;  // in that
+  sys::Nanos next_look_ = 0;
 };
 
 }  // namespace pinwatch::grants
