@@ -44,8 +44,8 @@ bool Registry::post(const Change& change, sys::Nanos timeout) {
 // This never goes through the backlog, which would send the hits on other memory to the lock.
 void Registry::forget_mapping(Range pages) {
   count_mapping_change();
-  if (!known_.may_have(pages)) return;
-  if (const Guard guard = try_lock()) return known_.forget(pages);
+  if (!known_.may_touch(pages)) return;
+  if (const Guard guard = try_lock()) return known_.remove(pages);
   must_forget_mappings_.store(true);
 }
 
@@ -59,9 +59,9 @@ void Registry::note_newest_mapping(Range pages) {
 
 std::optional<Mapping> Registry::recall(Range pages) {
   if (must_forget_mappings_.load() && must_forget_mappings_.exchange(false)) {
-    known_.forget(Range::everything());
+    known_.remove(Range::everything());
   }
-  if (const Mapping* const mapping = known_.find(pages)) return *mapping;
+  if (const auto* const known = known_.find(pages)) return known->value;
   if (!newest_mapping_.contains(pages) || changes_at_newest_ != mapping_changes()) return {};
   const Mapping newest{.range = newest_mapping_, .readable = true, .writable = true};
   if (!pages.contains(newest.range)) {  // so more misses are likely
@@ -74,10 +74,10 @@ std::optional<Mapping> Registry::recall(Range pages) {
 void Registry::remember(const MappingInfo& memory, uint64_t changes) {
   const Mapping& mapping = memory.first_mapping;
   if (!memory.all_mapped || memory.device_memory || mapping.backing == Backing::kSystemV) return;
-  known_.add(mapping);
+  known_.assign(mapping.range, mapping);
   std::atomic_thread_fence(std::memory_order_seq_cst);  // pairs with forget_mapping()
   if (in_flight.overlaps(mapping.range) || mapping_changes() != changes) {
-    known_.forget(mapping.range);
+    known_.remove(mapping.range);
   }
 }
 
@@ -92,7 +92,7 @@ bool Registry::apply(const Change& change) {
   if ((is_the_kernels && change.ends_mapping()) ||
       (change.is_a_precaution() && change.range == Range::everything())) {
     count_mapping_change();
-    known_.forget(change.range);
+    known_.remove(change.range);
   }
   if (!is_the_kernels) return shown;
   if (const auto note = note_kernel_event.load()) note(change);

@@ -7,7 +7,6 @@
 #include "base/lock.h"
 #include "notifier/backlog.h"
 #include "notifier/in_flight_unmaps.h"
-#include "notifier/known_mappings.h"
 #include "notifier/mapping_info.h"
 #include "notifier/mode.h"
 
@@ -63,7 +62,7 @@ class Registry {
   void erase(Watch& watch);
   // `changes` is what mapping_changes() was before the kernel was asked.
   void remember(const MappingInfo& memory, uint64_t changes);
-  KnownMappings& known_mappings() { return known_; }
+  RangeMap<Mapping>& known_mappings() { return known_; }
   [[nodiscard]] const IntervalTree<Watch>& watches() const { return watches_; }
   // Notifies one watch, whatever the change would reach. True if the trace showed it.
   static bool invalidate(Watch& watch, const Change& change);
@@ -89,7 +88,10 @@ class Registry {
   IntervalTree<Watch> watches_;
   List<Watch, &Watch::file_link_> in_files_;
   std::atomic<size_t> file_watches_{0};  // insert_in_file_list() pairs with watches_files()
-  KnownMappings known_;
+  // So that a miss need not ask the kernel again. Whatever ends one of these mappings is reported:
+  // by
+  // userfaultfd, with which all of it was registered at the time, or without that by the hooks.
+  RangeMap<Mapping> known_;
   Range newest_mapping_;
   uint64_t changes_at_newest_ = 0;
   bool saw_raw_discard_ = false;

@@ -77,7 +77,7 @@ void join_new_mapping(Range pages) {
   if (guard && record.anonymous().touches(mappings) && !record.all().contains(mappings) &&
       register_anonymous(mappings)) {
     // The caller's mmap has not returned these pages yet, so no other thread changes them.
-    registry.known_mappings().add({.range = pages, .readable = true, .writable = true});
+    registry.known_mappings().assign(pages, {.range = pages, .readable = true, .writable = true});
   }
 }
 

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "base/containers/hull.h"
 #include "base/containers/range_set.h"
 
 namespace pinwatch::notifier::whole_mappings {
@@ -13,7 +12,7 @@ namespace pinwatch::notifier::whole_mappings {
 class RegisteredMappings {
  public:
   // Takes no lock. False only if no registered page overlaps `pages` or lies beside them.
-  [[nodiscard]] bool may_touch(Range pages) const { return hull_.may_touch(pages); }
+  [[nodiscard]] bool may_touch(Range pages) const { return all_.may_touch(pages); }
 
   [[nodiscard]] const RangeSet& all() const { return all_; }
   // The private, anonymous and writable ones, which the kernel merges with a neighbour of their
@@ -26,20 +25,17 @@ class RegisteredMappings {
   void add(Range pages, bool anonymous) {
     all_.add(pages);
     if (anonymous) anonymous_.add(pages);
-    hull_.add(pages);
   }
 
   void remove(Range pages) {
     all_.remove(pages);
     anonymous_.remove(pages);
-    if (!all_.overlaps(Range::everything())) hull_.clear();
   }
 
  private:
   RangeSet all_;
   RangeSet anonymous_;
   RangeSet unneeded_;
-  Hull hull_;
 };
 
 [[gnu::visibility("hidden")]] extern ForkWiped<RegisteredMappings> record;

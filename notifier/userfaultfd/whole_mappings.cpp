@@ -34,7 +34,7 @@ void unregister(Range run, Range pages) {
   if (add_to_source(mappings) == 0) remove_from_source(mappings);
   record.remove(mappings);
   registry.count_mapping_change();
-  registry.known_mappings().forget(mappings);
+  registry.known_mappings().remove(mappings);
 }
 
 // Under the lock. The run of registered pages at an address, if it is to be unregistered.

@@ -35,7 +35,7 @@ PUBLIC = {
 }
 
 # The parts of notifier/, lowest first. Each includes only its own header and those of earlier parts.
-NOTIFIER_ORDER = """change mode watch mapping_info hook_callbacks backlog in_flight_unmaps known_mappings registry hook_status source
+NOTIFIER_ORDER = """change mode watch mapping_info hook_callbacks backlog in_flight_unmaps registry hook_status source
     userfaultfd/record userfaultfd/whole_mappings userfaultfd/joining userfaultfd/pause userfaultfd/source module/counter module/source
     gpu/driver gpu/cuda gpu/gpu gpu/interception gpu/buffers gpu/source gpu/calls hooked_call lost_pins notifier start api""".split()
 
