@@ -20,7 +20,7 @@ class InFlightUnmaps {
   // A hook opens, then looks for watches. A miss inserts its watch, then calls overlaps(). Each has
   // a full barrier in between, so at least one of them sees the other.
   Ticket open(Range range) {
-    for (auto ticket = static_cast<Ticket>(hash_of_this_thread(kSpreadBits)); ticket < kSlots;
+    for (auto ticket = static_cast<Ticket>(hash_to(kSpreadBits, this_thread())); ticket < kSlots;
          ++ticket) {
       Ticket used = used_.load();
       while (used <= ticket && !used_.compare_exchange_weak(used, ticket + 1)) {

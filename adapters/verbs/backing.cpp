@@ -5,7 +5,7 @@
 #include "adapters/guard.h"
 #include "adapters/preload.h"
 #include "adapters/verbs/queues.h"
-#include "base/containers/index.h"
+#include "base/containers/handoff_stack.h"
 #include "base/libibverbs.h"
 #include "base/lock.h"
 #include "cache/client.h"
@@ -33,82 +33,58 @@ bool is_cacheable(const MemoryRequest& request) {
          request.iova == address_of(request.address);
 }
 
-struct Domain : IntervalNode<Domain> {
+// A record is never freed, so a look-up needs no lock. That of a closed domain is used again.
+struct Domain {
+  std::atomic<const ibv_pd*> pd{nullptr};  // null if it is closed; find_or_open() pairs with find()
   const ibv_context* device = nullptr;
   pinwatch_cache* cache = nullptr;
+  Domain* next_in_stack = nullptr;
 };
 
+constexpr unsigned kBucketBits = 8;
 struct State {
   Lock<LockRank::kDomains> lock;  // no hook takes it; it comes after the lock of registrations.cpp
   Arena arena;
-  Table<Domain> domains;
-  // Zero at first, and new with each domain that is opened or closed.
-  alignas(64) std::atomic<uint64_t> version{0};
+  alignas(64) std::array<HandoffStack<Domain>, 1 << kBucketBits> buckets;
 };
 PINWATCH_FORK_WIPED(State, state);
-constinit uint64_t versions = 0;  // under the lock; a child goes on counting
 
-// The domains that a thread has used since `version`, so that it finds them with no lock.
-struct Recent {
-  struct Entry {
-    const ibv_pd* pd;
-    const Domain* domain;
-  };
-  uint64_t version;
-  size_t next;
-  std::array<Entry, 8> entries;
-};
-PINWATCH_THREAD_LOCAL Recent recent{};
-
-const Domain* find_recent(const ibv_pd* pd) {
-  if (recent.version != state.version.load(std::memory_order_relaxed)) return nullptr;
-  const auto* entry = std::ranges::find(recent.entries, pd, &Recent::Entry::pd);
-  return entry != recent.entries.end() ? entry->domain : nullptr;
+HandoffStack<Domain>& bucket_of(const ibv_pd* pd) {
+  return state.buckets[hash_to(kBucketBits, address_of(pd))];
 }
 
-// Under the lock.
-const Domain* note_recent(const ibv_pd* pd, const Domain* domain) {
-  if (recent.version != state.version.load()) recent = {state.version.load(), 0, {}};
-  recent.entries[recent.next++ % recent.entries.size()] = {pd, domain};
+Domain* find_in(const HandoffStack<Domain>& bucket, const ibv_pd* pd) {
+  Domain* domain = bucket.top();
+  while (domain != nullptr && domain->pd.load() != pd) domain = domain->next_in_stack;
   return domain;
 }
 
-Domain* find(const ibv_pd* pd) {
-  const std::lock_guard guard(state.lock);
-  return state.domains.find(address_of(pd));
-}
+Domain* find(const ibv_pd* pd) { return pd != nullptr ? find_in(bucket_of(pd), pd) : nullptr; }
 
 // The cache lives as long as the protection domain. Returns null if none can be opened.
 const Domain* find_or_open(ibv_pd* pd) {
-  if (const Domain* known = find_recent(pd)) return known;
+  if (const Domain* known = find(pd)) return known;
   // These two come before our lock, since they may wait for the loader's list.
   if (libibverbs::reg_mr.get() == nullptr || !notifier_runs()) return nullptr;
   const std::lock_guard guard(state.lock);
-  if (const Domain* known = state.domains.find(address_of(pd))) return note_recent(pd, known);
-  Domain* domain = state.domains.add(address_of(pd), state.arena);
-  if (domain == nullptr) return nullptr;
+  if (const Domain* known = find(pd)) return known;
+  if (find_in(bucket_of(pd), nullptr) == nullptr) {
+    auto* const added = state.arena.create<Domain>();
+    if (added == nullptr) return nullptr;
+    bucket_of(pd).push(*added);
+  }
+  Domain* const domain = find_in(bucket_of(pd), nullptr);
   pinwatch_cache_options options{};
   options.size = sizeof(options);
   options.odp = PINWATCH_ODP_OFF;  // we cannot know which transports the program will use
   options.max_pinned_bytes = settings().max_pinned_bytes;
   options.flags = PINWATCH_FOLLOW_MPROTECT | PINWATCH_NO_MERGING;
-  if (cache::open_for_preload(pd, options, &domain->cache) != 0) {
-    state.domains.erase(*domain);
-    return nullptr;
-  }
+  if (cache::open_for_preload(pd, options, &domain->cache) != 0) return nullptr;
   if (settings().linger) notifier::want_confirmations();  // before the first guard's miss
   domain->device = pd->context;
   follow_queues_of(*pd->context);
-  state.version.store(++versions);
-  return note_recent(pd, domain);
-}
-
-// Under the lock.
-int close(Domain& domain) {
-  state.version.store(++versions);
-  if (const int error = pinwatch_cache_close(domain.cache)) return error;
-  state.domains.erase(domain);
-  return 0;
+  domain->pd.store(pd);
+  return domain;
 }
 
 // ODP would accept memory that pinning refuses, and the error would come only at the transfer.
@@ -199,9 +175,9 @@ int back(const MemoryRequest& request, Backing& backing) {
   return register_own(request, backing.own);
 }
 
-// A thread has used the domain's cache before, so the settings allow it.
+// A domain has a cache only if the settings allow it.
 [[gnu::flatten]] bool back_by_a_hit(const MemoryRequest& request, Backing& backing) {
-  const Domain* domain = find_recent(request.domain);
+  const Domain* domain = find(request.domain);
   return domain != nullptr && (request.access & ~kCacheable) == 0 &&
          request.iova == address_of(request.address) && lease(*domain, request, backing, false);
 }
@@ -212,15 +188,19 @@ void fence_cache_of(const ibv_pd* domain) {
 
 int close_cache_of(const ibv_pd* domain) {
   const std::lock_guard guard(state.lock);
-  Domain* known = state.domains.find(address_of(domain));
-  return known != nullptr ? close(*known) : 0;
+  Domain* const known = find(domain);
+  const int error = known != nullptr ? pinwatch_cache_close(known->cache) : 0;
+  if (known != nullptr && error == 0) known->pd.store(nullptr);
+  return error;
 }
 
 void close_caches_of(const ibv_context* device) {
   const std::lock_guard guard(state.lock);
-  const auto is_of_device = [&](const Domain& domain) { return domain.device == device; };
-  while (Domain* domain = state.domains.find_if(is_of_device)) {
-    if (close(*domain) != 0) state.domains.remove(*domain);
+  for (const HandoffStack<Domain>& bucket : state.buckets) {
+    for (Domain* domain = bucket.top(); domain != nullptr; domain = domain->next_in_stack) {
+      if (domain->device == device && domain->pd.exchange(nullptr) != nullptr)
+        pinwatch_cache_close(domain->cache);
+    }
   }
 }
 

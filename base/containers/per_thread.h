@@ -17,9 +17,9 @@ namespace pinwatch {
   return address_of(__builtin_thread_pointer());
 }
 
-// A number below 2^bits that spreads threads evenly.
-inline size_t hash_of_this_thread(unsigned bits) {
-  return this_thread() * 0x9e3779b97f4a7c15 >> (64 - bits);
+// A number below 2^bits that spreads addresses evenly.
+inline size_t hash_to(unsigned bits, uintptr_t address) {
+  return address * 0x9e3779b97f4a7c15 >> (64 - bits);
 }
 
 // A value that a thread has while it is inside some section of code. It takes no lock and does not
@@ -95,7 +95,7 @@ class PerThread {
     std::array<T, kWays> values{};
   };
 
-  Bucket& own_bucket() { return buckets_[hash_of_this_thread(kBucketBits)]; }
+  Bucket& own_bucket() { return buckets_[hash_to(kBucketBits, this_thread())]; }
 
   std::array<Bucket, size_t{1} << kBucketBits> buckets_{};
 };
