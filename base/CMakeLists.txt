@@ -1,6 +1,6 @@
 add_library(pinwatch_base OBJECT
   threads.cpp containers/arena.cpp
-  linux/clock.cpp linux/descriptor.cpp linux/file_systems.cpp linux/huge_pages.cpp linux/kernel_trials.cpp
+  linux/clock.cpp linux/descriptor.cpp linux/file_systems.cpp linux/kernel_trials.cpp
   linux/mapping_probes.cpp linux/mappings.cpp linux/userfaultfd.cpp
   loader/loaded_object.cpp loader/loader.cpp loader/loader_lock.cpp loader/search_order.cpp)
 set_source_files_properties(loader/loaded_object.cpp loader/loader.cpp loader/loader_lock.cpp loader/search_order.cpp PROPERTIES

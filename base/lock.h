@@ -113,38 +113,42 @@ class WakeUp {
   std::atomic<uint32_t> state_{kQuiet};  // signal() pairs with wait()
 };
 
-// Keeps fork waiting while a thread is in a state that no child may inherit. That thread counts
-// itself and then reads the number of forks, and a fork does the opposite. All bytes zero is its
-// initial state.
-class ForkDelay {
+// Keeps fork waiting while it lives, for a thread in a state that no child may inherit. That thread
+// counts itself and then reads the number of forks, and a fork does the opposite.
+class ForkDelay : Immovable {
  public:
-  // False if a fork has begun, and so will not wait. Call leave() either way.
-  [[nodiscard]] bool enter() {
-    ++inside_;
-    return forks_.load() == 0;
-  }
-  // There is a timeout, because the fork may be this thread's, or want one of its locks.
-  void enter_between_forks(sys::Nanos timeout) {
-    const auto enters = [this] {
-      if (enter()) return true;
-      leave();
-      return false;
-    };
-    if (!sys::poll_until(timeout, enters)) ++inside_;
-  }
-  void leave() { --inside_; }
+  // A fork in progress may be this thread's, or want one of its locks, so the wait for it is brief.
+  static constexpr sys::Nanos kPatience = 100 * sys::kMillisecond;
 
-  // There is a timeout, because the thread inside may be this one, interrupted by a signal.
-  void before_fork(sys::Nanos timeout) {
-    ++forks_;
-    sys::poll_until(timeout, [this] { return inside_.load() <= 0; });
+  explicit ForkDelay(sys::Nanos patience = 0) : holds_(sys::poll_until(patience, try_to_enter)) {
+    if (!holds_) ++inside;
   }
-  void after_fork_in_parent() { --forks_; }
-  void after_fork_in_child() { inside_ = forks_ = 0; }
+  ~ForkDelay() { --inside; }
+
+  // False if a fork has begun, and so will not wait.
+  [[nodiscard]] bool holds() const { return holds_; }
+
+  // At load. The thread inside may be the one that forks, from a signal handler, so the wait ends.
+  static void register_handlers() {
+    const auto before = [] {
+      ++forks;
+      sys::poll_until(sys::kSecond, [] { return inside.load() <= 0; });
+    };
+    pthread_atfork(
+        before, [] { --forks; }, [] { inside = forks = 0; });
+  }
 
  private:
-  std::atomic<int> inside_{0};  // enter() pairs with before_fork()
-  std::atomic<int> forks_{0};   // the same
+  static bool try_to_enter() {
+    ++inside;
+    if (forks.load() == 0) return true;
+    --inside;
+    return false;
+  }
+
+  static inline constinit std::atomic<int> inside{0};  // try_to_enter() pairs with a fork, for both
+  static inline constinit std::atomic<int> forks{0};
+  bool holds_;
 };
 
 }  // namespace pinwatch

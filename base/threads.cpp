@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <sched.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <array>
@@ -11,6 +12,8 @@
 
 #include "base/containers/arena.h"
 #include "base/linux/sys.h"
+#include "base/loader/loaded_object.h"
+#include "base/loader/loader_lock.h"
 #include "base/scoped.h"
 
 namespace pinwatch {
@@ -25,8 +28,9 @@ constinit SmallestStack* smallest_stack = nullptr;
 using Cores = std::array<uint64_t, 128>;
 constinit Cores cores_at_load{};
 
-// The thread that starts ours may be a real-time poller that is bound to one core. Ours would then
-// never run. Neither call is made needlessly, because a sandbox may kill for it.
+// The thread that starts ours may be a real-time poller that is bound to one core, or have the idle
+// policy. Ours would then never run. Neither call is made needlessly, because a sandbox may kill
+// for it.
 void leave_the_starters_core_and_policy() {
   Cores own{};
   if (sys::call(SYS_sched_getaffinity, 0, sizeof(own), &own) > 0 && own != cores_at_load) {
@@ -34,16 +38,43 @@ void leave_the_starters_core_and_policy() {
   }
   const sched_param no_priority{};
   if (const long policy = sys::call(SYS_sched_getscheduler, 0);
-      policy == SCHED_FIFO || policy == SCHED_RR) {
+      policy == SCHED_FIFO || policy == SCHED_RR || policy == SCHED_IDLE) {
     sys::call(SYS_sched_setscheduler, 0, SCHED_OTHER, &no_priority);
   }
+}
+
+// After the main thread has called pthread_exit, the thread that takes glibc's count of threads to
+// zero calls exit. Ours are taken out of that count, so that this is the program's last one.
+constinit std::atomic<int> in_place_of_glibcs{1};
+constinit std::atomic<int>* glibcs_count = &in_place_of_glibcs;
+
+// glibc exports the count from 2.34. Before, libpthread passes it to libc in a table of functions,
+// which lies right below the dynamic section. No other word there points at a variable.
+void* find_glibcs_count() {
+  void* count = dlsym(RTLD_DEFAULT, "__nptl_nthreads");
+  while_objects([&](const dl_phdr_info& info) {
+    const LoadedObject object(info);
+    if (count != nullptr || !object.has_soname("libpthread.so.0")) return count == nullptr;
+    const auto* const end = static_cast<void* const*>(object.dynamic_section());
+    for (const auto* word = end - 1; object.contains(address_of(word), PF_W); --word) {
+      if (*word > end && object.contains(address_of(*word), PF_W)) count = *word;
+    }
+    return false;
+  });
+  return count;
+}
+
+// Zero means that exit has begun, and then the count must never fall to zero again.
+void add_to_glibcs_count() {
+  if ((*glibcs_count)++ == 0) ++*glibcs_count;
 }
 
 [[gnu::constructor(101)]] void load() {
   const SavedErrno saved;
   sys::call(SYS_sched_getaffinity, sys::process_id(), sizeof(cores_at_load), &cores_at_load);
   smallest_stack = reinterpret_cast<SmallestStack*>(dlsym(RTLD_DEFAULT, "__pthread_get_minstack"));
-  if (smallest_stack == nullptr) dlerror();
+  if (void* const count = find_glibcs_count()) glibcs_count = static_cast<std::atomic<int>*>(count);
+  dlerror();  // the program must not find our error there
 }
 
 // On the stack of the thread that starts another.
@@ -62,7 +93,8 @@ struct Thread {
 };
 struct Threads {
   std::mutex lock;  // held while one starts or ends; libraries with no checks::* link this file
-  std::array<Thread, 5> by_role{};
+  std::array<Thread, 4> by_role{};
+  std::atomic<size_t> running{0};
 };
 PINWATCH_FORK_WIPED(Threads, threads);
 
@@ -79,20 +111,17 @@ void* enter(void* argument) {
   auto& launch = *static_cast<Launch*>(argument);
   const auto run = launch.run;
   void* const of_run = launch.argument;
-  ++background_threads;
+  ++threads.running;
   leave_the_starters_core_and_policy();
   launch.begun.store(1);  // pairs with the load in start_background_thread()
   sys::futex_wake(launch.begun);
   run(of_run);
-  --background_threads;
+  --threads.running;
+  add_to_glibcs_count();  // from which glibc is about to take this thread
   return nullptr;
 }
 
-}  // namespace
-
-constinit std::atomic<int> background_threads{0};
-
-bool create_own_thread(pthread_t& thread, void* (*routine)(void*), void* argument, size_t stack) {
+bool create(pthread_t& thread, Launch& launch, size_t stack) {
   pthread_attr_t smaller;
   pthread_attr_init(&smaller);
   size_t by_default = 0;
@@ -100,16 +129,23 @@ bool create_own_thread(pthread_t& thread, void* (*routine)(void*), void* argumen
   const size_t enough = smallest_stack != nullptr ? stack + smallest_stack(&smaller) : by_default;
   pthread_attr_setstacksize(&smaller, enough);
   const int error =
-      pthread_create(&thread, enough < by_default ? &smaller : nullptr, routine, argument);
+      pthread_create(&thread, enough < by_default ? &smaller : nullptr, enter, &launch);
   pthread_attr_destroy(&smaller);
   return error == 0;
 }
+
+}  // namespace
 
 bool start_background_thread(const char* name, void (*run)(void*), void* argument, size_t stack) {
   const NoSignals no_signals;
   Launch launch{run, argument};
   pthread_t thread{};
-  if (!create_own_thread(thread, enter, &launch, stack)) return false;
+  // The starter may be one of ours, beside which the program's last thread can end meanwhile.
+  add_to_glibcs_count();
+  const bool has_started = create(thread, launch, stack);
+  const int added = has_started ? 2 : 1;
+  if (glibcs_count->fetch_sub(added) == added) std::exit(0);
+  if (!has_started) return false;
   // AddressSanitizer allocates as a thread starts, and in GCC 12 does not lock its allocator around
   // fork. A caller that forked meanwhile would have a child that hangs.
   while (launch.begun.load() == 0) sys::futex_wait(launch.begun, 0);
@@ -126,7 +162,7 @@ void make_own_heap() {
 // The worker calls the backends, whose stack is a large part of the first cache's address space.
 bool start_thread(Role role, void (*run)(), void (*wake)()) {
   constexpr std::array kNames{"pinwatch-tidy", "pinwatch-reader", "pinwatch-events",
-                              "pinwatch-owners", "pinwatch-trace"};
+                              "pinwatch-trace"};
   constexpr size_t kWorkerStack = size_t{3} << 19;
   Thread& thread = thread_for(role);
   if (thread.runs.load()) return true;
@@ -172,6 +208,23 @@ void resume_threads(uint32_t paused) {
     const auto role = static_cast<Role>(std::countr_zero(paused));
     start_thread(role, thread_for(role).run, thread_for(role).wake);
   }
+}
+
+size_t count_our_threads() { return threads.running.load(); }
+
+// The folder has a link for each thread, and the two of any folder.
+size_t count_threads() {
+  struct stat folder {};
+  const long error = sys::call(SYS_newfstatat, AT_FDCWD, "/proc/self/task", &folder, 0);
+  return error == 0 ? folder.st_nlink - 2 : 0;
+}
+
+// The kernel also counts its own threads, another copy's, and one of ours that is just ending.
+bool is_alone_with_our_threads() {
+  const auto counts_agree = [] { return count_threads() == count_our_threads() + 1; };
+  return count_our_threads() != 0 && glibcs_count->load() == 1 &&
+         sys::thread_id() == sys::process_id() &&
+         sys::poll_until(10 * sys::kMillisecond, counts_agree);
 }
 
 }  // namespace pinwatch

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <pthread.h>
-
-#include <atomic>
+#include <cstddef>
 #include <cstdint>
 #include <initializer_list>
 
@@ -12,16 +10,14 @@ namespace pinwatch {
 inline constexpr size_t kSmallStack = size_t{128} << 10;
 inline constexpr size_t kLargestStack = size_t{8} << 20;
 
-// As pthread_create, with that much stack or the default, whichever is less.
-bool create_own_thread(pthread_t& thread, void* (*routine)(void*), void* argument, size_t stack);
-
 // Starts a detached thread that takes none of the program's signals, and waits until it runs. It
-// ends by itself.
+// ends by itself, and does not keep alive a process whose own threads have all ended. It gets that
+// much stack or the default, whichever is less.
 bool start_background_thread(const char* name, void (*run)(void*), void* argument,
                              size_t stack = kLargestStack);
 
 // A process has at most one thread for each of these, which runs until it is told to end.
-enum class Role : uint8_t { kWorker, kReader, kEventFds, kOwners, kTrace };
+enum class Role : uint8_t { kWorker, kReader, kEventFds, kTrace };
 
 // Does nothing if the thread runs. After a call of `wake`, `run` looks at thread_must_end().
 bool start_thread(Role role, void (*run)(), void (*wake)());
@@ -40,7 +36,11 @@ void resume_threads(uint32_t paused);
 // loader's.
 void make_own_heap();
 
-// How many threads of both kinds are running. It is never too high. A child must reset it.
-extern std::atomic<int> background_threads;
+// How many threads of both kinds are running. It is never too high.
+size_t count_our_threads();
+// All that the kernel counts, or zero if /proc cannot be read.
+size_t count_threads();
+// Whether the caller is the main thread, and there are others which are all ours.
+bool is_alone_with_our_threads();
 
 }  // namespace pinwatch

@@ -5,9 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "base/containers/arena.h"
-#include "base/lock.h"
-#include "runtime/process_threads.h"
+#include "base/threads.h"
 
 namespace pinwatch::hooks {
 namespace {
@@ -21,14 +19,6 @@ bool kernel_may_write() { return true; }
 #endif
 
 constexpr int kRegisterToSynchroniseCores = 64, kSynchroniseCores = 32;  // commands of membarrier
-
-// No child may inherit writable code, or a site that is half written.
-PINWATCH_FORK_WIPED(ForkDelay, writers);
-
-[[gnu::constructor(101)]] void load() {
-  pthread_atfork([] { writers.before_fork(sys::kSecond); }, [] { writers.after_fork_in_parent(); },
-                 nullptr);
-}
 
 bool protect(const Mapping& mapping, int added) {
   const int protection = PROT_READ | (mapping.executable ? PROT_EXEC : 0) | added;
@@ -48,12 +38,9 @@ void store_at_once(Range place, const uint8_t* bytes) {
 
 }  // namespace
 
-CodeWriter::CodeWriter() { writers.enter_between_forks(100 * sys::kMillisecond); }
-
 CodeWriter::~CodeWriter() {
   for (const Mapping& mapping : opened_) protect(mapping, 0);
   if (has_written_) synchronise_cores();
-  writers.leave();
 }
 
 bool CodeWriter::is_atomic(Range bytes) {

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "base/linux/mappings.h"
+#include "base/lock.h"
 #include "base/scoped.h"
 
 namespace pinwatch::hooks {
@@ -15,7 +16,6 @@ namespace pinwatch::hooks {
 // only a process with one thread. Otherwise the whole mapping is writable while this object lives.
 class CodeWriter : Immovable {
  public:
-  CodeWriter();
   ~CodeWriter();
 
   // Whether another thread sees all of such a write or none of it.
@@ -29,6 +29,8 @@ class CodeWriter : Immovable {
   bool make_writable(Range bytes);
 
   NoSignals no_signals_;
+  // No child may inherit writable code, or a site that is half written.
+  ForkDelay delay_{ForkDelay::kPatience};
   Descriptor memory_;
   std::array<Mapping, 4> opened_{};
   size_t next_ = 0;

@@ -16,7 +16,6 @@
 #include "notifier/hooked_call.h"
 #include "notifier/registry.h"
 #include "notifier/userfaultfd/whole_mappings.h"
-#include "runtime/process_threads.h"
 #include "runtime/worker.h"
 #include "trace/trace.h"
 
@@ -26,14 +25,11 @@ extern "C" [[gnu::weak, gnu::visibility("default")]] void __lsan_do_leak_check()
 namespace pinwatch::notifier {
 namespace {
 
-constexpr sys::Nanos kForkTimeout = 100 * sys::kMillisecond;
-
 struct State {
   std::atomic<uint32_t> fork_generation{0};
   std::atomic<bool> stays_open{false};
   Lock<LockRank::kStartUp> lock;
   size_t users = 0;
-  ForkDelay changes_of_source;
 };
 PINWATCH_FORK_WIPED(State, state);
 
@@ -51,15 +47,13 @@ void drop_descriptors() {
 // The kernel copies the descriptors before the memory. So a fork during one of these could leave a
 // child with a descriptor that it knows nothing of.
 void start_source() {
-  state.changes_of_source.enter_between_forks(kForkTimeout);
+  const ForkDelay delay(ForkDelay::kPatience);
   sources::start(settings_at_start);
-  state.changes_of_source.leave();
 }
 
 void stop_source() {
-  state.changes_of_source.enter_between_forks(kForkTimeout);
+  const ForkDelay delay(ForkDelay::kPatience);
   sources::stop();
-  state.changes_of_source.leave();
 }
 
 // Another thread's open() must not start the source again. There is a timeout, because a signal
@@ -75,10 +69,7 @@ void stop_at_exit() {
 // Before the constructors of the hooks and the cache.
 [[gnu::constructor(101)]] void load() {
   wiped_by_fork = registry.arm_wipe() && slow_path.arm_wipe();
-  pthread_atfork([] { state.changes_of_source.before_fork(kForkTimeout); },
-                 [] { state.changes_of_source.after_fork_in_parent(); }, drop_descriptors);
-  pthread_atfork(nullptr, nullptr, note_main_thread);
-  note_main_thread();
+  pthread_atfork(nullptr, nullptr, drop_descriptors);
   const Settings settings = Settings::from_environment();
   hooks_turned_off.store(!settings.hooks, std::memory_order_relaxed);
   trace::attach({settings.trace_file, settings.stack_depth, settings.sanitize});
@@ -112,7 +103,6 @@ int prepare(const Settings& settings) {
   // Before our threads start, since a process with one thread has the safest way to write code.
   check_hooks();
   if (settings.cuda) gpu::turn_on();
-  exit_with_the_last_program_thread();
   trace::start();
   settings_at_start = settings;
   start_source();
@@ -129,13 +119,6 @@ int prepare(const Settings& settings) {
   if (settings.hooks && hook_functions.check != nullptr) hook_functions.check();
   state.fork_generation.store(++starts);
   return 0;
-}
-
-bool has_only_our_threads() {
-  if (background_threads.load() == 0) return false;
-  const std::optional<ThreadCounts> counts = ThreadCounts::take_when_steady();
-  return counts && counts->program == 1 && counts->kernel == 0 && counts->pinwatch != 0 &&
-         counts->pinwatch == background_threads.load() && sys::thread_id() == sys::process_id();
 }
 
 }  // namespace
@@ -165,19 +148,19 @@ void close() {
   give_up_unwatched_mappings();
   const std::lock_guard guard(state.lock);
   if (--state.users != 0) return;
-  for (const Role role : {Role::kWorker, Role::kEventFds, Role::kOwners}) end_thread(role);
+  for (const Role role : {Role::kWorker, Role::kEventFds}) end_thread(role);
   stop_source();
 }
 
 void give_up_unwatched_mappings() { whole_mappings::remove_unwatched_now(); }
 
 // The threads that end by themselves get a second for that.
-SingleThread::SingleThread() : ended_(has_only_our_threads()) {
+SingleThread::SingleThread() : ended_(is_alone_with_our_threads()) {
   if (!ended_) return;
   const SavedErrno saved;
-  paused_ = pause_threads({Role::kWorker, Role::kEventFds, Role::kOwners, Role::kTrace});
-  const int readers = thread_runs(Role::kReader) ? 1 : 0;
-  sys::poll_until(sys::kSecond, [&] { return background_threads.load() <= readers; });
+  paused_ = pause_threads({Role::kWorker, Role::kEventFds, Role::kTrace});
+  const size_t readers = thread_runs(Role::kReader) ? 1 : 0;
+  sys::poll_until(sys::kSecond, [&] { return count_our_threads() <= readers; });
   sources::stop();
   sys::poll_until(sys::kSecond, [] { return count_threads() <= 1; });
 }

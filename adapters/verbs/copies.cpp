@@ -66,10 +66,10 @@ void with_stable_list(sys::Nanos patience, auto work) {
 
 // These two need a stable list.
 void for_each_object(auto visit) {
-  for (const link_map* object = &search_order::program(); object != nullptr;
-       object = object->l_next) {
-    visit(*object);
-  }
+  search_order::find_object([&](const link_map& object) {
+    visit(object);
+    return false;
+  });
 }
 
 void for_each_slot_of_users(const LoadedObject& library, auto visit) {
@@ -208,13 +208,10 @@ void before_loader_call(bool is_deep_load) {
 }  // namespace
 
 bool regions_are_wrapped() {
-  static constinit std::atomic<int> known{-1};
-  if (known.load() < 0) {
-    const bool wrapped = std::ranges::any_of(kMakeRegions, is_wrapped) ||
-                         std::ranges::any_of(kEndRegions, is_wrapped);
-    known.store(wrapped ? 1 : 0);
-  }
-  return known.load() == 1;
+  return remembered([] {
+    return std::ranges::any_of(kMakeRegions, is_wrapped) ||
+           std::ranges::any_of(kEndRegions, is_wrapped);
+  });
 }
 
 bool is_other_copy(const link_map* object) {

@@ -10,7 +10,7 @@ namespace pinwatch {
 
 // Reads a line such as "VmPin:   12 kB" from a file of /proc. Zero if there is none. It does not
 // allocate.
-inline size_t proc_bytes(const Descriptor& file, std::string_view field) {
+[[gnu::noinline]] inline size_t proc_bytes(const Descriptor& file, std::string_view field) {
   std::array<char, 3072> buffer{};
   sys::call(SYS_pread64, file.get(), buffer.data(), buffer.size() - 1, 0);
   std::string_view text = buffer.data();

@@ -25,38 +25,27 @@ class Changer : Immovable {
  public:
   using Changes = void(uintptr_t page);
 
-  Changer(Changes* changes, uintptr_t page) : changes_(changes), page_(page) {
-    const NoSignals no_signals;
-    started_ = create_own_thread(thread_, run, this, kSmallStack);
-    if (!started_) done_.store(true);
-  }
+  Changer(Changes* changes, uintptr_t page) : changes_(changes), page_(page) {}
 
-  // pthread_join returns while the kernel still counts the thread, which would fail an unshare.
+  // The kernel counts a thread for a moment after it has returned, which would fail an unshare.
   ~Changer() {
-    if (!started_) return;
-    const NoCancellation no_cancellation;
-    pthread_join(thread_, nullptr);
-    sys::poll_until(sys::kSecond, [&] { return !sys::thread_exists(id_); });
+    if (started_) sys::poll_until(sys::kSecond, [&] { return !sys::thread_exists(ended_as_); });
   }
 
   [[nodiscard]] bool started() const { return started_; }
-  [[nodiscard]] bool done() const { return done_.load(); }
+  [[nodiscard]] bool done() const { return !started_ || ended_as_.load() != 0; }
 
  private:
-  static void* run(void* argument) {
+  static void run(void* argument) {
     auto& self = *static_cast<Changer*>(argument);
-    self.id_ = sys::thread_id();
     self.changes_(self.page_);
-    self.done_.store(true);
-    return nullptr;
+    self.ended_as_.store(sys::thread_id());
   }
 
   Changes* changes_;
   uintptr_t page_;
-  pthread_t thread_{};
-  int id_ = 0;
-  bool started_ = false;
-  std::atomic<bool> done_{false};
+  std::atomic<int> ended_as_{0};  // the thread's id
+  bool started_ = start_background_thread("pinwatch-trial", run, this, kSmallStack);
 };
 
 void unmap_page(uintptr_t page) { sys::call(SYS_munmap, page, page_size()); }

@@ -26,7 +26,7 @@ bool is_named(const char* theirs, std::string_view name) {
   return *theirs == '\0';
 }
 
-const Elf64_Dyn* dynamic_section(uintptr_t base, std::span<const Elf64_Phdr> segments) {
+const Elf64_Dyn* find_dynamic_section(uintptr_t base, std::span<const Elf64_Phdr> segments) {
   for (const Elf64_Phdr& segment : segments) {
     if (segment.p_type == PT_DYNAMIC) return pointer_to<Elf64_Dyn>(base + segment.p_vaddr);
   }
@@ -36,7 +36,7 @@ const Elf64_Dyn* dynamic_section(uintptr_t base, std::span<const Elf64_Phdr> seg
 }  // namespace
 
 LoadedObject::LoadedObject(uintptr_t base, std::span<const Elf64_Phdr> segments)
-    : LoadedObject(base, dynamic_section(base, segments), segments) {}
+    : LoadedObject(base, find_dynamic_section(base, segments), segments) {}
 
 LoadedObject::LoadedObject(const link_map& object) : LoadedObject(object.l_addr, object.l_ld, {}) {}
 

@@ -60,6 +60,7 @@ class LoadedObject {
     }
   }
   [[nodiscard]] uintptr_t base() const { return base_; }
+  [[nodiscard]] const void* dynamic_section() const { return dynamic_; }
 
   // Leaves a slot that no longer holds `expected`. `mapping` remembers the last one that was asked
   // for. The loader makes most slots read-only once it has filled them.

@@ -34,12 +34,9 @@ void open_again(void* path) {
 // The name that dl_iterate_phdr gives is the object's own string. While it runs, the list is
 // stable.
 const link_map* in_list(const dl_phdr_info& info) {
-  const link_map* object = &search_order::program();
-  while (object != nullptr &&
-         (object->l_addr != info.dlpi_addr || object->l_name != info.dlpi_name)) {
-    object = object->l_next;
-  }
-  return object;
+  return search_order::find_object([&](const link_map& object) {
+    return object.l_addr == info.dlpi_addr && object.l_name == info.dlpi_name;
+  });
 }
 
 // Our object is found at load, because object_by_loader() may wait for another thread's dlopen.
@@ -69,11 +66,9 @@ const link_map* object_of(const void* address) {
   if (find_object != nullptr) return object_at(address);
   const StableList list;
   if (list.is_locked()) return object_at(address);
-  const link_map* object = &search_order::program();
-  while (object != nullptr && (address_of(address) < object->l_addr || address > object->l_ld)) {
-    object = object->l_next;
-  }
-  return object;
+  return search_order::find_object([&](const link_map& object) {
+    return address_of(address) >= object.l_addr && address <= object.l_ld;
+  });
 }
 
 const link_map* object_by_loader(const void* address) {
@@ -85,8 +80,7 @@ const link_map* object_by_loader(const void* address) {
 }
 
 const link_map& own_object() {
-  static constinit RememberedObject own;
-  return own.around(&own);
+  return *remembered([] { return object_by_loader(&finished_openings); });
 }
 
 void keep_loaded(const link_map& object) {
@@ -104,13 +98,11 @@ void keep_loaded(const link_map& object) {
 
 void* find_in_library(const char* library, const char* name) {
   const SavedErrno saved;
-  {
-    const StableList list;
-    for (const link_map* object = &search_order::program(); object != nullptr;
-         object = object->l_next) {
-      const LoadedObject tables(*object);
-      if (tables.has_soname(library)) return search_order::in_scope_of(*object, name);
-    }
+  const auto is_it = [&](const link_map& object) {
+    return LoadedObject(object).has_soname(library);
+  };
+  if (const StableList list; const link_map* const object = search_order::find_object(is_it)) {
+    return search_order::in_scope_of(*object, name);
   }
   void* const handle = dlopen(library, RTLD_NOW | RTLD_LOCAL);
   void* const function = handle != nullptr ? dlsym(handle, name) : nullptr;

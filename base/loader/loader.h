@@ -32,21 +32,6 @@ const link_map* object_of(Result (*function)(Arguments...)) {
 // set itself up.
 const link_map* object_by_loader(const void* address);
 
-// An object that stays loaded.
-class RememberedObject {
- public:
-  const link_map& around(const void* address) {
-    // Relaxed accesses suffice, because every thread would store the same value.
-    const link_map* known = __atomic_load_n(&known_, __ATOMIC_RELAXED);
-    if (known == nullptr) known = object_by_loader(address);
-    __atomic_store_n(&known_, known, __ATOMIC_RELAXED);
-    return *known;
-  }
-
- private:
-  const link_map* known_ = nullptr;
-};
-
 // The library or program that has this copy of the code.
 const link_map& own_object();
 

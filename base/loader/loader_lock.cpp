@@ -4,14 +4,11 @@
 #include <span>
 
 #include "base/loader/loader.h"
-#include "base/lock.h"
 
 namespace pinwatch {
 namespace {
 
 constexpr sys::Nanos kLongestWait = 10 * sys::kMillisecond;
-
-constinit ForkDelay visits;
 
 // How the loader's variables begin, in every glibc since 2.4.
 struct FirstNamespace {
@@ -76,8 +73,7 @@ pthread_mutex_t* find_list_lock() {
   const SavedErrno saved;
   loaded_in = sys::process_id();
   list_lock = find_list_lock();
-  pthread_atfork([] { visits.before_fork(sys::kSecond); }, [] { visits.after_fork_in_parent(); },
-                 [] { visits.after_fork_in_child(); });
+  ForkDelay::register_handlers();
 }
 
 // If the lock was not found, visits wait for it, and only a child is known to be at risk.
@@ -98,11 +94,10 @@ bool loader_list_can_be_locked() {
   return owner == 0 || sys::thread_exists(owner) || owner_of(list_lock) != owner;
 }
 
-LoaderVisit::LoaderVisit() : allowed_(visits.enter() && lock_the_list()) {}
+LoaderVisit::LoaderVisit() : allowed_(delay_.holds() && lock_the_list()) {}
 
 LoaderVisit::~LoaderVisit() {
   if (allowed_ && list_lock != nullptr) pthread_mutex_unlock(list_lock);
-  visits.leave();
 }
 
 // The one holder that changes the list for more than a moment is dlclose.

@@ -7,6 +7,7 @@
 #include <atomic>
 #include <optional>
 
+#include "base/lock.h"
 #include "base/scoped.h"
 
 namespace pinwatch {
@@ -34,6 +35,7 @@ class LoaderVisit : Immovable {
   [[nodiscard]] bool allowed() const { return allowed_; }
 
  private:
+  ForkDelay delay_;
   bool allowed_;
 };
 

@@ -30,8 +30,7 @@ bool any_object(const link_map& /*object*/) { return true; }
 }  // namespace
 
 const link_map& glibc() {
-  static constinit RememberedObject libc;
-  return libc.around(gnu_get_libc_version());
+  return *remembered([] { return object_by_loader(gnu_get_libc_version()); });
 }
 
 const link_map& program() {
@@ -54,11 +53,9 @@ bool precedes(const link_map& first, const link_map& second) {
 
 // The loader is in the list as a dependency of libc, after all of the program's own.
 bool was_loaded_with_program(const link_map& object) {
-  for (const link_map* other = &program(); other != nullptr; other = other->l_next) {
-    if (other == &object) return true;
-    if (LoadedObject(*other).has_soname(LD_SO)) break;
-  }
-  return false;
+  return &object == find_object([&](const link_map& other) {
+    return &other == &object || LoadedObject(other).has_soname(LD_SO);
+  });
 }
 
 void* first_definition(std::string_view name) {

@@ -6,6 +6,7 @@
 #include <link.h>
 
 #include <string_view>
+#include "base/remembered.h"
 
 namespace pinwatch::search_order {
 
@@ -14,6 +15,15 @@ namespace pinwatch::search_order {
 
 const link_map& glibc();
 const link_map& program();
+
+// The first object in the order of loading that `accept` is true of, or null. To go beyond those
+// that were loaded with the program, the caller needs a StableList.
+template <class Accept>
+const link_map* find_object(Accept accept) {
+  const link_map* object = &program();
+  while (object != nullptr && !accept(*object)) object = object->l_next;
+  return object;
+}
 
 // Whether the first is searched before the second. All that follow glibc count as equal.
 bool precedes(const link_map& first, const link_map& second);
@@ -32,14 +42,9 @@ void* successor(std::string_view name);
 // The same for an interposer, which looks only once. The name's length is known as it is compiled.
 template <auto& Ours, size_t kSize>
 auto* next(const char (&name)[kSize]) {  // NOLINT(modernize-avoid-c-arrays)
-  // Relaxed accesses suffice, because every thread would store the same value.
-  static constinit void* known = nullptr;
-  void* function = __atomic_load_n(&known, __ATOMIC_RELAXED);
-  if (function == nullptr) {
-    function = successor({name, kSize - 1});
-    __atomic_store_n(&known, function, __ATOMIC_RELAXED);
-  }
-  return reinterpret_cast<decltype(&Ours)>(function);
+  return reinterpret_cast<decltype(&Ours)>(remembered([&] {
+    return successor({name, kSize - 1});
+  }));
 }
 
 // This group looks at all objects, and may wait briefly for the lock of their list.

@@ -7,6 +7,7 @@
 #include "base/linux/huge_pages.h"
 #include "base/linux/mappings.h"
 #include "base/odp_trial.h"
+#include "base/remembered.h"
 #include "base/scoped.h"
 #include "cache/backends/device.h"
 #include "cache/client.h"
@@ -20,21 +21,11 @@ constinit LazyFunction<int(void*, size_t)> unprotect{libibverbs::kLibrary, "ibv_
 constinit LazyFunction<int()> status{libibverbs::kLibrary, "ibv_is_fork_initialized"};
 constexpr int kUnneeded = 2;
 
-// A guarded static would not do, because its lock would be held around calls of the loader.
-template <bool (*Ask)()>
-bool remembered() {
-  static constinit std::atomic<int> known{-1};  // relaxed
-  if (known.load(std::memory_order_relaxed) < 0) {
-    const SavedErrno saved;
-    known.store(Ask() ? 1 : 0, std::memory_order_relaxed);
-  }
-  return known.load(std::memory_order_relaxed) == 1;
-}
-
 // ibv_is_fork_initialized may say "unneeded" while protection is on. So the library is asked to
 // protect one of two pages, which splits their mapping if it does anything. If the test fails,
 // protection counts as on.
 bool splits_a_mapping() {
+  const SavedErrno saved;
   if (protect.get() == nullptr || unprotect.get() == nullptr) return false;
   void* const pages = map_private(2 * page_size());
   if (pages == nullptr) return true;
@@ -50,7 +41,10 @@ bool splits_a_mapping() {
 }
 
 // From Linux 5.12 a child gets a copy of each pinned page, and needs no protection.
-bool says_unneeded() { return status.get() != nullptr && status.get()() == kUnneeded; }
+bool says_unneeded() {
+  const SavedErrno saved;
+  return status.get() != nullptr && status.get()() == kUnneeded;
+}
 
 struct Verbs {
   // Whether the device may be given ODP regions.
@@ -122,9 +116,13 @@ int prefetch(void* context, const pinwatch_region* region, const void* address, 
 
 }  // namespace
 
-bool fork_protection_is_on() { return remembered<splits_a_mapping>(); }
+bool fork_protection_is_on() {
+  return remembered([] { return splits_a_mapping(); });
+}
 
-bool verbs_may_keep_pins() { return !fork_protection_is_on() || remembered<says_unneeded>(); }
+bool verbs_may_keep_pins() {
+  return !fork_protection_is_on() || remembered([] { return says_unneeded(); });
+}
 
 // hugetlbfs takes advice only for whole huge pages.
 void give_back_to_children(const pinwatch_region& region) {

@@ -1,8 +1,7 @@
 #include "cache/leases/leases.h"
+#include "base/threads.h"
 
 #include <linux/membarrier.h>
-
-#include "runtime/process_threads.h"
 
 namespace pinwatch::cache {
 namespace {

@@ -1,24 +1,11 @@
 #include "notifier/userfaultfd/pause.h"
 
-#include <pthread.h>
-
 #include "base/lock.h"
 #include "notifier/registry.h"
 #include "notifier/userfaultfd/record.h"
 #include "notifier/userfaultfd/whole_mappings.h"
 
 namespace pinwatch::notifier::whole_mappings {
-namespace {
-
-// No child may inherit a mapping that a discard has split for the moment.
-PINWATCH_FORK_WIPED(ForkDelay, paused_discards);
-
-[[gnu::constructor]] void load() {
-  pthread_atfork([] { paused_discards.before_fork(100 * sys::kMillisecond); },
-                 [] { paused_discards.after_fork_in_parent(); }, nullptr);
-}
-
-}  // namespace
 
 void Pause::unregister(Range pages, bool takes) {
   for_each_registered_part(pages, takes, [&](Range part, bool anonymous) {
@@ -35,9 +22,8 @@ void Pause::begin(Range pages, bool discards) {
   sources::wait_for_delivery(kBriefWait);
   if (!discards) return unregister(pages, true);
   if (is_on()) return;  // process_madvise comes here for each range
-  if (paused_discards.enter()) unregister(pages, false);
-  discards_ = is_on();
-  if (!discards_) paused_discards.leave();
+  if (of_discard_.emplace().holds()) unregister(pages, false);
+  if (!is_on()) of_discard_.reset();
 }
 
 void Pause::note_resized(Range pages) {
@@ -68,7 +54,7 @@ bool Pause::unregister_for_good(Range pages, FunctionRef<void()> before) {
 void Pause::resume() {
   if (!is_on()) return;
   const Range pages = std::exchange(pages_, {});
-  if (discards_) {
+  if (of_discard_) {
     bool is_whole = true;
     if (!for_each_registered_part(pages, false, [&](Range part, bool /*anonymous*/) {
           is_whole &= add_to_source(part) == 0;
@@ -76,7 +62,7 @@ void Pause::resume() {
       is_whole = add_to_source(pages) == 0;
     }
     if (!is_whole) registry.forget_mapping(pages);
-    return paused_discards.leave();
+    return of_discard_.reset();
   }
   if (add_to_source(pages) != 0) return registry.forget_mapping(pages);
   const Registry::Guard guard = registry.try_lock();

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/function_ref.h"
+#include "base/lock.h"
 #include "base/range.h"
 
 namespace pinwatch::notifier::whole_mappings {
@@ -25,7 +26,8 @@ class Pause {
 
   Range pages_;
   bool anonymous_ = false;
-  bool discards_ = false;
+  // No child may inherit a mapping that a discard has split for the moment.
+  std::optional<ForkDelay> of_discard_;
 };
 
 }  // namespace pinwatch::notifier::whole_mappings

@@ -13,9 +13,9 @@ TEST(BackgroundThread, IsPastItsStartUpWhenTheCallerGoesOn) {
   for (int round = 0; round < 100; ++round) {
     may_end = false;
     ASSERT_TRUE(start_background_thread("waits", wait, nullptr));
-    EXPECT_EQ(background_threads.load(), 1);
+    EXPECT_EQ(count_our_threads(), 1);
     may_end = true;
-    ASSERT_TRUE(eventually([] { return background_threads.load() == 0; }));
+    ASSERT_TRUE(eventually([] { return count_our_threads() == 0; }));
   }
 }
 

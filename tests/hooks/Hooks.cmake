@@ -25,7 +25,7 @@ preloaded_test(Loader loader-test)
 
 test_program(sites-test
   SOURCES hooks/sites_test.cpp ../hooks/code_writer.cpp ../hooks/sites_${CMAKE_SYSTEM_PROCESSOR}.cpp ../hooks/stubs.cpp
-          ../hooks/system_call.cpp ../runtime/process_threads.cpp
+          ../hooks/system_call.cpp
   LIBRARIES pinwatch_base $<$<BOOL:${PINWATCH_CHECKS}>:pinwatch>)
 target_compile_definitions(sites-test PRIVATE PINWATCH_TSAN=0)
 register_tests(sites-test)
