@@ -71,7 +71,7 @@ void* hook_for(const GpuFunction& function, void* original) {
 void rebind(const LoadedObject& object, const LoadedObject& driver) {
   Mapping mapping;
   object.for_each_slot([&](const LoadedObject::Slot& slot) {
-    const GpuFunction* const function = notifier::gpu::function_named(slot.name.data());
+    const GpuFunction* const function = notifier::driver::function_named(slot.name.data());
     if (function == nullptr) return;
     void* const current = std::atomic_ref(*pointer_to<void*>(slot.address)).load();
     if (driver.contains(address_of(current)) &&
@@ -90,7 +90,7 @@ extern "C" [[gnu::used]] int pinwatch_run_gpu_hook(Word a, Word b, Word c, Word 
     return reinterpret_cast<Function*>(hooked[index].original.load())(a, b, c, d, e, f);
   });
   if (result != 0 || function.effect != GpuFunction::Effect::kLooksUp) return result;
-  const GpuFunction* const wanted = notifier::gpu::function_named(pointer_to<char>(a));
+  const GpuFunction* const wanted = notifier::driver::function_named(pointer_to<char>(a));
   void*& found = *pointer_to<void*>(b);
   if (wanted != nullptr && found != nullptr) found = hook_for(*wanted, found);
   return 0;
@@ -100,7 +100,7 @@ void intercept(const LoadedObject& driver) {
   CodeWriter writer;
   bool is_first = true;
   driver.for_each_function([&](const char* name, const Elf64_Sym& symbol) {
-    const GpuFunction* const function = notifier::gpu::function_named(name);
+    const GpuFunction* const function = notifier::driver::function_named(name);
     void* const original = pointer_to(driver.base() + symbol.st_value);
     if (function == nullptr || is_hook(original)) return;
     if (std::exchange(is_first, false)) notifier::gpu::note_driver(driver);

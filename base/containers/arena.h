@@ -21,18 +21,13 @@ void unmap_private(void* pages, size_t bytes);
 
 bool wipe_on_fork(void* pages, size_t bytes);
 
-template <size_t kBytes>
-struct Padding {
-  std::array<std::byte, kBytes> padding{};
-};
-template <>
-struct Padding<0> {};
-
 // Before glibc 2.35 the loader aligns a library to no more than a page. So a global that needs
 // pages to itself is aligned to the smallest page, and has this much room on each side for larger
 // ones.
 inline constexpr size_t kSmallestPageSize = size_t{1} << kUnitShift;
-using RoomForPages = Padding<kLargestPageSize - kSmallestPageSize>;
+struct RoomForPages {
+  std::array<std::byte, kLargestPageSize - kSmallestPageSize> room{};
+};
 
 // A global that a child finds in its initial state. That state must be all bytes zero, which also
 // puts it in .bss: the kernel wipes anonymous pages only.
@@ -43,9 +38,7 @@ struct alignas(kSmallestPageSize) ForkWiped : private RoomForPages, T {
     return wipe_on_fork(pages.pointer(), pages.size());
   }
 
-#if !defined(__x86_64__)
   RoomForPages room_after;
-#endif
 };
 
 // Defines such a global, and has it wiped by every fork after the library has been loaded.

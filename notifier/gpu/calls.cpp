@@ -91,8 +91,8 @@ int counting_references(const GpuFunction& function, uint64_t device, Call call)
   return losing(function, Range::everything(), call);
 }
 
-int freeing(GpuDriver& vendor, const GpuFunction& function, uintptr_t address, Call call) {
-  const std::optional<GpuBuffer> buffer = vendor.find(address);
+int freeing(const GpuFunction& function, uintptr_t address, Call call) {
+  const std::optional<GpuBuffer> buffer = driver::find(address);
   if (!buffer) return call();
   if (buffer->kind != PINWATCH_MEMORY_HOST) return losing(function, buffer->range, call);
   // The driver may keep the pages. If it does not, the sources for host memory say so.
@@ -107,12 +107,12 @@ int freeing(GpuDriver& vendor, const GpuFunction& function, uintptr_t address, C
   return call();
 }
 
-int exporting(GpuDriver& vendor, const Arguments& arguments, Call call) {
+int exporting(const Arguments& arguments, Call call) {
   const int result = call();
   if (result != 0) return result;
   const SavedErrno saved;
   const Export made{inode_of(*pointer_to<int>(arguments[0])), arguments[1],
-                    vendor.identity_at(arguments[1]).value_or(0)};
+                    driver::identity_at(arguments[1]).value_or(0)};
   const std::lock_guard guard(state.lock);
   state.exports[state.next_export++ % state.exports.size()] = made;
   return 0;
@@ -121,8 +121,7 @@ int exporting(GpuDriver& vendor, const Arguments& arguments, Call call) {
 }  // namespace
 
 int intercept(const GpuFunction& function, const Arguments& arguments, Call call) {
-  GpuDriver* const vendor = driver();
-  if (vendor == nullptr) {
+  if (!has_driver()) {
     note_bypass();
     return call();
   }
@@ -137,17 +136,16 @@ int intercept(const GpuFunction& function, const Arguments& arguments, Call call
     case kReleasesContext:
       return counting_references(function, arguments[0], call);
     case kExports:
-      return exporting(*vendor, arguments, call);
+      return exporting(arguments, call);
     case kLooksUp:
       return call();
     default:
-      return freeing(*vendor, function, arguments[0], call);
+      return freeing(function, arguments[0], call);
   }
 }
 
 std::optional<uintptr_t> address_of_dmabuf(int descriptor) {
-  GpuDriver* const vendor = driver();
-  if (vendor == nullptr) return std::nullopt;
+  if (!has_driver()) return std::nullopt;
   const SavedErrno saved;
   const uint64_t inode = inode_of(descriptor);
   std::unique_lock guard(state.lock);
@@ -155,7 +153,7 @@ std::optional<uintptr_t> address_of_dmabuf(int descriptor) {
   if (known == state.exports.end() || known->identity == 0) return std::nullopt;
   const Export made = *known;
   guard.unlock();
-  return vendor->identity_at(made.address) == made.identity ? std::optional(made.address)
+  return driver::identity_at(made.address) == made.identity ? std::optional(made.address)
                                                             : std::nullopt;
 }
 

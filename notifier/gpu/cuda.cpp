@@ -5,7 +5,7 @@
 #include "base/scoped.h"
 #include "notifier/gpu/driver.h"
 
-namespace pinwatch::notifier {
+namespace pinwatch::notifier::driver {
 namespace {
 
 using enum GpuFunction::Effect;
@@ -155,96 +155,87 @@ class InContext : Immovable {
   bool pushed_ = false;
 };
 
-class CudaSource final : public GpuDriver {
-  [[nodiscard]] bool is_driver(std::string_view file_name) const override {
-    return file_name.starts_with("libcuda.so");
-  }
-
-  // A suffix such as _v2 or _ptsz selects a version or a default stream.
-  [[nodiscard]] const GpuFunction* function_named(std::string_view symbol) const override {
-    if (!symbol.starts_with("cu")) return nullptr;
-    symbol = {symbol.data(), std::min(symbol.find('_'), symbol.size())};
-    const auto* found = std::ranges::find_if(
-        kIntercepted, [&](const GpuFunction& function) { return symbol == function.name; });
-    return found != kIntercepted.end() ? found : nullptr;
-  }
-
-  void open(const LoadedObject& driver) override {
-    for (size_t index = 0; index < kCalled.size(); ++index) {
-      functions[index].store(driver.definition(kCalled[index]));
-    }
-  }
-
-  bool is_in_use() override {
-    void* context = nullptr;
-    return call("cuCtxGetCurrent", &context) != kNotInitialised;
-  }
-
-  std::optional<GpuBuffer> find(uintptr_t address) override {
-    std::array<uint64_t, 8> values{};
-    if (!ask(
-            address,
-            {kBufferId, kMemoryType, kIsManaged, kDevice, kIsPlain, kPool, kRangeStart, kRangeSize},
-            values)) {
-      return std::nullopt;
-    }
-    const auto [id, type, is_managed, device, is_plain, pool, start, size] = values;
-    GpuBuffer buffer{.range = Range::clamped(start, size),
-                     .identity = identity_of(address, id, is_plain != 0).value_or(0),
-                     .device = static_cast<int>(device)};
-    if (type == kDeviceMemory) buffer.kind = PINWATCH_MEMORY_CUDA;
-    if (is_managed != 0) buffer.kind = PINWATCH_MEMORY_CUDA_MANAGED;
-    buffer.shared = pool != 0 && ask(address, kHandleTypes) != 0;  // it may be another process's
-    // The range of mapped memory is its whole reservation.
-    if (buffer.kind == PINWATCH_MEMORY_CUDA && is_plain == 0 && pool == 0) {
-      buffer.shared = true;
-      buffer.range = buffer.range.intersection(
-          Range::clamped(ask(address, kMappingStart), ask(address, kMappingSize)));
-    }
-    if (buffer.identity == 0 || !buffer.range.contains(Range::clamped(address, 1))) {
-      return std::nullopt;
-    }
-    return buffer;
-  }
-
-  std::optional<uint64_t> identity_at(uintptr_t address) override {
-    std::array<uint64_t, 2> values{};
-    if (!ask(address, {kBufferId, kIsPlain}, values)) return std::nullopt;
-    return identity_of(address, values[0], values[1] != 0);
-  }
-
-  bool order_copies(const GpuBuffer& buffer) override {
-    if (ask(buffer.range.start, kSyncMemops) != 0) return false;
-    const InContext context(buffer);
-    const unsigned on = 1;
-    if (call("cuPointerSetAttribute", &on, kSyncMemops, buffer.range.start) != kNotSupported) {
-      return false;
-    }
-    // For mapped memory it is a flag of the context.
-    unsigned flags = 0;
-    if (context && call("cuCtxGetFlags", &flags) == 0 && (flags & kContextSyncMemops) == 0) {
-      call("cuCtxSetFlags", flags | kContextSyncMemops);
-    }
-    return true;
-  }
-
-  // An export from a pool of managed memory crashes the driver.
-  Descriptor export_dmabuf(const GpuBuffer& first, Range pages) override {
-    int is_supported = 0;
-    call("cuDeviceGetAttribute", &is_supported, kDeviceHasDmaBuf, first.device);
-    if (is_supported == 0 || first.kind != PINWATCH_MEMORY_CUDA) return Descriptor();
-    const InContext context(first);
-    int descriptor = -1;
-    const int result = call("cuMemGetHandleForAddressRange", &descriptor, pages.start, pages.size(),
-                            kDmaBufHandle, uint64_t{0});
-    return Descriptor(result == 0 ? descriptor : -1);
-  }
-};
-
-constinit CudaSource source;
-
 }  // namespace
 
-constinit GpuDriver& cuda_driver = source;
+bool is_called(std::string_view file_name) { return file_name.starts_with("libcuda.so"); }
 
-}  // namespace pinwatch::notifier
+// A suffix such as _v2 or _ptsz selects a version or a default stream.
+const GpuFunction* function_named(std::string_view symbol) {
+  if (!symbol.starts_with("cu")) return nullptr;
+  symbol = {symbol.data(), std::min(symbol.find('_'), symbol.size())};
+  const auto* found = std::ranges::find_if(
+      kIntercepted, [&](const GpuFunction& function) { return symbol == function.name; });
+  return found != kIntercepted.end() ? found : nullptr;
+}
+
+void open(const LoadedObject& object) {
+  for (size_t index = 0; index < kCalled.size(); ++index) {
+    functions[index].store(object.definition(kCalled[index]));
+  }
+}
+
+bool is_in_use() {
+  void* context = nullptr;
+  return call("cuCtxGetCurrent", &context) != kNotInitialised;
+}
+
+std::optional<GpuBuffer> find(uintptr_t address) {
+  std::array<uint64_t, 8> values{};
+  if (!ask(address,
+           {kBufferId, kMemoryType, kIsManaged, kDevice, kIsPlain, kPool, kRangeStart, kRangeSize},
+           values)) {
+    return std::nullopt;
+  }
+  const auto [id, type, is_managed, device, is_plain, pool, start, size] = values;
+  GpuBuffer buffer{.range = Range::clamped(start, size),
+                   .identity = identity_of(address, id, is_plain != 0).value_or(0),
+                   .device = static_cast<int>(device)};
+  if (type == kDeviceMemory) buffer.kind = PINWATCH_MEMORY_CUDA;
+  if (is_managed != 0) buffer.kind = PINWATCH_MEMORY_CUDA_MANAGED;
+  buffer.shared = pool != 0 && ask(address, kHandleTypes) != 0;  // it may be another process's
+  // The range of mapped memory is its whole reservation.
+  if (buffer.kind == PINWATCH_MEMORY_CUDA && is_plain == 0 && pool == 0) {
+    buffer.shared = true;
+    buffer.range = buffer.range.intersection(
+        Range::clamped(ask(address, kMappingStart), ask(address, kMappingSize)));
+  }
+  if (buffer.identity == 0 || !buffer.range.contains(Range::clamped(address, 1))) {
+    return std::nullopt;
+  }
+  return buffer;
+}
+
+std::optional<uint64_t> identity_at(uintptr_t address) {
+  std::array<uint64_t, 2> values{};
+  if (!ask(address, {kBufferId, kIsPlain}, values)) return std::nullopt;
+  return identity_of(address, values[0], values[1] != 0);
+}
+
+bool order_copies(const GpuBuffer& buffer) {
+  if (ask(buffer.range.start, kSyncMemops) != 0) return false;
+  const InContext context(buffer);
+  const unsigned on = 1;
+  if (call("cuPointerSetAttribute", &on, kSyncMemops, buffer.range.start) != kNotSupported) {
+    return false;
+  }
+  // For mapped memory it is a flag of the context.
+  unsigned flags = 0;
+  if (context && call("cuCtxGetFlags", &flags) == 0 && (flags & kContextSyncMemops) == 0) {
+    call("cuCtxSetFlags", flags | kContextSyncMemops);
+  }
+  return true;
+}
+
+// An export from a pool of managed memory crashes the driver.
+Descriptor export_dmabuf(const GpuBuffer& first, Range pages) {
+  int is_supported = 0;
+  call("cuDeviceGetAttribute", &is_supported, kDeviceHasDmaBuf, first.device);
+  if (is_supported == 0 || first.kind != PINWATCH_MEMORY_CUDA) return Descriptor();
+  const InContext context(first);
+  int descriptor = -1;
+  const int result = call("cuMemGetHandleForAddressRange", &descriptor, pages.start, pages.size(),
+                          kDmaBufHandle, uint64_t{0});
+  return Descriptor(result == 0 ? descriptor : -1);
+}
+
+}  // namespace pinwatch::notifier::driver

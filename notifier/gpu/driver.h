@@ -1,7 +1,6 @@
-// What the notifier needs of a GPU's driver. A vendor's part is one file in this folder that
-// derives from GpuDriver, as cuda.cpp does.
+// What the notifier needs of a GPU's driver. cuda.cpp defines it for NVIDIA's.
 //
-// No driver reports that memory has gone. So a driver's file names the functions that free memory,
+// No driver reports that memory has gone. So that file names the functions that free memory,
 // for the hooks to intercept, and says which buffer is at an address now.
 #pragma once
 
@@ -47,32 +46,27 @@ struct GpuFunction {
 
 // find() and the functions after it call the driver, and so must not be called under a cache's or
 // the registry's lock.
-class GpuDriver {
- public:
-  // Whether a loaded object of this file name is the driver.
-  [[nodiscard]] virtual bool is_driver(std::string_view file_name) const = 0;
-  // Null unless the symbol, in any of its versions, is one to intercept.
-  [[nodiscard]] virtual const GpuFunction* function_named(std::string_view symbol) const = 0;
+namespace driver {
 
-  // Finds the functions that it calls, and calls none yet. Several threads may call it.
-  virtual void open(const LoadedObject& driver) = 0;
+// Whether a loaded object of this file name is the driver.
+bool is_called(std::string_view file_name);
+// Null unless the symbol, in any of its versions, is one to intercept.
+const GpuFunction* function_named(std::string_view symbol);
 
-  // Whether the program has begun to use the driver, and so has looked its functions up.
-  virtual bool is_in_use() = 0;
-  // Also finds the driver's host memory, which has PINWATCH_MEMORY_HOST.
-  virtual std::optional<GpuBuffer> find(uintptr_t address) = 0;
-  // Zero if no buffer is there. Nothing if the driver does not answer.
-  virtual std::optional<uint64_t> identity_at(uintptr_t address) = 0;
-  // Makes the driver's synchronous copies complete before they return, so that a card sees them.
-  // Returns whether that now holds for the buffers beside it too.
-  virtual bool order_copies(const GpuBuffer& buffer) = 0;
-  virtual Descriptor export_dmabuf(const GpuBuffer& first, Range pages) = 0;
+// Finds the functions that we call, and calls none yet. Several threads may call it.
+void open(const LoadedObject& driver);
 
- protected:
-  ~GpuDriver() = default;
-};
+// Whether the program has begun to use the driver, and so has looked its functions up.
+bool is_in_use();
+// Also finds the driver's host memory, which has PINWATCH_MEMORY_HOST.
+std::optional<GpuBuffer> find(uintptr_t address);
+// Zero if no buffer is there. Nothing if the driver does not answer.
+std::optional<uint64_t> identity_at(uintptr_t address);
+// Makes the driver's synchronous copies complete before they return, so that a card sees them.
+// Returns whether that now holds for the buffers beside it too.
+bool order_copies(const GpuBuffer& buffer);
+Descriptor export_dmabuf(const GpuBuffer& first, Range pages);
 
-// Has no constructor, since another library's constructor may call the driver before ours has run.
-[[gnu::visibility("hidden")]] extern GpuDriver& cuda_driver;
+}  // namespace driver
 
 }  // namespace pinwatch::notifier

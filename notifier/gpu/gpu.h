@@ -40,7 +40,7 @@ int arm(Watch& watch, Range range);
 // owns.
 void check(Range range);
 
-// Before a registration, on the thread that asks for it. See GpuDriver::order_copies().
+// Before a registration, on the thread that asks for it. See driver::order_copies().
 void order_copies(Range bytes);
 
 // The dma-buf starts at the page of the first byte. The result is not valid if the driver refuses.

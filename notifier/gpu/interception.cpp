@@ -56,24 +56,19 @@ void turn_on_at_load() {
 void turn_on() {
   if (turned_on.load()) return;
   turn_on_at_load();
-  if (driver() != nullptr && !search_order::was_loaded_with_program(*opened_driver.load()) &&
-      cuda_driver.is_in_use()) {
+  if (has_driver() && !search_order::was_loaded_with_program(*opened_driver.load()) &&
+      driver::is_in_use()) {
     note_bypass();
   }
 }
 
 bool is_on() { return turned_on.load(); }
 
-GpuDriver* driver() {
-  return turned_on.load() && (opened_driver.load() != nullptr || open_driver()) ? &cuda_driver
-                                                                                : nullptr;
-}
+bool has_driver() { return turned_on.load() && (opened_driver.load() != nullptr || open_driver()); }
 
 bool is_driver(std::string_view path) {
-  return turned_on.load() && cuda_driver.is_driver(file_name_in(path));
+  return turned_on.load() && driver::is_called(file_name_in(path));
 }
-
-const GpuFunction* function_named(const char* symbol) { return cuda_driver.function_named(symbol); }
 
 void note_bypass() { bypassed.store(true); }
 
@@ -81,7 +76,7 @@ bool is_bypassed() { return bypassed.load(); }
 
 void note_driver(const LoadedObject& object) {
   if (opened_driver.load() != nullptr) return;  // this one is in another namespace
-  cuda_driver.open(object);
+  driver::open(object);
   noted_base.store(object.base());
 }
 

@@ -12,12 +12,11 @@
 namespace pinwatch::notifier::gpu {
 
 bool is_on();
-// Null while the GPU source is off, or the program has not loaded the driver.
-GpuDriver* driver();
+// False while the GPU source is off, or the program has not loaded the driver.
+bool has_driver();
 
 // False while the source is off.
 bool is_driver(std::string_view path);
-const GpuFunction* function_named(const char* symbol);
 
 // Takes the functions that we call from the driver's table, before the hooks go into that.
 void note_driver(const LoadedObject& driver);

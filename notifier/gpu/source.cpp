@@ -70,7 +70,7 @@ void start_checking() {
 template <class Visit>
 bool while_buffers(Range bytes, Visit visit) {
   for (Range rest = bytes; !rest.empty();) {
-    const std::optional<GpuBuffer> buffer = driver()->find(rest.start);
+    const std::optional<GpuBuffer> buffer = driver::find(rest.start);
     if (!buffer || buffer->kind == PINWATCH_MEMORY_HOST || !visit(*buffer)) return false;
     rest = rest.after(buffer->range);
   }
@@ -111,7 +111,7 @@ class GpuSource final : public Source {
   bool still_valid(Watch& watch, Range part) override {
     const SavedErrno saved;
     const uint64_t identity = Buffers::only_identity_of(watch);
-    if (identity == 0 || driver()->identity_at(part.start) != identity) check(part);
+    if (identity == 0 || driver::identity_at(part.start) != identity) check(part);
     return watch.valid();
   }
 };
@@ -121,7 +121,7 @@ constinit GpuSource gpu_source;
 
 Memory find(Range bytes) {
   Memory memory;
-  if (driver() == nullptr) return memory;
+  if (!has_driver()) return memory;
   const SavedErrno saved;
   memory.all_mapped = while_buffers(bytes, [&](const GpuBuffer& buffer) {
     if (!memory) memory = {.kind = buffer.kind, .device = buffer.device};
@@ -146,7 +146,7 @@ void check(Range range) {
   const CallerState caller;
   for (Range rest = range; const auto buffer = locked([&] { return buffers.first_in(rest); });) {
     rest = rest.after(buffer->range);
-    const std::optional<uint64_t> now = driver()->identity_at(buffer->range.start);
+    const std::optional<uint64_t> now = driver::identity_at(buffer->range.start);
     if (!now) {
       // The driver does not answer. This stage invalidates regions, and revokes no key.
       const Change unanswered{.range = buffer->range,
@@ -161,12 +161,12 @@ void check(Range range) {
 }
 
 void order_copies(Range bytes) {
-  while_buffers(bytes, [](const GpuBuffer& buffer) { return !driver()->order_copies(buffer); });
+  while_buffers(bytes, [](const GpuBuffer& buffer) { return !driver::order_copies(buffer); });
 }
 
 Descriptor export_dmabuf(Range bytes) {
-  const std::optional<GpuBuffer> first = driver()->find(bytes.start);
-  return first ? driver()->export_dmabuf(*first, bytes.pages()) : Descriptor();
+  const std::optional<GpuBuffer> first = driver::find(bytes.start);
+  return first ? driver::export_dmabuf(*first, bytes.pages()) : Descriptor();
 }
 
 }  // namespace pinwatch::notifier::gpu

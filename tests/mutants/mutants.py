@@ -86,7 +86,7 @@ MUTANTS = [
     ("The preload revokes a key only when all its memory is gone", "adapters/guard.cpp",
      " && present_.empty();", ";", "adapters.verbs"),
     ("GPU: a hit asks the driver", "notifier/gpu/source.cpp",
-     "driver()->identity_at(part.start) != identity", "false", "^gpu.fake"),
+     "driver::identity_at(part.start) != identity", "false", "^gpu.fake"),
     ("GPU: no key is revoked for a later buffer at its address", "notifier/gpu/buffers.cpp",
      "    own.certain &= !watch.outlived_a_buffer_;\n", "", "^gpu.fake"),
     ("GPU: a hit under the lock asks the driver first", "cache/hit.cpp",
