@@ -67,19 +67,13 @@ size_t enforced_memlock() {
 bool enforce() {
   const std::lock_guard guard(enforcing.lock);
   const size_t before = used.load();
-  for (size_t most = 1; most != 0 && is_exceeded();) {
-    const worker::Task* largest = nullptr;
-    most = 0;
-    worker::for_each_task([&](worker::Task& task) {
-      const size_t bytes = task.idle_bytes_in_budget();
-      if (bytes > most) largest = &task;
-      most = std::max(most, bytes);
-    });
-    worker::for_each_task([&](worker::Task& task) {
-      if (&task != largest) return;
+  for (bool has_retired = true; has_retired && is_exceeded();) {
+    has_retired = false;
+    worker::for_task_with_most_idle_bytes([&](worker::Task& task) {
+      const size_t idle = task.idle_bytes_in_budget();
       task.retire_for_budget();
       worker::wake(task);
-      if (task.idle_bytes_in_budget() >= most) most = 0;
+      has_retired = task.idle_bytes_in_budget() < idle;
     });
   }
   return used.load() < before;

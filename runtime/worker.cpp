@@ -49,6 +49,17 @@ WakeUp& wake_up() {
   return shared != nullptr ? *shared : state.own_wake_up;
 }
 
+// The caller holds the lock, which this lets go of meanwhile.
+void visit_unlocked(Task& task, FunctionRef<void(Task&)> visit) {
+  if (task.leaving) return;
+  ++task.visitors;
+  state.lock.unlock();
+  visit(task);
+  state.lock.lock();
+  --task.visitors;
+  state.left.notify_all();
+}
+
 sys::Nanos run_timed(Task& task) {
   const sys::Nanos began = sys::now();
   state.run_began.store(began);
@@ -221,16 +232,18 @@ bool wait_for_a_round(sys::Nanos timeout, IfHeldUp if_held_up) {
 bool round_is_awaited() { return state.awaited_round.load() >= state.rounds_begun.load(); }
 
 void for_each_task(FunctionRef<void(Task&)> visit) {
-  std::unique_lock guard(state.lock);
-  for (Task* task = state.tasks.first(); task != nullptr; task = task->link.next) {
-    if (task->leaving) continue;
-    ++task->visitors;
-    guard.unlock();
-    visit(*task);
-    guard.lock();
-    --task->visitors;
-    state.left.notify_all();
-  }
+  const std::lock_guard guard(state.lock);
+  for (Task* task = state.tasks.first(); task != nullptr; task = task->link.next)
+    visit_unlocked(*task, visit);
+}
+
+void for_task_with_most_idle_bytes(FunctionRef<void(Task&)> visit) {
+  const std::lock_guard guard(state.lock);
+  std::pair<size_t, Task*> most;
+  state.tasks.for_each([&](Task& task) {
+    most = std::max(most, {task.idle_bytes_in_budget(), &task});
+  });
+  if (most.first != 0) visit_unlocked(*most.second, visit);
 }
 
 }  // namespace pinwatch::worker

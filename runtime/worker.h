@@ -115,7 +115,8 @@ bool wait_for_a_round(sys::Nanos timeout, IfHeldUp if_held_up = IfHeldUp::kRetur
 // off.
 bool round_is_awaited();
 
-// Calls `visit` on the calling thread, with no lock held.
+// These call `visit` on the calling thread, with no lock held.
 void for_each_task(FunctionRef<void(Task&)> visit);
+void for_task_with_most_idle_bytes(FunctionRef<void(Task&)> visit);
 
 }  // namespace pinwatch::worker
