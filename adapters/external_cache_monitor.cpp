@@ -187,7 +187,7 @@ ExternalCacheMonitor::Lookup ExternalCacheMonitor::prepare_lookup(Range bytes) {
 }
 
 void ExternalCacheMonitor::finish_lookup(const Lookup& lookup) {
-  if (State* state = current_state(); lookup.added && notifier::has_module()) {
+  if (State* state = current_state(); lookup.added && notifier::mode().module) {
     const std::lock_guard guard(state->lock);
     state->entries.for_each(lookup.bytes, [](Entry& entry) {
       if (std::exchange(entry.awaits_registration, false)) {
@@ -236,7 +236,7 @@ void ExternalCacheMonitor::forget(Entry& entry) {
   state.pool.give_back(&entry);
 }
 
-void ExternalCacheMonitor::add_to(worker::Totals& totals) {
+void ExternalCacheMonitor::add_to(trace::Totals& totals) {
   State& state = *state_.load();
   const std::lock_guard guard(state.lock);
   totals.hits += state.confirmed;

@@ -39,7 +39,7 @@ class ExternalCacheMonitor : public worker::Task {
   PINWATCH_EXPORT void notify();
 
   PINWATCH_EXPORT sys::Nanos run() override;
-  PINWATCH_EXPORT void add_to(worker::Totals& totals) override;
+  PINWATCH_EXPORT void add_to(trace::Totals& totals) override;
 
  protected:
   ~ExternalCacheMonitor() = default;

@@ -106,7 +106,7 @@ bool Guard::changed(const notifier::Change& change, bool /*first*/) {
   const bool lost = change.takes_pages(memory_.in_a_file) && present_.remove(change.range);
   if (lost) {
     last_loss_ = change;
-    lost_at_ = change.origin != nullptr ? change.origin->stack : trace::Stack::kNone;
+    lost_at_ = change.origin.stack;
     has_lost_.store(true);
   }
   // Another mapping of shared memory, here or in another process, still shows what a peer writes.

@@ -81,7 +81,7 @@ class Cache final : public ClientInterface, private Records {
   [[nodiscard]] size_t idle_bytes_in_budget() const override;
   void retire_for_budget() override;
   bool finish_unpinning_for_fork() override;
-  void add_to(worker::Totals& totals) override;
+  void add_to(trace::Totals& totals) override;
 
   [[nodiscard]] DomainSet open_domains() const { return domains_.open(); }
   [[nodiscard]] const Planner& planner() const { return planner_; }

@@ -194,7 +194,7 @@ int Cache::close() {
   return 0;
 }
 
-void Cache::add_to(worker::Totals& totals) {
+void Cache::add_to(trace::Totals& totals) {
   if (const size_t domains = count_of(open_domains()); domains > 1) totals.domains += domains;
   totals.requests += background_.unfinished();
   const std::lock_guard guard(lock_);

@@ -312,13 +312,13 @@ long on_setns(Call call) {
   const long result = call();
   if (result != -EINVAL && result != -EUSERS) return result;
   const notifier::SingleThread alone;
-  return alone.made_a_difference() ? call() : result;
+  return call();
 }
 
 // Our threads would keep the old descriptor table, and so hold open what the program closes.
 long on_unshare(int flags, Call call) {
   const long result = on_setns(call);
-  if (result >= 0 && (flags & CLONE_FILES) != 0) notifier::renew_threads();
+  if (result >= 0 && (flags & CLONE_FILES) != 0) const notifier::SingleThread renewed;
   return result;
 }
 
@@ -326,7 +326,7 @@ long on_unshare(int flags, Call call) {
 // fails in one of ours.
 long on_capset(Call call) {
   const long result = call();
-  if (result >= 0) notifier::renew_threads();
+  if (result >= 0) const notifier::SingleThread renewed;
   return result;
 }
 

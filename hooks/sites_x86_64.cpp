@@ -1,3 +1,4 @@
+#include <bit>
 #include <cstring>
 
 #include "hooks/sites.h"
@@ -101,30 +102,15 @@ uintptr_t target_after(uintptr_t end) {
   return end + static_cast<uintptr_t>(intptr_t{read<int32_t>(end - 4)});
 }
 
-// Puts instructions together that will run at `place`.
-class Assembler {
- public:
-  explicit Assembler(uintptr_t place) : place_(place) {}
+using Instruction = std::array<uint8_t, kSiteBytes>;
 
-  void add(const void* bytes, size_t count) {
-    std::memcpy(&code.at(size_), bytes, count);
-    size_ += count;
-  }
-  void add_relative(std::string_view opcode, uintptr_t target) {
-    add(opcode.data(), opcode.size());
-    const auto displacement = static_cast<uint32_t>(target - (place_ + size_ + 4));
-    add(&displacement, sizeof(displacement));
-  }
-  void add_far_jump(uintptr_t target) {
-    add_relative(kJumpIndirectly, place_ + size_ + 6);
-    add(&target, sizeof(target));
-  }
-
-  Stub code{};
-
- private:
-  uintptr_t place_;
-  size_t size_ = 0;
+struct [[gnu::packed]] StubFields {
+  Instruction first;
+  std::array<uint8_t, 3> lea;
+  uint32_t displacement;
+  std::array<uint8_t, 6> jump_to_entry{0xff, 0x25};
+  uintptr_t entry;
+  std::array<uint8_t, 6> unused{};
 };
 
 // A processor fetches two cache lines at different times, so no store can change such a mov at
@@ -168,25 +154,25 @@ std::optional<Site> find_site(Range code, Site::Shape shape) {
 }
 
 Stub make_stub(const Site& site, uintptr_t place) {
-  const uintptr_t end = site.address + kSiteBytes;
-  Assembler stub(place);
+  const auto to = [&](uintptr_t target) { return static_cast<uint32_t>(target - place - 12); };
   if (site.shape == Site::Shape::kCancellable) {
-    stub.add_relative("\x4c\x8d\x05",
-                      target_of_call(site.address));  // lea to r8, the fifth argument
-    stub.add_far_jump(reinterpret_cast<uintptr_t>(pinwatch_enter_fallocate));
-  } else {
-    stub.add(pointer_to(site.address), kSiteBytes);
-    stub.add_relative("\x48\x8d\x0d", end + kSyscall.size());  // lea to rcx
-    stub.add_far_jump(reinterpret_cast<uintptr_t>(pinwatch_enter_hook));
+    return std::bit_cast<Stub>(
+        StubFields{.first = {0x0f, 0x1f, 0x44, 0, 0},  // nop
+                   .lea = {0x4c, 0x8d, 0x05},          // to r8, the fifth argument
+                   .displacement = to(target_of_call(site.address)),
+                   .entry = reinterpret_cast<uintptr_t>(pinwatch_enter_fallocate)});
   }
-  return stub.code;
+  return std::bit_cast<Stub>(
+      StubFields{.first = read<Instruction>(site.address),
+                 .lea = {0x48, 0x8d, 0x0d},  // to rcx
+                 .displacement = to(site.address + kSiteBytes + kSyscall.size()),
+                 .entry = reinterpret_cast<uintptr_t>(pinwatch_enter_hook)});
 }
 
 bool write_jump(const Site& site, uintptr_t stub, CodeWriter& writer) {
-  const char opcode = static_cast<char>(site.shape == Site::Shape::kCancellable ? kCall : kJump);
-  Assembler jump(site.address);
-  jump.add_relative({&opcode, 1}, stub);
-  const auto bytes = std::span(jump.code).first(kSiteBytes);
+  Instruction bytes{site.shape == Site::Shape::kCancellable ? kCall : kJump};
+  const auto displacement = static_cast<uint32_t>(stub - site.address - kSiteBytes);
+  std::memcpy(&bytes[1], &displacement, sizeof(displacement));
   if (CodeWriter::is_atomic(Range::clamped(site.address, kSiteBytes))) {
     return writer.write(site.address, bytes);
   }

@@ -131,7 +131,7 @@ int arm_with_retries(CookieWatch& watch, Range range, bool on_gpu) {
   int error = -EAGAIN;
   for (int attempt = 0; attempt < 100 && error == -EAGAIN; ++attempt) {
     const Armed armed = on_gpu ? Armed{gpu::arm(watch, range), {}} : arm(watch, range, range);
-    watch.may_lose_pages_unseen = armed.memory.others_can_discard && !has_module();
+    watch.may_lose_pages_unseen = armed.memory.others_can_discard && !mode().module;
     error = armed.error;
     if (error == 0 && !watch.publish()) error = -EAGAIN;
     if (error != 0) disarm(watch);

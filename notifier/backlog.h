@@ -57,7 +57,6 @@ class Backlog {
         continue;
       }
       entry.change = change;
-      entry.change.origin = nullptr;  // it is on the poster's stack
       entry.state.store(kFull);
       return true;
     }

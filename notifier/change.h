@@ -42,7 +42,7 @@ struct Change {
   bool certain = false;  // the pages are gone, not just at risk
   bool in_file = false;
   FileId file = kAnyFile;
-  const trace::Origin* origin = nullptr;
+  trace::Origin origin{};
   Reach reach = Reach::kAll;
   uintptr_t moved_to = 0;  // in the kernel's report of a move
   // The module's report reaches only the watches with this id. It may come after the address has a

@@ -39,10 +39,9 @@ bool HookedCall::unregister_scope() {
   });
 }
 
-const trace::Origin* HookedCall::origin() {
-  if (!trace::active()) return nullptr;
-  if (!origin_) trace::capture(origin_.emplace());
-  return &*origin_;
+trace::Origin HookedCall::origin() {
+  if (origin_.thread == 0) origin_ = trace::captured();
+  return origin_;
 }
 
 void HookedCall::post_expected(Range pages, uint32_t cause) {
@@ -74,7 +73,7 @@ void HookedCall::confirm(Range pages, uint32_t cause, bool certain) {
                       .source = PINWATCH_FROM_HOOK,
                       .stage = Stage::kAfter,
                       .certain = certain,
-                      .origin = origin_ ? &*origin_ : nullptr};
+                      .origin = origin_};
   if (change.ends_mapping() && pages == scope_) pause_.note_that_pages_are_gone();
   if (holds(kWantsConfirmations) && registry.may_watch(pages)) {
     shown_ |= registry.post(change);

@@ -3,8 +3,6 @@
 // errno.
 #pragma once
 
-#include <optional>
-
 #include "base/checks.h"
 #include "notifier/change.h"
 #include "notifier/in_flight_unmaps.h"
@@ -42,7 +40,7 @@ class HookedCall : Immovable {
 
  private:
   void post_expected(Range pages, uint32_t cause);
-  const trace::Origin* origin();
+  trace::Origin origin();
 
   checks::InHook in_hook_;
   Range scope_;
@@ -50,7 +48,7 @@ class HookedCall : Immovable {
   whole_mappings::Pause pause_;
   bool posted_ = false;
   bool shown_ = false;
-  std::optional<trace::Origin> origin_;
+  trace::Origin origin_{};
 };
 
 // A call has mapped these pages where nothing was. A valid watch there has missed an unmap.
@@ -69,16 +67,10 @@ class SingleThread : Immovable {
   SingleThread();
   ~SingleThread();
 
-  // Whether it has ended any thread.
-  [[nodiscard]] bool made_a_difference() const { return ended_; }
-
  private:
   NoSignals no_signals_;  // first, so that it covers the counting and the restart
   bool ended_ = false;
   uint32_t paused_ = 0;
 };
-
-// Under the same condition, replaces our threads with new ones, which inherit the caller's state.
-void renew_threads();
 
 }  // namespace pinwatch::notifier

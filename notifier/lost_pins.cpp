@@ -12,9 +12,8 @@ namespace {
 PINWATCH_FORK_WIPED(PerThread<InFlightUnmaps::Ticket>, forking_threads);
 
 void invalidate(Range pages, Change::Reach reach) {
-  trace::Origin origin;
   Change change = Change::precaution(pages, PINWATCH_FROM_HOOK, reach);
-  change.origin = trace::captured(origin);
+  change.origin = trace::captured();
   registry.post(change);
 }
 

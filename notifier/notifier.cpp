@@ -93,8 +93,7 @@ trace::Reason Armed::reason() const {
 
 Armed arm(Watch& watch, Range range, Range callers_range, Purpose purpose, Registers registers) {
   check_hooks();
-  trace::Origin origin{};
-  if (trace::active()) trace::capture(origin);
+  const trace::Origin origin = trace::captured();
   const Range pages = range.pages();
   const Range callers_pages = callers_range.pages();
   const bool pins = purpose != Purpose::kWatch;
@@ -146,18 +145,14 @@ bool prepare_to_pin(Watch& watch) {
 
 int arm_guard(Watch& watch, Range range, Sharing& sharing, bool is_pinned, int attempts) {
   int error = -EAGAIN;
-  if (const gpu::Memory memory = gpu::find(range)) {
-    sharing = {.shared = memory.shared};
-    error = gpu::arm(watch, range.intersection(memory.buffers));
-    if (error == 0 && !watch.publish()) error = -EAGAIN;
-    if (error != 0) disarm(watch);
-    return error;
-  }
+  const gpu::Memory on_gpu = gpu::find(range);
   for (; error == -EAGAIN && attempts != 0; --attempts) {
-    const Armed armed = arm(watch, range, range,
-                            is_pinned ? Purpose::kRegistration : Purpose::kWatch, Registers::kNext);
+    const Armed armed =
+        on_gpu ? Armed{gpu::arm(watch, range.intersection(on_gpu.buffers)), {}}
+               : arm(watch, range, range, is_pinned ? Purpose::kRegistration : Purpose::kWatch,
+                     Registers::kNext);
     note_registered(watch, is_pinned ? Paging::kPinned : Paging::kOnDemand);
-    sharing = armed.memory.sharing();
+    sharing = on_gpu ? Sharing{.shared = on_gpu.shared} : armed.memory.sharing();
     const bool is_armed = armed.error == 0 || armed.error == -EOPNOTSUPP;
     if (is_armed && watch.publish()) return armed.error;
     error = is_armed ? -EAGAIN : armed.error;
@@ -185,10 +180,6 @@ void disarm(Watch& watch) {
   if (source != nullptr) source->unsubscribe(watch);
   watch.set_source(nullptr);
 }
-
-bool has_module() { return mode().module; }
-
-bool sees_own_truncations() { return mode().watches_files; }
 
 void want_confirmations() {
   if (!holds(kWantsConfirmations)) observe(kWantsConfirmations);
@@ -218,9 +209,8 @@ void EventLock::lock() { registry.lock(); }
 void EventLock::unlock() { registry.unlock(); }
 
 void request_invalidation(Range range) {
-  trace::Origin origin;
   Change change = Change::precaution(range, PINWATCH_FROM_CALLER);
-  change.origin = trace::captured(origin);
+  change.origin = trace::captured();
   registry.forget_mapping(range.pages());  // the caller may be about to replace it by a raw call
   if (!registry.post(change) && trace::wants_all_changes()) trace::memory_change(change.traced());
 }

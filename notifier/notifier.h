@@ -5,6 +5,7 @@
 
 #include "notifier/hook_callbacks.h"
 #include "notifier/mapping_info.h"
+#include "notifier/mode.h"
 
 namespace pinwatch::notifier {
 
@@ -22,10 +23,6 @@ void start_hooks_if_needed_now();
 uint32_t fork_generation();
 // The notifier's bits of enum pinwatch_feature.
 int features();
-// Whether the kernel module is the event source.
-bool has_module();
-// Whether this process's calls of ftruncate, fallocate and the like are seen.
-bool sees_own_truncations();
 
 struct Armed {
   // -EFAULT: part of the range is not mapped. -EOPNOTSUPP: no source can watch it. -EAGAIN: it is

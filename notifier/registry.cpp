@@ -194,7 +194,6 @@ void Registry::insert_in_file_list(Watch& watch, const MappingInfo& memory) {
   watch.file_offset_ = memory.file_offset;
   watch.file_backed_ = memory.file_backed;
   watch.sharing_ = memory.sharing();
-  watch.in_file_list_ = true;
   in_files_.append(watch);
   file_watches_.fetch_add(1);
 }
@@ -223,7 +222,7 @@ void Registry::erase(Watch& watch) {
   watch.inserted_ = false;
   watches_.remove(watch);
   if (!watch.on_gpu_) watched_.remove(watch.pages());
-  if (!std::exchange(watch.in_file_list_, false)) return;
+  if (!watch.sharing_.in_a_file) return;
   in_files_.remove(watch);
   file_watches_.fetch_sub(1);
 }

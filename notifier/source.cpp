@@ -13,7 +13,6 @@ struct State {
   std::atomic<Source*> running{nullptr};  // start() pairs with running()
 
   alignas(64) Lock<LockRank::kDelivery> delivery_lock;
-  std::atomic<uintptr_t> delivering_thread{0};  // relaxed: only that thread compares it
   std::atomic<uint32_t> deliveries{0};  // odd during a Delivery; pairs with wait_for_delivery()
 };
 PINWATCH_FORK_WIPED(State, state);
@@ -36,7 +35,6 @@ void lose_source() {
 
 Delivery::Delivery() {
   state.delivery_lock.lock();
-  state.delivering_thread.store(this_thread(), std::memory_order_relaxed);
   ++state.deliveries;
   slow_path.raise(SlowPathFlags::kDelivering);
   hook_callbacks::call(&HookCallbacks::before_delivery);
@@ -45,7 +43,6 @@ Delivery::Delivery() {
 Delivery::~Delivery() {
   slow_path.lower(SlowPathFlags::kDelivering);
   ++state.deliveries;
-  state.delivering_thread.store(0, std::memory_order_relaxed);
   state.delivery_lock.unlock();
 }
 
@@ -56,12 +53,7 @@ namespace sources {
 
 void report(Change change) { post(change, Registry::kHookTimeout); }
 
-void offer(Source& source, int preference) {
-  Source** place = &offered;
-  while (*place != nullptr && (*place)->preference > preference) place = &(*place)->next;
-  source.preference = preference;
-  source.next = std::exchange(*place, &source);
-}
+void offer(Source& source) { source.next = std::exchange(offered, &source); }
 
 // What the hooks alone have remembered of a mapping is not registered with the source.
 void start(const Settings& settings) {
@@ -118,9 +110,7 @@ void wait_for_reported_changes(Range pages) {
   }
 }
 
-bool this_thread_delivers() {
-  return state.delivering_thread.load(std::memory_order_relaxed) == this_thread();
-}
+bool this_thread_delivers() { return state.delivery_lock.is_held_by_this_thread(); }
 
 }  // namespace sources
 }  // namespace pinwatch::notifier

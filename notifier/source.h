@@ -50,7 +50,6 @@ class Source {
   // False if the Delivery in progress is known to be for other pages.
   virtual bool may_be_delivering(Range /*pages*/) { return true; }
 
-  int preference = 0;      // the highest one that starts is the one that runs
   Source* next = nullptr;  // in the list of offered sources
 
  protected:
@@ -68,7 +67,8 @@ class Delivery : Immovable {
 
 namespace sources {
 
-void offer(Source& source, int preference);
+// Of the sources that start, the one that was offered last runs.
+void offer(Source& source);
 
 // The notifier's lock for starting is held around these. After stop() every watch is invalid,
 // unless the source is the module.

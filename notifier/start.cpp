@@ -72,7 +72,7 @@ void stop_at_exit() {
   pthread_atfork(nullptr, nullptr, drop_descriptors);
   const Settings settings = Settings::from_environment();
   hooks_turned_off.store(!settings.hooks, std::memory_order_relaxed);
-  trace::attach({settings.trace_file, settings.stack_depth, settings.sanitize});
+  trace::attach(settings.trace_file, settings.stack_depth, settings.sanitize);
 }
 
 // The kernel lets an unmapping thread go on before its event is in the trace. There is a timeout,
@@ -171,8 +171,6 @@ SingleThread::~SingleThread() {
   if (state.users != 0) sources::start(settings_at_start);
   resume_threads(paused_);
 }
-
-void renew_threads() { const SingleThread for_a_moment; }
 
 void start_hooks_if_needed_now() {
   if (Settings::from_environment().cuda) gpu::turn_on_at_load();

@@ -116,9 +116,8 @@ class Watch : public IntervalNode<Watch>, Immovable {
   bool inserted_ = false;
   bool on_gpu_ = false;
   bool outlived_a_buffer_ = false;  // so what is lost at its addresses from now on may be another's
-  bool in_file_list_ = false;
-  bool file_backed_ = false;  // it can change with no event from userfaultfd
-  bool widened_ = false;      // it has pages that its owner did not ask for
+  bool file_backed_ = false;        // it can change with no event from userfaultfd
+  bool widened_ = false;            // it has pages that its owner did not ask for
   Sharing sharing_;
   trace::Stack registered_at_ = trace::Stack::kNone;  // known only while a tool listens
   union {

@@ -18,10 +18,7 @@ namespace {
 constinit std::atomic<uint64_t> deregistrations{0};
 constinit std::atomic<uint64_t> by_the_worker{0};
 
-struct Enforcing {
-  Lock<LockRank::kStartUp> lock;
-};
-PINWATCH_FORK_WIPED(Enforcing, enforcing);
+PINWATCH_FORK_WIPED(Lock<LockRank::kStartUp>, enforcing);
 
 // The capability counts only in the first user namespace, whose inode number is fixed.
 bool is_exempt() {
@@ -65,7 +62,7 @@ size_t enforced_memlock() {
 // The lock keeps two threads from evicting for the same excess. A cache whose idle regions turn out
 // to be leased has no idle bytes afterwards, so the next one gets its turn.
 bool enforce() {
-  const std::lock_guard guard(enforcing.lock);
+  const std::lock_guard guard(enforcing);
   const size_t before = used.load();
   for (bool has_retired = true; has_retired && is_exceeded();) {
     has_retired = false;

@@ -98,14 +98,9 @@ sys::Nanos run_round() {
 void answer_tools(trace::Status& status) {
   const uint32_t asked = status.asked.load();
   if (is_exiting()) return;
-  Totals totals;
+  trace::Totals totals{};
   for_each_task([&](Task& task) { task.add_to(totals); });
-  status.totals.hits.store(totals.hits);
-  status.totals.misses.store(totals.misses);
-  status.totals.regions.store(totals.regions);
-  status.totals.cached_bytes.store(totals.bytes);
-  status.totals.domains.store(totals.domains);
-  status.totals.requests.store(totals.requests);
+  status.totals = totals;
   status.answered.store(asked);
 }
 

@@ -10,14 +10,9 @@
 #include "base/function_ref.h"
 #include "base/linux/sys.h"
 #include "base/scoped.h"
+#include "trace/format.h"
 
 namespace pinwatch::worker {
-
-struct Totals {
-  uint64_t hits = 0, misses = 0, regions = 0, bytes = 0;
-  uint64_t domains = 0;   // of the caches that have several
-  uint64_t requests = 0;  // in the background
-};
 
 // Something that needs the worker thread: a cache, a pool of grants or an adapter.
 class Task {
@@ -46,7 +41,7 @@ class Task {
   [[nodiscard]] virtual bool runs_during_exit() const { return false; }
 
   // Adds its counters to what `pinwatch top` shows.
-  virtual void add_to(Totals& /*totals*/) {}
+  virtual void add_to(trace::Totals& /*totals*/) {}
 
   // Only worker.cpp uses these, under its lock.
   ListLink<Task> link;

@@ -37,7 +37,7 @@ struct MemoryChange {
   Range range;
   uint32_t cause = 0;   // enum pinwatch_cause
   uint32_t source = 0;  // enum pinwatch_source
-  const Origin* origin = nullptr;
+  Origin origin{};
   const char* call = nullptr;  // the function of a GPU's driver that did it, if that was seen
 };
 
@@ -286,15 +286,16 @@ struct Ring {
   std::array<Slot, kSlots> slots;
 };
 
+struct Totals {
+  uint64_t hits, misses, regions, bytes;
+  uint64_t domains;   // of the caches that have several
+  uint64_t requests;  // in the background
+};
+
 // What each process that has started the notifier offers to tools, in an anonymous file of this
 // name.
 struct Status {
   static constexpr const char* kFileName = "pinwatch-status";
-
-  struct Totals {
-    // their stores pair with the load of `answered`.
-    std::atomic<uint64_t> hits, misses, regions, cached_bytes, domains, requests;
-  };
 
   struct Slowdown {
     std::atomic<uint64_t> count;     // relaxed

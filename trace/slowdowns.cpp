@@ -48,9 +48,7 @@ void slowdown(Reason reason) {
   const sys::Nanos now = sys::now();
   if (now < held.next_event.load(std::memory_order_relaxed)) return;
   held.next_event.store(now + kBetweenEvents, std::memory_order_relaxed);
-  Origin origin;
-  capture(origin);
-  write_count(index, origin);
+  write_count(index, capture());
 }
 
 void flush_slowdowns() {

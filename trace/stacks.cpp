@@ -148,14 +148,11 @@ Stack capture_into(Ring& ring) {
   return ReturnAddresses(ring, Where::kAnywhere).add_to(with_tables(ring));
 }
 
-void capture(Origin& origin) {
+Origin capture() {
   Ring& ring = trace::ring();
-  origin = {sys::thread_id(), Stack::kNone};
-  if (const Stack* pretended = state.pretended.find()) {
-    origin.stack = *pretended;
-  } else if (ring.listening.load(std::memory_order_relaxed)) {
-    origin.stack = capture_into(ring);
-  }
+  if (const Stack* pretended = state.pretended.find()) return {sys::thread_id(), *pretended};
+  const bool listens = ring.listening.load(std::memory_order_relaxed);
+  return {sys::thread_id(), listens ? capture_into(ring) : Stack::kNone};
 }
 
 Stack current_stack() {

@@ -41,27 +41,26 @@ Ring* tools_ring() {
 }
 
 Event event_of(Type type, const MemoryChange& change) {
-  const Origin origin = change.origin != nullptr ? *change.origin : Origin{};
   return {{.type = type,
-           .thread = origin.thread,
+           .thread = change.origin.thread,
            .cause = change.cause,
            .source = change.source,
            .range = change.range,
            .call = CallName(change.call)},
-          {.own = origin.stack}};
+          {.own = change.origin.stack}};
 }
 
 }  // namespace
 
 constinit std::atomic<void*> current_ring{&unheard};  // use() pairs with ring()
 
-void attach(const Options& options) {
+void attach(const char* file_name, uint32_t stack_depth, bool is_sanitized) {
   const std::string_view text = rank_of_this_process();
   std::from_chars(text.begin(), text.end(), rank);
-  sanitized = options.sanitized;
-  set_stack_depth(options.stack_depth);
+  sanitized = is_sanitized;
+  set_stack_depth(stack_depth);
   Ring* found = tools_ring();
-  if (found == nullptr && options.file_name != nullptr) found = file::make_ring(options.file_name);
+  if (found == nullptr && file_name != nullptr) found = file::make_ring(file_name);
   if (found == nullptr) return;
   load_unwinder();
   use(found);
@@ -146,8 +145,7 @@ Stack registered(const Registration& registration, bool pins, bool in_background
   const sys::Nanos took = timing.started != 0 ? sys::now() - timing.started : 0;
   rlimit locked{};
   sys::call(SYS_prlimit64, 0, RLIMIT_MEMLOCK, nullptr, &locked);
-  Origin origin;
-  capture(origin);
+  const Origin origin = capture();
   write({{.type = Type::kRegistration,
           .thread = origin.thread,
           .range = registration.range,

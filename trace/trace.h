@@ -17,13 +17,9 @@ inline Ring& ring() { return *static_cast<Ring*>(current_ring.load(std::memory_o
 inline bool active() { return ring().listening.load(std::memory_order_relaxed); }
 inline bool wants_all_changes() { return ring().all_changes.load(std::memory_order_relaxed); }
 
-struct Options {
-  const char* file_name = nullptr;  // where events go without a tool, unless it is null
-  uint32_t stack_depth = kUsualStackDepth;
-  bool sanitized = false;
-};
 // At load. Maps the ring of the tool that the environment names.
-void attach(const Options& options);
+// Without a tool, events go to the file, unless its name is null.
+void attach(const char* file_name, uint32_t stack_depth, bool is_sanitized);
 // Once in each process. Starts to write the file, and offers a Status to the tool.
 void start();
 void flush();  // at exit
@@ -34,13 +30,9 @@ Status* own_status();
 void drop_status();
 
 // capture() unwinds, so no lock that a hook takes may be held around it.
-PINWATCH_EXPORT void capture(Origin& origin);
-// Returns null unless a tool listens. A tool may detach at any moment, so this looks only once.
-inline const Origin* captured(Origin& room) {
-  if (!active()) return nullptr;
-  capture(room);
-  return &room;
-}
+PINWATCH_EXPORT Origin capture();
+// Empty unless a tool listens.
+inline Origin captured() { return active() ? capture() : Origin{}; }
 
 // Does the same far faster, for a caller that is not inside a hook. kNone unless a tool listens.
 PINWATCH_EXPORT Stack current_stack();

@@ -129,8 +129,7 @@ std::optional<Range> move_away(Range pages) {
 // `keep` puts the exposed part of the bytes out of the program's reach, and says where that is.
 template <class Keep>
 bool add_if_possible(Part& part, Range bytes, uint32_t cause, Keep keep) {
-  trace::Origin origin;
-  trace::capture(origin);
+  const trace::Origin origin = trace::capture();
   const Locked locked(kHookTimeout);
   Freed* freed = locked ? state.pool.take(arena()) : nullptr;
   if (freed == nullptr) return false;

@@ -170,8 +170,7 @@ std::optional<trace::Event> release_transfers_of(Key& key) {
 
 void report_release(std::optional<trace::Event> error, uint32_t cause) {
   if (!error) return;
-  trace::Origin origin;
-  trace::capture(origin);
+  const trace::Origin origin = trace::capture();
   error->facts.thread = origin.thread;
   error->facts.cause = cause;
   error->facts.source = PINWATCH_FROM_HOOK;

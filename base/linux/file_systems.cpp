@@ -5,30 +5,10 @@
 #include <array>
 #include <atomic>
 #include <cstdio>
-#include <cstdlib>
-#include <cstring>
 #include <memory>
 #include <string_view>
 
 namespace pinwatch {
-namespace {
-
-// A line is "36 35 0:24 / /dev/shm rw shared:4 - tmpfs tmpfs rw". Paths have their spaces escaped.
-bool is_mount_in_memory(const char* line, uint64_t device) {
-  unsigned high = 0;
-  unsigned low = 0;
-  const char* type = std::strstr(line, " - ");
-  // NOLINTNEXTLINE(clang-analyzer-security.insecureAPI.*): it reads only numbers
-  if (std::sscanf(line, "%*d %*d %u:%u", &high, &low) != 2 || makedev(high, low) != device ||
-      type == nullptr) {
-    return false;
-  }
-  const std::string_view rest(type);
-  return rest.starts_with(" - tmpfs ") || rest.starts_with(" - hugetlbfs ") ||
-         rest.starts_with(" - ramfs ");
-}
-
-}  // namespace
 
 // statfs would need the file's path, and can hang on a network file system.
 bool keeps_files_in_memory(uint64_t device) {
@@ -39,13 +19,18 @@ bool keeps_files_in_memory(uint64_t device) {
   const std::unique_ptr<FILE, int (*)(FILE*)> mounts(
       std::fopen("/proc/thread-self/mountinfo", "re"), std::fclose);
   if (mounts == nullptr) return false;
-  char* line = nullptr;
-  size_t room = 0;
+  // A line is "36 35 0:24 / /dev/shm rw shared:4 - tmpfs tmpfs rw". Paths escape their spaces.
+  constexpr const char* kLine = "%*d %*d %u:%u %*[^ ] %*[^ ] %*[^-]- %15s%*[^\n]";
+  unsigned high = 0;
+  unsigned low = 0;
+  std::array<char, 16> name{};
   bool found = false;
-  while (!found && getline(&line, &room, mounts.get()) > 0) {
-    found = is_mount_in_memory(line, device);
+  // NOLINTNEXTLINE(clang-analyzer-security.insecureAPI.*): the one string has a width
+  while (!found && std::fscanf(mounts.get(), kLine, &high, &low, name.data()) == 3) {
+    const std::string_view type = name.data();
+    found =
+        makedev(high, low) == device && (type == "tmpfs" || type == "hugetlbfs" || type == "ramfs");
   }
-  std::free(line);
   if (!found) remembered.store(device, std::memory_order_relaxed);
   return found;
 }

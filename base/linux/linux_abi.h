@@ -49,7 +49,6 @@ inline constexpr int kSealFutureWrite = 0x10;
 
 // These are old, but <linux/futex.h> cannot be included beside a liburing that was built with older
 // kernel headers, as conda-forge's is: both define struct futex_waitv.
-inline constexpr int kFutexWait = 0;
 inline constexpr int kFutexWake = 1;
 inline constexpr int kFutexRequeue = 3;
 inline constexpr int kFutexWaitBitset = 9;

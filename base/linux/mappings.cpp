@@ -65,12 +65,8 @@ uint64_t to_number(std::string_view text, int base) {
 void MappingReader::keep_descriptor() {
   if (no_query.load(std::memory_order_relaxed) || kept.still_ours()) return;
   kept.keep(Descriptor::open(kPath, O_RDONLY));
-  Query first{};
-  first.size = sizeof(first);
-  first.flags = kCoveringOrNext;
-  if (sys::call(SYS_ioctl, kept.get(), kQueryRequest, &first) == -ENOTTY) {
-    no_query.store(true, std::memory_order_relaxed);
-  }
+  Mapping first;
+  MappingReader().query(0, first);  // which finds out whether the kernel has the request
 }
 
 void MappingReader::drop_descriptor() { kept.close_if_ours(); }

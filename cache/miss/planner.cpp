@@ -204,12 +204,12 @@ bool Planner::can_page(const notifier::MappingInfo& memory, const Request& reque
 // are unpinned.
 bool Planner::may_lose_pages_unseen(const notifier::MappingInfo& memory, uint32_t access) const {
   if (!memory.others_can_discard) return false;
-  if (notifier::has_module()) {
+  if (notifier::mode().module) {
     const bool writes_back = memory.shared && (access & PINWATCH_LOCAL_WRITE) != 0;
     return writes_back && !setup_.caches_disk_files && is_on_a_disk(memory);
   }
   if (!setup_.caches_disk_files && !setup_.caches_shared_memory) return true;
-  if (memory.file_backed && !notifier::sees_own_truncations()) return true;
+  if (memory.file_backed && !notifier::mode().watches_files) return true;
   return is_on_a_disk(memory) ? !setup_.caches_disk_files : !setup_.caches_shared_memory;
 }
 

@@ -13,9 +13,9 @@ PINWATCH_FORK_WIPED(Buffers, buffers);
 
 void Buffers::remove_unwatched(Range range) {
   const auto is_on_gpu = [](const Watch& watch) { return watch.on_gpu_; };
-  for (Range rest = range; Buffer* buffer = buffers_.first(rest);) {
+  for (Range rest = range; Run* buffer = runs_.first(rest);) {
     rest = rest.after(buffer->key);
-    if (registry.watches().find(buffer->key, is_on_gpu) == nullptr) remove(*buffer);
+    if (registry.watches().find(buffer->key, is_on_gpu) == nullptr) remove(buffer->key);
   }
 }
 
@@ -26,35 +26,20 @@ void Buffers::restart(Watch& watch, uint64_t only_identity) {
 }
 
 int Buffers::add(const GpuBuffer& found) {
-  if (const Buffer* known = buffers_.first(found.range)) {
-    return known->identity == found.identity && known->key == found.range ? 0 : -EAGAIN;
-  }
-  Buffer* const buffer = pool_.take(arena_);
-  if (buffer == nullptr) return -ENOMEM;
-  *buffer = {};
-  buffer->key = found.range;
-  buffer->identity = found.identity;
-  buffer->shared = found.shared;
-  buffer->loss = kUnseenLoss;
-  buffers_.insert(*buffer);
-  ++count_;
-  return 0;
-}
-
-void Buffers::remove(Buffer& buffer) {
-  --count_;
-  buffers_.remove(buffer);
-  pool_.give_back(&buffer);
+  if (runs_.first(found.range) == nullptr) insert(found.range, {found, kUnseenLoss});
+  const Run* const known = runs_.first(found.range);
+  if (known == nullptr) return -ENOMEM;
+  return known->value.identity == found.identity && known->key == found.range ? 0 : -EAGAIN;
 }
 
 // Whichever thread finds that a buffer has gone reports the call that is recorded here.
 void Buffers::expect(const Change& call) {
   const bool names_buffers = call.range != Range::everything();
-  buffers_.for_each(call.range, [&](Buffer& buffer) {
-    const bool was_named = buffer.loss.call != nullptr && buffer.loss.range != Range::everything();
+  runs_.for_each(call.range, [&](Run& buffer) {
+    const bool was_named =
+        buffer.value.loss.call != nullptr && buffer.value.loss.range != Range::everything();
     if (was_named && !names_buffers) return;
-    buffer.loss = call;
-    buffer.origin = call.origin != nullptr ? std::optional(*call.origin) : std::nullopt;
+    buffer.value.loss = call;
   });
   Change expected = call;
   expected.stage = Change::Stage::kBefore;
@@ -74,37 +59,34 @@ void Buffers::notify(const Change& change) {
 }
 
 void Buffers::invalidate_shared() {
-  buffers_.for_each(Range::everything(), [&](const Buffer& buffer) {
-    if (!buffer.shared) return;
+  runs_.for_each(Range::everything(), [&](const Run& buffer) {
+    if (!buffer.value.shared) return;
     notify(Change::precaution(buffer.key, PINWATCH_FROM_HOOK, Change::Reach::kCached,
                               Change::Stage::kBefore));
   });
 }
 
-std::optional<Buffers::Recorded> Buffers::first_in(Range range) const {
-  const Buffer* buffer = buffers_.first(range);
-  if (buffer == nullptr) return std::nullopt;
-  return Recorded{buffer->key, buffer->identity};
+std::optional<GpuBuffer> Buffers::first_in(Range range) const {
+  const Run* run = runs_.first(range);
+  return run != nullptr ? std::optional<GpuBuffer>(run->value) : std::nullopt;
 }
 
-bool Buffers::note_gone(const Recorded& gone) {
-  Buffer* const buffer = buffers_.first(gone.range);
-  if (buffer == nullptr || buffer->identity != gone.identity) return false;
-  Change loss = buffer->loss;
+bool Buffers::note_gone(const GpuBuffer& gone) {
+  Run* const buffer = runs_.first(gone.range);
+  if (buffer == nullptr || buffer->value.identity != gone.identity) return false;
+  Change loss = buffer->value.loss;
   loss.range = buffer->key;
-  loss.origin = buffer->origin ? &*buffer->origin : nullptr;
   notify(loss);
   registry.watches().for_each(loss.range,
                               [&](Watch& watch) { watch.outlived_a_buffer_ |= !loss.certain; });
-  remove(*buffer);
+  remove(buffer->key);
   return loss.call == nullptr;
 }
 
 void Buffers::forget_call(const Change& call) {
-  buffers_.for_each(call.range, [&](Buffer& buffer) {
-    if (buffer.loss.caller != call.caller || buffer.loss.call != call.call) return;
-    buffer.loss = kUnseenLoss;
-    buffer.origin.reset();
+  runs_.for_each(call.range, [&](Run& buffer) {
+    if (buffer.value.loss.caller != call.caller || buffer.value.loss.call != call.call) return;
+    buffer.value.loss = kUnseenLoss;
   });
 }
 

@@ -5,22 +5,20 @@
 
 namespace pinwatch::notifier::gpu {
 
+struct Buffer : GpuBuffer {
+  Change loss;  // what to report if it has gone
+};
+
 // The buffers that the watches on GPU memory were armed on, under the registry's lock. They do not
 // overlap.
 //
 // No hook is trusted to see every free. Each use of a watch asks the driver whether its buffers
 // still have their identities.
-class Buffers {
+class Buffers : RangeMap<Buffer> {
  public:
-  // A copy of a buffer, for asking the driver without the lock.
-  struct Recorded {
-    Range range;
-    uint64_t identity = 0;
-  };
-
   // These three take no lock.
   static uint64_t only_identity_of(const Watch& watch) { return watch.gpu_identity_; }
-  [[nodiscard]] bool has_buffers() const { return count_.load() != 0; }
+  [[nodiscard]] bool has_buffers() const { return may_touch({1, UINTPTR_MAX}); }
   // The count differs after each notification of a watch.
   [[nodiscard]] uint64_t notifications() const { return notifications_.load(); }
 
@@ -37,26 +35,14 @@ class Buffers {
   // Invalidates the cached regions on buffers that outlive a context.
   void invalidate_shared();
 
-  [[nodiscard]] std::optional<Recorded> first_in(Range range) const;
+  // A copy, for asking the driver without the lock.
+  [[nodiscard]] std::optional<GpuBuffer> first_in(Range range) const;
   // Returns whether no intercepted call explains the loss.
-  bool note_gone(const Recorded& gone);
+  bool note_gone(const GpuBuffer& gone);
   // An intercepted call has ended, and is not to blame for a later loss.
   void forget_call(const Change& call);
 
  private:
-  struct Buffer : IntervalNode<Buffer> {
-    uint64_t identity = 0;
-    bool shared = false;
-    Change loss;  // what to report if it has gone
-    std::optional<trace::Origin> origin;
-  };
-
-  void remove(Buffer& buffer);
-
-  IntervalTree<Buffer> buffers_;
-  Arena arena_;
-  Pool<Buffer> pool_{};
-  std::atomic<size_t> count_{0};  // add() pairs with has_buffers()
   std::atomic<uint64_t> notifications_{0};
 };
 

@@ -38,14 +38,13 @@ int losing(const GpuFunction& function, Range range, Call call) {
   check(range);  // so that no earlier loss is taken for this call's
   const bool is_named = range != Range::everything();
   const bool is_at_once = function.effect == kFrees || function.effect == kUnmaps;
-  trace::Origin origin;
   // Code that bypasses the hooks may queue a free meanwhile, whose memory is still in use.
   const Change change{.range = range,
                       .cause = function.effect == kUnmaps ? PINWATCH_UNMAPPED : PINWATCH_FREED,
                       .source = PINWATCH_FROM_HOOK,
                       .stage = is_at_once ? Change::Stage::kAfter : Change::Stage::kOnly,
                       .certain = is_at_once || (!is_named && !is_bypassed()),
-                      .origin = trace::captured(origin),
+                      .origin = trace::captured(),
                       .call = function.name,
                       .caller = this_thread()};
   if (is_at_once && before_release != nullptr) before_release(range, change.cause, function.name);
@@ -96,12 +95,11 @@ int freeing(const GpuFunction& function, uintptr_t address, Call call) {
   if (!buffer) return call();
   if (buffer->kind != PINWATCH_MEMORY_HOST) return losing(function, buffer->range, call);
   // The driver may keep the pages. If it does not, the sources for host memory say so.
-  trace::Origin origin;
   registry.post({.range = buffer->range,
                  .cause = PINWATCH_DISCARDED,
                  .source = PINWATCH_FROM_HOOK,
                  .stage = Change::Stage::kBefore,
-                 .origin = trace::captured(origin),
+                 .origin = trace::captured(),
                  .reach = Change::Reach::kCached,
                  .call = function.name});
   return call();

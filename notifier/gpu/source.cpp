@@ -19,7 +19,6 @@ constexpr sys::Nanos kPauseFactor = 100;
 
 struct State {
   std::atomic<bool> has_task{false};
-  sys::Nanos next_check = 0;        // the worker's own; 0 while it waits for a wake-up
   std::atomic<bool> polls{false};   // Task::run() pairs with arm()
   std::atomic<bool> checks{false};  // Task::run() pairs with stop_checking(), for both
   std::atomic<bool> exits{false};
@@ -35,19 +34,15 @@ auto locked(Work work) {
 struct Task final : worker::Task {
   sys::Nanos run() override {
     state.polls.store(false);
-    if (!buffers.has_buffers()) {
-      state.next_check = 0;
-      return sys::kNever;
-    }
+    if (!buffers.has_buffers()) return sys::kNever;
     state.polls.store(true);
     const sys::Nanos began = sys::now();
-    if (state.next_check == 0) state.next_check = began + kCheckPeriod;
-    if (began < state.next_check) return state.next_check;
+    if (began < due_at) return due_at == sys::kNever ? began + kCheckPeriod : due_at;
     state.checks.store(true);
     if (!state.exits.load()) check(Range::everything());
     state.checks.store(false);
     const sys::Nanos ended = sys::now();
-    return state.next_check = ended + std::max(kCheckPeriod, kPauseFactor * (ended - began));
+    return ended + std::max(kCheckPeriod, kPauseFactor * (ended - began));
   }
 };
 
@@ -135,8 +130,7 @@ Memory find(Range bytes) {
 
 int arm(Watch& watch, Range range) {
   start_checking();
-  trace::Origin origin{};
-  if (trace::active()) trace::capture(origin);
+  const trace::Origin origin = trace::captured();
   locked([&] { registry.insert(watch, range, range, origin.stack, true); });
   return static_cast<Source&>(gpu_source).subscribe(watch, {MappingInfo{}, range});
 }

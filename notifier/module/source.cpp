@@ -235,7 +235,7 @@ class ModuleSource final : public Source {
 
 constinit ModuleSource source;
 
-[[gnu::constructor]] void load() { sources::offer(source, 1); }
+[[gnu::constructor(103)]] void load() { sources::offer(source); }
 
 }  // namespace
 

@@ -41,7 +41,7 @@ bool may_merge(const MappingInfo& below, const MappingInfo& above) {
 void join_at(uintptr_t boundary) {
   const Range both_sides{boundary - page_size(), boundary + page_size()};
   const auto is_split = [&] {
-    return record.all().overlaps(both_sides) && !record.all().contains(both_sides);
+    return record.all.overlaps(both_sides) && !record.all.contains(both_sides);
   };
   if (const auto guard = registry.try_lock(); !guard || !is_split()) return;
   if (!is_mapped(both_sides)) return;  // far cheaper than the looks before Linux 6.11
@@ -53,7 +53,7 @@ void join_at(uintptr_t boundary) {
   // Under the lock, so that the registered side is not unregistered in between.
   const auto guard = lock_current_record();
   if (!guard || !is_split() || add_to_source(both) != 0) return;
-  const Range added = record.all().contains(page_at(boundary)) ? below.mappings : above.mappings;
+  const Range added = record.all.contains(page_at(boundary)) ? below.mappings : above.mappings;
   record.add(both, above.is_anonymous());
   // If they have not merged, no watch's end would give this file its fault-around back.
   if (above.has_inode) whole_mappings::remove_later(added);
@@ -63,8 +63,8 @@ void join_at(uintptr_t boundary) {
 
 void join_new_mapping(Range pages) {
   if (mode().has_only_hooks()) return registry.note_newest_mapping(pages);
-  if (!record.may_touch(pages)) return;
-  if (const auto guard = lock_current_record(); !guard || !record.anonymous().touches(pages)) {
+  if (!record.all.may_touch(pages)) return;
+  if (const auto guard = lock_current_record(); !guard || !record.anonymous.touches(pages)) {
     return;
   }
   // Locked pages are faulted in by now, and can no longer merge. If they were registered all the
@@ -74,7 +74,7 @@ void join_new_mapping(Range pages) {
   const Range mappings = pages.hull(mappings_of(pages));
   // Under the lock, so that the neighbour is not unregistered in between.
   const auto guard = lock_current_record();
-  if (guard && record.anonymous().touches(mappings) && !record.all().contains(mappings) &&
+  if (guard && record.anonymous.touches(mappings) && !record.all.contains(mappings) &&
       register_anonymous(mappings)) {
     // The caller's mmap has not returned these pages yet, so no other thread changes them.
     registry.known_mappings().assign(pages, {.range = pages, .readable = true, .writable = true});
@@ -84,7 +84,7 @@ void join_new_mapping(Range pages) {
 // The program may have split a mapping itself, as with mlock, before a piece was registered.
 void join_changed_pages(Range pages, bool may_be_anonymous) {
   registry.forget_mapping(pages);
-  if (!record.may_touch(pages)) return;
+  if (!record.all.may_touch(pages)) return;
   const auto join_ends = [&](Range part, bool anonymous) {
     if (anonymous && !may_be_anonymous) return;  // before Linux 6.11 the looks are slow
     if (part.start >= pages.start) join_at(part.start);
@@ -95,10 +95,10 @@ void join_changed_pages(Range pages, bool may_be_anonymous) {
 
 // mprotect faults locked pages in, so they can join a mapping only during that call.
 void prepare_writable_pages(Range pages) {
-  if (pages.empty() || !record.may_touch(pages)) return;
+  if (pages.empty() || !record.all.may_touch(pages)) return;
   const auto guard = lock_current_record();
-  if (guard && record.anonymous().touches(pages) && !record.all().overlaps(pages) &&
-      is_locked(pages) && !MappingInfo::of(pages).has_inode) {
+  if (guard && record.anonymous.touches(pages) && !record.all.overlaps(pages) && is_locked(pages) &&
+      !MappingInfo::of(pages).has_inode) {
     register_anonymous(pages);
   }
 }

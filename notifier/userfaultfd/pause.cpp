@@ -17,7 +17,7 @@ void Pause::unregister(Range pages, bool takes) {
 
 // The record keeps discarded pages, since they are registered again at once.
 void Pause::begin(Range pages, bool discards) {
-  if (!record.may_touch(pages) || !in_use()) return;
+  if (!record.all.may_touch(pages) || !in_use()) return;
   // After this the record has no mapping that a raw call has ended.
   sources::wait_for_delivery(kBriefWait);
   if (!discards) return unregister(pages, true);
@@ -38,7 +38,7 @@ void Pause::note_resized(Range pages) {
   // A block that keeps growing would otherwise have all its pages walked at each step.
   const bool is_watched = registry.may_watch(pages);
   const Registry::Guard guard = registry.try_lock();
-  const bool is_needed = is_watched || !guard || record.all().touches(pages);
+  const bool is_needed = is_watched || !guard || record.all.touches(pages);
   pages_ = is_needed ? pages : Range{};
 }
 

@@ -17,11 +17,9 @@ namespace {
 using whole_mappings::descriptor;
 using whole_mappings::record;
 
-enum ReaderState : uint32_t { kStarting, kReading, kRefused };
-
-constinit bool has_passed = false;   // its trials, which a child need not repeat
-constinit void* own_page = nullptr;  // it is registered, and its unmap ends the reader
-constinit std::atomic<uint32_t> reader{kStarting};  // read_events() pairs with start()
+constinit bool has_passed = false;              // its trials, which a child need not repeat
+constinit void* own_page = nullptr;             // it is registered, and its unmap ends the reader
+constinit std::atomic<bool> is_reading{false};  // read_events() pairs with start()
 
 // The event that is being delivered. The read lets the unmapping thread go on, which may then take
 // the reader's core. So hits look at what the kernel has written here, and wait only if that is for
@@ -64,10 +62,8 @@ bool keep_only(int number) {
 
 void read_events() {
   const int number = descriptor.get();
-  const bool isolated = keep_only(number);
-  reader.store(isolated ? kReading : kRefused);
-  sys::futex_wake(reader);
-  if (!isolated) return;
+  if (!keep_only(number)) return;
+  is_reading.store(true);
   for (bool must_end = false; !must_end;) {
     pollfd waiting{.fd = number, .events = POLLIN, .revents = 0};
     // A poll can fail for good, as when RLIMIT_NOFILE is 0. Unmapping threads still wait for us.
@@ -93,7 +89,7 @@ void record_event(const Change& change) {
   if (change.cause == PINWATCH_UNMAPPED) record.remove(change.range);
   if (change.cause != PINWATCH_MOVED) return;
   record.add(change.range.rebased(change.range.start, change.moved_to),
-             record.anonymous().overlaps(change.range));
+             record.anonymous.overlaps(change.range));
 }
 
 // Empties the record. Returns whether it had anything.
@@ -127,13 +123,12 @@ class UserfaultfdSource final : public Source {
     whole_mappings::owner = this;
     registry.note_kernel_event = record_event;
     const Range page = Range::clamped(address_of(own_page), page_size());
-    reader.store(kStarting);
-    if (userfaultfd::add(descriptor.get(), page) != 0 ||
-        !start_thread(Role::kReader, read_events, unmap_own_page)) {
-      reader.store(kRefused);
+    is_reading.store(false);
+    if (userfaultfd::add(descriptor.get(), page) == 0) {
+      start_thread(Role::kReader, read_events, unmap_own_page);
     }
-    while (reader.load() == kStarting) sys::futex_wait(reader, kStarting);
-    if (reader.load() == kReading) return true;
+    sys::poll_until(sys::kNever, [] { return is_reading.load() || !thread_runs(Role::kReader); });
+    if (is_reading.load()) return true;
     userfaultfd::remove(descriptor.get(), page);
     descriptor.close_if_ours();
     unmap_own_page();
@@ -161,9 +156,9 @@ class UserfaultfdSource final : public Source {
 
   // Where nothing is registered, an earlier event can come only after a raw mremap.
   bool may_report(Range pages) override {
-    if (!record.may_touch(pages)) return false;
+    if (!record.all.may_touch(pages)) return false;
     const std::lock_guard guard(registry);
-    return record.all().overlaps(pages);
+    return record.all.overlaps(pages);
   }
 
   bool may_be_delivering(Range pages) override {
@@ -180,7 +175,7 @@ class UserfaultfdSource final : public Source {
   }
 
   void unsubscribe(Watch& watch) override {
-    if (!record.may_touch(watch.range())) return;
+    if (!record.all.may_touch(watch.range())) return;
     const std::lock_guard guard(registry);
     whole_mappings::remove_later(watch.range().pages());
   }
@@ -196,7 +191,7 @@ class UserfaultfdSource final : public Source {
 
 constinit UserfaultfdSource source;
 
-[[gnu::constructor]] void load() { sources::offer(source, 0); }
+[[gnu::constructor(102)]] void load() { sources::offer(source); }
 
 }  // namespace
 }  // namespace pinwatch::notifier

@@ -27,7 +27,7 @@ void unregister(Range run, Range pages) {
   const std::lock_guard guard(registry);
   if (registry.watches().first(mappings) != nullptr) return;
   // A hook whose call is in flight there or beside them may be about to register a part again.
-  if (record.all().run_at(run.start) != run || registry.in_flight.overlaps(mappings.with_edges())) {
+  if (record.all.run_at(run.start) != run || registry.in_flight.overlaps(mappings.with_edges())) {
     return remove_later(mappings);
   }
   // The mappings may have the program's own userfaultfd, which older kernels would let us remove.
@@ -39,7 +39,7 @@ void unregister(Range run, Range pages) {
 
 // Under the lock. The run of registered pages at an address, if it is to be unregistered.
 Range unneeded_run_at(uintptr_t address) {
-  const Range run = record.all().run_at(address);
+  const Range run = record.all.run_at(address);
   return run.size() <= kLargestUnregistered && registry.watches().first(run) == nullptr ? run
                                                                                         : Range{};
 }
@@ -47,8 +47,8 @@ Range unneeded_run_at(uintptr_t address) {
 // A file has no fault-around while it is registered, so neither its size nor a neighbour keeps it.
 void remove_unwatched(Range pages) {
   std::unique_lock guard(registry);
-  const bool is_of_a_file = record.anonymous().run_at(pages.start).empty();
-  const Range with_file = is_of_a_file ? record.all().run_at(pages.start) : Range{};
+  const bool is_of_a_file = record.anonymous.run_at(pages.start).empty();
+  const Range with_file = is_of_a_file ? record.all.run_at(pages.start) : Range{};
   guard.unlock();
   if (!with_file.empty()) unregister(with_file, pages);
   for (const uintptr_t address : {pages.start - 1, pages.start, pages.end}) {
@@ -74,9 +74,9 @@ void remove_from_source(Range pages) {
 bool for_each_registered_part(Range pages, bool takes, FunctionRef<void(Range, bool)> visit) {
   for (Range rest = pages; !rest.empty();) {
     Registry::Guard guard = registry.try_lock();
-    const Range part = guard ? record.all().first_part(rest) : Range{};
+    const Range part = guard ? record.all.first_part(rest) : Range{};
     if (part.empty()) return guard.owns_lock();
-    const bool anonymous = record.anonymous().contains(part);
+    const bool anonymous = record.anonymous.contains(part);
     if (takes) record.remove(part);
     guard.unlock();
     visit(part, anonymous);
@@ -91,7 +91,7 @@ int add(Range pages, const Subscription& subscription) {
   if (!may_have_split.load()) may_have_split.store(true);
   if (const int error = add_to_source(memory.mappings)) return error;
   std::unique_lock guard(registry);
-  const bool had_them = record.all().contains(memory.mappings);
+  const bool had_them = record.all.contains(memory.mappings);
   record.add(memory.mappings, memory.is_anonymous());
   guard.unlock();
   // Remembering costs a second look, which pays only for a mapping that has more than one miss. The
@@ -107,11 +107,11 @@ int add(Range pages, const Subscription& subscription) {
 
 void remove_later(Range pages) {
   // As a rule the pages are gone, or are part of a heap that other watches still need.
-  if (!record.all().touches(pages) ||
-      (record.anonymous().contains(pages) && unneeded_run_at(pages.start).empty())) {
+  if (!record.all.touches(pages) ||
+      (record.anonymous.contains(pages) && unneeded_run_at(pages.start).empty())) {
     return;
   }
-  record.unneeded().add(pages);
+  record.unneeded.add(pages);
   removal.schedule();
 }
 
@@ -119,8 +119,8 @@ void remove_later(Range pages) {
 void remove_unwatched_now() {
   for (Range rest = Range::everything(); in_use();) {
     std::unique_lock guard(registry);
-    const Range pages = record.unneeded().first_part(rest);
-    record.unneeded().remove(pages);
+    const Range pages = record.unneeded.first_part(rest);
+    record.unneeded.remove(pages);
     guard.unlock();
     if (pages.empty()) return;
     remove_unwatched(pages);

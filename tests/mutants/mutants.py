@@ -52,7 +52,7 @@ MUTANTS = [
     ("A file is not watched unless the hooks see truncations", "notifier/notifier.cpp",
      "memory.file_backed && !mode().watches_files", "false", "^Modes"),
     ("Without the hooks a lease on a file is still shared", "cache/miss/planner.cpp",
-     "memory.file_backed && !notifier::sees_own_truncations()", "false", "^Modes"),
+     "memory.file_backed && !notifier::mode().watches_files", "false", "^Modes"),
     ("Shared memory stays pinned only while it is leased", "cache/miss/planner.cpp",
      "if (!memory.others_can_discard) return false;", "if (!memory.file_backed) return false;", "matrix.glibc.linked"),
     ("A lease inside an uncached region does not keep it indexed", "cache/region.h",

@@ -19,7 +19,7 @@ namespace pinwatch::test {
 namespace {
 
 struct FakeSource final : notifier::Source {
-  FakeSource() noexcept { notifier::sources::offer(*this, 2); }
+  FakeSource() noexcept { notifier::sources::offer(*this); }
 
   bool start(const Settings& /*settings*/) override { return is_available; }
   int probe() override { return ++probes, probe_result.load(); }

@@ -27,7 +27,7 @@ LIBRARY_LAYERS = [layer for layer in MAY_INCLUDE if layer not in ("kernel", "too
 PUBLIC = {
     "kernel": {"interface.h"},
     "trace": {"format.h", "line.h", "trace.h"},
-    "notifier": {"notifier.h", "watch.h", "mapping_info.h",
+    "notifier": {"notifier.h", "mode.h", "watch.h", "mapping_info.h",
                  "hooked_call.h", "hook_status.h", "gpu/gpu.h", "gpu/interception.h",
                  "module/counter.h", "userfaultfd/joining.h"},
     "hooks": {"extensions.h"},

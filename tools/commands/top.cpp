@@ -67,14 +67,13 @@ std::string format_row(int process, const trace::Status& status, const Sample& n
                : fmt::format("{:.0f}", count * 1e9 / static_cast<double>(now.time - before.time));
   };
   const std::string name = read_proc(process, "comm");
-  return fmt::format("{:>7} {:>5} {:<15} {:>10} {:>8} {:>7} {:>9} {:>9} {:>11} {:>8}\n", process,
-                     status.rank >= 0 ? std::to_string(status.rank) : "-",
-                     keep_start(printable(name.substr(0, name.size() - 1)), 15),
-                     each_second(lookups),
-                     lookups == 0 ? "-" : fmt::format("{:.1f}%", 100 * hits / lookups),
-                     status.totals.regions.load(), format_bytes(status.totals.cached_bytes),
-                     format_bytes(pinned_bytes(process)), now.invalidations,
-                     each_second(since(now.invalidations, before.invalidations)));
+  return fmt::format(
+      "{:>7} {:>5} {:<15} {:>10} {:>8} {:>7} {:>9} {:>9} {:>11} {:>8}\n", process,
+      status.rank >= 0 ? std::to_string(status.rank) : "-",
+      keep_start(printable(name.substr(0, name.size() - 1)), 15), each_second(lookups),
+      lookups == 0 ? "-" : fmt::format("{:.1f}%", 100 * hits / lookups), status.totals.regions,
+      format_bytes(status.totals.bytes), format_bytes(pinned_bytes(process)), now.invalidations,
+      each_second(since(now.invalidations, before.invalidations)));
 }
 
 // Empty for a process that has neither.
