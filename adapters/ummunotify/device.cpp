@@ -49,8 +49,7 @@ class Region final : public notifier::Watch, public IntervalNode<Region> {
 }  // namespace
 
 struct Device {
-  std::atomic<int> descriptor_plus_one{0};  // open() pairs with find()
-  std::atomic<uint64_t> inode{0};           // the same
+  KeptDescriptor of_the_program;
   HandoffStack<Region> changed;
   std::atomic<bool> expects_event{false};
   // The page stays mapped for the next device here, since a source may be about to write to it.
@@ -60,8 +59,9 @@ struct Device {
   std::atomic<const std::atomic<uint64_t>*> modules_counter{nullptr};  // pairs with the same
 
   Lock<LockRank::kUmmunotifyDevice> lock;  // taken only with signals blocked
-  int counter_file = 0;
-  std::array<int, 2> pipe{};  // our own descriptors
+  KeptDescriptor counter_file;
+  KeptDescriptor reading_end;
+  KeptDescriptor writing_end;
   bool is_readable = false;
   bool owes_last = false;
   uint64_t counter_told = 0;
@@ -141,12 +141,13 @@ void update_pipe(Device& device) {
   const bool readable = !device.unread.empty() || device.owes_last || device.expects_event.load();
   if (std::exchange(device.is_readable, readable) == readable) return;
   char byte = 0;
-  pollfd waiting{device.pipe[0], POLLIN, 0};
+  pollfd waiting{device.reading_end.get(), POLLIN, 0};
   timespec at_once{};
+  if (!(readable ? device.writing_end : device.reading_end).still_ours()) return;
   if (readable) {
-    sys::call(SYS_write, device.pipe[1], &byte, 1);
+    sys::call(SYS_write, device.writing_end.get(), &byte, 1);
   } else if (sys::call(SYS_ppoll, &waiting, 1, &at_once, nullptr, 0) == 1) {
-    sys::call(SYS_read, device.pipe[0], &byte, 1);  // unless a duplicate descriptor has read it
+    sys::call(SYS_read, waiting.fd, &byte, 1);  // unless a duplicate descriptor has read it
   }
 }
 
@@ -181,7 +182,7 @@ struct PipeUpdater final : worker::Task {
 // goes on before the event is applied. So the counter moves first, and read() waits for the rest.
 void move_counters() {
   for (Device& device : devices()) {
-    if (device.descriptor_plus_one.load() != 0 && device.counter.load() != nullptr) {
+    if (device.of_the_program.get() >= 0 && device.counter.load() != nullptr) {
       device.counter.load()->fetch_add(1);
     }
   }
@@ -202,9 +203,9 @@ int prepare_counter(Device& device) {
   const notifier::EventCounter modules = notifier::event_counter();
   device.modules_counter.store(modules.value);
   if (modules.value != nullptr) {
-    device.counter_file =
-        sys::status(SYS_fcntl, modules.descriptor, F_DUPFD_CLOEXEC, out_of_the_way());
-    return std::min(device.counter_file, 0);
+    device.counter_file.keep(
+        Descriptor(sys::status(SYS_fcntl, modules.descriptor, F_DUPFD_CLOEXEC, 0)));
+    return device.counter_file.get() >= 0 ? 0 : -EMFILE;
   }
   Descriptor file(sys::status(SYS_memfd_create, "ummunotify", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (!file.valid()) return file.get();
@@ -215,7 +216,7 @@ int prepare_counter(Device& device) {
   if (page < 0) return static_cast<int>(page);
   sys::call(SYS_fcntl, file.get(), F_ADD_SEALS, linux_abi::kSealFutureWrite);
   device.counter.store(pointer_to<std::atomic<uint64_t>>(static_cast<uintptr_t>(page)));
-  device.counter_file = file.release();
+  device.counter_file.keep(std::move(file));
   return 0;
 }
 
@@ -228,7 +229,7 @@ size_t take_events(Device& device, std::span<ummunotify_event> events) {
   notifier::wait_for_events();
   const NoSignals blocked;
   const std::lock_guard guard(device.lock);
-  if (device.descriptor_plus_one.load() == 0) return 0;
+  if (device.of_the_program.get() < 0) return 0;
   collect(device);
   size_t count = 0;
   for (; count < events.size() && !device.unread.empty(); device.owes_last = true) {
@@ -253,25 +254,25 @@ int open(int flags) {
   if (const int error = start()) return error;
   auto* const device =
       std::find_if(state.devices.begin(), state.devices.end(),
-                   [](const Device& other) { return other.descriptor_plus_one.load() == 0; });
+                   [](const Device& other) { return !other.of_the_program.still_ours(); });
   if (device == state.devices.end()) return -EMFILE;
+  close(*device);  // the program may have closed it unseen, as with close_range
   const std::lock_guard guard(device->lock);
   std::array<int, 2> ends{};
   if (const int error = sys::status(SYS_pipe2, ends.data(), O_CLOEXEC | (flags & O_NONBLOCK))) {
     return error;
   }
   Descriptor theirs(ends[0]);
-  const Descriptor first_writing(ends[1]);
-  Descriptor reading(sys::status(SYS_fcntl, ends[0], F_DUPFD_CLOEXEC, out_of_the_way()));
-  Descriptor writing(sys::status(SYS_fcntl, ends[1], F_DUPFD_CLOEXEC, out_of_the_way()));
-  if (!reading.valid() || !writing.valid()) return -EMFILE;
+  Descriptor writing(ends[1]);
+  Descriptor reading(sys::status(SYS_fcntl, ends[0], F_DUPFD_CLOEXEC, 0));
+  if (!reading.valid()) return reading.get();
   if (const int error = prepare_counter(*device)) return error;
   if ((flags & O_CLOEXEC) == 0) sys::call(SYS_fcntl, theirs.get(), F_SETFD, 0);
-  device->pipe = {reading.release(), writing.release()};
+  device->reading_end.keep(std::move(reading));
+  device->writing_end.keep(std::move(writing));
   device->is_readable = device->owes_last = false;
   device->counter_told = 0;
-  device->inode.store(inode_of(theirs.get()));
-  device->descriptor_plus_one.store(theirs.get() + 1);
+  device->of_the_program.follow(theirs.get());
   state.used.store(
       std::max(state.used.load(), static_cast<size_t>(device - state.devices.begin()) + 1));
   return theirs.release();
@@ -280,10 +281,8 @@ int open(int flags) {
 // The number may have been closed behind our back, and be another file's now.
 Device* find(int descriptor) {
   for (Device& device : devices()) {
-    if (descriptor >= 0 && device.descriptor_plus_one.load() - 1 == descriptor &&
-        device.inode.load() == inode_of(descriptor)) {
+    if (device.of_the_program.get() == descriptor && device.of_the_program.still_ours())
       return &device;
-    }
   }
   return nullptr;
 }
@@ -298,7 +297,7 @@ long read(Device& device, void* buffer, size_t bytes) {
       std::memcpy(buffer, events.data(), count * sizeof(ummunotify_event));
       return static_cast<long>(count * sizeof(ummunotify_event));
     }
-    pollfd waiting{device.descriptor_plus_one.load() - 1, POLLIN, 0};
+    pollfd waiting{device.of_the_program.get(), POLLIN, 0};
     if (waiting.fd < 0) return -EBADF;
     if ((sys::call(SYS_fcntl, waiting.fd, F_GETFL) & O_NONBLOCK) != 0) return -EAGAIN;
     if (poll(&waiting, 1, -1) < 0) return -errno;
@@ -342,22 +341,21 @@ void close(Device& device) {
   const SavedErrno saved;
   const NoSignals blocked;
   const std::lock_guard guard(device.lock);
-  if (device.descriptor_plus_one.exchange(0) == 0) return;
+  device.of_the_program.follow(-1);
   while (Region* region = device.regions.find_if([](const Region&) { return true; })) {
     remove(device, *region);
   }
   // The last to close is the writing end, which would raise SIGIO for a reader that still asks for
   // it.
-  const long flags = sys::call(SYS_fcntl, device.pipe[0], F_GETFL);
-  sys::call(SYS_fcntl, device.pipe[0], F_SETFL, flags & ~O_ASYNC);
-  for (const int own : {device.counter_file, device.pipe[0], device.pipe[1]}) {
-    sys::call(SYS_close, own);
-  }
+  if (device.reading_end.still_ours()) sys::call(SYS_fcntl, device.reading_end.get(), F_SETFL, 0);
+  device.counter_file.close_if_ours();
+  device.reading_end.close_if_ours();
+  device.writing_end.close_if_ours();
 }
 
 int file_to_map(const Device& device, size_t length, off_t offset) {
-  return round_up(length, page_size()) == page_size() && offset == 0 ? device.counter_file
-                                                                     : -EINVAL;
+  if (round_up(length, page_size()) != page_size() || offset != 0) return -EINVAL;
+  return device.counter_file.still_ours() ? device.counter_file.get() : -EBADF;
 }
 
 }  // namespace pinwatch::ummunotify

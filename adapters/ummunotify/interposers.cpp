@@ -1,28 +1,20 @@
 // libpinwatch-ummunotify.so: the calls through which a program reaches /dev/ummunotify. For any
 // other file they only forward.
 #undef _FORTIFY_SOURCE  // it would define some of these inline
-#include <fcntl.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <cerrno>
-#include <cstdarg>
 
 #include "adapters/ummunotify/device.h"
 #include "base/loader/search_order.h"
+#include "base/range.h"
 #include "runtime/settings.h"
 
-#define PINWATCH_NEXT(name) search_order::next<::name>(#name)
+#define PINWATCH_NEXT(name) search_order::next<name>(#name)
 
 // NOLINTBEGIN(bugprone-reserved-identifier): the names are glibc's
-extern "C" {
-int __open_2(const char* path, int flags);
-int __open64_2(const char* path, int flags);
-int __openat_2(int folder, const char* path, int flags);
-int __openat64_2(int folder, const char* path, int flags);
-ssize_t __read_chk(int descriptor, void* buffer, size_t bytes, size_t room);
-}
 
 namespace pinwatch::preload {
 namespace {
@@ -44,9 +36,9 @@ int after_open(int result, const char* path, int flags) {
   return like_libc(ummunotify::open(flags));
 }
 
-mode_t mode_of(int flags, va_list rest) {
-  return (flags & O_CREAT) != 0 || (flags & O_TMPFILE) == O_TMPFILE ? va_arg(rest, mode_t) : 0;
-}
+// A variadic function of libc's takes its last argument whether or not one was passed. Both ABIs
+// have these in registers, so an interposer can pass on more words than it was given.
+using Word = uintptr_t;
 
 void* map(decltype(&mmap) next, void* address, size_t length, int protection, int flags,
           int descriptor, off_t offset) {
@@ -61,42 +53,21 @@ void* map(decltype(&mmap) next, void* address, size_t length, int protection, in
 
 extern "C" {
 
-#define PINWATCH_OPEN_WITH_MODE(name, ...)  \
-  va_list rest;                             \
-  va_start(rest, flags);                    \
-  const mode_t mode = mode_of(flags, rest); \
-  va_end(rest);                             \
-  return after_open(PINWATCH_NEXT(name)(__VA_ARGS__, flags, mode), path, flags)
+#define PINWATCH_OPEN(name, path, flags)                                          \
+  PINWATCH_EXPORT int our_##name(Word a, Word b, Word c, Word d, ...) asm(#name); \
+  int our_##name(Word a, Word b, Word c, Word d, ...) {                           \
+    const int result = search_order::next<our_##name>(#name)(a, b, c, d);         \
+    return after_open(result, pointer_to<char>(path), static_cast<int>(flags));   \
+  }
 
-PINWATCH_EXPORT int open(const char* path, int flags, ...) { PINWATCH_OPEN_WITH_MODE(open, path); }
-
-PINWATCH_EXPORT int open64(const char* path, int flags, ...) {
-  PINWATCH_OPEN_WITH_MODE(open64, path);
-}
-
-PINWATCH_EXPORT int openat(int folder, const char* path, int flags, ...) {
-  PINWATCH_OPEN_WITH_MODE(openat, folder, path);
-}
-
-PINWATCH_EXPORT int openat64(int folder, const char* path, int flags, ...) {
-  PINWATCH_OPEN_WITH_MODE(openat64, folder, path);
-}
-
-PINWATCH_EXPORT int __open_2(const char* path, int flags) {
-  return after_open(PINWATCH_NEXT(__open_2)(path, flags), path, flags);
-}
-
-PINWATCH_EXPORT int __open64_2(const char* path, int flags) {
-  return after_open(PINWATCH_NEXT(__open64_2)(path, flags), path, flags);
-}
-
-PINWATCH_EXPORT int __openat_2(int folder, const char* path, int flags) {
-  return after_open(PINWATCH_NEXT(__openat_2)(folder, path, flags), path, flags);
-}
-
-PINWATCH_EXPORT int __openat64_2(int folder, const char* path, int flags) {
-  return after_open(PINWATCH_NEXT(__openat64_2)(folder, path, flags), path, flags);
-}
+PINWATCH_OPEN(open, a, b)
+PINWATCH_OPEN(open64, a, b)
+PINWATCH_OPEN(__open_2, a, b)
+PINWATCH_OPEN(__open64_2, a, b)
+PINWATCH_OPEN(openat, b, c)
+PINWATCH_OPEN(openat64, b, c)
+PINWATCH_OPEN(__openat_2, b, c)
+PINWATCH_OPEN(__openat64_2, b, c)
 
 PINWATCH_EXPORT ssize_t read(int descriptor, void* buffer, size_t bytes) {
   ummunotify::Device* device = ummunotify::find(descriptor);
@@ -125,16 +96,12 @@ PINWATCH_EXPORT void* mmap64(void* address, size_t length, int protection, int f
   return map(PINWATCH_NEXT(mmap64), address, length, protection, flags, descriptor, offset);
 }
 
-// Like glibc's, it takes an argument whether or not one was passed.
-[[gnu::no_sanitize_address]] PINWATCH_EXPORT int ioctl(int descriptor, unsigned long request,
-                                                       ...) noexcept {
-  va_list rest;
-  va_start(rest, request);
-  void* const argument = va_arg(rest, void*);
-  va_end(rest);
+PINWATCH_EXPORT int our_ioctl(int descriptor, unsigned long request, void* argument,
+                              ...) asm("ioctl");
+int our_ioctl(int descriptor, unsigned long request, void* argument, ...) {
   ummunotify::Device* device = _IOC_TYPE(request) == 'U' ? ummunotify::find(descriptor) : nullptr;
   return device != nullptr ? like_libc(ummunotify::control(*device, request, argument))
-                           : PINWATCH_NEXT(ioctl)(descriptor, request, argument);
+                           : search_order::next<our_ioctl>("ioctl")(descriptor, request, argument);
 }
 
 }  // extern "C"

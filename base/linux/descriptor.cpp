@@ -1,6 +1,5 @@
 #include "base/linux/descriptor.h"
 
-#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <algorithm>
@@ -8,9 +7,7 @@
 namespace pinwatch {
 
 int out_of_the_way() {
-  rlimit limit{};
-  sys::call(SYS_prlimit64, 0, RLIMIT_NOFILE, nullptr, &limit);
-  return static_cast<int>(std::min<rlim_t>(limit.rlim_cur / 2, 480));
+  return static_cast<int>(std::min<size_t>(sys::limit_of(RLIMIT_NOFILE) / 2, 480));
 }
 
 uint64_t inode_of(int descriptor) {
@@ -20,9 +17,12 @@ uint64_t inode_of(int descriptor) {
 
 void KeptDescriptor::keep(Descriptor descriptor) {
   Descriptor moved(sys::status(SYS_fcntl, descriptor.get(), F_DUPFD_CLOEXEC, out_of_the_way()));
-  const int number = moved.valid() ? moved.release() : descriptor.release();
+  follow(moved.valid() ? moved.release() : descriptor.release());
+}
+
+void KeptDescriptor::follow(int number) {
   inode_.store(inode_of(number), std::memory_order_relaxed);
-  number_.store(std::max(number, -1), std::memory_order_release);
+  number_plus_one_.store(std::max(number + 1, 0), std::memory_order_release);
 }
 
 bool KeptDescriptor::still_ours() const {
@@ -32,7 +32,7 @@ bool KeptDescriptor::still_ours() const {
 
 void KeptDescriptor::close_if_ours() {
   if (still_ours()) sys::call(SYS_close, get());
-  number_.store(-1, std::memory_order_relaxed);
+  number_plus_one_.store(0, std::memory_order_relaxed);
 }
 
 }  // namespace pinwatch

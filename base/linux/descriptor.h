@@ -57,20 +57,22 @@ int out_of_the_way();
 uint64_t inode_of(int descriptor);
 
 // A descriptor that lives as long as the process, in a table where the program may close it and
-// give its number to something else.
+// give its number to something else. All bytes zero is none.
 class KeptDescriptor {
  public:
   // Forgets the previous one without closing it.
   void keep(Descriptor descriptor);
+  // The same for one that the program has too, and that must keep its number. -1 stands for none.
+  void follow(int number);
 
-  // -1 if there is none. The load pairs with the store in keep().
-  [[nodiscard]] int get() const { return number_.load(std::memory_order_acquire); }
+  // -1 if there is none. The load pairs with the store in follow().
+  [[nodiscard]] int get() const { return number_plus_one_.load(std::memory_order_acquire) - 1; }
   [[nodiscard]] bool still_ours() const;
   void close_if_ours();
 
  private:
-  std::atomic<int> number_{-1};     // keep() pairs with get()
-  std::atomic<uint64_t> inode_{0};  // relaxed
+  std::atomic<int> number_plus_one_{0};  // follow() pairs with get()
+  std::atomic<uint64_t> inode_{0};       // relaxed
 };
 
 }  // namespace pinwatch

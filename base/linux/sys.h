@@ -2,6 +2,7 @@
 // cancellation points, and are safe in a signal handler. They fail with a negative errno value.
 #pragma once
 
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
 #include <sys/utsname.h>
@@ -72,6 +73,14 @@ int status(long number, Arguments... arguments) {
 
 inline int process_id() { return status(SYS_getpid); }
 inline int thread_id() { return status(SYS_gettid); }
+// The soft limit of a resource.
+inline size_t limit_of(int resource) {
+  static_assert(RLIM_INFINITY == SIZE_MAX);
+  rlimit limit{};
+  call(SYS_prlimit64, 0, resource, nullptr, &limit);
+  return limit.rlim_cur;
+}
+
 inline bool thread_exists(int id) { return call(SYS_tgkill, process_id(), id, 0) != -ESRCH; }
 
 // Gives -EFAULT where a load would fault.

@@ -199,6 +199,27 @@ TEST_F(Ummunotify, EachNameOpensADeviceOfItsOwnAndClosingLeaksNothing) {
   EXPECT_EQ(count_entries("/proc/self/fd"), descriptors);
 }
 
+TEST_F(Ummunotify, ClosingAllDescriptorsLeavesLaterFilesAloneAndFreesTheDevice) {
+  in_child([&] {
+    const auto close_all = [] {
+      for (int number = 3; number < 512; ++number) syscall(SYS_close, number);
+    };
+    for (int round = 0; round < 100; ++round) {
+      close_all();
+      const int other = open(kPath, O_RDONLY);
+      ummunotify_register_ioctl region{pages.range().start, pages.range().end, 7, 0, 0};
+      ASSERT_EQ(ioctl(other, UMMUNOTIFY_REGISTER_REGION, &region), 0) << "round " << round;
+    }
+    close_all();
+    const int file = memfd_create("file", 0);
+    for (int number = file + 1; number < 512; ++number) ASSERT_EQ(dup2(file, number), number);
+    map(pages.at(), kPage, kAnonymous | MAP_FIXED);
+    EXPECT_EQ(lseek(file, 0, SEEK_END), 0);
+    close(open(kPath, O_RDONLY));
+    for (int number = file; number < 512; ++number) EXPECT_EQ(close(number), 0) << number;
+  });
+}
+
 TEST_F(Ummunotify, ANumberThatWasGivenToAnotherFileIsThatFile) {
   const int other = open(kPath, O_RDONLY);
   const int zeroes = open("/dev/zero", O_RDONLY);
