@@ -11,18 +11,18 @@ namespace pinwatch::preload {
 
 // Has `Around{}(original, arguments...)` called in place of a provider's function. Each function
 // gets a detour of its own, so nothing is kept for a device or a queue pair, and nothing has to be
-// told when they go. `Functions` is how many different ones there can be.
-template <class Around, size_t Functions, class Result, class... Arguments>
+// told when they go.
+template <class Around, class Result, class... Arguments>
 class Detours {
  public:
   using Function = Result(Arguments...);
 
   static void divert(Function*& place) {
-    static constexpr std::array kDetours = all(std::make_index_sequence<Functions>{});
+    static constexpr std::array kDetours = all(std::make_index_sequence<kFunctions>{});
     const std::atomic_ref entry(place);
     Function* const original = entry.load();
     if (original == nullptr || std::ranges::count(kDetours, original) != 0) return;
-    for (size_t index = 0; index < Functions; ++index) {
+    for (size_t index = 0; index < kFunctions; ++index) {
       Function* known = nullptr;
       if (originals[index].compare_exchange_strong(known, original) || known == original) {
         return entry.store(kDetours[index]);
@@ -31,8 +31,10 @@ class Detours {
   }
 
  private:
+  // A provider has one function for each kind of queue at most.
+  static constexpr size_t kFunctions = 16;
   // divert() pairs with call().
-  static constinit inline std::array<std::atomic<Function*>, Functions> originals{};
+  static constinit inline std::array<std::atomic<Function*>, kFunctions> originals{};
 
   [[gnu::noinline]] static Result call(Arguments... arguments, size_t index) {
     // The program found us by a plain load, and a branch does not order the next load after that.
@@ -41,15 +43,14 @@ class Detours {
   }
 
   template <size_t... Index>
-  static constexpr std::array<Function*, Functions> all(std::index_sequence<Index...> /*each*/) {
+  static constexpr std::array<Function*, kFunctions> all(std::index_sequence<Index...> /*each*/) {
     return {[](Arguments... arguments) { return call(arguments..., Index); }...};
   }
 };
 
-// A provider has one function for each kind of queue at most.
-template <class Around, size_t Functions = 16, class Result, class... Arguments>
+template <class Around, class Result, class... Arguments>
 void divert_through(Result (*&place)(Arguments...)) {
-  Detours<Around, Functions, Result, Arguments...>::divert(place);
+  Detours<Around, Result, Arguments...>::divert(place);
 }
 
 }  // namespace pinwatch::preload

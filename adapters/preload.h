@@ -85,7 +85,7 @@ auto* until_it_is_registered(Call call, Range bytes) {
         return made == nullptr &&
                (errno == ENOMEM || errno == EAGAIN || (on_gpu && errno == EFAULT));
       },
-      on_gpu ? pin_budget::Eviction::for_gpu(bytes.size()) : pin_budget::Eviction(0));
+      pin_budget::Eviction(on_gpu ? bytes.size() : 0, on_gpu));
 }
 
 // For a call that fails with a negative errno value.

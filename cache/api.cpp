@@ -13,7 +13,8 @@ namespace {
   if (lease == nullptr) return -EINVAL;
   *lease = {};
   Request request;
-  if (const int error = read_request(address, length, access, theirs, request)) return error;
+  if (const int error = read_request(address, length, access, kFirstDomain, theirs, request))
+    return error;
   if ((request.flags & PINWATCH_NO_WAIT) != 0) return -EINVAL;
   if (const int error = check(cache)) return error;
   return cache->get().acquire(request, *lease);
@@ -117,7 +118,7 @@ PINWATCH_EXPORT int pinwatch_cache_open_libfabric(fid_domain* domain, const fi_i
 PINWATCH_EXPORT int pinwatch_cache_close(pinwatch_cache* cache) {
   if (cache == nullptr) return -EINVAL;
   if (cache->running.load()) {
-    if (cache->get().clients.load() != 0) return -EBUSY;
+    if (cache->get().pools.load() != 0) return -EBUSY;
     if (const int error = cache->get().close()) return error;
     cache->close_backends();
     notifier::close();
@@ -140,13 +141,7 @@ PINWATCH_EXPORT int pinwatch_acquire_ex(pinwatch_cache* cache, const void* addre
 }
 
 PINWATCH_EXPORT void(pinwatch_release)(pinwatch_lease* lease) {
-  if (lease == nullptr) return;
-  auto* slot = pointer_to<Slot>(lease->opaque[0]);
-  if (slot == nullptr) [[unlikely]] {
-    return release(*lease);
-  }
-  *lease = {};
-  slot->release();
+  if (lease != nullptr) release(*lease);
 }
 
 PINWATCH_EXPORT void pinwatch_released_slot(uintptr_t slot) {

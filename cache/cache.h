@@ -4,12 +4,13 @@
 #include "cache/engines/background.h"
 #include "cache/miss/planner.h"
 #include "cache/reclaim/reclaimer.h"
+#include "runtime/worker.h"
 
 namespace pinwatch::cache {
 
 // Serves acquires. Its Planner decides what a miss registers, and its Reclaimer what is retired and
 // when. Its functions are in the files that are named below.
-class Cache final : public ClientInterface, private Records {
+class Cache final : public worker::Task, private Records {
  public:
   // A Cache must be built in zeroed memory.
   Cache(const Setup& setup, Devices& devices)
@@ -73,7 +74,8 @@ class Cache final : public ClientInterface, private Records {
   // After a success nothing refers to the cache any more, and its memory can be unmapped.
   int close();
   pinwatch_stats stats();
-  int retry_deregistrations() override;
+  // Tries the failed deregistrations again, and returns 0 if none is left.
+  int retry_deregistrations();
   sys::Nanos run() override;
   void evict_idle(size_t bytes) override;
   void evict_idle_gpu_memory(size_t bytes) override;
@@ -86,15 +88,17 @@ class Cache final : public ClientInterface, private Records {
   [[nodiscard]] DomainSet open_domains() const { return domains_.open(); }
   [[nodiscard]] const Planner& planner() const { return planner_; }
   Reclaimer& reclaimer() { return reclaimer_; }
-  [[nodiscard]] const Setup& setup() const override { return setup_; }
-  [[nodiscard]] const Device* first_device() const override {
+  [[nodiscard]] const Setup& setup() const { return setup_; }
+  // Null if the cache has no domain 0. The quarantine is that domain's, too.
+  [[nodiscard]] const Device* first_device() const {
     return (open_domains() & kFirstDomain) != 0 ? &domains_.device(0) : nullptr;
   }
-  [[nodiscard]] const Quarantine& quarantine() const override {
-    return domains_.keys(0).quarantine();
-  }
+  [[nodiscard]] const Quarantine& quarantine() const { return domains_.keys(0).quarantine(); }
   // The preload closes its caches before their devices.
   [[nodiscard]] bool runs_during_exit() const override { return setup_.registers_as_asked; }
+
+  // While pools of grants use it, the cache cannot be closed or lose domain 0.
+  std::atomic<size_t> pools{0};
 
  private:
   // hit.cpp

@@ -14,6 +14,7 @@ static_assert(offsetof(pinwatch_cache, inherited) == pinwatch_cache::kWiped);
 // program's malloc and takes a lock of the loader, and the caller of an acquire may be able to
 // allow none of it.
 int pinwatch_cache::run() {
+  check_for_membarrier();  // while the process may have only one thread
   if (const int error = notifier::open()) return error;
   if (!worker::start()) {
     notifier::close();
@@ -26,7 +27,6 @@ int pinwatch_cache::run() {
     notifier::close();
     return 0;
   }
-  check_for_membarrier();
   new (storage.data()) Cache(inherited.setup, inherited.devices);
   worker::add(get());
   if (inherited.setup.shares_budget) pin_budget::limit.store(inherited.setup.max_pinned_bytes);
@@ -78,14 +78,14 @@ int open(const pinwatch_cache_options* options, const pinwatch_chunk_options* ch
   return error;
 }
 
-int read_request(const void* address, size_t length, uint32_t access,
+int read_request(const void* address, size_t length, uint32_t access, DomainSet domains,
                  const pinwatch_acquire_options* theirs, Request& request) {
   constexpr uint64_t kKnown = kNeverRegister | PINWATCH_BYPASS_CACHE | PINWATCH_PREFETCH;
   pinwatch_acquire_options options;
   if (const int error = copy_in(theirs, sizeof(options), options)) return error;
   const std::optional<Range> bytes = Range::checked(address, length);
   const uint64_t flags = options.flags;
-  if (!bytes || (access & ~rights::kKnown) != 0 || (flags & ~kKnown) != 0 ||
+  if (!bytes || domains == 0 || (access & ~rights::kKnown) != 0 || (flags & ~kKnown) != 0 ||
       ((flags & kNeverRegister) != 0 && (flags & PINWATCH_BYPASS_CACHE) != 0)) {
     return -EINVAL;
   }
@@ -93,14 +93,10 @@ int read_request(const void* address, size_t length, uint32_t access,
   request.asked = access;
   request.access = rights::with_implied(access);
   request.flags = flags;
+  request.domains = domains;
+  request.takes_any_domains = domains == PINWATCH_ALL_DOMAINS;
   request.argument = options.argument;
   return 0;
-}
-
-int ClientInterface::of(pinwatch_cache* handle, ClientInterface*& found) {
-  const int error = check(handle);
-  if (error == 0) found = &handle->get();
-  return error;
 }
 
 }  // namespace pinwatch::cache

@@ -46,7 +46,7 @@ int open(const pinwatch_cache_options* options, const pinwatch_chunk_options* ch
 
 inline constexpr uint64_t kNeverRegister = PINWATCH_LOOKUP_ONLY | PINWATCH_NO_WAIT;
 
-int read_request(const void* address, size_t length, uint32_t access,
+int read_request(const void* address, size_t length, uint32_t access, DomainSet domains,
                  const pinwatch_acquire_options* theirs, Request& request);
 
 // Whether the options are right, and have only such flags as make no difference to a hit.

@@ -104,7 +104,8 @@ bool Cache::hit_with_lock(const Request& request, pinwatch_lease& lease) {
 
 // Under the lock, for a region that is indexed or new.
 void Cache::lease_counted(Region& region, const Request& request, pinwatch_lease& lease) {
-  const bool is_first = leases_.add_counted(region);
+  const bool is_first = !region.has_counted_lease();
+  region.count_leases(1);
   const bool is_for_one_lease = region.lifetime == Lifetime::kOneLease;
   if (is_first) ledger_.move(region, is_for_one_lease ? Stage::kRetiredLeased : Stage::kLeased);
   region.is_wider_than_leased =
@@ -114,7 +115,9 @@ void Cache::lease_counted(Region& region, const Request& request, pinwatch_lease
 
 void Cache::release_counted(Region& region) {
   CacheGuard guard(lock_);
-  if (leases_.remove_counted(region)) reclaimer_.note_release(guard, region);
+  if (!region.has_counted_lease()) return;  // a second copy of the lease was released
+  region.count_leases(-1);
+  if (!region.has_counted_lease()) reclaimer_.note_release(guard, region);
 }
 
 }  // namespace pinwatch::cache

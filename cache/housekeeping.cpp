@@ -180,7 +180,8 @@ int Cache::close() {
   background_.cancel_all();
   {
     const std::lock_guard guard(lock_);
-    if (leases_.any()) return -EBUSY;
+    const bool has_counted = ledger_.has(Stage::kLeased) || ledger_.has(Stage::kRetiredLeased);
+    if (has_counted || leases_.any_in_a_slot()) return -EBUSY;
   }
   int error = flush();
   for_each_domain(domains_.present() & ~open_domains(),

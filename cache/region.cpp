@@ -119,10 +119,6 @@ trace::Registration Region::describe() const {
   return shown;
 }
 
-size_t pinned_bytes(const pinwatch_region& region) {
-  return static_cast<const Region&>(region).page_bytes();
-}
-
 void withdraw_promise(const pinwatch_lease& lease) {
   Region* const region = region_of(lease);
   const bool is_counted = region != nullptr && lease.opaque[0] == 0;

@@ -167,8 +167,10 @@ class Region final : public notifier::Watch,
   }
   // A hit calls it with the slot that it has reserved. False if the lease must be counted instead.
   bool accept_slot(const Slot* slot, Range bytes);
-  [[nodiscard]] bool has_counted_lease() const {
-    return counted_leases.load(std::memory_order_relaxed) != 0;
+  [[nodiscard]] bool has_counted_lease() const { return counted_leases.load() != 0; }
+  // The cache's lock makes this a single step.
+  void count_leases(int change) {
+    counted_leases.store(counted_leases.load() + change, std::memory_order_relaxed);
   }
 
   [[nodiscard]] Range extent() const { return Range::clamped(address_of(address), length); }
@@ -199,7 +201,7 @@ class Region final : public notifier::Watch,
   KeyTable table;
   std::atomic<uint64_t> last_used{0};  // relaxed; on the cache's clock
   // Leases that have no slot. It changes under the cache's lock. The trace and serves() need none.
-  std::atomic<size_t> counted_leases{0};  // relaxed
+  std::atomic<int64_t> counted_leases{0};  // relaxed
   // The latest scan after which a hit has taken a slot for it. Reuse of the region keeps it.
   std::atomic<uint64_t> leased_since_scan{0};  // Leases::mark() pairs with may_be_in_slot()
   std::atomic<bool> is_taken{false};           // by an exclusive lease

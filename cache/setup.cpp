@@ -47,7 +47,7 @@ int Setup::read_options(const pinwatch_cache_options* theirs,
   max_regions = value_or(options.max_regions, kDefaultRegions);
   max_pinned_bytes = value_or(options.max_pinned_bytes, pin_budget::default_bytes());
   shares_budget = options.max_pinned_bytes == 0;
-  pins_expire = pin_budget::memlock() != SIZE_MAX;
+  pins_expire = sys::limit_of(RLIMIT_MEMLOCK) != SIZE_MAX;
   caches_disk_files = (options.flags & PINWATCH_CACHE_DISK_FILES) != 0;
   caches_shared_memory = (options.flags & PINWATCH_CACHE_SHARED_MEMORY) != 0;
   follows_protection = (options.flags & PINWATCH_FOLLOW_MPROTECT) != 0;

@@ -12,13 +12,11 @@ using namespace pinwatch;          // NOLINT(google-build-using-namespace)
 using namespace pinwatch::grants;  // NOLINT(google-build-using-namespace)
 
 struct pinwatch_pool {
-  pinwatch_pool(pinwatch_cache& handle, cache::ClientInterface& over, const PoolSetup& setup)
-      : cache(over), pool(handle, over, setup) {}
+  pinwatch_pool(pinwatch_cache& handle, const PoolSetup& setup) : pool(handle, setup) {}
 
   [[nodiscard]] bool inherited() const { return fork_generation != notifier::fork_generation(); }
 
   const uint32_t fork_generation = notifier::fork_generation();
-  cache::ClientInterface& cache;
   GrantPool pool;
 };
 
@@ -48,8 +46,7 @@ int choose_method(PoolSetup& setup) {
   }
 }
 
-int read_setup(const cache::ClientInterface& over, const pinwatch_pool_options* theirs,
-               PoolSetup& setup) {
+int read_setup(const cache::Cache& over, const pinwatch_pool_options* theirs, PoolSetup& setup) {
   constexpr uint32_t kCapabilities =
       PINWATCH_DEVICE_WINDOW_1 | PINWATCH_DEVICE_WINDOW_2 | PINWATCH_DEVICE_REMOTE_SINK;
   pinwatch_pool_options& options = setup.options;
@@ -100,18 +97,16 @@ PINWATCH_EXPORT int pinwatch_pool_open(pinwatch_cache* cache, const pinwatch_poo
                                        pinwatch_pool** pool) {
   if (pool == nullptr) return -EINVAL;
   *pool = nullptr;
-  cache::ClientInterface* over = nullptr;
-  if (const int error = cache::ClientInterface::of(cache, over)) return error;
+  if (const int error = cache::check(cache)) return error;
   const CallerState caller;
   PoolSetup setup;
-  if (const int error = read_setup(*over, options, setup)) return error;
-  std::unique_ptr<pinwatch_pool> opened(new (std::nothrow) pinwatch_pool(*cache, *over, setup));
+  if (const int error = read_setup(cache->get(), options, setup)) return error;
+  std::unique_ptr<pinwatch_pool> opened(new (std::nothrow) pinwatch_pool(*cache, setup));
   if (opened == nullptr) return -ENOMEM;
   if (opened->pool.descriptor() < 0) return opened->pool.descriptor();
-  if (!worker::start()) return -EAGAIN;
   worker::add(opened->pool);
   notifier::want_confirmations();
-  ++over->clients;
+  ++cache->get().pools;
   *pool = opened.release();
   return 0;
 }
@@ -122,7 +117,6 @@ PINWATCH_EXPORT int pinwatch_pool_close(pinwatch_pool* pool) {
     return 0;
   }
   if (const int error = with(pool, [](GrantPool& open) { return open.close(); })) return error;
-  --pool->cache.clients;
   delete pool;
   return 0;
 }

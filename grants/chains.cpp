@@ -239,9 +239,7 @@ int GrantPool::forget(ibv_qp* pair) {
   while (Chain* chain = chains_.find_if([&](const Chain& other) { return other.queue == queue; })) {
     end_chain(*chain);
   }
-  GrantList batch;
-  while (Grant* grant = queue->waiting.first()) revoked_.take(*grant, batch);
-  const int error = invalidate_keys(batch);
+  const int error = fence_now([&](const Grant& grant) { return grant.queue == queue; });
   if (queue->grants == 0) queues_.erase(*queue);
   return error;
 }

@@ -110,8 +110,7 @@ int GrantPool::confirm(GrantList& batch) {
 }
 
 // -EINPROGRESS if all went well, but some that it accepts are in a chain.
-template <class Accept>
-int GrantPool::fence_now(Accept accept) {
+int GrantPool::fence_now(FunctionRef<bool(const Grant&)> accept) {
   GrantList batch;
   bool in_chain = false;
   revoked_.for_each([&](Grant& grant) {
@@ -134,8 +133,7 @@ int GrantPool::fence_one_now(Grant& grant) {
   return invalidate_keys(batch);
 }
 
-template <class Attempt>
-int GrantPool::retry_until_timeout(PoolGuard& guard, Attempt attempt) {
+int GrantPool::retry_until_timeout(PoolGuard& guard, FunctionRef<int()> attempt) {
   const pinwatch_pool_options& options = setup_.options;
   int error = attempt();
   if (error != -EINPROGRESS) return error;
@@ -208,6 +206,7 @@ int GrantPool::close() {
   }
   worker::remove(*this);
   owners_.close_descriptors();
+  --cache_.pools;
   return 0;
 }
 

@@ -52,7 +52,6 @@ struct GrantFields {
   Pin* pin = nullptr;
   Queue* queue = nullptr;
   Owner* holder = nullptr;
-  Notice* notice = nullptr;
   // While it is set, a request may refer to the window, which must therefore stay open.
   Chain* chain = nullptr;
   ibv_send_wr request{};
@@ -63,6 +62,7 @@ struct GrantFields {
 
 class Grant final : public notifier::Watch,
                     public GrantFields,
+                    public Notice,
                     public IntervalNode<ById>,
                     public IntervalNode<ByKey> {
  public:
@@ -74,7 +74,7 @@ class Grant final : public notifier::Watch,
   std::atomic<bool> in_stack{false};  // changed() pairs with destroy_grant()
   Grant* next_in_stack = nullptr;
 
-  ListLink<Grant> revoked_link;  // among the dirty or the spent
+  ListLink<Grant> revoked_link;  // among the revoked
   ListLink<Grant> queue_link;    // in a chain, waiting in its queue, or in a batch
 
  private:

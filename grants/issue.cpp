@@ -28,8 +28,8 @@ int pin_pages(pinwatch_cache& cache, const pinwatch_grant_request& request, pinw
 int Grant::watch(Stack& unmapped) {
   set_owner(&unmapped);
   lost_ = false;
-  const int error =
-      cache::arm_guard(*this, bytes, lease.region, memory, cache::pinned_bytes(*lease.region) != 0);
+  const int error = cache::arm_guard(*this, bytes, lease.region, memory,
+                                     cache::region_of(lease)->pins_host_memory());
   // A backend may take addresses that are not mapped, and so cannot be unmapped.
   return error == -EOPNOTSUPP || error == -EFAULT ? 0 : error;
 }
@@ -46,8 +46,8 @@ trace::Registration Grant::describe() const {
   return {.range = bytes, .rkey = rkey, .kind = trace::Kind::kGrant, .revoked = true};
 }
 
-GrantPool::GrantPool(pinwatch_cache& handle, cache::ClientInterface& cache, const PoolSetup& setup)
-    : handle_(handle), cache_(cache), setup_(setup) {
+GrantPool::GrantPool(pinwatch_cache& handle, const PoolSetup& setup)
+    : handle_(handle), setup_(setup) {
   counts_.method = setup.options.method;
 }
 
@@ -113,21 +113,24 @@ int GrantPool::try_grant(const pinwatch_grant_request& request, pinwatch_granted
       fence_all_now();
       error = windows_.take(grant->window);
     }
-    if (error == 0) error = bind(*grant, requests);
+    if (error == 0) error = grant->revoked() ? -EAGAIN : bind(*grant, requests);
   } else if (error == 0 && method == PINWATCH_METHOD_REGISTRATION) {
     grant->rkey = grant->lease.region->rkey;
   }
   if (error != 0) {
-    events_.cancel(std::exchange(grant->notice, nullptr));
     destroy_grant(*grant);
     return error;
   }
   if (grant->rkey != 0) by_key_.insert(*grant, grant->rkey);
   ++counts_.grants;
+  grant->event = {PINWATCH_GRANT_FENCED, 0,
+                  request.owner,         Index<Grant, ById>::number_of(*grant),
+                  request.cookie,        request.address,
+                  request.length,        {}};
 
   const bool invalidates = grant->is_sink && method == PINWATCH_METHOD_REGISTRATION &&
                            setup_.backend.read_with_invalidate != 0;
-  granted = {.id = Index<Grant, ById>::number_of(*grant),
+  granted = {.id = grant->event.id,
              .rkey = grant->rkey,
              .lkey = grant->lease.region->lkey,
              .method = method,
@@ -152,24 +155,17 @@ int GrantPool::admit(const pinwatch_grant_request& request) {
 Grant* GrantPool::create_grant(const pinwatch_grant_request& request, pinwatch_lease& lease) {
   Pin* pin = pins_.find(address_of(lease.region));
   if (pin == nullptr && (pin = pins_.add(address_of(lease.region), arena_)) != nullptr) {
-    pin->bytes = cache::pinned_bytes(*lease.region);
+    pin->bytes = cache::region_of(lease)->page_bytes();
   }
   Queue* queue = queue_of(request.qp);
   if (queue == nullptr && (queue = queues_.add(address_of(request.qp), arena_)) != nullptr) {
     queue->pair = request.qp;
     queue->number = request.qp != nullptr ? request.qp->qp_num : 0;
   }
-  const pinwatch_pool_event event{
-      PINWATCH_GRANT_FENCED, 0, request.owner, last_id_ + 1, request.cookie, request.address,
-      request.length,        {}};
-  Notice* notice = request.cookie != 0 ? events_.reserve(event, arena_) : nullptr;
-  const bool has_all =
-      pin != nullptr && queue != nullptr && (notice != nullptr || request.cookie == 0);
-  Grant* const made = has_all ? spare_grants_.take(arena_) : nullptr;
+  Grant* const made = pin != nullptr && queue != nullptr ? spare_grants_.take(arena_) : nullptr;
   if (made == nullptr) {
     if (pin != nullptr) count_holders(*pin, 0, 0);
     if (queue != nullptr) drop_if_unused(*queue);
-    events_.cancel(notice);
     return nullptr;
   }
   Grant& grant = *made;
@@ -181,8 +177,8 @@ Grant* GrantPool::create_grant(const pinwatch_grant_request& request, pinwatch_l
       .lease = std::exchange(lease, {}),
       .pin = pin,
       .queue = queue,
-      .holder = owners_.find_living(request.owner),
-      .notice = notice};
+      .holder = owners_.find_living(request.owner)};
+  grant.event = {};
   by_id_.insert(grant, ++last_id_);
   count_holders(*pin, 1, 0);
   ++queue->grants;
@@ -208,15 +204,13 @@ void GrantPool::destroy_grant(Grant& grant) {
   pinwatch_release(&grant.lease);
   --grant.queue->grants;
   drop_if_unused(*grant.queue);
-  if (grant.notice != nullptr) {
-    grant.notice->event.end = grant.end;
-    events_.push(*grant.notice);
-  }
+  grant.event.end = grant.end;
+  if (grant.event.cookie != 0) events_.push(grant);
   if (grant.holder != nullptr) {
     --grant.holder->grants;
     owners_.report_if_done(*grant.holder, events_);
   }
-  spare_grants_.give_back(&grant);
+  if (grant.event.cookie == 0) spare_grants_.give_back(&grant);
 }
 
 void GrantPool::drop_if_unused(Queue& queue) {
@@ -248,12 +242,17 @@ int GrantPool::state_of(uint64_t id) {
 
 int GrantPool::add_owner(uint64_t name, int pid) {
   const CallLock lock(*this);
-  return owners_.add(name, pid, events_, arena_);
+  return owners_.add(name, pid, arena_);
 }
 
 bool GrantPool::next_event(pinwatch_pool_event& event) {
   const CallLock lock(*this);
-  return events_.pop(event);
+  Notice* const notice = events_.take();
+  if (notice == nullptr) return false;
+  event = notice->event;
+  if (event.type == PINWATCH_OWNER_GONE) owners_.forget(static_cast<Owner&>(*notice));
+  if (event.type == PINWATCH_GRANT_FENCED) spare_grants_.give_back(static_cast<Grant*>(notice));
+  return true;
 }
 
 pinwatch_pool_counters GrantPool::counters() {

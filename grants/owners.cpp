@@ -4,53 +4,37 @@
 
 namespace pinwatch::grants {
 
-Notice* EventQueue::reserve(const pinwatch_pool_event& event, Arena& arena) {
-  Notice* notice = spares_.take(arena);
-  if (notice != nullptr) notice->event = event;
-  return notice;
-}
-
-void EventQueue::cancel(Notice* notice) {
-  if (notice != nullptr) spares_.give_back(notice);
-}
-
 void EventQueue::push(Notice& notice) {
   unread_.append(notice);
   descriptor.show(unread_.empty());
 }
 
-bool EventQueue::pop(pinwatch_pool_event& event) {
-  Notice* notice = unread_.take_first();
-  if (notice == nullptr) return false;
-  event = notice->event;
-  spares_.give_back(notice);
+Notice* EventQueue::take() {
+  Notice* const notice = unread_.take_first();
   descriptor.show(unread_.empty());
-  return true;
+  return notice;
 }
 
-int Owners::add(uint64_t name, int pid, EventQueue& events, Arena& arena) {
+int Owners::add(uint64_t name, int pid, Arena& arena) {
   if (all_.find(name) != nullptr) return -EEXIST;
-  Descriptor process(pid != 0 ? sys::status(SYS_pidfd_open, pid, 0) : -1);
-  if (pid != 0) {
-    if (!process.valid()) return process.get();
-    if (!exits_.valid()) exits_ = Descriptor(sys::status(SYS_epoll_create1, EPOLL_CLOEXEC));
-    if (!exits_.valid()) return exits_.get();
-  }
-  Notice* notice =
-      events.reserve({PINWATCH_OWNER_GONE, PINWATCH_END_OWNER, name, 0, 0, nullptr, 0, {}}, arena);
-  Owner* owner = notice != nullptr ? all_.add(name, arena) : nullptr;
-  epoll_event exit{EPOLLIN, {.u64 = name}};
-  int error = owner != nullptr ? 0 : -ENOMEM;
-  if (error == 0 && pid != 0)
-    error = sys::status(SYS_epoll_ctl, exits_.get(), EPOLL_CTL_ADD, process.get(), &exit);
-  if (error != 0) {
-    events.cancel(notice);
-    if (owner != nullptr) all_.erase(*owner);
+  Owner* const owner = all_.add(name, arena);
+  if (owner == nullptr) return -ENOMEM;
+  owner->event = {PINWATCH_OWNER_GONE, PINWATCH_END_OWNER, name, 0, 0, nullptr, 0, {}};
+  const int error = pid != 0 ? watch(*owner, pid) : 0;
+  if (error != 0) all_.erase(*owner);
+  return error;
+}
+
+int Owners::watch(Owner& owner, int pid) {
+  if (!exits_.valid()) exits_ = Descriptor(sys::status(SYS_epoll_create1, EPOLL_CLOEXEC));
+  Descriptor process(exits_.valid() ? sys::status(SYS_pidfd_open, pid, 0) : exits_.get());
+  if (!process.valid()) return process.get();
+  epoll_event exit{EPOLLIN, {.u64 = owner.event.owner}};
+  if (const int error =
+          sys::status(SYS_epoll_ctl, exits_.get(), EPOLL_CTL_ADD, process.get(), &exit))
     return error;
-  }
-  if (pid != 0) ++processes_;
-  owner->process = std::move(process);
-  owner->notice = notice;
+  owner.process = std::move(process);
+  ++processes_;
   return 0;
 }
 
@@ -82,8 +66,8 @@ void Owners::mark_gone(Owner& owner) {
 
 void Owners::report_if_done(Owner& owner, EventQueue& events) {
   if (!owner.gone || owner.grants != 0) return;
-  events.push(*owner.notice);
-  all_.erase(owner);
+  all_.renumber(owner, 0);
+  events.push(owner);
 }
 
 }  // namespace pinwatch::grants

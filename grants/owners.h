@@ -10,7 +10,8 @@
 
 namespace pinwatch::grants {
 
-// An event that is allocated before it happens, so that queueing it cannot fail.
+// A grant or an owner that has ended stays as its own event until that is read, so queueing an
+// event cannot fail.
 struct Notice {
   pinwatch_pool_event event{};
   ListLink<Notice> link;
@@ -19,42 +20,41 @@ struct Notice {
 // The unread events of a pool. It needs the pool's lock, except for the descriptor.
 class EventQueue {
  public:
-  Notice* reserve(const pinwatch_pool_event& event, Arena& arena);  // null if there is no memory
-  void cancel(Notice* notice);                                      // does nothing with null
   void push(Notice& notice);
-  bool pop(pinwatch_pool_event& event);
+  Notice* take();  // null if there is none
 
   QueueDescriptor descriptor{QueueDescriptor::create()};
 
  private:
-  Pool<Notice> spares_{};
   List<Notice, &Notice::link> unread_;
 };
 
-struct Owner : IntervalNode<Owner> {
+struct Owner : IntervalNode<Owner>, Notice {
   Descriptor process;  // a pidfd
   size_t grants = 0;
   bool gone = false;
-  Notice* notice = nullptr;
 };
 
 // The owners of a pool. It needs the pool's lock.
 class Owners {
  public:
-  int add(uint64_t name, int pid, EventQueue& events, Arena& arena);
+  int add(uint64_t name, int pid, Arena& arena);
   // Null if there is no such owner, or if it is gone.
   [[nodiscard]] Owner* find_living(uint64_t name) const;
   // The worker thread has no descriptor to wait on, so it looks for exits while there can be any.
   [[nodiscard]] sys::Nanos next_look() const { return processes_ != 0 ? next_look_ : sys::kNever; }
   void for_each_that_exited(FunctionRef<void(Owner&)> visit);
   void mark_gone(Owner& owner);
-  // Queues the owner's event and forgets it, if it is gone and has no grant left.
+  // Queues the owner's event and frees its name, if it is gone and has no grant left.
   void report_if_done(Owner& owner, EventQueue& events);
+  void forget(Owner& reported) { all_.erase(reported); }
   void close_descriptors() {
     all_.for_each([](Owner& owner) { owner.process = Descriptor(); });
   }
 
  private:
+  int watch(Owner& owner, int pid);
+
   Table<Owner> all_;
   Descriptor exits_;      // an epoll descriptor
   size_t processes_ = 0;  // in that

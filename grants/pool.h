@@ -21,7 +21,7 @@ namespace pinwatch::grants {
 // 3. It is not held around an acquire, which may ask this pool to evict, or around `progress`.
 class GrantPool final : public worker::Task, Immovable {
  public:
-  GrantPool(pinwatch_cache& handle, cache::ClientInterface& cache, const PoolSetup& setup);
+  GrantPool(pinwatch_cache& handle, const PoolSetup& setup);
   ~GrantPool() { arena_.unmap_all(); }
 
   [[nodiscard]] int descriptor() const { return events_.descriptor.get(); }
@@ -92,18 +92,16 @@ class GrantPool final : public worker::Task, Immovable {
   void revoke_urgently(Grant& grant, pinwatch_end end);
   void end(Owner& owner);
   void collect_unmapped();
-  template <class Accept>
-  int fence_now(Accept accept);
+  int fence_now(FunctionRef<bool(const Grant&)> accept);
   int fence_all_now();
   int fence_one_now(Grant& grant);
   int invalidate_keys(GrantList& batch);
   int confirm(GrantList& batch);
-  template <class Attempt>
-  int retry_until_timeout(PoolGuard& guard, Attempt attempt);
+  int retry_until_timeout(PoolGuard& guard, FunctionRef<int()> attempt);
   sys::Nanos next_run();
 
   pinwatch_cache& handle_;
-  cache::ClientInterface& cache_;
+  cache::Cache& cache_ = handle_.get();
   const PoolSetup setup_;
   Grant::Stack unmapped_;
 

@@ -13,19 +13,21 @@ class RevokedGrants {
       : setup_(setup), counts_(counts) {}
 
   void add(Grant& grant) {
-    (grant.spent ? spent_ : dirty_).append(grant);
+    all_.append(grant);
     ++(grant.spent ? counts_.spent : counts_.dirty);
   }
 
   void remove(Grant& grant) {
-    PINWATCH_ASSERT(!grant.is_waiting && grant.chain == nullptr);
-    (grant.spent ? spent_ : dirty_).remove(grant);
+    PINWATCH_ASSERT(grant.chain == nullptr);
+    // Its memory may have gone while pinwatch_grant was failing.
+    if (GrantList unused; grant.is_waiting) take(grant, unused);
+    all_.remove(grant);
     --(grant.spent ? counts_.spent : counts_.dirty);
   }
 
   template <class Visit>
   void for_each(Visit visit) const {
-    for (const auto* list : {&dirty_, &spent_}) list->for_each(visit);
+    all_.for_each(visit);
   }
 
   void mark_urgent(Grant& grant) {
@@ -58,7 +60,7 @@ class RevokedGrants {
   // Whether the next grant's chain should carry invalidations.
   [[nodiscard]] bool wants_a_flush() const {
     return is_over_a_threshold() ||
-           (any_waiting() && sys::now() - oldest_revoke() >= idle_time() / 2);
+           (any_waiting() && sys::now() - all_.first()->revoked_at >= idle_time() / 2);
   }
 
   // The worker pauses after a fence has failed.
@@ -72,7 +74,7 @@ class RevokedGrants {
   sys::Nanos next_flush() {
     over_since_ = is_over_a_threshold() ? std::min(over_since_, sys::now()) : sys::kNever;
     if (!any_waiting()) return sys::kNever;
-    const sys::Nanos due = oldest_revoke() + idle_time();
+    const sys::Nanos due = all_.first()->revoked_at + idle_time();
     return std::max(not_before_,
                     over_since_ != sys::kNever ? std::min(due, over_since_ + kDelay) : due);
   }
@@ -84,15 +86,10 @@ class RevokedGrants {
   static constexpr sys::Nanos kDelay = 100 * sys::kMillisecond;
 
   [[nodiscard]] sys::Nanos idle_time() const { return setup_.options.idle_ms * sys::kMillisecond; }
-  [[nodiscard]] sys::Nanos oldest_revoke() const {
-    return std::min(dirty_.empty() ? sys::kNever : dirty_.first()->revoked_at,
-                    spent_.empty() ? sys::kNever : spent_.first()->revoked_at);
-  }
 
   const PoolSetup& setup_;
   pinwatch_pool_counters& counts_;
-  List<Grant, &Grant::revoked_link> dirty_;  // both are in the order of their revokes
-  List<Grant, &Grant::revoked_link> spent_;
+  List<Grant, &Grant::revoked_link> all_;  // in the order of their revokes
   size_t waiting_ = 0;
   size_t urgent_waiting_ = 0;
   sys::Nanos over_since_ = sys::kNever;

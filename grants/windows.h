@@ -7,7 +7,7 @@
 
 #include "base/containers/arena.h"
 #include "base/containers/list.h"
-#include "cache/client.h"
+#include "cache/handle.h"
 
 namespace pinwatch::grants {
 

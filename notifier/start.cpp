@@ -103,13 +103,13 @@ int prepare(const Settings& settings) {
   // Before our threads start, since a process with one thread has the safest way to write code.
   check_hooks();
   if (settings.cuda) gpu::turn_on();
-  trace::start();
   settings_at_start = settings;
   start_source();
   if (settings.module_alone() && !mode().module) {
     sys::print_error(module::kWantedInVain);
     return -ENODEV;
   }
+  trace::start();
   observe(kStarted | fact(kMprotectLosesPages, !kernel_trials::mprotect_keeps_pinned_pages()) |
           fact(kForkLosesPages, !kernel_trials::fork_keeps_pinned_pages()) |
           fact(kStrict, settings.strict));

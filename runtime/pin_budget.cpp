@@ -1,7 +1,6 @@
 #include "runtime/pin_budget.h"
 
 #include <linux/capability.h>
-#include <sys/resource.h>
 #include <sys/sysinfo.h>
 
 #include <array>
@@ -41,21 +40,15 @@ void count_deregistration() {
   if (worker::is_this_thread()) ++by_the_worker;
 }
 
-size_t memlock() {
-  static_assert(RLIM_INFINITY == SIZE_MAX);
-  rlimit locked{};
-  getrlimit(RLIMIT_MEMLOCK, &locked);
-  return locked.rlim_cur;
-}
-
 size_t default_bytes() {
   struct sysinfo machine {};
   sysinfo(&machine);
-  return std::min<size_t>(memlock() / 4 * 3, machine.totalram / 4 * machine.mem_unit);
+  return std::min<size_t>(sys::limit_of(RLIMIT_MEMLOCK) / 4 * 3,
+                          machine.totalram / 4 * machine.mem_unit);
 }
 
 size_t enforced_memlock() {
-  const size_t bytes = memlock();
+  const size_t bytes = sys::limit_of(RLIMIT_MEMLOCK);
   return bytes == SIZE_MAX || is_exempt() ? SIZE_MAX : bytes;
 }
 
@@ -91,10 +84,11 @@ bool wait_for_deregistrations() {
   return false;
 }
 
-Eviction::Eviction(size_t bytes, ParkedKeys parked_keys)
+Eviction::Eviction(size_t bytes, bool is_for_gpu, ParkedKeys parked_keys)
     : needed_(bytes),
       next_(bytes != 0 ? bytes : size_t{256} << 10),
       parked_keys_(parked_keys),
+      is_for_gpu_(is_for_gpu),
       seen_(deregistrations.load()) {}
 
 void Eviction::unpin_host_memory() const {

@@ -12,7 +12,6 @@ namespace pinwatch::pin_budget {
 
 // Leaves part of the limit to the program's queues and its own registrations.
 size_t default_bytes();
-size_t memlock();  // SIZE_MAX if there is none
 // Returns the limit that the kernel applies to this process, or SIZE_MAX.
 PINWATCH_EXPORT size_t enforced_memlock();
 
@@ -42,16 +41,10 @@ class Eviction {
  public:
   enum class ParkedKeys : bool { kKeep, kGiveUp };
 
-  // `bytes` is what the call pins, or 0 if that is not known.
-  PINWATCH_EXPORT explicit Eviction(size_t bytes, ParkedKeys parked_keys = ParkedKeys::kGiveUp);
-
-  // For a registration of GPU memory. What runs out is the GPU's window on the PCI bus (BAR1), and
-  // the drivers may say so with EFAULT.
-  static Eviction for_gpu(size_t bytes) {
-    Eviction eviction(bytes);
-    eviction.is_for_gpu_ = true;
-    return eviction;
-  }
+  // `bytes` is what the call pins, or 0 if that is not known. For a GPU's memory, what runs out is
+  // its window on the PCI bus (BAR1), and the drivers may say so with EFAULT.
+  PINWATCH_EXPORT explicit Eviction(size_t bytes, bool is_for_gpu = false,
+                                    ParkedKeys parked_keys = ParkedKeys::kGiveUp);
 
   // Calls `attempt` until it stops lacking memory or keys, or no cache has anything left to unpin.
   // A card whose table of keys is full may give -EAGAIN.
@@ -72,7 +65,7 @@ class Eviction {
   size_t needed_;
   size_t next_;
   ParkedKeys parked_keys_;
-  bool is_for_gpu_ = false;
+  bool is_for_gpu_;
   int rounds_ = 0;
   uint64_t seen_;
 };

@@ -53,12 +53,7 @@ void print_error_once(long error) {
   if (std::exchange(state.failed, true)) return;
   Text<256> message;
   message.append("the file that PINWATCH_TRACE names cannot be written, and lacks events: ");
-  message.append(error == -EFBIG    ? "it has reached the file size limit"
-                 : error == -ENOSPC ? "the disk is full"
-                 : error == -EDQUOT ? "the disk quota is used up"
-                 : error == -EACCES ? "permission is denied"
-                 : error == -ENOENT ? "its folder does not exist"
-                                    : "the kernel gave an error");
+  message.append(std::strerror(static_cast<int>(-error)));
   sys::print_error(message.view().data());
 }
 

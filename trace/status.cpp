@@ -1,7 +1,6 @@
 #include "trace/trace.h"
 
 #include <sys/mman.h>
-#include <sys/resource.h>
 
 #include "base/containers/arena.h"
 #include "base/linux/descriptor.h"
@@ -21,9 +20,7 @@ constexpr size_t kHeadBytes = offsetof(Status, ring) + offsetof(Ring, modules);
 
 void offer_status() {
   // Beyond this limit even an anonymous file raises SIGXFSZ.
-  rlimit largest{};
-  sys::call(SYS_prlimit64, 0, RLIMIT_FSIZE, nullptr, &largest);
-  if (largest.rlim_cur < sizeof(Status)) return;
+  if (sys::limit_of(RLIMIT_FSIZE) < sizeof(Status)) return;
   Descriptor made(
       sys::status(SYS_memfd_create, Status::kFileName, MFD_CLOEXEC | MFD_ALLOW_SEALING));
   if (sys::call(SYS_fchmod, made.get(), 0600) != 0 ||

@@ -1,6 +1,5 @@
 #include "trace/trace.h"
 
-#include <sys/resource.h>
 #include <sys/shm.h>
 
 #include <cstdlib>
@@ -143,15 +142,13 @@ Stack registered(const Registration& registration, bool pins, bool in_background
   const Timing timing = running != nullptr ? *running : Timing{};
   if (running != nullptr) running->started = 0;
   const sys::Nanos took = timing.started != 0 ? sys::now() - timing.started : 0;
-  rlimit locked{};
-  sys::call(SYS_prlimit64, 0, RLIMIT_MEMLOCK, nullptr, &locked);
+  const size_t memlock = sys::limit_of(RLIMIT_MEMLOCK);
   const Origin origin = capture();
   write({{.type = Type::kRegistration,
           .thread = origin.thread,
           .range = registration.range,
           .registration = registration,
-          .cost = {pins, timing.inner, took, locked.rlim_cur != RLIM_INFINITY ? locked.rlim_cur : 0,
-                   in_background}},
+          .cost = {pins, timing.inner, took, memlock != SIZE_MAX ? memlock : 0, in_background}},
          {.own = origin.stack}});
   return origin.stack;
 }

@@ -133,27 +133,18 @@ PINWATCH_EXPORT int io_uring_unregister_buffers(io_uring* ring) {
   return result;
 }
 
-PINWATCH_EXPORT int io_uring_submit(io_uring* ring) {
-  before_submit(*ring);
-  return PINWATCH_CALL_NEXT(io_uring_submit, ring);
-}
+// Both ABIs have five words in registers, so an interposer can pass on more than it was given.
+#define PINWATCH_SUBMIT(name)                                                                \
+  PINWATCH_EXPORT int our_##name(io_uring* ring, long b, long c, long d, long e) asm(#name); \
+  int our_##name(io_uring* ring, long b, long c, long d, long e) {                           \
+    before_submit(*ring);                                                                    \
+    return call_next<our_##name>("liburing.so.2", #name, ring, b, c, d, e);                  \
+  }
 
-PINWATCH_EXPORT int io_uring_submit_and_get_events(io_uring* ring) {
-  before_submit(*ring);
-  return PINWATCH_CALL_NEXT(io_uring_submit_and_get_events, ring);
-}
-
-PINWATCH_EXPORT int io_uring_submit_and_wait(io_uring* ring, unsigned wait_nr) {
-  before_submit(*ring);
-  return PINWATCH_CALL_NEXT(io_uring_submit_and_wait, ring, wait_nr);
-}
-
-PINWATCH_EXPORT int io_uring_submit_and_wait_timeout(io_uring* ring, io_uring_cqe** cqe_ptr,
-                                                     unsigned wait_nr, __kernel_timespec* ts,
-                                                     sigset_t* sigmask) {
-  before_submit(*ring);
-  return PINWATCH_CALL_NEXT(io_uring_submit_and_wait_timeout, ring, cqe_ptr, wait_nr, ts, sigmask);
-}
+PINWATCH_SUBMIT(io_uring_submit)
+PINWATCH_SUBMIT(io_uring_submit_and_get_events)
+PINWATCH_SUBMIT(io_uring_submit_and_wait)
+PINWATCH_SUBMIT(io_uring_submit_and_wait_timeout)
 
 PINWATCH_EXPORT void io_uring_queue_exit(io_uring* ring) {
   forget_requests_of(*ring);

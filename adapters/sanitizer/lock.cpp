@@ -14,18 +14,13 @@ struct State {
 };
 PINWATCH_FORK_WIPED(State, state);
 
-PINWATCH_THREAD_LOCAL bool is_inside = false;
-
 }  // namespace
 
-Locked::Locked(sys::Nanos timeout) : is_held_(!std::exchange(is_inside, true)) {
-  if (is_held_) is_inside = is_held_ = state.lock.try_lock_for(timeout);
-}
+Locked::Locked(sys::Nanos timeout)
+    : is_held_(!state.lock.is_held_by_this_thread() && state.lock.try_lock_for(timeout)) {}
 
 Locked::~Locked() {
-  if (!is_held_) return;
-  state.lock.unlock();
-  is_inside = false;
+  if (is_held_) state.lock.unlock();
 }
 
 Arena& arena() { return state.arena; }

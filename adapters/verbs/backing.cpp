@@ -151,12 +151,10 @@ notifier::gpu::Memory gpu_memory_of(const MemoryRequest& request) {
 
 int register_own(const MemoryRequest& request, ibv_mr*& region) {
   const bool is_on_gpu = gpu_memory_of(request).kind == PINWATCH_MEMORY_CUDA;
-  return (is_on_gpu ? pin_budget::Eviction::for_gpu(request.length)
-                    : pin_budget::Eviction(request.length))
-      .retry([&] {
-        return libibverbs::register_memory(request.domain, request.address, request.length,
-                                           request.iova, request.access, region);
-      });
+  return pin_budget::Eviction(request.length, is_on_gpu).retry([&] {
+    return libibverbs::register_memory(request.domain, request.address, request.length,
+                                       request.iova, request.access, region);
+  });
 }
 
 // Whatever the cache refuses goes to the library, so that the program gets the library's answer.

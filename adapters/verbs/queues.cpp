@@ -93,20 +93,14 @@ struct MakeExtendedCompletionQueue {
 #pragma GCC diagnostic push
 #pragma GCC diagnostic ignored "-Warray-bounds"
 void follow_queues_of(ibv_context& device) {
-  constexpr size_t kProviders = 8;
   if (trace::active()) follow_posts_of(device);
-  if (auto* table = __extension__ verbs_get_ctx_op(&device, create_cq_ex)) {
-    divert_through<MakeExtendedCompletionQueue, kProviders>(table->create_cq_ex);
-  }
-  if (auto* table = __extension__ verbs_get_ctx_op(&device, create_srq_ex)) {
-    divert_through<MakeSharedQueue, kProviders>(table->create_srq_ex);
-  }
-  if (auto* table = __extension__ verbs_get_ctx_op(&device, create_wq)) {
-    divert_through<MakeQueue, kProviders>(table->create_wq);
-  }
-  if (auto* table = __extension__ verbs_get_ctx_op(&device, create_qp_ex)) {
-    divert_through<MakeQueuePair, kProviders>(table->create_qp_ex);
-  }
+  // Of these four entries, that of create_wq is the newest. A table that has it has the others.
+  verbs_context* const table = verbs_get_ctx(&device);
+  if (table == nullptr || table->sz < sizeof(*table) - offsetof(verbs_context, create_wq)) return;
+  divert_through<MakeExtendedCompletionQueue>(table->create_cq_ex);
+  divert_through<MakeSharedQueue>(table->create_srq_ex);
+  divert_through<MakeQueue>(table->create_wq);
+  divert_through<MakeQueuePair>(table->create_qp_ex);
 }
 #pragma GCC diagnostic pop
 

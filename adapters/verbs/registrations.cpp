@@ -119,12 +119,7 @@ void guard_later(Registration& registration) {
   worker::wake();
 }
 
-// Under the lock, as is the next.
-void forget_unguarded(Registration& registration) {
-  if (std::exchange(registration.is_unguarded, false)) state.unguarded.remove(registration);
-}
-
-// Each failure takes a while, so it ends the round. Returns whether any is left.
+// Under the lock. Each failure takes a while, so it ends the round. Returns whether any is left.
 bool try_guards_again() {
   while (Registration* registration = state.unguarded.take_first()) {
     registration->is_unguarded = !registration->try_again();
@@ -221,7 +216,7 @@ void deactivate(Registration& registration) {
   sanitizer::remove_key(registration.checked, sanitizer::InFlight::kError);
   if (std::exchange(registration.was_unguarded, false)) {
     const std::lock_guard guard(state.lock);
-    forget_unguarded(registration);
+    if (std::exchange(registration.is_unguarded, false)) state.unguarded.remove(registration);
   }
   registration.stop();
   registration.is_guarded = false;
@@ -241,19 +236,17 @@ void withdraw(Registration& registration) {
   state.without_proxy.remove(registration);
 }
 
-struct Found {
-  Registration* registration;
-  bool inherited;  // a proxy of the parent's, whose registration is not ours to touch
-};
+// A proxy of the parent's, whose registration is not ours to touch.
+bool is_inherited(ibv_mr* region) {
+  return Spares<Registration>::has(region) &&
+         spares.is_inherited(*static_cast<Registration*>(region));
+}
 
-Found find(ibv_mr* region) {
-  if (Spares<Registration>::has(region)) {
-    auto* registration = static_cast<Registration*>(region);
-    return spares.is_inherited(*registration) ? Found{nullptr, true} : Found{registration, false};
-  }
-  if (!state.ever_without_proxy.load()) return {nullptr, false};
+Registration* find(ibv_mr* region) {
+  if (Spares<Registration>::has(region)) return static_cast<Registration*>(region);
+  if (!state.ever_without_proxy.load()) return nullptr;
   const std::lock_guard guard(state.lock);
-  return {state.without_proxy.find(address_of(region)), false};
+  return state.without_proxy.find(address_of(region));
 }
 
 Registration* take_spare(const MemoryRequest& request, bool has_proxy) {
@@ -338,7 +331,10 @@ int reregister_anew(Backing& backing, const MemoryRequest& before, int flags,
   Backing backing;
   if (trace::active() || !back_by_a_hit(request, backing)) return nullptr;
   Registration* registration = take_spare(request, true);
-  if (registration == nullptr) return backing.end(), nullptr;
+  if (registration == nullptr) {
+    backing.end();
+    return nullptr;
+  }
   fill(*registration, request, backing);
   return &registration->proxy();
 }
@@ -382,9 +378,8 @@ int register_with(const MemoryRequest& request, FunctionRef<ibv_mr*()> make, ibv
 }
 
 int deregister_memory(ibv_mr* region) {
-  const Found found = find(region);
-  if (found.inherited) return 0;
-  Registration* registration = found.registration;
+  if (is_inherited(region)) return 0;
+  Registration* const registration = find(region);
   const NoCancellation no_cancellation;
   if (registration == nullptr) {
     Backing own{.own = region};
@@ -392,27 +387,29 @@ int deregister_memory(ibv_mr* region) {
   }
   withdraw(*registration);
   const int error = registration->backing.end();
-  if (error == 0) return give_back(*registration), 0;
-  activate(*registration, registration->request, registration->backing);
-  if (!registration->has_proxy) index_by_pointer(*registration, region);
+  if (error == 0) {
+    give_back(*registration);
+  } else {
+    activate(*registration, registration->request, registration->backing);
+    if (!registration->has_proxy) index_by_pointer(*registration, region);
+  }
   return error;
 }
 
 void unimport_memory(ibv_mr* region) {
   const NoCancellation no_cancellation;
-  const Found found = find(region);
-  if (found.inherited) return;
-  if (found.registration == nullptr) return libibverbs::unimport_mr.get()(region);
-  withdraw(*found.registration);
-  found.registration->backing.unimport(found.registration->request.domain);
-  give_back(*found.registration);
+  if (is_inherited(region)) return;
+  Registration* const registration = find(region);
+  if (registration == nullptr) return libibverbs::unimport_mr.get()(region);
+  withdraw(*registration);
+  registration->backing.unimport(registration->request.domain);
+  give_back(*registration);
 }
 
 int reregister_memory(ibv_mr* region, int flags, const MemoryRequest& changes) {
   const NoCancellation no_cancellation;
-  const Found found = find(region);
-  if (found.inherited) return refuse_input(EACCES);
-  Registration* registration = found.registration;
+  if (is_inherited(region)) return refuse_input(EACCES);
+  Registration* const registration = find(region);
   if (registration == nullptr) return pass_on(region, flags, changes);
   deactivate(*registration);
   const MemoryRequest request = with_changes(registration->request, flags, changes);
@@ -437,19 +434,15 @@ int close_domain(ibv_pd* domain) {
 // A program may close a device with its regions still registered. Nothing may use them after that.
 void close_device(ibv_context* device) {
   const NoCancellation no_cancellation;
-  const std::lock_guard guard(state.lock);
   spares.for_each([&](Registration& registration) {
     if (registration.device.load(std::memory_order_relaxed) != device) return;
     sanitizer::remove_key(registration.checked, sanitizer::InFlight::kAllowed);
-    forget_unguarded(registration);
-    registration.stop();
-    revoke_pending();
-    cache::release_exclusive(registration.backing.lease);
-    if (!registration.has_proxy) state.without_proxy.remove(registration);
-    registration.is_guarded = registration.was_queued = false;
     registration.traced.reset();
+    withdraw(registration);
+    cache::release_exclusive(registration.backing.lease);
     give_back(registration);
   });
+  const std::lock_guard guard(state.lock);
   close_caches_of(device);
 }
 

@@ -17,7 +17,6 @@ struct State {
   Table<CompletionQueue> completion_queues;  // by address
   Table<SharedQueue> shared_queues;          // by address
   Table<Pair> pairs;                         // by number
-  std::atomic<bool> was_used{false};
 };
 PINWATCH_FORK_WIPED(State, state);
 
@@ -46,17 +45,14 @@ void end_requests(Pair& pair) {
 void erase(Pair* pair) {
   if (pair == nullptr) return;
   end_requests(*pair);
-  if (pair->shared != nullptr) --pair->shared->pairs;
   state.pairs.erase(*pair);
 }
 
 void erase(SharedQueue* shared) {
   if (shared == nullptr) return;
-  if (shared->pairs != 0) {
-    state.pairs.for_each([&](Pair& pair) {
-      if (pair.shared == shared) pair.shared = nullptr;
-    });
-  }
+  state.pairs.for_each([&](Pair& pair) {
+    if (pair.shared == shared) pair.shared = nullptr;
+  });
   shared->end_all();
   state.shared_queues.erase(*shared);
 }
@@ -130,7 +126,6 @@ std::optional<trace::Event> complete_one(const ibv_context& device, const ibv_wc
 void add(const ibv_cq* completions) {
   if (completions == nullptr || !trace::active()) return;
   const Locked locked;
-  state.was_used.store(true);
   erase(state.completion_queues.find(address_of(completions)));
   if (auto* added = state.completion_queues.add(address_of(completions), sanitizer::arena())) {
     added->device = completions->context;
@@ -140,7 +135,6 @@ void add(const ibv_cq* completions) {
 void add(const ibv_srq* shared, const ibv_srq_attr& shape) {
   if (!trace::active()) return;
   const Locked locked;
-  state.was_used.store(true);
   erase(find(*shared));
   if (SharedQueue* added = state.shared_queues.add(address_of(shared), sanitizer::arena())) {
     added->device = shared->context;
@@ -149,15 +143,11 @@ void add(const ibv_srq* shared, const ibv_srq_attr& shape) {
 }
 
 void add(const ibv_qp* pair, const ibv_qp_cap& shape, bool signals_all) {
-  if (!state.was_used.load()) return;
   const Locked locked;
   erase(find_pair(*pair->context, pair->qp_num));
   SharedQueue* shared = pair->srq != nullptr ? find(*pair->srq) : nullptr;
   Pair* added = is_followed(*pair) ? state.pairs.add(pair->qp_num, sanitizer::arena()) : nullptr;
-  if (shared != nullptr) {
-    shared->has_unfollowed_pair |= added == nullptr;
-    shared->pairs += added != nullptr ? 1 : 0;
-  }
+  if (shared != nullptr) shared->has_unfollowed_pair |= added == nullptr;
   if (added == nullptr) return;
   added->device = pair->context;
   added->sends.capacity = capacity_of(shape.max_send_wr, shape.max_send_sge);
@@ -167,25 +157,21 @@ void add(const ibv_qp* pair, const ibv_qp_cap& shape, bool signals_all) {
 }
 
 void forget(const ibv_cq& completions) {
-  if (!state.was_used.load()) return;
   const Locked locked;
   erase(state.completion_queues.find(address_of(&completions)));
 }
 
 void forget(const ibv_srq& shared) {
-  if (!state.was_used.load()) return;
   const Locked locked;
   erase(find(shared));
 }
 
 void forget(const ibv_qp& pair) {
-  if (!state.was_used.load()) return;
   const Locked locked;
   erase(find_pair(*pair.context, pair.qp_num));
 }
 
 void forget_all_of(const ibv_context& device) {
-  if (!state.was_used.load()) return;
   const Locked locked;
   const auto is_its = [&](const auto& queue) { return queue.device == &device; };
   while (Pair* pair = state.pairs.find_if(is_its)) erase(pair);
@@ -194,7 +180,6 @@ void forget_all_of(const ibv_context& device) {
 }
 
 void note_state(const ibv_qp& pair, ibv_qp_state new_state) {
-  if (!state.was_used.load()) return;
   const Locked locked;
   Pair* known = find_pair(*pair.context, pair.qp_num);
   if (known == nullptr) return;
@@ -211,7 +196,8 @@ SharedQueue* find(const ibv_srq& shared) { return state.shared_queues.find(addre
 
 bool can_be_received(Transfer& of_shared_queue) {
   const auto& shared = static_cast<const SharedQueue&>(*of_shared_queue.queue);
-  return shared.pairs != 0 && !shared.has_unfollowed_pair;
+  const auto takes_from_it = [&](const Pair& pair) { return pair.shared == &shared; };
+  return !shared.has_unfollowed_pair && state.pairs.find_if(takes_from_it) != nullptr;
 }
 
 // Without the sanitizer no post has a stack, and that of the poll stands in for it.

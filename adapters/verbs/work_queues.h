@@ -17,7 +17,6 @@ struct WorkQueue : sanitizer::Queue {
 
 struct SharedQueue : WorkQueue, IntervalNode<SharedQueue> {
   const ibv_context* device = nullptr;
-  size_t pairs = 0;  // that take from it; with none, nothing can be received
   bool has_unfollowed_pair = false;
 };
 

@@ -1,7 +1,6 @@
 #include "base/linux/mapping_probes.h"
 
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <cerrno>
@@ -102,11 +101,10 @@ std::optional<Mapping> search_anonymous(Range pages) {
 // The kernel logs a warning for a request beyond RLIMIT_DATA. Before Linux 5.16 it also counts the
 // request as committed for a moment, which under strict overcommit could fail another process.
 bool refusals_are_harmless() {
-  rlimit data{};
   char overcommit = '2';
   sys::call(SYS_read, Descriptor::open("/proc/sys/vm/overcommit_memory", O_RDONLY).get(),
             &overcommit, 1);
-  return getrlimit(RLIMIT_DATA, &data) == 0 && data.rlim_cur == RLIM_INFINITY &&
+  return sys::limit_of(RLIMIT_DATA) == SIZE_MAX &&
          (overcommit != '2' || sys::kernel_is_at_least(5, 16));
 }
 

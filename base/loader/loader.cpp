@@ -88,11 +88,11 @@ void keep_loaded(const link_map& object) {
   static constinit std::atomic<size_t> next{0};
   const bool is_kept = std::count(kept.begin(), kept.end(), &object) != 0;
   if (is_kept || search_order::was_loaded_with_program(object)) return;
-  kept.at(next++ % kept.size()).store(&object);
   const SavedErrno saved;
   const uint32_t before = finished_openings.load();
   char* const path = strdup(object.l_name);
   if (!start_background_thread("pinwatch-open", open_again, path)) return std::free(path);
+  kept.at(next++ % kept.size()).store(&object);
   sys::poll_until(50 * sys::kMillisecond, [&] { return finished_openings.load() != before; });
 }
 

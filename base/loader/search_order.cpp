@@ -40,15 +40,10 @@ const link_map& program() {
 }
 
 bool precedes(const link_map& first, const link_map& second) {
-  const auto depth = [](const link_map& object) {
-    size_t steps = 0;
-    for (const link_map* other = &glibc(); other != nullptr; other = other->l_prev) {
-      ++steps;
-      if (other == &object) return steps;
-    }
-    return size_t{0};  // it comes after glibc
+  const auto is_one = [&](const link_map& object) {
+    return &object == &first || &object == &second || &object == &glibc();
   };
-  return depth(first) > depth(second);
+  return &first != &second && find_object(is_one) == &first;
 }
 
 // The loader is in the list as a dependency of libc, after all of the program's own.

@@ -11,6 +11,7 @@
 #include "base/scoped.h"
 #include "cache/backends/device.h"
 #include "cache/client.h"
+#include "cache/setup.h"
 
 namespace pinwatch::cache {
 namespace {

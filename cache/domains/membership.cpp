@@ -24,7 +24,7 @@ int Cache::remove_domain(size_t domain) {
   const CallerState caller;
   const std::lock_guard guard(changing_domains_);
   if ((domains_.present() & only(domain)) == 0) return -ENODEV;
-  if (domain == 0 && clients.load() != 0) return -EBUSY;
+  if (domain == 0 && pools.load() != 0) return -EBUSY;
   domains_.begin_removal(domain);
   do {
     drop_keys_of(domain);

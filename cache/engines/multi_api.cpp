@@ -18,12 +18,6 @@ int add_domain(pinwatch_cache* cache, FunctionRef<int(Device&)> use_backend) {
   return domain;
 }
 
-int read_domains(uint64_t domains, Request& request) {
-  request.domains = domains;
-  request.takes_any_domains = domains == PINWATCH_ALL_DOMAINS;
-  return domains != 0 ? 0 : -EINVAL;
-}
-
 [[gnu::always_inline]] inline DomainSet wanted_of(pinwatch_cache& cache, uint64_t domains) {
   return domains == PINWATCH_ALL_DOMAINS ? cache.get().open_domains() : domains;
 }
@@ -43,8 +37,8 @@ int read_domains(uint64_t domains, Request& request) {
   }
   *lease = {};
   Request request;
-  if (const int error = read_request(address, length, access, options, request)) return error;
-  if (const int error = read_domains(domains, request)) return error;
+  if (const int error = read_request(address, length, access, domains, options, request))
+    return error;
   if (const int error = check(cache)) return error;
   return cache->get().acquire(request, *lease);
 }
@@ -110,8 +104,8 @@ PINWATCH_EXPORT int pinwatch_start_acquire(pinwatch_cache* cache, const void* ad
                                            const pinwatch_acquire_options* options,
                                            uint64_t cookie) {
   Request request;
-  if (const int error = read_request(address, length, access, options, request)) return error;
-  if (const int error = read_domains(domains, request)) return error;
+  if (const int error = read_request(address, length, access, domains, options, request))
+    return error;
   if (request.error_of_a_miss() != 0) return -EINVAL;
   if (const int error = check(cache)) return error;
   return cache->get().start(request, cookie);

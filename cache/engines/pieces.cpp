@@ -48,11 +48,7 @@ int Pieces::deliver(std::unique_ptr<Pieces> pieces, const Request& request, Doma
   if (!request.is_content_with(domains)) return -ENODEV;
   lease.first = items.front().piece;
   lease.domains = domains;
-  if (items.size() == 1) {
-    lease.lease = std::exchange(items.front().lease, {});
-  } else {
-    lease.lease = {lease.first.region, {0, address_of(pieces.release())}};
-  }
+  lease.lease = {lease.first.region, {0, address_of(pieces.release())}};
   return 0;
 }
 

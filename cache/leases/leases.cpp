@@ -60,26 +60,10 @@ uint64_t Leases::hits() const {
   return counter_ < kUnreadCounter ? sum - hits_at_open_ : 0;
 }
 
-bool Leases::any() const {
-  bool leased = counted_ != 0;
+bool Leases::any_in_a_slot() const {
+  bool leased = false;
   for_each_slot([&](const Slot& slot) { leased |= regions_.contains(slot.contents().region); });
   return leased;
-}
-
-// The cache's lock makes each of these a single step.
-bool Leases::add_counted(Region& region) {
-  ++counted_;
-  const size_t before = region.counted_leases.load(std::memory_order_relaxed);
-  region.counted_leases.store(before + 1, std::memory_order_relaxed);
-  return before == 0;
-}
-
-bool Leases::remove_counted(Region& region) {
-  const size_t before = region.counted_leases.load(std::memory_order_relaxed);
-  if (before == 0) return false;  // a second copy of the lease was released
-  --counted_;
-  region.counted_leases.store(before - 1, std::memory_order_relaxed);
-  return before == 1;
 }
 
 size_t Leases::scan_all_slots(Scan how, FunctionRef<void(Region&)> found) {
@@ -100,7 +84,6 @@ size_t Leases::scan_new_slots_behind_barrier(Scan how) {
   std::atomic_thread_fence(std::memory_order_seq_cst);
   // Any thread can release a lease, and not only those that take slots.
   if (std::exchange(has_requested_wake_up_, false) || !barrier_is_free()) {
-    ++work_.interrupts;
     interrupt_running_threads();
   }
   return visit_slots(how, false, [](Region& /*found*/) {});
@@ -147,7 +130,6 @@ size_t Leases::visit_slots(Scan how, bool all, FunctionRef<void(Region&)> found)
   }
   // A thread that is back to one lease at a time never ends a lap of its ring.
   if (ThreadSlots* own = own_slots(); all && own != nullptr && taken < cost / 32) own->shrink();
-  work_.slots += cost;
   return cost;
 }
 

@@ -54,11 +54,7 @@ class Leases {
   explicit Leases(const Arena& regions);
   void close() const;
   [[nodiscard]] uint64_t hits() const;
-  [[nodiscard]] bool any() const;
-
-  // These return whether it was the region's first counted lease, or its last.
-  bool add_counted(Region& region);
-  bool remove_counted(Region& region);
+  [[nodiscard]] bool any_in_a_slot() const;
 
   // Both find the regions that are in slots, for in_slot(), and return their cost in slots. The
   // release of a retired one will wake the worker. After the second, a region that was invalid
@@ -82,13 +78,6 @@ class Leases {
     return in_slot(region) || region.leased_since_scan.load() == scans_.load();
   }
 
-  // What all scans so far have cost.
-  struct Work {
-    uint64_t slots = 0;
-    uint64_t interrupts = 0;  // the barriers that have interrupted other threads
-  };
-  [[nodiscard]] Work work() const { return work_; }
-
  private:
   Region* note(Slot& slot, Scan how, const Region* previous);
   size_t visit_slots(Scan how, bool all, FunctionRef<void(Region&)> found);
@@ -98,8 +87,6 @@ class Leases {
   alignas(64) const Arena& regions_;
   uint64_t hits_at_open_ = 0;
   uint64_t full_scans_ = 1;
-  Work work_;
-  size_t counted_ = 0;
   bool has_requested_wake_up_ = false;
 };
 

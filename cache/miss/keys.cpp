@@ -17,9 +17,8 @@ notifier::Paging pinning_of(const pinwatch_region& region) {
 pin_budget::Eviction eviction_for(const Region& region) {
   using pin_budget::Eviction;
   const size_t bytes = region.is_paged() ? 0 : region.extent().pages().size();
-  if (region.memory == PINWATCH_MEMORY_CUDA) return Eviction::for_gpu(bytes);
   // For a remote region, giving up the parked keys would only make us park them again.
-  return Eviction(bytes,
+  return Eviction(bytes, region.memory == PINWATCH_MEMORY_CUDA,
                   region.is_remote() ? Eviction::ParkedKeys::kKeep : Eviction::ParkedKeys::kGiveUp);
 }
 

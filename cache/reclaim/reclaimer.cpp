@@ -13,9 +13,9 @@ using Scan = Leases::Scan;
 // Scanning this many slots is a small part of a miss.
 constexpr size_t kCheapScan = 256;
 // A scan holds the lock, so the worker pauses this long for each slot that it has scanned.
-constexpr sys::Nanos kPausePerSlot = 128;
+constexpr size_t kPausePerSlot = 128;
 // A barrier interrupts every running thread of the process, so the worker pauses after one.
-constexpr sys::Nanos kPauseAfterBarrier = 20 * sys::kMillisecond;
+constexpr size_t kPauseAfterBarrier = 20 * sys::kMillisecond;
 // Above this, a deregistration costs a miss more than leaving it to another core does.
 constexpr sys::Nanos kSlowDeregistration = 5 * sys::kMicrosecond;
 
@@ -110,6 +110,7 @@ bool Reclaimer::scan_all_slots(Urgency urgency, Scan scan) {
       ledger_.move(found, Stage::kInSlot);
     }
   })};
+  pause_ += of_all_slots_.cost * kPausePerSlot;
   const auto move_unleased = [&](Stage from, Stage to) {
     ledger_.regions_in(from).for_each([&](Region& region) {
       if (!leases_.in_slot(region)) ledger_.move(region, to);
@@ -124,7 +125,10 @@ bool Reclaimer::scan_all_slots(Urgency urgency, Scan scan) {
 bool Reclaimer::pass_barrier(Urgency urgency) {
   if (!ledger_.has(Stage::kAwaitsBarrier) && !leases_.has_requested_wake_up()) return true;
   if (!of_new_slots_.is_due(urgency)) return false;
+  if (leases_.has_requested_wake_up() || !Leases::barrier_is_free())
+    pause_ = std::max(pause_, kPauseAfterBarrier);
   of_new_slots_ = {leases_.scan_new_slots_behind_barrier(scan_for(urgency))};
+  pause_ += of_new_slots_.cost * kPausePerSlot;
   ledger_.regions_in(Stage::kAwaitsBarrier).for_each([&](Region& region) {
     ledger_.move(region, leases_.in_slot(region) ? Stage::kRetiredInSlot : Stage::kUnleased);
   });
@@ -269,12 +273,10 @@ sys::Nanos Reclaimer::run(CacheGuard& guard, sys::Nanos now) {
   const bool scans = now >= next_scan_ || worker::round_is_awaited() ||
                      exceeds(Stage::kAwaitsBarrier, kMostBeforeBarrier);
   if (scans) {
-    const Leases::Work before = leases_.work();
+    pause_ = 0;
     if (shares_exceeded_budget()) enforce_pin_budget(guard);
     reclaim(guard, Urgency::kNow, retries);
-    const Leases::Work after = leases_.work();
-    next_scan_ = now + std::max(static_cast<sys::Nanos>(after.slots - before.slots) * kPausePerSlot,
-                                after.interrupts != before.interrupts ? kPauseAfterBarrier : 0);
+    next_scan_ = now + static_cast<sys::Nanos>(pause_);
   } else {
     deregister(guard, retries);
   }

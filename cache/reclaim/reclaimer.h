@@ -140,6 +140,7 @@ class Reclaimer {
   Price of_new_slots_;
   bool leases_exceed_limit_ = false;  // as of the last scan that was not put off
   sys::Nanos next_scan_ = 0;          // by the worker
+  size_t pause_ = 0;  // in nanoseconds, for the scans since the worker began its last
 
   List<Batch, &Batch::link> batches_;
   Condition batch_done_;

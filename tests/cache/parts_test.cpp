@@ -127,7 +127,7 @@ TEST_F(CacheParts, TheEvictionOrderHoldsInAVeryOldCache) {
   }
 }
 
-TEST_F(CacheParts, LeasesAreFoundInSlotsAndByCount) {
+TEST_F(CacheParts, LeasesAreFoundInSlots) {
   Leases leases(arena);
   Region& hit = region(1, 3);
   Region& missed = region(9);
@@ -138,18 +138,12 @@ TEST_F(CacheParts, LeasesAreFoundInSlotsAndByCount) {
   std::vector<Region*> found;
   leases.scan_all_slots(Leases::Scan::kPlain, [&](Region& one) { found.push_back(&one); });
   EXPECT_EQ(found, std::vector{&hit});
-  EXPECT_TRUE(leases.in_slot(hit) && !leases.in_slot(missed) && leases.any());
+  EXPECT_TRUE(leases.in_slot(hit) && !leases.in_slot(missed) && leases.any_in_a_slot());
   EXPECT_EQ(leases.hits(), 1U);
   pinwatch_release(&lease);
   scan_all(leases);
-  EXPECT_FALSE(leases.in_slot(hit) || leases.any());
+  EXPECT_FALSE(leases.in_slot(hit) || leases.any_in_a_slot());
 
-  EXPECT_TRUE(leases.add_counted(missed));
-  EXPECT_FALSE(leases.add_counted(missed));
-  EXPECT_FALSE(leases.remove_counted(missed));
-  EXPECT_TRUE(leases.any());
-  EXPECT_TRUE(leases.remove_counted(missed));
-  EXPECT_FALSE(leases.remove_counted(missed) || leases.any());
   leases.close();
 }
 
@@ -178,9 +172,7 @@ TEST_F(CacheParts, AScanVisitsOnlyTheLeasesThatAreNewAndRemembersTheOthers) {
   for (size_t index = 1; index < held.size(); ++index) take(old, held[index]);
   scan_all(leases);
   take(recent, held[0]);
-  const uint64_t work = leases.work().slots;
-  leases.scan_new_slots_behind_barrier(Leases::Scan::kPlain);
-  EXPECT_LT(leases.work().slots - work, 300U);
+  EXPECT_LT(leases.scan_new_slots_behind_barrier(Leases::Scan::kPlain), 300U);
   EXPECT_TRUE(leases.in_slot(old) && leases.in_slot(recent));
   for (pinwatch_lease& lease : held) pinwatch_release(&lease);
   scan_all(leases);

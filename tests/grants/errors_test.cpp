@@ -164,6 +164,45 @@ TEST_F(DeviceErrors, AFullSendQueueRefusesAType1Bind) {
   EXPECT_EQ(stats_of(cache).idle_pinned_bytes, kPage);
 }
 
+TEST_F(DeviceErrors, AGrantThatFailsAfterItsMemoryHasGoneLeavesThePoolWhole) {
+  SKIP_WITHOUT(PINWATCH_HAS_HOOKS);
+  StrictDevice& device = simulate();
+  open();
+  device.before_open_window = [&] {
+    map(pages.at(), kPage, kAnonymous | MAP_FIXED);
+    return EIO;
+  };
+  EXPECT_EQ(try_grant(request_for(pages.at())), -EIO);
+  device.before_open_window = [] { return 0; };
+  const pinwatch_granted later = grant(pages.at());
+  pinwatch_chain chain{};
+  EXPECT_EQ(pinwatch_begin_fence(pool, fabric->pair(), PINWATCH_ALL_GRANTS, &chain), 0);
+  EXPECT_TRUE(works(pages.at(), later.rkey));
+  EXPECT_EQ(pinwatch_revoke(pool, later.id), 0);
+}
+
+// The second child has a copy of the first's pidfd, so closing ours does not end its events.
+TEST_F(DeviceErrors, TheExitOfAnOwnerThatWasEndedDoesNotEndTheNextOfItsName) {
+  simulate();
+  open();
+  const auto start_child = [] {
+    const pid_t child = fork();
+    if (child == 0) _exit(pause());
+    return child;
+  };
+  const pid_t first = start_child();
+  ASSERT_EQ(pinwatch_add_owner(pool, 1, first), 0);
+  const pid_t second = start_child();
+  ASSERT_EQ(pinwatch_end_owner(pool, 1), 0);
+  ASSERT_EQ(pinwatch_add_owner(pool, 1, second), 0);
+  EXPECT_EQ(next_event().type, PINWATCH_OWNER_GONE);
+  for (const pid_t child : {first, second}) {
+    kill(child, SIGKILL);
+    waitpid(child, nullptr, 0);
+    EXPECT_EQ(has_event(child == first ? 200 : 30000), child == second);
+  }
+}
+
 TEST_F(DeviceErrors, AnOwnerIsNotReportedWhileItsKeysCannotBeTakenAway) {
   StrictDevice& device = simulate();
   open();

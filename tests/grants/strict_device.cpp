@@ -93,6 +93,7 @@ size_t StrictDevice::pinned_bytes() {
 }
 
 int StrictDevice::open_window(uint32_t type, ibv_mw** handle) {
+  if (const int error = before_open_window()) return error;
   const std::lock_guard guard(mutex_);
   const uint32_t key = new_key();
   Window& window = windows_[key >> 8];

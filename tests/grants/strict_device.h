@@ -51,6 +51,7 @@ class StrictDevice final : public Fabric {
 
   // Each makes the calls of its kind fail while it is set.
   std::atomic<bool> fails_closes{false}, fails_syncs{false}, fails_deregistrations{false};
+  std::function<int()> before_open_window = [] { return 0; };
   std::atomic<size_t> memlock{SIZE_MAX};
   std::atomic<size_t> registered{0}, syncs{0}, prefetched_bytes{0};
 

@@ -5,6 +5,8 @@
 #include <threads.h>
 #include <ucontext.h>
 
+#include <filesystem>
+#include <functional>
 #include <semaphore>
 
 #include "tests/support/notifier.h"
@@ -14,7 +16,7 @@
 namespace pinwatch::test {
 namespace {
 
-int status_of_child(void (*body)()) {
+int status_of_child(const std::function<void()>& body) {
   std::fflush(nullptr);
   const pid_t child = fork();
   if (child == 0) {
@@ -73,6 +75,56 @@ TEST(LastThread, RunsTheExitHandlersWithTheProgramsSignals) {
     end_main_thread();
   });
   EXPECT_EQ(status, SIGTERM);
+}
+
+TEST(LastThread, IsTheOneThatRunsTheExitHandlers) {
+  if (kSanitized) GTEST_SKIP() << "a sanitizer has a thread of its own";
+  const int status = status_of_child([] {
+    static thread_local int mark = 0;
+    new FakeCache;
+    std::atexit([] { _exit(mark); });
+    std::thread([] {
+      mark = 7;
+      sys::sleep_for(100 * sys::kMillisecond);
+    }).detach();
+    end_main_thread();
+  });
+  EXPECT_EQ(WEXITSTATUS(status), 7);
+}
+
+// A second exit, from a thread of ours that ends meanwhile, would cut the handler short.
+TEST(LastThread, MayEndAndStartOurThreadsInAnExitHandler) {
+  if (kSanitized) GTEST_SKIP() << "a sanitizer has a thread of its own";
+  for (const bool opens_before : {false, true}) {
+    static FakeCache* early = nullptr;
+    const int status = status_of_child([&] {
+      if (opens_before) early = new FakeCache;
+      std::atexit([] {
+        delete early;
+        for (int round = 0; round < 3; ++round) FakeCache().key(Pages(1).at());
+        sys::sleep_for(50 * sys::kMillisecond);
+        _exit(7);
+      });
+      end_main_thread();
+    });
+    EXPECT_EQ(WEXITSTATUS(status), 7) << opens_before;
+  }
+}
+
+TEST(OurThreads, DoNotTakeTheIdlePolicyOfTheThreadThatStartsThem) {
+  in_child([] {
+    const sched_param none{};
+    ASSERT_EQ(sched_setscheduler(0, SCHED_IDLE, &none), 0);
+    if (sched_setscheduler(0, SCHED_OTHER, &none) != 0) GTEST_SKIP() << "RLIMIT_NICE forbids it";
+    ASSERT_EQ(sched_setscheduler(0, SCHED_IDLE, &none), 0);
+    const FakeCache cache;
+    int others = 0;
+    for (const auto& entry : std::filesystem::directory_iterator("/proc/self/task")) {
+      const int id = std::stoi(entry.path().filename());
+      others += sched_getscheduler(id) == SCHED_OTHER ? 1 : 0;
+    }
+    EXPECT_GE(others, 1);
+  });
 }
 
 TEST(LastThread, EndsAProcessThatHasNoProc) {

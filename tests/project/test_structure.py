@@ -31,7 +31,7 @@ PUBLIC = {
                  "hooked_call.h", "hook_status.h", "gpu/gpu.h", "gpu/interception.h",
                  "module/counter.h", "userfaultfd/joining.h"},
     "hooks": {"extensions.h"},
-    "cache": {"client.h", "rights.h"},
+    "cache": {"client.h", "handle.h", "rights.h"},
 }
 
 # The parts of notifier/, lowest first. Each includes only its own header and those of earlier parts.

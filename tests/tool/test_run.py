@@ -154,8 +154,8 @@ class OutputThatDoesNotFit(unittest.TestCase):
 
     def test_a_program_that_writes_its_own_trace_says_so_and_goes_on(self):
         preloaded = f'LD_PRELOAD={BUILD}/lib/libpinwatch-preload.so "$1" repeat'
-        self.fails(f"ulimit -f 1; PINWATCH_TRACE=small {preloaded}", "PINWATCH_TRACE .* file size limit$", status=0)
-        self.fails(f"PINWATCH_TRACE=/dev/full {preloaded}", "PINWATCH_TRACE .* the disk is full$", status=0)
+        self.fails(f"ulimit -f 1; PINWATCH_TRACE=small {preloaded}", "PINWATCH_TRACE .* File too large$", status=0)
+        self.fails(f"PINWATCH_TRACE=/dev/full {preloaded}", "PINWATCH_TRACE .* No space left on device$", status=0)
 
 
 class Stacks(unittest.TestCase):
