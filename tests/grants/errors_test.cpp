@@ -182,7 +182,7 @@ TEST_F(DeviceErrors, AGrantThatFailsAfterItsMemoryHasGoneLeavesThePoolWhole) {
 }
 
 // The second child has a copy of the first's pidfd, so closing ours does not end its events.
-TEST_F(DeviceErrors, TheExitOfAnOwnerThatWasEndedDoesNotEndTheNextOfItsName) {
+TEST_F(DeviceErrors, AKilledOwnerThatWasEndedDoesNotEndTheNextOfItsName) {
   simulate();
   open();
   const auto start_child = [] {
@@ -191,10 +191,10 @@ TEST_F(DeviceErrors, TheExitOfAnOwnerThatWasEndedDoesNotEndTheNextOfItsName) {
     return child;
   };
   const pid_t first = start_child();
-  ASSERT_EQ(pinwatch_add_owner(pool, 1, first), 0);
+  EXPECT_EQ(pinwatch_add_owner(pool, 1, first), 0);
   const pid_t second = start_child();
-  ASSERT_EQ(pinwatch_end_owner(pool, 1), 0);
-  ASSERT_EQ(pinwatch_add_owner(pool, 1, second), 0);
+  EXPECT_EQ(pinwatch_end_owner(pool, 1), 0);
+  EXPECT_EQ(pinwatch_add_owner(pool, 1, second), 0);
   EXPECT_EQ(next_event().type, PINWATCH_OWNER_GONE);
   for (const pid_t child : {first, second}) {
     kill(child, SIGKILL);
