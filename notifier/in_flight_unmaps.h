@@ -5,6 +5,7 @@
 
 #include "base/containers/per_thread.h"
 #include "base/fences.h"
+#include "notifier/mode.h"
 
 namespace pinwatch::notifier {
 
@@ -48,12 +49,14 @@ class InFlightUnmaps {
   }
 
   [[nodiscard]] bool overlaps(Range range) const {
-    if (without_slot_.load() != 0) return true;
+    if (without_slot_.load() != 0 || (forks.load() > 0 && mode().fork_loses_pages)) return true;
     return std::any_of(slots_.begin(), slots_.begin() + used_.load(), [&](const Slot& slot) {
       const uintptr_t start = slot.start.load();
       return start != 0 && range.overlaps({~start, ~slot.end.load()});
     });
   }
+
+  std::atomic<int> forks{0};  // in progress; before_fork() pairs with overlaps()
 
  private:
   static constexpr Ticket kSlots = 256;

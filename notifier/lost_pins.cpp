@@ -9,8 +9,6 @@
 namespace pinwatch::notifier {
 namespace {
 
-PINWATCH_FORK_WIPED(PerThread<InFlightUnmaps::Ticket>, forking_threads);
-
 void invalidate(Range pages, Change::Reach reach) {
   Change change = Change::precaution(pages, PINWATCH_FROM_HOOK, reach);
   change.origin = trace::captured();
@@ -25,22 +23,13 @@ void invalidate_cached(Range pages) {
 // Other threads can write as soon as the kernel has made the child. So the watches are invalidated
 // first, and until the fork has returned it is an in-flight unmap of everything.
 void before_fork() {
+  ++registry.in_flight.forks;
   if (!mode().fork_loses_pages) return;
   const SavedErrno saved;
-  if (forking_threads.find() == nullptr) {
-    if (auto* ticket = forking_threads.add()) {
-      *ticket = registry.in_flight.open(Range::everything());
-    }
-  }
   invalidate_cached(Range::everything());
 }
 
-void after_fork_in_parent() {
-  auto* ticket = forking_threads.find();
-  if (ticket == nullptr) return;
-  registry.in_flight.close(*ticket);
-  forking_threads.remove(ticket);
-}
+void after_fork_in_parent() { --registry.in_flight.forks; }
 
 [[gnu::constructor]] void load() { pthread_atfork(before_fork, after_fork_in_parent, nullptr); }
 
