@@ -39,40 +39,22 @@ class PerThread {
     return nullptr;
   }
 
-  // For a thread that has none. The value starts as T{}. Null if there is no room.
-  T* add() {
-    Bucket& bucket = own_bucket();
-    for (size_t way = 0; way < kWays; ++way) {
-      uintptr_t free = 0;  // the exchange pairs with the store in remove()
-      if (bucket.threads[way].compare_exchange_strong(free, this_thread())) {
-        return &bucket.values[way];
-      }
-    }
-    return nullptr;
-  }
-
-  // Takes what find() or add() gave the calling thread.
-  void remove(T* value) {
-    if (value == nullptr) return;
-    Bucket& bucket = own_bucket();
-    *value = {};
-    bucket.threads[static_cast<size_t>(value - bucket.values.data())].store(
-        0, std::memory_order_release);
-  }
-
   // Sets the thread's value while it lives. Scopes nest.
   class Scope : Immovable {
    public:
-    Scope(PerThread& all, T value) : all_(all), own_(all.find()), nested_(own_ != nullptr) {
-      if (!nested_) own_ = all.add();
+    Scope(PerThread& all, T value) : own_(all.find()) {
+      Bucket& bucket = all.own_bucket();
+      for (size_t way = 0; own_ == nullptr && way < kWays; ++way) {
+        uintptr_t free = 0;
+        if (!bucket.threads[way].compare_exchange_strong(free, this_thread())) continue;
+        claimed_ = &bucket.threads[way];
+        own_ = &bucket.values[way];
+      }
       if (own_ != nullptr) outer_ = std::exchange(*own_, value);
     }
     ~Scope() {
-      if (nested_) {
-        *own_ = outer_;
-      } else {
-        all_.remove(own_);
-      }
+      if (own_ != nullptr) *own_ = outer_;
+      if (claimed_ != nullptr) claimed_->store(0, std::memory_order_release);
     }
 
     [[nodiscard]] bool has_value() const { return own_ != nullptr; }
@@ -80,9 +62,8 @@ class PerThread {
     [[nodiscard]] const T& outer() const { return outer_; }
 
    private:
-    PerThread& all_;
     T* own_;
-    bool nested_;
+    std::atomic<uintptr_t>* claimed_ = nullptr;  // by the outermost scope
     T outer_{};
   };
 
@@ -91,7 +72,7 @@ class PerThread {
   static constexpr unsigned kBucketBits = 6;
 
   struct alignas(64) Bucket {
-    std::array<std::atomic<uintptr_t>, kWays> threads{};  // remove() pairs with add()
+    std::array<std::atomic<uintptr_t>, kWays> threads{};  // ~Scope() pairs with Scope()
     std::array<T, kWays> values{};
   };
 
