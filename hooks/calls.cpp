@@ -87,13 +87,12 @@ Range cut_off_by(off_t length) {
                     : Range{round_up(static_cast<uintptr_t>(length), page_size()), UINTPTR_MAX};
 }
 
-template <class Identify>
-long changing_file(Range offsets, Identify identify, Call call) {
+// With an empty path, the file is that of the descriptor.
+long changing_file(int descriptor, const char* path, Range offsets, Call call) {
   HookedCall hooked(offsets.empty() ? Range{} : notifier::InFlightUnmaps::kFiles);
-  if (!offsets.empty() && HookedCall::files_are_watched()) {
-    if (const uint64_t inode = identify()) {
-      hooked.expect_in_file(static_cast<FileId>(inode), offsets);
-    }
+  if (offsets.empty() || !HookedCall::files_are_watched()) return call();
+  if (struct stat file{}; sys::call(SYS_newfstatat, descriptor, path, &file, AT_EMPTY_PATH) == 0) {
+    hooked.expect_in_file(static_cast<FileId>(file.st_ino), offsets);
   }
   return call();
 }
@@ -330,28 +329,14 @@ long on_capset(Call call) {
   return result;
 }
 
-long on_truncate(const char* path, off_t length, Call call) {
-  const auto identify = [&] {
-    struct stat status {};
-    return sys::call(SYS_newfstatat, AT_FDCWD, path, &status, 0) == 0 ? status.st_ino : 0;
-  };
-  return changing_file(cut_off_by(length), identify, call);
-}
-
-long on_ftruncate(int descriptor, off_t length, Call call) {
-  return changing_file(
-      cut_off_by(length), [&] { return inode_of(descriptor); }, call);
-}
-
 long on_fallocate(int descriptor, int mode, off_t offset, off_t length, Call call) {
   const int effects = mode & ~(FALLOC_FL_KEEP_SIZE | FALLOC_FL_UNSHARE_RANGE);
   // The other modes of fallocate move all the data after the offset.
   const bool bounded = (effects & ~(FALLOC_FL_PUNCH_HOLE | FALLOC_FL_ZERO_RANGE)) == 0;
   const Range offsets = Range::clamped(static_cast<uintptr_t>(offset),
                                        bounded ? static_cast<size_t>(length) : SIZE_MAX);
-  return changing_file(
-      effects == 0 || offset < 0 || length <= 0 ? Range{} : offsets.pages(),
-      [&] { return inode_of(descriptor); }, call);
+  const bool is_harmless = effects == 0 || offset < 0 || length <= 0;
+  return changing_file(descriptor, "", is_harmless ? Range{} : offsets.pages(), call);
 }
 
 }  // namespace
@@ -391,9 +376,10 @@ long handle(const SystemCall& hooked) {
     case SYS_remap_file_pages:
       return on_remap_file_pages(word(0), word(1), call);
     case SYS_truncate:
-      return on_truncate(pointer_to<char>(word(0)), hooked.arguments[1], call);
+      return changing_file(AT_FDCWD, pointer_to<char>(word(0)), cut_off_by(hooked.arguments[1]),
+                           call);
     case SYS_ftruncate:
-      return on_ftruncate(integer(0), hooked.arguments[1], call);
+      return changing_file(integer(0), "", cut_off_by(hooked.arguments[1]), call);
     case SYS_fallocate:
       return on_fallocate(integer(0), integer(1), hooked.arguments[2], hooked.arguments[3], call);
     case SYS_ioctl: {
