@@ -44,18 +44,6 @@ void drop_descriptors() {
   trace::drop_status();
 }
 
-// The kernel copies the descriptors before the memory. So a fork during one of these could leave a
-// child with a descriptor that it knows nothing of.
-void start_source() {
-  const ForkDelay delay(ForkDelay::kPatience);
-  sources::start(settings_at_start);
-}
-
-void stop_source() {
-  const ForkDelay delay(ForkDelay::kPatience);
-  sources::stop();
-}
-
 // Another thread's open() must not start the source again. There is a timeout, because a signal
 // handler may have interrupted the lock's holder to exit.
 void stop_at_exit() {
@@ -104,7 +92,7 @@ int prepare(const Settings& settings) {
   check_hooks();
   if (settings.cuda) gpu::turn_on();
   settings_at_start = settings;
-  start_source();
+  sources::start(settings_at_start);
   if (settings.module_alone() && !mode().module) {
     sys::print_error(module::kWantedInVain);
     return -ENODEV;
@@ -129,7 +117,7 @@ int open() {
   if (fork_generation() == 0) {
     if (const int error = prepare(Settings::from_environment())) return error;
   } else if (state.users == 0) {
-    start_source();
+    sources::start(settings_at_start);
   }
   ++state.users;
   return 0;
@@ -149,7 +137,7 @@ void close() {
   const std::lock_guard guard(state.lock);
   if (--state.users != 0) return;
   for (const Role role : {Role::kWorker, Role::kEventFds}) end_thread(role);
-  stop_source();
+  sources::stop();
 }
 
 void give_up_unwatched_mappings() { whole_mappings::remove_unwatched_now(); }
