@@ -9,7 +9,6 @@ namespace pinwatch::notifier {
 namespace {
 
 constinit HandoffStack<HookCallbacks> all_callbacks;
-constinit worker::Delayed hooks_check(check_hooks);
 
 }  // namespace
 
@@ -47,7 +46,7 @@ void check_hooks() {
 
 void check_hooks_soon() {
   hook_callbacks::call(&HookCallbacks::before_call);  // for the watches that suspend_hooks() ended
-  hooks_check.schedule();
+  worker::tidy_later();
 }
 
 }  // namespace pinwatch::notifier

@@ -58,6 +58,10 @@ void stop_at_exit() {
 [[gnu::constructor(101)]] void load() {
   wiped_by_fork = registry.arm_wipe() && slow_path.arm_wipe();
   pthread_atfork(nullptr, nullptr, drop_descriptors);
+  worker::tidy = [] {
+    check_hooks();
+    give_up_unwatched_mappings();
+  };
   const Settings settings = Settings::from_environment();
   hooks_turned_off.store(!settings.hooks, std::memory_order_relaxed);
   trace::attach(settings.trace_file, settings.stack_depth, settings.sanitize);

@@ -6,7 +6,6 @@
 #include <mutex>
 
 #include "base/containers/arena.h"
-#include "base/containers/handoff_stack.h"
 #include "base/linux/descriptor.h"
 #include "base/lock.h"
 #include "base/threads.h"
@@ -37,12 +36,11 @@ struct State {
   std::atomic<uint64_t> rounds_ended{0};  // the same
   std::atomic<uintptr_t> thread{0};       // relaxed
   std::atomic<int> thread_id{0};          // relaxed
+  std::atomic<sys::Nanos> tidy_at{0};     // 0 unless tidy() is to run
   std::atomic<Task*> current{nullptr};
   std::atomic<sys::Nanos> run_began{0};  // the same
 };
 PINWATCH_FORK_WIPED(State, state);
-
-constinit HandoffStack<Delayed> all_delayed;
 
 WakeUp& wake_up() {
   WakeUp* const shared = state.shared_wake_up.load();
@@ -84,14 +82,9 @@ sys::Nanos run_round() {
     }
     due = std::min(due, task.due_at);
   });
-  for (Delayed* delayed = all_delayed.top(); delayed != nullptr; delayed = delayed->next_in_stack) {
-    if (const sys::Nanos at = delayed->due_at.load(); at > now) {
-      due = std::min(due, at);
-    } else if (at != 0) {
-      delayed->due_at.store(0);
-      delayed->function();
-    }
-  }
+  const sys::Nanos tidy_at = state.tidy_at.load();
+  if (tidy_at > now) return std::min(due, tidy_at);
+  if (tidy_at != 0 && state.tidy_at.exchange(0) != 0) tidy.load()();
   return due;
 }
 
@@ -132,10 +125,9 @@ void stop() {
 
 }  // namespace
 
-void Delayed::schedule() {
-  if (due_at.load() != 0) return;
-  due_at.store(sys::now() + 100 * sys::kMillisecond);
-  if (!is_known.exchange(true)) all_delayed.push(*this);
+void tidy_later() {
+  if (state.tidy_at.load() != 0) return;
+  state.tidy_at.store(sys::now() + 100 * sys::kMillisecond);
   wake_up().signal();
 }
 

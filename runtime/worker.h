@@ -55,17 +55,10 @@ class Task {
   ~Task() = default;
 };
 
-// Calls a function on the worker thread 100 ms after schedule(), which is safe in a hook. Each is a
-// global.
-struct Delayed {
-  constexpr explicit Delayed(void (*work)()) : function(work) {}
-  void schedule();
-
-  void (*const function)();
-  std::atomic<sys::Nanos> due_at{0};  // 0 unless it is scheduled
-  std::atomic<bool> is_known{false};
-  Delayed* next_in_stack = nullptr;
-};
+// The worker thread calls this 100 ms after tidy_later(), which is safe in a hook. The notifier
+// sets it at load.
+[[gnu::visibility("hidden")]] inline constinit std::atomic<void (*)()> tidy{nullptr};
+void tidy_later();
 
 // Starts the thread unless it runs. False if it cannot be started.
 PINWATCH_EXPORT bool start();

@@ -15,8 +15,6 @@ namespace {
 // unmapped.
 constexpr size_t kLargestUnregistered = size_t{32} << 20;
 
-constinit worker::Delayed removal(remove_unwatched_now);
-
 // Unregisters the whole mappings of some pages of a run.
 void unregister(Range run, Range pages) {
   const Range mappings = mappings_of(pages);
@@ -112,7 +110,7 @@ void remove_later(Range pages) {
     return;
   }
   record.unneeded.add(pages);
-  removal.schedule();
+  worker::tidy_later();
 }
 
 // Upwards only, because pages that cannot be unregistered yet are left for the next time.
