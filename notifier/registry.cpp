@@ -85,7 +85,9 @@ bool Registry::apply(const Change& change) {
   if (change.in_file) return apply_to_file(change);
   bool shown = false;
   watches_.for_each(change.range, [&](Watch& watch) {
-    if (reaches(change, watch)) shown |= apply(watch, change);
+    if (!reaches(change, watch)) return;
+    note_raw_call(watch, change);
+    shown |= invalidate(watch, change);
   });
   if (std::exchange(saw_raw_discard_, false)) apply(Change::hooks_are_not_enough());
   const bool is_the_kernels = change.source == PINWATCH_FROM_KERNEL && !mode().module;
@@ -112,7 +114,7 @@ bool Registry::apply_to_file(const Change& change) {
       if (watch.file_ != change.file || !offsets.overlaps(change.range)) return;
       local.range = offsets.intersection(change.range).rebased(offsets.start, local.range.start);
     }
-    if (local.range.overlaps(watch.range())) shown |= apply(watch, local);
+    if (local.range.overlaps(watch.range())) shown |= invalidate(watch, local);
   });
   return shown;
 }
@@ -135,20 +137,16 @@ bool Registry::reaches(const Change& change, const Watch& watch) {
   }
 }
 
-bool Registry::apply(Watch& watch, const Change& change) {
-  // A widened watch may have taken the new pages in before the hook could report them.
-  if (change.reach == Change::Reach::kStillValid && !watch.widened_) note_raw_call(watch, change);
-  if (change.source == PINWATCH_FROM_KERNEL && !change.is_a_precaution() &&
-      change.stage == Stage::kOnly) {
-    note_raw_call(watch, change);
-  }
-  return invalidate(watch, change);
-}
-
-// No hook has reported the change. If a hit could have used the pages without a probe, the program
-// makes raw calls that matter. Only after an unmap can another thread get the address too early, so
-// a discard makes no hit probe.
+// If no hook has reported the change, and a hit could have used the pages without a probe, the
+// program makes raw calls that matter. Only after an unmap can another thread get the address too
+// early, so a discard makes no hit probe.
 void Registry::note_raw_call(const Watch& watch, const Change& change) {
+  const bool is_the_kernels_alone = change.source == PINWATCH_FROM_KERNEL &&
+                                    !change.is_a_precaution() && change.stage == Stage::kOnly;
+  // A widened watch may have taken the new pages in before the hook could report them.
+  if (!is_the_kernels_alone && (change.reach != Change::Reach::kStillValid || watch.widened_)) {
+    return;
+  }
   if (watch.mark_id_ != kNoMark || watch.source_ == nullptr || watch.flags() != 0 ||
       !mode().hooks) {
     return;

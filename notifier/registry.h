@@ -74,7 +74,6 @@ class Registry {
  private:
   bool lock_for(sys::Nanos timeout);
   bool apply(const Change& change);
-  bool apply(Watch& watch, const Change& change);
   bool apply_to_file(const Change& change);
   void note_raw_call(const Watch& watch, const Change& change);
   static bool reaches(const Change& change, const Watch& watch);
