@@ -53,11 +53,7 @@ constinit LazyFunction<int(unw_context_t*)> get_context{kLibrary,
 #endif
 
 // libunwind keeps a pipe, and reads, writes and closes those numbers whatever they have become.
-struct Pipe {
-  int descriptor = -1;
-  uint64_t inode = 0;
-};
-constinit std::array<Pipe, 2> pipe_ends;
+constinit std::array<KeptDescriptor, 2> pipe_ends;
 constinit int loaded_in = 0;
 
 // Python 3.12 and 3.13 call each function through a trampoline that has neither unwind tables nor a
@@ -120,9 +116,8 @@ size_t with_libunwind(std::span<uintptr_t> addresses, Where where) {
 
 // In a child, a thread that no longer exists may hold libunwind's locks.
 bool libunwind_is_safe() {
-  return loaded_in == sys::process_id() &&
-         std::all_of(pipe_ends.begin(), pipe_ends.end(), [](Pipe end) {
-           return end.inode == 0 || inode_of(end.descriptor) == end.inode;
+  return loaded_in == sys::process_id() && std::ranges::all_of(pipe_ends, [](auto& end) {
+           return end.get() < 0 || end.still_ours();
          });
 }
 
@@ -146,10 +141,7 @@ void load_unwinder() {
     placeholder = Descriptor::open("/", O_PATH);
     if (placeholder.get() >= out_of_the_way()) break;
   }
-  {
-    const std::array next{Descriptor::open("/", O_PATH), Descriptor::open("/", O_PATH)};
-    pipe_ends = {Pipe{next[0].get()}, Pipe{next[1].get()}};
-  }
+  const std::array next{Descriptor::open("/", O_PATH).get(), Descriptor::open("/", O_PATH).get()};
   std::array<uintptr_t, 1> address{};
   with_libunwind(address, Where::kAnywhere);
   // libunwind takes the lock of its shared cache before that of the loader's list, and a hook has
@@ -157,7 +149,9 @@ void load_unwinder() {
   set_caching_policy.get()(
       *static_cast<unw_addr_space_t*>(dlsym(library, PINWATCH_QUOTE(unw_local_addr_space))),
       UNW_CACHE_NONE);
-  for (Pipe& end : pipe_ends) end.inode = inode_of(end.descriptor);
+  for (const size_t end : {0U, 1U}) {
+    if (inode_of(next[end]) != 0) pipe_ends[end].follow(next[end]);
+  }
   loaded_in = sys::process_id();
 }
 
