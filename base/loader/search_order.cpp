@@ -12,17 +12,14 @@
 namespace pinwatch::search_order {
 namespace {
 
-template <class Accept>
 void* find_between(const link_map* object, const link_map* end, std::string_view name,
-                   Accept accept) {
+                   bool (*accept)(const link_map&) = nullptr) {
   for (; object != end; object = object->l_next) {
     void* const function = LoadedObject(*object).definition(name);
-    if (function != nullptr && accept(*object)) return function;
+    if (function != nullptr && (accept == nullptr || accept(*object))) return function;
   }
   return nullptr;
 }
-
-bool any_object(const link_map& /*object*/) { return true; }
 
 // glibc is found at load, because object_by_loader() may wait for another thread's dlopen.
 [[gnu::constructor(101)]] void load() { glibc(); }
@@ -54,16 +51,15 @@ bool was_loaded_with_program(const link_map& object) {
 }
 
 void* first_definition(std::string_view name) {
-  return find_between(&program(), glibc().l_next, name, any_object);
+  return find_between(&program(), glibc().l_next, name);
 }
 
 void* definition_after(const link_map& object, std::string_view name) {
-  return precedes(object, glibc()) ? find_between(object.l_next, glibc().l_next, name, any_object)
-                                   : nullptr;
+  return precedes(object, glibc()) ? find_between(object.l_next, glibc().l_next, name) : nullptr;
 }
 
 void* successor(std::string_view name) {
-  void* const later = find_between(own_object().l_next, nullptr, name, any_object);
+  void* const later = find_between(own_object().l_next, nullptr, name);
   return later != nullptr ? later : first_definition(name);
 }
 
@@ -98,7 +94,7 @@ void* definition_for(const void* caller, std::string_view name) {
   void* const linked = object != nullptr ? in_scope_of(*object, name) : nullptr;
   if (linked != nullptr && object_of(linked) != &own_object()) return linked;
   const StableList list;
-  return find_between(own_object().l_next, nullptr, name, any_object);
+  return find_between(own_object().l_next, nullptr, name);
 }
 
 }  // namespace pinwatch::search_order
