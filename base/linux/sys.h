@@ -51,14 +51,8 @@ inline long call6(long number, long a = 0, long b = 0, long c = 0, long d = 0, l
 #endif
 }
 
-template <class T>
-long word(T value) {
-  if constexpr (std::is_pointer_v<T> || std::is_null_pointer_v<T>) {
-    return reinterpret_cast<long>(value);
-  } else {
-    return static_cast<long>(value);
-  }
-}
+// A C cast, because an argument may be a pointer or a number.
+long word(auto value) { return (long)value; }
 
 template <class... Arguments>
 long call(long number, Arguments... arguments) {
