@@ -43,7 +43,7 @@ WorkQueue* queue_for(const ibv_qp& theirs, const ibv_recv_wr* /*kind*/) {
   return pair != nullptr ? &pair->receives : nullptr;
 }
 WorkQueue* queue_for(const ibv_srq& theirs, const ibv_recv_wr* /*kind*/) {
-  return work_queues::find(theirs);
+  return work_queues::find_shared(&theirs);
 }
 
 Request describe(const ibv_qp& pair, const ibv_send_wr& send) {

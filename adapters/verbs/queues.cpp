@@ -46,7 +46,7 @@ struct MakeQueuePair {
 struct MakeSharedQueue {
   ibv_srq* operator()(auto* make, auto* owner, auto* attributes) const {
     ibv_srq* made = MakeQueue{}(make, owner, attributes);
-    if (made != nullptr) work_queues::add(made, attributes->attr);
+    if (made != nullptr) work_queues::add_shared(made, made->context, attributes->attr);
     return made;
   }
 };
@@ -62,7 +62,7 @@ struct MakeExtendedCompletionQueue {
       attributes->wc_flags = asked;
       if (made != nullptr && made->read_qp_num != nullptr) {
         follow_polls_of(*made);
-        work_queues::add(ibv_cq_ex_to_cq(made));
+        work_queues::add_shared(made, device);
       }
       if (made != nullptr) return made;
       errno = previous_error;
@@ -126,13 +126,13 @@ PINWATCH_EXPORT ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_co
   if (trace::active()) follow_queues_of(*context);  // a vendor's own call may have opened it
   ibv_cq* made = MakeQueue{}(PINWATCH_NEXT_VERB(ibv_create_cq), context, cqe, cq_context, channel,
                              comp_vector);
-  work_queues::add(made);
+  if (made != nullptr) work_queues::add_shared(made, context);
   return made;
 }
 
 PINWATCH_EXPORT int ibv_destroy_cq(ibv_cq* cq) {
   if (auto* theirs = PINWATCH_UNSERVED(ibv_destroy_cq, cq)) return theirs(cq);
-  work_queues::forget(*cq);
+  work_queues::forget_shared(cq);
   return PINWATCH_NEXT_VERB(ibv_destroy_cq)(cq);
 }
 
@@ -150,7 +150,7 @@ PINWATCH_EXPORT ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* srq_init_
 
 PINWATCH_EXPORT int ibv_destroy_srq(ibv_srq* srq) {
   if (auto* theirs = PINWATCH_UNSERVED(ibv_destroy_srq, srq)) return theirs(srq);
-  work_queues::forget(*srq);
+  work_queues::forget_shared(srq);
   return PINWATCH_NEXT_VERB(ibv_destroy_srq)(srq);
 }
 

@@ -9,14 +9,9 @@ namespace {
 using sanitizer::Locked;
 using sanitizer::Transfer;
 
-struct CompletionQueue : IntervalNode<CompletionQueue> {
-  const ibv_context* device = nullptr;
-};
-
 struct State {
-  Table<CompletionQueue> completion_queues;  // by address
-  Table<SharedQueue> shared_queues;          // by address
-  Table<Pair> pairs;                         // by number
+  Table<SharedQueue> shared_queues;  // by address
+  Table<Pair> pairs;                 // by number
 };
 PINWATCH_FORK_WIPED(State, state);
 
@@ -28,9 +23,7 @@ Pair* find_pair(const ibv_context& device, uint32_t number) {
 
 // Each of these completes its requests in the order of their posts.
 bool is_followed(const ibv_qp& pair) {
-  const auto is_seen = [](const ibv_cq* queue) {
-    return state.completion_queues.find(address_of(queue)) != nullptr;
-  };
+  const auto is_seen = [](const ibv_cq* queue) { return find_shared(queue) != nullptr; };
   if (pair.qp_type == IBV_QPT_XRC_SEND) return is_seen(pair.send_cq);
   return (pair.qp_type == IBV_QPT_RC || pair.qp_type == IBV_QPT_UC || pair.qp_type == IBV_QPT_UD ||
           pair.qp_type == IBV_QPT_RAW_PACKET) &&
@@ -50,15 +43,8 @@ void erase(Pair* pair) {
 
 void erase(SharedQueue* shared) {
   if (shared == nullptr) return;
-  state.pairs.for_each([&](Pair& pair) {
-    if (pair.shared == shared) pair.shared = nullptr;
-  });
   shared->end_all();
   state.shared_queues.erase(*shared);
-}
-
-void erase(CompletionQueue* queue) {
-  if (queue != nullptr) state.completion_queues.erase(*queue);
 }
 
 void end_receive(WorkQueue& queue, uint64_t id) {
@@ -109,7 +95,8 @@ std::optional<trace::Event> complete_one(const ibv_context& device, const ibv_wc
   if (pair == nullptr) return std::nullopt;
   const bool failed = completion.status != IBV_WC_SUCCESS;
   if (failed || (completion.opcode & IBV_WC_RECV) != 0) {
-    end_receive(pair->shared != nullptr ? *pair->shared : pair->receives, completion.wr_id);
+    SharedQueue* shared = find_shared(pair->shared);
+    end_receive(shared != nullptr ? *shared : pair->receives, completion.wr_id);
   } else {
     end_send(pair->sends, completion.wr_id);
   }
@@ -123,21 +110,12 @@ std::optional<trace::Event> complete_one(const ibv_context& device, const ibv_wc
 
 }  // namespace
 
-void add(const ibv_cq* completions) {
-  if (completions == nullptr || !trace::active()) return;
-  const Locked locked;
-  erase(state.completion_queues.find(address_of(completions)));
-  if (auto* added = state.completion_queues.add(address_of(completions), sanitizer::arena())) {
-    added->device = completions->context;
-  }
-}
-
-void add(const ibv_srq* shared, const ibv_srq_attr& shape) {
+void add_shared(const void* queue, const ibv_context* device, const ibv_srq_attr& shape) {
   if (!trace::active()) return;
   const Locked locked;
-  erase(find(*shared));
-  if (SharedQueue* added = state.shared_queues.add(address_of(shared), sanitizer::arena())) {
-    added->device = shared->context;
+  erase(find_shared(queue));
+  if (SharedQueue* added = state.shared_queues.add(address_of(queue), sanitizer::arena())) {
+    added->device = device;
     added->capacity = capacity_of(shape.max_wr, shape.max_sge);
   }
 }
@@ -145,25 +123,20 @@ void add(const ibv_srq* shared, const ibv_srq_attr& shape) {
 void add(const ibv_qp* pair, const ibv_qp_cap& shape, bool signals_all) {
   const Locked locked;
   erase(find_pair(*pair->context, pair->qp_num));
-  SharedQueue* shared = pair->srq != nullptr ? find(*pair->srq) : nullptr;
+  SharedQueue* shared = find_shared(pair->srq);
   Pair* added = is_followed(*pair) ? state.pairs.add(pair->qp_num, sanitizer::arena()) : nullptr;
   if (shared != nullptr) shared->has_unfollowed_pair |= added == nullptr;
   if (added == nullptr) return;
   added->device = pair->context;
   added->sends.capacity = capacity_of(shape.max_send_wr, shape.max_send_sge);
   added->receives.capacity = capacity_of(shape.max_recv_wr, shape.max_recv_sge);
-  added->shared = shared;
+  added->shared = pair->srq;
   added->signals_all = signals_all;
 }
 
-void forget(const ibv_cq& completions) {
+void forget_shared(const void* queue) {
   const Locked locked;
-  erase(state.completion_queues.find(address_of(&completions)));
-}
-
-void forget(const ibv_srq& shared) {
-  const Locked locked;
-  erase(find(shared));
+  erase(find_shared(queue));
 }
 
 void forget(const ibv_qp& pair) {
@@ -176,7 +149,6 @@ void forget_all_of(const ibv_context& device) {
   const auto is_its = [&](const auto& queue) { return queue.device == &device; };
   while (Pair* pair = state.pairs.find_if(is_its)) erase(pair);
   while (SharedQueue* shared = state.shared_queues.find_if(is_its)) erase(shared);
-  while (CompletionQueue* queue = state.completion_queues.find_if(is_its)) erase(queue);
 }
 
 void note_state(const ibv_qp& pair, ibv_qp_state new_state) {
@@ -192,11 +164,12 @@ Pair* find(const ibv_qp& pair) {
   return known != nullptr && !known->has_failed ? known : nullptr;
 }
 
-SharedQueue* find(const ibv_srq& shared) { return state.shared_queues.find(address_of(&shared)); }
+SharedQueue* find_shared(const void* queue) { return state.shared_queues.find(address_of(queue)); }
 
 bool can_be_received(Transfer& of_shared_queue) {
   const auto& shared = static_cast<const SharedQueue&>(*of_shared_queue.queue);
-  const auto takes_from_it = [&](const Pair& pair) { return pair.shared == &shared; };
+  const auto* theirs = pointer_to<ibv_srq>(shared.key.start);
+  const auto takes_from_it = [&](const Pair& pair) { return pair.shared == theirs; };
   return !shared.has_unfollowed_pair && state.pairs.find_if(takes_from_it) != nullptr;
 }
 

@@ -15,6 +15,7 @@ struct WorkQueue : sanitizer::Queue {
   size_t capacity = 0;  // in transfers; a longer queue has had completions that we did not see
 };
 
+// A shared receive queue, or a completion queue, whose record has no requests.
 struct SharedQueue : WorkQueue, IntervalNode<SharedQueue> {
   const ibv_context* device = nullptr;
   bool has_unfollowed_pair = false;
@@ -24,7 +25,7 @@ struct Pair : IntervalNode<Pair> {
   const ibv_context* device = nullptr;
   WorkQueue sends;
   WorkQueue receives;
-  SharedQueue* shared = nullptr;
+  const ibv_srq* shared = nullptr;
   bool signals_all = false;
   bool has_failed = false;  // the device no longer touches its buffers
 
@@ -33,14 +34,12 @@ struct Pair : IntervalNode<Pair> {
   sanitizer::Request latest;
 };
 
-// After the call that made the queue. The first does nothing for null.
-void add(const ibv_cq* completions);
-void add(const ibv_srq* shared, const ibv_srq_attr& shape);
+// After the call that made the queue.
+void add_shared(const void* queue, const ibv_context* device, const ibv_srq_attr& shape = {});
 void add(const ibv_qp* pair, const ibv_qp_cap& shape, bool signals_all);
 
 // Before the call that destroys it.
-void forget(const ibv_cq& completions);
-void forget(const ibv_srq& shared);
+void forget_shared(const void* queue);
 void forget(const ibv_qp& pair);
 void forget_all_of(const ibv_context& device);
 
@@ -48,7 +47,7 @@ void note_state(const ibv_qp& pair, ibv_qp_state state);
 
 // These need the sanitizer's lock. They give null for what is not followed, or has failed.
 Pair* find(const ibv_qp& pair);
-SharedQueue* find(const ibv_srq& shared);
+SharedQueue* find_shared(const void* queue);
 bool can_be_received(sanitizer::Transfer& of_shared_queue);
 
 // It reads wr_id, status, qp_num and, after a success, opcode.
