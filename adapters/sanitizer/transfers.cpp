@@ -104,9 +104,10 @@ void Queue::end_all_of(const void* context) {
   });
 }
 
-void Queue::end_request(Transfer& first) {
-  const uint64_t serial = first.request.serial;
-  for (Transfer* next = &first; next != nullptr && next->request.serial == serial;) {
+void Queue::end_oldest_with(uint64_t id) {
+  Transfer* next = find([&](const Transfer& other) { return other.request.id == id; });
+  const uint64_t serial = next != nullptr ? next->request.serial : 0;
+  while (next != nullptr && next->request.serial == serial) {
     end(*std::exchange(next, Transfers::next(*next)));
   }
 }

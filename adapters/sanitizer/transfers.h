@@ -35,8 +35,8 @@ class Queue {
   PINWATCH_EXPORT void end_all_with(uint64_t id);
   // Every request with this context.
   void end_all_of(const void* context);
-  // The request that the transfer is the first piece of.
-  void end_request(Transfer& first);
+  // Only the oldest request with this id, which may be one of verbs.
+  void end_oldest_with(uint64_t id);
 
  private:
   friend class Post;

@@ -47,11 +47,6 @@ void erase(SharedQueue* shared) {
   state.shared_queues.erase(*shared);
 }
 
-void end_receive(WorkQueue& queue, uint64_t id) {
-  Transfer* first = queue.find([&](const Transfer& other) { return other.request.id == id; });
-  if (first != nullptr) queue.end_request(*first);
-}
-
 // A send also completes those that were posted before it. If it is one that we did not see posted,
 // it is not known how many those are, and all that have no completion of their own to come end.
 void end_send(WorkQueue& queue, uint64_t id) {
@@ -96,7 +91,7 @@ std::optional<trace::Event> complete_one(const ibv_context& device, const ibv_wc
   const bool failed = completion.status != IBV_WC_SUCCESS;
   if (failed || (completion.opcode & IBV_WC_RECV) != 0) {
     SharedQueue* shared = find_shared(pair->shared);
-    end_receive(shared != nullptr ? *shared : pair->receives, completion.wr_id);
+    (shared != nullptr ? *shared : pair->receives).end_oldest_with(completion.wr_id);
   } else {
     end_send(pair->sends, completion.wr_id);
   }
