@@ -40,7 +40,7 @@ void GrantPool::end(Owner& owner) {
       revoke_urgently(grant, PINWATCH_END_OWNER);
     }
   });
-  owners_.report_if_done(owner, events_);
+  if (owners_.retire_if_done(owner)) queue_event(owner);
 }
 
 int GrantPool::end_owner(uint64_t name) {

@@ -205,12 +205,17 @@ void GrantPool::destroy_grant(Grant& grant) {
   --grant.queue->grants;
   drop_if_unused(*grant.queue);
   grant.event.end = grant.end;
-  if (grant.event.cookie != 0) events_.push(grant);
+  if (grant.event.cookie != 0) queue_event(grant);
   if (grant.holder != nullptr) {
     --grant.holder->grants;
-    owners_.report_if_done(*grant.holder, events_);
+    if (owners_.retire_if_done(*grant.holder)) queue_event(*grant.holder);
   }
   if (grant.event.cookie == 0) spare_grants_.give_back(&grant);
+}
+
+void GrantPool::queue_event(Notice& notice) {
+  unread_.append(notice);
+  descriptor_.show(unread_.empty());
 }
 
 void GrantPool::drop_if_unused(Queue& queue) {
@@ -247,7 +252,8 @@ int GrantPool::add_owner(uint64_t name, int pid) {
 
 bool GrantPool::next_event(pinwatch_pool_event& event) {
   const CallLock lock(*this);
-  Notice* const notice = events_.take();
+  Notice* const notice = unread_.take_first();
+  descriptor_.show(unread_.empty());
   if (notice == nullptr) return false;
   event = notice->event;
   if (event.type == PINWATCH_OWNER_GONE) owners_.forget(static_cast<Owner&>(*notice));

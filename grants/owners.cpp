@@ -4,17 +4,6 @@
 
 namespace pinwatch::grants {
 
-void EventQueue::push(Notice& notice) {
-  unread_.append(notice);
-  descriptor.show(unread_.empty());
-}
-
-Notice* EventQueue::take() {
-  Notice* const notice = unread_.take_first();
-  descriptor.show(unread_.empty());
-  return notice;
-}
-
 int Owners::add(uint64_t name, int pid, Arena& arena) {
   if (all_.find(name) != nullptr) return -EEXIST;
   Owner* const owner = all_.add(name, arena);
@@ -64,10 +53,10 @@ void Owners::mark_gone(Owner& owner) {
   --processes_;
 }
 
-void Owners::report_if_done(Owner& owner, EventQueue& events) {
-  if (!owner.gone || owner.grants != 0) return;
+bool Owners::retire_if_done(Owner& owner) {
+  if (!owner.gone || owner.grants != 0) return false;
   all_.renumber(owner, 0);
-  events.push(owner);
+  return true;
 }
 
 }  // namespace pinwatch::grants

@@ -17,18 +17,6 @@ struct Notice {
   ListLink<Notice> link;
 };
 
-// The unread events of a pool. It needs the pool's lock, except for the descriptor.
-class EventQueue {
- public:
-  void push(Notice& notice);
-  Notice* take();  // null if there is none
-
-  QueueDescriptor descriptor{QueueDescriptor::create()};
-
- private:
-  List<Notice, &Notice::link> unread_;
-};
-
 struct Owner : IntervalNode<Owner>, Notice {
   Descriptor process;  // a pidfd
   size_t grants = 0;
@@ -45,8 +33,8 @@ class Owners {
   [[nodiscard]] sys::Nanos next_look() const { return processes_ != 0 ? next_look_ : sys::kNever; }
   void for_each_that_exited(FunctionRef<void(Owner&)> visit);
   void mark_gone(Owner& owner);
-  // Queues the owner's event and frees its name, if it is gone and has no grant left.
-  void report_if_done(Owner& owner, EventQueue& events);
+  // Frees the owner's name if it is gone and has no grant left. Its event is then to be queued.
+  bool retire_if_done(Owner& owner);
   void forget(Owner& reported) { all_.erase(reported); }
   void close_descriptors() {
     all_.for_each([](Owner& owner) { owner.process = Descriptor(); });

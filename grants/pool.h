@@ -24,8 +24,8 @@ class GrantPool final : public worker::Task, Immovable {
   GrantPool(pinwatch_cache& handle, const PoolSetup& setup);
   ~GrantPool() { arena_.unmap_all(); }
 
-  [[nodiscard]] int descriptor() const { return events_.descriptor.get(); }
-  void drop_descriptor() { events_.descriptor = QueueDescriptor(); }
+  [[nodiscard]] int descriptor() const { return descriptor_.get(); }
+  void drop_descriptor() { descriptor_ = QueueDescriptor(); }
 
   // issue.cpp
   int grant(const pinwatch_grant_request& request, pinwatch_granted& granted);
@@ -70,6 +70,7 @@ class GrantPool final : public worker::Task, Immovable {
   int admit(const pinwatch_grant_request& request);
   Grant* create_grant(const pinwatch_grant_request& request, pinwatch_lease& lease);
   void destroy_grant(Grant& grant);
+  void queue_event(Notice& notice);
   void drop_if_unused(Queue& queue);
   void count_holders(Pin& pin, int active, int revoked);
   int find_grant(uint64_t id, Grant*& grant) const;
@@ -111,7 +112,8 @@ class GrantPool final : public worker::Task, Immovable {
   Windows windows_{setup_, cache_.quarantine(), arena_, counts_};
   RevokedGrants revoked_{setup_, counts_};
   Owners owners_;
-  EventQueue events_;
+  List<Notice, &Notice::link> unread_;
+  QueueDescriptor descriptor_{QueueDescriptor::create()};
   Pool<Grant> spare_grants_{};
   Index<Grant, ById> by_id_;
   Index<Grant, ByKey> by_key_;
