@@ -133,17 +133,16 @@ int GrantPool::fence_one_now(Grant& grant) {
   return invalidate_keys(batch);
 }
 
-int GrantPool::retry_until_timeout(PoolGuard& guard, FunctionRef<int()> attempt) {
+// Takes the lock for each attempt.
+int GrantPool::retry_until_timeout(FunctionRef<int()> attempt) {
   const pinwatch_pool_options& options = setup_.options;
-  int error = attempt();
-  if (error != -EINPROGRESS) return error;
-  guard.unlock();
+  notifier::wait_for_events();
+  int error = 0;
   sys::poll_until(options.patience_ms * sys::kMillisecond, [&] {
-    if (options.progress != nullptr) options.progress(options.progress_argument);
-    const std::lock_guard again(lock_);
+    if (error != 0 && options.progress != nullptr) options.progress(options.progress_argument);
+    const CallLock lock(*this);
     return (error = attempt()) != -EINPROGRESS;
   });
-  guard.lock();
   return error == -EINPROGRESS ? -ETIMEDOUT : error;
 }
 
@@ -181,15 +180,12 @@ int GrantPool::peer_invalidated(uint32_t rkey, std::optional<uint32_t> pair_numb
 }
 
 int GrantPool::fence(uint64_t id) {
-  notifier::wait_for_events();
-  CallLock lock(*this);
-  if (id == PINWATCH_ALL_GRANTS) {
-    const sys::Nanos began = sys::now();
-    return retry_until_timeout(lock, [&] {
+  sys::Nanos began = sys::kNever;
+  return retry_until_timeout([&] {
+    if (id == PINWATCH_ALL_GRANTS) {
+      began = std::min(began, sys::now());  // after the lock has collected the unmapped grants
       return fence_now([&](const Grant& grant) { return grant.revoked_at <= began; });
-    });
-  }
-  return retry_until_timeout(lock, [&] {
+    }
     Grant* grant = nullptr;
     if (const int error = find_grant(id, grant); error != 0 || grant == nullptr) return error;
     return grant->revoked() ? fence_one_now(*grant) : -EBUSY;
@@ -197,13 +193,11 @@ int GrantPool::fence(uint64_t id) {
 }
 
 int GrantPool::close() {
-  notifier::wait_for_events();
-  {
-    CallLock lock(*this);
-    if (counts_.active != 0) return -EBUSY;
-    if (const int error = retry_until_timeout(lock, [&] { return fence_all_now(); })) return error;
-    if (const int error = windows_.close_all()) return error;
-  }
+  const int error = retry_until_timeout([&] {
+    const int failure = counts_.active != 0 ? -EBUSY : fence_all_now();
+    return failure != 0 ? failure : windows_.close_all();
+  });
+  if (error != 0) return error;
   worker::remove(*this);
   owners_.close_descriptors();
   --cache_.pools;

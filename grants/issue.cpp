@@ -51,7 +51,7 @@ GrantPool::GrantPool(pinwatch_cache& handle, const PoolSetup& setup)
   counts_.method = setup.options.method;
 }
 
-GrantPool::CallLock::CallLock(GrantPool& pool) : PoolGuard(pool.lock_), pool_(pool) {
+GrantPool::CallLock::CallLock(GrantPool& pool) : lock_guard(pool.lock_), pool_(pool) {
   pool.collect_unmapped();
 }
 

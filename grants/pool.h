@@ -50,12 +50,11 @@ class GrantPool final : public worker::Task, Immovable {
   void evict_idle(size_t bytes) override;
 
  private:
-  using PoolGuard = std::unique_lock<Lock<LockRank::kHandle>>;
   using Key = Grant::Key;
 
   // Holds the lock for a call of the C interface. At its end it wakes the worker if work is now due
   // sooner.
-  class CallLock : public PoolGuard {
+  class CallLock : std::lock_guard<Lock<LockRank::kHandle>> {
    public:
     explicit CallLock(GrantPool& pool);
     ~CallLock();
@@ -98,7 +97,7 @@ class GrantPool final : public worker::Task, Immovable {
   int fence_one_now(Grant& grant);
   int invalidate_keys(GrantList& batch);
   int confirm(GrantList& batch);
-  int retry_until_timeout(PoolGuard& guard, FunctionRef<int()> attempt);
+  int retry_until_timeout(FunctionRef<int()> attempt);
   sys::Nanos next_run();
 
   pinwatch_cache& handle_;
