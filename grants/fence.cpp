@@ -113,7 +113,7 @@ int GrantPool::confirm(GrantList& batch) {
 int GrantPool::fence_now(FunctionRef<bool(const Grant&)> accept) {
   GrantList batch;
   bool in_chain = false;
-  revoked_.for_each([&](Grant& grant) {
+  revoked_.all().for_each([&](Grant& grant) {
     if (!accept(grant)) return;
     in_chain |= !grant.is_waiting;
     if (grant.is_waiting) revoked_.take(grant, batch);

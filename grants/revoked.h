@@ -25,10 +25,7 @@ class RevokedGrants {
     --(grant.spent ? counts_.spent : counts_.dirty);
   }
 
-  template <class Visit>
-  void for_each(Visit visit) const {
-    all_.for_each(visit);
-  }
+  [[nodiscard]] const auto& all() const { return all_; }
 
   void mark_urgent(Grant& grant) {
     if (!std::exchange(grant.urgent, true) && grant.is_waiting) ++urgent_waiting_;
