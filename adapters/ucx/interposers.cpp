@@ -12,19 +12,21 @@ constexpr int kUnsupported = -22;  // UCS_ERR_UNSUPPORTED
 
 // What we know of one of its caches. An entry is replaced when its address is used again.
 struct KnownCache {
-  std::atomic<void*> cache{nullptr};  // for all four, remember() pairs with ucs_rcache_get()
+  std::atomic<void*> cache{nullptr};  // ucs_rcache_create() pairs with ucs_rcache_get()
   std::atomic<UcxLibrary*> library{nullptr};
   std::atomic<size_t> alignment{0};
   std::atomic<bool> is_followed{false};
 };
 constinit std::array<KnownCache, 4096> known_caches;
 
-// The cache's entry, or else the free one where it belongs. Null if the table is full.
-KnownCache* place_of(const void* cache) {
+// The cache's entry, which has no library if it is new. Null if the table is full.
+KnownCache* entry_of(void* cache) {
   const size_t first = address_of(cache) / alignof(std::max_align_t);
   for (size_t step = 0; step < known_caches.size(); ++step) {
     KnownCache& entry = known_caches[(first + step) % known_caches.size()];
-    if (const void* known = entry.cache.load(); known == cache || known == nullptr) return &entry;
+    void* known = entry.cache.load();
+    if (known == nullptr && entry.cache.compare_exchange_strong(known, cache)) return &entry;
+    if (known == cache) return &entry;
   }
   return nullptr;
 }
@@ -51,17 +53,6 @@ Range will_register(Range bytes, size_t of_cache, uintptr_t fourth) {
                                                                    : bytes;
 }
 
-void remember(void* cache, UcxLibrary& library, size_t alignment, bool is_followed) {
-  while (KnownCache* entry = place_of(cache)) {
-    void* known = nullptr;
-    if (!entry->cache.compare_exchange_strong(known, cache) && known != cache) continue;
-    entry->library.store(&library);
-    entry->alignment.store(alignment);
-    entry->is_followed.store(is_followed);
-    return;
-  }
-}
-
 }  // namespace
 
 extern "C" {
@@ -74,7 +65,11 @@ PINWATCH_EXPORT int ucs_rcache_create(const void* parameters, const char* name, 
   const Parameters wanted = read_parameters(parameters);
   const bool is_followed = (wanted.events & UcxLibrary::kUnmappedEvent) != 0 && library->attach();
   const int status = library->create_cache(parameters, name, statistics, cache);
-  if (status == 0) remember(*cache, *library, wanted.alignment, is_followed);
+  if (KnownCache* entry = status == 0 ? entry_of(*cache) : nullptr) {
+    entry->library.store(library);
+    entry->alignment.store(wanted.alignment);
+    entry->is_followed.store(is_followed);
+  }
   return status;
 }
 
@@ -83,7 +78,7 @@ PINWATCH_EXPORT int ucs_rcache_create(const void* parameters, const char* name, 
                                                                 size_t length, uintptr_t fourth,
                                                                 uintptr_t fifth, uintptr_t sixth,
                                                                 uintptr_t seventh) {
-  const KnownCache* known = place_of(cache);
+  const KnownCache* known = entry_of(cache);
   UcxLibrary* library = known != nullptr ? known->library.load() : nullptr;
   const bool is_known = library != nullptr;
   if (!is_known) library = UcxLibrary::used_by(__builtin_return_address(0));
