@@ -22,22 +22,23 @@ ibv_context* device_of(const auto* object) { return object != nullptr ? object->
 
 // What follows us for the objects of the system's copy, or null.
 template <auto& Ours>
-auto* next_verb(const char* library, const char* name) {
-  return find_next<Ours>(library, name,
+auto* next_verb(const char* name) {
+  const bool is_of_mlx5 = std::string_view(name).starts_with("mlx5dv_");
+  return find_next<Ours>(is_of_mlx5 ? "libmlx5.so.1" : libibverbs::kLibrary, name,
                          [](void* found) { return !is_other_copy(object_of(found)); });
 }
 
 // The function that is to get this call unchanged, or null if the call is ours to serve.
 template <auto& Ours>
-auto* unserved(const char* library, const char* name, ibv_context* device, const void* caller) {
+auto* unserved(const char* name, ibv_context* device, const void* caller) {
   auto* function = reinterpret_cast<decltype(&Ours)>(in_other_copy(name, device, caller));
-  if (function == nullptr && regions_are_wrapped()) function = next_verb<Ours>(library, name);
+  if (function == nullptr && regions_are_wrapped()) function = next_verb<Ours>(name);
   return function;
 }
 
 // For the body of the interposer `name`. `object` is an argument that leads to the device.
 #define PINWATCH_UNSERVED(name, object) \
-  unserved<name>(libibverbs::kLibrary, #name, device_of(object), __builtin_return_address(0))
-#define PINWATCH_NEXT_VERB(name) next_verb<name>(libibverbs::kLibrary, #name)
+  unserved<name>(#name, device_of(object), __builtin_return_address(0))
+#define PINWATCH_NEXT_VERB(name) next_verb<name>(#name)
 
 }  // namespace pinwatch::preload

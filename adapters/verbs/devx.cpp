@@ -29,8 +29,6 @@ struct UserMemoryRequest {
 
 namespace {
 
-constexpr const char* kLibrary = "libmlx5.so.1";
-
 struct State {
   Lock<LockRank::kHandle> lock;                          // no hook takes it
   std::map<const UserMemory*, Reported>* all = nullptr;  // never freed
@@ -55,8 +53,8 @@ void add(const UserMemory& memory, const UserMemoryRequest& request) try {
 template <auto& Ours, class... Arguments>
 UserMemory* register_by(const char* name, const void* caller, const UserMemoryRequest& request,
                         Arguments... arguments) {
-  if (auto* theirs = unserved<Ours>(kLibrary, name, nullptr, caller)) return theirs(arguments...);
-  auto* function = next_verb<Ours>(kLibrary, name);
+  if (auto* theirs = unserved<Ours>(name, nullptr, caller)) return theirs(arguments...);
+  auto* function = next_verb<Ours>(name);
   if (function == nullptr) return errno = EOPNOTSUPP, nullptr;
   const trace::Stopwatch stopwatch;
   UserMemory* memory =
@@ -86,12 +84,8 @@ PINWATCH_EXPORT UserMemory* mlx5dv_devx_umem_reg_ex(ibv_context* context,
 
 // Under the lock, since the library may give the address of its struct to another thread at once.
 PINWATCH_EXPORT int mlx5dv_devx_umem_dereg(UserMemory* memory) {
-  constexpr const char* kName = "mlx5dv_devx_umem_dereg";
-  if (auto* theirs =
-          unserved<mlx5dv_devx_umem_dereg>(kLibrary, kName, nullptr, __builtin_return_address(0))) {
-    return theirs(memory);
-  }
-  auto* function = next_verb<mlx5dv_devx_umem_dereg>(kLibrary, kName);
+  if (auto* theirs = PINWATCH_UNSERVED(mlx5dv_devx_umem_dereg, nullptr)) return theirs(memory);
+  auto* function = PINWATCH_NEXT_VERB(mlx5dv_devx_umem_dereg);
   if (function == nullptr) return EOPNOTSUPP;
   std::unique_lock guard(state.lock);
   if (state.all == nullptr) return guard.unlock(), function(memory);

@@ -45,8 +45,7 @@ template <auto& Ours, class... Arguments>
 ibv_mr* register_or_null(const char* name, const void* caller, const MemoryRequest& request,
                          Arguments... arguments) {
   if (ibv_mr* cached = register_from_cache(request)) return cached;
-  if (auto* theirs =
-          unserved<Ours>(libibverbs::kLibrary, name, device_of(request.domain), caller)) {
+  if (auto* theirs = unserved<Ours>(name, device_of(request.domain), caller)) {
     return theirs(arguments...);
   }
   ibv_mr* region = nullptr;
@@ -69,11 +68,10 @@ MemoryRequest dmabuf_request(ibv_pd* pd, int descriptor, uint64_t offset, size_t
 template <auto& Ours, class... Arguments>
 ibv_mr* register_by(const char* name, const void* caller, const MemoryRequest& request,
                     Arguments... arguments) {
-  if (auto* theirs =
-          unserved<Ours>(libibverbs::kLibrary, name, device_of(request.domain), caller)) {
+  if (auto* theirs = unserved<Ours>(name, device_of(request.domain), caller)) {
     return theirs(arguments...);
   }
-  auto* function = next_verb<Ours>(libibverbs::kLibrary, name);
+  auto* function = next_verb<Ours>(name);
   if (function == nullptr) return errno = EOPNOTSUPP, nullptr;
   const auto make = [&] { return function(arguments...); };
   if (object_of(caller) == object_of(function)) return make();
