@@ -55,8 +55,12 @@ void set_table(int ring, const iovec* buffers, uint32_t count) {
   replace(ring, 0, count, buffers);
 }
 
-// After io_uring_register has succeeded, which shows that its argument can be read.
-void registered(int ring, unsigned operation, const void* argument, unsigned count, long result) {
+// Makes a call that does what io_uring_register does with these arguments. Its success shows that
+// `argument` can be read.
+auto follow(auto call, int ring, unsigned operation, const void* argument, unsigned count) {
+  const trace::Stopwatch stopwatch;
+  const auto result = until_it_fits(call, failed_with_enomem);
+  if (result < 0) return result;
   if (operation == IORING_REGISTER_BUFFERS) {
     set_table(ring, static_cast<const iovec*>(argument), count);
   } else if (operation == IORING_REGISTER_BUFFERS2) {
@@ -69,68 +73,55 @@ void registered(int ring, unsigned operation, const void* argument, unsigned cou
   } else if (operation == IORING_UNREGISTER_BUFFERS) {
     set_table(ring, nullptr, 0);
   }
+  return result;
 }
 
 long through_syscall(const hooks::SystemCall& hooked, hooks::Call call) {
   const auto& arguments = hooked.arguments;
-  const trace::Stopwatch stopwatch;
-  const long result = until_it_fits(call, failed_with_enomem);
-  if (result >= 0) {
-    registered(static_cast<int>(arguments[0]), static_cast<unsigned>(arguments[1]),
-               pointer_to(static_cast<uintptr_t>(arguments[2])),
-               static_cast<unsigned>(arguments[3]), result);
-  }
-  return result;
+  return follow(call, static_cast<int>(arguments[0]), static_cast<unsigned>(arguments[1]),
+                pointer_to(static_cast<uintptr_t>(arguments[2])),
+                static_cast<unsigned>(arguments[3]));
 }
 
 [[gnu::constructor]] void load() { hooks::extensions.io_uring_register = through_syscall; }
 
 }  // namespace
 
-#define PINWATCH_CALL_NEXT(name, ...) call_next<name>("liburing.so.2", #name, __VA_ARGS__)
-#define PINWATCH_PIN_WITH_NEXT(name, ...) \
-  until_it_fits([&] { return PINWATCH_CALL_NEXT(name, __VA_ARGS__); }, failed_with_enomem)
+#define PINWATCH_BIND_NEXT(name, ...) \
+  [&] { return call_next<name>("liburing.so.2", #name, __VA_ARGS__); }
 
 extern "C" {
 
 PINWATCH_EXPORT int io_uring_register(unsigned fd, unsigned opcode, const void* arg,
                                       unsigned nr_args) {
-  const trace::Stopwatch stopwatch;
-  const int result = PINWATCH_PIN_WITH_NEXT(io_uring_register, fd, opcode, arg, nr_args);
-  if (result >= 0) registered(static_cast<int>(fd), opcode, arg, nr_args, result);
-  return result;
+  return follow(PINWATCH_BIND_NEXT(io_uring_register, fd, opcode, arg, nr_args),
+                static_cast<int>(fd), opcode, arg, nr_args);
 }
 
 PINWATCH_EXPORT int io_uring_register_buffers(io_uring* ring, const iovec* iovecs,
                                               unsigned nr_iovecs) {
-  const trace::Stopwatch stopwatch;
-  const int result = PINWATCH_PIN_WITH_NEXT(io_uring_register_buffers, ring, iovecs, nr_iovecs);
-  if (result >= 0) set_table(ring->ring_fd, iovecs, nr_iovecs);
-  return result;
+  return follow(PINWATCH_BIND_NEXT(io_uring_register_buffers, ring, iovecs, nr_iovecs),
+                ring->ring_fd, IORING_REGISTER_BUFFERS, iovecs, nr_iovecs);
 }
 
 PINWATCH_EXPORT int io_uring_register_buffers_tags(io_uring* ring, const iovec* iovecs,
                                                    const __u64* tags, unsigned nr) {
-  const trace::Stopwatch stopwatch;
-  const int result = PINWATCH_PIN_WITH_NEXT(io_uring_register_buffers_tags, ring, iovecs, tags, nr);
-  if (result >= 0) set_table(ring->ring_fd, iovecs, nr);
-  return result;
+  return follow(PINWATCH_BIND_NEXT(io_uring_register_buffers_tags, ring, iovecs, tags, nr),
+                ring->ring_fd, IORING_REGISTER_BUFFERS, iovecs, nr);
 }
 
 PINWATCH_EXPORT int io_uring_register_buffers_update_tag(io_uring* ring, unsigned off,
                                                          const iovec* iovecs, const __u64* tags,
                                                          unsigned nr) {
-  const trace::Stopwatch stopwatch;
-  const int result =
-      PINWATCH_PIN_WITH_NEXT(io_uring_register_buffers_update_tag, ring, off, iovecs, tags, nr);
-  if (result > 0) replace(ring->ring_fd, off, off + static_cast<unsigned>(result), iovecs);
-  return result;
+  const io_uring_rsrc_update2 update{off, 0, address_of(iovecs), address_of(tags), nr, 0};
+  return follow(
+      PINWATCH_BIND_NEXT(io_uring_register_buffers_update_tag, ring, off, iovecs, tags, nr),
+      ring->ring_fd, IORING_REGISTER_BUFFERS_UPDATE, &update, sizeof(update));
 }
 
 PINWATCH_EXPORT int io_uring_unregister_buffers(io_uring* ring) {
-  const int result = PINWATCH_CALL_NEXT(io_uring_unregister_buffers, ring);
-  if (result >= 0) set_table(ring->ring_fd, nullptr, 0);
-  return result;
+  return follow(PINWATCH_BIND_NEXT(io_uring_unregister_buffers, ring), ring->ring_fd,
+                IORING_UNREGISTER_BUFFERS, nullptr, 0);
 }
 
 // Both ABIs have five words in registers, so an interposer can pass on more than it was given.
@@ -149,7 +140,7 @@ PINWATCH_SUBMIT(io_uring_submit_and_wait_timeout)
 PINWATCH_EXPORT void io_uring_queue_exit(io_uring* ring) {
   forget_requests_of(*ring);
   set_table(ring->ring_fd, nullptr, 0);
-  PINWATCH_CALL_NEXT(io_uring_queue_exit, ring);
+  PINWATCH_BIND_NEXT(io_uring_queue_exit, ring)();
 }
 
 }  // extern "C"
