@@ -1,7 +1,11 @@
 #pragma once
 
+#include <map>
+#include <mutex>
+
 #include "adapters/guard.h"
 #include "adapters/sanitizer/keys.h"
+#include "base/lock.h"
 #include "trace/trace.h"
 
 namespace pinwatch::preload {
@@ -32,6 +36,27 @@ class Reported final : Guard {
 
   const trace::Registration shown_;
   sanitizer::Key key_;
+};
+
+// By owner and lkey. All bytes zero is an empty one. Its functions need the lock.
+class ReportedTable {
+ public:
+  void add(uintptr_t owner, const trace::Registration& registration, bool peers_can_write) try {
+    if (all_ == nullptr) all_ = new std::remove_pointer_t<decltype(all_)>;
+    all_->try_emplace({owner, registration.lkey}, owner, registration, peers_can_write);
+  } catch (const std::bad_alloc&) {
+    return;  // it goes unreported, and the program goes on
+  }
+  void remove(uintptr_t owner, uint64_t first = 0, uint64_t end = UINT64_MAX) {
+    if (empty()) return;
+    all_->erase(all_->lower_bound({owner, first}), all_->lower_bound({owner, end}));
+  }
+  [[nodiscard]] bool empty() const { return all_ == nullptr || all_->empty(); }
+
+  Lock<LockRank::kHandle> lock;  // no hook takes it
+
+ private:
+  std::map<std::pair<uintptr_t, uint64_t>, Reported>* all_ = nullptr;  // never freed
 };
 
 }  // namespace pinwatch::preload

@@ -2,27 +2,17 @@
 // liburing makes its system calls inline, so its functions are interposed. syscall() has a hook.
 #include <liburing.h>
 
-#include <map>
-#include <mutex>
-#include <new>
-
 #include "adapters/io_uring/requests.h"
 #include "adapters/preload.h"
 #include "adapters/reported.h"
 #include "base/containers/arena.h"
-#include "base/lock.h"
 #include "hooks/extensions.h"
 #include "trace/trace.h"
 
 namespace pinwatch::preload {
 namespace {
 
-struct State {
-  Lock<LockRank::kHandle> lock;  // no hook takes it
-  std::map<std::pair<int, uint32_t>, Reported>* buffers =
-      nullptr;  // by ring and index; never freed
-};
-PINWATCH_FORK_WIPED(State, state);
+PINWATCH_FORK_WIPED(ReportedTable, fixed_buffers);  // by ring and index
 
 constexpr uint32_t kAll = UINT32_MAX;
 
@@ -30,23 +20,13 @@ constexpr uint32_t kAll = UINT32_MAX;
 void replace(int ring, uint32_t first, uint32_t end, const iovec* now) {
   const SavedErrno saved;
   if (now != nullptr && (!trace::active() || !notifier_runs())) now = nullptr;
-  const std::lock_guard guard(state.lock);
-  if (now == nullptr && state.buffers == nullptr) return;
-  try {
-    if (state.buffers == nullptr) {
-      state.buffers = new std::remove_pointer_t<decltype(state.buffers)>;
-    }
-    auto& buffers = *state.buffers;
-    buffers.erase(buffers.lower_bound({ring, first}), buffers.lower_bound({ring, end}));
-    for (uint32_t index = first; now != nullptr && index < end; ++index, ++now) {
-      const Range range = Range::clamped(address_of(now->iov_base), now->iov_len);
-      if (range.empty()) continue;
-      buffers.try_emplace(
-          {ring, index}, static_cast<uintptr_t>(ring),
-          trace::Registration{.range = range, .lkey = index, .kind = trace::Kind::kIoUring}, true);
-    }
-  } catch (const std::bad_alloc&) {
-    return;  // the rest goes unreported, and the program goes on
+  const auto owner = static_cast<uintptr_t>(ring);
+  const std::lock_guard guard(fixed_buffers.lock);
+  fixed_buffers.remove(owner, first, end);
+  for (uint32_t index = first; now != nullptr && index < end; ++index, ++now) {
+    const Range range = Range::clamped(address_of(now->iov_base), now->iov_len);
+    if (range.empty()) continue;
+    fixed_buffers.add(owner, {.range = range, .lkey = index, .kind = trace::Kind::kIoUring}, true);
   }
 }
 

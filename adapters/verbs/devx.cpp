@@ -2,14 +2,10 @@
 // not see, so there is nothing to cache or to revoke.
 #include <infiniband/verbs.h>
 
-#include <map>
-#include <mutex>
-
 #include "adapters/preload.h"
 #include "adapters/reported.h"
 #include "adapters/verbs/copies.h"
 #include "base/containers/arena.h"
-#include "base/lock.h"
 
 namespace pinwatch::preload {
 
@@ -29,25 +25,17 @@ struct UserMemoryRequest {
 
 namespace {
 
-struct State {
-  Lock<LockRank::kHandle> lock;                          // no hook takes it
-  std::map<const UserMemory*, Reported>* all = nullptr;  // never freed
-};
-PINWATCH_FORK_WIPED(State, state);
+PINWATCH_FORK_WIPED(ReportedTable, all);
 
-void add(const UserMemory& memory, const UserMemoryRequest& request) try {
+void add(const UserMemory& memory, const UserMemoryRequest& request) {
   const bool is_dmabuf = (request.has & UserMemoryRequest::kIsDmaBuf) != 0;
-  const std::lock_guard guard(state.lock);
-  if (state.all == nullptr) state.all = new std::remove_pointer_t<decltype(state.all)>;
-  state.all->erase(&memory);  // one that went with its device
-  state.all->try_emplace(
-      &memory, address_of(&memory),
-      trace::Registration{.range = Range::clamped(address_of(request.address), request.length),
-                          .lkey = memory.id,
-                          .kind = is_dmabuf ? trace::Kind::kDmaBuf : trace::Kind::kDevx},
-      (request.access & IBV_ACCESS_REMOTE_WRITE) != 0);
-} catch (const std::bad_alloc&) {
-  return;  // it goes unreported, and the program goes on
+  const std::lock_guard guard(all.lock);
+  all.remove(address_of(&memory));  // one that went with its device
+  all.add(address_of(&memory),
+          {.range = Range::clamped(address_of(request.address), request.length),
+           .lkey = memory.id,
+           .kind = is_dmabuf ? trace::Kind::kDmaBuf : trace::Kind::kDevx},
+          (request.access & IBV_ACCESS_REMOTE_WRITE) != 0);
 }
 
 template <auto& Ours, class... Arguments>
@@ -87,11 +75,11 @@ PINWATCH_EXPORT int mlx5dv_devx_umem_dereg(UserMemory* memory) {
   if (auto* theirs = PINWATCH_UNSERVED(mlx5dv_devx_umem_dereg, nullptr)) return theirs(memory);
   auto* function = PINWATCH_NEXT_VERB(mlx5dv_devx_umem_dereg);
   if (function == nullptr) return EOPNOTSUPP;
-  std::unique_lock guard(state.lock);
-  if (state.all == nullptr) return guard.unlock(), function(memory);
+  std::unique_lock guard(all.lock);
+  if (all.empty()) return guard.unlock(), function(memory);
   const int error = function(memory);
   const SavedErrno saved;
-  if (error == 0) state.all->erase(memory);
+  if (error == 0) all.remove(address_of(memory));
   return error;
 }
 
