@@ -381,10 +381,7 @@ int deregister_memory(ibv_mr* region) {
   if (is_inherited(region)) return 0;
   Registration* const registration = find(region);
   const NoCancellation no_cancellation;
-  if (registration == nullptr) {
-    Backing own{.own = region};
-    return own.end();
-  }
+  if (registration == nullptr) return -libibverbs::dereg_mr.get()(region);
   withdraw(*registration);
   const int error = registration->backing.end();
   if (error == 0) {
