@@ -97,7 +97,7 @@ std::optional<trace::Event> Guard::stale_use(Range bytes) const {
                        .range = bytes,
                        .registration = registration_,
                        .call = trace::CallName(last_loss_.call)},
-                      {.released_at = lost_at_}};
+                      {.released_at = last_loss_.origin.stack}};
 }
 
 bool Guard::changed(const notifier::Change& change, bool /*first*/) {
@@ -106,7 +106,6 @@ bool Guard::changed(const notifier::Change& change, bool /*first*/) {
   const bool lost = change.takes_pages(memory_.in_a_file) && present_.remove(change.range);
   if (lost) {
     last_loss_ = change;
-    lost_at_ = change.origin.stack;
     has_lost_.store(true);
   }
   // Another mapping of shared memory, here or in another process, still shows what a peer writes.

@@ -62,7 +62,6 @@ class Guard : public notifier::Watch {
   Remainder present_;
   std::atomic<bool> has_lost_{false};  // changed() pairs with stale_use()
   notifier::Change last_loss_;
-  trace::Stack lost_at_{};
 };
 
 // Whether the notifier runs. After a failure, which it has explained, it is not tried again.

@@ -63,9 +63,7 @@ Key* find_key(uintptr_t owner, uint32_t lkey) {
 }
 
 void for_each_key(Range bytes, FunctionRef<void(Key&)> visit) {
-  state.by_address.for_each(bytes, [&](Key& key) {
-    if (key.host_bytes().overlaps(bytes)) visit(key);
-  });
+  state.by_address.for_each(bytes, visit);
 }
 
 }  // namespace pinwatch::sanitizer
