@@ -120,7 +120,6 @@ PINWATCH_EXPORT int pinwatch_cache_close(pinwatch_cache* cache) {
   if (cache->running.load()) {
     if (cache->get().pools.load() != 0) return -EBUSY;
     if (const int error = cache->get().close()) return error;
-    cache->close_backends();
     notifier::close();
   }
   unmap_private(cache, sizeof(pinwatch_cache));

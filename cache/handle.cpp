@@ -34,11 +34,6 @@ int pinwatch_cache::run() {
   return 0;
 }
 
-void pinwatch_cache::close_backends() const {
-  const Devices& devices = inherited.devices;
-  for_each_domain(devices.present, [&](size_t domain) { devices.by_number[domain].close(); });
-}
-
 namespace pinwatch::cache {
 
 // A child may go on with the caller's own backends. It starts empty.

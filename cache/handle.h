@@ -26,7 +26,6 @@ struct pinwatch_cache {
 
   Cache& get() { return *std::launder(reinterpret_cast<Cache*>(storage.data())); }
   int run();
-  void close_backends() const;
 };
 
 namespace pinwatch::cache {

@@ -183,14 +183,12 @@ int Cache::close() {
     const bool has_counted = ledger_.has(Stage::kLeased) || ledger_.has(Stage::kRetiredLeased);
     if (has_counted || leases_.any_in_a_slot()) return -EBUSY;
   }
-  int error = flush();
-  for_each_domain(domains_.present() & ~open_domains(),
-                  [&](size_t domain) { error = std::min(error, remove_domain(domain)); });
-  if (error != 0) return error;
+  if (const int error = flush()) return error;
   worker::remove(*this);
   background_.close();
   leases_.close();
-  domains_.for_each_present([](FreshKeys& keys) { keys.abandon(); });
+  // The flush has left no key that a backend could refuse.
+  for_each_domain(domains_.present(), [&](size_t domain) { domains_.end_removal(domain); });
   arena_.unmap_all();
   return 0;
 }

@@ -55,15 +55,14 @@ size_t Domains::max_regions() const {
 
 int Domains::end_removal(size_t domain) {
   visitable_ &= ~only(domain);
-  while (!sys::poll_until(sys::kSecond, [&] { return visitors_[domain].load() == 0; })) {
-  }
+  sys::poll_until(sys::kNever, [&] { return visitors_[domain].load() == 0; });
   if (const int error = keys(domain).unpark_all()) {
     visitable_ |= only(domain);
     return error;
   }
   devices_.present &= ~only(domain);
-  keys(domain).abandon();
   keys_[domain].reset();
+  device(domain).close();
   return 0;
 }
 

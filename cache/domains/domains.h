@@ -47,7 +47,7 @@ class Domains {
   [[nodiscard]] DomainSet present() const { return devices_.present; }
   void begin_removal(size_t domain) { open_ &= ~only(domain); }
   [[nodiscard]] bool has_users(size_t domain) const { return users_[domain].load() != 0; }
-  // For a domain with no users. It does not close the backend. After an error the domain stays
+  // For a domain with no users. It closes the backend. After an error the domain stays
   // present, with the keys that the backend has refused.
   int end_removal(size_t domain);
 

@@ -131,22 +131,6 @@ int FreshKeys::place_trial(const pinwatch_region& wanted, pinwatch_region& trial
   return scratch_[order] != nullptr ? 0 : -ENOMEM;
 }
 
-// Under the lock, or by the only user.
-void FreshKeys::drop_scratch() {
-  for (size_t order = 0; order < scratch_.size(); ++order) {
-    const size_t pinned = std::exchange(pinned_of_scratch_[order], 0);
-    if (pinned != 0 && setup_.shares_budget) pin_budget::used -= pinned;
-    if (scratch_[order] != nullptr) {
-      unmap_private(std::exchange(scratch_[order], {}), size_t{1} << order);
-    }
-  }
-}
-
-void FreshKeys::abandon() {
-  drop_scratch();
-  arena_.unmap_all();
-}
-
 // Parks trials until the driver's next key is not in quarantine, if the driver is predictable.
 int FreshKeys::park_repeats(const pinwatch_region& wanted, bool& is_too_large) {
   // Their number is limited, since each counts against RLIMIT_MEMLOCK.
@@ -187,7 +171,14 @@ void FreshKeys::drop(Parked& reserved) {
   const std::lock_guard guard(lock_);
   if (std::exchange(reserved.was_refused, false)) --refused_;
   pool_.give_back(&reserved);
-  if (--reserved_ == 0) drop_scratch();
+  if (--reserved_ != 0) return;
+  for (size_t order = 0; order < scratch_.size(); ++order) {
+    const size_t pinned = std::exchange(pinned_of_scratch_[order], 0);
+    if (pinned != 0 && setup_.shares_budget) pin_budget::used -= pinned;
+    if (scratch_[order] != nullptr) {
+      unmap_private(std::exchange(scratch_[order], {}), size_t{1} << order);
+    }
+  }
 }
 
 void FreshKeys::park(Parked& reserved, sys::Nanos duration) {
@@ -205,8 +196,8 @@ void FreshKeys::park(Parked& reserved, sys::Nanos duration) {
 int FreshKeys::unpark(sys::Nanos due_by) {
   const CallerState caller;
   std::unique_lock guard(lock_);
-  if (due_by == sys::kNever) unparked_.wait(lock_, [&] { return unparking_ == 0; });
   const auto first_is_due = [&] {
+    if (due_by == sys::kNever) unparked_.wait(lock_, [&] { return unparking_ == 0; });
     if (due_by != kOnlyRefused) return !parked_.empty() && parked_.first()->until <= due_by;
     unparked_.wait(lock_, [&] { return refused_ == 0 || unparking_ == 0; });
     return refused_ != 0;

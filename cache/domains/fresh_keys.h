@@ -29,6 +29,7 @@ class FreshKeys {
         backend_(device.backend),
         adds_remote_rights_(device.adds_remote_rights),
         quarantine_(device.protection_domain, setup.quarantine) {}
+  ~FreshKeys() { arena_.unmap_all(); }
 
   [[nodiscard]] const Quarantine& quarantine() const { return quarantine_; }
 
@@ -46,7 +47,6 @@ class FreshKeys {
   sys::Nanos run();
 
   void add_to(pinwatch_stats& stats);
-  void abandon();
 
  private:
   struct Parked {
@@ -62,7 +62,6 @@ class FreshKeys {
   int park_repeats(const pinwatch_region& wanted, bool& is_too_large);
   int place_trial(const pinwatch_region& wanted, pinwatch_region& trial);
   bool pin_scratch(size_t order, const pinwatch_region& wanted);
-  void drop_scratch();
   Parked* reserve(size_t most);
   void deregister_later(const pinwatch_region& region);
   void drop(Parked& reserved);

@@ -29,10 +29,8 @@ int Cache::remove_domain(size_t domain) {
   do {
     drop_keys_of(domain);
   } while (!sys::poll_until(20 * sys::kMillisecond, [&] { return !domains_.has_users(domain); }));
-  const Device device = domains_.device(domain);
   if (const int error = domains_.end_removal(domain)) return error;
   update_max_regions();
-  device.close();
   return 0;
 }
 
