@@ -180,8 +180,11 @@ int Cache::close() {
   background_.cancel_all();
   {
     const std::lock_guard guard(lock_);
-    const bool has_counted = ledger_.has(Stage::kLeased) || ledger_.has(Stage::kRetiredLeased);
-    if (has_counted || leases_.any_in_a_slot()) return -EBUSY;
+    reclaimer_.scan_all_slots();
+    bool is_leased = false;
+    ledger_.for_each(Stage::kLeased, Stage::kRefused,
+                     [&](const Region& region) { is_leased |= leases_.is_leased(region); });
+    if (is_leased) return -EBUSY;
   }
   if (const int error = flush()) return error;
   worker::remove(*this);

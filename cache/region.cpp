@@ -115,7 +115,9 @@ trace::Registration Region::for_the_trace(DomainSet shown) const {
 trace::Registration Region::describe() const {
   trace::Registration shown = for_the_trace(traced_domains_.load());
   shown.in_use = has_counted_lease();
-  for_each_slot([&](const Slot& slot) { shown.in_use |= slot.contents().region == this; });
+  for (auto* thread = first_thread(); thread != nullptr; thread = thread->next_in_stack) {
+    thread->for_each([&](const Slot& slot) { shown.in_use |= slot.contents().region == this; });
+  }
   return shown;
 }
 

@@ -60,12 +60,6 @@ uint64_t Leases::hits() const {
   return counter_ < kUnreadCounter ? sum - hits_at_open_ : 0;
 }
 
-bool Leases::any_in_a_slot() const {
-  bool leased = false;
-  for_each_slot([&](const Slot& slot) { leased |= regions_.contains(slot.contents().region); });
-  return leased;
-}
-
 size_t Leases::scan_all_slots(Scan how, FunctionRef<void(Region&)> found) {
   ++full_scans_;
   return visit_slots(how, true, found);

@@ -54,7 +54,6 @@ class Leases {
   explicit Leases(const Arena& regions);
   void close() const;
   [[nodiscard]] uint64_t hits() const;
-  [[nodiscard]] bool any_in_a_slot() const;
 
   // Both find the regions that are in slots, for in_slot(), and return their cost in slots. The
   // release of a retired one will wake the worker. After the second, a region that was invalid

@@ -207,12 +207,4 @@ ThreadSlots* claim_own_slots();
 
 SlotRecords::Record* first_thread();
 
-// Visits every slot of the process that is not free.
-template <class Visit>
-void for_each_slot(Visit visit) {
-  for (auto* thread = first_thread(); thread != nullptr; thread = thread->next_in_stack) {
-    thread->for_each(visit);
-  }
-}
-
 }  // namespace pinwatch::cache

@@ -138,11 +138,11 @@ TEST_F(CacheParts, LeasesAreFoundInSlots) {
   std::vector<Region*> found;
   leases.scan_all_slots(Leases::Scan::kPlain, [&](Region& one) { found.push_back(&one); });
   EXPECT_EQ(found, std::vector{&hit});
-  EXPECT_TRUE(leases.in_slot(hit) && !leases.in_slot(missed) && leases.any_in_a_slot());
+  EXPECT_TRUE(leases.in_slot(hit) && !leases.in_slot(missed));
   EXPECT_EQ(leases.hits(), 1U);
   pinwatch_release(&lease);
   scan_all(leases);
-  EXPECT_FALSE(leases.in_slot(hit) || leases.any_in_a_slot());
+  EXPECT_FALSE(leases.in_slot(hit));
 
   leases.close();
 }
