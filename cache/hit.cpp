@@ -43,7 +43,7 @@ bool Cache::hit_in_slot(Region* region, pinwatch_lease& lease, Check is_usable) 
     return false;
   }
   if (region->flags_seen.load(std::memory_order_relaxed) != flags) {
-    lru_.stamp(*region, flags, thread->alone.load(std::memory_order_relaxed));
+    lru_.stamp(*region, flags, slot_directory.users.load(std::memory_order_relaxed) == 1);
   }
   leases_.finish_hit(*thread, *slot, *region, lease);
   return true;

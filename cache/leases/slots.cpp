@@ -13,17 +13,6 @@ constexpr size_t kCostOfASearch = 8;
 
 PINWATCH_FORK_WIPED(SlotRecords, threads);
 
-// If two threads race here, either result only changes how exactly recency is kept.
-void update_alone(const ThreadSlots* ending) {
-  size_t count = 0;
-  for (const auto* thread = first_thread(); thread != nullptr; thread = thread->next_in_stack) {
-    if (thread != ending && thread->claimed.load()) ++count;
-  }
-  for (auto* thread = first_thread(); thread != nullptr; thread = thread->next_in_stack) {
-    thread->alone.store(count == 1, std::memory_order_relaxed);
-  }
-}
-
 }  // namespace
 
 PINWATCH_FORK_WIPED(SlotDirectory, slot_directory);
@@ -50,7 +39,7 @@ ThreadSlots* claim_own_slots() {
     SlotRecords::give_up(*record);
     return nullptr;
   }
-  update_alone(nullptr);
+  ++slot_directory.users;
   return record;
 }
 
@@ -72,7 +61,7 @@ void ThreadSlots::prepare() {
 void ThreadSlots::thread_ends() {
   SlotDirectory::Entry& entry = slot_directory.own_entry();
   if (hot::equals(entry.thread, this_thread())) entry.thread.store(0, std::memory_order_release);
-  update_alone(this);
+  if (ring_segments_ != 0) --slot_directory.users;  // or fork has wiped both
   shrink();
 }
 

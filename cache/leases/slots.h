@@ -163,7 +163,6 @@ class ThreadSlots {
 
  public:
   std::array<hot::Word, kCounters> hits{};
-  std::atomic<bool> alone{false};  // relaxed; no other thread takes leases
 
  private:
   size_t current_ = 0;        // the segment that `latest_` lies in
@@ -197,6 +196,7 @@ struct SlotDirectory {
   }
 
   std::array<Entry, 4096> entries{};
+  std::atomic<size_t> users{0};  // relaxed; the threads that have slots, with an entry or not
 };
 [[gnu::visibility("hidden")]] extern ForkWiped<SlotDirectory> slot_directory;
 
