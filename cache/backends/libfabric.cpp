@@ -13,6 +13,7 @@
 
 #include "base/loader/loader.h"
 #include "base/range.h"
+#include "base/sized_struct.h"
 #include "cache/backends/device.h"
 
 namespace pinwatch::cache {
@@ -34,28 +35,17 @@ constexpr int kKeysToTry = 1024;
 // For all domains together, since two caches may share one.
 constinit std::atomic<uint64_t> keys_chosen{0};  // relaxed
 
-enum class Provider : uint8_t { kVerbs, kEfa, kCxi, kOther };
-
-Provider provider_named(std::string_view name) {
-  if (name.starts_with("verbs")) return Provider::kVerbs;
-  if (name.starts_with("efa")) return Provider::kEfa;
-  return name.starts_with("cxi") ? Provider::kCxi : Provider::kOther;
-}
-
 struct Fabric {
   fid_domain* domain;
   fid_ep* endpoint;  // null without FI_MR_ENDPOINT
   int mode;
   size_t key_bytes;
-  Provider provider;
+  bool is_efa;
+  bool uses_libibverbs;
   bool frees_at_failed_close;
   // What the domain has not refused so far. Both are relaxed.
-  std::atomic<uint64_t> flags{uses_libibverbs() ? kNotFromTheCache : 0};
+  std::atomic<uint64_t> flags{uses_libibverbs ? kNotFromTheCache : 0};
   std::atomic<uint64_t> allowed_access{~uint64_t{0}};
-
-  [[nodiscard]] bool uses_libibverbs() const {
-    return provider == Provider::kVerbs || provider == Provider::kEfa;
-  }
 
   // Most programs count their own keys from 0, so ours are in the upper half. They have at most 32
   // bits, for pinwatch_region::rkey.
@@ -107,7 +97,7 @@ int open_region(Fabric& fabric, const pinwatch_region& region, fid_mr*& opened) 
     attributes.known.iface = FI_HMEM_CUDA;
     attributes.known.device.cuda = region.device;
   }
-  if (fabric.provider == Provider::kEfa) return open_on_efa(fabric, attributes.known, opened);
+  if (fabric.is_efa) return open_on_efa(fabric, attributes.known, opened);
   const uint64_t flags = fabric.flags.load(std::memory_order_relaxed);
   if ((fabric.mode & FI_MR_PROV_KEY) != 0) {
     return fi_mr_regattr(fabric.domain, &attributes.known, flags, &opened);
@@ -141,7 +131,7 @@ int register_range(void* context, pinwatch_region* region) {
       return as_errno(error);
     }
   }
-  if (fabric.uses_libibverbs()) give_back_to_children(*region);
+  if (fabric.uses_libibverbs) give_back_to_children(*region);
   region->rkey = narrow_key(fi_mr_key(opened));
   region->handle = opened;
   return 0;
@@ -207,20 +197,20 @@ int Device::use_libfabric(fid_domain* domain, const fi_info* info, fid_ep* endpo
   if (binds && attributes.threading == FI_THREAD_COMPLETION) return -EOPNOTSUPP;
   const char* const given_name = info->fabric_attr->prov_name;
   const std::string_view name = given_name != nullptr ? given_name : "";
-  const Provider provider = provider_named(name);
-  if (const int error = provider == Provider::kCxi ? prepare_cxi(*domain, mode) : 0) return error;
-  const size_t key_bytes = attributes.mr_key_size;
+  const bool is_efa = name.starts_with("efa");
+  const bool uses_libibverbs = is_efa || name.starts_with("verbs");
+  if (const int error = name.starts_with("cxi") ? prepare_cxi(*domain, mode) : 0) return error;
+  const size_t key_bytes = std::min(value_or(attributes.mr_key_size, SIZE_MAX), sizeof(uint32_t));
   auto* fabric = new (std::nothrow)
-      Fabric{domain,   binds ? endpoint : nullptr,
-             mode,     key_bytes != 0 ? std::min(key_bytes, sizeof(uint32_t)) : sizeof(uint32_t),
-             provider, provider == Provider::kEfa || name.ends_with("ofi_rxm")};
+      Fabric{domain,          binds ? endpoint : nullptr,         mode, key_bytes, is_efa,
+             uses_libibverbs, is_efa || name.ends_with("ofi_rxm")};
   if (fabric == nullptr) return -ENOMEM;
   backend = {sizeof(pinwatch_backend), fabric, register_range, deregister, nullptr, nullptr, 0};
   complete_key = add_wide_fields;
-  if (fabric->uses_libibverbs()) max_regions = share_of_keys(attributes.mr_cnt);
+  if (uses_libibverbs) max_regions = share_of_keys(attributes.mr_cnt);
   // efa adds remote read to FI_SEND, and verbs with its cache on gives every right.
-  adds_remote_rights = fabric->uses_libibverbs();
-  if (fabric->uses_libibverbs()) may_keep_pins = verbs_may_keep_pins;
+  adds_remote_rights = uses_libibverbs;
+  if (uses_libibverbs) may_keep_pins = verbs_may_keep_pins;
   close_backend = [](void* context) { delete static_cast<Fabric*>(context); };
   return 0;
 }
