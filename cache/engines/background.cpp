@@ -20,19 +20,16 @@ PINWATCH_FORK_WIPED(PerThread<bool>, own_threads);
 bool is_background_thread() { return own_threads.find() != nullptr; }
 
 void Background::run(Job& job, bool may_use_threads) {
-  if (may_use_threads && job.waiting > 1 && setup_.threads > 1 && !is_background_thread() &&
-      submit(job)) {
-    Guard guard(lock_);
-    while (!has_changed_.wait(
-        lock_, [&] { return job.is_done; },
-        job.waiting != 0 ? sys::now() + kPatience : sys::kNever)) {
-      while (job.waiting != 0 && job.running == 0) take_turn(guard, job);
-    }
-    return;
-  }
   if (job.waiting == 0) return;
+  const bool is_queued = may_use_threads && job.waiting > 1 && setup_.threads > 1 &&
+                         !is_background_thread() && submit(job);
   Guard guard(lock_);
-  while (job.waiting != 0) do_piece(guard, job, job.take_piece());
+  while (!is_queued && job.waiting != 0) do_piece(guard, job, job.take_piece());
+  while (!has_changed_.wait(
+      lock_, [&] { return job.is_done(); },
+      job.waiting != 0 ? sys::now() + kPatience : sys::kNever)) {
+    while (job.waiting != 0 && job.running == 0) take_turn(guard, job);
+  }
   guard.unlock();
   conclude(job);
 }
@@ -106,12 +103,12 @@ void Background::take_turn(Guard& guard, Job& job) {
   ++job.running;
   do_piece(guard, job, item);
   --pieces_;
-  if (--job.running != 0 || job.waiting != 0) return;
-  guard.unlock();
-  conclude(job);
-  guard.lock();
-  job.is_done = true;
+  --job.running;
+  if (!job.is_done()) return;
   if (job.request.in_background) {
+    guard.unlock();
+    conclude(job);
+    guard.lock();
     --unfinished_;
     complete(job);
   }

@@ -45,7 +45,7 @@ class Job final : public notifier::Watch {
   // While threads work on it, the rest is under their lock.
   size_t waiting = 0;  // the pieces that no thread has taken
   size_t running = 0;
-  bool is_done = false;
+  [[nodiscard]] bool is_done() const { return waiting == 0 && running == 0; }
   int error = 0;  // the first
   DomainSet refused = 0;
   ListLink<Job> link;
