@@ -21,7 +21,7 @@ struct Request {
   DomainSet* refused = nullptr;     // gets the domain whose backend fails
   uint64_t additions = UINT64_MAX;  // Domains::additions() when the request was made
   // Set for the request of a Job, whose keys any thread may make.
-  const std::atomic<bool>* cancelled = nullptr;
+  const std::atomic<uint8_t>* cancelled = nullptr;
   bool takes_any_domains = false;  // the caller does without domains that are removed meanwhile
   bool is_chunk = false;
   bool in_background = false;     // so the program may free the bytes before they have keys
@@ -30,7 +30,7 @@ struct Request {
 
   [[nodiscard]] bool bypasses_cache() const { return (flags & PINWATCH_BYPASS_CACHE) != 0; }
   [[nodiscard]] bool is_of_a_job() const { return cancelled != nullptr; }
-  [[nodiscard]] bool is_cancelled() const { return is_of_a_job() && cancelled->load(); }
+  [[nodiscard]] bool is_cancelled() const { return is_of_a_job() && cancelled->load() != 0; }
   // Zero if the request may register.
   [[nodiscard]] int error_of_a_miss() const {
     if ((flags & PINWATCH_LOOKUP_ONLY) != 0) return -ENOENT;

@@ -11,7 +11,7 @@ namespace pinwatch::cache {
 // regions' watches keep stale keys out of the cache.
 class Job final : public notifier::Watch {
  public:
-  explicit Job(const Request& whole) : request(whole) { request.cancelled = &cancelled_; }
+  explicit Job(const Request& whole) : request(whole) { request.cancelled = &stops_; }
   ~Job();
 
   // On the requesting thread. It may defer the job.
@@ -19,14 +19,10 @@ class Job final : public notifier::Watch {
 
   // Both stop the work. An interrupted job is worth starting again. cancel() is true the first
   // time.
-  void interrupt() { cancelled_.store(true); }
-  bool cancel() {
-    const bool was_final = is_final_.exchange(true);
-    interrupt();
-    return !was_final;
-  }
-  [[nodiscard]] int reason_for_stopping() const { return is_final_.load() ? -ECANCELED : -EAGAIN; }
-  [[nodiscard]] bool is_cancelled() const { return cancelled_.load(); }
+  void interrupt() { stops_ |= kInterrupted; }
+  bool cancel() { return (stops_.fetch_or(kFinal) & kFinal) == 0; }
+  [[nodiscard]] int reason_for_stopping() const { return stops_ >= kFinal ? -ECANCELED : -EAGAIN; }
+  [[nodiscard]] bool is_cancelled() const { return stops_.load() != 0; }
 
   // For one that has all its keys. With the module, the job's own watch sees no raw discard.
   [[nodiscard]] bool may_have_lost_pages() const;
@@ -62,8 +58,8 @@ class Job final : public notifier::Watch {
   }
 
   size_t next_ = 0;
-  std::atomic<bool> cancelled_{false};  // cancel() pairs with is_cancelled(), for this and the next
-  std::atomic<bool> is_final_{false};
+  enum : uint8_t { kInterrupted = 1, kFinal = 2 };
+  std::atomic<uint8_t> stops_{0};  // cancel() pairs with is_cancelled()
   std::atomic<bool> missed_events_{false};
 };
 
