@@ -58,7 +58,7 @@ class Cache final : public worker::Task, private Records {
   int acquire(Request request, pinwatch_multi_lease& lease);
   int start(Request request, uint64_t cookie);
   // Makes the keys that a piece of a job lacks. Any thread may call it.
-  int complete_piece(Request request, pinwatch_lease& lease);
+  int complete_piece(Request& request, pinwatch_lease& lease);
   bool read(pinwatch_completion& completion);
   int completion_descriptor() { return background_.descriptor(); }
   // Releases the pieces of a request that has failed, and deregisters those that it has made.
@@ -128,9 +128,8 @@ class Cache final : public worker::Task, private Records {
 
   // miss/keys.cpp
   static bool is_adding_keys();
-  int add_keys(CacheGuard& guard, Region& region, const Request& request);
-  int make_keys(Region& region, const Request& request, DomainSet set, bool is_first,
-                pinwatch_key* keys);
+  int add_keys(CacheGuard& guard, Region& region, Request& request);
+  int make_keys(Region& region, Request& request, DomainSet set, bool is_first, pinwatch_key* keys);
   int register_in(size_t domain, pinwatch_region& region, Descriptor& dmabuf);
 
   // engines/multi.cpp

@@ -18,7 +18,7 @@ struct Request {
   uint64_t flags = 0;
   void* argument = nullptr;
   DomainSet domains = kFirstDomain;
-  DomainSet* refused = nullptr;     // gets the domain whose backend fails
+  DomainSet refused = 0;            // becomes the domain whose backend fails
   uint64_t additions = UINT64_MAX;  // Domains::additions() when the request was made
   // Set for the request of a Job, whose keys any thread may make.
   const std::atomic<uint8_t>* cancelled = nullptr;

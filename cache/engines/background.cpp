@@ -123,15 +123,13 @@ void Background::do_piece(Guard& guard, Job& job, Pieces::Item& item) {
   }
   if (job.error != 0 || job.is_cancelled()) return;
   guard.unlock();
-  DomainSet refused = 0;
   Request request = job.pieces->request_for(item, job.request);
-  request.refused = &refused;
   const trace::AsIfCalledFrom as_if(job.requested_at);
   const int error = cache_.complete_piece(request, item.lease);
   guard.lock();
   if (error == 0 || job.error != 0) return;
   job.error = error;
-  job.refused = refused;
+  job.refused = request.refused;
 }
 
 // The chunks that a cancelled job has finished are still good, and stay cached.

@@ -38,7 +38,7 @@ int Cache::prepare(Job& job, size_t chunk_bytes) {
   return 0;
 }
 
-int Cache::complete_piece(Request request, pinwatch_lease& lease) {
+int Cache::complete_piece(Request& request, pinwatch_lease& lease) {
   const CallerState caller;
   const trace::Stopwatch stopwatch;
   const Domains::Use use(domains_, request.domains);
@@ -53,11 +53,10 @@ int Cache::acquire(Request request, pinwatch_multi_lease& lease) {
   const Domains::Use use(domains_, request.domains);
   if (!request.narrow_to(use.got())) return -ENODEV;
   if (const size_t chunk_bytes = chunk_bytes_for(request); chunk_bytes == 0) {
-    DomainSet refused = 0;
-    request.refused = &refused;
-    const int error = acquire(request, lease.lease);
-    if (error != 0) lease.domains = refused;
-    if (error != 0) return error;
+    if (const int error = acquire(request, lease.lease)) {
+      lease.domains = request.refused;
+      return error;
+    }
   } else if (!hit(request, lease.lease)) {
     const auto run = [&](bool may_use_threads) {
       Job job(request);

@@ -37,7 +37,7 @@ bool Cache::is_adding_keys() { return adding_keys.find() != nullptr; }
 
 // The caller has a counted lease. If the region becomes invalid meanwhile, the new keys still have
 // the caller's pages, and no later lease gets them.
-int Cache::add_keys(CacheGuard& guard, Region& region, const Request& request) {
+int Cache::add_keys(CacheGuard& guard, Region& region, Request& request) {
   const bool is_wider = !region.has_only_pages_of(request.bytes);
   keys_made_.wait(lock_, [&] {
     return (region.adding & (region.table.domains() == 0 ? ~DomainSet{0} : request.domains)) == 0;
@@ -90,7 +90,7 @@ int Cache::add_keys(CacheGuard& guard, Region& region, const Request& request) {
 }
 
 // Calls the backends, without the lock. `keys` goes by the domains' numbers.
-int Cache::make_keys(Region& region, const Request& request, DomainSet set, bool is_first,
+int Cache::make_keys(Region& region, Request& request, DomainSet set, bool is_first,
                      pinwatch_key* keys) {
   const bool others_may_wait = !is_first || region.is_of_a_job;
   std::optional<PerThread<bool>::Scope> adding;
@@ -116,7 +116,7 @@ int Cache::make_keys(Region& region, const Request& request, DomainSet set, bool
       for_each_domain(set & ~left, [&](size_t done) {
         domains_.keys(done).discard(with_key(region, keys[done]));
       });
-      if (request.refused != nullptr) *request.refused = only(domain);
+      request.refused = only(domain);
       return error;
     }
     // Until it has recorded the pages, the module mistakes this thread's discards for page faults.
