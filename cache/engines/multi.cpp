@@ -11,13 +11,11 @@ size_t Cache::chunk_bytes_for(const Request& request) {
   const Range bytes = request.bytes;
   if (bytes.pages().size() > chunk_bytes) return chunk_bytes;
   if (bytes.start / chunk_bytes == (bytes.end - 1) / chunk_bytes) return 0;
-  bool touches_a_chunk = false;
   const std::lock_guard guard(lock_);
-  index_.for_each(bytes, [&](const Region& region) {
-    touches_a_chunk |=
-        region.is_chunk && region.valid() && rights::serve(region.access, request.access);
+  const Region* const chunk = index_.find(bytes, [&](const Region& region) {
+    return region.is_chunk && region.valid() && rights::serve(region.access, request.access);
   });
-  return touches_a_chunk ? chunk_bytes : 0;
+  return chunk != nullptr ? chunk_bytes : 0;
 }
 
 // Takes a lease for each piece. It runs on the requesting thread, because a hit and a new watch are

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "base/containers/index.h"
 #include "cache/region.h"
 
 namespace pinwatch::cache {
@@ -14,10 +15,7 @@ class EvictionOrder {
  public:
   explicit EvictionOrder(uint64_t advances = 0) : clock_((advances + 1) * kClockStep) {}
 
-  void add(Region& region) {
-    region.IntervalNode<ByAge>::key = Range::clamped(region.last_used.load(kRelaxed), 1);
-    by_age_.insert(region);
-  }
+  void add(Region& region) { by_age_.insert(region, region.last_used.load(kRelaxed)); }
   void remove(Region& region) { by_age_.remove(region); }
 
   void set_near_limit(bool is_near) { near_limit_.store(is_near, kRelaxed); }
@@ -46,11 +44,10 @@ class EvictionOrder {
   // been used. It moves none twice after `now`, or a region in constant use would keep it busy.
   template <class Accept>
   Region* oldest(uint64_t now, Accept accept) {
-    while (Region* region = by_age_.find(Range::everything(), accept)) {
-      const uint64_t position = region->IntervalNode<ByAge>::key.start;
+    while (Region* region = by_age_.find_if(accept)) {
+      const uint64_t position = Index<Region, ByAge>::number_of(*region);
       if (position > now || position == region->last_used.load(kRelaxed)) return region;
-      remove(*region);
-      add(*region);
+      by_age_.renumber(*region, region->last_used.load(kRelaxed));
     }
     return nullptr;
   }
@@ -63,7 +60,7 @@ class EvictionOrder {
   alignas(64) std::atomic<uint64_t> clock_{0};  // relaxed
   std::atomic<uint64_t> ticks_{0};       // relaxed; the stamps of a thread that is the only one
   std::atomic<bool> near_limit_{false};  // relaxed
-  alignas(64) IntervalTree<Region, ByAge> by_age_;
+  alignas(64) Index<Region, ByAge> by_age_;
 };
 
 }  // namespace pinwatch::cache

@@ -48,11 +48,10 @@ void Reclaimer::count_huge_pages(Region& region, DomainSet set) {
   if (!region.huge_pages.is_in_some) return;
   for (const Range huge_page : huge_pages_of(region)) {
     if (huge_page.empty() || !has_a_part_of(region, huge_page)) continue;
-    bool is_paid = false;
-    records_.index_.for_each(huge_page, [&](Region& other) {
-      is_paid |= has_a_part_of(other, huge_page) && pays_for(other, huge_page);
+    const Region* const payer = records_.index_.find(huge_page, [&](Region& other) {
+      return has_a_part_of(other, huge_page) && pays_for(other, huge_page);
     });
-    if (!is_paid) pay_for_huge_page(region, huge_page);
+    if (payer == nullptr) pay_for_huge_page(region, huge_page);
   }
   // A page of hugetlbfs can be larger than the default.
   if (counted > region.page_bytes() + region.huge_pages.bytes) {
