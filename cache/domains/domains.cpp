@@ -30,7 +30,7 @@ int Domains::add(const Device& device) {
   const size_t domain = lowest_of(~devices_.present);
   if (domain >= kMostDomains) return -ENOSPC;
   devices_.by_number[domain] = device;
-  keys_[domain].emplace(setup_, device);
+  keys_[domain].emplace(setup_, devices_.by_number[domain]);
   devices_.present |= only(domain);
   cannot_prefetch_.fetch_and(~only(domain), std::memory_order_relaxed);
   added_as_[domain].store(++additions_);

@@ -30,7 +30,7 @@ auto fields_of(const pinwatch_region& region) {
 
 int FreshKeys::call_register(pinwatch_region& region) const {
   pinwatch_region allowed = region;
-  const int result = backend_.register_range(backend_.context, &region);
+  const int result = device_.backend.register_range(device_.backend.context, &region);
   if (result == 0) {
     allowed.lkey = region.lkey;
     allowed.rkey = region.rkey;
@@ -43,23 +43,23 @@ int FreshKeys::call_register(pinwatch_region& region) const {
 }
 
 int FreshKeys::call_deregister(const pinwatch_region& region) const {
-  return as_error(backend_.deregister(backend_.context, &region));
+  return as_error(device_.backend.deregister(device_.backend.context, &region));
 }
 
 int FreshKeys::register_range(pinwatch_region& region) {
-  if (!is_remote(region) && !adds_remote_rights_) return call_register(region);
+  if (!is_remote(region) && !device_.adds_remote_rights) return call_register(region);
   const pinwatch_region wanted = region;
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     const bool after_trial = sys::now() < tries_until_.load(std::memory_order_relaxed);
-    bool is_too_large = false;
-    if (const int error = after_trial ? park_repeats(wanted, is_too_large) : 0) return error;
+    const int of_trials = after_trial ? park_repeats(wanted) : 0;
+    if (of_trials != 0 && of_trials != -E2BIG) return of_trials;
     if (const int error = call_register(region)) return error;
     if (region.rkey == 0 || !quarantine_.holds(region.rkey)) return 0;
     const uint32_t key = region.rkey;
     if (call_deregister(region) != 0) deregister_later(region);
     region.lkey = region.rkey = 0;
     region.handle = nullptr;
-    if (is_too_large) {
+    if (of_trials == -E2BIG) {
       sys::poll_until(2 * quarantine_.duration(), [&] {
         sys::sleep_for(sys::kMillisecond);
         return !quarantine_.holds(key);
@@ -132,7 +132,7 @@ int FreshKeys::place_trial(const pinwatch_region& wanted, pinwatch_region& trial
 }
 
 // Parks trials until the driver's next key is not in quarantine, if the driver is predictable.
-int FreshKeys::park_repeats(const pinwatch_region& wanted, bool& is_too_large) {
+int FreshKeys::park_repeats(const pinwatch_region& wanted) {
   // Their number is limited, since each counts against RLIMIT_MEMLOCK.
   const size_t most = std::clamp<size_t>(setup_.max_pinned_bytes / 4 / page_size(), 16, 65536);
   for (uint32_t previous = 0;;) {
@@ -142,8 +142,7 @@ int FreshKeys::park_repeats(const pinwatch_region& wanted, bool& is_too_large) {
     const int placing = place_trial(wanted, trial->region);
     if (const int error = placing == 0 ? call_register(trial->region) : placing) {
       drop(*trial);
-      is_too_large = placing == -E2BIG;
-      return is_too_large ? 0 : error;
+      return error;
     }
     const uint32_t key = trial->region.rkey;
     if (!quarantine_.holds(key)) {

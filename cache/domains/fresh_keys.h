@@ -25,10 +25,7 @@ namespace pinwatch::cache {
 class FreshKeys {
  public:
   FreshKeys(const Setup& setup, const Device& device)
-      : setup_(setup),
-        backend_(device.backend),
-        adds_remote_rights_(device.adds_remote_rights),
-        quarantine_(device.protection_domain, setup.quarantine) {}
+      : setup_(setup), device_(device), quarantine_(device.protection_domain, setup.quarantine) {}
   ~FreshKeys() { arena_.unmap_all(); }
 
   [[nodiscard]] const Quarantine& quarantine() const { return quarantine_; }
@@ -59,7 +56,7 @@ class FreshKeys {
 
   int call_register(pinwatch_region& region) const;
   int call_deregister(const pinwatch_region& region) const;
-  int park_repeats(const pinwatch_region& wanted, bool& is_too_large);
+  int park_repeats(const pinwatch_region& wanted);
   int place_trial(const pinwatch_region& wanted, pinwatch_region& trial);
   bool pin_scratch(size_t order, const pinwatch_region& wanted);
   Parked* reserve(size_t most);
@@ -70,8 +67,7 @@ class FreshKeys {
   int unpark(sys::Nanos due_by);
 
   const Setup& setup_;
-  const pinwatch_backend backend_;
-  const bool adds_remote_rights_;
+  const Device& device_;
   const Quarantine quarantine_;
   std::atomic<sys::Nanos> tries_until_{0};  // all three are relaxed
   std::atomic<uint64_t> repeats_{0};
