@@ -46,13 +46,6 @@ DomainSet Domains::added_by(uint64_t additions, DomainSet set) const {
   return set;
 }
 
-size_t Domains::max_regions() const {
-  size_t most = setup_.max_regions;
-  for_each_domain(present(),
-                  [&](size_t domain) { most = std::min(most, device(domain).max_regions); });
-  return most;
-}
-
 int Domains::end_removal(size_t domain) {
   visitable_ &= ~only(domain);
   sys::poll_until(sys::kNever, [&] { return visitors_[domain].load() == 0; });
@@ -80,10 +73,8 @@ bool Domains::all_of(DomainSet set, FunctionRef<bool(const Device&)> holds) cons
   return all;
 }
 
-size_t Domains::max_region_bytes(DomainSet set) const {
-  size_t most = setup_.max_region_bytes;
-  for_each_domain(set,
-                  [&](size_t domain) { most = std::min(most, device(domain).max_region_bytes); });
+size_t Domains::least(size_t most, DomainSet set, size_t Device::*limit) const {
+  for_each_domain(set, [&](size_t domain) { most = std::min(most, device(domain).*limit); });
   return most;
 }
 

@@ -43,7 +43,6 @@ class Domains {
 
   // The caller lets only one thread at a time call these.
   int add(const Device& device);
-  [[nodiscard]] size_t max_regions() const;
   [[nodiscard]] DomainSet present() const { return devices_.present; }
   void begin_removal(size_t domain) { open_ &= ~only(domain); }
   [[nodiscard]] bool has_users(size_t domain) const { return users_[domain].load() != 0; }
@@ -60,7 +59,10 @@ class Domains {
 
   // Each says what holds for all of the set. The last three call the backends.
   [[nodiscard]] bool all_of(DomainSet set, FunctionRef<bool(const Device&)> holds) const;
-  [[nodiscard]] size_t max_region_bytes(DomainSet set) const;
+  [[nodiscard]] size_t least(size_t most, DomainSet set, size_t Device::*limit) const;
+  [[nodiscard]] size_t max_region_bytes(DomainSet set) const {
+    return least(setup_.max_region_bytes, set, &Device::max_region_bytes);
+  }
   [[nodiscard]] bool have_implicit_odp(DomainSet set) const;
   [[nodiscard]] bool may_keep_pins(DomainSet set) const;
   [[nodiscard]] bool can_page(DomainSet set, uint32_t access) const;

@@ -15,7 +15,8 @@ int Cache::add_domain(const Device& device) {
 
 void Cache::update_max_regions() {
   const std::lock_guard guard(lock_);
-  ledger_.set_max_regions(domains_.max_regions());
+  ledger_.set_max_regions(
+      domains_.least(setup_.max_regions, domains_.present(), &Device::max_regions));
 }
 
 // Registrations and deregistrations that have begun may still leave a key behind, so it looks again
