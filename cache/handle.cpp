@@ -50,26 +50,22 @@ int open(const pinwatch_cache_options* options, const pinwatch_chunk_options* ch
          pinwatch_cache** cache, FirstDevice first) {
   if (cache == nullptr) return -EINVAL;
   *cache = nullptr;
-  Setup setup;
-  Device device;
-  if (const int error = setup.read_options(options, chunks)) return error;
-  if (const int error = first(setup, device)) return error;
   // Zeroed pages are a handle that is not running.
   auto* opened = static_cast<pinwatch_cache*>(
       map_private(sizeof(pinwatch_cache), sizeof(pinwatch_cache) - pinwatch_cache::kWiped));
-  int error = -ENOMEM;
-  if (opened != nullptr) {
-    opened->inherited.setup = setup;
-    opened->inherited.devices.by_number[0] = device;
-    opened->inherited.devices.present = device.backend.register_range != nullptr ? kFirstDomain : 0;
-    error = opened->run();
-  }
+  if (opened == nullptr) return -ENOMEM;
+  auto& [setup, devices] = opened->inherited;
+  Device& device = devices.by_number[0] = Device();
+  int error = setup.read_options(options, chunks);
+  if (error == 0) error = first(setup, device);
+  if (device.backend.register_range != nullptr) devices.present = kFirstDomain;
+  if (error == 0) error = opened->run();
   if (error == 0) {
     *cache = opened;
     return 0;
   }
   device.close();
-  if (opened != nullptr) unmap_private(opened, sizeof(pinwatch_cache));
+  unmap_private(opened, sizeof(pinwatch_cache));
   return error;
 }
 
