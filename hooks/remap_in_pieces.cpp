@@ -17,7 +17,9 @@ long move_pieces(Range& pages, size_t growth, int flags, uintptr_t target) {
                                   piece.rebased(pages.start, target).start);
     // A miss in another thread may have split the piece since the look.
     if (result < 0 && (result != -EFAULT || ++failures == 8)) return result;
-    if (result >= 0) pages.end = piece.start, growth = 0;
+    if (result < 0) continue;
+    pages.end = piece.start;
+    growth = 0;
   }
   return sys::word(target);
 }
@@ -45,7 +47,10 @@ long remap_in_pieces(Range old_pages, size_t new_size, int flags, uintptr_t targ
   if (place < 0 && !is_fixed) return place;
   Range left = kept;
   const long result = move_pieces(left, growth, flags, static_cast<uintptr_t>(place));
-  if (result >= 0) return sys::call(SYS_munmap, kept.end, old_pages.end - kept.end), result;
+  if (result >= 0) {
+    sys::call(SYS_munmap, kept.end, old_pages.end - kept.end);
+    return result;
+  }
   // With MREMAP_DONTUNMAP each piece needs more memory, so a later one can be refused too.
   Range moved = kept.after(left).rebased(kept.start, static_cast<uintptr_t>(place));
   if (keeps_place) move_pieces(moved, 0, 0, left.end);

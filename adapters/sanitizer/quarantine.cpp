@@ -137,7 +137,10 @@ bool add_if_possible(Part& part, Range bytes, uint32_t cause, Keep keep) {
   freed->buffer = bytes.start;
   freed->cause = cause;
   freed->origin = origin;
-  if (freed->key.empty() || !keep(*freed)) return state.pool.give_back(freed), false;
+  if (freed->key.empty() || !keep(*freed)) {
+    state.pool.give_back(freed);
+    return false;
+  }
   add(part, *freed);
   return true;
 }

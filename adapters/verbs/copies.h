@@ -28,6 +28,12 @@ auto* next_verb(const char* name) {
                          [](void* found) { return !is_other_copy(object_of(found)); });
 }
 
+// The result of a verb that the library lacks.
+inline std::nullptr_t unsupported() {
+  errno = EOPNOTSUPP;
+  return nullptr;
+}
+
 // The function that is to get this call unchanged, or null if the call is ours to serve.
 template <auto& Ours>
 auto* unserved(const char* name, ibv_context* device, const void* caller) {

@@ -43,7 +43,7 @@ UserMemory* register_by(const char* name, const void* caller, const UserMemoryRe
                         Arguments... arguments) {
   if (auto* theirs = unserved<Ours>(name, nullptr, caller)) return theirs(arguments...);
   auto* function = next_verb<Ours>(name);
-  if (function == nullptr) return errno = EOPNOTSUPP, nullptr;
+  if (function == nullptr) return unsupported();
   const trace::Stopwatch stopwatch;
   UserMemory* memory =
       until_it_is_registered([&] { return function(arguments...); },
@@ -76,10 +76,10 @@ PINWATCH_EXPORT int mlx5dv_devx_umem_dereg(UserMemory* memory) {
   auto* function = PINWATCH_NEXT_VERB(mlx5dv_devx_umem_dereg);
   if (function == nullptr) return EOPNOTSUPP;
   std::unique_lock guard(all.lock);
-  if (all.empty()) return guard.unlock(), function(memory);
+  if (all.empty()) guard.unlock();
   const int error = function(memory);
   const SavedErrno saved;
-  if (error == 0) all.remove(address_of(memory));
+  if (error == 0 && guard.owns_lock()) all.remove(address_of(memory));
   return error;
 }
 

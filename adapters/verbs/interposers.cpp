@@ -72,7 +72,7 @@ ibv_mr* register_by(const char* name, const void* caller, const MemoryRequest& r
     return theirs(arguments...);
   }
   auto* function = next_verb<Ours>(name);
-  if (function == nullptr) return errno = EOPNOTSUPP, nullptr;
+  if (function == nullptr) return unsupported();
   const auto make = [&] { return function(arguments...); };
   if (object_of(caller) == object_of(function)) return make();
   ibv_mr* region = nullptr;

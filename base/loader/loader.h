@@ -51,16 +51,22 @@ class RememberedFunction {
   template <class Find>
   void* get(Find find) {
     const uint64_t loads = count_loads();
-    if (loads_.load(std::memory_order_acquire) != loads) [[unlikely]] {
-      function_.store(find(), std::memory_order_relaxed);
-      loads_.store(loads, std::memory_order_release);
+    if (loads_.load() == loads) [[likely]] {
+      void* const known = function_.load();
+      if (loads_.load() == loads) return known;
     }
-    return function_.load(std::memory_order_relaxed);
+    // One thread at a time writes, or an outdated result could get another thread's count.
+    void* const found = find();
+    if (loads_.exchange(kBeingWritten) == kBeingWritten) return found;
+    function_.store(found);
+    loads_.store(loads);
+    return found;
   }
 
  private:
-  std::atomic<void*> function_{nullptr};  // relaxed
-  std::atomic<uint64_t> loads_{0};        // get() pairs with itself, for `function_`
+  static constexpr uint64_t kBeingWritten = 1;
+  std::atomic<void*> function_{nullptr};
+  std::atomic<uint64_t> loads_{0};  // get() pairs with itself, for `function_`
 };
 
 // Looks in the library of that soname itself, so it never gives an interposer. It opens the

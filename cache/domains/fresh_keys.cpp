@@ -5,6 +5,7 @@
 #include <numeric>
 #include <tuple>
 
+#include "base/containers/per_thread.h"
 #include "base/scoped.h"
 #include "cache/rights.h"
 #include "runtime/pin_budget.h"
@@ -18,6 +19,8 @@ constexpr sys::Nanos kRetryDelay = 100 * sys::kMillisecond;
 
 // No peer was ever given its address, so a parked key reaches nothing.
 constinit std::array<std::byte, 2 * kLargestPageSize> room_for_own_page{};
+
+PINWATCH_FORK_WIPED(PerThread<bool>, unparking_threads);
 
 bool is_remote(const pinwatch_region& region) { return (region.access & rights::kRemote) != 0; }
 
@@ -194,12 +197,16 @@ void FreshKeys::park(Parked& reserved, sys::Nanos duration) {
 
 int FreshKeys::unpark(sys::Nanos due_by) {
   const CallerState caller;
+  const PerThread<bool>::Scope scope(unparking_threads, true);
   std::unique_lock guard(lock_);
+  const bool is_for_refused = due_by == kOnlyRefused;
+  // A backend's callback may be the caller, and must not wait for the key that it was called for.
+  const bool waits = (is_for_refused || due_by == sys::kNever) && !scope.outer();
   const auto first_is_due = [&] {
-    if (due_by == sys::kNever) unparked_.wait(lock_, [&] { return unparking_ == 0; });
-    if (due_by != kOnlyRefused) return !parked_.empty() && parked_.first()->until <= due_by;
-    unparked_.wait(lock_, [&] { return refused_ == 0 || unparking_ == 0; });
-    return refused_ != 0;
+    unparked_.wait(lock_,
+                   [&] { return !waits || unparking_ == 0 || (is_for_refused && refused_ == 0); });
+    const Parked* const first = parked_.first();
+    return first != nullptr && (is_for_refused ? first->was_refused : first->until <= due_by);
   };
   while (first_is_due()) {
     Parked& first = *parked_.take_first();

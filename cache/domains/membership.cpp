@@ -30,8 +30,12 @@ int Cache::remove_domain(size_t domain) {
   do {
     drop_keys_of(domain);
   } while (!sys::poll_until(20 * sys::kMillisecond, [&] { return !domains_.has_users(domain); }));
+  pinwatch_stats of_domain{};
+  domains_.keys(domain).add_to(of_domain);
   if (const int error = domains_.end_removal(domain)) return error;
   update_max_regions();
+  const std::lock_guard for_counts(lock_);
+  counts_.repeated_keys += of_domain.repeated_keys;
   return 0;
 }
 

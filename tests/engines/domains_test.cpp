@@ -232,6 +232,23 @@ TEST(Removal, ItCanBeRepeatedAfterTheCardHasRefused) {
   EXPECT_EQ(rig.cards[1].live(), 0U);
 }
 
+TEST(RefusedKeys, TheirCallbackMayFenceAndFlushItsOwnCache) {
+  Rig rig(2);
+  const Pages pages(1);
+  std::atomic<int> error = -EIO;
+  rig.cards[0].before_deregister = [&](auto&) {
+    if (error == 0) {
+      EXPECT_EQ(pinwatch_fence(rig) | pinwatch_flush(rig), 0);
+    }
+    return error.load();
+  };
+  rig.cards[1].before_register = [&](auto&) { return -ENOSPC; };
+  EXPECT_EQ(Held(rig, pages.at(), kPage).status, -ENOSPC);
+  error = 0;
+  EXPECT_TRUE(eventually([&] { return pinwatch_fence(rig) == 0; }));
+  EXPECT_EQ(rig.cards[0].live(), 0U);
+}
+
 TEST(RefusedKeys, TheyFailAFenceAndAreTriedAgainThoughNoRegionHasThem) {
   for (const bool by_removal : {false, true}) {
     for (const auto retry : {pinwatch_fence, pinwatch_flush, decltype(&pinwatch_fence){}}) {

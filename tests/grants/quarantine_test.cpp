@@ -130,6 +130,14 @@ TEST_F(Quarantine, CachedRegionsHaveIt) {
   EXPECT_TRUE(is_refused(pages.at(), first));
 }
 
+TEST_F(Quarantine, TheCountOfRepeatedKeysOutlastsTheirDomain) {
+  simulate();
+  open_cache();
+  for (int round = 0; round < 2; ++round) cached_key();
+  EXPECT_EQ(pinwatch_remove_domain(cache, 0), 0);
+  EXPECT_EQ(stats_of(cache).repeated_keys, 1U);
+}
+
 TEST_F(Quarantine, ACacheThatIsOutOfKeysSaysSoAndRecovers) {
   simulate();
   cache_options.max_pinned_bytes = 64 * kPage;

@@ -124,6 +124,13 @@ class WithoutTheTool(unittest.TestCase):
             self.preloaded(SUBJECT, "liburing", PINWATCH_TRACE="shared.jsonl")
         self.assertEqual(len({event["pid"] for event in read(scratch / "shared.jsonl")}), 2)
 
+    @unittest.skipIf(os.path.exists("/dev/pinwatch"), "the module is loaded, so the start would not fail")
+    def test_a_start_that_fails_twice_leaves_the_name_of_the_file_as_it_is(self):
+        script = f"import ctypes; ask = ctypes.CDLL('{BUILD}/lib/libpinwatch.so').pinwatch_features; print(ask(), ask())"
+        result = self.preloaded(sys.executable, "-c", script, PINWATCH_TRACE="twice.jsonl", PINWATCH_SOURCES="module")
+        self.assertEqual(result.stdout, "-19 -19\n")
+        self.assertNotIn("PINWATCH_TRACE", result.stderr)
+
     def test_a_file_that_cannot_be_written_is_named_once(self):
         self.assertEqual(self.preloaded(SUBJECT, "liburing", PINWATCH_TRACE="no/such").stderr.count("PINWATCH_TRACE"), 1)
 
