@@ -226,16 +226,6 @@ void ExternalCacheMonitor::notify() {
   sys::poll_until(notifying.outer() ? 0 : kNotifyTimeout, notify_the_rest);
 }
 
-void ExternalCacheMonitor::forget(Entry& entry) {
-  State& state = *state_.load();
-  const std::lock_guard guard(state.lock);
-  notifier::disarm(entry);
-  state.entries.remove(entry);
-  state.by_age.remove(entry);
-  --state.count;
-  state.pool.give_back(&entry);
-}
-
 void ExternalCacheMonitor::add_to(trace::Totals& totals) {
   State& state = *state_.load();
   const std::lock_guard guard(state.lock);
@@ -245,7 +235,15 @@ void ExternalCacheMonitor::add_to(trace::Totals& totals) {
 
 sys::Nanos ExternalCacheMonitor::run() {
   notify();
-  state_.load()->notified.drain([&](Entry& entry) { forget(entry); });
+  State& state = *state_.load();
+  state.notified.drain([&](Entry& entry) {
+    const std::lock_guard guard(state.lock);
+    notifier::disarm(entry);
+    state.entries.remove(entry);
+    state.by_age.remove(entry);
+    --state.count;
+    state.pool.give_back(&entry);
+  });
   return sys::kNever;
 }
 

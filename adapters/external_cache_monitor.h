@@ -53,7 +53,6 @@ class ExternalCacheMonitor : public worker::Task {
 
   Entry* add(Range bytes, bool around_lookup);
   Range first_unwatched(Range bytes);
-  void forget(Entry& entry);
   [[nodiscard]] State* current_state() const;
 
   const trace::Kind kind_;

@@ -5,6 +5,7 @@
 #include "base/checks.h"
 #include "base/containers/per_thread.h"
 #include "base/linux/sys.h"
+#include "base/scoped.h"
 
 namespace pinwatch {
 
@@ -117,38 +118,54 @@ class WakeUp {
 // counts itself and then reads the number of forks, and a fork does the opposite.
 class ForkDelay : Immovable {
  public:
-  // A fork in progress may be this thread's, or want one of its locks, so the wait for it is brief.
-  static constexpr sys::Nanos kPatience = 100 * sys::kMillisecond;
+  // The thread inside may be the one that forks, from a signal handler, so each wait of a fork
+  // ends. It is brief where a program may spend much of its time, as in madvise.
+  enum Length : uint8_t { kLong, kBrief };
 
-  explicit ForkDelay(sys::Nanos patience = 0) : holds_(sys::poll_until(patience, try_to_enter)) {
-    if (!holds_) ++inside;
+  // `patience` is how long to wait for a fork that has begun.
+  explicit ForkDelay(Length length = kLong, sys::Nanos patience = 0)
+      : count_(inside.at(length)),
+        holds_(sys::poll_until(patience, [&] { return try_to_enter(); })) {
+    if (!holds_) ++count_;
   }
-  ~ForkDelay() { --inside; }
+  ~ForkDelay() {
+    if (--count_ < 0) ++count_;  // it began in the parent
+  }
 
   // False if a fork has begun, and so will not wait.
   [[nodiscard]] bool holds() const { return holds_; }
 
-  // At load. The thread inside may be the one that forks, from a signal handler, so the wait ends.
+  // At load.
   static void register_handlers() {
     const auto before = [] {
       ++forks;
-      sys::poll_until(sys::kSecond, [] { return inside.load() <= 0; });
+      sys::poll_until(sys::kSecond, [] { return inside[kLong] <= 0; });
+      sys::poll_until(100 * sys::kMillisecond, [] { return inside[kBrief] <= 0; });
     };
     pthread_atfork(
-        before, [] { --forks; }, [] { inside = forks = 0; });
+        before, [] { --forks; }, [] { inside[kLong] = inside[kBrief] = forks = 0; });
   }
 
  private:
-  static bool try_to_enter() {
-    ++inside;
+  bool try_to_enter() {
+    ++count_;
     if (forks.load() == 0) return true;
-    --inside;
+    --count_;
     return false;
   }
 
-  static inline constinit std::atomic<int> inside{0};  // try_to_enter() pairs with a fork, for both
-  static inline constinit std::atomic<int> forks{0};
+  static inline constinit std::array<std::atomic<int>, 2> inside{};  // pairs with a fork's `forks`
+  static inline constinit std::atomic<int> forks{0};                 // pairs with try_to_enter()
+  std::atomic<int>& count_;
   bool holds_;
+};
+
+// No thread forks while it lives. A fork in progress may want one of this thread's locks, so the
+// wait for that is brief. Nothing inside may allocate, because a fork may hold the allocator's
+// lock.
+class NoFork {
+  NoSignals no_signals_;
+  ForkDelay delay_{ForkDelay::kLong, 100 * sys::kMillisecond};
 };
 
 }  // namespace pinwatch

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <climits>
 #include <cstdlib>
 #include <mutex>
 
@@ -107,6 +108,16 @@ void run_role(void* argument) {
   thread.runs.store(false);
 }
 
+// glibc is about to take the thread out of its count. It first runs the destructors that a backend
+// has left, which may take long. The last round of those is left to the sanitizers.
+constinit pthread_key_t last_step = PTHREAD_KEYS_MAX;  // none
+void leave(void* rounds) {
+  const uintptr_t left = address_of(rounds);
+  if (left > 1 && pthread_setspecific(last_step, pointer_to<void>(left - 1)) == 0) return;
+  --threads.running;
+  add_to_glibcs_count();
+}
+
 void* enter(void* argument) {
   auto& launch = *static_cast<Launch*>(argument);
   const auto run = launch.run;
@@ -116,8 +127,9 @@ void* enter(void* argument) {
   launch.begun.store(1);  // pairs with the load in start_background_thread()
   sys::futex_wake(launch.begun);
   run(of_run);
-  --threads.running;
-  add_to_glibcs_count();  // from which glibc is about to take this thread
+  static constinit pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, [] { pthread_key_create(&last_step, leave); });
+  leave(pointer_to<void>(PTHREAD_DESTRUCTOR_ITERATIONS));
   return nullptr;
 }
 

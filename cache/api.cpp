@@ -13,8 +13,8 @@ namespace {
   if (lease == nullptr) return -EINVAL;
   *lease = {};
   Request request;
-  if (const int error = read_request(address, length, access, kFirstDomain, theirs, request))
-    return error;
+  const int refusal = read_request(address, length, access, kFirstDomain, theirs, request);
+  if (refusal != 0) return refusal;
   if ((request.flags & PINWATCH_NO_WAIT) != 0) return -EINVAL;
   if (const int error = check(cache)) return error;
   return cache->get().acquire(request, *lease);

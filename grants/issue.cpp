@@ -177,7 +177,7 @@ Grant* GrantPool::create_grant(const pinwatch_grant_request& request, pinwatch_l
       .lease = std::exchange(lease, {}),
       .pin = pin,
       .queue = queue,
-      .holder = owners_.find_living(request.owner)};
+      .holder = request.owner == 0 ? nullptr : owners_.find_living(request.owner)};
   grant.event = {};
   by_id_.insert(grant, ++last_id_);
   count_holders(*pin, 1, 0);

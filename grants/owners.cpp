@@ -19,9 +19,8 @@ int Owners::watch(Owner& owner, int pid) {
   Descriptor process(exits_.valid() ? sys::status(SYS_pidfd_open, pid, 0) : exits_.get());
   if (!process.valid()) return process.get();
   epoll_event exit{EPOLLIN, {.u64 = owner.event.owner}};
-  if (const int error =
-          sys::status(SYS_epoll_ctl, exits_.get(), EPOLL_CTL_ADD, process.get(), &exit))
-    return error;
+  const int error = sys::status(SYS_epoll_ctl, exits_.get(), EPOLL_CTL_ADD, process.get(), &exit);
+  if (error != 0) return error;
   owner.process = std::move(process);
   ++processes_;
   return 0;
@@ -38,8 +37,7 @@ void Owners::for_each_that_exited(FunctionRef<void(Owner&)> visit) {
   epoll_event exit{};
   while (sys::call(SYS_epoll_pwait, exits_.get(), &exit, 1, 0, nullptr, 0) == 1) {
     Owner* const owner = all_.find(exit.data.u64);
-    if (owner == nullptr || !owner->process.valid())
-      return;  // the program has reused the descriptor
+    if (owner == nullptr || !owner->process.valid()) return;  // the program reused the number
     visit(*owner);
   }
 }

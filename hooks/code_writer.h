@@ -5,7 +5,6 @@
 
 #include "base/linux/mappings.h"
 #include "base/lock.h"
-#include "base/scoped.h"
 
 namespace pinwatch::hooks {
 
@@ -28,9 +27,7 @@ class CodeWriter : Immovable {
  private:
   bool make_writable(Range bytes);
 
-  NoSignals no_signals_;
-  // No child may inherit writable code, or a site that is half written.
-  ForkDelay delay_{ForkDelay::kPatience};
+  NoFork no_fork_;  // no child may inherit writable code, or a site that is half written
   Descriptor memory_;
   std::array<Mapping, 4> opened_{};
   size_t next_ = 0;

@@ -57,7 +57,6 @@ void offer(Source& source) { source.next = std::exchange(offered, &source); }
 
 // What the hooks alone have remembered of a mapping is not registered with the source.
 void start(const Settings& settings) {
-  const ForkDelay delay(ForkDelay::kPatience);
   Source* source = offered;
   while (source != nullptr && !source->start(settings)) source = source->next;
   state.started = source;
@@ -67,11 +66,8 @@ void start(const Settings& settings) {
   registry.forget_mapping(Range::everything());
 }
 
-// The kernel copies the descriptors before the memory. So a fork during this or start() could leave
-// a child with a descriptor that it knows nothing of.
 void stop() {
   if (state.started == nullptr) return;
-  const ForkDelay delay(ForkDelay::kPatience);
   if (!holds(kModule)) lose_source();
   std::exchange(state.started, nullptr)->stop();
 }

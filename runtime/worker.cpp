@@ -220,8 +220,9 @@ bool round_is_awaited() { return state.awaited_round.load() >= state.rounds_begu
 
 void for_each_task(FunctionRef<void(Task&)> visit) {
   const std::lock_guard guard(state.lock);
-  for (Task* task = state.tasks.first(); task != nullptr; task = task->link.next)
+  for (Task* task = state.tasks.first(); task != nullptr; task = task->link.next) {
     visit_unlocked(*task, visit);
+  }
 }
 
 void for_task_with_most_idle_bytes(FunctionRef<void(Task&)> visit) {

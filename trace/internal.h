@@ -9,14 +9,12 @@ namespace pinwatch::trace {
 
 // Makes events go to this ring. Null stands for a ring that nobody listens to.
 void use(Ring* ring);
-int32_t own_rank();
-void offer_status();
+void offer_status(int32_t rank);
 // The same ring where all of it is mapped, or null if there is no room for that. Safe in a hook.
 Ring* with_tables(Ring& ring);
 
-// These two come before the first stack is taken. The depth holds unless a ring has one of its own.
-void set_stack_depth(uint32_t depth);
-void find_program_path();
+// At load. The depth holds unless a ring has one of its own.
+void prepare_stacks(uint32_t depth);
 // The calling thread's stack, in the table of that ring.
 Stack capture_into(Ring& ring);
 

@@ -135,10 +135,8 @@ Stack StackTable::add(std::span<const Frame> stack) {
   return static_cast<Stack>(start);
 }
 
-void set_stack_depth(uint32_t depth) { usual_depth = depth; }
-
-void find_program_path() {
-  if (program_path[0] != '\0') return;
+void prepare_stacks(uint32_t depth) {
+  usual_depth = depth;
   sys::call(SYS_readlinkat, AT_FDCWD, "/proc/self/exe", program_path.data(),
             program_path.size() - 1);
 }

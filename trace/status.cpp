@@ -18,7 +18,7 @@ constexpr size_t kHeadBytes = offsetof(Status, ring) + offsetof(Ring, modules);
 
 }  // namespace
 
-void offer_status() {
+void offer_status(int32_t rank) {
   // Beyond this limit even an anonymous file raises SIGXFSZ.
   if (sys::limit_of(RLIMIT_FSIZE) < sizeof(Status)) return;
   Descriptor made(
@@ -34,7 +34,7 @@ void offer_status() {
   sys::call(SYS_madvise, address, kHeadBytes, MADV_DONTDUMP);
   auto& offered = *pointer_to<Status>(static_cast<uintptr_t>(address));
   offered.process = sys::process_id();
-  offered.rank = own_rank();
+  offered.rank = rank;
   offered.ring_is_free = !active();
   offered.magic = Ring::kMagic;
   if (offered.ring_is_free) use(&offered.ring);

@@ -57,7 +57,7 @@ void attach(const char* file_name, uint32_t stack_depth, bool is_sanitized) {
   const std::string_view text = rank_of_this_process();
   std::from_chars(text.begin(), text.end(), rank);
   sanitized = is_sanitized;
-  set_stack_depth(stack_depth);
+  prepare_stacks(stack_depth);
   Ring* found = tools_ring();
   if (found == nullptr && file_name != nullptr) found = file::make_ring(file_name);
   if (found == nullptr) return;
@@ -68,7 +68,7 @@ void attach(const char* file_name, uint32_t stack_depth, bool is_sanitized) {
 
 void start() {
   file::start();
-  offer_status();
+  offer_status(rank);
 }
 
 void flush() {
@@ -77,12 +77,9 @@ void flush() {
 }
 
 void use(Ring* ring) {
-  find_program_path();
   current_ring.store(ring != nullptr ? static_cast<void*>(ring) : &unheard,
                      std::memory_order_release);
 }
-
-int32_t own_rank() { return rank; }
 
 // After the first check there may be another ring than the caller saw, which does no harm.
 void write(const Event& event) {

@@ -77,7 +77,8 @@ struct State {
   std::atomic<size_t> used{0};  // open() pairs with devices()
   std::array<Device, 64> devices;
   Lock<LockRank::kHandle> opening;
-  bool has_task = false;
+  std::atomic<int> process{
+      0};  // relaxed; the child of a vfork shares all this, but not the descriptors
 };
 PINWATCH_FORK_WIPED(State, state);
 
@@ -193,7 +194,7 @@ int start() {
   static constinit notifier::HookCallbacks callbacks{.before_call = [] { update_pipes(0); },
                                                      .before_delivery = move_counters};
   if (!worker::start()) return -EAGAIN;
-  if (!std::exchange(state.has_task, true)) worker::add(updater);
+  if (state.process.exchange(sys::process_id()) == 0) worker::add(updater);
   notifier::hook_callbacks::add(callbacks);
   return 0;
 }
@@ -281,8 +282,8 @@ int open(int flags) {
 // The number may have been closed behind our back, and be another file's now.
 Device* find(int descriptor) {
   for (Device& device : devices()) {
-    if (device.of_the_program.get() == descriptor && device.of_the_program.still_ours())
-      return &device;
+    const KeptDescriptor& theirs = device.of_the_program;
+    if (theirs.get() == descriptor && theirs.still_ours()) return &device;
   }
   return nullptr;
 }
@@ -338,6 +339,7 @@ int control(Device& device, unsigned long request, void* argument) {
 }
 
 void close(Device& device) {
+  if (state.process.load() != sys::process_id()) return;
   const SavedErrno saved;
   const NoSignals blocked;
   const std::lock_guard guard(device.lock);

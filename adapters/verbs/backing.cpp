@@ -196,8 +196,8 @@ void close_caches_of(const ibv_context* device) {
   const std::lock_guard guard(state.lock);
   for (const HandoffStack<Domain>& bucket : state.buckets) {
     for (Domain* domain = bucket.top(); domain != nullptr; domain = domain->next_in_stack) {
-      if (domain->device == device && domain->pd.exchange(nullptr) != nullptr)
-        pinwatch_cache_close(domain->cache);
+      if (domain->device != device) continue;
+      if (domain->pd.exchange(nullptr) != nullptr) pinwatch_cache_close(domain->cache);
     }
   }
 }

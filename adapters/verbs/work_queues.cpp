@@ -116,6 +116,7 @@ void add_shared(const void* queue, const ibv_context* device, const ibv_srq_attr
 }
 
 void add(const ibv_qp* pair, const ibv_qp_cap& shape, bool signals_all) {
+  if (!trace::active()) return;
   const Locked locked;
   erase(find_pair(*pair->context, pair->qp_num));
   SharedQueue* shared = find_shared(pair->srq);

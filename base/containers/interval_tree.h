@@ -32,17 +32,7 @@ class IntervalTree {
   }
 
   [[nodiscard]] T* first(Range range = Range::everything()) const {
-    for (Node* node = range.empty() ? nullptr : root_; node != nullptr;) {
-      // An item on the left that ends late enough overlaps, or starts too late like all after it.
-      if (node->left != nullptr && node->left->highest_end > range.start) {
-        node = node->left;
-      } else if (node->key.end > range.start) {
-        return node->key.start < range.end ? static_cast<T*>(node) : nullptr;
-      } else {
-        node = node->right;
-      }
-    }
-    return nullptr;
+    return find(range, [](const T&) { return true; });
   }
 
   template <class Visit>

@@ -173,18 +173,16 @@ Descriptor open() {
   return Descriptor(-EOPNOTSUPP);
 }
 
-Trial first_failed_trial(const Descriptor& opened) {
-  if (!opened.valid()) return opened.get() == -EOPNOTSUPP ? Trial::kWriteProtection : Trial::kOpen;
+Trial first_failed_trial(int descriptor) {
+  if (descriptor < 0) return descriptor == -EOPNOTSUPP ? Trial::kWriteProtection : Trial::kOpen;
   // Valgrind runs one thread at a time, and lets no other run while one is inside munmap.
-  if (kernel_trials::runs_under_valgrind()) {
-    return Trial::kThreads;
-  }
+  if (kernel_trials::runs_under_valgrind()) return Trial::kThreads;
   const size_t bytes = EventTrial::kPages * page_size();
   void* const pages = map_private(bytes);
   if (pages == nullptr) return Trial::kThreads;
   sys::call(SYS_munlock, pages, bytes);  // after mlockall they could not be discarded
-  if (add(opened.get(), Range::clamped(address_of(pages), bytes)) == 0) {
-    return EventTrial(opened.get(), address_of(pages)).run();
+  if (add(descriptor, Range::clamped(address_of(pages), bytes)) == 0) {
+    return EventTrial(descriptor, address_of(pages)).run();
   }
   unmap_private(pages, bytes);
   return Trial::kWriteProtection;

@@ -54,7 +54,8 @@ enum class Trial : uint8_t {
   kPassed,
 };
 
-// Tries what open() gave, on pages and threads of its own. It leaves the descriptor as it was.
-Trial first_failed_trial(const Descriptor& opened);
+// Tries the descriptor or the error that open() gave, on pages and threads of its own. It leaves
+// the descriptor as it was.
+Trial first_failed_trial(int descriptor);
 
 }  // namespace pinwatch::userfaultfd

@@ -42,9 +42,8 @@ void* successor(std::string_view name);
 // The same for an interposer, which looks only once. The name's length is known as it is compiled.
 template <auto& Ours, size_t kSize>
 auto* next(const char (&name)[kSize]) {  // NOLINT(modernize-avoid-c-arrays)
-  return reinterpret_cast<decltype(&Ours)>(remembered([&] {
-    return successor({name, kSize - 1});
-  }));
+  const std::string_view known(name, kSize - 1);
+  return reinterpret_cast<decltype(&Ours)>(remembered([known] { return successor(known); }));
 }
 
 // This group looks at all objects, and may wait briefly for the lock of their list.

@@ -37,8 +37,8 @@ int add_domain(pinwatch_cache* cache, FunctionRef<int(Device&)> use_backend) {
   }
   *lease = {};
   Request request;
-  if (const int error = read_request(address, length, access, domains, options, request))
-    return error;
+  const int refusal = read_request(address, length, access, domains, options, request);
+  if (refusal != 0) return refusal;
   if (const int error = check(cache)) return error;
   return cache->get().acquire(request, *lease);
 }
@@ -104,8 +104,8 @@ PINWATCH_EXPORT int pinwatch_start_acquire(pinwatch_cache* cache, const void* ad
                                            const pinwatch_acquire_options* options,
                                            uint64_t cookie) {
   Request request;
-  if (const int error = read_request(address, length, access, domains, options, request))
-    return error;
+  const int refusal = read_request(address, length, access, domains, options, request);
+  if (refusal != 0) return refusal;
   if (request.error_of_a_miss() != 0) return -EINVAL;
   if (const int error = check(cache)) return error;
   return cache->get().start(request, cookie);

@@ -125,8 +125,8 @@ bool Reclaimer::scan_all_slots(Urgency urgency, Scan scan) {
 bool Reclaimer::pass_barrier(Urgency urgency) {
   if (!ledger_.has(Stage::kAwaitsBarrier) && !leases_.has_requested_wake_up()) return true;
   if (!of_new_slots_.is_due(urgency)) return false;
-  if (leases_.has_requested_wake_up() || !Leases::barrier_is_free())
-    pause_ = std::max(pause_, kPauseAfterBarrier);
+  const bool interrupts = leases_.has_requested_wake_up() || !Leases::barrier_is_free();
+  if (interrupts) pause_ = std::max(pause_, kPauseAfterBarrier);
   of_new_slots_ = {leases_.scan_new_slots_behind_barrier(scan_for(urgency))};
   pause_ += of_new_slots_.cost * kPausePerSlot;
   ledger_.regions_in(Stage::kAwaitsBarrier).for_each([&](Region& region) {

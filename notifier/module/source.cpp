@@ -125,10 +125,9 @@ bool breaks_copy_on_write(Paging paging) {
 
 class ModuleSource final : public Source {
   static bool open() {
-    const NoSignals no_signals;  // each one would make the first watch start again
-    Descriptor opened = module::open();
-    if (!opened.valid()) return false;
-    descriptor.keep(std::move(opened));
+    const NoFork no_fork;  // also, each signal would make the first watch start again
+    descriptor.keep(module::open());
+    if (descriptor.get() < 0) return false;
     const long mapping =
         sys::call(SYS_mmap, nullptr, PW_MAP_BYTES, PROT_READ, MAP_SHARED, descriptor.get(), 0);
     void* const page = mapping > 0 ? map_private(page_size()) : nullptr;

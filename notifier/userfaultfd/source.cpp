@@ -82,6 +82,17 @@ void read_events() {
   sys::call(SYS_close, number);
 }
 
+// A fork copies the descriptors before the memory, and a child must know of each that it has.
+void open_descriptor() {
+  const NoFork no_fork;
+  descriptor.keep(userfaultfd::open());
+}
+
+void close_descriptor() {
+  const NoFork no_fork;
+  descriptor.close_if_ours();
+}
+
 void unmap_own_page() { unmap_private(own_page, page_size()); }
 
 // A moved mapping stays registered. The kernel then reports its old place as unmapped.
@@ -114,12 +125,14 @@ class UserfaultfdSource final : public Source {
   bool start(const Settings& settings) override {
     if (!settings.kernel || (settings.kernel_by_default && gpu_shares_page_tables())) return false;
     if (thread_runs(Role::kReader)) return false;  // the last one could not be ended
-    Descriptor opened = userfaultfd::open();
-    has_passed = opened.valid() && (has_passed || userfaultfd::first_failed_trial(opened) ==
-                                                      userfaultfd::Trial::kPassed);
-    own_page = has_passed ? map_private(page_size()) : nullptr;
-    if (own_page == nullptr) return false;
-    descriptor.keep(std::move(opened));
+    open_descriptor();
+    has_passed = has_passed ||
+                 userfaultfd::first_failed_trial(descriptor.get()) == userfaultfd::Trial::kPassed;
+    own_page = has_passed && descriptor.get() >= 0 ? map_private(page_size()) : nullptr;
+    if (own_page == nullptr) {
+      close_descriptor();
+      return false;
+    }
     whole_mappings::owner = this;
     registry.note_kernel_event = record_event;
     const Range page = Range::clamped(address_of(own_page), page_size());
@@ -130,7 +143,7 @@ class UserfaultfdSource final : public Source {
     sys::poll_until(sys::kNever, [] { return is_reading.load() || !thread_runs(Role::kReader); });
     if (is_reading.load()) return true;
     userfaultfd::remove(descriptor.get(), page);
-    descriptor.close_if_ours();
+    close_descriptor();
     unmap_own_page();
     return false;
   }
@@ -146,7 +159,7 @@ class UserfaultfdSource final : public Source {
       sys::poll_until(sys::kSecond, [this] { return probe() != -EAGAIN; });
       sources::wait_for_reported_changes();
     }
-    descriptor.close_if_ours();
+    close_descriptor();
     end_thread(Role::kReader);
     unregister_all();  // what has moved after the program closed the descriptor
   }

@@ -220,6 +220,17 @@ TEST_F(Ummunotify, ClosingAllDescriptorsLeavesLaterFilesAloneAndFreesTheDevice) 
   });
 }
 
+TEST_F(Ummunotify, ACloseInTheChildOfAVforkLeavesTheParentsDevice) {
+  ASSERT_EQ(add(pages.at(0), kPage, 1), 0);
+  const auto close_it = [](void* number) { return close(*static_cast<int*>(number)); };
+  std::vector<char> stack(256 * kKiB);
+  const pid_t child =
+      clone(close_it, stack.data() + stack.size(), CLONE_VM | CLONE_VFORK | SIGCHLD, &device);
+  ASSERT_EQ(waitpid(child, nullptr, 0), child);
+  map(pages.at(0), kPage, kAnonymous | MAP_FIXED);
+  EXPECT_EQ(take(1), Events{hinted(0, 1, 1)});
+}
+
 TEST_F(Ummunotify, ANumberThatWasGivenToAnotherFileIsThatFile) {
   const int other = open(kPath, O_RDONLY);
   const int zeroes = open("/dev/zero", O_RDONLY);

@@ -19,7 +19,7 @@ class Kernel : public testing::Test {
  protected:
   void SetUp() override {
     if (!descriptor.valid()) GTEST_SKIP() << "no userfaultfd: " << std::strerror(-descriptor.get());
-    if (uffd::first_failed_trial(descriptor) != uffd::Trial::kPassed) {
+    if (uffd::first_failed_trial(descriptor.get()) != uffd::Trial::kPassed) {
       GTEST_SKIP() << "this kernel's userfaultfd fails a trial, and is not used";
     }
   }

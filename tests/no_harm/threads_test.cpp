@@ -92,6 +92,33 @@ TEST(LastThread, IsTheOneThatRunsTheExitHandlers) {
   EXPECT_EQ(WEXITSTATUS(status), 7);
 }
 
+TEST(LastThread, IsNotOneOfOursThatRunsABackendsDestructorAsItEnds) {
+  if (kSanitized) GTEST_SKIP() << "a sanitizer has a thread of its own";
+  const int status = status_of_child([] {
+    static std::atomic<bool> destructor_runs{false};
+    static pthread_key_t key = 0;
+    pthread_key_create(&key, [](void*) {
+      destructor_runs = true;
+      sys::sleep_for(2 * sys::kSecond);  // longer than a close waits
+    });
+    auto* cache = new FakeCache;
+    cache->before_deregister = [](const pinwatch_region&) {
+      return sys::thread_id() != getpid() ? pthread_setspecific(key, &key) : 0;
+    };
+    cache->key(Pages(1).at());
+    eventually([&] { return cache->live() == 0; });
+    cache->close();
+    if (!destructor_runs) _exit(1);
+    std::atexit([] {
+      std::array<char, 16> name{};
+      prctl(PR_GET_NAME, name.data());
+      _exit(std::string_view(name.data()).starts_with("pinwatch-tidy") ? 2 : 7);
+    });
+    end_main_thread();
+  });
+  EXPECT_EQ(WEXITSTATUS(status), 7);
+}
+
 // A second exit, from a thread of ours that ends meanwhile, would cut the handler short.
 TEST(LastThread, MayEndAndStartOurThreadsInAnExitHandler) {
   if (kSanitized) GTEST_SKIP() << "a sanitizer has a thread of its own";

@@ -22,7 +22,7 @@ void claim_an_old_kernel() {
   ASSERT_FALSE(sys::kernel_is_at_least(3, 0));
 }
 
-Trial first_failed_trial() { return userfaultfd::first_failed_trial(userfaultfd::open()); }
+Trial first_failed_trial() { return userfaultfd::first_failed_trial(userfaultfd::open().get()); }
 
 // The library remembers that the trials have passed, so the tests of this program start it only in
 // a child.

@@ -8,6 +8,7 @@
 #include <semaphore>
 #include <span>
 
+#include "base/lock.h"
 #include "tests/engines/rig.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
@@ -373,6 +374,27 @@ TEST(BeforeFork, AnUnreadRequestWhoseBufferWasFreedCountsAsExtraPages) {
   std::free(buffer);
   in_child([] {});
   EXPECT_FALSE(has_fastbins());
+}
+
+// The first delay stands for one that a signal handler's fork has interrupted.
+TEST(BeforeFork, ADelayThatEndsInAChildLeavesTheNextOneWorking) {
+  if (kSanitized) GTEST_SKIP() << "the sanitizers do not survive a fork beside busy threads";
+  in_child([] {
+    ForkDelay::register_handlers();
+    std::optional<ForkDelay> interrupted(std::in_place);
+    in_child([&] {
+      interrupted.reset();
+      std::atomic<int> stage{0};
+      const std::jthread delays([&] {
+        const ForkDelay delay;
+        stage = 1;
+        sys::sleep_for(50 * sys::kMillisecond);
+        stage = 2;
+      });
+      while (stage == 0) sched_yield();
+      in_child([&] { EXPECT_EQ(stage, 2); });
+    });
+  });
 }
 
 TEST(BeforeFork, ABackendMayForkItself) {

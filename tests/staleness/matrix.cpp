@@ -156,7 +156,7 @@ extern "C" [[gnu::visibility("default")]] int run(int argc, char** argv) {
   add_unreported_cells(cells);
   bool passed = true;
   const bool has_userfaultfd =
-      pinwatch::userfaultfd::first_failed_trial(pinwatch::userfaultfd::open()) ==
+      pinwatch::userfaultfd::first_failed_trial(pinwatch::userfaultfd::open().get()) ==
       pinwatch::userfaultfd::Trial::kPassed;
   std::vector<std::string> choices{"both", "hooks", "kernel", "none"};
   // Beside the module, the empty choice means the module and the hooks.

@@ -142,7 +142,7 @@ Check check_kernel(int features, const Settings& settings) {
   const auto failed = [](const char* what, const char* advice) {
     return Check{"userfaultfd", false, what, advice};
   };
-  switch (userfaultfd::first_failed_trial(opened)) {
+  switch (userfaultfd::first_failed_trial(opened.get())) {
     case Trial::kOpen:
       return failed("refused",
                     "Allow userfaultfd and close_range in the container's seccomp profile, or give "
