@@ -12,11 +12,11 @@ constinit std::atomic<FirstHandler*> first{&own_first};  // chain_to() pairs wit
 constinit std::atomic<Handler*> next{nullptr};           // chain_to() pairs with forward()
 
 // ThreadSanitizer has a pthread key, whose destructor forgets the thread. glibc discards stacks
-// after that, when instrumented code would crash. The hooks are not trusted beside it anyway.
+// after that, when instrumented code would crash. The main thread has no value for that key.
 bool is_forgotten_by_tsan() {
   pthread_key_t key = 0;
   while (key < PTHREAD_KEYS_MAX && pthread_getspecific(key) == nullptr) ++key;
-  return key == PTHREAD_KEYS_MAX;
+  return key == PTHREAD_KEYS_MAX && sys::thread_id() != sys::process_id();
 }
 
 }  // namespace
