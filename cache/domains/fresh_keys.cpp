@@ -34,11 +34,11 @@ auto fields_of(const pinwatch_region& region) {
 int FreshKeys::call_register(pinwatch_region& region) const {
   pinwatch_region allowed = region;
   const int result = device_.backend.register_range(device_.backend.context, &region);
-  if (result == 0) {
-    allowed.lkey = region.lkey;
-    allowed.rkey = region.rkey;
-    allowed.handle = region.handle;
-  }
+  const auto keys_of = [](pinwatch_region& one) {
+    return std::tie(one.lkey, one.rkey, one.handle);
+  };
+  if (result != 0) keys_of(region) = keys_of(allowed);
+  keys_of(allowed) = keys_of(region);
   // The backend may fill in only those three. Other threads read the rest, so it is written only
   // to undo a change.
   if (fields_of(region) != fields_of(allowed)) region = allowed;
