@@ -77,8 +77,7 @@ class Cache final : public worker::Task, private Records {
   // Tries the failed deregistrations again, and returns 0 if none is left.
   int retry_deregistrations();
   sys::Nanos run() override;
-  void evict_idle(size_t bytes) override;
-  void evict_idle_gpu_memory(size_t bytes) override;
+  void evict_idle(size_t bytes, bool on_gpu) override;
   void evict_reserves() override;
   [[nodiscard]] size_t idle_bytes_in_budget() const override;
   void retire_for_budget() override;

@@ -73,15 +73,11 @@ void Cache::retire_for_budget() {
   reclaimer_.evict_for_budget();
 }
 
-void Cache::evict_idle(size_t bytes) {
+void Cache::evict_idle(size_t bytes, bool on_gpu) {
+  if (on_gpu && !setup_.caches_gpu_memory) return;
+  if (on_gpu) notifier::gpu::check(Range::everything());
   notifier::wait_for_events();
-  evict_and_wait({1, bytes});
-}
-
-void Cache::evict_idle_gpu_memory(size_t bytes) {
-  if (!setup_.caches_gpu_memory) return;
-  notifier::gpu::check(Range::everything());
-  evict_and_wait({.gpu_bytes = bytes});
+  evict_and_wait(on_gpu ? Amount{.gpu_bytes = bytes} : Amount{1, bytes});
 }
 
 void Cache::evict_and_wait(Amount amount) {

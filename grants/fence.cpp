@@ -225,15 +225,15 @@ sys::Nanos GrantPool::run() {
 }
 
 // There is a timeout, because the caller may be inside a callback that runs under this lock.
-void GrantPool::evict_idle(size_t bytes) {
-  if (!lock_.try_lock_for(10 * sys::kMillisecond)) return;
+void GrantPool::evict_idle(size_t bytes, bool on_gpu) {
+  if (on_gpu || !lock_.try_lock_for(10 * sys::kMillisecond)) return;
   {
     const std::lock_guard guard(lock_, std::adopt_lock);
     if (!revoked_.any_waiting()) return;
     fence_all_now();
   }
   worker::wake();
-  cache_.evict_idle(bytes);
+  cache_.evict_idle(bytes, false);
 }
 
 }  // namespace pinwatch::grants

@@ -47,7 +47,7 @@ class GrantPool final : public worker::Task, Immovable {
   int fence(uint64_t id);
   int close();
   sys::Nanos run() override;
-  void evict_idle(size_t bytes) override;
+  void evict_idle(size_t bytes, bool on_gpu) override;
 
  private:
   using Key = Grant::Key;

@@ -96,7 +96,7 @@ void Eviction::unpin_host_memory() const {
   for (const bool even_slow : {false, true}) {
     if (even_slow && rounds_ <= 3 && deregistrations.load() != seen_) break;
     worker::for_each_task([&](worker::Task& task) {
-      if (even_slow || !worker::is_slow(task)) task.evict_idle(next_);
+      if (even_slow || !worker::is_slow(task)) task.evict_idle(next_, false);
     });
   }
   if (deregistrations.load() == seen_ && parked_keys_ == ParkedKeys::kGiveUp) {
@@ -110,7 +110,7 @@ bool Eviction::make_room(bool lacks_keys) {
   if (!is_for_gpu_ || lacks_keys) unpin_host_memory();
   // A call of which we do not know the size may be for GPU memory too.
   if (is_for_gpu_ || (needed_ == 0 && deregistrations.load() == seen_)) {
-    worker::for_each_task([&](worker::Task& task) { task.evict_idle_gpu_memory(next_); });
+    worker::for_each_task([&](worker::Task& task) { task.evict_idle(next_, true); });
   }
   next_ = std::min(next_, SIZE_MAX / 2) * 2;
   const uint64_t now = deregistrations.load();

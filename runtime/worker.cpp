@@ -28,6 +28,7 @@ struct State {
   Condition left;
   List<Task, &Task::link> tasks;
   std::atomic<bool> has_heap{false};   // work() pairs with start()
+  std::atomic<void*> block{nullptr};   // start() pairs with work()
   std::atomic<bool> exiting{false};    // stop() pairs with work()
   std::atomic<int> in_backends{0};     // InBackend pairs with stop()
   std::atomic<bool> wakes_all{false};  // wake() pairs with work(), as does Task::is_woken
@@ -103,6 +104,8 @@ void work() {
   trace::Status* const status = trace::own_status();
   if (status != nullptr) state.shared_wake_up.store(&status->wake_up);
   make_own_heap();
+  // From 2.43, glibc allocates its cache of blocks only at the first free of a block of a heap.
+  std::free(state.block.exchange(nullptr));
   state.has_heap.store(true);
   while (!thread_must_end(Role::kWorker)) {
     ++state.rounds_begun;
@@ -133,6 +136,7 @@ void tidy_later() {
 
 bool start() {
   if (state.has_heap.load()) return true;
+  std::free(state.block.exchange(std::malloc(1)));
   if (!start_thread(Role::kWorker, work, wake_now)) return false;
   sys::poll_until(sys::kSecond, [] { return state.has_heap.load(); });
   return true;

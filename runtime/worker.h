@@ -21,10 +21,9 @@ class Task {
   // time at which it wants to run next.
   virtual sys::Nanos run() = 0;
 
-  // These three run on any thread whose call has failed with ENOMEM. The first two unpin this many
-  // idle bytes. The last unpins what is not idle but can be done without.
-  virtual void evict_idle(size_t /*bytes*/) {}
-  virtual void evict_idle_gpu_memory(size_t /*bytes*/) {}
+  // These two run on any thread whose call has failed with ENOMEM. The first unpins this many idle
+  // bytes. The second unpins what is not idle but can be done without.
+  virtual void evict_idle(size_t /*bytes*/, bool /*on_gpu*/) {}
   virtual void evict_reserves() {}
 
   // These two enforce the pin budget, on any thread. The first takes no lock. The second only

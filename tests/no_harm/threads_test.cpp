@@ -69,12 +69,15 @@ TEST(LastThread, MayBeOneThatABackendStartedOnAThreadOfOurs) {
 
 TEST(LastThread, RunsTheExitHandlersWithTheProgramsSignals) {
   if (kSanitized) GTEST_SKIP() << "a sanitizer has a thread of its own";
-  const int status = status_of_child([] {
-    new FakeCache;
-    std::atexit([] { raise(SIGTERM); });
-    end_main_thread();
-  });
-  EXPECT_EQ(status, SIGTERM);
+  const auto status_with = [](bool has_cache) {
+    return status_of_child([&] {
+      if (has_cache) new FakeCache;
+      std::atexit([] { raise(SIGTERM); });
+      end_main_thread();
+    });
+  };
+  if (status_with(false) != SIGTERM) GTEST_SKIP() << "this glibc itself blocks signals there";
+  EXPECT_EQ(status_with(true), SIGTERM);
 }
 
 TEST(LastThread, IsTheOneThatRunsTheExitHandlers) {
