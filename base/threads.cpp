@@ -70,14 +70,6 @@ void add_to_glibcs_count() {
   if ((*glibcs_count)++ == 0) ++*glibcs_count;
 }
 
-[[gnu::constructor(101)]] void load() {
-  const SavedErrno saved;
-  sys::call(SYS_sched_getaffinity, sys::process_id(), sizeof(cores_at_load), &cores_at_load);
-  smallest_stack = reinterpret_cast<SmallestStack*>(dlsym(RTLD_DEFAULT, "__pthread_get_minstack"));
-  if (void* const count = find_glibcs_count()) glibcs_count = static_cast<std::atomic<int>*>(count);
-  dlerror();  // the program must not find our error there
-}
-
 // On the stack of the thread that starts another.
 struct Launch {
   void (*run)(void*);
@@ -109,13 +101,24 @@ void run_role(void* argument) {
 }
 
 // glibc is about to take the thread out of its count. It first runs the destructors that a backend
-// has left, which may take long. The last round of those is left to the sanitizers.
-constinit pthread_key_t last_step = PTHREAD_KEYS_MAX;  // none
+// has left, which may take long. The last round of those is left to the sanitizers. A later key's
+// value would be allocated, and so give the thread a heap of 64 MiB.
+constexpr pthread_key_t kKeysWithoutHeap = 32;
+constinit pthread_key_t last_step = kKeysWithoutHeap;  // none
 void leave(void* rounds) {
   const uintptr_t left = address_of(rounds);
   if (left > 1 && pthread_setspecific(last_step, pointer_to<void>(left - 1)) == 0) return;
   --threads.running;
   add_to_glibcs_count();
+}
+
+[[gnu::constructor(101)]] void load() {
+  const SavedErrno saved;
+  sys::call(SYS_sched_getaffinity, sys::process_id(), sizeof(cores_at_load), &cores_at_load);
+  smallest_stack = reinterpret_cast<SmallestStack*>(dlsym(RTLD_DEFAULT, "__pthread_get_minstack"));
+  if (void* const count = find_glibcs_count()) glibcs_count = static_cast<std::atomic<int>*>(count);
+  pthread_key_create(&last_step, leave);
+  dlerror();  // the program must not find our error there
 }
 
 void* enter(void* argument) {
@@ -127,9 +130,7 @@ void* enter(void* argument) {
   launch.begun.store(1);  // pairs with the load in start_background_thread()
   sys::futex_wake(launch.begun);
   run(of_run);
-  static constinit pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, [] { pthread_key_create(&last_step, leave); });
-  leave(pointer_to<void>(PTHREAD_DESTRUCTOR_ITERATIONS));
+  leave(pointer_to<void>(last_step < kKeysWithoutHeap ? PTHREAD_DESTRUCTOR_ITERATIONS : 1));
   return nullptr;
 }
 

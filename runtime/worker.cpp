@@ -139,6 +139,7 @@ bool start() {
   std::free(state.block.exchange(std::malloc(1)));
   if (!start_thread(Role::kWorker, work, wake_now)) return false;
   sys::poll_until(sys::kSecond, [] { return state.has_heap.load(); });
+  std::free(state.block.exchange(nullptr));  // the worker may have taken another starter's
   return true;
 }
 

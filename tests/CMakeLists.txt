@@ -179,6 +179,9 @@ add_executable(user coexistence/user.c)
 target_link_libraries(user PRIVATE pinwatch)
 add_executable(loader coexistence/loader.c)
 add_test(NAME Behaviour.TheLibraryMayBeClosed COMMAND loader $<TARGET_FILE:pinwatch>)
+add_executable(late-loader coexistence/late_loader.c)
+add_test(NAME Footprint.OurThreadsEndWithoutAHeapIfLoadedAfterManyPthreadKeys
+  COMMAND late-loader $<TARGET_FILE:pinwatch>)
 
 # See host.cpp. The libraries are linked although it calls none of them.
 function(host_program name)

@@ -36,6 +36,19 @@ TEST_F(Footprint, OfTheFirstCacheIsUnder3MiBAlsoAfterTheWorkerHasDeregistered) {
   });
 }
 
+// glibc allocates a thread's values of all keys but the first 32.
+TEST_F(Footprint, OurThreadsEndWithoutAHeapBesideManyPthreadKeys) {
+  in_child([] {
+    std::array<pthread_key_t, 40> keys{};
+    for (pthread_key_t& key : keys) ASSERT_EQ(pthread_key_create(&key, nullptr), 0);
+    const size_t before = status_bytes("VmSize:");
+    FakeCache cache;
+    SKIP_WITHOUT(PINWATCH_HAS_HOOKS);
+    ASSERT_EQ(cache.close(), 0);
+    EXPECT_LT(status_bytes("VmSize:") - before, 32 * kMiB);
+  });
+}
+
 TEST_F(Footprint, ABackendThatAllocatesOnTheWorkerLeavesAHoleAlone) {
   in_child([] {
     FakeCache cache;
