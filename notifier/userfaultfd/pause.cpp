@@ -22,7 +22,8 @@ void Pause::begin(Range pages, bool discards) {
   sources::wait_for_delivery(kBriefWait);
   if (!discards) return unregister(pages, true);
   if (is_on()) return;  // process_madvise comes here for each range
-  if (of_discard_.emplace(ForkDelay::kBrief).holds()) unregister(pages, false);
+  const auto length = pages.size() > kLargestBriefDiscard ? ForkDelay::kLong : ForkDelay::kBrief;
+  if (of_discard_.emplace(length).holds()) unregister(pages, false);
   if (!is_on()) of_discard_.reset();
 }
 

@@ -22,6 +22,8 @@ class Pause {
   static bool unregister_for_good(Range pages, FunctionRef<void()> before);
 
  private:
+  static constexpr size_t kLargestBriefDiscard = size_t{32} << 20;  // it takes about 4 ms
+
   void unregister(Range pages, bool takes);
 
   Range pages_;

@@ -6,6 +6,7 @@
 
 #include "base/linux/descriptor.h"
 #include "tests/support/fake_device.h"
+#include "tests/support/held_up_call.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
 
@@ -78,6 +79,24 @@ TEST_F(WholeMappings, NoChildInheritsAMappingThatADiscardHasSplit) {
   for (int round = 0; round < 100; ++round) {
     in_child([&] { EXPECT_EQ(count_mappings_in(pages.range()), 1U); });
   }
+}
+
+// The discard is held up for as long as one of 2 GiB takes.
+TEST_F(WholeMappings, NoChildInheritsAMappingThatALongDiscardHasSplit) {
+  if (kSanitized) GTEST_SKIP() << "the sanitizers do not survive a fork beside busy threads";
+  constexpr size_t kDiscarded = 64 * kMiB;
+  const Pages large(kDiscarded / kPage + 2);
+  *large.at() = 1;
+  cache.key(large.at());
+  const Lease keeps_it_registered(cache, large.at(), kPage);
+  std::jthread forks;
+  EXPECT_TRUE(before_first_call(
+      SYS_madvise, kDiscarded, [&] { madvise(large.at(1), kDiscarded, MADV_DONTNEED); },
+      [&] {
+        forks = std::jthread(
+            [&] { in_child([&] { EXPECT_EQ(count_mappings_in(large.range()), 1U); }); });
+        sys::sleep_for(300 * sys::kMillisecond);
+      }));
 }
 
 TEST_F(WholeMappings, ANewNeighbourMergesAsItWould) {
