@@ -140,6 +140,10 @@ int Cache::fence() {
     notifier::EventLock events;
     const std::lock_guard wait_for_it(events);
   }
+  if (domains_.is_in_deregister()) {
+    worker::wake(*this);
+    return -EDEADLK;
+  }
   int error = deregister_all_retired(guard, Urgency::kExact);
   guard.unlock();
   domains_.for_each_present(

@@ -20,8 +20,9 @@ Domains::Use::Use(Domains& all, DomainSet wanted) : all_(all), got_(wanted & all
 }
 
 Domains::Domains(const Setup& setup, Devices& devices) : setup_(setup), devices_(devices) {
-  for_each_domain(devices.present,
-                  [&](size_t domain) { keys_[domain].emplace(setup, device(domain)); });
+  for_each_domain(devices.present, [&](size_t domain) {
+    keys_[domain].emplace(setup, device(domain), in_deregister_);
+  });
   visitable_.store(devices.present);
   open_.store(devices.present);
 }
@@ -30,7 +31,7 @@ int Domains::add(const Device& device) {
   const size_t domain = lowest_of(~devices_.present);
   if (domain >= kMostDomains) return -ENOSPC;
   devices_.by_number[domain] = device;
-  keys_[domain].emplace(setup_, devices_.by_number[domain]);
+  keys_[domain].emplace(setup_, devices_.by_number[domain], in_deregister_);
   devices_.present |= only(domain);
   cannot_prefetch_.fetch_and(~only(domain), std::memory_order_relaxed);
   added_as_[domain].store(++additions_);

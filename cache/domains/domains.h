@@ -68,6 +68,8 @@ class Domains {
   [[nodiscard]] bool can_page(DomainSet set, uint32_t access) const;
   void prefetch(size_t domain, const pinwatch_region& region, Range bytes);
 
+  // Whether the caller is a backend's deregister, which must not wait for deregistrations.
+  [[nodiscard]] bool is_in_deregister() { return in_deregister_.find() != nullptr; }
   // Needs no Use, and also visits the domains whose removal has begun or failed.
   void for_each_present(FunctionRef<void(FreshKeys&)> visit);
 
@@ -81,6 +83,7 @@ class Domains {
   std::array<std::atomic<size_t>, kMostDomains> visitors_{};
   std::atomic<uint64_t> additions_{0};  // add() pairs with added_by(), for this and the next
   std::array<std::atomic<uint64_t>, kMostDomains> added_as_{};
+  PerThread<bool> in_deregister_;
   std::array<std::optional<FreshKeys>, kMostDomains> keys_;
 };
 

@@ -5,7 +5,6 @@
 #include <numeric>
 #include <tuple>
 
-#include "base/containers/per_thread.h"
 #include "base/scoped.h"
 #include "cache/rights.h"
 #include "runtime/pin_budget.h"
@@ -19,8 +18,6 @@ constexpr sys::Nanos kRetryDelay = 100 * sys::kMillisecond;
 
 // No peer was ever given its address, so a parked key reaches nothing.
 constinit std::array<std::byte, 2 * kLargestPageSize> room_for_own_page{};
-
-PINWATCH_FORK_WIPED(PerThread<bool>, unparking_threads);
 
 bool is_remote(const pinwatch_region& region) { return (region.access & rights::kRemote) != 0; }
 
@@ -46,6 +43,7 @@ int FreshKeys::call_register(pinwatch_region& region) const {
 }
 
 int FreshKeys::call_deregister(const pinwatch_region& region) const {
+  const PerThread<bool>::Scope scope(in_deregister_, true);
   return as_error(device_.backend.deregister(device_.backend.context, &region));
 }
 
@@ -197,11 +195,9 @@ void FreshKeys::park(Parked& reserved, sys::Nanos duration) {
 
 int FreshKeys::unpark(sys::Nanos due_by) {
   const CallerState caller;
-  const PerThread<bool>::Scope scope(unparking_threads, true);
   std::unique_lock guard(lock_);
   const bool is_for_refused = due_by == kOnlyRefused;
-  // A backend's callback may be the caller, and must not wait for the key that it was called for.
-  const bool waits = (is_for_refused || due_by == sys::kNever) && !scope.outer();
+  const bool waits = is_for_refused || due_by == sys::kNever;
   const auto first_is_due = [&] {
     unparked_.wait(lock_,
                    [&] { return !waits || unparking_ == 0 || (is_for_refused && refused_ == 0); });

@@ -15,6 +15,7 @@
 
 #include "base/containers/arena.h"
 #include "base/containers/list.h"
+#include "base/containers/per_thread.h"
 #include "base/lock.h"
 #include "cache/backends/device.h"
 #include "cache/domains/quarantine.h"
@@ -24,8 +25,8 @@ namespace pinwatch::cache {
 
 class FreshKeys {
  public:
-  FreshKeys(const Setup& setup, const Device& device)
-      : setup_(setup), device_(device), quarantine_(device.protection_domain, setup.quarantine) {}
+  FreshKeys(const Setup& setup, const Device& device, PerThread<bool>& in_deregister)
+      : setup_(setup), device_(device), in_deregister_(in_deregister) {}
   ~FreshKeys() { arena_.unmap_all(); }
 
   [[nodiscard]] const Quarantine& quarantine() const { return quarantine_; }
@@ -68,7 +69,8 @@ class FreshKeys {
 
   const Setup& setup_;
   const Device& device_;
-  const Quarantine quarantine_;
+  PerThread<bool>& in_deregister_;
+  const Quarantine quarantine_{device_.protection_domain, setup_.quarantine};
   std::atomic<sys::Nanos> tries_until_{0};  // all three are relaxed
   std::atomic<uint64_t> repeats_{0};
   std::atomic<bool> keys_go_by_size_{false};

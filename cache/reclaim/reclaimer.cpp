@@ -361,17 +361,11 @@ int Reclaimer::deregister(CacheGuard& guard, size_t retries) {
   return error;
 }
 
-// The calling thread's own batch is skipped, because a backend's callback may be the caller.
+// A backend's deregister would wait for its own batch, or for one whose callback waits for it.
 void Reclaimer::wait_for_batches(CacheGuard& guard, sys::Nanos timeout) {
-  if (batches_.empty()) return;
+  if (batches_.empty() || domains_.is_in_deregister()) return;
   const uint64_t begun = batches_begun_;
-  const auto done = [&] {
-    bool waiting = false;
-    batches_.for_each([&](const Batch& batch) {
-      waiting |= batch.number < begun && batch.thread != this_thread();
-    });
-    return !waiting;
-  };
+  const auto done = [&] { return batches_.empty() || batches_.first()->number >= begun; };
   batch_done_.wait(*guard.mutex(), done, timeout == sys::kNever ? timeout : sys::now() + timeout);
 }
 

@@ -96,7 +96,6 @@ class Reclaimer {
   struct Batch {
     List<Region, &Region::link_in_batch> regions;
     uint64_t number = 0;
-    uintptr_t thread = this_thread();
     ListLink<Batch> link;
   };
 
@@ -142,7 +141,7 @@ class Reclaimer {
   sys::Nanos next_scan_ = 0;          // by the worker
   size_t pause_ = 0;  // in nanoseconds, for the scans since the worker began its last
 
-  List<Batch, &Batch::link> batches_;
+  List<Batch, &Batch::link> batches_;  // in the order of their numbers
   Condition batch_done_;
   uint64_t batches_begun_ = 0;
   unsigned slow_batches_ = 0;  // the latest that were timed, if all of them were slow

@@ -314,7 +314,8 @@ static __inline__ void pinwatch_release_inline(struct pinwatch_lease* lease) {
 /* Reports an unmap that no source can see, such as a device allocator's. It reaches every cache and
  * every watch of the process. */
 int pinwatch_invalidate(pinwatch_cache* cache, const void* address, size_t length);
-/* Returns once every invalidated region that no lease holds has been deregistered. */
+/* Returns once every invalidated region that no lease holds has been deregistered. This and the
+ * next give -EDEADLK inside a deregister callback of the same cache. */
 int pinwatch_fence(pinwatch_cache* cache);
 /* Retires every region, then fences. A leased one is deregistered after its last release. */
 int pinwatch_flush(pinwatch_cache* cache);

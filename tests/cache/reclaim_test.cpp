@@ -223,6 +223,58 @@ TEST_F(Reclaim, CallbacksMayUnmapWatchedMemoryAndUseAnotherCache) {
   EXPECT_EQ(inner.registrations, 2U);
 }
 
+TEST_F(Reclaim, TwoCallbacksThatFenceTheirOwnCacheDoNotWaitForEachOther) {
+  std::atomic<int> inside = 0;
+  cache.before_deregister = [&](const pinwatch_region&) {
+    ++inside;
+    EXPECT_TRUE(eventually([&] { return inside == 2; }));
+    EXPECT_EQ(pinwatch_fence(cache), -EDEADLK);
+    return 0;
+  };
+  const pinwatch_acquire_options bypass{sizeof(bypass), PINWATCH_BYPASS_CACHE, {}};
+  pinwatch_lease lease{};
+  ASSERT_EQ(pinwatch_acquire_ex(cache, pages.at(2), kPage, 0, &bypass, &lease), 0);
+  cache.key(pages.at());
+  const std::jthread flushes([&] { EXPECT_EQ(pinwatch_flush(cache), 0); });
+  EXPECT_TRUE(eventually([&] { return inside == 1; }));
+  pinwatch_release(&lease);
+}
+
+// Each callback ends the next region.
+TEST_F(Reclaim, ACallbackThatFlushesItsOwnCacheIsNotCalledInsideItself) {
+  static thread_local bool is_inside = false;
+  std::atomic<size_t> calls = 0;
+  cache.before_deregister = [&](const pinwatch_region&) {
+    EXPECT_FALSE(std::exchange(is_inside, true));
+    if (++calls < 100) cache.key(pages.at());
+    EXPECT_EQ(pinwatch_flush(cache), -EDEADLK);
+    is_inside = false;
+    return 0;
+  };
+  cache.key(pages.at());
+  EXPECT_EQ(pinwatch_flush(cache), 0);
+  EXPECT_TRUE(eventually([&] { return calls >= 100 && cache.live() == 0; }));
+}
+
+TEST_F(Reclaim, ACallbackIsStillItsCachesInsideTheCallbackOfAnother) {
+  FakeCache inner;
+  const pinwatch_acquire_options bypass{sizeof(bypass), PINWATCH_BYPASS_CACHE, {}};
+  std::atomic<int> result = 0;
+  inner.before_deregister = [&](const pinwatch_region&) {
+    result = pinwatch_fence(cache);
+    return 0;
+  };
+  cache.before_deregister = [&](const pinwatch_region&) {
+    pinwatch_lease lease{};
+    EXPECT_EQ(pinwatch_acquire_ex(inner, pages.at(2), kPage, 0, &bypass, &lease), 0);
+    pinwatch_release(&lease);
+    return pinwatch_fence(inner);
+  };
+  cache.key(pages.at());
+  EXPECT_EQ(cache.close(), 0);
+  EXPECT_EQ(result, -EDEADLK);
+}
+
 TEST_F(Reclaim, OpeningAndClosingLeaksNothing) {
   const auto cycle = [&] {
     const Notifier notifier;

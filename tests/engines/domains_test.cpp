@@ -232,13 +232,14 @@ TEST(Removal, ItCanBeRepeatedAfterTheCardHasRefused) {
   EXPECT_EQ(rig.cards[1].live(), 0U);
 }
 
-TEST(RefusedKeys, TheirCallbackMayFenceAndFlushItsOwnCache) {
+TEST(RefusedKeys, TheirCallbackGetsAnErrorFromAFenceOrFlushOfItsOwnCache) {
   Rig rig(2);
   const Pages pages(1);
   std::atomic<int> error = -EIO;
   rig.cards[0].before_deregister = [&](auto&) {
     if (error == 0) {
-      EXPECT_EQ(pinwatch_fence(rig) | pinwatch_flush(rig), 0);
+      EXPECT_EQ(pinwatch_fence(rig), -EDEADLK);
+      EXPECT_EQ(pinwatch_flush(rig), -EDEADLK);
     }
     return error.load();
   };
