@@ -45,7 +45,7 @@ TEST_F(Footprint, OurThreadsEndWithoutAHeapBesideManyPthreadKeys) {
     FakeCache cache;
     SKIP_WITHOUT(PINWATCH_HAS_HOOKS);
     ASSERT_EQ(cache.close(), 0);
-    EXPECT_LT(status_bytes("VmSize:") - before, 32 * kMiB);
+    EXPECT_LT(status_bytes("VmSize:"), before + 32 * kMiB);
   });
 }
 
