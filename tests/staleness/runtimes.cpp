@@ -42,10 +42,10 @@ void allocate_over(uintptr_t buffer, size_t bytes) {
 }
 
 void reuse_block(const Scene& scene, size_t bytes, const std::function<void(void*)>& give_up) {
-  // Small blocks that are allocated meanwhile go here. Above the block they would keep a heap from
-  // shrinking.
+  // The bytes that arrive, and the small blocks that are allocated meanwhile, go here. Above the
+  // block they would keep a heap from shrinking.
   std::free(std::malloc(1));  // glibc 2.43 allocates its cache at a thread's first free
-  void* room = std::malloc(64 * kKiB);
+  void* room = std::malloc(kBufferBytes + 32 * kKiB);
   void* block = std::malloc(bytes);
   std::free(room);
   const uintptr_t buffer = address_of(block) + bytes / 2;
