@@ -2,7 +2,8 @@
 add_library(pinwatch_adapters OBJECT external_cache_monitor.cpp)
 target_link_libraries(pinwatch_adapters PRIVATE headers::fabric)
 
-add_library(pinwatch-preload SHARED guard.cpp loader_interposers.cpp ucx/interposers.cpp ucx/library.cpp
+add_library(pinwatch-preload SHARED guard.cpp loader_interposers.cpp open_mpi.cpp summary.cpp
+  ucx/interposers.cpp ucx/library.cpp
   sanitizer/keys.cpp sanitizer/lock.cpp sanitizer/quarantine.cpp sanitizer/releases.cpp sanitizer/transfers.cpp)
 target_link_libraries(pinwatch-preload PRIVATE pinwatch pinwatch_base headers::fabric headers::uring headers::verbs)
 set_source_files_properties(loader_interposers.cpp sanitizer/allocator.cpp PROPERTIES
@@ -19,8 +20,8 @@ if(has_uring)
 endif()
 if(has_verbs)
   target_sources(pinwatch-preload PRIVATE
-    verbs/backing.cpp verbs/copies.cpp verbs/devx.cpp verbs/interposers.cpp verbs/posts.cpp verbs/queues.cpp
-    verbs/registrations.cpp verbs/work_queues.cpp)
+    verbs/backing.cpp verbs/copies.cpp verbs/devx.cpp verbs/domains.cpp verbs/failures.cpp verbs/interposers.cpp
+    verbs/posts.cpp verbs/queues.cpp verbs/registrations.cpp verbs/work_queues.cpp)
 endif()
 
 # Only the sanitizer loads these two.

@@ -4,6 +4,7 @@
 
 #include "base/containers/handoff_stack.h"
 #include "notifier/notifier.h"
+#include "runtime/summary.h"
 #include "trace/trace.h"
 
 namespace pinwatch::middleware {
@@ -63,8 +64,10 @@ struct ExternalCacheMonitor::State {
 };
 
 bool ExternalCacheMonitor::Entry::changed(const notifier::Change& /*change*/, bool first) {
-  if (first) cache_monitor().state_.load()->report(*this);
-  return first;
+  if (!first) return false;
+  summary::count(summary::Count::kStaleEntries);
+  cache_monitor().state_.load()->report(*this);
+  return true;
 }
 
 ExternalCacheMonitor::State* ExternalCacheMonitor::current_state() const {
@@ -234,7 +237,7 @@ void ExternalCacheMonitor::add_to(trace::Totals& totals) {
 }
 
 sys::Nanos ExternalCacheMonitor::run() {
-  notify();
+  if (drops_ == Drops::kOnAnyThread) notify();
   State& state = *state_.load();
   state.notified.drain([&](Entry& entry) {
     const std::lock_guard guard(state.lock);

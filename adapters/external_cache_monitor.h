@@ -14,7 +14,9 @@ namespace pinwatch::middleware {
 // call.
 class ExternalCacheMonitor : public worker::Task {
  public:
-  constexpr explicit ExternalCacheMonitor(trace::Kind kind) : kind_(kind) {}
+  enum class Drops : bool { kOnAnyThread, kOnlyInLookups };
+  constexpr explicit ExternalCacheMonitor(trace::Kind kind, Drops drops = Drops::kOnAnyThread)
+      : kind_(kind), drops_(drops) {}
 
   // Once in each process before any other call. Returns 0 or a negative errno value.
   PINWATCH_EXPORT int start();
@@ -56,6 +58,7 @@ class ExternalCacheMonitor : public worker::Task {
   [[nodiscard]] State* current_state() const;
 
   const trace::Kind kind_;
+  const Drops drops_;
   std::atomic<State*> state_{nullptr};  // wiped by fork; start() pairs with current_state()
 };
 

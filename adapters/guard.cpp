@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "adapters/preload.h"
 #include "cache/client.h"
 #include "notifier/notifier.h"
 #include "trace/trace.h"
@@ -47,6 +48,7 @@ bool notifier_runs() {
   static constinit std::atomic<bool> failed{false};  // relaxed
   if (!failed.load(std::memory_order_relaxed) && notifier::start() == 0) return true;
   failed.store(true, std::memory_order_relaxed);
+  summary::note(summary::Adapter::kVerbs, kCannotStart);
   return false;
 }
 
@@ -59,6 +61,7 @@ bool Guard::start(const trace::Registration& registration, bool revocable,
   registration_.in_use = true;
   revocable_ = revocable;
   has_lost_.store(false);
+  last_call_.store(nullptr, std::memory_order_relaxed);
   unreported_ = present_ = Remainder(registration.range);
   is_pinned_ = is_pinned;
   if (is_final(cache::arm_guard(*this, registration.range, leased, memory_, is_pinned))) {
@@ -102,6 +105,11 @@ std::optional<trace::Event> Guard::stale_use(Range bytes) const {
 
 bool Guard::changed(const notifier::Change& change, bool /*first*/) {
   using Stage = notifier::Change::Stage;
+  // The module reports a hooked call before its hook does, but not before that has said it is
+  // coming.
+  if (const char* call = change.call != nullptr ? change.call : change.system_call) {
+    last_call_.store(call, std::memory_order_relaxed);
+  }
   if (change.stage == Stage::kBefore || change.stage == Stage::kDuplicate) return false;
   const bool lost = change.takes_pages(memory_.in_a_file) && present_.remove(change.range);
   if (lost) {

@@ -41,6 +41,16 @@ class Guard : public notifier::Watch {
   // that loss.
   [[nodiscard]] std::optional<trace::Event> stale_use(Range bytes) const;
 
+  // Whether it watches host memory of this process alone, and has seen no change there.
+  [[nodiscard]] bool has_its_private_pages() const {
+    return valid() && !memory_.in_a_file && !memory_.shared;
+  }
+  // After all_gone().
+  [[nodiscard]] const char* call_that_took_pages() const {
+    const char* const call = last_call_.load(std::memory_order_relaxed);
+    return call != nullptr ? call : "a raw system call";
+  }
+
   // For the sanitizer, which must leave the key working in order to see what a peer writes.
   void never_revoke() { revocable_.store(false); }
 
@@ -62,6 +72,7 @@ class Guard : public notifier::Watch {
   Remainder present_;
   std::atomic<bool> has_lost_{false};  // changed() pairs with stale_use()
   notifier::Change last_loss_;
+  std::atomic<const char*> last_call_{nullptr};
 };
 
 // Whether the notifier runs. After a failure, which it has explained, it is not tried again.

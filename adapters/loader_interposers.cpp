@@ -20,7 +20,8 @@ namespace {
 using Lookup = void*(void*, const char*) noexcept;
 using VersionedLookup = void*(void*, const char*, const char*) noexcept;
 
-constexpr std::array kAdaptedPrefixes{"ibv_", "fi_", "ucs_", "ucp_", "mlx5dv_", "io_uring_"};
+constexpr std::array kAdaptedPrefixes{"ibv_",    "fi_",       "ucs_",       "ucp_",
+                                      "mlx5dv_", "io_uring_", "mca_rcache_"};
 
 // A sanitizer calls dlsym to set itself up, so this may use no function that one intercepts.
 bool starts_with(const char* text, const char* prefix) {

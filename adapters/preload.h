@@ -8,8 +8,10 @@
 #include "base/scoped.h"
 #include "hooks/extensions.h"
 #include "notifier/gpu/gpu.h"
+#include "notifier/notifier.h"
 #include "runtime/pin_budget.h"
 #include "runtime/settings.h"
+#include "runtime/summary.h"
 
 namespace pinwatch::preload {
 
@@ -17,6 +19,22 @@ namespace pinwatch::preload {
 inline const Settings& settings() {
   static const auto at_first_use = Settings::from_environment();
   return at_first_use;
+}
+
+// Set as the preload is loaded.
+inline constinit bool wants_summary = false;
+
+inline constexpr const char* kCannotStart = "pinwatch could not start";
+
+// Why a middleware's cache is left alone, or null. With neither our hooks nor the module, the
+// middleware's own hooks may see more than we do.
+inline const char* obstacle_to_middleware(bool is_wanted) {
+  if (!is_wanted) return "PINWATCH_ADAPTERS or PINWATCH_PROTECT leaves it out";
+  const int features = notifier::start() == 0 ? pinwatch_features() : -1;
+  if (features < 0) return kCannotStart;
+  return (features & (PINWATCH_HAS_HOOKS | PINWATCH_HAS_MODULE)) == 0
+             ? "the hooks are off or not trusted, and there is no module"
+             : nullptr;
 }
 
 // Empty unless PINWATCH_GPU is set.
@@ -75,20 +93,22 @@ auto until_it_fits(Call call, LacksMemory lacks_memory,
   return result;
 }
 
-// The same for a call that registers these bytes, and returns null for a failure.
+// A full table of the card's and a container's RDMA limit give EAGAIN.
+inline bool is_lack_of_room(long error) { return error == ENOMEM || error == EAGAIN; }
+inline bool is_missing_for_lack_of_room(const void* made) {
+  return made == nullptr && is_lack_of_room(errno);
+}
+
+// until_it_fits() for a call that registers these bytes, and returns null for a failure.
 template <class Call>
 auto* until_it_is_registered(Call call, Range bytes) {
   const bool on_gpu = gpu_memory_at(bytes).kind == PINWATCH_MEMORY_CUDA;
   return until_it_fits(
       call,
       [&](const void* made) {
-        return made == nullptr &&
-               (errno == ENOMEM || errno == EAGAIN || (on_gpu && errno == EFAULT));
+        return made == nullptr && (is_lack_of_room(errno) || (on_gpu && errno == EFAULT));
       },
       pin_budget::Eviction(on_gpu ? bytes.size() : 0, on_gpu));
 }
-
-// For a call that fails with a negative errno value.
-inline bool failed_with_enomem(long result) { return result == -ENOMEM; }
 
 }  // namespace pinwatch::preload

@@ -5,3 +5,6 @@ add_library(pinwatch_base OBJECT
   loader/loaded_object.cpp loader/loader.cpp loader/loader_lock.cpp loader/search_order.cpp)
 set_source_files_properties(loader/loaded_object.cpp loader/loader.cpp loader/loader_lock.cpp loader/search_order.cpp PROPERTIES
   COMPILE_OPTIONS "-O2;-fno-sanitize=all")
+if(has_verbs)
+  set(device_trial_sources ${CMAKE_CURRENT_SOURCE_DIR}/device_trials.cpp ${CMAKE_CURRENT_SOURCE_DIR}/loopback_pair.cpp PARENT_SCOPE)
+endif()

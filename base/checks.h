@@ -20,6 +20,8 @@ enum class LockRank : uint8_t {
   kHandle,            // of a notifier, a pool or an adapter; a backend's callback may nest these
   kRegistrations,     // the preload's memory regions
   kDomains,           // the preload's protection domains
+  kBinder,            // the windows and the queue pair of one of those
+  kFailures,          // the preload's revoked keys and connected queue pairs
   kExternalCache,     // the watches for UCX or libfabric
   kUmmunotifyDevice,  // a hook may try to take it
   kSanitizer,         // a hook may try to take it

@@ -22,6 +22,9 @@ inline constinit LazyFunction<ibv_mr*(ibv_pd*, uint64_t, size_t, uint64_t, int, 
 inline constinit auto get_device_list = PINWATCH_LAZY(kLibrary, ibv_get_device_list);
 inline constinit auto rereg_mr = PINWATCH_LAZY(kLibrary, ibv_rereg_mr);
 inline constinit auto dereg_mr = PINWATCH_LAZY(kLibrary, ibv_dereg_mr);
+inline constinit auto open_device = PINWATCH_LAZY(kLibrary, ibv_open_device);
+inline constinit auto alloc_pd = PINWATCH_LAZY(kLibrary, ibv_alloc_pd);
+inline constinit auto query_qp = PINWATCH_LAZY(kLibrary, ibv_query_qp);
 inline constinit auto dealloc_pd = PINWATCH_LAZY(kLibrary, ibv_dealloc_pd);
 inline constinit auto close_device = PINWATCH_LAZY(kLibrary, ibv_close_device);
 inline constinit auto unimport_pd = PINWATCH_LAZY(kLibrary, ibv_unimport_pd);
@@ -63,6 +66,14 @@ inline ibv_device_attr_ex attributes_of(ibv_context* device) {
   const bool known = extended != nullptr && extended->query_device_ex(device, nullptr, &attributes,
                                                                       sizeof(attributes)) == 0;
   return known ? attributes : ibv_device_attr_ex{};
+}
+
+// With IBV_QP_STATE in the mask, libibverbs would write the answer into the program's struct.
+inline bool is_in_error(ibv_qp& pair) {
+  ibv_qp_attr now{};
+  ibv_qp_init_attr shape{};
+  return query_qp.get() != nullptr && query_qp.get()(&pair, &now, IBV_QP_CUR_STATE, &shape) == 0 &&
+         now.qp_state == IBV_QPS_ERR;
 }
 
 // The operations that can touch memory with these rights, as ODP capability bits. Without a remote

@@ -8,7 +8,7 @@ add_library(pinwatch_cache OBJECT
   reclaim/huge_pages.cpp reclaim/ledger.cpp reclaim/reclaimer.cpp)
 target_sources(pinwatch_cache PRIVATE backends/$<$<NOT:$<BOOL:${has_fabric}>>:without_>libfabric.cpp)
 target_sources(pinwatch_cache PRIVATE backends/$<$<NOT:$<BOOL:${has_verbs}>>:without_>verbs.cpp)
-target_sources(pinwatch_cache PRIVATE $<$<BOOL:${has_verbs}>:${PROJECT_SOURCE_DIR}/base/odp_trial.cpp>)
+target_sources(pinwatch_cache PRIVATE ${device_trial_sources})
 target_link_libraries(pinwatch_cache PRIVATE headers::fabric headers::verbs)
 
 # Skylake and Cascade Lake decode a jump slowly if it touches a 32-byte boundary.

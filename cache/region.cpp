@@ -1,5 +1,6 @@
 #include "cache/cache.h"
 #include "runtime/fork_pins.h"
+#include "runtime/summary.h"
 
 namespace pinwatch::cache {
 
@@ -64,6 +65,7 @@ bool Region::has_buffer_in_slot() const {
 bool Region::changed(const notifier::Change& change, bool first) {
   if (change.only_for != notifier::kNoMark) reported_ = reported_.hull(change.range);
   if (first) cache()->reclaimer().note_invalid(*this);
+  if (first && cache()->setup().registers_as_asked) summary::count(summary::Count::kStaleEntries);
   return first && traced_domains_.load() != 0;
 }
 

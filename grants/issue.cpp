@@ -2,6 +2,7 @@
 #include <cerrno>
 
 #include "cache/rights.h"
+#include "grants/client.h"
 #include "grants/pool.h"
 
 namespace pinwatch::grants {
@@ -69,8 +70,6 @@ pinwatch_method GrantPool::method_for(const pinwatch_grant_request& request) con
                ? PINWATCH_METHOD_REGISTRATION
                : PINWATCH_METHOD_LOCAL;
   }
-  // mlx5 refuses to bind a longer window, and no attribute of a device says so.
-  constexpr size_t kLongestWindow = size_t{2} << 30;
   return request.qp != nullptr && request.length <= kLongestWindow
              ? static_cast<pinwatch_method>(setup_.options.method)
              : PINWATCH_METHOD_REGISTRATION;

@@ -27,6 +27,7 @@ struct Window {
   ibv_mw* handle = nullptr;
   uint32_t key = 0;  // of the latest bind that was asked for
   uint64_t binds = 0;
+  const pinwatch_region* region = nullptr;  // that a Binder has bound it over
   sys::Nanos parked_until = 0;
   ListLink<Window> link;
 };

@@ -36,9 +36,10 @@ void before_release(Range pages, uint32_t cause) {
   if (extensions.before_release != nullptr) extensions.before_release(pages, cause);
 }
 
-long changing_memory(Range pages, uint32_t cause, Call call, bool certain = true) {
+long changing_memory(const char* name, Range pages, uint32_t cause, Call call,
+                     bool certain = true) {
   if (certain) before_release(pages, cause);
-  HookedCall hooked(pages);
+  HookedCall hooked(pages, name);
   hooked.expect(pages, cause);
   const long result = call();
   if (result >= 0) hooked.confirm(pages, cause, certain);
@@ -99,7 +100,7 @@ long changing_file(int descriptor, const char* path, Range offsets, Call call) {
 
 long on_munmap(uintptr_t address, size_t length, Call call) {
   const Range pages = whole_pages(address, length);
-  HookedCall hooked(pages);
+  HookedCall hooked(pages, "munmap");
   hooked.expect(pages, PINWATCH_UNMAPPED);
   if (extensions.before_unmap != nullptr) extensions.before_unmap(pages);
   const long result = call();
@@ -135,7 +136,8 @@ long on_mmap(uintptr_t address, size_t length, int protection, int flags, System
     return result;
   };
   const bool replaces = (flags & (MAP_FIXED | MAP_FIXED_NOREPLACE)) == MAP_FIXED;
-  const long result = replaces ? changing_memory(replaced, PINWATCH_REPLACED, replace) : call();
+  const long result =
+      replaces ? changing_memory("mmap", replaced, PINWATCH_REPLACED, replace) : call();
   if (result < 0) return result;
   const Range pages = whole_pages(static_cast<uintptr_t>(result), length);
   if (!replaces) notifier::note_new_pages(pages);
@@ -174,12 +176,12 @@ long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flag
   const Range old_pages = whole_pages(address, old_length);
   const Range new_pages = whole_pages(address, new_length);
   if ((flags & (MREMAP_FIXED | MREMAP_DONTUNMAP)) == 0 && new_pages.size() <= old_pages.size()) {
-    return changing_memory(new_pages.empty() ? Range{} : old_pages.after(new_pages),
+    return changing_memory("mremap", new_pages.empty() ? Range{} : old_pages.after(new_pages),
                            PINWATCH_UNMAPPED, call);
   }
   if ((flags & MREMAP_MAYMOVE) != 0) before_release(old_pages, PINWATCH_MOVED);
   const auto move = [&] {
-    HookedCall hooked(old_pages);
+    HookedCall hooked(old_pages, "mremap");
     hooked.expect(old_pages, PINWATCH_MOVED);
     // Our userfaultfd may have split the pages. A move to a fixed address would then fail halfway.
     const bool may_be_split = notifier::may_have_split_mappings();
@@ -196,9 +198,10 @@ long on_mremap(uintptr_t address, size_t old_length, size_t new_length, int flag
     hooked.confirm(old_pages, PINWATCH_MOVED);
     return result;
   };
-  const long result = (flags & MREMAP_FIXED) == 0 ? move()
-                                                  : changing_memory(whole_pages(target, new_length),
-                                                                    PINWATCH_REPLACED, move);
+  const long result =
+      (flags & MREMAP_FIXED) == 0
+          ? move()
+          : changing_memory("mremap", whole_pages(target, new_length), PINWATCH_REPLACED, move);
   if (result < 0) return result;
   const Range now = whole_pages(static_cast<uintptr_t>(result), new_length);
   notifier::note_new_pages(now.start == old_pages.start ? now.after(old_pages) : now);
@@ -214,7 +217,7 @@ long on_madvise(uintptr_t address, size_t length, int advice, Call call) {
     expect_punch(files, pages);
     return call();
   };
-  return changing_memory(pages, PINWATCH_DISCARDED, drop, drops_pages_at_once(advice));
+  return changing_memory("madvise", pages, PINWATCH_DISCARDED, drop, drops_pages_at_once(advice));
 }
 
 // Advice that drops pages is allowed only for the caller's own process.
@@ -229,7 +232,7 @@ long on_process_madvise(const iovec* ranges, size_t count, int advice, Call call
   };
   Range scope;
   for_each_range([&](Range pages) { scope = scope.hull(pages); });
-  HookedCall hooked(scope);
+  HookedCall hooked(scope, "process_madvise");
   HookedCall files(advice == MADV_REMOVE ? notifier::InFlightUnmaps::kFiles : Range{});
   for_each_range([&](Range pages) {
     if (drops_pages_at_once(advice)) before_release(pages, PINWATCH_DISCARDED);
@@ -249,7 +252,7 @@ long on_brk(uintptr_t wanted, Call call) {
   const auto end_of = [](long heap) { return round_up(static_cast<uintptr_t>(heap), page_size()); };
   const uintptr_t old_end = end_of(sys::call(SYS_brk, 0));
   long result = 0;
-  changing_memory({round_up(wanted, page_size()), old_end}, PINWATCH_UNMAPPED, [&] {
+  changing_memory("brk", {round_up(wanted, page_size()), old_end}, PINWATCH_UNMAPPED, [&] {
     result = call();
     return result == sys::word(wanted) ? 0L : -ENOMEM;
   });
@@ -269,7 +272,7 @@ long on_shmat(int segment, uintptr_t address, int flags, Call call) {
   };
   if ((flags & SHM_REMAP) != 0 && address != 0) {
     if ((flags & SHM_RND) != 0) address = round_down(address, page_size());
-    return changing_memory(pages_at(address), PINWATCH_REPLACED, call);
+    return changing_memory("shmat", pages_at(address), PINWATCH_REPLACED, call);
   }
   const long result = call();
   if (result >= 0) notifier::note_new_pages(pages_at(static_cast<uintptr_t>(result)));
@@ -284,11 +287,12 @@ long on_shmdt(uintptr_t address, Call call) {
     if (!HookedCall::files_are_watched()) return call();
   }
   const auto attached = notifier::Attachment::at(address);
-  return changing_memory(attached.range, PINWATCH_UNMAPPED, call, attached.exact);
+  return changing_memory("shmdt", attached.range, PINWATCH_UNMAPPED, call, attached.exact);
 }
 
 long on_remap_file_pages(uintptr_t address, size_t length, Call call) {
   return changing_memory(
+      "remap_file_pages",
       whole_pages(round_down(address, page_size()), round_down(length, page_size())),
       PINWATCH_REPLACED, call);
 }

@@ -48,8 +48,9 @@ struct Change {
   // The module's report reaches only the watches with this id. It may come after the address has a
   // new owner, and after a hook has reported the same change.
   MarkId only_for = kNoMark;
-  const char* call = nullptr;  // see trace::MemoryChange
-  uintptr_t caller = 0;        // the thread that makes that call
+  const char* call = nullptr;         // see trace::MemoryChange
+  uintptr_t caller = 0;               // the thread that makes that call
+  const char* system_call = nullptr;  // in a hook's report
 
   [[nodiscard]] trace::MemoryChange traced() const { return {range, cause, source, origin, call}; }
 

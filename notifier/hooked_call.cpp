@@ -9,7 +9,8 @@ namespace pinwatch::notifier {
 
 using Stage = Change::Stage;
 
-HookedCall::HookedCall(Range scope) : scope_(hooks_wanted() ? scope : Range{}) {
+HookedCall::HookedCall(Range scope, const char* name)
+    : scope_(hooks_wanted() ? scope : Range{}), name_(name) {
   if (!scope_.empty()) ticket_ = registry.in_flight.open(scope_);
 }
 
@@ -49,7 +50,8 @@ void HookedCall::post_expected(Range pages, uint32_t cause) {
                       .cause = cause,
                       .source = PINWATCH_FROM_HOOK,
                       .stage = Stage::kBefore,
-                      .origin = origin()};
+                      .origin = origin(),
+                      .system_call = name_};
   shown_ |= registry.post(change);
   posted_ = true;
   hook_callbacks::call(&HookCallbacks::before_call);

@@ -15,7 +15,7 @@ namespace pinwatch::notifier {
 // an in-flight unmap, and a miss there waits before it arms a watch.
 class HookedCall : Immovable {
  public:
-  explicit HookedCall(Range scope);
+  explicit HookedCall(Range scope, const char* name = nullptr);
   ~HookedCall();
 
   // Before the call: reports what it may change, within the scope.
@@ -44,6 +44,7 @@ class HookedCall : Immovable {
 
   checks::InHook in_hook_;
   Range scope_;
+  const char* name_;
   InFlightUnmaps::Ticket ticket_ = 0;
   whole_mappings::Pause pause_;
   bool posted_ = false;

@@ -20,7 +20,7 @@ PINWATCH_EXPORT int start();
 // At load. A tool and the GPU source need the hooks before the first registration.
 void start_hooks_if_needed_now();
 // Zero before open(), and different in the child of a fork.
-uint32_t fork_generation();
+PINWATCH_EXPORT uint32_t fork_generation();
 // The notifier's bits of enum pinwatch_feature.
 int features();
 

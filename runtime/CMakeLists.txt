@@ -1,2 +1,2 @@
 add_library(pinwatch_runtime OBJECT
-  fork_pins.cpp pin_budget.cpp settings.cpp slow_path.cpp worker.cpp)
+  fork_pins.cpp pin_budget.cpp settings.cpp slow_path.cpp summary.cpp worker.cpp)

@@ -13,8 +13,9 @@ std::string_view variable(const char* name) {
 }
 
 bool read_flag(const char* name, bool& flag) {
-  flag = variable(name) == "1";
-  return flag || variable(name).empty() || variable(name) == "0";
+  const std::string_view text = variable(name);
+  if (!text.empty()) flag = text == "1";
+  return text.empty() || text == "0" || text == "1";
 }
 
 bool read_depth(std::string_view text, uint32_t& depth) {
@@ -37,12 +38,14 @@ bool read_protect(std::string_view text, Settings::Protect& protect) {
 
 bool read_adapters(std::string_view text, Settings& settings) {
   if (text.empty() || text == "all") return true;
-  settings.libfabric = settings.ucx = settings.ummunotify = false;
+  settings.libfabric = settings.ucx = settings.open_mpi = settings.ummunotify = false;
   while (!text.empty() && text != "none") {
     const std::string_view name(text.data(), std::min(text.find(','), text.size()));
-    if (name != "libfabric" && name != "ucx" && name != "ummunotify") return false;
+    if (name != "libfabric" && name != "ucx" && name != "openmpi" && name != "ummunotify")
+      return false;
     settings.libfabric |= name == "libfabric";
     settings.ucx |= name == "ucx";
+    settings.open_mpi |= name == "openmpi";
     settings.ummunotify |= name == "ummunotify";
     text.remove_prefix(std::min(name.size() + 1, text.size()));
   }
@@ -87,6 +90,9 @@ Settings Settings::from_environment() {
 
   require(read_protect(variable("PINWATCH_PROTECT"), settings.protect),
           "PINWATCH_PROTECT must be revoke, odp or report");
+  const std::string_view summary = variable("PINWATCH_SUMMARY");
+  if (!summary.empty() && summary != "0") settings.summary = summary.data();
+  require(read_flag("PINWATCH_WINDOWS", settings.windows), "PINWATCH_WINDOWS must be 0 or 1");
   require(read_flag("PINWATCH_LINGER", settings.linger), "PINWATCH_LINGER must be 0 or 1");
   require(read_flag("PINWATCH_CHECK_KEYS", settings.check_keys),
           "PINWATCH_CHECK_KEYS must be 0 or 1");
@@ -101,9 +107,9 @@ Settings Settings::from_environment() {
   require(read_bytes(variable("PINWATCH_MAX_GPU"), settings.max_gpu_bytes),
           "PINWATCH_MAX_GPU must be a number of bytes above 0, such as 4096, 64M or 2G");
   require(read_adapters(variable("PINWATCH_ADAPTERS"), settings),
-          "PINWATCH_ADAPTERS must be all, none, or some of libfabric,ucx,ummunotify");
+          "PINWATCH_ADAPTERS must be all, none, or some of libfabric,ucx,openmpi,ummunotify");
   if (settings.protect == Protect::kReport) {
-    settings.libfabric = settings.ucx = settings.ummunotify = false;
+    settings.libfabric = settings.ucx = settings.open_mpi = settings.ummunotify = false;
     require(!settings.linger, "PINWATCH_LINGER needs a PINWATCH_PROTECT other than report");
   }
   return settings;

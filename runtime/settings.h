@@ -25,6 +25,7 @@ struct Settings {
 
   // For the preload.
   Protect protect = Protect::kRevoke;
+  bool windows = true;
   bool linger = false;
   bool check_keys = false;
   bool sanitize = false;  // it implies check_keys
@@ -32,7 +33,9 @@ struct Settings {
   size_t max_pinned_bytes = 0;
   bool libfabric = true;
   bool ucx = true;
+  bool open_mpi = true;
   bool ummunotify = true;
+  const char* summary = nullptr;  // "1" or the name of a file
 
   const char* error = nullptr;  // a sentence for the user, if a variable has a bad value
 

@@ -226,7 +226,7 @@ set_tests_properties(examples.own_cache PROPERTIES PASS_REGULAR_EXPRESSION "12 m
 
 # The guest runs these two.
 if(NOT PINWATCH_SANITIZE)
-  test_program(verbs-test SOURCES guest/verbs_test.cpp ../base/odp_trial.cpp LIBRARIES pinwatch pinwatch_base loopback)
+  test_program(verbs-test SOURCES guest/verbs_test.cpp ${device_trial_sources} LIBRARIES pinwatch pinwatch_base loopback)
   test_program(preload-test SOURCES guest/preload_test.cpp LIBRARIES loopback pinwatch_base)
 endif()
 

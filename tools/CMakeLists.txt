@@ -15,7 +15,7 @@ target_link_libraries(pinwatch-tool PRIVATE
   pinwatch_base CLI11::CLI11 fmt::fmt$<$<BOOL:${PINWATCH_PORTABLE}>:-header-only> nlohmann_json::nlohmann_json
   simdjson::simdjson headers::dw headers::verbs)
 target_sources(pinwatch-tool PRIVATE $<$<BOOL:${has_verbs}>:commands/devices.cpp> $<$<BOOL:${has_dw}>:symbols/debug_info.cpp>)
-target_sources(pinwatch-tool PRIVATE $<$<BOOL:${has_verbs}>:${PROJECT_SOURCE_DIR}/base/odp_trial.cpp>)
+target_sources(pinwatch-tool PRIVATE ${device_trial_sources})
 cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR BASE_DIRECTORY ${CMAKE_INSTALL_FULL_BINDIR}
            OUTPUT_VARIABLE bin_to_lib)
 target_compile_definitions(pinwatch-tool PRIVATE PINWATCH_VERSION="${PROJECT_VERSION}")

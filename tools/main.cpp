@@ -106,7 +106,7 @@ void add_preload_options(CLI::App& command, RunOptions& options) {
   setting("--max-pinned", "PINWATCH_MAX_PINNED", "BYTES",
           "The limit of each domain's cache, such as 64M");
   setting("--adapters", "PINWATCH_ADAPTERS", "LIST",
-          "all (default), none, or of libfabric,ucx,ummunotify");
+          "all (default), none, or of libfabric,ucx,openmpi,ummunotify");
 }
 
 int dispatch(int argc, char** argv) {

@@ -49,35 +49,24 @@ constinit Ring* ring = nullptr;
 constinit Text<kLongestLine>* line = nullptr;  // it lies behind the ring
 constinit Text<PATH_MAX> pattern;
 
-void print_error_once(long error) {
+void print_error_once(int error) {
   if (std::exchange(state.failed, true)) return;
   Text<256> message;
-  message.append("the file that PINWATCH_TRACE names cannot be written, and lacks events: ");
-  message.append(std::strerror(static_cast<int>(-error)));
-  sys::print_error(message.view().data());
+  message.append(
+      "pinwatch: the file that PINWATCH_TRACE names cannot be written, and lacks events: ");
+  message.append(std::strerror(-error));
+  message.append("\n");
+  write_without_signals(STDERR_FILENO, message.view());
 }
 
-// The caller has blocked the signals that a failed write raises. They would end the program.
 void write_line(const Descriptor& file) {
-  std::string_view rest = line->view();
-  long result = 1;
-  while (!rest.empty() &&
-         (result = sys::call(SYS_write, file.get(), rest.data(), rest.size())) > 0) {
-    rest.remove_prefix(static_cast<size_t>(result));
-  }
+  if (const int error = write_without_signals(file.get(), line->view())) print_error_once(error);
   line->clear();
-  if (rest.empty()) return;
-  print_error_once(result);
-  if (result != -EFBIG && result != -EPIPE) return;
-  const uint64_t raised = uint64_t{1} << ((result == -EFBIG ? SIGXFSZ : SIGPIPE) - 1);
-  const timespec no_wait{};
-  sys::call(SYS_rt_sigtimedwait, &raised, nullptr, &no_wait, sizeof(raised));
 }
 
 // Each line is one write at the end, so that processes can share a file. It is opened each time,
 // since a program may close any descriptor that we keep.
 void drain() {
-  const NoSignals no_signals{SIGXFSZ, SIGPIPE};
   const std::lock_guard guard(state.lock);
   if (state.path.view().empty()) return;  // a child that has not started
   const Descriptor file(sys::status(SYS_openat, AT_FDCWD, state.path.view().data(),

@@ -69,7 +69,8 @@ enum class Kind : uint8_t {
   kUcx,
   kDmaBuf,
   kDevx,
-  kRequest
+  kRequest,
+  kOpenMpi
 };
 
 // What a transfer does with its local buffer.
@@ -110,7 +111,7 @@ enum class Type : uint8_t {
 // As trace files have them.
 inline constexpr auto kKinds =
     std::to_array<std::string_view>({"watch", "pinned", "odp", "verbs", "io_uring", "grant",
-                                     "libfabric", "ucx", "dmabuf", "devx", "request"});
+                                     "libfabric", "ucx", "dmabuf", "devx", "request", "openmpi"});
 inline constexpr auto kOperations =
     std::to_array<std::string_view>({"send", "receive", "write", "read", "atomic"});
 inline constexpr auto kReasons = std::to_array<std::string_view>(

@@ -39,7 +39,7 @@ void set_table(int ring, const iovec* buffers, uint32_t count) {
 // `argument` can be read.
 auto follow(auto call, int ring, unsigned operation, const void* argument, unsigned count) {
   const trace::Stopwatch stopwatch;
-  const auto result = until_it_fits(call, failed_with_enomem);
+  const auto result = until_it_fits(call, [](long given) { return given == -ENOMEM; });
   if (result < 0) return result;
   if (operation == IORING_REGISTER_BUFFERS) {
     set_table(ring, static_cast<const iovec*>(argument), count);

@@ -16,15 +16,17 @@ constexpr const char* kLibrary = "libfabric.so.1";
 
 constinit std::atomic<bool> uses_opx{false};
 
-// With neither hooks nor the module, libfabric's own monitor may see more than we do.
-bool attach() {
-  if (!settings().libfabric || uses_opx.load() || std::getenv("FI_MR_CACHE_MONITOR") != nullptr) {
-    return false;
-  }
-  const int features = pinwatch_features();
-  return features > 0 && (features & (PINWATCH_HAS_HOOKS | PINWATCH_HAS_MODULE)) != 0 &&
-         pinwatch_attach_libfabric() == 0;
+const char* obstacle_to_attaching() {
+  constexpr const char* kOmniPath = "the cache of the provider opx never asks its monitor";
+  if (uses_opx.load()) return kOmniPath;
+  if (std::getenv("FI_MR_CACHE_MONITOR") != nullptr) return "FI_MR_CACHE_MONITOR is set";
+  if (const char* obstacle = obstacle_to_middleware(settings().libfabric)) return obstacle;
+  const int error = pinwatch_attach_libfabric();
+  if (error == -EOPNOTSUPP) return kOmniPath;
+  return error != 0 ? "libfabric has refused our monitor" : nullptr;
 }
+
+bool attach() { return summary::note(summary::Adapter::kLibfabric, obstacle_to_attaching()); }
 
 }  // namespace
 

@@ -57,15 +57,15 @@ void UcxLibrary::notify_all() {
   }
 }
 
-// With neither our hooks nor the module, UCX's own hooks may see more than we do.
 bool UcxLibrary::attach() {
   static constinit notifier::HookCallbacks callbacks{.before_call = notify_all};
   if (attached_.load()) return true;
   const SavedErrno saved;
-  if (!settings().ucx || report_unmap_ == nullptr || declare_external_ == nullptr || start() != 0 ||
-      (pinwatch_features() & (PINWATCH_HAS_HOOKS | PINWATCH_HAS_MODULE)) == 0) {
-    return false;
-  }
+  const char* obstacle = obstacle_to_middleware(settings().ucx);
+  if (report_unmap_ == nullptr || declare_external_ == nullptr)
+    obstacle = "this version is not known";
+  if (obstacle == nullptr && start() != 0) obstacle = kCannotStart;
+  if (!summary::note(summary::Adapter::kUcx, obstacle)) return false;
   // UCX then installs no further hooks. With the module alone, only those tell an inline lookup of
   // an unmap before the call returns.
   if ((pinwatch_features() & PINWATCH_HAS_HOOKS) != 0 || !looks_up_inline_) {

@@ -11,6 +11,7 @@
 #include "base/loader/search_order.h"
 #include "base/range.h"
 #include "runtime/settings.h"
+#include "runtime/summary.h"
 
 #define PINWATCH_NEXT(name) search_order::next<name>(#name)
 
@@ -29,10 +30,11 @@ Result like_libc(Result result) {
 
 // A real /dev/ummunotify is left alone. The kernel has read the path, so it is safe to read.
 int after_open(int result, const char* path, int flags) {
-  if (result >= 0 || errno != ENOENT || std::string_view(path) != "/dev/ummunotify" ||
-      !Settings::from_environment().ummunotify) {
-    return result;
-  }
+  if (result >= 0 || errno != ENOENT || std::string_view(path) != "/dev/ummunotify") return result;
+  const char* const obstacle = Settings::from_environment().ummunotify
+                                   ? nullptr
+                                   : "PINWATCH_ADAPTERS or PINWATCH_PROTECT leaves it out";
+  if (!summary::note(summary::Adapter::kUmmunotify, obstacle)) return result;
   return like_libc(ummunotify::open(flags));
 }
 

@@ -1,13 +1,10 @@
 #include "adapters/verbs/backing.h"
 
-#include <mutex>
-
 #include "adapters/guard.h"
 #include "adapters/preload.h"
+#include "adapters/verbs/domains.h"
 #include "adapters/verbs/queues.h"
-#include "base/containers/handoff_stack.h"
 #include "base/libibverbs.h"
-#include "base/lock.h"
 #include "cache/client.h"
 #include "cache/rights.h"
 #include "notifier/notifier.h"
@@ -25,66 +22,22 @@ using Protect = Settings::Protect;
 // To check its uses, each registration needs a key of its own.
 bool caches_at_all() { return settings().protect != Protect::kReport && !settings().check_keys; }
 
+// libibverbs refuses remote write without local write, where the cache would add it.
+bool is_plain(const MemoryRequest& request) {
+  return (request.access & ~(kCacheable | kRemote)) == 0 &&
+         request.iova == address_of(request.address) &&
+         cache::rights::with_implied(request.access) == request.access;
+}
+
 bool is_cacheable(const MemoryRequest& request) {
-  // libibverbs refuses remote write without local write, where the cache would add it.
-  const bool lingers =
-      settings().linger && cache::rights::with_implied(request.access) == request.access;
-  return caches_at_all() && (request.access & ~(kCacheable | (lingers ? kRemote : 0))) == 0 &&
-         request.iova == address_of(request.address);
+  return is_plain(request) && (settings().linger || (request.access & kRemote) == 0);
 }
 
-// A record is never freed, so a look-up needs no lock. That of a closed domain is used again.
-struct Domain {
-  std::atomic<const ibv_pd*> pd{nullptr};  // null if it is closed; find_or_open() pairs with find()
-  const ibv_context* device = nullptr;
-  pinwatch_cache* cache = nullptr;
-  Domain* next_in_stack = nullptr;
-};
-
-constexpr unsigned kBucketBits = 8;
-struct State {
-  Lock<LockRank::kDomains> lock;  // no hook takes it; it comes after the lock of registrations.cpp
-  Arena arena;
-  alignas(64) std::array<HandoffStack<Domain>, 1 << kBucketBits> buckets;
-};
-PINWATCH_FORK_WIPED(State, state);
-
-HandoffStack<Domain>& bucket_of(const ibv_pd* pd) {
-  return state.buckets[hash_to(kBucketBits, address_of(pd))];
-}
-
-Domain* find_in(const HandoffStack<Domain>& bucket, const ibv_pd* pd) {
-  Domain* domain = bucket.top();
-  while (domain != nullptr && domain->pd.load() != pd) domain = domain->next_in_stack;
-  return domain;
-}
-
-Domain* find(const ibv_pd* pd) { return pd != nullptr ? find_in(bucket_of(pd), pd) : nullptr; }
-
-// The cache lives as long as the protection domain. Returns null if none can be opened.
-const Domain* find_or_open(ibv_pd* pd) {
-  if (const Domain* known = find(pd)) return known;
-  // These two come before our lock, since they may wait for the loader's list.
-  if (libibverbs::reg_mr.get() == nullptr || !notifier_runs()) return nullptr;
-  const std::lock_guard guard(state.lock);
-  if (const Domain* known = find(pd)) return known;
-  if (find_in(bucket_of(pd), nullptr) == nullptr) {
-    auto* const added = state.arena.create<Domain>();
-    if (added == nullptr) return nullptr;
-    bucket_of(pd).push(*added);
-  }
-  Domain* const domain = find_in(bucket_of(pd), nullptr);
-  pinwatch_cache_options options{};
-  options.size = sizeof(options);
-  options.odp = PINWATCH_ODP_OFF;  // we cannot know which transports the program will use
-  options.max_pinned_bytes = settings().max_pinned_bytes;
-  options.flags = PINWATCH_FOLLOW_MPROTECT | PINWATCH_NO_MERGING;
-  if (cache::open_for_preload(pd, options, &domain->cache) != 0) return nullptr;
-  if (settings().linger) notifier::want_confirmations();  // before the first guard's miss
-  domain->device = pd->context;
-  follow_queues_of(*pd->context);
-  domain->pd.store(pd);
-  return domain;
+// With fork protection, only a real deregistration gives the pages back to children.
+const char* obstacle_to_caching() {
+  if (settings().protect == Protect::kReport) return "PINWATCH_PROTECT is report";
+  if (settings().check_keys) return "keys are being checked, so nothing is cached";
+  return cache::fork_protection_is_on() ? "fork protection is on, so nothing is cached" : nullptr;
 }
 
 // ODP would accept memory that pinning refuses, and the error would come only at the transfer.
@@ -100,18 +53,79 @@ bool can_page(const MemoryRequest& request) {
 
 // A program may hold a registration for good, and may look its own records up by the key. So the
 // registration must pin no other page than it would alone, and share its key with no live one.
-bool lease(const Domain& domain, const MemoryRequest& request, Backing& backing,
+bool lease(pinwatch_cache* cache, const MemoryRequest& request, unsigned access, Backing& backing,
            bool may_register) {
   const std::optional<Range> bytes = Range::checked(request.address, request.length);
-  return bytes && cache::acquire_exclusive(domain.cache, *bytes, request.access, may_register,
-                                           backing.lease);
+  return cache != nullptr && bytes &&
+         cache::acquire_exclusive(cache, *bytes, access, may_register, backing.lease);
+}
+
+// Threads would fight over the count, so it is kept only if it will be shown.
+bool count_as_saved() {
+  if (wants_summary) summary::count(summary::Count::kSavedRegistrations);
+  return true;
+}
+
+// Hashes of the buffers that were registered with remote rights, and deregistered with their pages
+// intact. A newer one takes an older one's place. Relaxed, since a wrong answer costs only time.
+constexpr unsigned kEarlierBits = 12;
+using EarlierBuffers = std::array<std::atomic<uint64_t>, 1 << kEarlierBits>;
+PINWATCH_FORK_WIPED(EarlierBuffers, earlier_buffers);
+
+std::pair<std::atomic<uint64_t>&, uint64_t> entry_for(const Domain& domain,
+                                                      const MemoryRequest& request) {
+  const Range pages = Range::clamped(address_of(request.address), request.length).pages();
+  const uint64_t hash =
+      hash_to(63, hash_to(63, hash_to(63, domain.serial) ^ pages.start) ^ pages.end) + 1;
+  return {earlier_buffers[hash_to(kEarlierBits, hash)], hash};
+}
+
+const char* obstacle_to_windows(const Domain& domain, const MemoryRequest& request) {
+  if (!settings().windows) return "PINWATCH_WINDOWS is 0";
+  if (domain.serial == 0) return "the protection domain is not from ibv_alloc_pd in this process";
+  return request.length > grants::kLongestWindow ? "the buffer is larger than 2 GiB"
+                                                 : obstacle_to_caching();
+}
+
+// The region has no remote right. It serves every set of them, because it is pinned for writing
+// anyway.
+bool back_by_a_window(const MemoryRequest& request, Backing& backing) {
+  const Domain* const domain = domains::find(request.domain);
+  if (domain == nullptr || !is_plain(request) || (request.access & kRemote) == 0) return false;
+  const unsigned access = (request.access & ~kRemote) | IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_MW_BIND;
+  const bool is_a_hit = request.length <= grants::kLongestWindow &&
+                        lease(domain->cache.load(), request, access, backing, false);
+  if (const auto [entry, hash] = entry_for(*domain, request);
+      !is_a_hit && entry.load(std::memory_order_relaxed) != hash)
+    return false;
+  const auto pin = [&] {
+    if (!is_a_hit) lease(domain->cache.load(), request, access, backing, true);
+    return backing.lease.region;
+  };
+  const char* obstacle = obstacle_to_windows(*domain, request);
+  if (obstacle == nullptr) {
+    grants::Binder* const binder = domains::open_binder(request.domain);
+    obstacle =
+        binder == nullptr
+            ? kCannotStart
+            : grants::bind(*binder, Range::clamped(address_of(request.address), request.length),
+                           request.access & kRemote, pin, backing.window);
+  }
+  if (summary::note(summary::Adapter::kWindows, obstacle)) return !is_a_hit || count_as_saved();
+  cache::release_exclusive(backing.lease);
+  return false;
 }
 
 }  // namespace
 
-int Backing::end() {
+int Backing::end_lease() {
+  if (const int error = window.window != nullptr ? grants::unbind(window) : 0) return error;
   cache::release_exclusive(lease);
-  const int error = own != nullptr ? -libibverbs::dereg_mr.get()(own) : 0;
+  return 0;
+}
+
+int Backing::end() {
+  const int error = own != nullptr ? -libibverbs::dereg_mr.get()(own) : end_lease();
   if (error == 0) own = nullptr;
   return error;
 }
@@ -120,9 +134,9 @@ int Backing::end() {
 void Backing::unimport(const ibv_pd* domain) {
   if (own != nullptr) libibverbs::unimport_mr.get()(std::exchange(own, nullptr));
   if (lease.region == nullptr) return;
-  if (const Domain* known = find(domain)) pinwatch_flush(known->cache);
+  if (const Domain* known = domains::find(domain)) pinwatch_flush(known->cache.load());
   libibverbs::disown(*static_cast<ibv_mr*>(lease.region->handle));
-  cache::release_exclusive(lease);
+  end_lease();
 }
 
 // A window is bound through the provider's own struct, so the program must hold that.
@@ -131,15 +145,18 @@ bool is_revocable(const MemoryRequest& request) {
          request.has_address && (request.access & (IBV_ACCESS_MW_BIND | IBV_ACCESS_ON_DEMAND)) == 0;
 }
 
+void expect_again(const MemoryRequest& request) {
+  const Domain* const domain = domains::find(request.domain);
+  if (domain == nullptr) return;
+  const auto [entry, hash] = entry_for(*domain, request);
+  entry.store(hash, std::memory_order_relaxed);
+}
+
 // Where the cache was asked, it has given its own reason.
 void count_as_uncached(const MemoryRequest& request, bool is_of_another_call) {
   using trace::Reason;
   if (!caches_at_all()) return;
-  MemoryRequest local = request;
-  local.access &= ~kRemote;
-  if (is_of_another_call || !is_cacheable(local)) {
-    return trace::slowdown(Reason::kOtherRegistration);
-  }
+  if (is_of_another_call || !is_plain(request)) return trace::slowdown(Reason::kOtherRegistration);
   if (cache::fork_protection_is_on()) return trace::slowdown(Reason::kForkProtection);
   if (!is_cacheable(request)) trace::slowdown(Reason::kRemoteRights);
 }
@@ -159,47 +176,29 @@ int register_own(const MemoryRequest& request, ibv_mr*& region) {
 
 // Whatever the cache refuses goes to the library, so that the program gets the library's answer.
 int back(const MemoryRequest& request, Backing& backing) {
+  const bool may_cache = summary::note(summary::Adapter::kVerbs, obstacle_to_caching());
   if (settings().protect == Protect::kOdp && is_revocable(request) && can_page(request)) {
     MemoryRequest paged = request;
     paged.access |= IBV_ACCESS_ON_DEMAND;
     backing.paged = register_own(paged, backing.own) == 0;
     if (backing.paged) return 0;
   }
-  // With fork protection, only a real deregistration gives the pages back to children.
-  const Domain* domain = is_cacheable(request) && !cache::fork_protection_is_on()
-                             ? find_or_open(request.domain)
-                             : nullptr;
-  if (domain != nullptr && lease(*domain, request, backing, true)) return 0;
-  return register_own(request, backing.own);
+  if (!is_cacheable(request))
+    return back_by_a_window(request, backing) ? 0 : register_own(request, backing.own);
+  pinwatch_cache* const cache = may_cache ? domains::open_cache(request.domain) : nullptr;
+  const bool is_a_hit =
+      wants_summary && lease(cache, request, request.access, backing, false) && count_as_saved();
+  return is_a_hit || lease(cache, request, request.access, backing, true)
+             ? 0
+             : register_own(request, backing.own);
 }
 
 // A domain has a cache only if the settings allow it.
 [[gnu::flatten]] bool back_by_a_hit(const MemoryRequest& request, Backing& backing) {
-  const Domain* domain = find(request.domain);
+  const Domain* domain = domains::find(request.domain);
   return domain != nullptr && (request.access & ~kCacheable) == 0 &&
-         request.iova == address_of(request.address) && lease(*domain, request, backing, false);
-}
-
-void fence_cache_of(const ibv_pd* domain) {
-  if (const Domain* known = find(domain)) pinwatch_fence(known->cache);
-}
-
-int close_cache_of(const ibv_pd* domain) {
-  const std::lock_guard guard(state.lock);
-  Domain* const known = find(domain);
-  const int error = known != nullptr ? pinwatch_cache_close(known->cache) : 0;
-  if (known != nullptr && error == 0) known->pd.store(nullptr);
-  return error;
-}
-
-void close_caches_of(const ibv_context* device) {
-  const std::lock_guard guard(state.lock);
-  for (const HandoffStack<Domain>& bucket : state.buckets) {
-    for (Domain* domain = bucket.top(); domain != nullptr; domain = domain->next_in_stack) {
-      if (domain->device != device) continue;
-      if (domain->pd.exchange(nullptr) != nullptr) pinwatch_cache_close(domain->cache);
-    }
-  }
+         request.iova == address_of(request.address) &&
+         lease(domain->cache.load(), request, request.access, backing, false) && count_as_saved();
 }
 
 }  // namespace pinwatch::preload

@@ -1,10 +1,11 @@
 // What backs one of the program's memory regions: a lease from the cache of its protection domain,
-// or a registration of its own. Errors are negative errno values.
+// with or without a window over it, or a registration of its own. Errors are negative errno values.
 #pragma once
 
 #include <pinwatch/pinwatch.h>
 
 #include "adapters/verbs/registrations.h"
+#include "grants/client.h"
 #include "notifier/gpu/gpu.h"
 
 namespace pinwatch::preload {
@@ -12,10 +13,13 @@ namespace pinwatch::preload {
 // With neither a lease nor a registration, the region has been revoked.
 struct Backing {
   pinwatch_lease lease{};
+  grants::Binding window{};
   ibv_mr* own = nullptr;
   bool paged = false;  // though the program did not ask for that
 
   int end();
+  // Ends only what is ours, for a device that is closed with its regions registered.
+  int end_lease();
   // Ends it too, but leaves the kernel's region to another process that has imported it.
   void unimport(const ibv_pd* domain);
 };
@@ -28,13 +32,10 @@ notifier::gpu::Memory gpu_memory_of(const MemoryRequest& request);
 int back(const MemoryRequest& request, Backing& backing);
 // Does the same if the rights are local and the cache has the region. It takes no lock as a rule.
 bool back_by_a_hit(const MemoryRequest& request, Backing& backing);
+// After the end of a registration of its own with remote rights. The next one gets a window.
+void expect_again(const MemoryRequest& request);
 // After a registration that is not from the cache. The trace is told why.
 void count_as_uncached(const MemoryRequest& request, bool is_of_another_call);
 int register_own(const MemoryRequest& request, ibv_mr*& region);
-
-// These do nothing where there is no cache. No two of them may run at once.
-void fence_cache_of(const ibv_pd* domain);
-int close_cache_of(const ibv_pd* domain);
-void close_caches_of(const ibv_context* device);
 
 }  // namespace pinwatch::preload

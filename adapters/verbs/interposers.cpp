@@ -2,6 +2,7 @@
 
 #include "adapters/preload.h"
 #include "adapters/verbs/copies.h"
+#include "adapters/verbs/domains.h"
 #include "adapters/verbs/posts.h"
 #include "adapters/verbs/registrations.h"
 #include "adapters/verbs/work_queues.h"
@@ -173,6 +174,14 @@ PINWATCH_EXPORT ibv_qp_ex* ibv_qp_to_qp_ex(ibv_qp* qp) {
   ibv_qp_ex* extended = PINWATCH_NEXT_VERB(ibv_qp_to_qp_ex)(qp);
   if (extended != nullptr && trace::active()) follow_posts_of(*extended);
   return extended;
+}
+
+PINWATCH_EXPORT ibv_pd* ibv_alloc_pd(ibv_context* context) {
+  if (auto* theirs = PINWATCH_UNSERVED(ibv_alloc_pd, context)) return theirs(context);
+  ibv_pd* const made = until_it_fits([&] { return PINWATCH_NEXT_VERB(ibv_alloc_pd)(context); },
+                                     is_missing_for_lack_of_room);
+  if (made != nullptr) domains::note_allocated(made);
+  return made;
 }
 
 PINWATCH_EXPORT int ibv_dealloc_pd(ibv_pd* pd) {

@@ -5,7 +5,9 @@
 
 #include "adapters/detours.h"
 #include "adapters/preload.h"
+#include "adapters/verbs/failures.h"
 #include "adapters/verbs/work_queues.h"
+#include "trace/trace.h"
 
 namespace pinwatch::preload {
 namespace {
@@ -192,9 +194,10 @@ struct EndBatch {
 struct Poll {
   int operator()(auto* original, ibv_cq* queue, int room, ibv_wc* completions) const {
     const int count = original(queue, room, completions);
-    if (count > 0) {
-      work_queues::complete(*queue->context, {completions, static_cast<size_t>(count)});
-    }
+    if (count <= 0) return count;
+    const std::span<const ibv_wc> polled(completions, static_cast<size_t>(count));
+    failures::note_completions(*queue->context, polled);
+    if (trace::active()) work_queues::complete(*queue->context, polled);
     return count;
   }
 };
@@ -218,7 +221,7 @@ struct PollOne {
 // Without the checks, only sends are followed, for the sake of remote access errors.
 void follow_posts_of(ibv_context& device) {
   divert_through<PostChain>(device.ops.post_send);
-  divert_through<Poll>(device.ops.poll_cq);
+  follow_polls_of(device);
   if (!settings().check_keys) return;
   divert_through<PostChain>(device.ops.post_recv);
   divert_through<PostChain>(device.ops.post_srq_recv);
@@ -240,6 +243,8 @@ void follow_posts_of(ibv_qp_ex& pair) {
   divert_through<EndBatch>(pair.wr_complete);
   divert_through<EndBatch>(pair.wr_abort);
 }
+
+void follow_polls_of(ibv_context& device) { divert_through<Poll>(device.ops.poll_cq); }
 
 void follow_polls_of(ibv_cq_ex& completions) {
   divert_through<PollOne>(completions.start_poll);

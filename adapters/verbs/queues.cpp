@@ -7,8 +7,10 @@
 #include "adapters/detours.h"
 #include "adapters/preload.h"
 #include "adapters/verbs/copies.h"
+#include "adapters/verbs/failures.h"
 #include "adapters/verbs/posts.h"
 #include "adapters/verbs/work_queues.h"
+#include "base/loopback_pair.h"
 #include "trace/trace.h"
 
 namespace pinwatch::preload {
@@ -25,10 +27,14 @@ uint64_t transport_of(ibv_qp_type type) {
   return is_xrc ? uint64_t{PINWATCH_TRANSPORT_XRC} : kOtherTransport;
 }
 
+bool is_of_a_queue_pair(ibv_event_type type) {
+  return (type >= IBV_EVENT_QP_FATAL && type <= IBV_EVENT_PATH_MIG_ERR) ||
+         type == IBV_EVENT_QP_LAST_WQE_REACHED;
+}
+
 struct MakeQueue {
   auto* operator()(auto* make, auto... arguments) const {
-    return until_it_fits([&] { return make(arguments...); },
-                         [](const void* queue) { return queue == nullptr && errno == ENOMEM; });
+    return until_it_fits([&] { return make(arguments...); }, is_missing_for_lack_of_room);
   }
 };
 
@@ -76,7 +82,7 @@ struct MakeExtendedCompletionQueue {
 // preload.
 [[gnu::noinline]] long on_verb(hooks::Call call) {
   if (trace::active()) ++trace::ring().verbs_commands;
-  return until_it_fits(call, failed_with_enomem);
+  return until_it_fits(call, [](long result) { return is_lack_of_room(-result); });
 }
 
 // A thread may be cancelled in any other ioctl, so this frame must have no destructor.
@@ -161,15 +167,35 @@ PINWATCH_EXPORT ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr
 
 PINWATCH_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
   if (auto* theirs = PINWATCH_UNSERVED(ibv_modify_qp, qp)) return theirs(qp, attr, attr_mask);
+  const bool has_state = (attr_mask & IBV_QP_STATE) != 0;
+  if (has_state && (attr->qp_state == IBV_QPS_ERR || attr->qp_state == IBV_QPS_RESET))
+    failures::forget(*qp);
   const int error = PINWATCH_NEXT_VERB(ibv_modify_qp)(qp, attr, attr_mask);
-  if (error == 0 && (attr_mask & IBV_QP_STATE) != 0) work_queues::note_state(*qp, attr->qp_state);
-  return error;
+  if (error != 0 || !has_state) return error;
+  work_queues::note_state(*qp, attr->qp_state);
+  if (attr->qp_state == IBV_QPS_RTR) failures::note_connected(*qp);
+  return 0;
 }
 
 PINWATCH_EXPORT int ibv_destroy_qp(ibv_qp* qp) {
   if (auto* theirs = PINWATCH_UNSERVED(ibv_destroy_qp, qp)) return theirs(qp);
+  failures::forget(*qp);
   work_queues::forget(*qp);
   return PINWATCH_NEXT_VERB(ibv_destroy_qp)(qp);
+}
+
+// The program would not know the queue pair that binds our windows, so it gets none of its events.
+PINWATCH_EXPORT int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
+  if (auto* theirs = PINWATCH_UNSERVED(ibv_get_async_event, context)) return theirs(context, event);
+  static constinit auto acknowledge = PINWATCH_LAZY(libibverbs::kLibrary, ibv_ack_async_event);
+  while (true) {
+    const int error = PINWATCH_NEXT_VERB(ibv_get_async_event)(context, event);
+    if (error != 0 || !is_of_a_queue_pair(event->event_type)) return error;
+    if (!libibverbs::LoopbackPair::is_one(*event->element.qp)) break;
+    acknowledge.get()(event);
+  }
+  if (event->event_type == IBV_EVENT_QP_ACCESS_ERR) failures::note_access_error(*event->element.qp);
+  return 0;
 }
 
 }  // extern "C"

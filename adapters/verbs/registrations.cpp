@@ -8,6 +8,8 @@
 #include "adapters/preload.h"
 #include "adapters/sanitizer/keys.h"
 #include "adapters/verbs/backing.h"
+#include "adapters/verbs/domains.h"
+#include "adapters/verbs/failures.h"
 #include "adapters/verbs/queues.h"
 #include "adapters/verbs/spares.h"
 #include "base/containers/handoff_stack.h"
@@ -38,6 +40,7 @@ struct Registration final : Proxy, Guard, IntervalNode<Registration> {
   Backing backing;
   std::optional<trace::Registration> traced;
   sanitizer::Key checked;
+  failures::RevokedKey revoked;
   bool pins = false;
   bool has_proxy = false;
   bool is_guarded = false;
@@ -86,8 +89,9 @@ void revoke_pending() {
   state.pending_revocation.drain([](Registration& registration) {
     const bool leased = registration.backing.own == nullptr;
     state.is_revoking.store(worker::is_this_thread());
-    registration.backing.end();
-    if (leased) fence_cache_of(registration.request.domain);
+    failures::add(registration.revoked, registration.proxy(), registration.call_that_took_pages());
+    if (registration.backing.end() == 0) summary::count(summary::Count::kRevokedKeys);
+    if (leased) domains::fence(registration.request.domain);
     state.is_revoking.store(false);
     state.unrevoked.fetch_sub(1);
   });
@@ -133,12 +137,13 @@ bool try_guards_again() {
 struct Revoker final : worker::Task {
   sys::Nanos run() override {
     if (state.pending_revocation.top() == nullptr && !state.has_unguarded.load()) {
-      return sys::kNever;
+      return failures::look();
     }
     const std::lock_guard guard(state.lock);
     state.has_unguarded.store(try_guards_again());
     revoke_pending();
-    return state.has_unguarded.load() ? sys::now() + 20 * sys::kMillisecond : sys::kNever;
+    return sys::now() +
+           10 * sys::kMillisecond;  // for the next try of a guard, and look at failures
   }
   [[nodiscard]] bool runs_during_exit() const override { return true; }
 };
@@ -166,6 +171,7 @@ void fill(Registration& registration, const MemoryRequest& request, const Backin
     proxy.addr = request.address;
     proxy.length = request.length;
   }
+  if (backing.window.window != nullptr) proxy.rkey = backing.window.rkey;
 }
 
 void activate(Registration& registration, const MemoryRequest& request, const Backing& backing) {
@@ -226,6 +232,7 @@ void deactivate(Registration& registration) {
   if (!std::exchange(registration.was_queued, false)) return;
   const std::lock_guard guard(state.lock);
   revoke_pending();
+  failures::remove(registration.revoked);
 }
 
 // Before the library frees its struct, since it may give that address to another thread at once.
@@ -343,7 +350,7 @@ int reregister_anew(Backing& backing, const MemoryRequest& before, int flags,
   if (!Spares<Registration>::has(region)) return false;
   auto& registration = static_cast<Registration&>(*region);
   if (spares.is_inherited(registration) || registration.is_guarded || registration.traced ||
-      registration.backing.own != nullptr) {
+      registration.backing.own != nullptr || registration.backing.window.window != nullptr) {
     return false;
   }
   cache::release_exclusive(registration.backing.lease);
@@ -358,7 +365,7 @@ int register_memory(const MemoryRequest& request, ibv_mr*& region) {
   Backing backing;
   if (const int error = back(request, backing)) return error;
   if (!hand_out(request, backing, region)) {
-    cache::release_exclusive(backing.lease);
+    backing.end_lease();
     return region != nullptr ? 0 : register_own(request, region);
   }
   if (backing.own != nullptr) count_as_uncached(request, false);
@@ -369,6 +376,7 @@ int register_with(const MemoryRequest& request, FunctionRef<ibv_mr*()> make, ibv
   const NoCancellation no_cancellation;
   const trace::Stopwatch stopwatch;
   errno = 0;
+  summary::note(summary::Adapter::kVerbs, "calls other than ibv_reg_mr are never cached");
   const Backing backing{.own = until_it_is_registered(
                             make, Range::clamped(address_of(request.address), request.length))};
   if (backing.own == nullptr) return errno > 0 ? -errno : -EIO;
@@ -382,6 +390,8 @@ int deregister_memory(ibv_mr* region) {
   Registration* const registration = find(region);
   const NoCancellation no_cancellation;
   if (registration == nullptr) return -libibverbs::dereg_mr.get()(region);
+  if (registration->backing.own != nullptr && registration->has_its_private_pages())
+    expect_again(registration->request);
   withdraw(*registration);
   const int error = registration->backing.end();
   if (error == 0) {
@@ -425,7 +435,7 @@ int close_domain(ibv_pd* domain) {
   notifier::wait_for_events();
   const std::lock_guard guard(state.lock);
   revoke_pending();
-  return close_cache_of(domain);
+  return domains::close(domain);
 }
 
 // A program may close a device with its regions still registered. Nothing may use them after that.
@@ -436,11 +446,12 @@ void close_device(ibv_context* device) {
     sanitizer::remove_key(registration.checked, sanitizer::InFlight::kAllowed);
     registration.traced.reset();
     withdraw(registration);
-    cache::release_exclusive(registration.backing.lease);
+    registration.backing.end_lease();
     give_back(registration);
   });
   const std::lock_guard guard(state.lock);
-  close_caches_of(device);
+  domains::close_all_of(device);
+  failures::forget_all_of(*device);
 }
 
 }  // namespace pinwatch::preload

@@ -4,10 +4,27 @@
 
 #include <algorithm>
 
+#include "base/scoped.h"
+
 namespace pinwatch {
 
 int out_of_the_way() {
   return static_cast<int>(std::min<size_t>(sys::limit_of(RLIMIT_NOFILE) / 2, 480));
+}
+
+int write_without_signals(int descriptor, std::string_view text) {
+  const NoSignals no_signals{SIGXFSZ, SIGPIPE};
+  long result = 1;
+  while (!text.empty() &&
+         (result = sys::call(SYS_write, descriptor, text.data(), text.size())) > 0) {
+    text.remove_prefix(static_cast<size_t>(result));
+  }
+  if (result == -EFBIG || result == -EPIPE) {
+    const uint64_t raised = uint64_t{1} << ((result == -EFBIG ? SIGXFSZ : SIGPIPE) - 1);
+    const timespec no_wait{};
+    sys::call(SYS_rt_sigtimedwait, &raised, nullptr, &no_wait, sizeof(raised));
+  }
+  return result < 0 ? static_cast<int>(result) : 0;
 }
 
 uint64_t inode_of(int descriptor) {

@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <sys/eventfd.h>
 
+#include <string_view>
 #include <utility>
 
 #include "base/linux/sys.h"
@@ -52,6 +53,10 @@ class QueueDescriptor : public Descriptor {
 // The lowest number for descriptors that we keep. Programs count on getting the low ones, and reuse
 // them first after closing all.
 int out_of_the_way();
+
+// Writes all of the text. A closed pipe or a file at its limit gives an error, and no signal that
+// would end the program.
+int write_without_signals(int descriptor, std::string_view text);
 
 // The inode behind a descriptor, or 0.
 uint64_t inode_of(int descriptor);

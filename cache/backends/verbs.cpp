@@ -3,10 +3,10 @@
 #include <new>
 
 #include "base/containers/arena.h"
+#include "base/device_trials.h"
 #include "base/libibverbs.h"
 #include "base/linux/huge_pages.h"
 #include "base/linux/mappings.h"
-#include "base/odp_trial.h"
 #include "base/remembered.h"
 #include "base/scoped.h"
 #include "cache/backends/device.h"
@@ -62,7 +62,8 @@ int supports_odp(void* context, uint32_t access) {
   Verbs& verbs = *static_cast<Verbs*>(context);
   if (!libibverbs::can_page(verbs.device, verbs.transports, access)) return 0;
   if (verbs.paging.load(std::memory_order_relaxed) == kUntried) {
-    const bool works = odp_trial::run(verbs.domain->context->device) == odp_trial::Result::kPassed;
+    const bool works =
+        device_trials::odp(verbs.domain->context->device) == device_trials::Result::kPassed;
     verbs.paging.store(works ? kAllowed : kRefused, std::memory_order_relaxed);
   }
   return verbs.paging.load(std::memory_order_relaxed) == kAllowed ? 1 : 0;

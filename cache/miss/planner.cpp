@@ -94,6 +94,8 @@ int Planner::watch_and_choose_kind(Region& region, const Request& request, const
   region.being_planned_for = &request;
   int error = gpu ? choose_on_gpu(region, request, gpu, choices, plan)
                   : choose_on_host(region, request, choices, plan);
+  if (error == 0 && is_for_the_preloads_window(plan) && (gpu || plan.kind != PINWATCH_KIND_PINNED))
+    error = -EOPNOTSUPP;
   // Only a region that is watched and stays may have more than the request's pages.
   if (is_widened(plan.shape) && plan.lifetime != Lifetime::kUntilPagesChange) error = -EAGAIN;
   if (plan.kind == PINWATCH_KIND_UNCACHED) plan.extent = request.bytes;
@@ -132,7 +134,8 @@ int Planner::choose_on_host(Region& region, const Request& request, Choices choi
   if (!choices.may_pin) return -EOPNOTSUPP;
   if (is_watched && !could_go_stale && domains_.may_keep_pins(request.domains)) {
     // A backend would refuse the rights for a neighbour's pages, maybe on another thread.
-    if (is_widened(plan.shape) && !allows_access(armed.memory, plan.access)) return -EAGAIN;
+    const bool may_ask_too_much = is_widened(plan.shape) || is_for_the_preloads_window(plan);
+    if (may_ask_too_much && !allows_access(armed.memory, plan.access)) return -EAGAIN;
     plan.kind = PINWATCH_KIND_PINNED;
     plan.lifetime = Lifetime::kUntilPagesChange;
   } else if (plan.shape == Shape::kPages) {
@@ -178,6 +181,12 @@ bool Planner::rule_out(const Region& region, const Request& request, Choices& ch
   return !request.is_cancelled() &&
          (choices.may_pin || (choices.may_page && !region.is_on_gpu() &&
                               domains_.can_page(request.domains, request.access)));
+}
+
+// Such a region must stay, or it saves nothing. It is pinned for writing, which the program may not
+// have asked for.
+bool Planner::is_for_the_preloads_window(const Plan& plan) const {
+  return setup_.registers_as_asked && (plan.access & PINWATCH_WINDOW_BIND) != 0;
 }
 
 // An unmodified program's allocation must not fail for memory that it has freed unseen.

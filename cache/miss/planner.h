@@ -50,6 +50,7 @@ class Planner {
   static bool allows_access(const notifier::MappingInfo& memory, uint32_t access);
 
  private:
+  [[nodiscard]] bool is_for_the_preloads_window(const Plan& plan) const;
   [[nodiscard]] Plan widen(const Request& request, const GpuMemory& gpu, size_t alignment) const;
   int choose_on_host(Region& region, const Request& request, Choices choices, Plan& plan) const;
   int choose_on_gpu(Region& region, const Request& request, const GpuMemory& gpu, Choices choices,

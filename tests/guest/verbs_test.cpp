@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "base/odp_trial.h"
+#include "base/device_trials.h"
 #include "tests/guest/device_test.h"
 #include "tests/support/pinned_cache.h"
 #include "tests/support/process.h"
@@ -92,7 +92,8 @@ TEST_F(VerbsCache, AnOldKeyFailsAfterAHalfSizeBlockTookTheAddress) {
 }
 
 TEST_F(VerbsCache, TheOdpTrialPassesOnPinnedPages) {
-  EXPECT_EQ(odp_trial::run(device->domain()->context->device, 0), odp_trial::Result::kPassed);
+  EXPECT_EQ(device_trials::odp(device->domain()->context->device, 0),
+            device_trials::Result::kPassed);
 }
 
 TEST_F(VerbsCache, ItFallsBackToOdpOnlyWhereUnalignedBytesArrive) {

@@ -17,7 +17,7 @@ MAY_INCLUDE = {
     "hooks": {"base", "trace", "runtime", "notifier"},
     "cache": {"base", "trace", "runtime", "notifier"},
     "grants": {"base", "trace", "runtime", "notifier", "cache"},
-    "adapters": {"base", "trace", "runtime", "notifier", "hooks", "cache"},
+    "adapters": {"base", "trace", "runtime", "notifier", "hooks", "cache", "grants"},
     "tools": {"base", "trace", "runtime"},
     "examples": set(),
 }
@@ -32,6 +32,7 @@ PUBLIC = {
                  "module/counter.h", "userfaultfd/joining.h"},
     "hooks": {"extensions.h"},
     "cache": {"client.h", "handle.h", "rights.h"},
+    "grants": {"client.h"},
 }
 
 # The parts of notifier/, lowest first. Each includes only its own header and those of earlier parts.

@@ -1,22 +1,22 @@
 #include "tools/commands/devices.h"
 
+#include "base/device_trials.h"
 #include "base/libibverbs.h"
-#include "base/odp_trial.h"
+#include "runtime/settings.h"
 
 namespace pinwatch::tool {
 namespace {
 
-const char* fault_of(odp_trial::Result result) {
-  if (result == odp_trial::Result::kPassed) return "";
-  return result == odp_trial::Result::kWrongBytes ? "it moves wrong bytes" : "it cannot be tried";
+const char* fault_of(device_trials::Result result) {
+  if (result == device_trials::Result::kPassed) return "";
+  return result == device_trials::Result::kWrongBytes ? "it moves wrong bytes"
+                                                      : "it cannot be tried";
 }
 
 Device examine_device(ibv_device* handle) {
-  static constinit auto open = PINWATCH_LAZY(libibverbs::kLibrary, ibv_open_device);
-  static constinit auto make_domain = PINWATCH_LAZY(libibverbs::kLibrary, ibv_alloc_pd);
   Device device{handle->name};
-  ibv_context* context = open.get()(handle);
-  ibv_pd* domain = context != nullptr ? make_domain.get()(context) : nullptr;
+  ibv_context* context = libibverbs::open_device.get()(handle);
+  ibv_pd* domain = context != nullptr ? libibverbs::alloc_pd.get()(context) : nullptr;
   if (domain != nullptr) {
     const auto can_register = [&](void* address, size_t length) {
       ibv_mr* region = nullptr;
@@ -33,10 +33,14 @@ Device examine_device(ibv_device* handle) {
     device.odp = libibverbs::can_page(libibverbs::attributes_of(context), PINWATCH_TRANSPORT_RC,
                                       PINWATCH_LOCAL_WRITE) &&
                  can_register(&device, 1);
-    if (device.odp) device.odp_fault = fault_of(odp_trial::run(handle));
+    if (device.odp) device.odp_fault = fault_of(device_trials::odp(handle));
     device.implicit_odp = device.odp && can_register(nullptr, SIZE_MAX);
     device.window_1 = has_window(IBV_MW_TYPE_1);
     device.window_2 = has_window(IBV_MW_TYPE_2);
+    const char* const fault = Settings::from_environment().windows
+                                  ? device_trials::fault_of_windows(context)
+                                  : "PINWATCH_WINDOWS is 0";
+    if (fault != nullptr) device.window_fault = fault;
     libibverbs::dealloc_pd.get()(domain);
   }
   if (context != nullptr) libibverbs::close_device.get()(context);

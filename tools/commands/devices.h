@@ -15,6 +15,8 @@ struct Device {
   bool implicit_odp = false;
   bool window_1 = false;
   bool window_2 = false;
+  // Why the preload binds no windows for registrations with remote rights. Empty if it does.
+  std::string window_fault{};
 };
 
 #ifdef PINWATCH_HAS_VERBS_HEADERS

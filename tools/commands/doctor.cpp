@@ -298,7 +298,9 @@ std::string to_json(const Examination& found) {
                                  {"odp_fault", device.odp_fault},
                                  {"implicit_odp", device.implicit_odp},
                                  {"window_1", device.window_1},
-                                 {"window_2", device.window_2}});
+                                 {"window_2", device.window_2},
+                                 {"preload_windows", device.opens && device.window_fault.empty()},
+                                 {"window_fault", device.window_fault}});
   }
   return result.dump(2, ' ', false, Json::error_handler_t::replace) + '\n';
 }
@@ -324,6 +326,15 @@ Check as_check(const Device& device) {
                   device.odp_fault)};
 }
 
+Check check_windows(const Device& device) {
+  const bool binds = device.window_fault.empty();
+  return {device.name, binds,
+          binds ? "the preload keeps remote buffers pinned, with a window for each key"
+                : "the preload binds no windows, because " + device.window_fault,
+          "Each registration with remote rights reaches the kernel, so leave a middleware's own "
+          "cache on."};
+}
+
 }  // namespace
 
 int show_features() {
@@ -346,7 +357,10 @@ int doctor(bool as_json) {
   }
   std::string text;
   for (const Check& check : found.checks) text += format_check(check);
-  for (const Device& device : found.devices) text += format_check(as_check(device));
+  for (const Device& device : found.devices) {
+    text += format_check(as_check(device));
+    if (device.opens) text += format_check(check_windows(device));
+  }
   if (!kBuiltWithVerbs) {
     text += format_check({"RDMA", false, "built without libibverbs",
                           "Install the headers of rdma-core 32 or later, and build again."});

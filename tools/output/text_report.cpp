@@ -27,7 +27,7 @@ std::string format_registration(const trace::Registration& registration) {
   if (registration.kind == Kind::kRequest) return text + ", cancelled";
   if (registration.domains != 0) text += ", " + format_domains(registration.domains);
   if (registration.kind == Kind::kWatch || registration.kind == Kind::kLibfabric ||
-      registration.kind == Kind::kUcx) {
+      registration.kind == Kind::kUcx || registration.kind == Kind::kOpenMpi) {
     return text;
   }
   if (registration.kind == Kind::kDevx) {
