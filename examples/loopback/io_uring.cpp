@@ -40,20 +40,32 @@ uint32_t IoUring::pin(void* address, size_t length) {
   return pinned_++;
 }
 
-std::string IoUring::send(const void* address, size_t length, uint32_t key) {
-  io_uring_prep_write_fixed(io_uring_get_sqe(&ring_), file_, address, static_cast<unsigned>(length),
-                            0, static_cast<int>(key));
+int IoUring::submit(const char* what) {
   check(io_uring_submit(&ring_), "io_uring_submit");
   io_uring_cqe* completion = nullptr;
   int waited = 0;
   while ((waited = io_uring_wait_cqe(&ring_, &completion)) == -EINTR) {
   }
   check(waited, "io_uring_wait_cqe");
-  const int written = completion->res;
+  const int result = completion->res;
   io_uring_cqe_seen(&ring_, completion);
-  std::string arrived(static_cast<size_t>(check(written, "writing a fixed buffer")), '\0');
+  return check(result, what);
+}
+
+std::string IoUring::send(const void* address, size_t length, uint32_t key) {
+  io_uring_prep_write_fixed(io_uring_get_sqe(&ring_), file_, address, static_cast<unsigned>(length),
+                            0, static_cast<int>(key));
+  const int written = submit("writing a fixed buffer");
+  std::string arrived(static_cast<size_t>(written), '\0');
   if (pread(file_, arrived.data(), arrived.size(), 0) != written) check(-EIO, "reading it back");
   return arrived;
+}
+
+void IoUring::receive(void* address, std::string_view bytes, uint32_t key) {
+  if (pwrite(file_, bytes.data(), bytes.size(), 0) < 0) check(-errno, "writing the file");
+  io_uring_prep_read_fixed(io_uring_get_sqe(&ring_), file_, address,
+                           static_cast<unsigned>(bytes.size()), 0, static_cast<int>(key));
+  submit("reading into a fixed buffer");
 }
 
 }  // namespace loopback

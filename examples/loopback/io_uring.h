@@ -18,7 +18,12 @@ class IoUring final : public Device {
   uint32_t pin(void* address, size_t length) override;
   std::string send(const void* address, size_t length, uint32_t key) override;
 
+  // The other way: the bytes arrive in the fixed buffer.
+  void receive(void* address, std::string_view bytes, uint32_t key);
+
  private:
+  int submit(const char* what);
+
   io_uring ring_{};
   int file_ = -1;
   uint32_t pinned_ = 0;

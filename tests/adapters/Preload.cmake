@@ -8,13 +8,22 @@ endfunction()
 test_program(ummunotify-test SOURCES adapters/ummunotify_test.cpp)
 preloaded_test(adapters.ummunotify ummunotify-test LD_PRELOAD=${sanitizer_runtime}:$<TARGET_FILE:pinwatch-ummunotify>)
 
-add_library(pinning-verbs SHARED support/pinning_verbs.cpp ${PROJECT_SOURCE_DIR}/examples/loopback/io_uring.cpp)
+add_library(pinning-verbs SHARED support/pinning_verbs.cpp support/strict_windows.cpp
+            ${PROJECT_SOURCE_DIR}/examples/loopback/io_uring.cpp)
 set_target_properties(pinning-verbs PROPERTIES
   OUTPUT_NAME ibverbs SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/pinning-verbs)
 target_link_libraries(pinning-verbs PUBLIC examples::uring headers::verbs)
 target_link_options(pinning-verbs PRIVATE LINKER:-Bsymbolic-functions)
 test_program(verbs-preload-test SOURCES adapters/verbs_preload_test.cpp LIBRARIES pinning-verbs pinwatch_base)
 preloaded_test(adapters.verbs verbs-preload-test)
+
+add_library(on-pinning-verbs OBJECT generated/on_pinning_verbs.cpp ${PROJECT_SOURCE_DIR}/examples/loopback/link.cpp)
+target_link_libraries(on-pinning-verbs PUBLIC pinning-verbs)
+add_library(windows-tests OBJECT adapters/windows_test.cpp)
+target_link_libraries(windows-tests PRIVATE GTest::gtest headers::verbs headers::uring)
+target_compile_options(windows-tests PRIVATE ${test_options})
+test_program(windows-test SOURCES adapters/strict_windows_test.cpp LIBRARIES windows-tests on-pinning-verbs)
+preloaded_test(adapters.windows windows-test)
 
 # A simulated libibverbs and its provider, under the system's names and under those of a wheel.
 function(verbs_copy_library target type source name)

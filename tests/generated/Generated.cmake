@@ -1,9 +1,11 @@
 add_library(generated-program OBJECT generated/program.cpp ../base/linux/descriptor.cpp ../base/linux/mappings.cpp)
-add_executable(generated generated/on_pinning_verbs.cpp)
-target_link_libraries(generated PRIVATE generated-program pinning-verbs)
+add_executable(generated)
+target_link_libraries(generated PRIVATE generated-program on-pinning-verbs)
 # tests/guest runs this one.
-add_executable(generated-on-soft-roce generated/on_soft_roce.cpp)
-target_link_libraries(generated-on-soft-roce PRIVATE generated-program loopback)
+add_library(on-soft-roce OBJECT generated/on_soft_roce.cpp)
+target_link_libraries(on-soft-roce PUBLIC loopback)
+add_executable(generated-on-soft-roce)
+target_link_libraries(generated-on-soft-roce PRIVATE generated-program on-soft-roce)
 
 function(generated_test name seeds steps)
   add_test(NAME generated.${name} COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_LIST_DIR}/compare.py

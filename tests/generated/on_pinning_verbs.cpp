@@ -1,17 +1,18 @@
 #include "tests/generated/device.h"
 #include "tests/support/pinning_verbs.h"
+#include "tests/support/strict_windows.h"
 
 namespace pinwatch::test::device {
 
-ibv_pd* domain() {
-  static ibv_pd* const opened = pinning_verbs::open_domain();
-  return opened;
+ibv_pd* open_domain() {
+  strict_windows::traits.max_windows = 1 << 20;
+  return pinning_verbs::open_domain();
 }
 
 std::string send(const void* address, size_t length, uint32_t key) {
   return pinning_verbs::read(address, length, key);
 }
 
-uint32_t number_of(const ibv_mr& newest) { return newest.lkey >> 8; }
+size_t kernel_registrations() { return pinning_verbs::counts().registrations; }
 
 }  // namespace pinwatch::test::device

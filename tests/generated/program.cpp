@@ -5,9 +5,10 @@
 // Its threads also fork beside a thread that frees, and share memory with other processes. The
 // last part of the program runs in an exit handler.
 //
-// It prints the result and errno of each call, whether the right bytes were sent, and the layout of
-// its mappings. None of that depends on timing, so it must be the same under the preload. The last
-// line has the number of kernel registrations. With "raw" it also makes raw system calls.
+// It prints the result and errno of each call, whether the right bytes were sent, what a peer's
+// reads, writes and atomics did, and the layout of its mappings. None of that depends on timing, so
+// it must be the same under the preload. The last line has the number of kernel registrations. With
+// "raw" it also makes raw system calls.
 #include <fcntl.h>
 #include <malloc.h>
 #include <sys/wait.h>
@@ -17,13 +18,16 @@
 #include <csignal>
 #include <fstream>
 #include <iostream>
+#include <mutex>
 #include <random>
+#include <span>
 #include <sstream>
 #include <vector>
 
 #include "base/linux/mappings.h"
 #include "tests/generated/device.h"
 #include "tests/support/memory.h"
+#include "tests/support/peer.h"
 
 namespace pinwatch::test {
 namespace {
@@ -43,6 +47,7 @@ const bool kForkProtection = std::getenv("RDMAV_FORK_SAFE") != nullptr;
 constexpr unsigned kLocalWrite = IBV_ACCESS_LOCAL_WRITE;
 constexpr unsigned kRemoteWrite = IBV_ACCESS_REMOTE_WRITE;
 constexpr unsigned kRemoteRead = IBV_ACCESS_REMOTE_READ;
+constexpr unsigned kRemoteAtomic = IBV_ACCESS_REMOTE_ATOMIC;
 
 enum class Kind : uint8_t { kNone, kPrivate, kShared, kMemfd, kHeap };
 
@@ -91,6 +96,8 @@ void* remap_each_mapping(Range pages, size_t growth, int flags, void* target) {
   }
   return target;
 }
+
+std::mutex peer_is_busy;
 
 // One thread's part of the program. It shares no buffer with another.
 class Worker {
@@ -330,8 +337,15 @@ class Worker {
   }
 
   void transfer(Buffer& buffer) {
-    constexpr std::array<unsigned, 5> kRights{0, kLocalWrite, kLocalWrite, kRemoteRead,
-                                              kLocalWrite | kRemoteWrite};
+    constexpr std::array<unsigned, 8> kRights{
+        0,
+        kLocalWrite,
+        kLocalWrite,
+        kLocalWrite,
+        kRemoteRead,
+        kLocalWrite | kRemoteWrite,
+        kLocalWrite | kRemoteAtomic,
+        kLocalWrite | kRemoteRead | kRemoteWrite | kRemoteAtomic};
     const size_t offset = below(2) == 0 ? 0 : below(buffer.bytes);
     const size_t length = offset == 0 ? buffer.bytes : 1 + below(buffer.bytes - offset);
     const unsigned access = kRights.at(below(kRights.size()));
@@ -346,7 +360,39 @@ class Worker {
       const std::string_view own(static_cast<char*>(held->addr), held->length);
       log << (device::send(held->addr, held->length, held->lkey) == own ? " right" : " WRONG");
     }
-    if (below(4) != 0) deregister_all(buffer);
+    const bool keeps = below(4) == 0;
+    if (access <= kLocalWrite) return keeps ? void() : deregister_all(buffer);
+    const ibv_mr given = *region;
+    serve_peer(given, access);
+    if (keeps) return;
+    deregister_all(buffer);
+    if (below(4) == 0) serve_peer(given, 0);
+  }
+
+  // Each operation must work if the key has that right, and otherwise fail and change nothing.
+  void serve_peer(const ibv_mr& given, unsigned access) {
+    const std::lock_guard guard(peer_is_busy);
+    static auto& peer = *new Peer(device::domain());
+    const std::span bytes(static_cast<char*>(given.addr), given.length);
+    std::string expected(bytes.begin(), bytes.end());
+    const size_t operation = below(3);
+    const unsigned right = std::array{kRemoteRead, kRemoteWrite, kRemoteAtomic}.at(operation);
+    const bool may = (access & right) != 0;
+    const std::string written(bytes.size(), static_cast<char>(1 + below(255)));
+    const size_t counter = -address_of(given.addr) % sizeof(uint64_t);
+    bool worked = may;
+    if (right == kRemoteRead) {
+      worked = peer.read(given.addr, given.rkey, bytes.size()) == expected;
+    } else if (right == kRemoteWrite) {
+      worked = peer.write(given.addr, given.rkey, written) == IBV_WC_SUCCESS;
+      if (may) expected = written;
+    } else if (counter + sizeof(uint64_t) <= bytes.size()) {
+      expected[counter] = bytes[counter] = 0;
+      worked = peer.add_one(&bytes[counter], given.rkey) == IBV_WC_SUCCESS;
+      expected[counter] = may ? 1 : 0;
+    }
+    log << " peer " << operation << ' ' << may
+        << (worked == may && std::ranges::equal(bytes, expected) ? " right" : " WRONG");
   }
 
   void deregister_all(Buffer& buffer) {
@@ -391,18 +437,7 @@ class Worker {
   std::array<Buffer, kBuffers> buffers_;
 };
 
-// A remote registration is not cached.
-uint32_t number_of_next_registration() {
-  static char byte = 0;
-  ibv_mr* region = ibv_reg_mr(device::domain(), &byte, 1, kRemoteRead);
-  must(region != nullptr, "ibv_reg_mr");
-  const uint32_t number = device::number_of(*region);
-  ibv_dereg_mr(region);
-  return number;
-}
-
 std::vector<Worker> workers;
-uint32_t first_registration = 0;
 size_t steps_at_exit = 0;
 
 void run_workers(size_t steps) {
@@ -419,7 +454,7 @@ void run_workers(size_t steps) {
 void finish() {
   run_workers(steps_at_exit);
   for (const Worker& worker : workers) std::cout << worker.log.str() << '\n';
-  std::cout << number_of_next_registration() - first_registration - 1 << std::endl;
+  std::cout << device::kernel_registrations() << std::endl;
 }
 
 // The handler is installed before the first registration, and so runs after those of pinwatch.
@@ -427,7 +462,6 @@ void run(uint64_t seed, size_t steps, bool raw) {
   mallopt(M_MMAP_THRESHOLD, 200 * kKiB);
   device::domain();
   std::atexit(finish);
-  first_registration = number_of_next_registration();
   for (size_t number = 0; number < kThreads; ++number) workers.emplace_back(seed, number, raw);
   steps_at_exit = steps / 4;
   run_workers(steps - steps_at_exit);

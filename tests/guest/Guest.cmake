@@ -1,5 +1,6 @@
 test_program(fork-test SOURCES guest/fork_test.cpp LIBRARIES pinwatch loopback)
 test_program(modes-test SOURCES guest/modes_test.cpp LIBRARIES loopback)
+test_program(windows-on-soft-roce LIBRARIES windows-tests on-soft-roce)
 add_executable(use-after-unmap guest/use_after_unmap.cpp)
 target_compile_options(use-after-unmap PRIVATE -g)
 target_link_libraries(use-after-unmap PRIVATE loopback)

@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 
 #include <map>
+#include <memory>
 #include <mutex>
 #include <numeric>
 #include <vector>
@@ -10,6 +11,7 @@
 #include "examples/loopback/io_uring.h"
 #include "tests/gpu/fake/controls.h"
 #include "tests/support/memory.h"
+#include "tests/support/strict_windows.h"
 
 namespace pinwatch::test::pinning_verbs {
 namespace {
@@ -68,6 +70,11 @@ class Device {
     return bytes;
   }
 
+  void write(void* address, std::string_view bytes, uint32_t key) {
+    const std::lock_guard guard(mutex_);
+    ring_.receive(address, bytes, slots_.at(key));
+  }
+
   bool has(uint32_t key) {
     const std::lock_guard guard(mutex_);
     return slots_.contains(key) || on_gpu_.contains(key);
@@ -106,15 +113,31 @@ Device& device() {
   return *only;
 }
 
-// A queue takes 64 bytes for each entry, and is never destroyed.
+// A queue takes 64 bytes for each entry, in a mapping of its own.
+template <class Queue>
+struct PinnedQueue : Queue {
+  Range memory;
+  uint32_t key = 0;
+};
+
 template <class Queue>
 Queue* make_queue(size_t entries) {
-  return device().pin(map(nullptr, 64 * entries), 64 * entries) != 0 ? new Queue{} : nullptr;
+  const Range memory = Range::clamped(address_of(map(nullptr, 64 * entries)), 64 * entries);
+  const uint32_t key = device().pin(memory.pointer(), memory.size());
+  return key != 0 ? new PinnedQueue<Queue>{{}, memory, key} : nullptr;
+}
+
+template <class Queue>
+int destroy_queue(Queue* queue) {
+  const std::unique_ptr<PinnedQueue<Queue>> pinned(static_cast<PinnedQueue<Queue>*>(queue));
+  device().unpin(pinned->key);
+  return munmap(pinned->memory.pointer(), pinned->memory.size());
 }
 
 // It pages on demand for RC, but not through a shared receive queue.
 int query(ibv_context* /*context*/, const ibv_query_device_ex_input* /*input*/,
           ibv_device_attr_ex* attributes, size_t /*size*/) {
+  strict_windows::describe(attributes->orig_attr);
   attributes->orig_attr.max_mr = device().most_keys;
   attributes->odp_caps.general_caps = IBV_ODP_SUPPORT;
   attributes->odp_caps.per_transport_caps.rc_odp_caps = ~uint32_t{IBV_ODP_SUPPORT_SRQ_RECV};
@@ -125,13 +148,17 @@ int query(ibv_context* /*context*/, const ibv_query_device_ex_input* /*input*/,
 
 ibv_pd* open_domain() {
   device();
-  auto* domain = new ibv_pd{};
-  domain->context = ibv_open_device(nullptr);
-  return domain;
+  // Through the loader, and so through the preload.
+  return reinterpret_cast<decltype(&ibv_alloc_pd)>(dlsym(RTLD_DEFAULT, "ibv_alloc_pd"))(
+      ibv_open_device(nullptr));
 }
 
 std::string read(const void* address, size_t length, uint32_t key) {
   return device().read(address, length, key);
+}
+
+void write(void* address, std::string_view bytes, uint32_t key) {
+  device().write(address, bytes, key);
 }
 
 bool is_registered(uint32_t key) { return device().has(key); }
@@ -196,8 +223,13 @@ ibv_context* ibv_open_device(ibv_device* /*device*/) {
   table->create_qp_ex = [](ibv_context*, ibv_qp_init_attr_ex* shape) {
     return make_queue<ibv_qp>(shape->cap.max_send_wr);
   };
+  strict_windows::equip(table->context);
   return &table->context;
 }
+
+int ibv_close_device(ibv_context* /*context*/) { return 0; }
+
+ibv_pd* ibv_alloc_pd(ibv_context* context) { return new ibv_pd{context, 0}; }
 
 ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uint64_t /*iova*/,
                          unsigned access) {
@@ -214,7 +246,9 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uint64_t /*iova*
   ++device().registrations;
   device().registered_bytes += length;
   device().paged_registrations += (access & IBV_ACCESS_ON_DEMAND) != 0 ? 1 : 0;
-  return new ibv_mr{pd->context, pd, addr, length, key, key, key};
+  auto* const region = new ibv_mr{pd->context, pd, addr, length, key, key, key};
+  strict_windows::add_region(*region, access);
+  return region;
 }
 
 ibv_mr*(ibv_reg_mr)(ibv_pd* pd, void* addr, size_t length, int access) {
@@ -235,6 +269,7 @@ int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* /*pd*/, void* addr, size_t lengt
 int ibv_dereg_mr(ibv_mr* mr) {
   mutex_of_deregistration().lock();
   mutex_of_deregistration().unlock();
+  if (!strict_windows::remove_region(*mr)) return EBUSY;
   device().unpin(mr->lkey);
   delete mr;
   return 0;
@@ -262,8 +297,19 @@ ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
   pair->send_cq = qp_init_attr->send_cq;
   pair->recv_cq = qp_init_attr->recv_cq;
   pair->qp_type = qp_init_attr->qp_type;
-  return pair;
+  pair->qp_context = qp_init_attr->qp_context;
+  pair->pd = pd;
+  if (strict_windows::add_pair(*pair)) return pair;
+  destroy_queue(pair);
+  return errno = EAGAIN, nullptr;  // as a container's limit gives
 }
+
+int ibv_destroy_qp(ibv_qp* qp) {
+  strict_windows::remove_pair(*qp);
+  return destroy_queue(qp);
+}
+
+int ibv_destroy_cq(ibv_cq* cq) { return destroy_queue(cq); }
 
 UserMemory* mlx5dv_devx_umem_reg(ibv_context* /*context*/, void* address, size_t length,
                                  uint32_t /*access*/) {
@@ -282,6 +328,7 @@ int mlx5dv_devx_umem_dereg(UserMemory* memory) {
 }
 
 int ibv_dealloc_pd(ibv_pd* pd) {
+  if (strict_windows::uses(pd)) return EBUSY;
   delete pd;
   return 0;
 }

@@ -1,5 +1,6 @@
 // A libibverbs.so.1 for machines with no RDMA device. Its registrations and queues pin real pages,
 // as io_uring fixed buffers, so the kernel holds them to RLIMIT_MEMLOCK. All else is simulated.
+// strict_windows.h has its transfers and windows.
 #pragma once
 
 #include <infiniband/verbs.h>
@@ -14,6 +15,7 @@ ibv_pd* open_domain();
 
 // The bytes that the device finds through a key.
 std::string read(const void* address, size_t length, uint32_t key);
+void write(void* address, std::string_view bytes, uint32_t key);
 bool is_registered(uint32_t key);
 
 struct Counts {
