@@ -20,3 +20,11 @@ preloaded_test(adapters.middleware.no_ucx_hooks middleware-test UCX_MEM_MMAP_HOO
 add_test(NAME adapters.middleware.one_call COMMAND middleware-test --gtest_filter=*Libfabric*)
 set_tests_properties(adapters.middleware.one_call PROPERTIES
   ENVIRONMENT LD_PRELOAD=$<TARGET_FILE:pinwatch> TIMEOUT 300)
+
+pkg_check_modules(ompi REQUIRED IMPORTED_TARGET ompi-c)
+test_program(open-mpi-test SOURCES adapters/open_mpi_test.cpp LIBRARIES PkgConfig::ompi open-pal pinning-verbs)
+preloaded_test(adapters.open_mpi open-mpi-test)
+
+add_executable(summarized adapters/summarized.cpp)
+target_link_libraries(summarized PRIVATE on-pinning-verbs)
+python_test(adapters.summary adapters/test_summary.py)

@@ -30,6 +30,7 @@ add_library(idle-verbs SHARED ../support/idle_verbs.cpp)
 set_target_properties(idle-verbs PROPERTIES
   OUTPUT_NAME ibverbs SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/idle-verbs)
 contestant(verbs SOURCES verbs.cpp LIBRARIES idle-verbs)
+contestant(windows SOURCES windows.cpp LIBRARIES on-pinning-verbs)
 
 # What capture.py runs.
 pkg_check_modules(bench_mpi REQUIRED IMPORTED_TARGET ompi-c)

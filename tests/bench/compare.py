@@ -45,7 +45,7 @@ class Run:
 
     def entrants(self, row: Row) -> list[Contestant]:
         field = self.field
-        control = field.verbs_alone if row.work == "register_remote" else field.none
+        control = field.controls.get(row.work, field.none)
         everyone = [field.pinwatch[row.loading], *([control] if row.with_control else []),
                     *(field.peers if row.with_peers else [])]
         if row.replay and row.replay not in self.replays:

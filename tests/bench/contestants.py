@@ -43,7 +43,10 @@ class Field:
         }
         verbs = (str(tests / "bench/bench-verbs"),)
         self.pinwatch["preloaded"] = Contestant("pinwatch", verbs, {"LD_PRELOAD": str(self.preload)})
-        self.verbs_alone = Contestant("no cache", verbs)
+        windows = (str(tests / "bench/bench-windows"),)
+        self.pinwatch["windows"] = replace(self.pinwatch["preloaded"], command=windows)
+        self.controls = {"register_remote": Contestant("no cache", verbs),
+                         "window": Contestant("no cache", windows, {"BENCH_BINDS_ITSELF": "1"})}
         self.build, self.folder = build, prefix
         self.messages = Contestant("messages", (str(tests / "bench/bench-messages"),), installed)
         self.none = Contestant("no cache", (str(tests / "bench/bench-none"),))

@@ -79,7 +79,8 @@ def judge(results: Results) -> list[Verdict]:
         *(speeds_up(f"{row}_2", f"{row}_1", 1.6) for row in ("pin_resident", "pin_fresh") if can_compare(f"{row}_1", f"{row}_2")),
         *([within("hit_pinning", "hit_busy", 1.1)] if can_compare("hit_pinning", "hit_busy") else []),
         speeds_up("preload_two", "preload", 1.8),
-        *(at_most(ROWS[row].title, "3 µs of our own", "{:.2f} µs", times[row].own_cost() / 1000, 3) for row in ("remote", "remote_old")),
+        *(at_most(ROWS[row].title, "3 µs of our own", "{:.2f} µs", times[row].own_cost() / 1000, 3)
+          for row in ("remote", "remote_old", "window") if can_compare(row)),
         at_most("Map round of 1 GiB", "4× the own cost of 1 MiB", "{:.1f}×",
                 times["map_1gib"].own_cost() / times["map_1mib"].own_cost(), 4),
         Verdict("Small blocks", "3 ns or 15 % more", f"{small.own_cost():+.1f} ns, {small.ratio(OURS, NONE) - 1:+.0%}",

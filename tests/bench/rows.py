@@ -93,6 +93,7 @@ ROWS = {
     "remote": Row("Preload, remote rights", "register_remote", "preloaded", {"BENCH_REMOTE": "1"}, with_peers=False),
     "remote_old": Row("Preload, remote rights, before Linux 6.11", "register_remote", "preloaded",
                       {"BENCH_REMOTE": "1", **setting("old-kernel")}, with_peers=False),
+    "window": Row("Preload, remote rights under a window", "window", "windows", with_peers=False, is_optional=True),
     "small": Row("malloc and free of 64 bytes", "small_blocks"),
     "munmap": Row("munmap of unwatched memory", "unwatched_munmap"),
     "discard": Row("Discard beside a cached buffer", "discard_beside_a_region"),

@@ -1,50 +1,19 @@
 /* A plain two-rank MPI program that takes its buffers in several ways, one in each phase. Rank 0
  * prints a line for each: the name, the wrong messages, and each rank's kernel registrations. */
-#define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier) */
-#include <dlfcn.h>
 #include <mpi.h>
-#include <rdma/ib_user_ioctl_cmds.h>
-#include <rdma/ib_user_verbs.h>
-#include <rdma/rdma_user_ioctl_cmds.h>
-#include <stdarg.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
+#include <unistd.h>
 
-enum { kKiB = 1024, kRounds = 40, kRegisterMethod = 5 };
+#include "kernel_registrations.h"
+
+enum { kKiB = 1024, kRounds = 40 };
 
 static int rank;
 static long wrong;
-static atomic_long registrations;
-
-/* libibverbs sends either a method of its own, or the older command wrapped in one. */
-static int registers(const struct ib_uverbs_ioctl_hdr* request) {
-  if (request->object_id == UVERBS_OBJECT_MR) return request->method_id == kRegisterMethod;
-  int found = 0;
-  for (int index = 0; index < request->num_attrs; ++index) {
-    found |= request->attrs[index].attr_id == UVERBS_ATTR_WRITE_CMD &&
-             request->attrs[index].data == IB_USER_VERBS_CMD_REG_MR;
-  }
-  return found && request->object_id == UVERBS_OBJECT_DEVICE &&
-         request->method_id == UVERBS_METHOD_INVOKE_WRITE;
-}
-
-/* Counts below every cache. */
-int ioctl(int descriptor, unsigned long request, ...) {
-  static int (*next)(int, unsigned long, void*);
-  va_list rest;
-  va_start(rest, request);
-  void* argument = va_arg(rest, void*);
-  va_end(rest);
-  if (next == NULL) *(void**)&next = dlsym(RTLD_NEXT, "ioctl");
-  const int counts = (unsigned)request == (unsigned)RDMA_VERBS_IOCTL && registers(argument);
-  const int result = next(descriptor, request, argument);
-  if (counts && result == 0) ++registrations;
-  return result;
-}
 
 static void exchange(char* buffer, int kibibytes) {
   static int messages;
@@ -103,19 +72,36 @@ static void raw_unmaps(void) {
   }
 }
 
+/* The only phase with a bug. The peer comes for the bytes when they have gone. */
+static void unmap_before_the_wait(void) {
+  const int bytes = 1024 * kKiB;
+  char* buffer = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (rank == 1) {
+    sleep(1);
+    MPI_Recv(buffer, bytes, MPI_CHAR, 0, 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    return;
+  }
+  MPI_Request request = MPI_REQUEST_NULL;
+  MPI_Isend(buffer, bytes, MPI_CHAR, 1, 0, MPI_COMM_WORLD, &request);
+  munmap(buffer, bytes);
+  MPI_Wait(&request, MPI_STATUS_IGNORE);
+}
+
 int main(int argc, char** argv) {
   MPI_Init(&argc, &argv);
   MPI_Comm_rank(MPI_COMM_WORLD, &rank);
   exchange(allocate(512), 512); /* the middleware registers its own buffers */
   for (char** phase = argv + 1; *phase != NULL; ++phase) {
     MPI_Barrier(MPI_COMM_WORLD);
-    registrations = wrong = 0;
+    const long before = kernel_registrations();
+    wrong = 0;
     if (strcmp(*phase, "one") == 0) one_buffer();
     if (strcmp(*phase, "heap") == 0) heap_buffers(96, 1);
     if (strcmp(*phase, "sizes") == 0) heap_buffers(126, 63);
     if (strcmp(*phase, "large") == 0) large_buffers();
     if (strcmp(*phase, "raw") == 0) raw_unmaps();
-    const long own[2] = {wrong, registrations};
+    if (strcmp(*phase, "early") == 0) unmap_before_the_wait();
+    const long own[2] = {wrong, kernel_registrations() - before};
     long both[4] = {0};
     MPI_Gather(own, 2, MPI_LONG, both, 2, MPI_LONG, 0, MPI_COMM_WORLD);
     if (rank == 0) printf("phase %s %ld %ld %ld\n", *phase, both[2], both[1], both[3]);

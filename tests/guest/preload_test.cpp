@@ -57,14 +57,14 @@ TEST_F(Preload, ACachedRegistrationFollowsARemap) {
   }
 }
 
-// Soft-RoCE numbers its registrations, in the upper bytes of their keys. A remote one is never
+// Soft-RoCE numbers its registrations, in the upper bytes of their keys. One for windows is never
 // cached.
 TEST_F(Preload, AProgramThatRegistersForEachMessageReachesTheKernelOnce) {
   constexpr int kMessages = 10;
   const Pages sink(4 * kMiB / kPage);
   const Region target = reg(sink.at(), sink.bytes(), kRemote);
   const loopback::Link link(device->domain());
-  const auto next_number = [&] { return reg(pages.at(), 1, kRemote)->lkey >> 8; };
+  const auto next_number = [&] { return reg(pages.at(), 1, IBV_ACCESS_MW_BIND)->lkey >> 8; };
   for (size_t bytes = kPage; bytes <= sink.bytes(); bytes *= 4) {
     const Pages message(bytes / kPage);
     const uint32_t before = next_number();

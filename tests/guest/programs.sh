@@ -49,6 +49,51 @@ check_rping() {
     printed 'ping data: rdma-ping-19:' && ! printed mismatch
 }
 
+# Runs a server and a client alone, and then under the preload. Each pair must succeed, and print the
+# same but for its figures.
+#   same_with_the_preload READY SERVER... --- CLIENT...
+same_with_the_preload() {
+  local ready=$1 server=() library id
+  shift
+  while [[ $1 != --- ]]; do server+=("$1") && shift; done
+  shift
+  for library in "" "$preload"; do
+    timeout 200 env LD_PRELOAD="$library" "${server[@]}" >/var/tmp/server 2>&1 &
+    id=$!
+    until "$ready"; do kill -0 "$id" && sleep 0.2 || return; done
+    shown env LD_PRELOAD="$library" "$@" || kill "$id"
+    wait "$id" || { cat /var/tmp/server; return 1; }
+    sed -E 's/0x[0-9a-f]+|[0-9.]+/N/g; s/\s+/ /g' /var/tmp/{server,output} >"/var/tmp/words${library:+-preloaded}"
+  done
+  diff /var/tmp/words{,-preloaded}
+}
+
+check_perftest_with_and_without_the_preload() {
+  local command
+  for command in 'ib_write_bw -s 8192' 'ib_read_bw -s 8192 -q 4 --mr_per_qp' 'ib_write_lat -s 64' 'ib_send_bw -s 8192' ib_atomic_bw; do
+    read -ra command <<<"$command -d rxe0 -x 1 -n 100 -F"
+    same_with_the_preload listens_on_tcp "${command[@]}" --- "${command[@]}" 127.0.0.1 || return
+  done
+}
+
+# rcopy's server never ends, and registers its buffers anew for each connection.
+check_rsockets() {
+  local name id round options=(-T v -S 65536 -C 4 -I 4)
+  for name in rstream riostream; do
+    same_with_the_preload listens_on_rdma "$name" "${options[@]}" --- "$name" -s 192.0.2.1 "${options[@]}" &&
+      printed '^custom ' && ! printed 'verification failed' || return
+  done
+  LD_PRELOAD=$preload rcopy >/var/tmp/server 2>&1 &
+  id=$!
+  until listens_on_rdma; do kill -0 "$id" && sleep 0.2 || return; done
+  for round in 1 2 3 4; do
+    head -c 700001 /dev/urandom >/var/tmp/data
+    shown env LD_PRELOAD="$preload" rcopy /var/tmp/data "192.0.2.1:/var/tmp/copy-$round" && cmp /var/tmp/{data,"copy-$round"} || break
+  done
+  kill "$id"
+  cmp /var/tmp/{data,copy-4} && ! grep pinwatch /var/tmp/server
+}
+
 check_pyverbs() {
   shown "${traced[@]}" /usr/bin/python3 -B "$here/with_pyverbs.py" &&
     printed '6 messages arrived, under 3 keys' && printed ' 3 invalidations \(3 unmapped'
@@ -98,6 +143,7 @@ check_doctor() {
   [[ $flavour == odp ]] && odp=yes
   shown bin/pinwatch doctor && printed 'mode: both' &&
     printed "rxe0 +ODP $odp, implicit ODP no, type 1 windows yes, type 2 windows yes" &&
+    printed '^ok +rxe0 +the preload keeps remote buffers pinned' &&
     { [[ $odp == no ]] || printed 'does not fall back'; }
 }
 
@@ -176,6 +222,10 @@ open_mpi() {
 
 check_open_mpi_over_ucx() { open_mpi ucx "${over_ucx[@]}"; }
 check_open_mpi_over_libfabric() { open_mpi libfabric "${over_libfabric[@]}"; }
+
+check_netpipe_over_libfabric() { netpipe "${over_libfabric[@]}" -x FI_MR_CACHE_MAX_COUNT=0; }
+# This UCX has no UCX_RCACHE_ENABLE, and turns fork protection on by itself.
+check_netpipe_over_ucx() { netpipe "${over_ucx[@]}" -x UCX_RNDV_THRESH=32k -x UCX_IB_REG_METHODS=direct -x UCX_IB_FORK_INIT=n; }
 
 planted=$here/../sanitizer
 sanitized=(bin/pinwatch run --sanitize --error-exitcode 9 --)

@@ -146,11 +146,9 @@ int query(ibv_context* /*context*/, const ibv_query_device_ex_input* /*input*/,
 
 }  // namespace
 
-ibv_pd* open_domain() {
+ibv_context* open_device() {
   device();
-  // Through the loader, and so through the preload.
-  return reinterpret_cast<decltype(&ibv_alloc_pd)>(dlsym(RTLD_DEFAULT, "ibv_alloc_pd"))(
-      ibv_open_device(nullptr));
+  return ibv_open_device(nullptr);
 }
 
 std::string read(const void* address, size_t length, uint32_t key) {

@@ -11,7 +11,9 @@
 #pragma GCC visibility push(default)
 namespace pinwatch::test::pinning_verbs {
 
-ibv_pd* open_domain();
+ibv_context* open_device();
+// The program makes this call itself, so that it goes through the preload.
+[[gnu::always_inline]] inline ibv_pd* open_domain() { return ibv_alloc_pd(open_device()); }
 
 // The bytes that the device finds through a key.
 std::string read(const void* address, size_t length, uint32_t key);

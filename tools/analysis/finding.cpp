@@ -167,12 +167,11 @@ Finding repeated(const Group& group, const std::string& churn) {
                       : ""),
       group.first.stacks.own,
       {{"registered at", group.first.stacks.own}},
-      is_a_caches
-          ? "Its memory goes away between uses, or the cache's limits are too low. " + churn
-          : "Keep the registration, or cache it with pinwatch_acquire. The preload caches "
-            "verbs registrations, and with --linger also those with remote rights. If a cache "
-            "is in use, its memory may be going away between uses. " +
-                churn};
+      is_a_caches ? "Its memory goes away between uses, or the cache's limits are too low. " + churn
+                  : "Keep the registration, or cache it with pinwatch_acquire. The preload caches "
+                    "verbs registrations, and remote ones if the device has windows. If a cache "
+                    "is in use, its memory may be going away between uses. " +
+                        churn};
 }
 
 Finding leaked(const Group& group) {

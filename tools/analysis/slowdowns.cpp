@@ -19,8 +19,9 @@ struct Explanation {
 // In the order of trace::Reason.
 constexpr auto kExplanations = std::to_array<Explanation>({
     {"it was registered with remote rights",
-     "Keep the registration, or ask only for local rights. If a key may outlive ibv_dereg_mr, use "
-     "--linger."},
+     "The preload pins a buffer once only if it is registered again, and the device has windows. "
+     "PINWATCH_SUMMARY=1 shows whether it did. Otherwise keep the registration, or use --linger if "
+     "a key may outlive ibv_dereg_mr."},
     {"it was registered with other flags or another iova, or not by ibv_reg_mr",
      "Keep the registration. The preload caches only ibv_reg_mr with plain access flags."},
     {"fork protection is on",
