@@ -141,6 +141,7 @@ void forget_all_of(const ibv_context& device) {
 
 // The first error of a queue pair decides. A flush with no error before it comes to a responder. A
 // remote access error is the peer's to explain, which may be another queue pair of this process.
+// Soft-RoCE in Linux 6.1 gives an operation error for a bad lkey.
 void note_completions(const ibv_context& device, std::span<const ibv_wc> completions) {
   for (const ibv_wc& completion : completions) {
     const ibv_wc_status status = completion.status;
@@ -152,7 +153,7 @@ void note_completions(const ibv_context& device, std::span<const ibv_wc> complet
     state.pairs.erase(*pair);
     Device* const revoking = with_keys(device);
     if (status == IBV_WC_LOC_PROT_ERR || status == IBV_WC_LOC_ACCESS_ERR ||
-        status == IBV_WC_WR_FLUSH_ERR) {
+        status == IBV_WC_LOC_QP_OP_ERR || status == IBV_WC_WR_FLUSH_ERR) {
       report(revoking);
     } else if (status == IBV_WC_REM_ACCESS_ERR && revoking != nullptr) {
       sys::poll_until(5 * sys::kMillisecond, [&] { return look_at(*revoking); });

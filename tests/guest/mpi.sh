@@ -14,7 +14,7 @@ over_uct=(--mca btl self,uct --mca pml ob1 --mca btl_uct_memory_domains rxe0 --m
 # netpipe_registrations LIBRARIES OPTION...: prints the kernel registrations of both ranks. NetPIPE checks each message.
 netpipe_registrations() {
   timeout 300 "${mpirun[@]}" "${@:2}" -x PRINT_REGISTRATIONS=1 -x LD_PRELOAD="$1 $PWD/lib/libkernel-registrations.so" \
-    /usr/bin/NPopenmpi -i -l 32768 -u 262144 -n 20 -p 0 -o /var/tmp/netpipe 2>&1 | tee /var/tmp/netpipe.log |
+    /usr/bin/NPopenmpi -i -l 32768 -u 262144 -n 50 -p 0 -o /var/tmp/netpipe 2>&1 | tee /var/tmp/netpipe.log |
     awk '/^kernel registrations: / { sum += $3; ++ranks } /Integrity check passed/ { ++sizes } /failed|pinwatch/ { bad = 1 }
          END { print sum; exit bad || ranks != 2 || sizes < 7 }' || { cat /var/tmp/netpipe.log >&2; return 1; }
 }
