@@ -1,5 +1,6 @@
 #include "base/device_trials.h"
 
+#include <cstdio>
 #include <span>
 
 #include "base/containers/arena.h"
@@ -95,6 +96,37 @@ Result run_on(ibv_device* device, FunctionRef<Result(ibv_pd*, Range, Range)> tri
   return result;
 }
 
+// Whether the file has a line for which `matches` holds.
+bool any_line(const char* path, FunctionRef<bool(std::string_view)> matches) {
+  const Owned<FILE> file(std::fopen(path, "re"), std::fclose);
+  std::array<char, 512> line{};
+  while (file && std::fgets(line.data(), line.size(), file.get()) != nullptr) {
+    const std::string_view text = line.data();
+    if (matches(text.substr(0, text.find('\n')))) return true;
+  }
+  return false;
+}
+
+// Such a limit counts the windows too, and no attribute of the device shows it. A line of
+// /proc/self/cgroup is "0::/path", or "5:rdma:/path" in version 1.
+bool cgroup_limits_objects() {
+  const CallerState caller;
+  const auto is_a_limit = [](std::string_view line) {
+    return line.find("hca_object=max") == std::string_view::npos;
+  };
+  return any_line("/proc/self/cgroup", [&](std::string_view line) {
+    const bool is_version_1 = line.find(":rdma:") != std::string_view::npos;
+    if (!is_version_1 && !line.starts_with("0::")) return false;
+    for (auto group = line.substr(line.find('/'));; group = group.substr(0, group.rfind('/'))) {
+      std::array<char, 600> path{};
+      std::snprintf(path.data(), path.size(), "/sys/fs/cgroup%s%.*s/rdma.max",
+                    is_version_1 ? "/rdma" : "", static_cast<int>(group.size()), group.data());
+      if (any_line(path.data(), is_a_limit)) return true;
+      if (group.empty()) return false;
+    }
+  });
+}
+
 }  // namespace
 
 Result odp(ibv_device* device, unsigned paging) {
@@ -146,6 +178,7 @@ const char* fault_of_windows(ibv_context* device) {
   }
   if (device->device->transport_type == IBV_TRANSPORT_IWARP)
     return "on iWARP the sink of a READ needs a region with remote write";
+  if (cgroup_limits_objects()) return "the cgroup limits RDMA objects, which the program may need";
 
   // An entry has a device's GUID above two bits for its result, which are 0 before its trial.
   static constinit std::array<std::atomic<uint64_t>, 64> results{};

@@ -51,13 +51,6 @@ inline bool is_of_other_copy(ibv_context* device) {
 // only the struct.
 inline void disown(ibv_mr& region) { region.pd = reinterpret_cast<ibv_pd*>(&region); }
 
-// Returns 0 or a negative errno value.
-inline int end(ibv_mr* region) {
-  if (address_of(region->pd) != address_of(region)) return -dereg_mr.get()(region);
-  unimport_mr.get()(region);
-  return 0;
-}
-
 // All zero if the device does not answer. ibv_query_device_ex is inline, and would link us to the
 // library for its fallback.
 inline ibv_device_attr_ex attributes_of(ibv_context* device) {
@@ -66,6 +59,26 @@ inline ibv_device_attr_ex attributes_of(ibv_context* device) {
   const bool known = extended != nullptr && extended->query_device_ex(device, nullptr, &attributes,
                                                                       sizeof(attributes)) == 0;
   return known ? attributes : ibv_device_attr_ex{};
+}
+
+// Takes the result of a call that destroys an object. When a card is removed, the kernel ends its
+// objects and fails each call with EIO. One that we kept would be used after the device is closed.
+inline int unless_removed(ibv_context* device, int error) {
+  return error == EIO && attributes_of(device).orig_attr.phys_port_cnt == 0 ? 0 : error;
+}
+
+// Returns 0 or a negative errno value.
+inline int end(ibv_mr* region) {
+  ibv_context* const device = region->context;
+  if (address_of(region->pd) != address_of(region))
+    return -unless_removed(device, dereg_mr.get()(region));
+  unimport_mr.get()(region);
+  return 0;
+}
+
+inline int close_window(ibv_mw* window) {
+  ibv_context* const device = window->context;
+  return unless_removed(device, ibv_dealloc_mw(window));
 }
 
 // With IBV_QP_STATE in the mask, libibverbs would write the answer into the program's struct.

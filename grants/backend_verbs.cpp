@@ -37,7 +37,7 @@ void use_verbs(ibv_pd* domain, pinwatch_window_backend& backend) {
     *window = ibv_alloc_mw(static_cast<ibv_pd*>(context), static_cast<ibv_mw_type>(type));
     return *window != nullptr ? 0 : errno;
   };
-  backend.close_window = [](void*, ibv_mw* window) { return ibv_dealloc_mw(window); };
+  backend.close_window = [](void*, ibv_mw* window) { return libibverbs::close_window(window); };
   backend.bind_window_1 = [](void*, ibv_qp* pair, ibv_mw* window, ibv_mw_bind* bind) {
     return ibv_bind_mw(pair, window, bind);
   };

@@ -32,6 +32,7 @@ class Binder final : public worker::Task, Immovable {
     if (fault_ != nullptr) return fault_;
     std::unique_lock guard(lock_);
     Window* window = nullptr;
+    if (taken_ == kMostBound) return "too many registrations were live at once";
     if (!has_pair()) return kNoPair;
     if (windows_.take(window) != 0) return "no window with a fresh key was left";
     ++taken_;
@@ -53,10 +54,16 @@ class Binder final : public worker::Task, Immovable {
 
   // Closing costs a system call and the window. But the worker thread must post nothing, since a
   // provider may be set to take no locks, and our queue pair shares a doorbell with the program's.
+  // Nor may it wait for the lock, whose holder may need a lock of malloc's that the unmap holds.
+  int revoke(Window& window) {
+    quarantine_.add(window.key);
+    return windows_.close_on_device(window);
+  }
+
   int unbind(Window& window) {
     const std::lock_guard guard(lock_);
     quarantine_.add(window.key);
-    if (pair_ && !worker::is_this_thread() &&
+    if (pair_ && window.handle != nullptr &&
         bind_through_pair(window, *window.region,
                           Range::clamped(address_of(window.region->address), 0), 0)) {
       give_back(window);
@@ -92,6 +99,8 @@ class Binder final : public worker::Task, Immovable {
   }
 
  private:
+  // A bound window cannot give way to the program, and each idle one slows a fork.
+  static constexpr size_t kMostBound = 1024;
   static constexpr const char* kNoPair = "pinwatch's queue pair had failed, or had to make room";
 
   void pause() {
@@ -156,6 +165,8 @@ const char* bind(Binder& binder, Range bytes, uint32_t rights,
                  FunctionRef<const pinwatch_region*()> pin, Binding& binding) {
   return binder.bind(bytes, rights, pin, binding);
 }
+
+int revoke(Binding& binding) { return binding.binder->revoke(*binding.window); }
 
 int unbind(Binding& binding) {
   const int error = binding.binder->unbind(*binding.window);

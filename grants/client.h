@@ -31,6 +31,8 @@ struct Binding {
 // Returns null if the key works, and otherwise the reason for the user.
 PINWATCH_EXPORT const char* bind(Binder& binder, Range bytes, uint32_t rights,
                                  FunctionRef<const pinwatch_region*()> pin, Binding& binding);
+// Ends the key with no lock and no work request, for the worker thread. unbind() must still follow.
+PINWATCH_EXPORT int revoke(Binding& binding);
 // After a success the key no longer works, and the binding is empty.
 PINWATCH_EXPORT int unbind(Binding& binding);
 

@@ -73,9 +73,15 @@ void Windows::unpark(sys::Nanos now) {
   }
 }
 
-int Windows::close(Window& window) {
+int Windows::close_on_device(Window& window) const {
+  if (window.handle == nullptr) return 0;
   const int error = as_error(setup_.backend.close_window(setup_.backend.context, window.handle));
-  if (error != 0) return error;
+  if (error == 0) window.handle = nullptr;
+  return error;
+}
+
+int Windows::close(Window& window) {
+  if (const int error = close_on_device(window)) return error;
   pool_.give_back(&window);
   ++counts_.windows_closed;
   return 0;

@@ -44,6 +44,8 @@ class Windows {
   int take(Window*& window);
   // The device has confirmed that it is not bound.
   void give_back(Window& window);
+  // The owner of a window that is taken may call this without the lock. close() must still follow.
+  int close_on_device(Window& window) const;
   int close(Window& window);
   int close_all();
 

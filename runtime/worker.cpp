@@ -188,18 +188,22 @@ bool is_held_up() {
 }
 
 // The file has the number of the system call that the thread is in, and then its arguments. Unlike
-// glibc's locks of malloc, a pthread mutex names its owner.
+// glibc's locks of malloc, a pthread mutex names its owner. Neither waits with a bitset,
+// as our own locks do.
 bool may_wait_for_this_thread() {
   constexpr std::string_view kFolder = "/proc/self/task/";
   std::array<char, 48> path{};
   char* const number = std::ranges::copy(kFolder, path.data()).out;
   std::ranges::copy("/syscall", std::to_chars(number, number + 12, state.thread_id.load()).ptr);
-  std::array<char, 32> text{};
+  std::array<char, 48> text{};
   sys::call(SYS_read, Descriptor::open(path.data(), O_RDONLY).get(), &text, text.size() - 1);
   char* rest = nullptr;
   if (std::strtol(text.data(), &rest, 10) != SYS_futex) return false;
   pthread_mutex_t lock{};
-  sys::read_safely(lock, std::strtoul(rest, nullptr, 16));
+  sys::read_safely(lock, std::strtoul(rest, &rest, 16));
+  if (std::strtol(rest, nullptr, 16) ==
+      (linux_abi::kFutexWaitBitset | static_cast<int>(sys::Futex::kPrivate)))
+    return false;
   const int owner = lock.__data.__owner;
   return owner <= 1 || owner == sys::thread_id() || !sys::thread_exists(owner);
 }

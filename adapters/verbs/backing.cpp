@@ -130,6 +130,13 @@ int Backing::end() {
   return error;
 }
 
+int Backing::revoke() {
+  if (window.window == nullptr) return end();
+  const int error = grants::revoke(window);
+  if (error == 0) cache::release_exclusive(lease);
+  return error;
+}
+
 // The other process may deregister the key at any time, so the cache must never serve it again.
 void Backing::unimport(const ibv_pd* domain) {
   if (own != nullptr) libibverbs::unimport_mr.get()(std::exchange(own, nullptr));

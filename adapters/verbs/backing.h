@@ -18,6 +18,8 @@ struct Backing {
   bool paged = false;  // though the program did not ask for that
 
   int end();
+  // Ends the keys, but leaves the record of a window to end().
+  int revoke();
   // Ends only what is ours, for a device that is closed with its regions registered.
   int end_lease();
   // Ends it too, but leaves the kernel's region to another process that has imported it.

@@ -186,6 +186,7 @@ PINWATCH_EXPORT ibv_pd* ibv_alloc_pd(ibv_context* context) {
 
 PINWATCH_EXPORT int ibv_dealloc_pd(ibv_pd* pd) {
   if (auto* theirs = PINWATCH_UNSERVED(ibv_dealloc_pd, pd)) return theirs(pd);
+  if (has_interrupted_a_call() && domains::find(pd) != nullptr) return 0;
   const int error = with_errno([&] { return close_domain(pd); });
   return error != 0 ? error : libibverbs::dealloc_pd.get()(pd);
 }
@@ -198,6 +199,7 @@ PINWATCH_EXPORT void ibv_unimport_pd(ibv_pd* pd) {
 
 PINWATCH_EXPORT int ibv_close_device(ibv_context* context) {
   if (auto* theirs = PINWATCH_UNSERVED(ibv_close_device, context)) return theirs(context);
+  if (has_interrupted_a_call()) return 0;
   {
     const SavedErrno saved;
     work_queues::forget_all_of(*context);

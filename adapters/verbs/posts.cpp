@@ -194,9 +194,10 @@ struct EndBatch {
 struct Poll {
   int operator()(auto* original, ibv_cq* queue, int room, ibv_wc* completions) const {
     const int count = original(queue, room, completions);
+    if (count == 0) failures::note_empty(*queue);
     if (count <= 0) return count;
     const std::span<const ibv_wc> polled(completions, static_cast<size_t>(count));
-    failures::note_completions(*queue->context, polled);
+    failures::note_completions(*queue, polled);
     if (trace::active()) work_queues::complete(*queue->context, polled);
     return count;
   }

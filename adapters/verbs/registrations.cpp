@@ -77,6 +77,25 @@ PINWATCH_FORK_WIPED(Spares<Registration>, spares);
 
 PINWATCH_THREAD_LOCAL bool queued_a_revocation = false;
 
+// A signal handler that cleans up and exits may have interrupted one of our calls, and so the
+// holder of any lock. Its deregistrations are left to the end of that call.
+PINWATCH_THREAD_LOCAL bool is_in_a_call = false;
+PINWATCH_THREAD_LOCAL Registration* deferred = nullptr;
+
+class Call : NoCancellation {
+ public:
+  ~Call() {
+    is_in_a_call = was_in_a_call_;
+    while (!is_in_a_call && deferred != nullptr) {
+      const SavedErrno saved;
+      deregister_memory(&std::exchange(deferred, deferred->next_spare)->proxy());
+    }
+  }
+
+ private:
+  const bool was_in_a_call_ = std::exchange(is_in_a_call, true);
+};
+
 void Registration::all_gone() {
   queued_a_revocation = was_queued = true;
   state.unrevoked.fetch_add(1);
@@ -90,7 +109,7 @@ void revoke_pending() {
     const bool leased = registration.backing.own == nullptr;
     state.is_revoking.store(worker::is_this_thread());
     failures::add(registration.revoked, registration.proxy(), registration.call_that_took_pages());
-    if (registration.backing.end() == 0) summary::count(summary::Count::kRevokedKeys);
+    if (registration.backing.revoke() == 0) summary::count(summary::Count::kRevokedKeys);
     if (leased) domains::fence(registration.request.domain);
     state.is_revoking.store(false);
     state.unrevoked.fetch_sub(1);
@@ -359,7 +378,7 @@ int reregister_anew(Backing& backing, const MemoryRequest& before, int flags,
 }
 
 int register_memory(const MemoryRequest& request, ibv_mr*& region) {
-  const NoCancellation no_cancellation;
+  const Call call;
   const OuterCallEvicts evicts;
   const trace::Stopwatch stopwatch;
   Backing backing;
@@ -387,8 +406,13 @@ int register_with(const MemoryRequest& request, FunctionRef<ibv_mr*()> make, ibv
 
 int deregister_memory(ibv_mr* region) {
   if (is_inherited(region)) return 0;
+  if (is_in_a_call && Spares<Registration>::has(region)) {
+    auto* const later = static_cast<Registration*>(region);
+    later->next_spare = std::exchange(deferred, later);
+    return 0;
+  }
   Registration* const registration = find(region);
-  const NoCancellation no_cancellation;
+  const Call call;
   if (registration == nullptr) return -libibverbs::dereg_mr.get()(region);
   if (registration->backing.own != nullptr && registration->has_its_private_pages())
     expect_again(registration->request);
@@ -429,6 +453,8 @@ int reregister_memory(ibv_mr* region, int flags, const MemoryRequest& changes) {
   activate(*registration, result == 0 ? request : registration->request, backing);
   return result;
 }
+
+bool has_interrupted_a_call() { return is_in_a_call; }
 
 int close_domain(ibv_pd* domain) {
   const NoCancellation no_cancellation;

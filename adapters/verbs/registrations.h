@@ -33,6 +33,10 @@ void unimport_memory(ibv_mr* region);
 // Returns and sets errno as ibv_rereg_mr does.
 int reregister_memory(ibv_mr* region, int flags, const MemoryRequest& changes);
 
+// Whether the caller is inside register_memory() or deregister_memory(), as a signal handler can
+// be. That call still needs its domain and its device, so they are left to the process's exit.
+bool has_interrupted_a_call();
+
 // Before the domain or the device goes, deregisters what is only cached.
 int close_domain(ibv_pd* domain);
 void close_device(ibv_context* device);

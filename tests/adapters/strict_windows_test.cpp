@@ -3,7 +3,10 @@
 
 #include <sys/sysinfo.h>
 
+#include <csignal>
+#include <latch>
 #include <set>
+#include <thread>
 
 #include "tests/adapters/windows_fixture.h"
 #include "tests/support/pinning_verbs.h"
@@ -97,6 +100,97 @@ TEST_F(StrictWindows, OurQueuePairGivesWayToTheProgramsAndItsKeysStay) {
     region.reset();
     EXPECT_EQ(peer->write(pages->at(), rkey, "x"), IBV_WC_REM_ACCESS_ERR);
     EXPECT_FALSE(gets_a_window(pages->at(), kPage));
+  });
+}
+
+TEST_F(StrictWindows, OnlySoManyAreBoundAtOnce) {
+  on_a_device([&] {
+    constexpr size_t kBuffers = 1100;
+    const Pages many(kBuffers);
+    std::vector<Region> live;
+    for (size_t page = 0; page < kBuffers; ++page) {
+      reg(many.at(page), kPage, kWrite);
+      live.push_back(reg(many.at(page), kPage, kWrite));
+    }
+    EXPECT_EQ(counts().windows, 1024U);
+    EXPECT_EQ(peer->write(many.at(kBuffers - 1), live.back()->rkey, "x"), IBV_WC_SUCCESS);
+  });
+}
+
+TEST_F(StrictWindows, KeysEndWithTheirMemoryWhileAnotherThreadIsHeldUpInABind) {
+  on_a_device([&] {
+    static std::latch is_held_up(1);
+    static std::latch may_go_on(1);
+    for (const size_t page : {0U, 1U, 4U}) warm(pages->at(page), kPage);
+    const std::array regions{reg(pages->at(0), kPage, kWrite), reg(pages->at(1), kPage, kWrite),
+                             reg(pages->at(2), kPage, kWrite)};
+    traits.during_next_bind = [] {
+      is_held_up.count_down();
+      may_go_on.wait();
+    };
+    std::thread other([&] { EXPECT_TRUE(gets_a_window(pages->at(4), kPage)); });
+    is_held_up.wait();
+    munmap(pages->at(), 3 * kPage);
+    for (const Region& region : regions)
+      EXPECT_EQ(peer->write(region->addr, region->rkey, "x"), IBV_WC_REM_ACCESS_ERR);
+    may_go_on.count_down();
+    other.join();
+  });
+}
+
+TEST_F(StrictWindows, ASignalHandlerMayCleanUpAndExitDuringABind) {
+  for (const bool while_registering : {true, false}) {
+    on_a_device([&] {
+      alarm(30);
+      for (const size_t page : {0U, 1U}) warm(pages->at(page), kPage);
+      static ibv_mr* const held = reg(pages->at(), kPage, kWrite).release();
+      Region region =
+          while_registering ? Region(nullptr, ibv_dereg_mr) : reg(pages->at(1), kPage, kWrite);
+      std::signal(SIGTERM, [](int) {
+        const ibv_mr copy = *held;
+        const int errors =
+            ibv_dereg_mr(held) + ibv_dealloc_pd(copy.pd) + ibv_close_device(copy.context);
+        std::exit(errors + munmap(copy.addr, copy.length) != 0
+                      ? 1
+                      : 0);  // NOLINT(bugprone-signal-handler)
+      });
+      traits.during_next_bind = [] { raise(SIGTERM); };
+      region.reset();
+      reg(pages->at(1), kPage, kWrite);
+      FAIL() << "nothing was bound";
+    });
+  }
+}
+
+TEST_F(StrictWindows, ADeregistrationInsideAnotherCallEndsItsKeyWithThatCall) {
+  on_a_device([&] {
+    alarm(30);
+    for (const size_t page : {0U, 1U}) warm(pages->at(page), kPage);
+    static ibv_mr* const held = reg(pages->at(), kPage, kWrite).release();
+    const uint32_t rkey = held->rkey;
+    traits.during_next_bind = [] { EXPECT_EQ(ibv_dereg_mr(held), 0); };
+    const Region region = reg(pages->at(1), kPage, kWrite);
+    EXPECT_EQ(peer->write(pages->at(), rkey, "x"), IBV_WC_REM_ACCESS_ERR);
+    EXPECT_EQ(peer->write(pages->at(1), region->rkey, "x"), IBV_WC_SUCCESS);
+  });
+}
+
+TEST_F(StrictWindows, NothingUsesARemovedDeviceAfterItIsClosed) {
+  on_a_device([&] {
+    domain = open_domain();
+    reg(pages->at(2), kPage, kLocal);
+    for (const size_t page : {0U, 1U}) warm(pages->at(page), kPage);
+    ASSERT_NE(reg(pages->at(1), kPage, kWrite).release(), nullptr);
+    warm(pages->at(), kPage);
+    traits.is_removed = true;
+    EXPECT_EQ(ibv_close_device(domain->context), 0);
+    const size_t until_the_close = counts().refusals;
+    EXPECT_GE(until_the_close, 4U);
+    in_child([] {});
+    munmap(pages->at(), 3 * kPage);
+    let_other_threads_finish();
+    EXPECT_EQ(counts().refusals, until_the_close);
+    traits.is_removed = false;
   });
 }
 

@@ -1,5 +1,7 @@
 // Registrations with remote rights that are made again and again, by a plain libibverbs program
 // under the preload. It is built twice: for the strict simulated device, and for Soft-RoCE.
+#include <poll.h>
+
 #include <set>
 
 #include "tests/adapters/windows_fixture.h"
@@ -270,7 +272,43 @@ TEST_F(Failure, OurOwnWriteFromARevokedKeyNamesTheCall) {
   }
 }
 
-TEST_F(Failure, AResponderThatNeverPollsExplainsItToo) {
+// It leaves the completion in its queue.
+void post_a_write(const loopback::Link::End& end, const ibv_mr& from, const ibv_mr& to) {
+  ibv_sge piece{address_of(from.addr), 1, from.lkey};
+  ibv_send_wr request{};
+  request.sg_list = &piece;
+  request.num_sge = 1;
+  request.opcode = IBV_WR_RDMA_WRITE;
+  request.wr.rdma = {address_of(to.addr), to.rkey};
+  ibv_send_wr* refused = nullptr;
+  must(ibv_post_send(end.pair.get(), &request, &refused) == 0, "ibv_post_send");
+}
+
+// The first status in the queue, which is then polled until it has been empty several times.
+ibv_wc_status drain(const loopback::Link::End& end) {
+  std::array<ibv_wc, 5> polled{};
+  for (ibv_wc& completion : polled) ibv_poll_cq(end.completions.get(), 1, &completion);
+  return polled.front().status;
+}
+
+void move_to(const loopback::Link::End& end, ibv_qp_state state) {
+  ibv_qp_attr settings{};
+  settings.qp_state = state;
+  must(ibv_modify_qp(end.pair.get(), &settings, IBV_QP_STATE) == 0, "ibv_modify_qp");
+}
+
+void wait_until_it_has_failed(const loopback::Link::End& end) {
+  const auto has_failed = [&] {
+    ibv_qp_attr now{};
+    ibv_qp_init_attr shape{};
+    return ibv_query_qp(end.pair.get(), &now, IBV_QP_STATE, &shape) == 0 &&
+           now.qp_state == IBV_QPS_ERR;
+  };
+  must(sys::poll_until(60 * sys::kSecond, has_failed), "waiting for the failure");
+}
+
+// Soft-RoCE raises no event in Linux 6.1, so there the responder has to poll its empty queue.
+TEST_F(Failure, AResponderThatGetsNoCompletionExplainsItToo) {
   on_a_device([&] {
     const Region source = reg(pages->at(4), kPage, kLocal);
     const Region target = reg(pages->at(), kPage, kWrite);
@@ -278,15 +316,38 @@ TEST_F(Failure, AResponderThatNeverPollsExplainsItToo) {
     const Descriptor printed(memfd_create("stderr", 0));
     dup2(printed.get(), STDERR_FILENO);
     munmap(pages->at(), kPage);
-    ibv_sge piece{address_of(pages->at(4)), 1, source->lkey};
-    ibv_send_wr request{};
-    request.sg_list = &piece;
-    request.num_sge = 1;
-    request.opcode = IBV_WR_RDMA_WRITE;
-    request.wr.rdma = {pages->range().start, target->rkey};
-    ibv_send_wr* refused = nullptr;
-    ASSERT_EQ(ibv_post_send(link.far.pair.get(), &request, &refused), 0);
-    EXPECT_TRUE(eventually([&] { return lseek(printed.get(), 0, SEEK_END) > 0; }));
+    post_a_write(link.far, *source, *target);
+    wait_until_it_has_failed(link.near);
+    EXPECT_TRUE(eventually([&] {
+      if (pollfd events{domain->context->async_fd, POLLIN, 0}; poll(&events, 1, 0) == 0)
+        drain(link.near);
+      return lseek(printed.get(), 0, SEEK_END) > 0;
+    }));
+  });
+}
+
+TEST_F(Failure, APeerThatHasGoneOrAPairThatIsUsedAgainPrintsNothing) {
+  on_a_device([&] {
+    const Region source = reg(pages->at(4), kPage, kLocal);
+    const Region target = reg(pages->at(5), kPage, kWrite);
+    const Region cached = reg(pages->at(), kPage, kWrite);
+    loopback::Link gone(domain);
+    const loopback::Link again(domain);
+    testing::internal::CaptureStderr();
+    munmap(pages->at(), kPage);
+    gone.near.pair.reset();
+    post_a_write(gone.far, *source, *target);
+    wait_until_it_has_failed(gone.far);
+    sys::sleep_for(500 * sys::kMillisecond);  // the worker thread looks before the program polls
+    EXPECT_EQ(drain(gone.far), IBV_WC_RETRY_EXC_ERR);
+
+    move_to(again.far, IBV_QPS_ERR);
+    post_a_write(again.far, *source, *target);
+    sys::sleep_for(50 * sys::kMillisecond);
+    move_to(again.far, IBV_QPS_RESET);
+    loopback::connect(again.far.pair.get(), again.near.pair->qp_num);
+    EXPECT_EQ(drain(again.far), IBV_WC_WR_FLUSH_ERR);
+    EXPECT_EQ(testing::internal::GetCapturedStderr(), "");
   });
 }
 
@@ -302,9 +363,7 @@ TEST_F(Failure, ARevocationThatNoTransferMeetsPrintsNothing) {
     EXPECT_EQ(failed_before.far.write(piece, pages->at(7), ended->rkey), IBV_WC_REM_ACCESS_ERR);
     munmap(pages->at(), kPage);
     EXPECT_EQ(peer->write(pages->at(1), ended->rkey, "x"), IBV_WC_SUCCESS);
-    ibv_qp_attr error{};
-    error.qp_state = IBV_QPS_ERR;
-    ASSERT_EQ(ibv_modify_qp(closed.far.pair.get(), &error, IBV_QP_STATE), 0);
+    move_to(closed.far, IBV_QPS_ERR);
     EXPECT_EQ(closed.far.write(piece, pages->at(1), ended->rkey), IBV_WC_WR_FLUSH_ERR);
     sys::sleep_for(50 * sys::kMillisecond);
     cached.reset();

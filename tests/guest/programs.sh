@@ -147,6 +147,16 @@ check_doctor() {
     { [[ $odp == no ]] || printed 'does not fall back'; }
 }
 
+# The limit is on the parent of the process's group.
+check_no_windows_under_a_cgroups_limit() {
+  local top=/sys/fs/cgroup status=0
+  doctor_in_group() { (echo 0 >$top/job/step/cgroup.procs && shown bin/pinwatch doctor); }
+  mount -t cgroup2 none $top && echo +rdma >$top/cgroup.subtree_control && mkdir -p $top/job/step || return
+  doctor_in_group && printed 'keeps remote buffers pinned' && echo 'rxe0 hca_object=100' >$top/job/rdma.max &&
+    doctor_in_group && printed 'binds no windows, because the cgroup limits' || status=$?
+  rmdir $top/job/step $top/job && umount $top && return "$status"
+}
+
 check_late_verbs() {
   shown tests/late-verbs && printed 'two keys' &&
     shown "${traced[@]}" tests/late-verbs && printed 'one key' && ! printed 'was opened' &&

@@ -26,7 +26,7 @@ MUTANTS = [
      "window.window != nullptr ? grants::unbind(window) : 0", "0", "^adapters.windows"),
     ("A window has only the bytes that were asked for", "adapters/verbs/backing.cpp",
      "request.length),\n                           request.access & kRemote", "request.length).pages(), request.access & kRemote", "^adapters.windows"),
-    ("A window's key stays in quarantine after the window is closed", "grants/binder.cpp", "    quarantine_.add(window.key);\n", "", "^adapters.windows"),
+    ("A window's key stays in quarantine after the window is closed", "grants/binder.cpp", "    quarantine_.add(window.key);\n    if (pair_", "    if (pair_", "^adapters.windows"),
     ("Open MPI's cache is checked before each lookup", "adapters/open_mpi.cpp", "    divert_through<LookUp>(made->look_up);\n",
      "    if (name == nullptr) divert_through<LookUp>(made->look_up);\n", "^adapters.open_mpi"),
     ("A region in a lease slot is not deregistered", "cache/reclaim/reclaimer.cpp",

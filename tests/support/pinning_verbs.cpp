@@ -267,6 +267,7 @@ int ibv_rereg_mr(ibv_mr* mr, int flags, ibv_pd* /*pd*/, void* addr, size_t lengt
 int ibv_dereg_mr(ibv_mr* mr) {
   mutex_of_deregistration().lock();
   mutex_of_deregistration().unlock();
+  if (strict_windows::refuses()) return EIO;
   if (!strict_windows::remove_region(*mr)) return EBUSY;
   device().unpin(mr->lkey);
   delete mr;

@@ -44,6 +44,7 @@ struct State {
   std::map<const ibv_context*, std::deque<ibv_async_event>> events;
   uint32_t last_pair = 0;
   size_t binds = 0;
+  std::atomic<size_t> refusals{0};
 };
 
 State& state() {
@@ -161,6 +162,7 @@ ibv_mw* open_window(ibv_pd* domain, ibv_mw_type type) {
 }
 
 int close_window(ibv_mw* window) {
+  if (refuses()) return EIO;
   {
     const std::lock_guard guard(state().mutex);
     auto& all = state().translations;
@@ -175,7 +177,7 @@ int close_window(ibv_mw* window) {
 
 Counts counts() {
   const std::lock_guard guard(state().mutex);
-  return {state().windows.size(), state().pairs.size(), state().binds};
+  return {state().windows.size(), state().pairs.size(), state().binds, state().refusals};
 }
 
 void raise_on_each_pair(ibv_context* device, ibv_event_type type) {
@@ -195,6 +197,7 @@ void equip(ibv_context& device) {
   device.ops.dealloc_mw = close_window;
   device.ops.poll_cq = poll;
   device.ops.bind_mw = [](ibv_qp* theirs, ibv_mw* window, ibv_mw_bind* request) {
+    if (void (*const work)() = traits.during_next_bind.exchange(nullptr)) work();
     return carry_out(theirs, request->wr_id,
                      [&](const Pair& pair) { return bind(pair, *window, request->bind_info); });
   };
@@ -204,7 +207,13 @@ void equip(ibv_context& device) {
   };
 }
 
+bool refuses() {
+  state().refusals += traits.is_removed ? 1U : 0U;
+  return traits.is_removed;
+}
+
 void describe(ibv_device_attr& device) {
+  if (traits.is_removed) return;
   device.max_mw = traits.max_windows;
   device.device_cap_flags = IBV_DEVICE_MEM_WINDOW;
   device.atomic_cap = IBV_ATOMIC_HCA;

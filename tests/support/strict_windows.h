@@ -21,6 +21,10 @@ struct Traits {
   std::atomic<bool> keeps_old_keys{false};
   std::atomic<bool> drops_writes_to_windows{false};
   std::atomic<bool> fails_next_bind{false};
+  // It runs on the thread that posts, as a signal handler could.
+  std::atomic<void (*)()> during_next_bind{nullptr};
+  // The device then answers no query, and refuses to end a region or a window.
+  std::atomic<bool> is_removed{false};
 };
 extern Traits traits;
 
@@ -28,6 +32,7 @@ struct Counts {
   size_t windows = 0;  // open now
   size_t pairs = 0;
   size_t binds = 0;
+  size_t refusals = 0;  // by a device that is removed
 };
 Counts counts();
 
@@ -36,6 +41,7 @@ void raise_on_each_pair(ibv_context* device, ibv_event_type type);
 
 // The rest is for pinning_verbs.cpp.
 void equip(ibv_context& device);
+bool refuses();
 void describe(ibv_device_attr& device);
 void add_region(const ibv_mr& region, unsigned access);
 bool remove_region(const ibv_mr& region);  // false while a window is bound over it
