@@ -30,7 +30,7 @@ ibv_global_route route_to_self(ibv_context* context, const ibv_port_attr& port) 
 
 }  // namespace
 
-void connect(ibv_qp* pair, uint32_t peer) {
+void connect(ibv_qp* pair, uint32_t peer, uint8_t retries) {
   ibv_port_attr port{};
   check(ibv_query_port(pair->context, kPort, &port), "ibv_query_port");
   ibv_qp_attr settings{};
@@ -47,7 +47,8 @@ void connect(ibv_qp* pair, uint32_t peer) {
   }
   settings.min_rnr_timer = 12;
   settings.timeout = 18;
-  settings.retry_cnt = settings.rnr_retry = 7;
+  settings.retry_cnt = retries;
+  settings.rnr_retry = 7;
   const auto move_to = [&](ibv_qp_state state, int fields) {
     settings.qp_state = state;
     check(ibv_modify_qp(pair, &settings, IBV_QP_STATE | fields), "ibv_modify_qp");

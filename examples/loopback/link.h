@@ -22,8 +22,9 @@ Owned<T> own(T* object, int (*destroy)(T*), const char* what) {
   return {object, destroy};
 }
 
-// Brings a reliable queue pair up, towards another on the same port.
-void connect(ibv_qp* pair, uint32_t peer);
+// Brings a reliable queue pair up, towards another on the same port. Soft-RoCE takes 7 retries to
+// mean that there is no limit.
+void connect(ibv_qp* pair, uint32_t peer, uint8_t retries = 7);
 
 // Two reliable queue pairs on one port, connected to each other. An access error breaks both.
 class Link {

@@ -332,6 +332,8 @@ TEST_F(Failure, APeerThatHasGoneOrAPairThatIsUsedAgainPrintsNothing) {
     const Region target = reg(pages->at(5), kPage, kWrite);
     const Region cached = reg(pages->at(), kPage, kWrite);
     loopback::Link gone(domain);
+    move_to(gone.far, IBV_QPS_RESET);
+    loopback::connect(gone.far.pair.get(), gone.near.pair->qp_num, 1);
     const loopback::Link again(domain);
     testing::internal::CaptureStderr();
     munmap(pages->at(), kPage);
