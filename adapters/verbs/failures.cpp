@@ -37,9 +37,10 @@ struct Device : IntervalNode<Device> {
 struct State {
   Lock<LockRank::kFailures> lock;  // no hook takes it
   Arena arena;
-  Table<Pair> pairs;                // by their numbers
-  Table<Device> devices;            // by the address of the context
-  std::atomic<size_t> suspects{0};  // pairs that wait for polls; relaxed
+  Table<Pair> pairs;                      // by their numbers
+  Table<Device> devices;                  // by the address of the context
+  std::atomic<size_t> suspects{0};        // pairs that wait for polls; relaxed
+  std::atomic<sys::Nanos> poller_due{0};  // for a poller's next look, or 0 with no key; relaxed
 };
 PINWATCH_FORK_WIPED(State, state);
 
@@ -133,6 +134,25 @@ Device* with_keys(const ibv_context& context) {
   return device != nullptr && !device->keys.empty() ? device : nullptr;
 }
 
+// A peer may die of the error, and its launcher then kills us before the worker thread's next look.
+// A thread that has found no completion has time to spare, of which this takes about 1 %.
+void look_between_polls() {
+  const sys::Nanos due = state.poller_due.load(std::memory_order_relaxed);
+  if (due == 0 || sys::now() < due) return;
+  const CallerState caller;
+  if (!state.lock.try_lock_for(0)) return;
+  const std::lock_guard guard(state.lock, std::adopt_lock);
+  const sys::Nanos start = sys::now(CLOCK_THREAD_CPUTIME_ID);
+  bool has_keys = false;
+  state.devices.for_each([&](Device& device) {
+    if (!device.keys.empty()) look_at(device, device.is_soft_roce);
+    has_keys |= !device.keys.empty();
+  });
+  const sys::Nanos spent = sys::now(CLOCK_THREAD_CPUTIME_ID) - start;
+  const sys::Nanos pause = std::max(sys::kMillisecond / 4, 100 * spent);
+  state.poller_due.store(has_keys ? sys::now() + pause : 0, std::memory_order_relaxed);
+}
+
 // There is a timeout, because a signal handler may have interrupted the lock's holder to exit.
 [[gnu::destructor]] void unload() {
   if (!state.lock.try_lock_for(kSoonest)) return;
@@ -158,6 +178,7 @@ void add(RevokedKey& key, const ibv_mr& region, const char* call) {
   device->keys.append(key);
   device->revoked_at = sys::now();
   device->due = std::min(device->due, device->revoked_at + kSoonest);
+  if (state.poller_due == 0) state.poller_due = device->revoked_at;
 }
 
 void remove(RevokedKey& key) {
@@ -227,6 +248,7 @@ void note_completions(const ibv_cq& queue, std::span<const ibv_wc> completions) 
 }
 
 void note_empty(const ibv_cq& queue) {
+  look_between_polls();
   if (state.suspects.load(std::memory_order_relaxed) == 0) return;
   const CallerState caller;
   const std::lock_guard guard(state.lock);
