@@ -88,7 +88,8 @@ check_rsockets() {
   until listens_on_rdma; do kill -0 "$id" && sleep 0.2 || return; done
   for round in 1 2 3 4; do
     head -c 700001 /dev/urandom >/var/tmp/data
-    shown env LD_PRELOAD="$preload" rcopy /var/tmp/data "192.0.2.1:/var/tmp/copy-$round" && cmp /var/tmp/{data,"copy-$round"} || break
+    shown env LD_PRELOAD="$preload" rcopy /var/tmp/data "192.0.2.1:/var/tmp/copy-$round" || break
+    cmp /var/tmp/{data,"copy-$round"} || break
   done
   kill "$id"
   cmp /var/tmp/{data,copy-4} && ! grep pinwatch /var/tmp/server
