@@ -40,8 +40,9 @@ const char* name_of_mode() {
   if (notifier::fork_generation() == 0) return "not started";
   const int features = pinwatch_features();
   if ((features & PINWATCH_HAS_MODULE) != 0) return "module";
-  if ((features & PINWATCH_HAS_KERNEL) != 0)
+  if ((features & PINWATCH_HAS_KERNEL) != 0) {
     return (features & PINWATCH_HAS_HOOKS) != 0 ? "both" : "kernel";
+  }
   return (features & PINWATCH_HAS_HOOKS) != 0 ? "hooks" : "none";
 }
 
@@ -96,8 +97,9 @@ std::string as_json(const std::string& process, const std::string& rank) {
             quoted(reason) + "},";
   }
   text.back() = '}';
-  for (size_t index = 0; index < kCounts.size(); ++index)
+  for (size_t index = 0; index < kCounts.size(); ++index) {
     text += "," + quoted(kCounts.at(index)) + ":" + count_of(index);
+  }
   return text + "}\n";
 }
 

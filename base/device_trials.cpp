@@ -157,8 +157,9 @@ Result windows(ibv_device* device) {
     LoopbackPair own(domain, 0);
     LoopbackPair peer(domain, rights);
     second.start += 72;
-    if (!region || !window || !own || !peer || !own.bind(*window, *region, second, rights))
+    if (!region || !window || !own || !peer || !own.bind(*window, *region, second, rights)) {
       return Result::kCannotBeTried;
+    }
     const ibv_mr local{nullptr, domain, first.pointer(), first.size(), 0, region->lkey, 0};
     const ibv_mr remote{nullptr, domain, second.pointer(), second.size(), 0, 0, window->rkey};
     Result result = Move{local, remote}.run(peer, IBV_WR_RDMA_WRITE);
@@ -176,8 +177,9 @@ const char* fault_of_windows(ibv_context* device) {
       device->ops.alloc_mw == nullptr) {
     return "the device has no type 1 windows";
   }
-  if (device->device->transport_type == IBV_TRANSPORT_IWARP)
+  if (device->device->transport_type == IBV_TRANSPORT_IWARP) {
     return "on iWARP the sink of a READ needs a region with remote write";
+  }
   if (cgroup_limits_objects()) return "the cgroup limits RDMA objects, which the program may need";
 
   // An entry has a device's GUID above two bits for its result, which are 0 before its trial.
@@ -185,8 +187,9 @@ const char* fault_of_windows(ibv_context* device) {
   const uint64_t name = uint64_t{be64toh(claims.node_guid)} << 2;
   std::atomic<uint64_t>& entry = results[hash_to(6, name)];
   uint64_t known = entry.load() ^ name;
-  if (known == 0 || known > 3)
+  if (known == 0 || known > 3) {
     entry.store(name | (known = 1 + static_cast<uint64_t>(windows(device->device))));
+  }
   constexpr std::array<const char*, 3> kFaults{
       nullptr, "the device moved wrong bytes in the trial",
       "the trial could not be run on the device, which needs an active port"};

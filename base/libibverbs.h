@@ -70,8 +70,9 @@ inline int unless_removed(ibv_context* device, int error) {
 // Returns 0 or a negative errno value.
 inline int end(ibv_mr* region) {
   ibv_context* const device = region->context;
-  if (address_of(region->pd) != address_of(region))
+  if (address_of(region->pd) != address_of(region)) {
     return -unless_removed(device, dereg_mr.get()(region));
+  }
   unimport_mr.get()(region);
   return 0;
 }

@@ -76,8 +76,9 @@ bool connect_to_itself(ibv_qp& pair, unsigned remote_rights) {
 LoopbackPair::LoopbackPair(ibv_pd* domain, unsigned remote_rights) {
   const auto exist = [](auto&... functions) { return ((functions.get() != nullptr) && ...); };
   if (!exist(create_cq, destroy_cq, create_qp, destroy_qp, modify_qp, query_qp, query_gid,
-             query_port))
+             query_port)) {
     return;
+  }
   completions_ = {create_cq.get()(domain->context, 1, nullptr, nullptr, 0), destroy_cq.get()};
   if (completions_ == nullptr) return;
   ibv_qp_init_attr shape{};

@@ -41,8 +41,9 @@ bool read_adapters(std::string_view text, Settings& settings) {
   settings.libfabric = settings.ucx = settings.open_mpi = settings.ummunotify = false;
   while (!text.empty() && text != "none") {
     const std::string_view name(text.data(), std::min(text.find(','), text.size()));
-    if (name != "libfabric" && name != "ucx" && name != "openmpi" && name != "ummunotify")
+    if (name != "libfabric" && name != "ucx" && name != "openmpi" && name != "ummunotify") {
       return false;
+    }
     settings.libfabric |= name == "libfabric";
     settings.ucx |= name == "ucx";
     settings.open_mpi |= name == "openmpi";

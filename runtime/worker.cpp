@@ -202,8 +202,9 @@ bool may_wait_for_this_thread() {
   pthread_mutex_t lock{};
   sys::read_safely(lock, std::strtoul(rest, &rest, 16));
   if (std::strtol(rest, nullptr, 16) ==
-      (linux_abi::kFutexWaitBitset | static_cast<int>(sys::Futex::kPrivate)))
+      (linux_abi::kFutexWaitBitset | static_cast<int>(sys::Futex::kPrivate))) {
     return false;
+  }
   const int owner = lock.__data.__owner;
   return owner <= 1 || owner == sys::thread_id() || !sys::thread_exists(owner);
 }

@@ -62,8 +62,9 @@ bool UcxLibrary::attach() {
   if (attached_.load()) return true;
   const SavedErrno saved;
   const char* obstacle = obstacle_to_middleware(settings().ucx);
-  if (report_unmap_ == nullptr || declare_external_ == nullptr)
+  if (report_unmap_ == nullptr || declare_external_ == nullptr) {
     obstacle = "this version is not known";
+  }
   if (obstacle == nullptr && start() != 0) obstacle = kCannotStart;
   if (!summary::note(summary::Adapter::kUcx, obstacle)) return false;
   // UCX then installs no further hooks. With the module alone, only those tell an inline lookup of

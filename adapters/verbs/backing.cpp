@@ -96,8 +96,9 @@ bool back_by_a_window(const MemoryRequest& request, Backing& backing) {
   const bool is_a_hit = request.length <= grants::kLongestWindow &&
                         lease(domain->cache.load(), request, access, backing, false);
   if (const auto [entry, hash] = entry_for(*domain, request);
-      !is_a_hit && entry.load(std::memory_order_relaxed) != hash)
+      !is_a_hit && entry.load(std::memory_order_relaxed) != hash) {
     return false;
+  }
   const auto pin = [&] {
     if (!is_a_hit) lease(domain->cache.load(), request, access, backing, true);
     return backing.lease.region;
@@ -190,8 +191,9 @@ int back(const MemoryRequest& request, Backing& backing) {
     backing.paged = register_own(paged, backing.own) == 0;
     if (backing.paged) return 0;
   }
-  if (!is_cacheable(request))
+  if (!is_cacheable(request)) {
     return back_by_a_window(request, backing) ? 0 : register_own(request, backing.own);
+  }
   pinwatch_cache* const cache = may_cache ? domains::open_cache(request.domain) : nullptr;
   const bool is_a_hit =
       wants_summary && lease(cache, request, request.access, backing, false) && count_as_saved();

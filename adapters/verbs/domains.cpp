@@ -57,8 +57,9 @@ void note_allocated(const ibv_pd* pd) {
 }
 
 pinwatch_cache* open_cache(ibv_pd* pd) {
-  if (const Domain* known = find(pd); known != nullptr && known->cache.load() != nullptr)
+  if (const Domain* known = find(pd); known != nullptr && known->cache.load() != nullptr) {
     return known->cache.load();
+  }
   // These two come before our lock, since they may wait for the loader's list.
   if (libibverbs::reg_mr.get() == nullptr || !notifier_runs()) return nullptr;
   const std::lock_guard guard(state.lock);
@@ -85,8 +86,10 @@ grants::Binder* open_binder(ibv_pd* pd) {
   std::atomic<grants::Binder*>& place = find(pd)->binder;
   if (grants::Binder* open = place.load()) return open;
   grants::Binder* const made = grants::open_binder(*cache);
-  if (grants::Binder* none = nullptr; made != nullptr && !place.compare_exchange_strong(none, made))
+  if (grants::Binder* none = nullptr;
+      made != nullptr && !place.compare_exchange_strong(none, made)) {
     grants::close_binder(*made);
+  }
   return place.load();
 }
 

@@ -71,8 +71,9 @@ void forget_suspects_of(const Device& device) {
     return pair.polls_to_wait != 0 && pair.theirs->context == device.context;
   };
   for (Pair* pair = nullptr;
-       state.suspects != 0 && (pair = state.pairs.find_if(is_one)) != nullptr;)
+       state.suspects != 0 && (pair = state.pairs.find_if(is_one)) != nullptr;) {
     erase(*pair);
+  }
 }
 
 // The keys are named only once, however many requests and queue pairs fail after that.
@@ -108,8 +109,9 @@ void for_each_failed(const Device& device, Visit visit) {
   HandoffStack<Pair> failed;
   state.pairs.for_each([&](Pair& pair) {
     if (pair.theirs->context == device.context &&
-        (pair.polls_to_wait != 0 || libibverbs::is_in_error(*pair.theirs)))
+        (pair.polls_to_wait != 0 || libibverbs::is_in_error(*pair.theirs))) {
       failed.push(pair);
+    }
   });
   failed.drain(visit);
 }

@@ -168,8 +168,9 @@ PINWATCH_EXPORT ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr
 PINWATCH_EXPORT int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
   if (auto* theirs = PINWATCH_UNSERVED(ibv_modify_qp, qp)) return theirs(qp, attr, attr_mask);
   const bool has_state = (attr_mask & IBV_QP_STATE) != 0;
-  if (has_state && (attr->qp_state == IBV_QPS_ERR || attr->qp_state == IBV_QPS_RESET))
+  if (has_state && (attr->qp_state == IBV_QPS_ERR || attr->qp_state == IBV_QPS_RESET)) {
     failures::forget(*qp);
+  }
   const int error = PINWATCH_NEXT_VERB(ibv_modify_qp)(qp, attr, attr_mask);
   if (error != 0 || !has_state) return error;
   work_queues::note_state(*qp, attr->qp_state);

@@ -414,8 +414,9 @@ int deregister_memory(ibv_mr* region) {
   Registration* const registration = find(region);
   const Call call;
   if (registration == nullptr) return -libibverbs::dereg_mr.get()(region);
-  if (registration->backing.own != nullptr && registration->has_its_private_pages())
+  if (registration->backing.own != nullptr && registration->has_its_private_pages()) {
     expect_again(registration->request);
+  }
   withdraw(*registration);
   const int error = registration->backing.end();
   if (error == 0) {

@@ -94,8 +94,10 @@ int Planner::watch_and_choose_kind(Region& region, const Request& request, const
   region.being_planned_for = &request;
   int error = gpu ? choose_on_gpu(region, request, gpu, choices, plan)
                   : choose_on_host(region, request, choices, plan);
-  if (error == 0 && is_for_the_preloads_window(plan) && (gpu || plan.kind != PINWATCH_KIND_PINNED))
+  if (error == 0 && is_for_the_preloads_window(plan) &&
+      (gpu || plan.kind != PINWATCH_KIND_PINNED)) {
     error = -EOPNOTSUPP;
+  }
   // Only a region that is watched and stays may have more than the request's pages.
   if (is_widened(plan.shape) && plan.lifetime != Lifetime::kUntilPagesChange) error = -EAGAIN;
   if (plan.kind == PINWATCH_KIND_UNCACHED) plan.extent = request.bytes;
@@ -103,6 +105,12 @@ int Planner::watch_and_choose_kind(Region& region, const Request& request, const
     notifier::disarm(region);
   }
   return error;
+}
+
+// A backend would refuse rights that the request itself does not need, maybe on another thread.
+bool Planner::asks_for_too_much(const Plan& plan, const notifier::MappingInfo& memory) const {
+  return (is_widened(plan.shape) || is_for_the_preloads_window(plan)) &&
+         !allows_access(memory, plan.access);
 }
 
 int Planner::choose_on_host(Region& region, const Request& request, Choices choices,
@@ -133,9 +141,7 @@ int Planner::choose_on_host(Region& region, const Request& request, Choices choi
   }
   if (!choices.may_pin) return -EOPNOTSUPP;
   if (is_watched && !could_go_stale && domains_.may_keep_pins(request.domains)) {
-    // A backend would refuse the rights for a neighbour's pages, maybe on another thread.
-    const bool may_ask_too_much = is_widened(plan.shape) || is_for_the_preloads_window(plan);
-    if (may_ask_too_much && !allows_access(armed.memory, plan.access)) return -EAGAIN;
+    if (asks_for_too_much(plan, armed.memory)) return -EAGAIN;
     plan.kind = PINWATCH_KIND_PINNED;
     plan.lifetime = Lifetime::kUntilPagesChange;
   } else if (plan.shape == Shape::kPages) {

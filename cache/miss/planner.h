@@ -51,6 +51,7 @@ class Planner {
 
  private:
   [[nodiscard]] bool is_for_the_preloads_window(const Plan& plan) const;
+  [[nodiscard]] bool asks_for_too_much(const Plan& plan, const notifier::MappingInfo& memory) const;
   [[nodiscard]] Plan widen(const Request& request, const GpuMemory& gpu, size_t alignment) const;
   int choose_on_host(Region& region, const Request& request, Choices choices, Plan& plan) const;
   int choose_on_gpu(Region& region, const Request& request, const GpuMemory& gpu, Choices choices,

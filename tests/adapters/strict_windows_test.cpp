@@ -82,8 +82,9 @@ TEST_F(StrictWindows, NoKeyComesAgainWhenTheWindowsAreSpentOrClosed) {
       const Region region = reg(pages->at(), kPage, kWrite);
       EXPECT_TRUE(keys.insert(region->rkey).second);
       with_windows += region->lkey != region->rkey ? 1U : 0U;
-      if (round == 20)
+      if (round == 20) {
         in_child([] {});  // the window is closed after that, and its index comes again
+      }
     }
     EXPECT_GT(with_windows, 100U);
     EXPECT_LE(with_windows, 256U);
@@ -131,8 +132,9 @@ TEST_F(StrictWindows, KeysEndWithTheirMemoryWhileAnotherThreadIsHeldUpInABind) {
     std::thread other([&] { EXPECT_TRUE(gets_a_window(pages->at(4), kPage)); });
     is_held_up.wait();
     munmap(pages->at(), 3 * kPage);
-    for (const Region& region : regions)
+    for (const Region& region : regions) {
       EXPECT_EQ(peer->write(region->addr, region->rkey, "x"), IBV_WC_REM_ACCESS_ERR);
+    }
     may_go_on.count_down();
     other.join();
   });
@@ -201,8 +203,9 @@ TEST_F(StrictWindows, TheProgramGetsNoEventOfOurQueuePair) {
     ASSERT_EQ(counts().pairs, 3U);
     strict_windows::raise_on_each_pair(domain->context, IBV_EVENT_QP_FATAL);
     std::vector<const ibv_qp*> seen;
-    for (ibv_async_event event{}; ibv_get_async_event(domain->context, &event) == 0;)
+    for (ibv_async_event event{}; ibv_get_async_event(domain->context, &event) == 0;) {
       seen.push_back(event.element.qp);
+    }
     EXPECT_EQ(seen, (std::vector<const ibv_qp*>{link.near.pair.get(), link.far.pair.get()}));
   });
 }

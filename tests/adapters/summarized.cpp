@@ -6,8 +6,10 @@
 #include "tests/generated/device.h"
 #include "tests/support/memory.h"
 
-int main() {
-  using namespace pinwatch::test;
+namespace pinwatch::test {
+namespace {
+
+int run() {
   ibv_pd* const domain = device::open_domain();
   char* const buffers = map(nullptr, 4 * kPage);
   const auto reg = [&](size_t page, unsigned access) {
@@ -21,3 +23,9 @@ int main() {
   munmap(buffers, 4 * kPage);
   return ibv_dereg_mr(last) != 0 || chdir("/") != 0 ? 1 : 0;
 }
+
+}  // namespace
+}  // namespace pinwatch::test
+
+// NOLINTNEXTLINE(bugprone-exception-escape): a failed step ends the program
+int main() { return pinwatch::test::run(); }

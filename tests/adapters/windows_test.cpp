@@ -232,8 +232,9 @@ TEST_F(Failure, APeersWriteToARevokedKeyIsExplainedOnce) {
       const Region region = reg(pages->at(), kPage, kWrite);
       testing::internal::CaptureStderr();
       munmap(pages->at(), kPage);
-      for (int round = 0; round < 2; ++round)
+      for (int round = 0; round < 2; ++round) {
         EXPECT_EQ(peer->write(pages->at(), region->rkey, "x"), IBV_WC_REM_ACCESS_ERR);
+      }
       const std::string printed = testing::internal::GetCapturedStderr();
       EXPECT_EQ(std::ranges::count(printed, '\n'), 1) << printed;
       for (const std::string& part :

@@ -35,8 +35,9 @@ void bind_twice(State& state) {
     ibv_wc completion{};
     if (ibv_bind_mw(link.near.pair.get(), window, &request) != 0 ||
         ibv_poll_cq(link.near.completions.get(), 1, &completion) != 1 ||
-        completion.status != IBV_WC_SUCCESS)
+        completion.status != IBV_WC_SUCCESS) {
       cannot_run("a bind failed");
+    }
   };
   for ([[maybe_unused]] auto step : state) {
     bind(kBytes);
@@ -48,7 +49,8 @@ void bind_twice(State& state) {
 }  // namespace pinwatch::bench
 
 extern "C" int run(int argc, char** argv) {
-  using namespace pinwatch::bench;
-  add("window", std::getenv("BENCH_BINDS_ITSELF") != nullptr ? bind_twice : register_again);
-  return run_added(argc, argv);
+  namespace bench = pinwatch::bench;
+  const bool binds_itself = std::getenv("BENCH_BINDS_ITSELF") != nullptr;
+  bench::add("window", binds_itself ? bench::bind_twice : bench::register_again);
+  return bench::run_added(argc, argv);
 }

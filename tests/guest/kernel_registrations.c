@@ -44,6 +44,7 @@ int ioctl(int descriptor, unsigned long request, ...) {
 }
 
 __attribute__((destructor)) static void print_count(void) {
-  if (getenv("PRINT_REGISTRATIONS") != NULL)
+  if (getenv("PRINT_REGISTRATIONS") != NULL) {
     printf("kernel registrations: %ld\n", kernel_registrations());
+  }
 }

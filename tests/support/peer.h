@@ -18,7 +18,8 @@ class Peer {
 
   explicit Peer(ibv_pd* domain)
       : domain_(domain),
-        region_(ibv_reg_mr(domain, own_.at(), own_.bytes(), IBV_ACCESS_LOCAL_WRITE), ibv_dereg_mr) {
+        region_(ibv_reg_mr(domain, own_.at(), own_.bytes(), unsigned{IBV_ACCESS_LOCAL_WRITE}),
+                ibv_dereg_mr) {
     must(region_ != nullptr, "ibv_reg_mr");
   }
 

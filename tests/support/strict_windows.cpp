@@ -77,8 +77,9 @@ ibv_wc_status transfer(const Pair& pair, const ibv_send_wr& request) {
   const Range far = Range::clamped(
       adds ? request.wr.atomic.remote_addr : request.wr.rdma.remote_addr, piece.length);
   if (is_of_a_window(piece.lkey) ||
-      translate(pair, piece.lkey, near, writes ? 0 : IBV_ACCESS_LOCAL_WRITE) == nullptr)
+      translate(pair, piece.lkey, near, writes ? 0 : IBV_ACCESS_LOCAL_WRITE) == nullptr) {
     return IBV_WC_LOC_PROT_ERR;
+  }
   const auto peer = state().pairs.find(pair.peer);
   if (peer == state().pairs.end() || peer->second.state == IBV_QPS_ERR) return IBV_WC_RETRY_EXC_ERR;
 
@@ -115,12 +116,14 @@ ibv_wc_status bind(const Pair& pair, ibv_mw& window, const ibv_mw_bind_info& wan
   const bool writes = (wanted.mw_access_flags & ~unsigned{IBV_ACCESS_REMOTE_READ}) != 0;
   const unsigned needed = IBV_ACCESS_MW_BIND | (writes ? IBV_ACCESS_LOCAL_WRITE : 0);
   if (traits.fails_next_bind.exchange(false) ||
-      (!bytes.empty() && translate(pair, wanted.mr->lkey, bytes, needed) == nullptr))
+      (!bytes.empty() && translate(pair, wanted.mr->lkey, bytes, needed) == nullptr)) {
     return IBV_WC_MW_BIND_ERR;
+  }
   ++state().binds;
   if (!traits.keeps_old_keys) state().translations.erase(old_key);
-  if (!bytes.empty())
+  if (!bytes.empty()) {
     state().translations[window.rkey] = {window.pd, bytes, wanted.mw_access_flags, wanted.mr->lkey};
+  }
   return IBV_WC_SUCCESS;
 }
 
