@@ -1,6 +1,6 @@
 /* Linked into a program, or preloaded. With PRINT_REGISTRATIONS set it prints the count at exit. */
 #define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier) */
-#include "kernel_registrations.h"
+#include "tests/guest/kernel_registrations.h"
 
 #include <dlfcn.h>
 #include <rdma/ib_user_ioctl_cmds.h>

@@ -8,7 +8,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include "kernel_registrations.h"
+#include "tests/guest/kernel_registrations.h"
 
 enum { kKiB = 1024, kRounds = 40 };
 
