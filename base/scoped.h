@@ -7,6 +7,8 @@
 #include <csignal>
 #include <initializer_list>
 
+#include "base/leak_checker.h"
+
 namespace pinwatch {
 
 // The base of a class whose objects can be neither copied nor moved.
@@ -58,6 +60,7 @@ class NoCancellation : Immovable {
 class CallerState {
   NoCancellation no_cancellation_;
   SavedErrno saved_;
+  leak_checker::OurBlocks blocks_;
 };
 
 }  // namespace pinwatch

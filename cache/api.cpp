@@ -122,6 +122,7 @@ PINWATCH_EXPORT int pinwatch_cache_close(pinwatch_cache* cache) {
     if (const int error = cache->get().close()) return error;
     notifier::close();
   }
+  leak_checker::remove_root(&cache->inherited, sizeof(cache->inherited));
   unmap_private(cache, sizeof(pinwatch_cache));
   return 0;
 }

@@ -61,6 +61,7 @@ int open(const pinwatch_cache_options* options, const pinwatch_chunk_options* ch
   if (device.backend.register_range != nullptr) devices.present = kFirstDomain;
   if (error == 0) error = opened->run();
   if (error == 0) {
+    leak_checker::add_root(&opened->inherited, sizeof(opened->inherited));
     *cache = opened;
     return 0;
   }

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <mutex>
 
+#include "base/leak_checker.h"
 #include "base/linux/kernel_trials.h"
 #include "base/linux/mapping_probes.h"
 #include "base/linux/module.h"
@@ -18,9 +19,6 @@
 #include "notifier/userfaultfd/whole_mappings.h"
 #include "runtime/worker.h"
 #include "trace/trace.h"
-
-// NOLINTNEXTLINE(bugprone-reserved-identifier): the name is LeakSanitizer's
-extern "C" [[gnu::weak, gnu::visibility("default")]] void __lsan_do_leak_check();
 
 namespace pinwatch::notifier {
 namespace {
@@ -88,7 +86,7 @@ int prepare(const Settings& settings) {
   if (!wiped_by_fork || !kernel_trials::heeds_wipe_on_fork()) return -ENOSYS;
   hooks_turned_off.store(!settings.hooks, std::memory_order_relaxed);
   // At exit LeakSanitizer suspends every thread, the reader too, and then unmaps memory.
-  if (&__lsan_do_leak_check != nullptr && starts == 0) std::atexit(stop_at_exit);
+  if (leak_checker::runs() && starts == 0) std::atexit(stop_at_exit);
   drop_descriptors();  // a child of _Fork or clone has run no atfork handler
   MappingReader::keep_descriptor();
   if (MappingReader::must_read_text()) mapping_probes::self_test();

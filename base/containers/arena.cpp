@@ -4,6 +4,7 @@
 
 #include <atomic>
 
+#include "base/leak_checker.h"
 #include "base/linux/sys.h"
 
 namespace pinwatch {
@@ -63,6 +64,7 @@ void* Arena::allocate(size_t bytes) {
     void* pages =
         size == kLargestChunk && inherited == 0 ? map_dense(size) : map_private(size, inherited);
     if (pages == nullptr) return nullptr;
+    if (inherited != 0) leak_checker::add_root(pages, size);
     __atomic_store_n(&chunks_, new (pages) Chunk{chunks_, size}, __ATOMIC_RELEASE);
     unused_ = Range::clamped(address_of(pages) + kCacheLine, size - kCacheLine);
   }

@@ -52,6 +52,7 @@ struct alignas(kSmallestPageSize) ForkWiped : private RoomForPages, T {
 // Not thread-safe: its owner's lock guards it. Memory stays mapped until unmap_all().
 class Arena {
  public:
+  // An inherited arena holds what the program has pointers to, and is never unmapped.
   enum class InChild : bool { kWiped, kInherited };
 
   constexpr Arena() = default;

@@ -8,6 +8,7 @@
 #include <set>
 #include <thread>
 
+#include "base/leak_checker.h"
 #include "tests/adapters/windows_fixture.h"
 #include "tests/support/pinning_verbs.h"
 
@@ -140,27 +141,33 @@ TEST_F(StrictWindows, KeysEndWithTheirMemoryWhileAnotherThreadIsHeldUpInABind) {
   });
 }
 
+// In place of the check at exit, for a test that cannot close its domain.
+void check_for_leaks_now() {
+  if (leak_checker::runs()) __lsan_do_leak_check();
+}
+
 TEST_F(StrictWindows, ASignalHandlerMayCleanUpAndExitDuringABind) {
   for (const bool while_registering : {true, false}) {
-    on_a_device([&] {
-      alarm(30);
-      for (const size_t page : {0U, 1U}) warm(pages->at(page), kPage);
-      static ibv_mr* const held = reg(pages->at(), kPage, kWrite).release();
-      Region region =
-          while_registering ? Region(nullptr, ibv_dereg_mr) : reg(pages->at(1), kPage, kWrite);
-      std::signal(SIGTERM, [](int) {
-        const ibv_mr copy = *held;
-        const int errors =
-            ibv_dereg_mr(held) + ibv_dealloc_pd(copy.pd) + ibv_close_device(copy.context);
-        std::exit(errors + munmap(copy.addr, copy.length) != 0
-                      ? 1
-                      : 0);  // NOLINT(bugprone-signal-handler)
-      });
-      traits.during_next_bind = [] { raise(SIGTERM); };
-      region.reset();
-      reg(pages->at(1), kPage, kWrite);
-      FAIL() << "nothing was bound";
-    });
+    on_a_device(
+        [&] {
+          alarm(30);
+          for (const size_t page : {0U, 1U}) warm(pages->at(page), kPage);
+          static ibv_mr* const held = reg(pages->at(), kPage, kWrite).release();
+          Region region =
+              while_registering ? Region(nullptr, ibv_dereg_mr) : reg(pages->at(1), kPage, kWrite);
+          std::signal(SIGTERM, [](int) {
+            const ibv_mr copy = *held;
+            const int errors =
+                ibv_dereg_mr(held) + ibv_dealloc_pd(copy.pd) + ibv_close_device(copy.context);
+            // NOLINTNEXTLINE(bugprone-signal-handler): real programs do this
+            std::exit(errors + munmap(copy.addr, copy.length) != 0 ? 1 : 0);
+          });
+          traits.during_next_bind = [] { raise(SIGTERM); };
+          region.reset();
+          reg(pages->at(1), kPage, kWrite);
+          FAIL() << "nothing was bound";
+        },
+        check_for_leaks_now);
   }
 }
 

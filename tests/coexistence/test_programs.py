@@ -83,7 +83,7 @@ raise SystemExit(2)""")
                   "commit -qm a; git gc -q; git fsck; git rev-parse HEAD^{tree}", needs="git")
 
     def test_gcc(self):
-        self.same(0, "g++", "-std=c++20", "-O2", "-S", "-o", "-", "-I", TOP, TOP / "base/containers/arena.cpp")
+        self.same(0, "g++", "-std=c++20", "-DPINWATCH_CHECKS=0", "-O2", "-S", "-o", "-", "-I", TOP, TOP / "base/containers/arena.cpp")
 
     def test_node(self):
         self.same(5, "node", "-e", "let n = 0; for (let i = 0; i < 200; i++) n += Buffer.alloc(1 << 20).length + "
@@ -112,6 +112,19 @@ class OtherRuntimes(unittest.TestCase):
 
     def test_address_sanitizer(self):
         self.sanitized("address")
+
+    def test_leak_sanitizer_reports_only_what_the_program_has_lost(self):
+        for runtime in ("libasan.so", "liblsan.so"):
+            alone = subprocess.check_output(["cc", f"-print-file-name={runtime}"], text=True).strip()
+            for preload, words in ((alone, "cache fork"), (alone, "verbs fork"), (f"{alone}:{PRELOAD}", "verbs windows fork"),
+                                   (f"{alone}:{PRELOAD}", "verbs cache leak")):
+                with self.subTest(preload=preload, words=words):
+                    result = run(["setarch", "-R", "env", f"LD_PRELOAD={preload}", BUILD / "tests/left-open", *words.split()], "")
+                    if b"io_uring" in result.stderr:
+                        self.skipTest("the simulated device needs io_uring")
+                    leaks = re.findall(rb"(\d+) byte\(s\) leaked", result.stderr)
+                    self.assertEqual((result.returncode != 0, leaks), (True, [b"1234"]) if "leak" in words else (False, []),
+                                     result.stderr.decode())
 
     def test_thread_sanitizer(self):
         self.sanitized("thread")
