@@ -41,10 +41,8 @@ class Guard : public notifier::Watch {
   // that loss.
   [[nodiscard]] std::optional<trace::Event> stale_use(Range bytes) const;
 
-  // Whether it watches host memory of this process alone, and has seen no change there.
-  [[nodiscard]] bool has_its_private_pages() const {
-    return valid() && !memory_.in_a_file && !memory_.shared;
-  }
+  // Whether it has watched host memory of this process alone.
+  [[nodiscard]] bool is_of_private_pages() const { return !memory_.in_a_file && !memory_.shared; }
   // After all_gone().
   [[nodiscard]] const char* call_that_took_pages() const {
     const char* const call = last_call_.load(std::memory_order_relaxed);

@@ -414,10 +414,12 @@ int deregister_memory(ibv_mr* region) {
   Registration* const registration = find(region);
   const Call call;
   if (registration == nullptr) return -libibverbs::dereg_mr.get()(region);
-  if (registration->backing.own != nullptr && registration->has_its_private_pages()) {
+  const bool has_its_pages = registration->valid();
+  withdraw(*registration);  // until then the worker thread may change the rest of it
+  if (has_its_pages && registration->backing.own != nullptr &&
+      registration->is_of_private_pages()) {
     expect_again(registration->request);
   }
-  withdraw(*registration);
   const int error = registration->backing.end();
   if (error == 0) {
     give_back(*registration);
