@@ -12,6 +12,12 @@
 #include "tests/adapters/windows_fixture.h"
 #include "tests/support/pinning_verbs.h"
 
+// One test exits from a signal handler, as real programs do.
+// NOLINTNEXTLINE(bugprone-reserved-identifier): the name is ThreadSanitizer's
+extern "C" [[gnu::visibility("default")]] const char* __tsan_default_options() {
+  return "report_signal_unsafe=0";
+}
+
 namespace pinwatch::test {
 namespace {
 

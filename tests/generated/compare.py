@@ -2,8 +2,9 @@
 
     compare.py PROGRAM PRELOAD SEEDS STEPS
 
-Their output must be equal, and the kernel registrations no more. Seeds take the settings in turn.
+Their output must be equal, and the kernel registrations no more, but for the trial's.
 The one exception is an mremap that is refused only without the preload.
+Seeds take the settings in turn.
 """
 import os
 import subprocess
@@ -17,6 +18,8 @@ SETTINGS = [
     (False, "libjemalloc.so.2", {"MALLOC_CONF": "dirty_decay_ms:0"}),
     (True, "", {"PINWATCH_STRICT": "1", "PINWATCH_MAX_PINNED": "512K"}),
 ]
+# Before its first window a process tries the device, with one registration of its own pages.
+OF_THE_TRIAL = 1
 
 
 def run(command, libraries, variables):
@@ -37,7 +40,7 @@ def main(program, preload, seeds, steps):
                   if other not in (one, one.replace(" (refused)", ""))][:1]
         if alone[-1] != "exit status 0" or "WRONG" in "".join(alone):
             faults.append("the program is wrong without the preload")
-        if made > most:
+        if made > most + OF_THE_TRIAL:
             faults.append(f"{made} kernel registrations in place of {most}")
         for fault in faults:
             print(f"FAILED: {' '.join(command)} with {libraries} {variables}\n{fault}")
