@@ -19,13 +19,12 @@ class Detours {
 
   static void divert(Function*& place) {
     static constexpr std::array kDetours = all(std::make_index_sequence<kFunctions>{});
-    const std::atomic_ref entry(place);
-    Function* const original = entry.load();
+    Function* const original = std::atomic_ref(place).load();
     if (original == nullptr || std::ranges::count(kDetours, original) != 0) return;
     for (size_t index = 0; index < kFunctions; ++index) {
       Function* known = nullptr;
       if (originals[index].compare_exchange_strong(known, original) || known == original) {
-        return entry.store(kDetours[index]);
+        return replace(place, kDetours[index]);
       }
     }
   }
@@ -35,6 +34,12 @@ class Detours {
   static constexpr size_t kFunctions = 16;
   // divert() pairs with call().
   static constinit inline std::array<std::atomic<Function*>, kFunctions> originals{};
+
+  // The inline functions read the table by a plain load of one word, and either value works.
+  // ThreadSanitizer would report that as a race.
+  [[gnu::no_sanitize_thread]] static void replace(Function*& place, Function* detour) {
+    __atomic_store_n(&place, detour, __ATOMIC_SEQ_CST);
+  }
 
   [[gnu::noinline]] static Result call(Arguments... arguments, size_t index) {
     // The program found us by a plain load, and a branch does not order the next load after that.

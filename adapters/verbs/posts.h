@@ -8,8 +8,8 @@ namespace pinwatch::preload {
 
 void follow_posts_of(ibv_context& device);
 void follow_posts_of(ibv_qp_ex& pair);
-// It must have been made with IBV_WC_EX_WITH_QP_NUM.
 void follow_polls_of(ibv_context& device);
+// It must have been made with IBV_WC_EX_WITH_QP_NUM.
 void follow_polls_of(ibv_cq_ex& completions);
 
 }  // namespace pinwatch::preload
