@@ -1,12 +1,14 @@
 cmake_minimum_required(VERSION 3.20)
-project(pinwatch VERSION 0.1.0 LANGUAGES C CXX
+project(pinwatch VERSION 0.3.0 LANGUAGES C CXX
         DESCRIPTION "A memory registration cache that is never stale")
 
 string(COMPARE EQUAL "${CMAKE_SOURCE_DIR}" "${PROJECT_SOURCE_DIR}" PROJECT_IS_TOP_LEVEL)  # as CMake 3.21 does
 
 option(PINWATCH_BUILD_TESTS "Build the tests and benchmarks" OFF)
 option(PINWATCH_QUICK_TESTS "Of the tests, build only those that need no middleware and no guest" OFF)
-option(PINWATCH_BUILD_TOOL "Build the pinwatch command" ON)
+option(PINWATCH_BUILD_TOOL "Build the pinwatch command, and the preload that it needs" ${PROJECT_IS_TOP_LEVEL})
+option(PINWATCH_BUILD_PRELOAD "Build the preload and the libraries that go with it" ${PROJECT_IS_TOP_LEVEL})
+option(PINWATCH_INSTALL_DOCS "Install the manual, the man pages and the examples' source" ${PROJECT_IS_TOP_LEVEL})
 option(PINWATCH_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(PINWATCH_REQUIRE_ALL "Fail if an optional dependency is missing" OFF)
 option(PINWATCH_PORTABLE "Link the C++ runtime and fmt into the programs, for packages" OFF)
@@ -29,6 +31,10 @@ include(cmake/Dependencies.cmake)
 # The build tree has the layout of an installed one, so the tool finds its libraries in both.
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_LIBDIR})
 
+if(PINWATCH_BUILD_PRELOAD OR PINWATCH_BUILD_TOOL OR PINWATCH_BUILD_TESTS)
+  set(builds_preload ON)
+endif()
+
 set(layers base trace runtime notifier hooks cache grants adapters)
 foreach(layer ${layers})
   add_subdirectory(${layer})
@@ -49,13 +55,17 @@ pinwatch_interposing_library(pinwatch ${PROJECT_SOURCE_DIR}/cmake/libpinwatch.ma
 # So a second copy of the library keeps to its own state.
 target_link_options(pinwatch PRIVATE LINKER:-Bsymbolic)
 
+include(cmake/Archive.cmake)
+
 function(pinwatch_check_allocations target)
   target_sources(${target} PRIVATE ${PROJECT_SOURCE_DIR}/base/checked_allocation.cpp)
   target_link_options(${target} PRIVATE LINKER:--wrap=malloc,--wrap=_Znwm,--wrap=free)
 endfunction()
 if(PINWATCH_CHECKS)
   pinwatch_check_allocations(pinwatch)
-  pinwatch_check_allocations(pinwatch-preload)
+  if(builds_preload)
+    pinwatch_check_allocations(pinwatch-preload)
+  endif()
 endif()
 
 # No test under AddressSanitizer or ThreadSanitizer runs the tool.

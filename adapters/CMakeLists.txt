@@ -1,6 +1,15 @@
 # This part goes into libpinwatch.so.
 add_library(pinwatch_adapters OBJECT external_cache_monitor.cpp)
 target_link_libraries(pinwatch_adapters PRIVATE headers::fabric)
+if(has_fabric)
+  target_sources(pinwatch_adapters PRIVATE libfabric/monitor.cpp)
+else()
+  target_sources(pinwatch_adapters PRIVATE libfabric/without_libfabric.cpp)
+endif()
+
+if(NOT builds_preload)
+  return()
+endif()
 
 add_library(pinwatch-preload SHARED guard.cpp loader_interposers.cpp open_mpi.cpp summary.cpp
   ucx/interposers.cpp ucx/library.cpp
@@ -10,10 +19,7 @@ set_source_files_properties(loader_interposers.cpp sanitizer/allocator.cpp PROPE
   COMPILE_OPTIONS "-O2;-foptimize-sibling-calls;-fno-sanitize=all")
 
 if(has_fabric)
-  target_sources(pinwatch_adapters PRIVATE libfabric/monitor.cpp)
   target_sources(pinwatch-preload PRIVATE libfabric/interposers.cpp libfabric/transfers.cpp)
-else()
-  target_sources(pinwatch_adapters PRIVATE libfabric/without_libfabric.cpp)
 endif()
 if(has_uring)
   target_sources(pinwatch-preload PRIVATE io_uring/interposers.cpp io_uring/requests.cpp)

@@ -11,6 +11,7 @@
 #include "base/linux/descriptor.h"
 #include "notifier/notifier.h"
 #include "trace/line.h"
+#include "trace/trace.h"
 
 namespace pinwatch::preload {
 namespace {
@@ -134,7 +135,7 @@ std::string as_json(const std::string& process, const std::string& rank) {
                         "pinwatch: the file that PINWATCH_SUMMARY names cannot be written: " +
                             std::string(std::strerror(-error)) + "\n");
 } catch (const std::bad_alloc&) {
-  sys::print_error("there is no memory for the summary");
+  trace::log("there is no memory for the summary");
 }
 
 }  // namespace

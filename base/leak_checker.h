@@ -22,19 +22,6 @@ namespace pinwatch::leak_checker {
 inline bool runs() { return &__lsan_do_leak_check != nullptr; }
 inline bool is_told() { return !PINWATCH_CHECKS && runs(); }
 
-// What this thread allocates meanwhile is never reported. It takes no lock.
-class OurBlocks {
- public:
-  OurBlocks() {
-    if (is_told()) __lsan_disable();
-  }
-  OurBlocks(const OurBlocks&) = delete;
-  OurBlocks& operator=(const OurBlocks&) = delete;
-  ~OurBlocks() {
-    if (is_told()) __lsan_enable();
-  }
-};
-
 // For memory of ours that may hold the only pointer to a block of the program's. These take a lock.
 inline void add_root(const void* start, size_t bytes) {
   if (is_told()) __lsan_register_root_region(start, bytes);

@@ -56,11 +56,20 @@ class NoCancellation : Immovable {
   int previous_ = 0;
 };
 
+// Also keeps LeakSanitizer from reporting what this thread allocates meanwhile. It takes no lock.
+class OurWork : NoCancellation {
+ public:
+  OurWork() {
+    if (leak_checker::is_told()) __lsan_disable();
+  }
+  ~OurWork() {
+    if (leak_checker::is_told()) __lsan_enable();
+  }
+};
+
 // Around work that may call libc or a backend for a caller, who should notice neither.
-class CallerState {
-  NoCancellation no_cancellation_;
+class CallerState : OurWork {
   SavedErrno saved_;
-  leak_checker::OurBlocks blocks_;
 };
 
 }  // namespace pinwatch

@@ -129,7 +129,7 @@ void* enter(void* argument) {
   leave_the_starters_core_and_policy();
   launch.begun.store(1);  // pairs with the load in start_background_thread()
   sys::futex_wake(launch.begun);
-  const leak_checker::OurBlocks blocks;
+  const OurWork work;
   run(of_run);
   leave(pointer_to<void>(last_step < kKeysWithoutHeap ? PTHREAD_DESTRUCTOR_ITERATIONS : 1));
   return nullptr;

@@ -79,8 +79,10 @@ void cache::release_exclusive(pinwatch_lease& lease) {
 
 extern "C" {
 
+PINWATCH_EXPORT int pinwatch_version() { return PINWATCH_VERSION; }
+
 PINWATCH_EXPORT int pinwatch_features() {
-  if (const int error = notifier::open()) return error;
+  if (const int error = notifier::open(notifier::Hooks::kUnlessRefused)) return error;
   check_for_membarrier();
   const int features = notifier::features() | (has_membarrier() ? PINWATCH_HAS_MEMBARRIER : 0);
   notifier::close();
@@ -110,8 +112,8 @@ PINWATCH_EXPORT int pinwatch_cache_open_libfabric(fid_domain* domain, const fi_i
                                                   fid_ep* endpoint,
                                                   const pinwatch_cache_options* options,
                                                   pinwatch_cache** cache) {
-  return open(options, nullptr, cache, [&](const Setup&, Device& device) {
-    return device.use_libfabric(domain, info, endpoint);
+  return open(options, nullptr, cache, [&](const Setup& setup, Device& device) {
+    return device.use_libfabric(domain, info, endpoint, setup.has_manual_progress);
   });
 }
 
@@ -148,6 +150,31 @@ PINWATCH_EXPORT void pinwatch_released_slot(uintptr_t slot) {
   pointer_to<Slot>(slot)->finish_release();
 }
 
+PINWATCH_EXPORT int pinwatch_is_stale(const pinwatch_lease* lease, const void* address,
+                                      size_t length) {
+  const std::optional<Range> bytes = Range::checked(address, length);
+  if (lease == nullptr || lease->region == nullptr || !bytes) return -EINVAL;
+  if (region_of(*lease)->cache() == nullptr) return -ESTALE;
+  const CallerState caller;
+  Range held;
+  int result = 0;
+  for_each_region(*lease, [&](Region& region, Range part) {
+    held = held.hull(part);
+    if (result == 1 || !part.overlaps(*bytes)) return;
+    result = value_or(region.is_stale(part.intersection(*bytes)), result);
+  });
+  return held.contains(*bytes) ? result : -EINVAL;
+}
+
+PINWATCH_EXPORT const char* pinwatch_why_not_cached(const pinwatch_lease* lease) {
+  const char* why = nullptr;
+  if (lease == nullptr || lease->region == nullptr) return why;
+  for_each_region(*lease, [&](const Region& region, Range /*part*/) {
+    if (why == nullptr) why = region.why_not_cached();
+  });
+  return why;
+}
+
 PINWATCH_EXPORT int pinwatch_invalidate(pinwatch_cache* cache, const void* address, size_t length) {
   const std::optional<Range> bytes = Range::checked(address, length);
   if (!bytes) return -EINVAL;
@@ -164,6 +191,16 @@ PINWATCH_EXPORT int pinwatch_fence(pinwatch_cache* cache) {
 PINWATCH_EXPORT int pinwatch_flush(pinwatch_cache* cache) {
   const int error = check(cache);
   return error != 0 ? error : cache->get().flush();
+}
+
+PINWATCH_EXPORT int pinwatch_progress(pinwatch_cache* cache) {
+  const int error = check(cache);
+  return error != 0 ? error : cache->get().make_progress();
+}
+
+PINWATCH_EXPORT int pinwatch_progress_fd(pinwatch_cache* cache) {
+  const int error = check(cache);
+  return error != 0 ? error : cache->get().progress_descriptor();
 }
 
 PINWATCH_EXPORT int pinwatch_cache_stats(pinwatch_cache* cache, pinwatch_stats* stats) {

@@ -49,7 +49,7 @@ class Cache final : public worker::Task, private Records {
   // decides.
   bool try_any_slot(uintptr_t start, size_t length, uint32_t access, DomainSet domains,
                     pinwatch_lease& lease);
-  void release_counted(Region& region);
+  void release_counted(Region& region, bool is_part);
 
   // miss/miss.cpp
   int acquire(Request& request, pinwatch_lease& lease);
@@ -60,6 +60,7 @@ class Cache final : public worker::Task, private Records {
   // Makes the keys that a piece of a job lacks. Any thread may call it.
   int complete_piece(Request& request, pinwatch_lease& lease);
   bool read(pinwatch_completion& completion);
+  bool cancel(uint64_t cookie) { return background_.cancel(cookie); }
   int completion_descriptor() { return background_.descriptor(); }
   // Releases the pieces of a request that has failed, and deregisters those that it has made.
   void undo(std::unique_ptr<Pieces> pieces);
@@ -71,6 +72,8 @@ class Cache final : public worker::Task, private Records {
   // housekeeping.cpp
   int fence();
   int flush();
+  int make_progress();
+  int progress_descriptor() { return domains_.progress.descriptor(); }
   // After a success nothing refers to the cache any more, and its memory can be unmapped.
   int close();
   pinwatch_stats stats();
@@ -79,6 +82,8 @@ class Cache final : public worker::Task, private Records {
   sys::Nanos run() override;
   void evict_idle(size_t bytes, bool on_gpu) override;
   void evict_reserves() override;
+  [[nodiscard]] bool has_manual_progress() const override { return domains_.progress.is_manual(); }
+  void request_eviction(size_t bytes, bool on_gpu) override;
   [[nodiscard]] size_t idle_bytes_in_budget() const override;
   void retire_for_budget() override;
   bool finish_unpinning_for_fork() override;
@@ -127,9 +132,12 @@ class Cache final : public worker::Task, private Records {
 
   // miss/keys.cpp
   static bool is_adding_keys();
-  int add_keys(CacheGuard& guard, Region& region, Request& request);
-  int make_keys(Region& region, Request& request, DomainSet set, bool is_first, pinwatch_key* keys);
-  int register_in(size_t domain, pinwatch_region& region, Descriptor& dmabuf);
+  using GpuMemory = Planner::GpuMemory;
+  int add_keys(CacheGuard& guard, Region& region, Request& request, const GpuMemory& gpu);
+  int make_keys(Region& region, Request& request, const GpuMemory& gpu, DomainSet set,
+                bool is_first, pinwatch_key* keys);
+  int register_in(size_t domain, pinwatch_region& region, const Request& request,
+                  const GpuMemory& gpu, Descriptor& exported);
 
   // engines/multi.cpp
   size_t chunk_bytes_for(const Request& request);
@@ -144,7 +152,8 @@ class Cache final : public worker::Task, private Records {
   // housekeeping.cpp
   [[nodiscard]] bool expires(const Region& region) const;
   void retire_expired(sys::Nanos now);
-  void evict_and_wait(Amount amount);
+  bool retire_idle(size_t bytes, bool on_gpu);
+  sys::Nanos unpark_keys();
   void unpin_for_fork(CacheGuard& guard);
   int deregister_all_retired(CacheGuard& guard, Urgency urgency);
 

@@ -15,12 +15,17 @@ static_assert(offsetof(pinwatch_cache, inherited) == pinwatch_cache::kWiped);
 // allow none of it.
 int pinwatch_cache::run() {
   check_for_membarrier();  // while the process may have only one thread
-  if (const int error = notifier::open()) return error;
+  const auto hooks =
+      inherited.setup.refuses_hooks ? notifier::Hooks::kRefused : notifier::Hooks::kAllowed;
+  if (const int error = notifier::open(hooks)) return error;
   if (!worker::start()) {
     notifier::close();
     return -EAGAIN;
   }
-  if (inherited.setup.caches_gpu_memory) notifier::gpu::turn_on();
+  if (inherited.setup.caches_gpu_memory) {
+    notifier::gpu::turn_on();
+    if (!inherited.setup.registers_as_asked) notifier::gpu::order_copies_in_contexts();
+  }
   std::unique_lock guard(starting);
   if (running.load()) {  // another thread of a child has come first
     guard.unlock();
@@ -35,6 +40,27 @@ int pinwatch_cache::run() {
 }
 
 namespace pinwatch::cache {
+namespace {
+
+// Nothing tells us when such memory goes, so the request must say that it is not to be cached.
+int read_description(const pinwatch_acquire_options& options, Request& request) {
+  const bool has_dmabuf = (options.flags & PINWATCH_DMABUF) != 0;
+  const bool is_described =
+      has_dmabuf || options.memory != PINWATCH_MEMORY_HOST || options.device != 0;
+  if (options.memory > PINWATCH_MEMORY_NEURON || options.reserved != 0 ||
+      (!has_dmabuf && (options.dmabuf_fd > 0 || options.dmabuf_offset != 0)) ||
+      (is_described && !request.is_owned() && !request.bypasses_cache())) {
+    return -EINVAL;
+  }
+  if (has_dmabuf && options.dmabuf_fd < 0) return -EBADF;
+  request.memory = static_cast<pinwatch_memory>(options.memory);
+  request.device = options.device;
+  request.dmabuf = has_dmabuf ? options.dmabuf_fd : -1;
+  request.dmabuf_offset = options.dmabuf_offset;
+  return 0;
+}
+
+}  // namespace
 
 // A child may go on with the caller's own backends. It starts empty.
 int start_in_child(pinwatch_cache& cache) {
@@ -72,13 +98,15 @@ int open(const pinwatch_cache_options* options, const pinwatch_chunk_options* ch
 
 int read_request(const void* address, size_t length, uint32_t access, DomainSet domains,
                  const pinwatch_acquire_options* theirs, Request& request) {
-  constexpr uint64_t kKnown = kNeverRegister | PINWATCH_BYPASS_CACHE | PINWATCH_PREFETCH;
+  constexpr uint64_t kMayShare = kNeverRegister | PINWATCH_WHILE_LEASED;
+  constexpr uint64_t kKnown =
+      kMayShare | PINWATCH_BYPASS_CACHE | PINWATCH_PREFETCH | PINWATCH_DMABUF;
   pinwatch_acquire_options options;
-  if (const int error = copy_in(theirs, sizeof(options), options)) return error;
+  if (const int error = copy_in(theirs, kFirstAcquireOptions, options)) return error;
   const std::optional<Range> bytes = Range::checked(address, length);
   const uint64_t flags = options.flags;
   if (!bytes || domains == 0 || (access & ~rights::kKnown) != 0 || (flags & ~kKnown) != 0 ||
-      ((flags & kNeverRegister) != 0 && (flags & PINWATCH_BYPASS_CACHE) != 0)) {
+      ((flags & kMayShare) != 0 && (flags & PINWATCH_BYPASS_CACHE) != 0)) {
     return -EINVAL;
   }
   request.bytes = *bytes;
@@ -88,7 +116,7 @@ int read_request(const void* address, size_t length, uint32_t access, DomainSet 
   request.domains = domains;
   request.takes_any_domains = domains == PINWATCH_ALL_DOMAINS;
   request.argument = options.argument;
-  return 0;
+  return read_description(options, request);
 }
 
 }  // namespace pinwatch::cache

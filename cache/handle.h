@@ -48,11 +48,15 @@ inline constexpr uint64_t kNeverRegister = PINWATCH_LOOKUP_ONLY | PINWATCH_NO_WA
 int read_request(const void* address, size_t length, uint32_t access, DomainSet domains,
                  const pinwatch_acquire_options* theirs, Request& request);
 
+inline constexpr size_t kFirstAcquireOptions = offsetof(pinwatch_acquire_options, memory);
+
 // Whether the options are right, and have only such flags as make no difference to a hit.
 [[gnu::always_inline]] inline bool may_hit_inline(const pinwatch_acquire_options* options,
                                                   uint64_t for_misses) {
   return options == nullptr ||
-         (options->size == sizeof(*options) && (options->flags & ~for_misses) == 0);
+         ((__builtin_expect(options->size, sizeof(*options)) == sizeof(*options) ||
+           options->size == kFirstAcquireOptions) &&
+          (options->flags & ~for_misses) == 0);
 }
 
 }  // namespace pinwatch::cache

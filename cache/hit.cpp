@@ -18,9 +18,11 @@ bool Cache::usable(Region& region, Range bytes) {
   return false;
 }
 
-// A GPU's driver must not be called here, so hit_with_lock() has asked it before.
+// A GPU's driver must not be called here, so the caller has asked it before. An owned region needs
+// no source.
 bool Cache::usable_under_lock(Region& region, Range bytes) {
-  return region.is_on_gpu() ? notifier::is_valid(region) : usable(region, bytes);
+  return region.is_on_gpu() || region.is_owned() ? notifier::is_valid(region)
+                                                 : usable(region, bytes);
 }
 
 // `is_usable` gets the slow-path word and the slot, which keeps the region from being reclaimed.
@@ -60,6 +62,7 @@ bool Cache::try_any_slot(uintptr_t start, size_t length, uint32_t access, Domain
 
 bool Cache::hit(const Request& request, pinwatch_lease& lease) {
   if (request.bypasses_cache()) return false;
+  if (request.is_owned()) return hit_with_lock(request, lease);
   Region* const candidate = index_.candidate(request.bytes.start, request.asked);
   if (!hit_with_checks(candidate, request, lease) && !hit_with_lock(request, lease)) return false;
   prefetch(request, lease);
@@ -79,21 +82,27 @@ void Cache::prefetch(const Request& request, const pinwatch_lease& lease) {
 
 bool Cache::hit_with_checks(Region* region, const Request& request, pinwatch_lease& lease) {
   return hit_in_slot(region, lease, [&](uint64_t /*flags*/, const Slot* slot) {
-    return region->matches(request) && region->accept_slot(slot, request.bytes) &&
-           usable(*region, request.bytes);
+    return region->is_valid_for_a_slot() && region->matches(request) &&
+           region->accept_slot(slot, request.bytes) && usable(*region, request.bytes);
   });
 }
 
-// For a thread that is out of slots, and for a region that the table lacks under these rights.
+// For an owned region, for a thread that is out of slots, and for a region that the table lacks
+// under these rights.
 bool Cache::hit_with_lock(const Request& request, pinwatch_lease& lease) {
-  if (setup_.caches_gpu_memory) notifier::gpu::check(request.bytes);
   std::unique_lock guard(lock_);
   Region* region = index_.find(request);
+  if (region != nullptr && region->is_on_gpu() && !region->is_owned()) {
+    guard.unlock();
+    notifier::gpu::check(request.bytes);
+    guard.lock();
+    region = index_.find(request);
+  }
   if (region == nullptr || !usable_under_lock(*region, request.bytes)) return false;
-  if (index_.candidate(request.bytes.start, request.asked) != region) {
+  if (!region->is_owned() && index_.candidate(request.bytes.start, request.asked) != region) {
     index_.make_candidate(*region, request, arena_);
   }
-  if (!region->can_count_lease_on(request.bytes)) {
+  if (!region->is_owned() && !region->can_count_lease_on(request.bytes)) {
     guard.unlock();
     return hit_with_checks(region, request, lease);
   }
@@ -111,12 +120,20 @@ void Cache::lease_counted(Region& region, const Request& request, pinwatch_lease
   region.is_wider_than_leased =
       !region.has_only_pages_of(request.bytes) || (!is_first && region.is_wider_than_leased);
   lease.region = &region;
+  if (!region.is_owned()) return;
+  if (region.is_kept_by(request.bytes)) {
+    ++region.owners;
+  } else {
+    lease.opaque[1] = kPartOfOwnedRegion;
+  }
 }
 
-void Cache::release_counted(Region& region) {
+// Once an owned region has no lease on all of it, nothing says that the rest keeps its pages.
+void Cache::release_counted(Region& region, bool is_part) {
   CacheGuard guard(lock_);
   if (!region.has_counted_lease()) return;  // a second copy of the lease was released
   region.count_leases(-1);
+  if (region.is_owned() && !is_part && --region.owners == 0) reclaimer_.unindex_now(region);
   if (!region.has_counted_lease()) reclaimer_.note_release(guard, region);
 }
 

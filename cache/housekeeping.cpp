@@ -12,25 +12,50 @@ constexpr size_t kAll = Reclaimer::kAll;
 // Whether the program would have each of its pages pinned without a cache too. A slot does not show
 // which bytes were asked for.
 bool is_pinned_as_asked(const Region& region) {
-  return region.is_taken.load() || (!region.is_wider_than_leased && region.has_counted_lease());
+  return region.is_taken.load() || region.owners != 0 ||
+         (!region.is_wider_than_leased && region.has_counted_lease());
 }
 
 }  // namespace
 
 sys::Nanos Cache::run() {
   register_for_barriers();
-  sys::Nanos next_unparking = sys::kNever;
-  domains_.for_each_present(
-      [&](FreshKeys& keys) { next_unparking = std::min(next_unparking, keys.run()); });
+  const sys::Nanos next_unparking = unpark_keys();
   CacheGuard guard(lock_);
   const sys::Nanos now = sys::now();
   if (ledger_.total().gpu_bytes != 0 && !planner_.may_keep_gpu_memory()) {
     reclaimer_.evict({.gpu_bytes = SIZE_MAX});
   }
-  if (fork_pins::is_forking()) unpin_for_fork(guard);
+  if (fork_pins::is_forking() && !has_manual_progress()) unpin_for_fork(guard);
   if (now >= next_idle_check_) retire_expired(now);
   const sys::Nanos next_reclaim = reclaimer_.run(guard, now);
   return std::min({next_idle_check_, next_reclaim, next_unparking});
+}
+
+// Returns when it is due again. After a request, make_progress() wakes the worker thread.
+sys::Nanos Cache::unpark_keys() {
+  sys::Nanos next = sys::kNever;
+  domains_.for_each_present([&](FreshKeys& keys) {
+    if (!has_manual_progress()) {
+      keys.unpark_due();
+    } else if (keys.due_at() <= sys::now()) {
+      return domains_.progress.request();
+    }
+    next = std::min(next, keys.due_at());
+  });
+  return next;
+}
+
+int Cache::make_progress() {
+  if (!domains_.progress.take_request()) return 0;
+  CacheGuard guard(lock_);
+  int error = reclaimer_.reclaim(guard, Urgency::kIfCheap, kAll);
+  guard.unlock();
+  domains_.for_each_present([&](FreshKeys& keys) {
+    error = std::min(error, keys.unpark_due());
+    if (keys.due_at() != sys::kNever) worker::wake(*this);
+  });
+  return error;
 }
 
 // Under a finite limit, another process of the same user may be waiting for the locked memory.
@@ -73,18 +98,29 @@ void Cache::retire_for_budget() {
   reclaimer_.evict_for_budget();
 }
 
-void Cache::evict_idle(size_t bytes, bool on_gpu) {
-  if (on_gpu && !setup_.caches_gpu_memory) return;
+// False if the cache has no such memory.
+bool Cache::retire_idle(size_t bytes, bool on_gpu) {
+  if (on_gpu && !setup_.caches_gpu_memory) return false;
   if (on_gpu) notifier::gpu::check(Range::everything());
   notifier::wait_for_events();
-  evict_and_wait(on_gpu ? Amount{.gpu_bytes = bytes} : Amount{1, bytes});
+  const std::lock_guard guard(lock_);
+  reclaimer_.evict(on_gpu ? Amount{.gpu_bytes = bytes} : Amount{1, bytes});
+  return true;
 }
 
-void Cache::evict_and_wait(Amount amount) {
+void Cache::evict_idle(size_t bytes, bool on_gpu) {
+  if (!retire_idle(bytes, on_gpu)) return;
   CacheGuard guard(lock_);
-  reclaimer_.evict(amount);
   reclaimer_.reclaim(guard, Urgency::kNow, kAll);
   reclaimer_.wait_for_batches(guard);
+}
+
+// The worker thread's round finds what no lease holds, and requests its deregistration.
+void Cache::request_eviction(size_t bytes, bool on_gpu) {
+  if (!retire_idle(bytes, on_gpu)) return;
+  worker::wait_for_a_round(Reclaimer::kCallbackTimeout, worker::IfHeldUp::kWait);
+  CacheGuard guard(lock_);
+  if (domains_.progress.is_polled()) reclaimer_.wait_for_progress(guard);
 }
 
 void Cache::evict_reserves() {
@@ -107,12 +143,7 @@ void Cache::unpin_for_fork(CacheGuard& guard) {
 bool Cache::finish_unpinning_for_fork() {
   const Domains::Use use(domains_, PINWATCH_ALL_DOMAINS);
   const bool leases_are_in_use = !background_.may_hold_freed_memory();
-  CacheGuard guard(lock_);
-  // A ring with IORING_SETUP_SINGLE_ISSUER refuses the worker thread, and may accept this one.
-  if (domains_.all_of(use.got(), [](const Device& device) { return device.takes_no_lock; })) {
-    reclaimer_.wait_for_batches(guard);  // the worker may be trying just now
-    unpin_for_fork(guard);
-  }
+  const std::lock_guard guard(lock_);
   bool is_clear = sys::now() - unpinned_for_fork_at_ > kLateUnpinning ||
                   domains_.all_of(use.got(), [](const Device& one) { return !one.unpins_late; });
   ledger_.for_each(Stage::kLeased, Stage::kRefused, [&](const Region& region) {
@@ -189,6 +220,7 @@ int Cache::close() {
   if (const int error = flush()) return error;
   worker::remove(*this);
   background_.close();
+  domains_.progress.close();
   leases_.close();
   // The flush has left no key that a backend could refuse.
   for_each_domain(domains_.present(), [&](size_t domain) { domains_.end_removal(domain); });

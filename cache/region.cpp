@@ -20,7 +20,9 @@ bool Region::begin(const Plan& plan, const Request& request) {
   is_chunk = request.is_chunk;
   is_of_a_job = request.is_of_a_job();
   huge_pages = {};
-  reported_ = {};
+  changed_ = reported_ = {};
+  why_not_cached_ = plan.why_not_cached;
+  owners = 0;
 
   flags_seen.store(SlowPathFlags::kNeverSeen, std::memory_order_relaxed);
   // A second lease on all of an uncached region must leave the fast path, to be counted.
@@ -29,10 +31,10 @@ bool Region::begin(const Plan& plan, const Request& request) {
   buffer_ = parts_are_safe || request.is_exact ? Range{} : request.bytes;
   if (!buffer_.empty()) end = 0;  // the fast path cannot tell a part from the whole
   show_domains();
-  if (plan.lifetime == Lifetime::kOneLease ||
-      publish(access | (plan.lifetime == Lifetime::kUntilUnmapped ? kUnwatched : 0))) {
-    return true;
-  }
+  uint64_t label = access;
+  if (plan.lifetime == Lifetime::kUntilUnmapped) label |= kUnwatched;
+  if (plan.lifetime == Lifetime::kOwned) label |= kUnwatched | kOwnedLabel;
+  if (plan.lifetime == Lifetime::kOneLease || publish(label)) return true;
   // The caller's own pages can still be registered, for this one lease.
   lifetime.store(Lifetime::kOneLease, std::memory_order_relaxed);
   if (kind == PINWATCH_KIND_PINNED) kind = PINWATCH_KIND_UNCACHED;
@@ -64,9 +66,30 @@ bool Region::has_buffer_in_slot() const {
 
 bool Region::changed(const notifier::Change& change, bool first) {
   if (change.only_for != notifier::kNoMark) reported_ = reported_.hull(change.range);
+  // The module reports only a watch's first loss. An uncached region never relied on the hooks.
+  if (kind != PINWATCH_KIND_UNCACHED || change.reach != notifier::Change::Reach::kSeenByHooksOnly) {
+    changed_ = changed_.hull(change.only_for != notifier::kNoMark ? range() : change.range);
+  }
   if (first) cache()->reclaimer().note_invalid(*this);
   if (first && cache()->setup().registers_as_asked) summary::count(summary::Count::kStaleEntries);
   return first && traced_domains_.load() != 0;
+}
+
+// A region that was evicted or merged is not valid either, and still has its pages.
+int Region::is_stale(Range bytes) {
+  if (is_on_gpu() && source() != nullptr) notifier::gpu::check(bytes);
+  if (!notifier::is_valid(*this)) {
+    notifier::wait_for_events();
+    notifier::EventLock events;
+    const std::lock_guard guard(events);
+    if (changed_.overlaps(bytes)) return 1;
+  }
+  return kind == PINWATCH_KIND_UNCACHED ? -EOPNOTSUPP : 0;
+}
+
+const char* Region::why_not_cached() const {
+  if (counts_against_limits()) return nullptr;
+  return kind == PINWATCH_KIND_PINNED ? word_for(trace::Reason::kTooLarge) : why_not_cached_;
 }
 
 bool Region::module_has_reported(Range bytes) const {

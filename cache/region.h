@@ -32,20 +32,25 @@ constexpr bool is_widened(Shape shape) { return shape < Shape::kPages; }
 // What ends a region, apart from eviction and flushing.
 enum class Lifetime : uint8_t {
   kOneLease,          // it is never indexed
+  kOwned,             // its last lease, all of which are counted: PINWATCH_WHILE_LEASED
   kWhileLeased,       // its last counted lease: it is uncached, or alone exceeds a limit
   kUntilPagesChange,  // its watch
   kUntilUnmapped,     // paged on demand where nothing watches, so each hit asks the kernel
   kBeyondItsMemory,   // nothing: it is a covering region
 };
 
+// For pinwatch_why_not_cached(). The tool has the same words.
+constexpr const char* word_for(trace::Reason reason) { return trace::name_of(reason).data(); }
+
 // What a miss has decided about a new region.
 struct Plan {
   Range extent;
   uint32_t access = 0;
   Shape shape = Shape::kPages;
-  size_t merge_credit = 0;  // see Planner::widen()
+  size_t merge_credit = 0;  // see Planner::merge()
   pinwatch_kind kind = PINWATCH_KIND_UNCACHED;
   Lifetime lifetime = Lifetime::kOneLease;
+  const char* why_not_cached = nullptr;  // if that is the lifetime's meaning
 };
 
 // Where a region is on its way from its miss to its deregistration. Ledger::move() changes it.
@@ -138,13 +143,25 @@ class Region final : public notifier::Watch,
     return ready_as(start, bytes, asked | optional) && has_all(table.domains(), wanted);
   }
 
+  // A hit may take a slot for a region that has been recycled as an owned one. No scan looks for
+  // that slot, so the hit must read nothing but the state.
+  [[nodiscard]] bool is_valid_for_a_slot() const { return valid_without(kOwnedLabel); }
+
   [[nodiscard]] bool serves(Range bytes, uint32_t asked) const {
-    return extent().contains(bytes) && rights::serve(access, asked) &&
+    return covers(bytes) && rights::serve(access, asked);
+  }
+  [[nodiscard]] bool has_rights_for(const Request& request) const {
+    return is_owned() == request.is_owned() &&
+           (rights::serve(access, request.access) ||
+            (is_owned() && rights::serve(access & ~rights::kRemote, request.access)));
+  }
+  [[nodiscard]] bool covers(Range bytes) const {
+    return extent().contains(bytes) &&
            (buffer_.empty() || has_only_pages_of(bytes) ||
             (buffer_.contains(bytes) && (has_counted_lease() || has_buffer_in_slot())));
   }
   [[nodiscard]] bool matches_but_for_keys(const Request& request) const {
-    return valid() && serves(request.bytes, request.access) &&
+    return valid() && covers(request.bytes) && has_rights_for(request) &&
            (!request.is_exact || has_only_pages_of(request.bytes));
   }
   [[nodiscard]] bool matches(const Request& request) const {
@@ -178,6 +195,7 @@ class Region final : public notifier::Watch,
     return stage >= Stage::kLeased && stage <= Stage::kInSlot;
   }
   [[nodiscard]] bool counts_against_limits() const { return lifetime > Lifetime::kWhileLeased; }
+  [[nodiscard]] bool is_owned() const { return lifetime == Lifetime::kOwned; }
   [[nodiscard]] bool is_paged() const { return kind == PINWATCH_KIND_ODP; }
   [[nodiscard]] bool is_remote() const { return (access & rights::kRemote) != 0; }
   [[nodiscard]] bool is_on_gpu() const { return memory != PINWATCH_MEMORY_HOST; }
@@ -194,6 +212,9 @@ class Region final : public notifier::Watch,
   }
   [[nodiscard]] DomainSet coming_domains() const { return table.domains() | adding; }
 
+  // For a leased region. They give what pinwatch_is_stale() and pinwatch_why_not_cached() do.
+  [[nodiscard]] int is_stale(Range bytes);
+  [[nodiscard]] const char* why_not_cached() const;
   // Whether the module has reported any of these pages since the region was armed.
   [[nodiscard]] bool module_has_reported(Range bytes) const;
   [[nodiscard]] trace::Registration for_the_trace(DomainSet shown) const;
@@ -215,9 +236,10 @@ class Region final : public notifier::Watch,
   bool is_chunk = false;              // so it merges with no other
   bool is_of_a_job = false;           // so any thread may make its first keys
   bool is_wider_than_leased = false;  // a counted lease is for only some of its pages
-  DomainSet adding = 0;               // the domains whose keys are being made
-  Amount charge;                      // see Ledger
-  struct HugePages {                  // see huge_pages.cpp
+  int64_t owners = 0;  // of an owned region: its leases on all of its bytes, which keep it indexed
+  DomainSet adding = 0;  // the domains whose keys are being made
+  Amount charge;         // see Ledger
+  struct HugePages {     // see huge_pages.cpp
     bool is_in_some = false;
     std::array<bool, 2> pays_for_end{};
     size_t bytes = 0;
@@ -230,6 +252,8 @@ class Region final : public notifier::Watch,
   ListLink<Region> link_in_batch;
 
  private:
+  static constexpr uint32_t kOwnedLabel = 1U << 30;
+
   [[nodiscard, gnu::always_inline]] bool ready_as(uintptr_t start, size_t bytes,
                                                   uint32_t label) const {
     return usable_with(label) && start >= address_of(address) && start + bytes > start &&
@@ -247,7 +271,10 @@ class Region final : public notifier::Watch,
   // of them are leased. A lease on a part would then pin free blocks, which a fork could tear.
   Range buffer_;
   std::atomic<const Slot*> slot_of_buffer_{nullptr};  // accept_slot() pairs with serves()
-  Range reported_;  // under the registry's lock, while it is published
+  // These two are under the registry's lock, while it is published.
+  Range changed_;   // has every byte for which a change was reported
+  Range reported_;  // the same for the module's reports
+  const char* why_not_cached_ = nullptr;
   // The worker may empty the table before an invalidation has been traced.
   std::atomic<DomainSet> traced_domains_{0};  // show_domains() pairs with describe()
 };

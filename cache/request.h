@@ -17,6 +17,10 @@ struct Request {
   uint32_t access = 0;  // those, and the rights that they imply
   uint64_t flags = 0;
   void* argument = nullptr;
+  pinwatch_memory memory = PINWATCH_MEMORY_HOST;  // these four are as the caller has given them
+  int device = 0;
+  int dmabuf = -1;
+  uint64_t dmabuf_offset = 0;
   DomainSet domains = kFirstDomain;
   DomainSet refused = 0;            // becomes the domain whose backend fails
   uint64_t additions = UINT64_MAX;  // Domains::additions() when the request was made
@@ -29,6 +33,10 @@ struct Request {
   bool is_in_statistics = false;  // as a miss
 
   [[nodiscard]] bool bypasses_cache() const { return (flags & PINWATCH_BYPASS_CACHE) != 0; }
+  [[nodiscard]] bool is_owned() const { return (flags & PINWATCH_WHILE_LEASED) != 0; }
+  [[nodiscard]] bool describes_memory() const {
+    return memory != PINWATCH_MEMORY_HOST || dmabuf >= 0;
+  }
   [[nodiscard]] bool is_of_a_job() const { return cancelled != nullptr; }
   [[nodiscard]] bool is_cancelled() const { return is_of_a_job() && cancelled->load() != 0; }
   // Zero if the request may register.

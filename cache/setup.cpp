@@ -21,7 +21,8 @@ constexpr uint64_t kTransports = PINWATCH_TRANSPORT_RC | PINWATCH_TRANSPORT_UC |
                                  PINWATCH_TRANSPORT_SRQ;
 constexpr uint64_t kFlags = PINWATCH_CACHE_DISK_FILES | PINWATCH_NO_MERGING |
                             PINWATCH_FOLLOW_MPROTECT | PINWATCH_CACHE_CUDA |
-                            PINWATCH_CACHE_SHARED_MEMORY;
+                            PINWATCH_CACHE_SHARED_MEMORY | PINWATCH_MANUAL_PROGRESS |
+                            PINWATCH_NO_HOOKS;
 
 }  // namespace
 
@@ -51,6 +52,9 @@ int Setup::read_options(const pinwatch_cache_options* theirs,
   caches_disk_files = (options.flags & PINWATCH_CACHE_DISK_FILES) != 0;
   caches_shared_memory = (options.flags & PINWATCH_CACHE_SHARED_MEMORY) != 0;
   follows_protection = (options.flags & PINWATCH_FOLLOW_MPROTECT) != 0;
+  has_manual_progress = (options.flags & PINWATCH_MANUAL_PROGRESS) != 0;
+  refuses_hooks = (options.flags & PINWATCH_NO_HOOKS) != 0;
+  takes_whole_allocations = (options.flags & PINWATCH_NO_MERGING) == 0;
   // No eviction frees what a merge has added to a leased region, so later leases could fail.
   const size_t memlock = pin_budget::enforced_memlock();
   const bool can_reach_memlock = memlock != SIZE_MAX && max_pinned_bytes <= memlock;

@@ -27,6 +27,10 @@ struct Setup {
   // memory is registered just as it was asked for. And no region takes the place of a smaller one.
   bool registers_as_asked = false;
   bool merges = false;
+  bool takes_whole_allocations = false;  // of a GPU
+  bool has_manual_progress =
+      false;  // as the caller has asked; Progress says whether the cache has it
+  bool refuses_hooks = false;
   bool follows_protection = false;
   pinwatch_odp odp = PINWATCH_ODP_FALLBACK;
   uint64_t odp_transports = 0;

@@ -54,6 +54,7 @@ static void connect_to_self(struct ibv_qp* qp) {
   struct ibv_port_attr port;
   check(ibv_query_port(qp->context, kPort, &port), "ibv_query_port");
   struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT,
+                             .qp_access_flags = IBV_ACCESS_REMOTE_WRITE,
                              .port_num = kPort,
                              .path_mtu = port.active_mtu,
                              .dest_qp_num = qp->qp_num,
@@ -127,6 +128,30 @@ static void wait_for_all(struct transport* t) {
   }
 }
 
+/* Lets the peer write to a buffer. The peer is this same queue pair. */
+static void receive_by_write(struct transport* t, char* buffer, const char* text, uint32_t length) {
+  const struct pinwatch_acquire_options owned = {.size = sizeof(owned),
+                                                 .flags = PINWATCH_WHILE_LEASED};
+  struct pinwatch_lease target;
+  check(pinwatch_acquire_ex(t->cache, buffer, length, PINWATCH_REMOTE_WRITE, &owned, &target),
+        "pinwatch_acquire_ex");
+  struct ibv_send_wr write = {
+      .wr.rdma = {.remote_addr = (uintptr_t)buffer, .rkey = target.region->rkey}};
+
+  struct pinwatch_lease* source = &t->leases[t->posted];
+  check(pinwatch_acquire(t->cache, text, length, 0, source), "pinwatch_acquire");
+  struct ibv_sge sge = {(uintptr_t)text, length, source->region->lkey};
+  write.wr_id = t->posted++;
+  write.opcode = IBV_WR_RDMA_WRITE;
+  write.sg_list = &sge;
+  write.num_sge = 1;
+  struct ibv_send_wr* refused = NULL;
+  check(ibv_post_send(t->qp, &write, &refused), "ibv_post_send");
+  wait_for_all(t);
+
+  pinwatch_release(&target); /* from here on the peer's write fails */
+}
+
 static void close_transport(struct transport* t) {
   check(ibv_destroy_qp(t->qp), "ibv_destroy_qp");
   check(pinwatch_cache_close(t->cache), "pinwatch_cache_close");
@@ -150,6 +175,9 @@ int main(void) {
     for (int i = 0; i < kDepth; ++i) wrong += memcmp(inbox[i], block, kMessage) != 0;
     free(block);
   }
+  char copy[64] = "";
+  receive_by_write(&t, copy, inbox[0], sizeof(copy));
+  wrong += memcmp(copy, inbox[0], sizeof(copy)) != 0;
   struct pinwatch_stats stats = {.size = sizeof(stats)};
   check(pinwatch_cache_stats(t.cache, &stats), "pinwatch_cache_stats");
   printf("%lu hits, %lu misses, %lu invalidations, %d wrong\n", stats.hits, stats.misses,

@@ -61,6 +61,7 @@ int read_setup(const cache::Cache& over, const pinwatch_pool_options* theirs, Po
   }
   const cache::Device* const device = over.first_device();
   if (device == nullptr) return -ENODEV;
+  if (over.has_manual_progress()) return -EOPNOTSUPP;  // the worker thread fences grants
   if (options.backend == nullptr && device->protection_domain != nullptr) {
     use_verbs(device->protection_domain, setup.backend);
   }

@@ -10,7 +10,8 @@ namespace {
 
 int pin_pages(pinwatch_cache& cache, const pinwatch_grant_request& request, pinwatch_method method,
               pinwatch_lease& lease) {
-  pinwatch_acquire_options options{sizeof(options), 0, nullptr};
+  pinwatch_acquire_options options{};
+  options.size = sizeof(options);
   uint32_t access = PINWATCH_LOCAL_WRITE;
   if (is_window(method)) {
     access =

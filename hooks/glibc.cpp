@@ -244,7 +244,7 @@ void note_change_of_code(bool is_over, bool may_be_anywhere) {
 }
 
 // With a tool or a GPU, there is something to see before the first registration.
-[[gnu::constructor]] void load() {
+[[gnu::constructor(104)]] void load() {
   const LoadedObject libc(search_order::glibc());
   std::ranges::transform(kFunctions, functions.begin(),
                          [&](const Function& function) { return libc.code_of(function.name); });

@@ -127,10 +127,12 @@ int check(const pinwatch_notifier* notifier) {
 }
 
 // The cache can fall back on an uncached region. pinwatch_watch cannot, so it tries for longer.
-int arm_with_retries(CookieWatch& watch, Range range, bool on_gpu) {
+int arm_with_retries(CookieWatch& watch, Range range, bool watches_gpu_memory) {
   int error = -EAGAIN;
   for (int attempt = 0; attempt < 100 && error == -EAGAIN; ++attempt) {
-    const Armed armed = on_gpu ? Armed{gpu::arm(watch, range), {}} : arm(watch, range, range);
+    const gpu::Memory on_gpu = watches_gpu_memory ? gpu::find(range) : gpu::Memory{};
+    const Armed armed =
+        on_gpu ? Armed{gpu::arm(watch, range, on_gpu), {}} : arm(watch, range, range);
     watch.may_lose_pages_unseen = armed.memory.others_can_discard && !mode().module;
     error = armed.error;
     if (error == 0 && !watch.publish()) error = -EAGAIN;
@@ -147,7 +149,7 @@ extern "C" {
 PINWATCH_EXPORT int pinwatch_notifier_open(pinwatch_notifier** notifier) {
   if (notifier == nullptr) return -EINVAL;
   *notifier = nullptr;
-  if (const int error = open()) return error;
+  if (const int error = open(Hooks::kAllowed)) return error;
   std::unique_ptr<pinwatch_notifier> opened(new (std::nothrow) pinwatch_notifier);
   if (opened == nullptr || !opened->event_fd.valid() || !start_updating_event_fds()) {
     close();
@@ -181,12 +183,11 @@ PINWATCH_EXPORT int pinwatch_watch(pinwatch_notifier* notifier, const void* addr
   if (const int error = check(notifier)) return error;
   const std::optional<Range> range = Range::checked(address, length);
   if (!range) return -EINVAL;
-  const bool on_gpu = notifier->watches_gpu_memory && gpu::find(*range);
   const std::lock_guard guard(notifier->lock);
   try {
     const auto [entry, is_new] = notifier->watches.try_emplace(cookie, *notifier, cookie);
     if (!is_new) return -EEXIST;
-    const int error = arm_with_retries(entry->second, *range, on_gpu);
+    const int error = arm_with_retries(entry->second, *range, notifier->watches_gpu_memory);
     if (error != 0) notifier->watches.erase(entry);
     return error;
   } catch (const std::bad_alloc&) {

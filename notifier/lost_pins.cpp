@@ -31,7 +31,9 @@ void before_fork() {
 
 void after_fork_in_parent() { --registry.in_flight.forks; }
 
-[[gnu::constructor]] void load() { pthread_atfork(before_fork, after_fork_in_parent, nullptr); }
+[[gnu::constructor(104)]] void load() {
+  pthread_atfork(before_fork, after_fork_in_parent, nullptr);
+}
 
 }  // namespace
 

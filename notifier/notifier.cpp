@@ -145,10 +145,10 @@ bool prepare_to_pin(Watch& watch) {
 
 int arm_guard(Watch& watch, Range range, Sharing& sharing, bool is_pinned, int attempts) {
   int error = -EAGAIN;
-  const gpu::Memory on_gpu = gpu::find(range);
   for (; error == -EAGAIN && attempts != 0; --attempts) {
+    const gpu::Memory on_gpu = gpu::find(range);
     const Armed armed =
-        on_gpu ? Armed{gpu::arm(watch, range.intersection(on_gpu.buffers)), {}}
+        on_gpu ? Armed{gpu::arm(watch, range.intersection(on_gpu.buffers), on_gpu), {}}
                : arm(watch, range, range, is_pinned ? Purpose::kRegistration : Purpose::kWatch,
                      Registers::kNext);
     note_registered(watch, is_pinned ? Paging::kPinned : Paging::kOnDemand);
@@ -167,6 +167,12 @@ void arm_guard_within(Watch& watch, Range range, const Watch& outer) {
   registry.insert(watch, range, range, trace::Stack::kNone);
   watch.set_source(nullptr, outer.mark_id());
   watch.publish();
+}
+
+void arm_without_source(Watch& watch, Range range) {
+  const trace::Origin origin = trace::captured();
+  const std::lock_guard guard(registry);
+  registry.insert(watch, range, range, origin.stack);
 }
 
 void disarm(Watch& watch) {

@@ -9,11 +9,14 @@
 
 namespace pinwatch::notifier {
 
+// What an open() says of the hooks. Once one has allowed them, they stay.
+enum class Hooks : uint8_t { kAllowed, kRefused, kUnlessRefused };
+
 // Each cache and each notifier calls open() before any other call here, and close() at its end.
 // open() puts the hooks in, and starts the kernel source. It returns -EINVAL if an environment
 // variable has a bad value, and -ENODEV if one asks for the kernel module in vain. The last close()
 // ends all threads.
-int open();
+int open(Hooks hooks);
 void close();
 // open() for an adapter that stays until the process ends.
 PINWATCH_EXPORT int start();
@@ -65,6 +68,9 @@ bool prepare_to_pin(Watch& watch);
                                             bool is_pinned, int attempts = 8);
 // Does the same with no system call, for a part of another watch that stays armed for longer.
 void arm_guard_within(Watch& watch, Range range, const Watch& outer);
+// In place of arm(), with no system call. The watch is told only of the changes that are reported
+// anyway, so its owner must not depend on it.
+void arm_without_source(Watch& watch, Range range);
 
 // Once it has returned, the watch is not notified again. It does nothing to an unarmed watch.
 // userfaultfd keeps the watch's mappings for a moment, unless give_up_unwatched_mappings() follows.

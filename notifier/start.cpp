@@ -35,6 +35,11 @@ PINWATCH_FORK_WIPED(State, state);
 constinit Settings settings_at_start;
 constinit uint32_t starts = 0;
 constinit bool wiped_by_fork = false;
+constinit std::optional<bool> allows_hooks;  // what the opens so far have said
+
+void choose_hooks(const Settings& settings) {
+  hooks_turned_off.store(!settings.hooks || allows_hooks == false, std::memory_order_relaxed);
+}
 
 void drop_descriptors() {
   sources::drop_inherited();
@@ -61,13 +66,13 @@ void stop_at_exit() {
     give_up_unwatched_mappings();
   };
   const Settings settings = Settings::from_environment();
-  hooks_turned_off.store(!settings.hooks, std::memory_order_relaxed);
+  choose_hooks(settings);
   trace::attach(settings.trace_file, settings.stack_depth, settings.sanitize);
 }
 
 // The kernel lets an unmapping thread go on before its event is in the trace. There is a timeout,
 // because the backlog may be waiting for a thread that is suspended, or for this one.
-[[gnu::destructor]] void unload() {
+[[gnu::destructor(101)]] void unload() {
   if (trace::active()) {
     sources::wait_for_delivery();
     sources::probe_module();
@@ -79,12 +84,12 @@ void stop_at_exit() {
 // Once in each process.
 int prepare(const Settings& settings) {
   if (settings.error != nullptr) {
-    sys::print_error(settings.error);
+    trace::log(settings.error);
     return -EINVAL;
   }
   // A child would go on with its parent's watches, and so with stale registrations.
   if (!wiped_by_fork || !kernel_trials::heeds_wipe_on_fork()) return -ENOSYS;
-  hooks_turned_off.store(!settings.hooks, std::memory_order_relaxed);
+  choose_hooks(settings);
   // At exit LeakSanitizer suspends every thread, the reader too, and then unmaps memory.
   if (leak_checker::runs() && starts == 0) std::atexit(stop_at_exit);
   drop_descriptors();  // a child of _Fork or clone has run no atfork handler
@@ -96,7 +101,7 @@ int prepare(const Settings& settings) {
   settings_at_start = settings;
   sources::start(settings_at_start);
   if (settings.module_alone() && !mode().module) {
-    sys::print_error(module::kWantedInVain);
+    trace::log(module::kWantedInVain);
     return -ENODEV;
   }
   trace::start();
@@ -106,20 +111,26 @@ int prepare(const Settings& settings) {
   // The hooks lower the flag again if they are trusted. That is under their lock, and so cannot
   // cross another patcher's change.
   if (!mode().module) slow_path.raise(SlowPathFlags::kHooksNotTrusted);
-  if (settings.hooks && hook_functions.check != nullptr) hook_functions.check();
+  if (hooks_wanted() && hook_functions.check != nullptr) hook_functions.check();
   state.fork_generation.store(++starts);
   return 0;
 }
 
 }  // namespace
 
-int open() {
+int open(Hooks hooks) {
   const CallerState caller;
   const std::lock_guard guard(state.lock);
+  const bool ends_a_refusal = allows_hooks == false && hooks == Hooks::kAllowed;
+  if (!allows_hooks.has_value() || ends_a_refusal) allows_hooks = hooks != Hooks::kRefused;
   if (fork_generation() == 0) {
     if (const int error = prepare(Settings::from_environment())) return error;
-  } else if (state.users == 0) {
-    sources::start(settings_at_start);
+  } else {
+    if (ends_a_refusal) {
+      choose_hooks(settings_at_start);
+      check_hooks();
+    }
+    if (state.users == 0) sources::start(settings_at_start);
   }
   ++state.users;
   return 0;
@@ -127,7 +138,7 @@ int open() {
 
 int start() {
   if (state.stays_open.load()) return 0;
-  if (const int error = open()) return error;
+  if (const int error = open(Hooks::kAllowed)) return error;
   state.stays_open.store(true);
   return 0;
 }
@@ -163,8 +174,11 @@ SingleThread::~SingleThread() {
 }
 
 void start_hooks_if_needed_now() {
-  if (Settings::from_environment().cuda) gpu::turn_on_at_load();
-  if (trace::active()) check_hooks();
+  const bool has_gpu = Settings::from_environment().cuda;
+  if (!has_gpu && !trace::active()) return;
+  allows_hooks = true;
+  if (has_gpu) gpu::turn_on_at_load();
+  check_hooks();
 }
 
 int features() {

@@ -40,7 +40,10 @@ class Watch : public IntervalNode<Watch>, Immovable {
 
   // The loads pair with publish() and with every other change of the state.
   [[nodiscard]] bool usable_with(uint32_t label) const { return hot::equals(state_, label); }
-  [[nodiscard]] bool valid() const { return (state_.load() & (kUnpublished | kInvalid)) == 0; }
+  [[nodiscard]] bool valid() const { return valid_without(0); }
+  [[nodiscard]] bool valid_without(uint32_t labels) const {
+    return (state_.load() & (kUnpublished | kInvalid | labels)) == 0;
+  }
 
   [[nodiscard]] Sharing sharing() const { return sharing_; }
 

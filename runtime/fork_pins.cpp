@@ -41,7 +41,7 @@ void before_fork() {
   if (!is_clear) turn_off_fastbins();
 }
 
-[[gnu::constructor]] void load() {
+[[gnu::constructor(104)]] void load() {
   pthread_atfork(
       before_fork, [] { --forks; }, nullptr);
 }

@@ -84,34 +84,40 @@ bool wait_for_deregistrations() {
   return false;
 }
 
-Eviction::Eviction(size_t bytes, bool is_for_gpu, ParkedKeys parked_keys)
+Eviction::Eviction(size_t bytes, bool is_for_gpu, ParkedKeys parked_keys, const worker::Task* own)
     : needed_(bytes),
       next_(bytes != 0 ? bytes : size_t{256} << 10),
       parked_keys_(parked_keys),
       is_for_gpu_(is_for_gpu),
+      own_(own),
       seen_(deregistrations.load()) {}
 
-void Eviction::unpin_host_memory() const {
-  // The caller waits for a slow backend only if the others have not made room in a few rounds.
+bool Eviction::may_call(const worker::Task& task) const {
+  return &task == own_ || !task.has_manual_progress();
+}
+
+// The caller waits for a slow backend, or for another cache's owner, only if the others have not
+// made room in a few rounds.
+void Eviction::unpin(bool on_gpu) const {
   for (const bool even_slow : {false, true}) {
     if (even_slow && rounds_ <= 3 && deregistrations.load() != seen_) break;
     worker::for_each_task([&](worker::Task& task) {
-      if (even_slow || !worker::is_slow(task)) task.evict_idle(next_, false);
+      if (!even_slow && (worker::is_slow(task) || !may_call(task))) return;
+      may_call(task) ? task.evict_idle(next_, on_gpu) : task.request_eviction(next_, on_gpu);
     });
   }
-  if (deregistrations.load() == seen_ && parked_keys_ == ParkedKeys::kGiveUp) {
-    worker::for_each_task([](worker::Task& task) { task.evict_reserves(); });
-  }
+  if (on_gpu || deregistrations.load() != seen_ || parked_keys_ == ParkedKeys::kKeep) return;
+  worker::for_each_task([&](worker::Task& task) {
+    if (may_call(task)) task.evict_reserves();
+  });
 }
 
 bool Eviction::make_room(bool lacks_keys) {
   const CallerState caller;
   if (++rounds_ > 64 || (!is_for_gpu_ && needed_ > enforced_memlock())) return false;
-  if (!is_for_gpu_ || lacks_keys) unpin_host_memory();
+  if (!is_for_gpu_ || lacks_keys) unpin(false);
   // A call of which we do not know the size may be for GPU memory too.
-  if (is_for_gpu_ || (needed_ == 0 && deregistrations.load() == seen_)) {
-    worker::for_each_task([&](worker::Task& task) { task.evict_idle(next_, true); });
-  }
+  if (is_for_gpu_ || (needed_ == 0 && deregistrations.load() == seen_)) unpin(true);
   next_ = std::min(next_, SIZE_MAX / 2) * 2;
   const uint64_t now = deregistrations.load();
   return std::exchange(seen_, now) != now;

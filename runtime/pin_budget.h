@@ -8,6 +8,10 @@
 #include "base/containers/arena.h"
 #include "base/export.h"
 
+namespace pinwatch::worker {
+class Task;
+}
+
 namespace pinwatch::pin_budget {
 
 // Leaves part of the limit to the program's queues and its own registrations.
@@ -42,9 +46,11 @@ class Eviction {
   enum class ParkedKeys : bool { kKeep, kGiveUp };
 
   // `bytes` is what the call pins, or 0 if that is not known. For a GPU's memory, what runs out is
-  // its window on the PCI bus (BAR1), and the drivers may say so with EFAULT.
+  // its window on the PCI bus (BAR1), and the drivers may say so with EFAULT. `own` is the cache
+  // that the call is on.
   PINWATCH_EXPORT explicit Eviction(size_t bytes, bool is_for_gpu = false,
-                                    ParkedKeys parked_keys = ParkedKeys::kGiveUp);
+                                    ParkedKeys parked_keys = ParkedKeys::kGiveUp,
+                                    const worker::Task* own = nullptr);
 
   // Calls `attempt` until it stops lacking memory or keys, or no cache has anything left to unpin.
   // A card whose table of keys is full may give -EAGAIN.
@@ -60,12 +66,14 @@ class Eviction {
 
  private:
   PINWATCH_EXPORT bool make_room(bool lacks_keys);
-  void unpin_host_memory() const;
+  void unpin(bool on_gpu) const;
+  [[nodiscard]] bool may_call(const worker::Task& task) const;
 
   size_t needed_;
   size_t next_;
   ParkedKeys parked_keys_;
   bool is_for_gpu_;
+  const worker::Task* own_;
   int rounds_ = 0;
   uint64_t seen_;
 };

@@ -25,6 +25,10 @@ class Task {
   // bytes. The second unpins what is not idle but can be done without.
   virtual void evict_idle(size_t /*bytes*/, bool /*on_gpu*/) {}
   virtual void evict_reserves() {}
+  // If so, only its own calls may use those two. Any other asks its owner to unpin, and waits
+  // briefly.
+  [[nodiscard]] virtual bool has_manual_progress() const { return false; }
+  virtual void request_eviction(size_t /*bytes*/, bool /*on_gpu*/) {}
 
   // These two enforce the pin budget, on any thread. The first takes no lock. The second only
   // retires regions while the budget is exceeded, and leaves their deregistration to run().

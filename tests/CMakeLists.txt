@@ -98,6 +98,12 @@ test_program(engines-test
   LIBRARIES pinwatch pinwatch_base loopback)
 register_tests(engines-test)
 
+test_program(transports-test
+  SOURCES transports/no_hooks_test.cpp transports/progress_test.cpp transports/questions_test.cpp
+          transports/while_leased_test.cpp
+  LIBRARIES pinwatch pinwatch_base loopback)
+register_tests(transports-test)
+
 test_program(harmless-test
   SOURCES no_harm/cards_test.cpp no_harm/costs_test.cpp no_harm/footprint_test.cpp no_harm/growth_test.cpp no_harm/mappings_test.cpp
           no_harm/pieces_test.cpp no_harm/threads_test.cpp cache/huge_pages_test.cpp
@@ -171,6 +177,21 @@ soak_test(old_kernel 9 SOAK_WITHOUT_MAPPING_QUERIES=1)
 
 test_program(purging-test SOURCES no_harm/purging_test.cpp LIBRARIES pinwatch loopback)
 test_in_environment(Purging "LD_PRELOAD=${jemalloc_library};MALLOC_CONF=dirty_decay_ms:0,muzzy_decay_ms:0" purging-test)
+
+if(NOT PINWATCH_SANITIZE)
+  add_library(archive-plugin OBJECT transports/archive_plugin.cpp)
+  target_compile_options(archive-plugin PRIVATE ${test_options} -fno-gnu-unique)  # or no plugin could be unloaded
+  foreach(plugin first-plugin second-plugin)
+    add_library(${plugin} MODULE $<TARGET_OBJECTS:archive-plugin>)
+    target_link_libraries(${plugin} PRIVATE pinwatch::static loopback-io_uring)
+    target_link_options(${plugin} PRIVATE LINKER:--no-undefined)
+  endforeach()
+  test_program(archive-test SOURCES transports/archive_test.cpp LIBRARIES examples::uring)
+  set_source_files_properties(transports/archive_test.cpp PROPERTIES
+    COMPILE_DEFINITIONS [[FIRST_PLUGIN="$<TARGET_FILE:first-plugin>";SECOND_PLUGIN="$<TARGET_FILE:second-plugin>"]])
+  add_dependencies(archive-test first-plugin second-plugin)
+  register_tests(archive-test)
+endif()
 
 add_library(busy MODULE coexistence/busy.c)
 target_link_libraries(busy PRIVATE pinwatch)

@@ -18,7 +18,7 @@ target_sources(pinwatch-tool PRIVATE $<$<BOOL:${has_verbs}>:commands/devices.cpp
 target_sources(pinwatch-tool PRIVATE ${device_trial_sources})
 cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR BASE_DIRECTORY ${CMAKE_INSTALL_FULL_BINDIR}
            OUTPUT_VARIABLE bin_to_lib)
-target_compile_definitions(pinwatch-tool PRIVATE PINWATCH_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(pinwatch-tool PRIVATE PINWATCH_VERSION_TEXT="${PROJECT_VERSION}")
 set_source_files_properties(commands/program.cpp PROPERTIES COMPILE_DEFINITIONS PINWATCH_BIN_TO_LIB="${bin_to_lib}")
 set_target_properties(pinwatch-tool PROPERTIES
   OUTPUT_NAME pinwatch RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)

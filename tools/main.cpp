@@ -111,7 +111,7 @@ void add_preload_options(CLI::App& command, RunOptions& options) {
 
 int dispatch(int argc, char** argv) {
   CLI::App app("Shows when registered memory loses its pages, and why.", "pinwatch");
-  app.set_version_flag("--version", "pinwatch " PINWATCH_VERSION);
+  app.set_version_flag("--version", "pinwatch " PINWATCH_VERSION_TEXT);
   app.require_subcommand(0, 1);
   AnalysisOptions analysis;
 

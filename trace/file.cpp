@@ -1,4 +1,5 @@
 #include "trace/internal.h"
+#include "trace/trace.h"
 
 #include <sys/mman.h>
 #include <sys/utsname.h>
@@ -12,7 +13,6 @@
 #include "base/lock.h"
 #include "base/threads.h"
 #include "trace/line.h"
-#include "trace/trace.h"
 
 namespace pinwatch::trace::file {
 namespace {
@@ -52,11 +52,9 @@ constinit Text<PATH_MAX> pattern;
 void print_error_once(int error) {
   if (std::exchange(state.failed, true)) return;
   Text<256> message;
-  message.append(
-      "pinwatch: the file that PINWATCH_TRACE names cannot be written, and lacks events: ");
+  message.append("the file that PINWATCH_TRACE names cannot be written, and lacks events: ");
   message.append(std::strerror(-error));
-  message.append("\n");
-  write_without_signals(STDERR_FILENO, message.view());
+  log(message.view().data());
 }
 
 void write_line(const Descriptor& file) {

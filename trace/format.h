@@ -119,7 +119,8 @@ inline constexpr auto kReasons = std::to_array<std::string_view>(
      "disk_file", "too_large", "changing", "evicted", "strict", "hooks_not_trusted", "raw_unmap",
      "stack_or_library", "freed", "gpu_not_intercepted", "shared_memory"});
 // By enum pinwatch_memory.
-inline constexpr auto kMemories = std::to_array<std::string_view>({"host", "cuda", "cuda_managed"});
+inline constexpr auto kMemories = std::to_array<std::string_view>(
+    {"host", "cuda", "cuda_managed", "rocm", "level_zero", "neuron"});
 inline constexpr auto kTypes = std::to_array<std::string_view>(
     {"release", "invalidation", "registration", "deregistration", "stale_key", "in_flight",
      "write_after_free", "remote_access_error", "slowdown"});

@@ -29,6 +29,9 @@ Status* own_status();
 // In the child of a fork, whose Status would be its parent's.
 void drop_status();
 
+// Tells the user something, in one line. It is not for a hook.
+PINWATCH_EXPORT void log(const char* message);
+
 // capture() unwinds, so no lock that a hook takes may be held around it.
 PINWATCH_EXPORT Origin capture();
 // Empty unless a tool listens.

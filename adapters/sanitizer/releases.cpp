@@ -53,7 +53,7 @@ void before_unmap(Range pages) {
   const auto at_load = Settings::from_environment();  // the program may still set the others
   if (!at_load.sanitize || at_load.error != nullptr) return;
   if (!trace::active()) {
-    return sys::print_error("PINWATCH_SANITIZE does nothing without PINWATCH_TRACE or the tool");
+    return trace::log("PINWATCH_SANITIZE does nothing without PINWATCH_TRACE or the tool");
   }
   // An allocator that lacks the function would leave its blocks to glibc's.
   const link_map* const allocator = object_of(search_order::first_definition("malloc"));
@@ -63,8 +63,7 @@ void before_unmap(Range pages) {
   }
   is_glibcs_allocator = allocator == &search_order::glibc();
   if (object_of(search_order::first_definition("free")) == &search_order::glibc()) {
-    sys::print_error(
-        "PINWATCH_SANITIZE checks free only with libpinwatch-sanitizer.so in LD_PRELOAD");
+    trace::log("PINWATCH_SANITIZE checks free only with libpinwatch-sanitizer.so in LD_PRELOAD");
   }
   hooks::extensions.before_unmap = before_unmap;
   hooks::extensions.before_release = [](Range pages, uint32_t cause) { check(pages, cause); };

@@ -11,6 +11,7 @@
 #include "base/containers/index.h"
 #include "base/libibverbs.h"
 #include "base/lock.h"
+#include "trace/trace.h"
 
 namespace pinwatch::preload::failures {
 namespace {
@@ -90,7 +91,7 @@ void report(Device* device) {
                 region.rkey, region.lkey, sys::process_id(), newest->call, address_of(region.addr),
                 address_of(region.addr) + region.length,
                 newest != device->keys.first() ? " (older keys are revoked too)" : "");
-  sys::print_error(line.data());
+  trace::log(line.data());
   while (RevokedKey* key = device->keys.take_first()) key->region = nullptr;
   forget_suspects_of(*device);
 }

@@ -82,7 +82,7 @@ PINWATCH_THREAD_LOCAL bool queued_a_revocation = false;
 PINWATCH_THREAD_LOCAL bool is_in_a_call = false;
 PINWATCH_THREAD_LOCAL Registration* deferred = nullptr;
 
-class Call : NoCancellation, leak_checker::OurBlocks {
+class Call : OurWork {
  public:
   ~Call() {
     is_in_a_call = was_in_a_call_;
@@ -441,8 +441,7 @@ void unimport_memory(ibv_mr* region) {
 }
 
 int reregister_memory(ibv_mr* region, int flags, const MemoryRequest& changes) {
-  const NoCancellation no_cancellation;
-  const leak_checker::OurBlocks blocks;
+  const OurWork work;
   if (is_inherited(region)) return refuse_input(EACCES);
   Registration* const registration = find(region);
   if (registration == nullptr) return pass_on(region, flags, changes);

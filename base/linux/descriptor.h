@@ -40,6 +40,12 @@ class QueueDescriptor : public Descriptor {
  public:
   using Descriptor::Descriptor;
   static int create() { return sys::status(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK); }
+  // For one that is made at its first use. Returns its number or an error.
+  int open(bool is_empty) {
+    if (!valid()) *this = QueueDescriptor(create());
+    show(is_empty);
+    return get();
+  }
   void show(bool is_empty) {
     if (!valid() || std::exchange(is_empty_, is_empty) == is_empty) return;
     uint64_t count = 1;

@@ -163,13 +163,4 @@ inline bool kernel_is_at_least(long major, long minor) {
   return std::pair(running, std::strtol(rest + 1, nullptr, 10)) >= std::pair(major, minor);
 }
 
-// Writes "pinwatch: ", the text and a newline to stderr.
-inline void print_error(const char* text) {
-  const auto part = [](const char* piece) {
-    return iovec{const_cast<char*>(piece), std::strlen(piece)};
-  };
-  const std::array parts{part("pinwatch: "), part(text), part("\n")};
-  call(SYS_writev, 2, parts.data(), parts.size());
-}
-
 }  // namespace pinwatch::sys

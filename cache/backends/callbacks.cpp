@@ -8,7 +8,7 @@ int Device::use_callbacks(const pinwatch_backend* theirs) {
   if (const int error = copy_in(theirs, offsetof(pinwatch_backend, supports_odp), backend)) {
     return error;
   }
-  takes_dmabuf = true;
+  dmabuf = Export::kWanted;
   return backend.register_range != nullptr && backend.deregister != nullptr ? 0 : -EINVAL;
 }
 

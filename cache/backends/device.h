@@ -23,9 +23,11 @@ struct Device {
   void (*complete_key)(void* context, const pinwatch_region& region, pinwatch_key& key) = nullptr;
   // Null, or gives what the kernel has counted for a key, which may be whole huge pages.
   size_t (*counted_bytes)(void* context, const pinwatch_key& key) = nullptr;
-  bool takes_no_lock = false;  // so any thread can deregister, whatever that holds
-  bool unpins_late = false;    // up to kLateUnpinning after the deregistration has returned
-  bool takes_dmabuf = false;
+  bool serves_one_thread = false;  // so its cache needs manual progress
+  bool unpins_late = false;        // up to kLateUnpinning after the deregistration has returned
+  // What it does with GPU memory for which the caller has given no dma-buf.
+  enum class Export : uint8_t { kNotWanted, kWanted, kWantedOrElseAddress };
+  Export dmabuf = Export::kNotWanted;
   bool adds_remote_rights = false;  // a peer may reach a region that has only local ones
   size_t max_regions = SIZE_MAX;
   size_t max_region_bytes = SIZE_MAX;
@@ -35,7 +37,8 @@ struct Device {
   int use_callbacks(const pinwatch_backend* theirs);
   int use_verbs(ibv_pd* pd, const Setup& setup);
   int use_io_uring(int ring);
-  int use_libfabric(fid_domain* domain, const fi_info* info, fid_ep* endpoint);
+  int use_libfabric(fid_domain* domain, const fi_info* info, fid_ep* endpoint,
+                    bool has_manual_progress);
 
   void close() const {
     if (close_backend != nullptr) close_backend(backend.context);
@@ -48,6 +51,11 @@ size_t share_of_keys(size_t of_the_card);
 
 // A callback's result, whichever sign it gave its error.
 inline int as_error(int result) { return result < 0 ? result : -result; }
+
+// Whether the region's pages are not in the process's page tables.
+inline bool is_in_a_device(const pinwatch_region& region) {
+  return region.memory != PINWATCH_MEMORY_HOST && region.memory != PINWATCH_MEMORY_CUDA_MANAGED;
+}
 
 // For pinwatch_region::rkey, where 0 stands for none.
 inline uint32_t narrow_key(uint64_t key) {

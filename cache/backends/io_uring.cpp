@@ -13,6 +13,7 @@
 #include "base/linux/descriptor.h"
 #include "base/linux/proc_bytes.h"
 #include "base/lock.h"
+#include "base/threads.h"
 #include "cache/backends/device.h"
 #include "runtime/pin_budget.h"
 
@@ -60,8 +61,21 @@ class BufferTable {
     sys::call(SYS_io_uring_register, ring_, linux_abi::kUringUnregisterBuffers, nullptr, 0);
   }
 
+  // Whether the ring has IORING_SETUP_SINGLE_ISSUER, which only another thread's -EEXIST shows.
+  bool serves_one_thread() {
+    constexpr int kUnknown = 1;
+    trial_.store(kUnknown);
+    const auto attempt = [](void* self) {
+      auto& table = *static_cast<BufferTable*>(self);
+      table.trial_.store(table.update(0, {}));
+    };
+    if (!start_background_thread("pinwatch-trial", attempt, this, kSmallStack)) return false;
+    sys::poll_until(sys::kNever, [&] { return trial_.load() != kUnknown; });
+    return trial_.load() == -EEXIST;
+  }
+
   int add(pinwatch_region& region) {
-    if (region.memory == PINWATCH_MEMORY_CUDA) return -EOPNOTSUPP;
+    if (is_in_a_device(region) || region.dmabuf_fd >= 0) return -EOPNOTSUPP;
     if (region.length > kLargestBuffer) return -E2BIG;
     {
       const std::lock_guard guard(lock_);
@@ -148,6 +162,7 @@ class BufferTable {
   }
 
   int ring_;
+  std::atomic<int> trial_{0};
   bool is_limited_ = pin_budget::enforced_memlock() != SIZE_MAX;
   bool unpins_late_ = !sys::kernel_is_at_least(6, 4);
   // From Linux 6.13 to 6.18, a clone may succeed and lose the table's later buffers.
@@ -171,7 +186,7 @@ int Device::use_io_uring(int ring) {
   if (const int error = table->create()) return error;
   max_regions = kBuffers;
   max_region_bytes = kLargestBuffer;
-  takes_no_lock = true;
+  serves_one_thread = table->serves_one_thread();
   unpins_late = table->unpins_late();
   counted_bytes = [](void* context, const pinwatch_key& key) {
     return table_of(context).counted_bytes(key.lkey);

@@ -8,6 +8,7 @@
 #include <array>
 #include <atomic>
 #include <cstdlib>
+#include <cstring>
 #include <new>
 #include <string_view>
 
@@ -30,6 +31,20 @@ constexpr uint64_t kNotFromTheCache = uint64_t{1} << 60;
 // FI_OPT_CXI_SET_PROV_KEY_CACHE, whose header is installed only with that provider.
 constexpr int kCxiSetKeyCache = -(0xccc << 16) + 7;
 
+// FI_MR_DMABUF and its struct fi_mr_dmabuf, which came with libfabric 1.20. The struct takes the
+// place of the iovec.
+constexpr uint64_t kIsDmaBuf = uint64_t{1} << 40;
+struct DmaBuf {
+  int descriptor;
+  uint64_t offset;
+  size_t length;
+  void* base;  // the address of offset 0
+};
+
+// The values of enum fi_hmem_iface, by enum pinwatch_memory. Older headers lack the last.
+constexpr std::array<int, 6> kInterfaces{FI_HMEM_SYSTEM, FI_HMEM_CUDA, FI_HMEM_CUDA,
+                                         FI_HMEM_ROCR,   FI_HMEM_ZE,   4};
+
 constexpr int kKeysToTry = 1024;
 
 // For all domains together, since two caches may share one.
@@ -43,6 +58,7 @@ struct Fabric {
   bool is_efa;
   bool uses_libibverbs;
   bool frees_at_failed_close;
+  bool takes_dmabuf;
   // What the domain has not refused so far. Both are relaxed.
   std::atomic<uint64_t> flags{uses_libibverbs ? kNotFromTheCache : 0};
   std::atomic<uint64_t> allowed_access{~uint64_t{0}};
@@ -65,16 +81,16 @@ uint64_t access_of(uint32_t rights) {
 
 // From libfabric 2.5, efa refuses the flag and needs none. efa-direct refuses FI_WRITE, and FI_READ
 // too, on cards that lack those operations. A remote right that the card lacks stays an error.
-int open_on_efa(Fabric& fabric, fi_mr_attr& attributes, fid_mr*& opened) {
+int open_on_efa(Fabric& fabric, fi_mr_attr& attributes, uint64_t form, fid_mr*& opened) {
   const uint64_t wanted = attributes.access & fabric.allowed_access.load(std::memory_order_relaxed);
   int error = -FI_EOPNOTSUPP;
   for (const uint64_t lacking : std::array<uint64_t, 3>{0, FI_WRITE, FI_WRITE | FI_READ}) {
     attributes.access = wanted & ~lacking;
-    error = fi_mr_regattr(fabric.domain, &attributes, fabric.flags.load(std::memory_order_relaxed),
-                          &opened);
+    error = fi_mr_regattr(fabric.domain, &attributes,
+                          form | fabric.flags.load(std::memory_order_relaxed), &opened);
     if (error == -FI_EBADFLAGS) {
       fabric.flags.store(0, std::memory_order_relaxed);
-      error = fi_mr_regattr(fabric.domain, &attributes, 0, &opened);
+      error = fi_mr_regattr(fabric.domain, &attributes, form, &opened);
     }
     if (error == 0) fabric.allowed_access.fetch_and(~lacking, std::memory_order_relaxed);
     if (error != -FI_EOPNOTSUPP) break;
@@ -89,16 +105,18 @@ int open_region(Fabric& fabric, const pinwatch_region& region, fid_mr*& opened) 
     std::array<uint64_t, 32> later;
   } attributes{};
   const iovec buffer{region.address, region.length};
-  attributes.known.mr_iov = &buffer;
+  const DmaBuf dmabuf{region.dmabuf_fd, region.dmabuf_offset, region.length,
+                      pointer_to(address_of(region.address) - region.dmabuf_offset)};
+  const uint64_t form = region.dmabuf_fd >= 0 ? kIsDmaBuf : 0;
+  attributes.known.mr_iov = form != 0 ? pointer_to<iovec>(address_of(&dmabuf)) : &buffer;
   attributes.known.iov_count = 1;
   attributes.known.access = access_of(region.access);
-  // The provider exports a dma-buf itself, where it can use one.
-  if (region.memory != PINWATCH_MEMORY_HOST) {
-    attributes.known.iface = FI_HMEM_CUDA;
-    attributes.known.device.cuda = region.device;
-  }
-  if (fabric.is_efa) return open_on_efa(fabric, attributes.known, opened);
-  const uint64_t flags = fabric.flags.load(std::memory_order_relaxed);
+  // Unless the caller has given one, the provider exports a dma-buf itself, where it can use one.
+  static_assert(sizeof(attributes.known.iface) == sizeof(int));
+  std::memcpy(&attributes.known.iface, &kInterfaces.at(region.memory), sizeof(int));
+  attributes.known.device.cuda = region.device;  // each member of that union is an int
+  if (fabric.is_efa) return open_on_efa(fabric, attributes.known, form, opened);
+  const uint64_t flags = form | fabric.flags.load(std::memory_order_relaxed);
   if ((fabric.mode & FI_MR_PROV_KEY) != 0) {
     return fi_mr_regattr(fabric.domain, &attributes.known, flags, &opened);
   }
@@ -120,6 +138,7 @@ int as_errno(int error) {
 int register_range(void* context, pinwatch_region* region) {
   Fabric& fabric = *static_cast<Fabric*>(context);
   if ((region->access & PINWATCH_WINDOW_BIND) != 0) return -EOPNOTSUPP;
+  if (region->dmabuf_fd >= 0 && !fabric.takes_dmabuf) return -EOPNOTSUPP;
   fid_mr* opened = nullptr;
   int error = open_region(fabric, *region, opened);
   if (error != 0) return as_errno(error);
@@ -182,19 +201,23 @@ int prepare_cxi(fid_domain& domain, int mode) {
 
 }  // namespace
 
-int Device::use_libfabric(fid_domain* domain, const fi_info* info, fid_ep* endpoint) {
+int Device::use_libfabric(fid_domain* domain, const fi_info* info, fid_ep* endpoint,
+                          bool has_manual_progress) {
   if (domain == nullptr || info == nullptr || info->domain_attr == nullptr ||
       info->fabric_attr == nullptr) {
     return -EINVAL;
   }
   const fi_domain_attr& attributes = *info->domain_attr;
   const int mode = attributes.mr_mode == kBasicMode ? kBasicModeBits : attributes.mr_mode;
-  // pinwatch's threads register and deregister while the caller's use the domain.
-  if ((mode & FI_MR_RAW) != 0 || attributes.threading == FI_THREAD_DOMAIN) return -EOPNOTSUPP;
   const bool binds = (mode & FI_MR_ENDPOINT) != 0;
+  // Enabling or closing a region drives the queues of its endpoint.
+  const bool lacks_lock = attributes.threading == FI_THREAD_DOMAIN ||
+                          (binds && attributes.threading == FI_THREAD_COMPLETION);
+  if ((mode & FI_MR_RAW) != 0 || (lacks_lock && !has_manual_progress)) return -EOPNOTSUPP;
   if (binds && endpoint == nullptr) return -EINVAL;
-  // Such an endpoint has no lock, and enabling or closing a region drives its queues.
-  if (binds && attributes.threading == FI_THREAD_COMPLETION) return -EOPNOTSUPP;
+  // Any other would take the struct for an iovec.
+  const bool knows_dmabuf =
+      (info->caps & FI_HMEM) != 0 && info->fabric_attr->api_version >= FI_VERSION(1, 20);
   const char* const given_name = info->fabric_attr->prov_name;
   const std::string_view name = given_name != nullptr ? given_name : "";
   const bool is_efa = name.starts_with("efa");
@@ -202,8 +225,8 @@ int Device::use_libfabric(fid_domain* domain, const fi_info* info, fid_ep* endpo
   if (const int error = name.starts_with("cxi") ? prepare_cxi(*domain, mode) : 0) return error;
   const size_t key_bytes = std::min(value_or(attributes.mr_key_size, SIZE_MAX), sizeof(uint32_t));
   auto* fabric = new (std::nothrow)
-      Fabric{domain,          binds ? endpoint : nullptr,         mode, key_bytes, is_efa,
-             uses_libibverbs, is_efa || name.ends_with("ofi_rxm")};
+      Fabric{domain,          binds ? endpoint : nullptr,          mode,        key_bytes, is_efa,
+             uses_libibverbs, is_efa || name.ends_with("ofi_rxm"), knows_dmabuf};
   if (fabric == nullptr) return -ENOMEM;
   backend = {sizeof(pinwatch_backend), fabric, register_range, deregister, nullptr, nullptr, 0};
   complete_key = add_wide_fields;

@@ -9,6 +9,7 @@
 #include "base/linux/mappings.h"
 #include "base/remembered.h"
 #include "base/scoped.h"
+#include "base/sized_struct.h"
 #include "cache/backends/device.h"
 #include "cache/client.h"
 #include "cache/setup.h"
@@ -69,29 +70,29 @@ int supports_odp(void* context, uint32_t access) {
   return verbs.paging.load(std::memory_order_relaxed) == kAllowed ? 1 : 0;
 }
 
-// Null if the library, the kernel or the card cannot do it.
-ibv_mr* register_dmabuf(ibv_pd* domain, const pinwatch_region& region) {
-  if (region.dmabuf_fd < 0 || libibverbs::reg_dmabuf_mr.get() == nullptr ||
-      libibverbs::dereg_mr.get() == nullptr) {
-    return nullptr;
+int register_dmabuf(ibv_pd* domain, const pinwatch_region& region, ibv_mr*& registered) {
+  if (libibverbs::reg_dmabuf_mr.get() == nullptr || libibverbs::dereg_mr.get() == nullptr) {
+    return -EOPNOTSUPP;
   }
-  return libibverbs::reg_dmabuf_mr.get()(domain, region.dmabuf_offset, region.length,
-                                         address_of(region.address), region.dmabuf_fd,
-                                         static_cast<int>(region.access));
+  errno = 0;
+  registered = libibverbs::reg_dmabuf_mr.get()(domain, region.dmabuf_offset, region.length,
+                                               address_of(region.address), region.dmabuf_fd,
+                                               static_cast<int>(region.access));
+  return registered != nullptr ? 0 : -value_or(errno, EIO);
 }
 
 // GPU memory that is registered by its address goes through the peer-memory module.
 int register_range(void* context, pinwatch_region* region) {
   ibv_pd* const domain = static_cast<Verbs*>(context)->domain;
   const unsigned paging = region->kind == PINWATCH_KIND_ODP ? IBV_ACCESS_ON_DEMAND : 0;
-  ibv_mr* registered = register_dmabuf(domain, *region);
-  if (registered == nullptr) {
-    const int error = libibverbs::register_memory(domain, region->address, region->length,
-                                                  address_of(region->address),
-                                                  region->access | paging, registered);
-    if (error != 0) return error;
-    give_back_to_children(*region);
-  }
+  ibv_mr* registered = nullptr;
+  const int error = region->dmabuf_fd >= 0
+                        ? register_dmabuf(domain, *region, registered)
+                        : libibverbs::register_memory(domain, region->address, region->length,
+                                                      address_of(region->address),
+                                                      region->access | paging, registered);
+  if (error != 0) return error;
+  give_back_to_children(*region);
   region->lkey = registered->lkey;
   region->rkey = registered->rkey;
   region->handle = registered;
@@ -159,7 +160,7 @@ int Device::use_verbs(ibv_pd* pd, const Setup& setup) {
              prefetch,
              verbs->device.odp_caps.general_caps & IBV_ODP_SUPPORT_IMPLICIT};
   protection_domain = pd;
-  takes_dmabuf = true;
+  dmabuf = Export::kWantedOrElseAddress;
   may_keep_pins = verbs_may_keep_pins;
   close_backend = [](void* context) { delete static_cast<Verbs*>(context); };
   return 0;

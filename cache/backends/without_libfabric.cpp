@@ -6,7 +6,8 @@
 namespace pinwatch::cache {
 
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static)
-int Device::use_libfabric(fid_domain* /*domain*/, const fi_info* /*info*/, fid_ep* /*endpoint*/) {
+int Device::use_libfabric(fid_domain* /*domain*/, const fi_info* /*info*/, fid_ep* /*endpoint*/,
+                          bool /*has_manual_progress*/) {
   return -ELIBACC;
 }
 

@@ -4,6 +4,8 @@
 
 #include <cerrno>
 
+#include "runtime/fork_pins.h"
+
 namespace pinwatch::cache {
 
 size_t share_of_keys(size_t of_the_card) {
@@ -20,7 +22,9 @@ Domains::Use::Use(Domains& all, DomainSet wanted) : all_(all), got_(wanted & all
 }
 
 Domains::Domains(const Setup& setup, Devices& devices) : setup_(setup), devices_(devices) {
+  if (setup.has_manual_progress) progress.make_manual();
   for_each_domain(devices.present, [&](size_t domain) {
+    if (device(domain).serves_one_thread) progress.make_manual();
     keys_[domain].emplace(setup, device(domain), in_deregister_);
   });
   visitable_.store(devices.present);
@@ -30,6 +34,7 @@ Domains::Domains(const Setup& setup, Devices& devices) : setup_(setup), devices_
 int Domains::add(const Device& device) {
   const size_t domain = lowest_of(~devices_.present);
   if (domain >= kMostDomains) return -ENOSPC;
+  if (device.serves_one_thread) progress.make_manual();
   devices_.by_number[domain] = device;
   keys_[domain].emplace(setup_, devices_.by_number[domain], in_deregister_);
   devices_.present |= only(domain);
@@ -83,7 +88,9 @@ bool Domains::have_implicit_odp(DomainSet set) const {
   return all_of(set, [](const Device& one) { return one.backend.has_implicit_odp != 0; });
 }
 
+// With manual progress nothing can unpin the idle regions before a fork.
 bool Domains::may_keep_pins(DomainSet set) const {
+  if (progress.is_manual() && !fork_pins::heap_survives_extra_pins()) return false;
   return all_of(
       set, [](const Device& one) { return one.may_keep_pins == nullptr || one.may_keep_pins(); });
 }

@@ -5,6 +5,7 @@
 #include "base/function_ref.h"
 #include "cache/domains/domain_set.h"
 #include "cache/domains/fresh_keys.h"
+#include "cache/domains/progress.h"
 
 namespace pinwatch::cache {
 
@@ -72,6 +73,8 @@ class Domains {
   [[nodiscard]] bool is_in_deregister() { return in_deregister_.find() != nullptr; }
   // Needs no Use, and also visits the domains whose removal has begun or failed.
   void for_each_present(FunctionRef<void(FreshKeys&)> visit);
+
+  Progress progress;
 
  private:
   std::atomic<DomainSet> open_{0};  // begin_removal() pairs with Use()

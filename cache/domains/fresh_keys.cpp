@@ -223,8 +223,7 @@ int FreshKeys::unpark(sys::Nanos due_by) {
   return 0;
 }
 
-sys::Nanos FreshKeys::run() {
-  unpark(sys::now());
+sys::Nanos FreshKeys::due_at() {
   const std::lock_guard guard(lock_);
   return parked_.empty() ? sys::kNever : parked_.first()->until;
 }

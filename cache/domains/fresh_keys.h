@@ -41,8 +41,9 @@ class FreshKeys {
   int unpark_all() { return unpark(sys::kNever); }
   // For when locked memory is short. The keys stay in quarantine.
   void unpark_some() { unpark(sys::kNever - 1); }
-  // Returns when it is due again.
-  sys::Nanos run();
+  int unpark_due() { return unpark(sys::now()); }
+  // When that next has something to do.
+  sys::Nanos due_at();
 
   void add_to(pinwatch_stats& stats);
 

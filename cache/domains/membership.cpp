@@ -7,6 +7,7 @@ namespace pinwatch::cache {
 
 int Cache::add_domain(const Device& device) {
   const std::lock_guard guard(changing_domains_);
+  if (device.serves_one_thread && pools.load() != 0) return -EBUSY;
   const int domain = domains_.add(device);
   if (domain > 0) may_lack_keys_.store(true, std::memory_order_relaxed);
   update_max_regions();

@@ -36,8 +36,10 @@ void Background::run(Job& job, bool may_use_threads) {
 
 int Background::start(std::unique_ptr<Job> job) {
   job->watch();
+  if (job->waiting != 0 && cache_.has_manual_progress()) job->defer();
   if (job->waiting == 0) {
     const std::lock_guard guard(lock_);
+    unread_.append(*job);
     complete(*job.release());
     return 0;
   }
@@ -68,7 +70,10 @@ bool Background::submit(Job& job) {
   work_is_coming_ = false;
   if (threads_ == 0) return false;
   pieces_ += job.waiting;
-  if (job.request.in_background) ++unfinished_;
+  if (job.request.in_background) {
+    ++unfinished_;
+    unread_.append(job);
+  }
   queue_.append(job);
   has_work_.notify_all();
   return true;
@@ -149,15 +154,25 @@ void Background::complete(Job& job) {
 std::unique_ptr<Job> Background::take_completed() {
   const std::lock_guard guard(lock_);
   std::unique_ptr<Job> job(completed_.take_first());
+  if (job != nullptr) unread_.remove(*job);
   event_.show(completed_.empty());
   return job;
 }
 
 int Background::descriptor() {
   const std::lock_guard guard(lock_);
-  if (!event_.valid()) event_ = QueueDescriptor(QueueDescriptor::create());
-  event_.show(completed_.empty());
-  return event_.get();
+  return event_.open(completed_.empty());
+}
+
+bool Background::cancel(uint64_t cookie) {
+  const std::lock_guard guard(lock_);
+  bool is_known = false;
+  unread_.for_each([&](Job& job) {
+    if (job.cookie != cookie) return;
+    job.cancel();
+    is_known = true;
+  });
+  return is_known;
 }
 
 size_t Background::unfinished() {

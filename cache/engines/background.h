@@ -22,6 +22,8 @@ class Background {
   int start(std::unique_ptr<Job> job);
   std::unique_ptr<Job> take_completed();
   int descriptor();
+  // Returns whether any job that has not been taken has the cookie.
+  bool cancel(uint64_t cookie);
 
   // Afterwards no job holds a lease, and there is no thread.
   void cancel_all();
@@ -52,6 +54,7 @@ class Background {
   Condition has_changed_;        // a job has ended, or a thread has begun or ended
   List<Job, &Job::link> queue_;  // those that have a waiting piece
   List<Job, &Job::link> completed_;
+  List<Job, &Job::link_in_unread> unread_;  // all that start() has taken
   size_t threads_ = 0;
   size_t without_a_heap_ = 0;
   size_t pieces_ = 0;  // waiting or running

@@ -9,9 +9,13 @@ Job::~Job() { notifier::disarm(*this); }
 // A watch can also fail for a buffer that stays as it is, while other threads keep changing its
 // mapping. The request is then deferred like one that nothing can watch.
 void Job::watch() {
+  if (request.is_owned()) return;
   notifier::Sharing unused;
   const int result = notifier::arm_guard(*this, request.bytes, unused, false);
-  if (result == 0 && valid()) return;
+  if (result != 0 || !valid()) defer();
+}
+
+void Job::defer() {
   is_deferred = true;
   waiting = 0;
   pieces.reset();

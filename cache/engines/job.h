@@ -14,8 +14,9 @@ class Job final : public notifier::Watch {
   explicit Job(const Request& whole) : request(whole) { request.cancelled = &stops_; }
   ~Job();
 
-  // On the requesting thread. It may defer the job.
+  // On the requesting thread. The first may defer the job too.
   void watch();
+  void defer();
 
   // Both stop the work. An interrupted job is worth starting again. cancel() is true the first
   // time.
@@ -34,7 +35,8 @@ class Job final : public notifier::Watch {
   const trace::Stack requested_at = trace::current_stack();
   const bool began_during_exit = worker::is_exiting();
   uint64_t cookie = 0;
-  // Nothing would report a change of its memory, so it is registered when its completion is read.
+  // It is registered when its completion is read, because nothing would report a change of its
+  // memory, or because the cache has manual progress.
   bool is_deferred = false;
   std::unique_ptr<Pieces> pieces;
 
@@ -45,6 +47,7 @@ class Job final : public notifier::Watch {
   int error = 0;  // the first
   DomainSet refused = 0;
   ListLink<Job> link;
+  ListLink<Job> link_in_unread;
 
  private:
   bool changed(const notifier::Change& change, bool first) override;

@@ -13,7 +13,7 @@ size_t Cache::chunk_bytes_for(const Request& request) {
   if (bytes.start / chunk_bytes == (bytes.end - 1) / chunk_bytes) return 0;
   const std::lock_guard guard(lock_);
   const Region* const chunk = index_.find(bytes, [&](const Region& region) {
-    return region.is_chunk && region.valid() && rights::serve(region.access, request.access);
+    return region.is_chunk && region.valid() && region.has_rights_for(request);
   });
   return chunk != nullptr ? chunk_bytes : 0;
 }
@@ -56,15 +56,10 @@ int Cache::acquire(Request request, pinwatch_multi_lease& lease) {
       return error;
     }
   } else if (!hit(request, lease.lease)) {
-    const auto run = [&](bool may_use_threads) {
-      Job job(request);
-      if (const int error = prepare(job, chunk_bytes)) return error;
-      background_.run(job, may_use_threads);
-      return deliver(job, lease);
-    };
-    // A ring with IORING_SETUP_SINGLE_ISSUER gives -EEXIST to every thread but one.
-    const int error = run(!is_adding_keys());
-    return error == -EEXIST ? run(false) : error;
+    Job job(request);
+    if (const int error = prepare(job, chunk_bytes)) return error;
+    background_.run(job, !is_adding_keys() && !has_manual_progress());
+    return deliver(job, lease);
   }
   const Region& region = *region_of(lease.lease);
   if (!request.narrow_to(request.domains & region.table.domains())) {
@@ -105,8 +100,8 @@ int Cache::acquire_for(const Job& job, pinwatch_multi_lease& lease) {
   request.is_in_statistics = true;
   if (!request.narrow_to(domains_.added_by(request.additions, request.domains))) return -ENODEV;
   const int error = acquire(request, lease);
-  const bool is_unmapped =
-      error == -EFAULT && !request.bypasses_cache() && !is_mapped(request.bytes.pages());
+  const bool is_unmapped = error == -EFAULT && !request.bypasses_cache() && !request.is_owned() &&
+                           !is_mapped(request.bytes.pages());
   return is_unmapped ? -ECANCELED : error;
 }
 

@@ -68,8 +68,9 @@ PINWATCH_EXPORT int pinwatch_add_domain_io_uring(pinwatch_cache* cache, int ring
 
 PINWATCH_EXPORT int pinwatch_add_domain_libfabric(pinwatch_cache* cache, fid_domain* domain,
                                                   const fi_info* info, fid_ep* endpoint) {
-  return add_domain(cache,
-                    [&](Device& device) { return device.use_libfabric(domain, info, endpoint); });
+  return add_domain(cache, [&](Device& device) {
+    return device.use_libfabric(domain, info, endpoint, cache->get().setup().has_manual_progress);
+  });
 }
 
 PINWATCH_EXPORT int pinwatch_remove_domain(pinwatch_cache* cache, int domain) {
@@ -109,6 +110,11 @@ PINWATCH_EXPORT int pinwatch_start_acquire(pinwatch_cache* cache, const void* ad
   if (request.error_of_a_miss() != 0) return -EINVAL;
   if (const int error = check(cache)) return error;
   return cache->get().start(request, cookie);
+}
+
+PINWATCH_EXPORT int pinwatch_cancel(pinwatch_cache* cache, uint64_t cookie) {
+  if (const int error = check(cache)) return error;
+  return cache->get().cancel(cookie) ? 0 : -ENOENT;
 }
 
 PINWATCH_EXPORT int pinwatch_read_completions(pinwatch_cache* cache,

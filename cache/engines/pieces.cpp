@@ -7,6 +7,11 @@ namespace {
 
 constexpr size_t kMostPieces = size_t{1} << 20;
 
+Pieces* pieces_of(const pinwatch_lease& lease) {
+  const bool has_pieces = lease.opaque[0] == 0 && lease.opaque[1] > kPartOfOwnedRegion;
+  return has_pieces ? pointer_to<Pieces>(lease.opaque[1]) : nullptr;
+}
+
 }  // namespace
 
 int Pieces::cut(Range bytes, size_t chunk_bytes, std::unique_ptr<Pieces>& pieces) {
@@ -31,6 +36,7 @@ Pieces::~Pieces() {
 }
 
 Request Pieces::request_for(const Item& item, Request whole) const {
+  whole.dmabuf_offset += item.bytes().start - whole.bytes.start;
   whole.bytes = item.bytes();
   whole.is_chunk = count_ > 1;
   return whole;
@@ -52,18 +58,24 @@ int Pieces::deliver(std::unique_ptr<Pieces> pieces, const Request& request, Doma
   return 0;
 }
 
-// opaque[0] is a slot. If it is zero, opaque[1] is the Pieces, or zero for a counted lease.
 void release(pinwatch_lease& lease) {
   const pinwatch_lease held = std::exchange(lease, {});
   if (held.opaque[0] != 0) return pointer_to<Slot>(held.opaque[0])->release();
-  if (held.opaque[1] != 0) {
+  if (const Pieces* const pieces = pieces_of(held)) {
     const SavedErrno saved;
-    delete pointer_to<Pieces>(held.opaque[1]);
+    delete pieces;
     return;
   }
   // A region that was inherited through fork is all zero.
   Region* const region = region_of(held);
-  if (region != nullptr && region->cache() != nullptr) region->cache()->release_counted(*region);
+  if (region == nullptr || region->cache() == nullptr) return;
+  region->cache()->release_counted(*region, held.opaque[1] == kPartOfOwnedRegion);
+}
+
+void for_each_region(const pinwatch_lease& lease, FunctionRef<void(Region&, Range)> visit) {
+  const Pieces* const pieces = pieces_of(lease);
+  if (pieces == nullptr) return visit(*region_of(lease), region_of(lease)->extent());
+  for (const Pieces::Item& item : pieces->items()) visit(*region_of(item.lease), item.bytes());
 }
 
 }  // namespace pinwatch::cache

@@ -3,6 +3,7 @@
 #include <memory>
 #include <span>
 
+#include "base/function_ref.h"
 #include "cache/region.h"
 
 namespace pinwatch::cache {
@@ -47,8 +48,14 @@ class Pieces : Immovable {
   size_t count_ = 0;
 };
 
+// A lease's opaque[0] is a slot. If that is zero, opaque[1] is the Pieces, or for a counted lease
+// zero or this.
+inline constexpr uintptr_t kPartOfOwnedRegion = 1;
+
 // Releases any lease, and zeroes it.
 void release(pinwatch_lease& lease);
+// Visits each region of a held lease, with the bytes that the lease may use of it.
+void for_each_region(const pinwatch_lease& lease, FunctionRef<void(Region&, Range)> visit);
 
 inline Region* region_of(const pinwatch_lease& lease) {
   return static_cast<Region*>(const_cast<pinwatch_region*>(lease.region));

@@ -18,8 +18,9 @@ pin_budget::Eviction eviction_for(const Region& region) {
   using pin_budget::Eviction;
   const size_t bytes = region.is_paged() ? 0 : region.extent().pages().size();
   // For a remote region, giving up the parked keys would only make us park them again.
-  return Eviction(bytes, region.memory == PINWATCH_MEMORY_CUDA,
-                  region.is_remote() ? Eviction::ParkedKeys::kKeep : Eviction::ParkedKeys::kGiveUp);
+  return Eviction(bytes, is_in_a_device(region),
+                  region.is_remote() ? Eviction::ParkedKeys::kKeep : Eviction::ParkedKeys::kGiveUp,
+                  region.cache());
 }
 
 void trace_keys(const Region& region, const Request& request, DomainSet set) {
@@ -37,7 +38,7 @@ bool Cache::is_adding_keys() { return adding_keys.find() != nullptr; }
 
 // The caller has a counted lease. If the region becomes invalid meanwhile, the new keys still have
 // the caller's pages, and no later lease gets them.
-int Cache::add_keys(CacheGuard& guard, Region& region, Request& request) {
+int Cache::add_keys(CacheGuard& guard, Region& region, Request& request, const GpuMemory& gpu) {
   const bool is_wider = !region.has_only_pages_of(request.bytes);
   keys_made_.wait(lock_, [&] {
     return (region.adding & (region.table.domains() == 0 ? ~DomainSet{0} : request.domains)) == 0;
@@ -58,7 +59,7 @@ int Cache::add_keys(CacheGuard& guard, Region& region, Request& request) {
   if (has_evicted) trace::slowdown(trace::Reason::kEvicted);
 
   std::array<pinwatch_key, kMostDomains> made;
-  const int error = make_keys(region, request, missing, is_first, made.data());
+  const int error = make_keys(region, request, gpu, missing, is_first, made.data());
 
   guard.lock();
   region.adding &= ~missing;
@@ -85,13 +86,14 @@ int Cache::add_keys(CacheGuard& guard, Region& region, Request& request) {
       region.kind == PINWATCH_KIND_UNCACHED
           ? region.extent().pages().size() > domains_.max_region_bytes(request.domains)
           : region.lifetime == Lifetime::kWhileLeased;
-  if (is_too_large && !request.bypasses_cache()) trace::slowdown(trace::Reason::kTooLarge);
+  if (is_too_large && !request.bypasses_cache() && !request.is_owned())
+    trace::slowdown(trace::Reason::kTooLarge);
   return 0;
 }
 
 // Calls the backends, without the lock. `keys` goes by the domains' numbers.
-int Cache::make_keys(Region& region, Request& request, DomainSet set, bool is_first,
-                     pinwatch_key* keys) {
+int Cache::make_keys(Region& region, Request& request, const GpuMemory& gpu, DomainSet set,
+                     bool is_first, pinwatch_key* keys) {
   const bool others_may_wait = !is_first || region.is_of_a_job;
   std::optional<PerThread<bool>::Scope> adding;
   if (others_may_wait) adding.emplace(adding_keys, true);
@@ -103,14 +105,15 @@ int Cache::make_keys(Region& region, Request& request, DomainSet set, bool is_fi
   // A narrower region is tried before anything is evicted for pages that nobody has asked for.
   const bool may_evict = !is_first || !is_widened(region.shape);
   const pinwatch_key no_key{0, 0, 0, 0, nullptr, nullptr, request.argument};
-  Descriptor dmabuf;  // one for all domains
+  Descriptor exported;  // one for all domains
   for (DomainSet left = set; left != 0; left &= left - 1) {
     const size_t domain = lowest_of(left);
     // Domain 0's backend gets the same struct as the lease and its deregister, where that is safe.
     pinwatch_region copy = with_key(region, no_key);
     pinwatch_region& shown = domain == 0 && !others_may_wait ? region : copy;
     const auto attempt = [&] {
-      return request.is_cancelled() ? -ECANCELED : register_in(domain, shown, dmabuf);
+      return request.is_cancelled() ? -ECANCELED
+                                    : register_in(domain, shown, request, gpu, exported);
     };
     if (const int error = may_evict ? eviction_for(region).retry(attempt) : attempt()) {
       for_each_domain(set & ~left, [&](size_t done) {
@@ -131,18 +134,29 @@ int Cache::make_keys(Region& region, Request& request, DomainSet set, bool is_fi
   return 0;
 }
 
-// The first domain that wants a dma-buf exports it. No window can be bound to such a region.
-int Cache::register_in(size_t domain, pinwatch_region& region, Descriptor& dmabuf) {
-  if (region.memory == PINWATCH_MEMORY_CUDA && !setup_.registers_as_asked &&
-      (region.access & PINWATCH_WINDOW_BIND) == 0 && domains_.device(domain).takes_dmabuf) {
+// The first domain that wants a dma-buf of ours exports it. No window can be bound to such a
+// region. The caller's dma-buf is never replaced by the address, where other memory may lie.
+int Cache::register_in(size_t domain, pinwatch_region& region, const Request& request,
+                       const GpuMemory& gpu, Descriptor& exported) {
+  const auto with = [&](int dmabuf, uint64_t offset) {
+    region.dmabuf_fd = dmabuf;
+    region.dmabuf_offset = offset;
+    const int error = domains_.keys(domain).register_range(region);
+    region.dmabuf_fd = -1;
+    return error;
+  };
+  if (request.dmabuf >= 0) return with(request.dmabuf, request.dmabuf_offset);
+  const Device::Export wish = domains_.device(domain).dmabuf;
+  if (region.memory == PINWATCH_MEMORY_CUDA && wish != Device::Export::kNotWanted &&
+      !setup_.registers_as_asked && (region.access & PINWATCH_WINDOW_BIND) == 0) {
     const Range extent = Range::clamped(address_of(region.address), region.length);
-    if (!dmabuf.valid()) dmabuf = notifier::gpu::export_dmabuf(extent);
-    region.dmabuf_fd = dmabuf.get();
-    region.dmabuf_offset = extent.start % page_size();
+    if (!exported.valid()) exported = notifier::gpu::export_dmabuf(gpu, extent);
+    if (exported.valid()) {
+      const int error = with(exported.get(), extent.start % page_size());
+      if (error == 0 || wish == Device::Export::kWanted) return error;
+    }
   }
-  const int error = domains_.keys(domain).register_range(region);
-  region.dmabuf_fd = -1;
-  return error;
+  return domains_.keys(domain).register_range(region);
 }
 
 }  // namespace pinwatch::cache

@@ -23,19 +23,18 @@ int Cache::acquire(Request& request, pinwatch_lease& lease) {
 
 int Cache::reserve(CacheGuard& guard, const Request& request, Choices& choices,
                    pinwatch_lease& lease) {
-  const Planner::GpuMemory gpu = planner_.find_gpu_memory(request);
   const Joinable joinable = choices.may_join ? joinable_for(request) : Joinable{};
   notifier::wait_for_events();  // so that the plan merges with no region whose pages are gone
   guard.lock();
   if (!request.is_in_statistics) ++counts_.misses;
   if (join(request, joinable, lease)) return 0;
-  Region* const region = new_region(guard, gpu);
+  Region* const region = new_region(guard, choices.gpu);
   if (region == nullptr) return -ENOMEM;
 
   for (;;) {
-    Plan plan = planner_.choose_extent(request, gpu, choices.widest);
+    Plan plan = planner_.choose_extent(request, choices);
     guard.unlock();
-    int error = planner_.watch_and_choose_kind(*region, request, gpu, choices, plan);
+    int error = planner_.watch_and_choose_kind(*region, request, choices, plan);
     // The module ignores the page faults of this thread, which may not be the one that pins. So
     // until a job's first pin, the module treats its region as it does an ODP one.
     if (error == 0 && (request.is_of_a_job() || plan.kind == PINWATCH_KIND_ODP)) {
@@ -97,18 +96,23 @@ void Cache::add_to_index(Region& region) {
 Cache::Joinable Cache::joinable_for(const Request& request) {
   if (request.is_of_a_job()) may_lack_keys_.store(true, std::memory_order_relaxed);
   if (!may_lack_keys_.load(std::memory_order_relaxed) || is_adding_keys()) return {};
+  if (request.is_owned()) return {.pinned = true};
   return {.pinned = domains_.may_keep_pins(request.domains),
           .paged = has_paged_.load(std::memory_order_relaxed) &&
                    domains_.can_page(request.domains, request.access)};
 }
 
 // Takes a counted lease on a region that serves the request except for its keys. Nobody waits for
-// the first keys of a blocking call, whose backend may want a lock that the waiter holds.
+// the first keys of a blocking call, whose backend may want a lock that the waiter holds. The new
+// keys of an owned region are made from this request, so that must have its bytes, rights and
+// memory.
 bool Cache::join(const Request& request, Joinable joinable, pinwatch_lease& lease) {
   if (!joinable.pinned && !joinable.paged) return false;
   const size_t largest = domains_.max_region_bytes(request.domains);
   Region* const region = index_.find(request.bytes, [&](const Region& other) {
     return other.matches_but_for_keys(request) && other.can_count_lease_on(request.bytes) &&
+           rights::serve(other.access, request.access) &&
+           (!other.is_owned() || other.memory == request.memory) &&
            (other.is_of_a_job || other.table.domains() != 0) &&
            (other.is_paged() ? joinable.paged : joinable.pinned) &&
            (other.shape == Shape::kAddressSpace ? domains_.have_implicit_odp(request.domains)
@@ -125,7 +129,7 @@ int Cache::complete(CacheGuard& guard, Request& request, Choices& choices, pinwa
   request.is_in_statistics = true;
   for (int error = 0;;) {
     Region& region = *region_of(lease);
-    const int result = has_domains ? add_keys(guard, region, request) : -ENODEV;
+    const int result = has_domains ? add_keys(guard, region, request, choices.gpu) : -ENODEV;
     if (guard.owns_lock()) guard.unlock();
     if (result == 0) break;
     if (error == 0 || !region.is_paged()) error = result;

@@ -1,5 +1,7 @@
 #include "cache/miss/planner.h"
 
+#include <bit>
+
 #include "base/linux/mappings.h"
 #include "runtime/fork_pins.h"
 #include "trace/trace.h"
@@ -8,49 +10,92 @@ namespace pinwatch::cache {
 namespace {
 
 constexpr size_t kSmallRegionBytes = 512 << 10;  // its pages cost less to register than the call
+constexpr size_t kLargestWholeAllocation = size_t{64} << 20;
 
 bool is_on_a_disk(const notifier::MappingInfo& memory) {
   return memory.device != 0 && !keeps_files_in_memory(memory.device);
 }
 
+void leave_uncached(Plan& plan, trace::Reason reason) {
+  plan.why_not_cached = word_for(reason);
+  trace::slowdown(reason);
+}
+
 }  // namespace
 
 Choices Planner::choices_for(const Request& request) const {
-  if (request.bypasses_cache() ||
-      request.bytes.pages().size() > domains_.max_region_bytes(request.domains)) {
-    return {.widest = Shape::kUnwatched, .may_join = false, .may_page = false};
+  Choices choices{.gpu = find_gpu_memory(request)};
+  if (request.is_owned()) {
+    choices.widest = Shape::kPages;
+    choices.may_page = false;
+    choices.why_not_cached = "while_leased";
+  } else if (request.bypasses_cache() ||
+             request.bytes.pages().size() > domains_.max_region_bytes(request.domains)) {
+    choices.widest = Shape::kUnwatched;
+    choices.may_join = choices.may_page = false;
+    choices.why_not_cached =
+        request.bypasses_cache() ? "bypass" : word_for(trace::Reason::kTooLarge);
+  } else if (setup_.odp == PINWATCH_ODP_COVER) {
+    choices.widest = Shape::kAddressSpace;
   }
-  return {.widest = setup_.odp == PINWATCH_ODP_COVER ? Shape::kAddressSpace : Shape::kAligned};
+  return choices;
 }
 
+// This is the miss's one question to the driver about each buffer.
 Planner::GpuMemory Planner::find_gpu_memory(const Request& request) const {
-  if (!setup_.caches_gpu_memory) return {};
-  const GpuMemory gpu = notifier::gpu::find(request.bytes);
-  if (gpu && !setup_.registers_as_asked) notifier::gpu::order_copies(request.bytes);
+  if (request.is_owned() || request.describes_memory() || !setup_.caches_gpu_memory) {
+    return {.kind = request.memory, .device = request.device};
+  }
+  GpuMemory gpu = notifier::gpu::find(request.bytes);
+  if (!setup_.registers_as_asked) notifier::gpu::order_copies(gpu);
   return gpu;
 }
 
 // A region of GPU memory lies within the allocations that the request touches, and so need not be
 // whole pages: two small allocations can share a page, and each is freed by itself.
-Plan Planner::choose_extent(const Request& request, const GpuMemory& gpu, Shape widest) const {
+Plan Planner::choose_extent(const Request& request, const Choices& choices) const {
+  const GpuMemory& gpu = choices.gpu;
   const Range bounds = gpu ? gpu.buffers : Range::everything();
   const Range pages = request.bytes.pages().intersection(bounds);
-  if (widest != Shape::kAligned && widest != Shape::kMerged) {
-    return {pages, request.access, widest, request.bytes.size()};
+  if (choices.widest != Shape::kAligned && choices.widest != Shape::kMerged) {
+    return {pages, request.access, choices.widest, request.bytes.size()};
   }
   if (request.is_chunk || (!gpu && !fork_pins::heap_survives_extra_pins())) {
     return {pages, request.access};
   }
-  const size_t alignment = widest == Shape::kAligned ? setup_.alignment : page_size();
-  Plan plan = widen(request, gpu, alignment);
+  const Range aligned =
+      choices.widest == Shape::kAligned ? align(request, gpu) : request.bytes.pages();
+  Plan plan = merge(request, gpu, aligned);
   plan.extent = plan.extent.intersection(bounds);
   if (plan.extent != pages || plan.access != request.access) {
-    plan.shape = alignment > page_size() ? Shape::kAligned : Shape::kMerged;
+    plan.shape = aligned.intersection(bounds) != pages ? Shape::kAligned : Shape::kMerged;
   }
   return plan;
 }
 
-// Widens the request to the alignment, and to the regions that it overlaps and can merge with.
+size_t Planner::largest_region(const Request& request, const GpuMemory& gpu) const {
+  const size_t times = std::max<size_t>(setup_.times_counted(request.domains), 1);
+  const size_t limit = gpu ? setup_.max_gpu_bytes : setup_.max_pinned_bytes / times;
+  return std::min(domains_.max_region_bytes(request.domains), limit);
+}
+
+// A framework cuts its tensors from a GPU's allocations, so the next request is likely to be for
+// other bytes of the same one. Four such regions must fit the limit, or they would evict each
+// other.
+Range Planner::align(const Request& request, const GpuMemory& gpu) const {
+  const size_t largest = largest_region(request, gpu);
+  Range bytes = request.bytes.aligned(setup_.alignment);
+  if (gpu && setup_.takes_whole_allocations && !request.is_exact) {
+    const size_t most = std::max(
+        std::min({kLargestWholeAllocation, setup_.max_gpu_bytes / 4, largest}), page_size());
+    bytes = bytes.hull(gpu.buffers.size() <= most ? gpu.buffers
+                                                  : request.bytes.aligned(std::bit_floor(most)));
+  }
+  if (gpu) bytes = bytes.intersection(gpu.buffers);
+  return bytes.size() <= largest ? bytes : request.bytes.pages();
+}
+
+// Widens the request's pages to the regions that they overlap and can merge with.
 //
 // Merging registers pages again, and a chain of requests that overlap would do so without end. So
 // each miss earns a credit of the bytes that it asks for, a merge spends what it adds to the
@@ -60,14 +105,10 @@ Plan Planner::choose_extent(const Request& request, const GpuMemory& gpu, Shape 
 // The pieces of an array share one page at most. A larger overlap suggests a heap whose blocks come
 // back with other bounds. That miss earns twice the credit, and merges with small neighbours too,
 // unless that would add a right, or keep a remote key working after its buffer's unmap.
-Plan Planner::widen(const Request& request, const GpuMemory& gpu, size_t alignment) const {
-  const size_t times = std::max<size_t>(setup_.times_counted(request.domains), 1);
-  const size_t limit = gpu ? setup_.max_gpu_bytes : setup_.max_pinned_bytes / times;
-  const size_t largest = std::min(domains_.max_region_bytes(request.domains), limit);
-  Plan plan{request.bytes.aligned(alignment), request.access, Shape::kPages, request.bytes.size()};
-  if (plan.extent.size() > largest) plan.extent = request.bytes.pages();
-  const Range pages = plan.extent;
+Plan Planner::merge(const Request& request, const GpuMemory& gpu, Range pages) const {
+  Plan plan{pages, request.access, Shape::kPages, request.bytes.size()};
   if (!setup_.merges || !index_.overlaps(pages)) return plan;
+  const size_t largest = largest_region(request, gpu);
   const Region* const reused = index_.find(pages, [&](const Region& other) {
     return other.valid() && other.extent().intersection(pages).size() > page_size();
   });
@@ -88,11 +129,22 @@ Plan Planner::widen(const Request& request, const GpuMemory& gpu, size_t alignme
   return plan;
 }
 
-int Planner::watch_and_choose_kind(Region& region, const Request& request, const GpuMemory& gpu,
-                                   Choices choices, Plan& plan) {
+int Planner::watch_and_choose_kind(Region& region, const Request& request, const Choices& choices,
+                                   Plan& plan) {
   if (plan.shape <= Shape::kCover) return choose_cover(region, request, plan);
+  plan.why_not_cached = choices.why_not_cached;
+  if (request.is_owned()) {
+    // The caller's promise is enough. A change that is reported anyway still ends the sharing, as
+    // a fork must on a kernel that copies pinned pages.
+    notifier::arm_without_source(region, request.bytes);
+    plan.extent = request.bytes;
+    plan.shape = Shape::kPages;
+    plan.lifetime = Lifetime::kOwned;
+    return 0;
+  }
+  const GpuMemory& gpu = choices.gpu;
   region.being_planned_for = &request;
-  int error = gpu ? choose_on_gpu(region, request, gpu, choices, plan)
+  int error = gpu ? choose_on_gpu(region, request, choices, plan)
                   : choose_on_host(region, request, choices, plan);
   if (error == 0 && is_for_the_preloads_window(plan) &&
       (gpu || plan.kind != PINWATCH_KIND_PINNED)) {
@@ -113,7 +165,7 @@ bool Planner::asks_for_too_much(const Plan& plan, const notifier::MappingInfo& m
          !allows_access(memory, plan.access);
 }
 
-int Planner::choose_on_host(Region& region, const Request& request, Choices choices,
+int Planner::choose_on_host(Region& region, const Request& request, const Choices& choices,
                             Plan& plan) const {
   using notifier::Purpose;
   const bool is_unwatched = plan.shape == Shape::kUnwatched;
@@ -145,29 +197,33 @@ int Planner::choose_on_host(Region& region, const Request& request, Choices choi
     plan.kind = PINWATCH_KIND_PINNED;
     plan.lifetime = Lifetime::kUntilPagesChange;
   } else if (plan.shape == Shape::kPages) {
-    trace::slowdown(why_not_cached(armed, plan.access));
+    leave_uncached(plan, why_not_cached(armed, plan.access));
     // Its lease is the caller's promise that the bytes keep their pages, so it can serve the
     // requests inside it. A program under the preload has promised nothing by its registration.
-    if (is_watched && !setup_.registers_as_asked) plan.lifetime = Lifetime::kWhileLeased;
+    // With manual progress, a part's release would leave private pages pinned for a fork.
+    const bool may_share = could_go_stale || !domains_.progress.is_manual();
+    if (is_watched && may_share && !setup_.registers_as_asked)
+      plan.lifetime = Lifetime::kWhileLeased;
   }
   return 0;
 }
 
 // The backend decides on a range with a hole, since one that is rounded up to whole pages can be
 // registered. The driver moves the pages of managed memory with no event, which only ODP follows.
-int Planner::choose_on_gpu(Region& region, const Request& request, const GpuMemory& gpu,
-                           Choices choices, Plan& plan) const {
+int Planner::choose_on_gpu(Region& region, const Request& request, const Choices& choices,
+                           Plan& plan) const {
+  const GpuMemory& gpu = choices.gpu;
   if (!choices.may_pin) return -EOPNOTSUPP;
   if (plan.shape == Shape::kUnwatched) return 0;
   const bool is_managed = gpu.kind == PINWATCH_MEMORY_CUDA_MANAGED;
   const bool may_stay =
       gpu.all_mapped && may_keep_gpu_memory() &&
       (!is_managed || (choices.may_page && domains_.can_page(request.domains, request.access)));
-  if (may_stay && notifier::gpu::arm(region, plan.extent) == 0) {
+  if (may_stay && notifier::gpu::arm(region, plan.extent, gpu) == 0) {
     plan.kind = is_managed ? PINWATCH_KIND_ODP : PINWATCH_KIND_PINNED;
     plan.lifetime = Lifetime::kUntilPagesChange;
   } else if (plan.shape == Shape::kPages) {
-    trace::slowdown(may_stay ? trace::Reason::kChanging : trace::Reason::kDeviceMemory);
+    leave_uncached(plan, may_stay ? trace::Reason::kChanging : trace::Reason::kDeviceMemory);
   }
   return 0;
 }

@@ -7,12 +7,16 @@
 
 namespace pinwatch::cache {
 
-// What a miss may still try. Each failure rules something out.
+// What a miss may still try. Each failure rules something out. It must not be destroyed under the
+// cache's lock.
 struct Choices {
+  notifier::gpu::Memory gpu{};  // empty for host memory
   Shape widest = Shape::kAligned;
   bool may_join = true;  // a region that lacks only keys
   bool may_pin = true;
   bool may_page = true;
+  const char* why_not_cached =
+      word_for(trace::Reason::kChanging);  // unless the memory is the cause
 };
 
 // Chooses a new region's bytes and rights, its kind, and its lifetime. The Ledger shortens the last
@@ -26,16 +30,13 @@ class Planner {
       : setup_(setup), domains_(domains), index_(index) {}
 
   [[nodiscard]] Choices choices_for(const Request& request) const;
-  // Empty for host memory.
-  [[nodiscard]] GpuMemory find_gpu_memory(const Request& request) const;
 
-  [[nodiscard]] Plan choose_extent(const Request& request, const GpuMemory& gpu,
-                                   Shape widest) const;
+  [[nodiscard]] Plan choose_extent(const Request& request, const Choices& choices) const;
   // Arms the region's watch, and fills in the rest of the plan from what that shows. After an error
   // the watch is not armed. -EAGAIN: a narrower shape may do. -EFAULT: the bytes are not mapped.
   // -EOPNOTSUPP: the choices leave no kind.
-  int watch_and_choose_kind(Region& region, const Request& request, const GpuMemory& gpu,
-                            Choices choices, Plan& plan);
+  int watch_and_choose_kind(Region& region, const Request& request, const Choices& choices,
+                            Plan& plan);
 
   // After a backend has refused the region. Returns whether anything else is worth trying.
   bool rule_out(const Region& region, const Request& request, Choices& choices) const;
@@ -52,9 +53,13 @@ class Planner {
  private:
   [[nodiscard]] bool is_for_the_preloads_window(const Plan& plan) const;
   [[nodiscard]] bool asks_for_too_much(const Plan& plan, const notifier::MappingInfo& memory) const;
-  [[nodiscard]] Plan widen(const Request& request, const GpuMemory& gpu, size_t alignment) const;
-  int choose_on_host(Region& region, const Request& request, Choices choices, Plan& plan) const;
-  int choose_on_gpu(Region& region, const Request& request, const GpuMemory& gpu, Choices choices,
+  [[nodiscard]] GpuMemory find_gpu_memory(const Request& request) const;
+  [[nodiscard]] size_t largest_region(const Request& request, const GpuMemory& gpu) const;
+  [[nodiscard]] Range align(const Request& request, const GpuMemory& gpu) const;
+  [[nodiscard]] Plan merge(const Request& request, const GpuMemory& gpu, Range pages) const;
+  int choose_on_host(Region& region, const Request& request, const Choices& choices,
+                     Plan& plan) const;
+  int choose_on_gpu(Region& region, const Request& request, const Choices& choices,
                     Plan& plan) const;
   [[nodiscard]] bool can_page(const notifier::MappingInfo& memory, const Request& request,
                               uint32_t access) const;

@@ -53,7 +53,7 @@ bool Reclaimer::retire_covered_by(const Region& cover) {
   if (setup_.registers_as_asked || !cover.counts_against_limits()) return false;
   uint64_t merges = 0;
   records_.index_.for_each(cover.extent(), [&](Region& other) {
-    if (&other != &cover && cover.serves(other.extent(), other.access) &&
+    if (&other != &cover && !other.is_owned() && cover.serves(other.extent(), other.access) &&
         other.has_only(cover.coming_domains()) && retire(other)) {
       ++merges;
     }
@@ -72,10 +72,17 @@ void Reclaimer::unindex_invalid() {
   }
 }
 
+void Reclaimer::unindex_now(Region& region) {
+  if (region.is_indexed() && !retire(region)) {
+    notifier::EventLock events;
+    const std::lock_guard wait_for_the_hook(events);
+  }
+  unindex_invalid();
+}
+
 void Reclaimer::sort_retired(Region& region) {
   if (region.has_counted_lease()) return ledger_.move(region, Stage::kRetiredLeased);
-  const bool may_be_in_slot =
-      region.lifetime != Lifetime::kOneLease && leases_.may_be_in_slot(region);
+  const bool may_be_in_slot = region.lifetime > Lifetime::kOwned && leases_.may_be_in_slot(region);
   ledger_.move(region, may_be_in_slot ? Stage::kAwaitsBarrier : Stage::kUnleased);
 }
 
@@ -211,7 +218,7 @@ int Reclaimer::reclaim(CacheGuard& guard, Urgency urgency, size_t retries, const
       }
       worker::wake(task_);
     }
-    if (slow_batches_ < 2 || ledger_.has(Stage::kRefused) ||
+    if (slow_batches_ < 2 || domains_.progress.is_manual() || ledger_.has(Stage::kRefused) ||
         exceeds(Stage::kUnleased, kMostUnleased)) {
       return deregister(guard, retries);
     }
@@ -252,6 +259,7 @@ void Reclaimer::keep_to_budget(CacheGuard& guard) {
   }
   if (pin_budget::is_exceeded()) worker::wake();
   guard.lock();
+  if (domains_.progress.is_manual()) reclaim(guard);
 }
 
 // While leases keep the budget exceeded, each release must wake the worker. One that has ended
@@ -316,6 +324,12 @@ int Reclaimer::drop_keys(Region& region, DomainSet& dropped) {
 }
 
 int Reclaimer::deregister(CacheGuard& guard, size_t retries) {
+  if (domains_.progress.is_manual() && worker::is_this_thread()) {
+    if (ledger_.has(Stage::kUnleased) || (retries != 0 && ledger_.has(Stage::kRefused))) {
+      domains_.progress.request();
+    }
+    return 0;
+  }
   Batch batch;
   const auto take = [&](Stage stage, size_t most) {
     for (; most != 0 && ledger_.has(stage); --most) {
@@ -367,6 +381,11 @@ void Reclaimer::wait_for_batches(CacheGuard& guard, sys::Nanos timeout) {
   const uint64_t begun = batches_begun_;
   const auto done = [&] { return batches_.empty() || batches_.first()->number >= begun; };
   batch_done_.wait(*guard.mutex(), done, timeout == sys::kNever ? timeout : sys::now() + timeout);
+}
+
+void Reclaimer::wait_for_progress(CacheGuard& guard) {
+  const auto done = [&] { return !ledger_.has(Stage::kUnleased) && batches_.empty(); };
+  batch_done_.wait(*guard.mutex(), done, sys::now() + kCallbackTimeout);
 }
 
 }  // namespace pinwatch::cache

@@ -65,6 +65,8 @@ class Reclaimer {
   bool evict(Region& region);
   bool retire_covered_by(const Region& cover);
   void unindex_invalid();
+  // Also if a hook has invalidated it, and has not yet said so.
+  void unindex_now(Region& region);
   // The last counted lease on a region has ended.
   void note_release(CacheGuard& guard, Region& region);
 
@@ -85,6 +87,8 @@ class Reclaimer {
 
   // Waits for the deregistrations that other threads have already begun.
   void wait_for_batches(CacheGuard& guard, sys::Nanos timeout = kCallbackTimeout);
+  // Waits briefly until the cache's owner has deregistered what no lease holds.
+  void wait_for_progress(CacheGuard& guard);
   // The last error, while any region waits for another try.
   [[nodiscard]] int pending_error() const { return ledger_.has(Stage::kRefused) ? last_error_ : 0; }
 

@@ -68,7 +68,8 @@ struct pinwatch_pool_options {
 };
 
 /* The pool pins through the cache, and has its quarantine. `options` may be NULL.
- * -EOPNOTSUPP: the device lacks the method that was asked for. */
+ * -EOPNOTSUPP: the device lacks the method that was asked for, or the cache has
+ * PINWATCH_MANUAL_PROGRESS. */
 int pinwatch_pool_open(pinwatch_cache* cache, const struct pinwatch_pool_options* options,
                        pinwatch_pool** pool);
 /* Fences everything. The pool stays open if that fails, and with -EBUSY while a grant is active. */
@@ -83,7 +84,7 @@ struct pinwatch_chain {
 };
 
 enum pinwatch_grant_flag {
-  PINWATCH_GRANT_WAIT = 1,     /* for a key to leave quarantine, in place of -ENOKEY */
+  PINWATCH_GRANT_WAIT = 1,     /* for a key to leave quarantine, before it gives -ENOKEY */
   PINWATCH_GRANT_READ_SINK = 2 /* for the caller's own RDMA READ. `access` must be 0. */
 };
 
@@ -108,10 +109,11 @@ struct pinwatch_granted {
   uint64_t reserved[2];
 };
 
-/* Unmapping any of the bytes revokes the grant. Failure zeroes it, and leaves nothing to undo.
- * -ENOSPC: max_grants are not fenced. -ENOKEY: every key that can be had is in quarantine.
- * -ENOTCONN: the queue pair has failed. -ESRCH: no such owner, or it is gone. -EAGAIN: the bytes
- * cannot be watched just now, as while another thread's unmap of their address has not returned. */
+/* Unmapping any of the bytes revokes a grant that has a remote key. Failure zeroes it, and leaves
+ * nothing to undo. -ENOSPC: max_grants are not fenced. -ENOKEY: every key that can be had is in
+ * quarantine. -ENOTCONN: the queue pair has failed. -ESRCH: no such owner, or it is gone. -EAGAIN:
+ * the bytes cannot be watched just now, as while another thread's unmap of their address has not
+ * returned. */
 int pinwatch_grant(pinwatch_pool* pool, const struct pinwatch_grant_request* request,
                    struct pinwatch_granted* grant);
 
@@ -135,12 +137,13 @@ int pinwatch_begin_fence(pinwatch_pool* pool, struct ibv_qp* qp, uint64_t id,
                          struct pinwatch_chain* chain);
 
 /* Call it with every completion. 0: it is the caller's. 1: it was the pool's. -EIO: it was the
- * pool's and has failed; every grant of that queue pair is then revoked. It also takes note of a
- * receive with IBV_WC_WITH_INV. */
+ * pool's and has failed; every grant of that queue pair but a sink is then revoked. It also takes
+ * note of a receive with IBV_WC_WITH_INV. */
 int pinwatch_completed(pinwatch_pool* pool, const struct ibv_wc* completion);
 
-/* ibv_post_send refused `request` and all after it. A grant whose bind is among them is revoked.
- * Returns 1 if it is the pool's, else 0. */
+/* ibv_post_send refused `request` and the rest of its chain. A grant whose bind is among them is
+ * revoked. Call it also with the first request of each chain that was linked behind. Returns 1 if
+ * it is the pool's, else 0. */
 int pinwatch_refused(pinwatch_pool* pool, const struct ibv_send_wr* request);
 
 /* A peer's send-with-invalidate has ended the grant with this key. -ENOENT: there is none. */

@@ -17,9 +17,26 @@
 #define PINWATCH_DIRECT
 #endif
 
+/* The version of these headers. A function that came with 0.3 has the symbol version PINWATCH_0.3.
+ */
+#define PINWATCH_VERSION_MAJOR 0
+#define PINWATCH_VERSION_MINOR 3
+#define PINWATCH_VERSION_PATCH 0
+#define PINWATCH_MAKE_VERSION(major, minor, patch) ((major) << 16 | (minor) << 8 | (patch))
+#define PINWATCH_VERSION \
+  PINWATCH_MAKE_VERSION(PINWATCH_VERSION_MAJOR, PINWATCH_VERSION_MINOR, PINWATCH_VERSION_PATCH)
+
 #ifdef __cplusplus
 extern "C" {
 #endif
+
+/* The PINWATCH_VERSION of the library that the program runs with. */
+int pinwatch_version(void);
+
+/* Sends pinwatch's messages to `log` in place of stderr, or back there if it is NULL. A message is
+ * one line with no newline. `log` runs on any thread, one call at a time, and must not call
+ * pinwatch. Once this has returned, the previous callback no longer runs. */
+void pinwatch_set_log(void (*log)(void* context, const char* message), void* context);
 
 /* The monitoring mode: how this process watches memory. */
 
@@ -37,8 +54,9 @@ enum pinwatch_feature {
 };
 
 /* A mask of enum pinwatch_feature. It starts the sources, as opening a notifier or a cache does.
- * All of those give -EINVAL, and say why on stderr, if a PINWATCH_ variable has a bad value.
- * They give -ENODEV in the same way if PINWATCH_SOURCES=module cannot be met. */
+ * All of those give -EINVAL, and log the reason, if a PINWATCH_ variable has a bad value.
+ * They give -ENODEV in the same way if PINWATCH_SOURCES=module cannot be met. It does not put in
+ * the hooks that a cache has refused by PINWATCH_NO_HOOKS. */
 int pinwatch_features(void);
 
 /* Notifier: tells when a watched range stops being backed by the pages that it had. */
@@ -127,7 +145,11 @@ enum pinwatch_kind {
 enum pinwatch_memory {
   PINWATCH_MEMORY_HOST = 0, /* also anything else, in a cache that does not cache GPU memory */
   PINWATCH_MEMORY_CUDA,
-  PINWATCH_MEMORY_CUDA_MANAGED /* paged on demand, or not cached */
+  PINWATCH_MEMORY_CUDA_MANAGED, /* paged on demand, or not cached */
+  /* pinwatch does not recognise these. They come only from pinwatch_acquire_options. */
+  PINWATCH_MEMORY_ROCM,
+  PINWATCH_MEMORY_LEVEL_ZERO,
+  PINWATCH_MEMORY_NEURON
 };
 
 /* The library allocates it, so it can grow. */
@@ -143,8 +165,8 @@ struct pinwatch_region {
   uint32_t kind;   /* enum pinwatch_kind */
   uint32_t memory; /* enum pinwatch_memory */
   int32_t device;  /* for GPU memory, the GPU's ordinal */
-  /* -1, or during register_range a dma-buf that has `address` at this offset. The cache closes it.
-   */
+  /* -1, or during register_range a dma-buf that has `address` at this offset. The backend must not
+   * close it. */
   int32_t dmabuf_fd;
   uint64_t dmabuf_offset;
 };
@@ -189,7 +211,9 @@ enum pinwatch_cache_flag {
    * page cache: nobody writes to them with O_DIRECT, and no other process or machine changes them.
    * With the kernel module it matters only for shared mappings that the device may write to. */
   PINWATCH_CACHE_DISK_FILES = 1,
-  PINWATCH_NO_MERGING = 2, /* a miss registers only the pages asked for, widened to the alignment */
+  /* A miss registers only the pages asked for, widened to the alignment. On a GPU it then does not
+   * register the whole allocation. */
+  PINWATCH_NO_MERGING = 2,
   /* Invalidates a region when a hooked mprotect takes write access away, so that a later acquire
    * fails where a registration would. */
   PINWATCH_FOLLOW_MPROTECT = 4,
@@ -199,7 +223,13 @@ enum pinwatch_cache_flag {
   /* Also keeps idle pinned regions of shared memory: a memfd, /dev/shm, hugetlbfs, System V or
    * MAP_SHARED | MAP_ANONYMOUS. The caller knows that nobody opens it with O_TRUNC, and that no
    * other process truncates it or punches a hole in it. The kernel module makes it unnecessary. */
-  PINWATCH_CACHE_SHARED_MEMORY = 16
+  PINWATCH_CACHE_SHARED_MEMORY = 16,
+  /* The backends are called only inside the caller's own calls on this cache and its leases, on the
+   * calling thread. pinwatch_progress does what pinwatch's threads would. It allows no grants. */
+  PINWATCH_MANUAL_PROGRESS = 32,
+  /* This cache does not put the hooks into glibc's code, so it caches only what the kernel source
+   * watches. Hooks that are there already, or that a later open puts in, serve it too. */
+  PINWATCH_NO_HOOKS = 64
 };
 
 struct pinwatch_cache_options {
@@ -237,13 +267,15 @@ int pinwatch_cache_open(const struct pinwatch_backend* backend,
 int pinwatch_cache_open_verbs(struct ibv_pd* pd, const struct pinwatch_cache_options* options,
                               pinwatch_cache** cache);
 /* Registers fixed buffers with a ring that has none, and owns its buffer table until it is closed.
- * A region's lkey is its buffer index. The ring must outlive the cache. */
+ * A region's lkey is its buffer index. The ring must outlive the cache. One that is enabled and has
+ * IORING_SETUP_SINGLE_ISSUER gives the cache PINWATCH_MANUAL_PROGRESS. */
 int pinwatch_cache_open_io_uring(int ring_fd, const struct pinwatch_cache_options* options,
                                  pinwatch_cache** cache);
 /* Registers with fi_mr_regattr. `info` is what the domain was opened with, and is read only during
  * this call. With FI_MR_ENDPOINT each region is bound to `endpoint`, which must be enabled, and
- * otherwise that may be NULL. Both must outlive the cache. -EOPNOTSUPP: the domain has FI_MR_RAW or
- * FI_THREAD_DOMAIN, or FI_MR_ENDPOINT with FI_THREAD_COMPLETION. -EBUSY: the provider is cxi, and
+ * otherwise that may be NULL. Both must outlive the cache. -EOPNOTSUPP: the domain has FI_MR_RAW,
+ * or the cache lacks PINWATCH_MANUAL_PROGRESS and the domain has FI_THREAD_DOMAIN, or
+ * FI_MR_ENDPOINT with FI_THREAD_COMPLETION. -EBUSY: the provider is cxi, and
  * pinwatch_attach_libfabric was not called before fi_domain. On cxi it turns the domain's cache of
  * keys off. pinwatch_acquire_multi gives the descriptors and the 64-bit keys. The rkey of a
  * pinwatch_region is 0 if the provider's key needs more than 32 bits. */
@@ -256,7 +288,8 @@ int pinwatch_cache_open_libfabric(struct fid_domain* domain, const struct fi_inf
  * if the backend fails to deregister. Those requests then complete with -EAGAIN. */
 int pinwatch_cache_close(pinwatch_cache* cache);
 
-/* The region covers the range, has every right asked for and no remote right that was not.
+/* The region covers the range, has every right asked for and no remote right that was not, unless
+ * a libfabric provider adds one.
  * It may be larger than the range, so its rkey reaches neighbouring bytes. It stays registered
  * until pinwatch_release. -EINVAL: an empty or wrapping range, or unknown rights. -EFAULT: part
  * of the range is not mapped. -ENOKEY: the backend gives only keys that are in quarantine. Failure
@@ -270,13 +303,29 @@ enum pinwatch_acquire_flag {
   PINWATCH_PREFETCH = 4,     /* if the region is ODP, asks the device to page these bytes in */
   /* Only for pinwatch_acquire_multi: -EAGAIN in place of registering, or of waiting for a
    * registration. It starts none. */
-  PINWATCH_NO_WAIT = 8
+  PINWATCH_NO_WAIT = 8,
+  /* In place of ibv_reg_mr and ibv_dereg_mr. The caller promises that the bytes keep their pages
+   * until the release. A miss registers exactly these bytes, and the last release of the region
+   * deregisters it before it returns. While a lease on all of the region is held, requests with
+   * this flag inside it share it, if they ask for the same remote rights or for none. So such a
+   * lease may have remote rights that it did not ask for. No GPU's driver is asked. */
+  PINWATCH_WHILE_LEASED = 16,
+  PINWATCH_DMABUF = 32 /* registers dmabuf_fd in place of the address */
 };
 
 struct pinwatch_acquire_options {
   size_t size;
   uint64_t flags; /* a mask of enum pinwatch_acquire_flag */
   void* argument; /* for the backend, if this call registers; it is no part of the lookup */
+  /* The rest describes memory that pinwatch cannot watch, so it needs PINWATCH_WHILE_LEASED or
+   * PINWATCH_BYPASS_CACHE. It is no part of the lookup either. */
+  uint32_t memory; /* enum pinwatch_memory */
+  int32_t device;  /* the device's ordinal, or for Level Zero the value of fi_hmem_ze_device */
+  /* With PINWATCH_DMABUF, a dma-buf that has the first byte at this offset. The caller may close it
+   * once the call has returned, or in the background once it has read the completion. */
+  int32_t dmabuf_fd;
+  uint32_t reserved;
+  uint64_t dmabuf_offset;
 };
 
 /* `options` may be NULL. */
@@ -311,14 +360,29 @@ static __inline__ void pinwatch_release_inline(struct pinwatch_lease* lease) {
 #define pinwatch_release(lease) pinwatch_release_inline(lease)
 #endif
 
+/* Whether these bytes of a held lease may have lost the pages that its keys reach: 1 if a change of
+ * them was reported since the region was made, and 0 if not. -EOPNOTSUPP: none was, but the region
+ * is PINWATCH_KIND_UNCACHED, so not every change is seen. -EINVAL: the lease lacks those bytes. */
+int pinwatch_is_stale(const struct pinwatch_lease* lease, const void* address, size_t length);
+/* NULL if the lease's region may stay in the cache after the release, or if the lease is zeroed.
+ * Otherwise a constant word that says why not, such as "shared_memory". The man page lists them. */
+const char* pinwatch_why_not_cached(const struct pinwatch_lease* lease);
+
 /* Reports an unmap that no source can see, such as a device allocator's. It reaches every cache and
- * every watch of the process. */
+ * every watch of the process, and revokes no grant. */
 int pinwatch_invalidate(pinwatch_cache* cache, const void* address, size_t length);
 /* Returns once every invalidated region that no lease holds has been deregistered. This and the
  * next give -EDEADLK inside a deregister callback of the same cache. */
 int pinwatch_fence(pinwatch_cache* cache);
 /* Retires every region, then fences. A leased one is deregistered after its last release. */
 int pinwatch_flush(pinwatch_cache* cache);
+
+/* For a cache with PINWATCH_MANUAL_PROGRESS: deregisters the regions that have been invalidated,
+ * evicted or idle too long. It returns 0 or a backend's error. With nothing to do, as on any other
+ * cache, it takes no lock and makes no system call. No hit depends on it. */
+int pinwatch_progress(pinwatch_cache* cache);
+/* Readable, for poll or epoll, while pinwatch_progress has work. It is the cache's to close. */
+int pinwatch_progress_fd(pinwatch_cache* cache);
 
 struct pinwatch_stats {
   size_t size;
@@ -424,9 +488,10 @@ PINWATCH_DIRECT int pinwatch_acquire_multi(pinwatch_cache* cache, const void* ad
 
 struct pinwatch_completion {
   uint64_t cookie;
-  /* What pinwatch_acquire_multi would return, or -ECANCELED if any of the buffer was unmapped,
-   * discarded or freed before the completion was read. -EAGAIN: its pages may have changed, which
-   * is rare, or an attempt to close the cache has stopped it. It can be started again. */
+  /* What pinwatch_acquire_multi would return, or -ECANCELED after pinwatch_cancel, or if any of
+   * the buffer was unmapped, discarded or freed before the completion was read. -EAGAIN: its pages
+   * may have changed, which is rare, or an attempt to close the cache has stopped it. It can be
+   * started again. */
   int32_t status;
   uint32_t reserved;
   struct pinwatch_multi_lease lease; /* with status 0, the reader must release it */
@@ -439,8 +504,12 @@ struct pinwatch_completion {
 int pinwatch_start_acquire(pinwatch_cache* cache, const void* address, size_t length,
                            uint32_t access, uint64_t domains,
                            const struct pinwatch_acquire_options* options, uint64_t cookie);
+/* Cancels every request with this cookie whose completion is unread. It does not wait. Each still
+ * gets its completion, with -ECANCELED. -ENOENT: there is no such request. */
+int pinwatch_cancel(pinwatch_cache* cache, uint64_t cookie);
 /* Returns the number of completions written, 0 if there is none. Never waits for a new one. Memory
- * that nothing watches is registered by this call, since its pages could change unseen before. */
+ * that nothing watches is registered by this call, since its pages could change unseen before. With
+ * PINWATCH_MANUAL_PROGRESS all memory is. */
 int pinwatch_read_completions(pinwatch_cache* cache, struct pinwatch_completion* completions,
                               size_t capacity);
 /* Readable, for poll or epoll, while a completion is unread. It is the cache's to close. */

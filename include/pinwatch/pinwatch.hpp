@@ -5,6 +5,7 @@
 
 #include <pinwatch/pinwatch.h>
 
+#include <cerrno>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -26,6 +27,13 @@ inline int check(int result, const char* what) {
 
 inline std::error_code code_of(int result) noexcept {
   return result == 0 ? std::error_code() : std::error_code(-result, std::generic_category());
+}
+
+template <class T, std::size_t Extent>
+std::optional<bool> is_stale(const pinwatch_lease& lease, std::span<T, Extent> buffer) {
+  const int result = pinwatch_is_stale(&lease, buffer.data(), buffer.size_bytes());
+  if (result == -EOPNOTSUPP) return std::nullopt;
+  return check(result, "pinwatch_is_stale") != 0;
 }
 
 }  // namespace detail
@@ -53,6 +61,15 @@ class Lease {
   // All that the region covers, which may be more than was asked for.
   [[nodiscard]] std::span<std::byte> bytes() const noexcept {
     return {static_cast<std::byte*>(lease_.region->address), lease_.region->length};
+  }
+
+  // Empty if no change was seen, but not every one would be.
+  template <class T, std::size_t Extent>
+  [[nodiscard]] std::optional<bool> is_stale(std::span<T, Extent> buffer) const {
+    return detail::is_stale(lease_, buffer);
+  }
+  [[nodiscard]] const char* why_not_cached() const noexcept {
+    return pinwatch_why_not_cached(&lease_);
   }
 
  private:
@@ -103,6 +120,15 @@ class MultiLease {
     return Iterator(*this ? &lease_.first : nullptr);
   }
   [[nodiscard]] static Iterator end() noexcept { return {}; }
+
+  // These two are as in Lease.
+  template <class T, std::size_t Extent>
+  [[nodiscard]] std::optional<bool> is_stale(std::span<T, Extent> buffer) const {
+    return detail::is_stale(lease_.lease, buffer);
+  }
+  [[nodiscard]] const char* why_not_cached() const noexcept {
+    return pinwatch_why_not_cached(&lease_.lease);
+  }
 
  private:
   friend class Cache;
@@ -172,6 +198,24 @@ class Cache {
     return lease;
   }
 
+  // Options with a mask of enum pinwatch_acquire_flag, such as PINWATCH_WHILE_LEASED.
+  static pinwatch_acquire_options with(std::uint64_t flags) noexcept {
+    pinwatch_acquire_options options{};
+    options.size = sizeof(options);
+    options.flags = flags;
+    return options;
+  }
+
+  template <class T, std::size_t Extent>
+  [[nodiscard]] Lease acquire(std::span<T, Extent> buffer, std::uint32_t access,
+                              const pinwatch_acquire_options& options) {
+    Lease lease;
+    detail::check(pinwatch_acquire_ex(get(), buffer.data(), buffer.size_bytes(), access, &options,
+                                      &lease.lease_),
+                  "pinwatch_acquire_ex");
+    return lease;
+  }
+
   // On failure the lease is empty.
   template <class T, std::size_t Extent>
   [[nodiscard]] Lease try_acquire(std::span<T, Extent> buffer, std::uint32_t access,
@@ -184,10 +228,11 @@ class Cache {
 
   template <class T, std::size_t Extent>
   [[nodiscard]] MultiLease acquire_multi(std::span<T, Extent> buffer, std::uint32_t access,
-                                         std::uint64_t domains = PINWATCH_ALL_DOMAINS) {
+                                         std::uint64_t domains = PINWATCH_ALL_DOMAINS,
+                                         const pinwatch_acquire_options* options = nullptr) {
     MultiLease lease;
     detail::check(pinwatch_acquire_multi(get(), buffer.data(), buffer.size_bytes(), access, domains,
-                                         nullptr, &lease.lease_),
+                                         options, &lease.lease_),
                   "pinwatch_acquire_multi");
     return lease;
   }
@@ -198,7 +243,7 @@ class Cache {
                                              std::uint64_t domains, std::uint64_t flags,
                                              std::error_code& error) noexcept {
     MultiLease lease;
-    const pinwatch_acquire_options options{sizeof(options), flags, nullptr};
+    const pinwatch_acquire_options options = with(flags);
     error = detail::code_of(pinwatch_acquire_multi(get(), buffer.data(), buffer.size_bytes(),
                                                    access, domains, &options, &lease.lease_));
     return lease;
@@ -220,6 +265,12 @@ class Cache {
                                                   domains, nullptr, cookie));
   }
 
+  // Returns whether an unread request had the cookie.
+  bool cancel(std::uint64_t cookie) {
+    const int result = pinwatch_cancel(get(), cookie);
+    return result != -ENOENT && detail::check(result, "pinwatch_cancel") == 0;
+  }
+
   // It never waits.
   [[nodiscard]] std::optional<Completion> read_completion() {
     pinwatch_completion read{};
@@ -239,6 +290,10 @@ class Cache {
   void invalidate(std::span<T, Extent> buffer) {
     detail::check(pinwatch_invalidate(get(), buffer.data(), buffer.size_bytes()),
                   "pinwatch_invalidate");
+  }
+  void progress() { detail::check(pinwatch_progress(get()), "pinwatch_progress"); }
+  [[nodiscard]] int progress_descriptor() {
+    return detail::check(pinwatch_progress_fd(get()), "pinwatch_progress_fd");
   }
   void fence() { detail::check(pinwatch_fence(get()), "pinwatch_fence"); }
   void flush() { detail::check(pinwatch_flush(get()), "pinwatch_flush"); }

@@ -58,14 +58,6 @@ void Buffers::notify(const Change& change) {
   });
 }
 
-void Buffers::invalidate_shared() {
-  runs_.for_each(Range::everything(), [&](const Run& buffer) {
-    if (!buffer.value.shared) return;
-    notify(Change::precaution(buffer.key, PINWATCH_FROM_HOOK, Change::Reach::kCached,
-                              Change::Stage::kBefore));
-  });
-}
-
 std::optional<GpuBuffer> Buffers::first_in(Range range) const {
   const Run* run = runs_.first(range);
   return run != nullptr ? std::optional<GpuBuffer>(run->value) : std::nullopt;

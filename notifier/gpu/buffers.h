@@ -32,8 +32,6 @@ class Buffers : RangeMap<Buffer> {
   // Before an intercepted call, which may free any buffer if its range is everything.
   void expect(const Change& call);
   void notify(const Change& change);
-  // Invalidates the cached regions on buffers that outlive a context.
-  void invalidate_shared();
 
   // A copy, for asking the driver without the lock.
   [[nodiscard]] std::optional<GpuBuffer> first_in(Range range) const;

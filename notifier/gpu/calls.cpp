@@ -32,6 +32,16 @@ struct State {
 PINWATCH_FORK_WIPED(State, state);
 
 constinit BeforeRelease* before_release = nullptr;  // it is set before the program starts
+constinit std::atomic<bool> orders_new_contexts{false};
+
+// No kernel can have been launched in a new context, so its lock can be taken.
+int beginning_context(uintptr_t place, Call call) {
+  const int result = call();
+  const SavedErrno saved;
+  if (result == 0 && orders_new_contexts.load())
+    driver::order_copies_in(*pointer_to<uint64_t>(place));
+  return result;
+}
 
 int losing(const GpuFunction& function, Range range, Call call) {
   const uint64_t notifications = buffers.notifications();
@@ -54,10 +64,6 @@ int losing(const GpuFunction& function, Range range, Call call) {
   check(range);
   if (const Registry::Guard guard = registry.try_lock()) {
     if (function.effect != kFreesLater || result != 0) buffers.forget_call(change);
-    // Their next miss orders the copies of the context that follows.
-    if (function.effect == kEndsContext || function.effect == kReleasesContext) {
-      buffers.invalidate_shared();
-    }
   }
   if (buffers.notifications() != notifications) {
     // A registration holds freed memory, which the program may want to allocate next.
@@ -68,16 +74,20 @@ int losing(const GpuFunction& function, Range range, Call call) {
   return result;
 }
 
+int retaining(const Arguments& arguments, Call call) {
+  const size_t index = static_cast<uint32_t>(arguments[1]);
+  const bool is_new =
+      orders_new_contexts.load() && !driver::has_primary_context(static_cast<int>(index));
+  const int result = is_new ? beginning_context(arguments[0], call) : call();
+  const std::lock_guard guard(state.references_lock);
+  if (result == 0 && index < state.references.size()) ++state.references[index];
+  return result;
+}
+
 // Some middleware retains and releases the primary context around each operation. While another
 // reference has been seen, a release frees nothing. The lock keeps it from becoming the last.
-int counting_references(const GpuFunction& function, uint64_t device, Call call) {
+int ending_context(const GpuFunction& function, uint64_t device, Call call) {
   const size_t index = static_cast<uint32_t>(device);
-  if (function.effect == kRetainsContext) {
-    const int result = call();
-    const std::lock_guard guard(state.references_lock);
-    if (result == 0 && index < state.references.size()) ++state.references[index];
-    return result;
-  }
   {
     const std::lock_guard guard(state.references_lock);
     if (function.effect == kEndsContext) {
@@ -128,11 +138,13 @@ int intercept(const GpuFunction& function, const Arguments& arguments, Call call
       return losing(function, Range::clamped(arguments[0], arguments[1]), call);
     case kMayFreeAny:
       return losing(function, Range::everything(), call);
+    case kCreatesContext:
+      return beginning_context(arguments[0], call);
     case kRetainsContext:
-      return counting_references(function, arguments[1], call);
+      return retaining(arguments, call);
     case kEndsContext:
     case kReleasesContext:
-      return counting_references(function, arguments[0], call);
+      return ending_context(function, arguments[0], call);
     case kExports:
       return exporting(arguments, call);
     case kLooksUp:
@@ -153,6 +165,13 @@ std::optional<uintptr_t> address_of_dmabuf(int descriptor) {
   guard.unlock();
   return driver::identity_at(made.address) == made.identity ? std::optional(made.address)
                                                             : std::nullopt;
+}
+
+// A context that begins between the two steps is seen by at least one.
+void order_copies_in_contexts() {
+  orders_new_contexts.store(true);
+  const CallerState caller;
+  if (has_driver()) driver::order_copies_in_all_contexts();
 }
 
 void set_before_release(BeforeRelease* callback) { before_release = callback; }

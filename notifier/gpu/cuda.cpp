@@ -17,6 +17,7 @@ constexpr auto kIntercepted = std::to_array<GpuFunction>({
     {"cuIpcCloseMemHandle", kCloses},
     {"cuMemUnmap", kUnmaps},
     {"cuMemFreeHost", kFreesHost},
+    {"cuCtxCreate", kCreatesContext},
     {"cuCtxDestroy", kEndsContext},
     {"cuCtxDetach", kEndsContext},
     {"cuGreenCtxDestroy", kEndsContext},
@@ -42,10 +43,10 @@ constexpr auto kIntercepted = std::to_array<GpuFunction>({
 
 constexpr auto kCalled = std::to_array<std::string_view>(
     {"cuPointerGetAttribute", "cuPointerGetAttributes", "cuPointerSetAttribute",
-     "cuMemGetHandleForAddressRange", "cuDeviceGetAttribute", "cuCtxGetCurrent", "cuCtxGetDevice",
-     "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuCtxGetFlags", "cuCtxSetFlags",
-     "cuDevicePrimaryCtxGetState", "cuDevicePrimaryCtxRetain", "cuDevicePrimaryCtxRelease_v2",
-     "cuThreadExchangeStreamCaptureMode"});
+     "cuMemGetHandleForAddressRange", "cuDeviceGetAttribute", "cuDeviceGetCount", "cuCtxGetCurrent",
+     "cuCtxGetDevice", "cuCtxPushCurrent_v2", "cuCtxPopCurrent_v2", "cuCtxGetFlags",
+     "cuCtxSetFlags", "cuDevicePrimaryCtxGetState", "cuDevicePrimaryCtxRetain",
+     "cuDevicePrimaryCtxRelease_v2", "cuThreadExchangeStreamCaptureMode"});
 
 // The values that the driver's ABI gives these names.
 enum Attribute : int {
@@ -117,18 +118,24 @@ std::optional<uint64_t> identity_of(uintptr_t address, uint64_t buffer_id, bool 
   return result == 0 ? std::optional(buffer_id ^ block * 0x9e3779b97f4a7c15) : std::nullopt;
 }
 
-// Makes a context of the buffer's GPU current, and lets the thread call the driver while a stream
-// is being captured. It never creates a context, which would take hundreds of MiB.
+// The buffer's own context, or else the calling thread's if that is of the same GPU, or zero.
+uint64_t context_for(const GpuBuffer& buffer) {
+  uint64_t context = buffer.context;
+  if (int current = -1;
+      context == 0 && call("cuCtxGetDevice", &current) == 0 && current == buffer.device) {
+    call("cuCtxGetCurrent", &context);
+  }
+  return context;
+}
+
+// Makes a context current, and lets the thread call the driver while a stream is being captured.
+// Zero stands for the primary context of the GPU. It never creates that, which would take hundreds
+// of MiB.
 class InContext : Immovable {
  public:
-  explicit InContext(const GpuBuffer& buffer) : device_(buffer.device) {
+  InContext(uint64_t context, int device) : device_(device) {
     call("cuThreadExchangeStreamCaptureMode", &capture_mode_);
-    uint64_t context = ask(buffer.range.start, kContext);
-    if (int current = -1;
-        context == 0 && call("cuCtxGetDevice", &current) == 0 && current == device_) {
-      call("cuCtxGetCurrent", &context);
-    }
-    if (context == 0 && primary_is_active()) {
+    if (context == 0 && has_primary_context(device)) {
       retained_ = call("cuDevicePrimaryCtxRetain", &context, device_) == 0;
     }
     pushed_ = context != 0 && call("cuCtxPushCurrent_v2", context) == 0;
@@ -140,15 +147,19 @@ class InContext : Immovable {
     call("cuThreadExchangeStreamCaptureMode", &capture_mode_);
   }
 
-  explicit operator bool() const { return pushed_; }
-
- private:
-  [[nodiscard]] bool primary_is_active() const {
+  // The flags that it should have, if it lacks the one that orders copies.
+  [[nodiscard]] std::optional<unsigned> wanted_flags() const {
     unsigned flags = 0;
-    int active = 0;
-    return call("cuDevicePrimaryCtxGetState", device_, &flags, &active) == 0 && active != 0;
+    if (!pushed_ || call("cuCtxGetFlags", &flags) != 0 || (flags & kContextSyncMemops) != 0)
+      return {};
+    return flags | kContextSyncMemops;
   }
 
+  void order_copies() const {
+    if (const std::optional<unsigned> flags = wanted_flags()) call("cuCtxSetFlags", *flags);
+  }
+
+ private:
   int device_;
   int capture_mode_ = kRelaxedCapture;
   bool retained_ = false;
@@ -180,16 +191,20 @@ bool is_in_use() {
 }
 
 std::optional<GpuBuffer> find(uintptr_t address) {
-  std::array<uint64_t, 8> values{};
+  std::array<uint64_t, 10> values{};
   if (!ask(address,
-           {kBufferId, kMemoryType, kIsManaged, kDevice, kIsPlain, kPool, kRangeStart, kRangeSize},
+           {kBufferId, kMemoryType, kIsManaged, kDevice, kIsPlain, kPool, kRangeStart, kRangeSize,
+            kContext, kSyncMemops},
            values)) {
     return std::nullopt;
   }
-  const auto [id, type, is_managed, device, is_plain, pool, start, size] = values;
+  const auto [id, type, is_managed, device, is_plain, pool, start, size, context, is_ordered] =
+      values;
   GpuBuffer buffer{.range = Range::clamped(start, size),
                    .identity = identity_of(address, id, is_plain != 0).value_or(0),
-                   .device = static_cast<int>(device)};
+                   .device = static_cast<int>(device),
+                   .context = context,
+                   .has_ordered_copies = is_ordered != 0};
   if (type == kDeviceMemory) buffer.kind = PINWATCH_MEMORY_CUDA;
   if (is_managed != 0) buffer.kind = PINWATCH_MEMORY_CUDA_MANAGED;
   buffer.shared = pool != 0 && ask(address, kHandleTypes) != 0;  // it may be another process's
@@ -211,19 +226,33 @@ std::optional<uint64_t> identity_at(uintptr_t address) {
   return identity_of(address, values[0], values[1] != 0);
 }
 
-bool order_copies(const GpuBuffer& buffer) {
-  if (ask(buffer.range.start, kSyncMemops) != 0) return false;
-  const InContext context(buffer);
+Ordered order_copies(const GpuBuffer& buffer) {
+  if (buffer.has_ordered_copies) return Ordered::kByBuffer;
+  const InContext context(context_for(buffer), buffer.device);
   const unsigned on = 1;
   if (call("cuPointerSetAttribute", &on, kSyncMemops, buffer.range.start) != kNotSupported) {
-    return false;
+    return Ordered::kByBuffer;
   }
-  // For mapped memory it is a flag of the context.
+  return context.wanted_flags() ? Ordered::kNo : Ordered::kByContext;
+}
+
+void order_copies_in(uint64_t context) {
+  if (context != 0) InContext(context, 0).order_copies();
+}
+
+void order_copies_in_all_contexts() {
+  uint64_t current = 0;
+  if (call("cuCtxGetCurrent", &current) != 0) return;
+  order_copies_in(current);
+  int devices = 0;
+  call("cuDeviceGetCount", &devices);
+  for (int device = 0; device < devices; ++device) InContext(0, device).order_copies();
+}
+
+bool has_primary_context(int device) {
   unsigned flags = 0;
-  if (context && call("cuCtxGetFlags", &flags) == 0 && (flags & kContextSyncMemops) == 0) {
-    call("cuCtxSetFlags", flags | kContextSyncMemops);
-  }
-  return true;
+  int active = 0;
+  return call("cuDevicePrimaryCtxGetState", device, &flags, &active) == 0 && active != 0;
 }
 
 // An export from a pool of managed memory crashes the driver.
@@ -231,7 +260,7 @@ Descriptor export_dmabuf(const GpuBuffer& first, Range pages) {
   int is_supported = 0;
   call("cuDeviceGetAttribute", &is_supported, kDeviceHasDmaBuf, first.device);
   if (is_supported == 0 || first.kind != PINWATCH_MEMORY_CUDA) return Descriptor();
-  const InContext context(first);
+  const InContext context(context_for(first), first.device);
   int descriptor = -1;
   const int result = call("cuMemGetHandleForAddressRange", &descriptor, pages.start, pages.size(),
                           kDmaBufHandle, uint64_t{0});

@@ -21,7 +21,9 @@ struct GpuBuffer {
   uint64_t identity = 0;  // no other buffer of the process ever has it
   pinwatch_memory kind = PINWATCH_MEMORY_HOST;
   int device = 0;
-  bool shared = false;  // its memory can outlive it, at another address or in another process
+  uint64_t context = 0;  // that owns it, if one does
+  bool shared = false;   // its memory can outlive it, at another address or in another process
+  bool has_ordered_copies = false;
 };
 
 // A function of the driver. It takes up to six integers or pointers, and returns 0 for success.
@@ -33,6 +35,7 @@ struct GpuFunction {
     kUnmaps,      // (address, length)
     kFreesHost,   // (address) of pinned host memory
     kMayFreeAny,
+    kCreatesContext,   // (place for it)
     kEndsContext,      // which may free any, too
     kRetainsContext,   // (place for it, device), of the GPU's primary one
     kReleasesContext,  // (device), which ends it if that was the last reference
@@ -62,10 +65,17 @@ bool is_in_use();
 std::optional<GpuBuffer> find(uintptr_t address);
 // Zero if no buffer is there. Nothing if the driver does not answer.
 std::optional<uint64_t> identity_at(uintptr_t address);
-// Makes the driver's synchronous copies complete before they return, so that a card sees them.
-// Returns whether that now holds for the buffers beside it too.
-bool order_copies(const GpuBuffer& buffer);
 Descriptor export_dmabuf(const GpuBuffer& first, Range pages);
+
+// Makes the driver's synchronous copies to the buffer complete before they return, so that a card
+// sees them. Mapped memory takes that from a context, which this only looks at.
+enum class Ordered : uint8_t { kByBuffer, kByContext, kNo };
+Ordered order_copies(const GpuBuffer& buffer);
+// These do it for a context, and for each one that can be found. They take the context's lock for
+// writing. That can deadlock with the launch of a kernel, so no miss may call them.
+void order_copies_in(uint64_t context);
+void order_copies_in_all_contexts();
+bool has_primary_context(int device);
 
 }  // namespace driver
 

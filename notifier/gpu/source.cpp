@@ -1,6 +1,7 @@
 // A GPU's driver as an event source. It reports nothing, and so is asked at each use of a watch.
 #include "notifier/gpu/gpu.h"
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "notifier/gpu/buffers.h"
@@ -22,6 +23,7 @@ struct State {
   std::atomic<bool> polls{false};   // Task::run() pairs with arm()
   std::atomic<bool> checks{false};  // Task::run() pairs with stop_checking(), for both
   std::atomic<bool> exits{false};
+  std::atomic<bool> has_warned{false};
 };
 PINWATCH_FORK_WIPED(State, state);
 
@@ -60,42 +62,34 @@ void start_checking() {
   std::atexit(stop_checking);
 }
 
-// Visits the buffers of the bytes until `visit` returns false. Returns whether it reached their
-// end.
-template <class Visit>
-bool while_buffers(Range bytes, Visit visit) {
-  for (Range rest = bytes; !rest.empty();) {
-    const std::optional<GpuBuffer> buffer = driver::find(rest.start);
-    if (!buffer || buffer->kind == PINWATCH_MEMORY_HOST || !visit(*buffer)) return false;
-    rest = rest.after(buffer->range);
+// Checks the recorded buffers in a range that are not among those which the driver has just named.
+void check_others(Range range, const std::vector<GpuBuffer>& present) {
+  for (Range rest = range; const auto known = locked([&] { return buffers.first_in(rest); });) {
+    rest = rest.after(known->range);
+    const auto same = std::ranges::lower_bound(
+        present, known->range.start, {}, [](const GpuBuffer& one) { return one.range.start; });
+    if (same == present.end() || same->identity != known->identity) check(known->range);
   }
-  return true;
+}
+
+// -EAGAIN: another buffer is recorded there, or one has gone since.
+int record(Watch& watch, const Memory& memory) {
+  for (const GpuBuffer& buffer : memory.each) {
+    if (!buffer.range.overlaps(watch.range())) continue;
+    const std::lock_guard guard(registry);
+    if (buffer.range.start <= watch.range().start) {
+      Buffers::restart(watch, buffer.range.contains(watch.range()) ? buffer.identity : 0);
+    }
+    if (const int error = buffers.add(buffer)) return error;
+  }
+  if (!state.polls.load()) worker::wake();
+  return watch.was_notified() ? -EAGAIN : 0;
 }
 
 class GpuSource final : public Source {
-  // The watch is in the registry, so no other thread's unsubscribe() drops its buffers. check()
-  // removes a buffer that is in the way, and shows a free since the driver was asked.
   int subscribe(Watch& watch, const Subscription& /*subscription*/) override {
     watch.set_source(this);
-    for (int attempt = 0; attempt < 4; ++attempt) {
-      Range all;
-      int error = 0;
-      const bool has_no_hole = while_buffers(watch.range(), [&](const GpuBuffer& buffer) {
-        const std::lock_guard guard(registry);
-        if (buffer.range.start <= watch.range().start) {
-          Buffers::restart(watch, buffer.range.contains(watch.range()) ? buffer.identity : 0);
-        }
-        all = all.hull(buffer.range);
-        if (const int refusal = buffers.add(buffer)) error = refusal;
-        return true;
-      });
-      if (!has_no_hole) return -EFAULT;
-      if (error != 0 && error != -EAGAIN) return error;
-      check(all);
-      if (!state.polls.load()) worker::wake();
-      if (error == 0 && !watch.was_notified()) return 0;
-    }
-    return -EAGAIN;
+    return 0;
   }
 
   void unsubscribe(Watch& watch) override {
@@ -118,21 +112,37 @@ Memory find(Range bytes) {
   Memory memory;
   if (!has_driver()) return memory;
   const SavedErrno saved;
-  memory.all_mapped = while_buffers(bytes, [&](const GpuBuffer& buffer) {
-    if (!memory) memory = {.kind = buffer.kind, .device = buffer.device};
-    if (buffer.kind != memory.kind || buffer.device != memory.device) return false;
-    memory.buffers = memory.buffers.hull(buffer.range);
-    memory.shared |= buffer.shared;
-    return true;
-  });
+  Range rest = bytes;
+  bool is_alike = true;
+  try {
+    while (const auto buffer = rest.empty() ? std::nullopt : driver::find(rest.start)) {
+      if (buffer->kind == PINWATCH_MEMORY_HOST) break;
+      if (!memory) memory = {.kind = buffer->kind, .device = buffer->device};
+      memory.each.push_back(*buffer);
+      rest = rest.after(buffer->range);
+      is_alike &= buffer->kind == memory.kind && buffer->device == memory.device;
+      if (!is_alike) continue;
+      memory.buffers = memory.buffers.hull(buffer->range);
+      memory.shared |= buffer->shared;
+    }
+  } catch (const std::bad_alloc&) {
+    is_alike = false;  // so the bytes are not cached
+  }
+  memory.all_mapped = is_alike && rest.empty();
+  if (buffers.has_buffers()) check_others(bytes.hull(memory.buffers), memory.each);
   return memory;
 }
 
-int arm(Watch& watch, Range range) {
+// The watch is in the registry first, so no other thread's unsubscribe() drops its buffers. A
+// buffer that has gone since find() is recorded with its old identity, which the next check
+// notices.
+int arm(Watch& watch, Range range, const Memory& memory) {
   start_checking();
   const trace::Origin origin = trace::captured();
   locked([&] { registry.insert(watch, range, range, origin.stack, true); });
-  return static_cast<Source&>(gpu_source).subscribe(watch, {MappingInfo{}, range});
+  static_cast<Source&>(gpu_source).subscribe(watch, {MappingInfo{}, range});
+  if (memory.each.empty() || range.end > memory.each.back().range.end) return -EFAULT;
+  return record(watch, memory);
 }
 
 void check(Range range) {
@@ -154,13 +164,22 @@ void check(Range range) {
   }
 }
 
-void order_copies(Range bytes) {
-  while_buffers(bytes, [](const GpuBuffer& buffer) { return !driver::order_copies(buffer); });
+void order_copies(const Memory& memory) {
+  using driver::Ordered;
+  Ordered ordered = Ordered::kByBuffer;
+  for (const GpuBuffer& buffer : memory.each) {
+    ordered = driver::order_copies(buffer);
+    if (ordered != Ordered::kByBuffer) break;
+  }
+  if (ordered != Ordered::kNo || state.has_warned.exchange(true)) return;
+  trace::log(
+      "a CUDA context has begun unseen and lacks CU_CTX_SYNC_MEMOPS, so a card may read old data "
+      "from the memory of cuMemMap. Set that flag, or open the cache after the context is made.");
 }
 
-Descriptor export_dmabuf(Range bytes) {
-  const std::optional<GpuBuffer> first = driver::find(bytes.start);
-  return first ? driver::export_dmabuf(*first, bytes.pages()) : Descriptor();
+Descriptor export_dmabuf(const Memory& memory, Range bytes) {
+  return memory.each.empty() ? Descriptor()
+                             : driver::export_dmabuf(memory.each.front(), bytes.pages());
 }
 
 }  // namespace pinwatch::notifier::gpu

@@ -66,11 +66,9 @@ TEST_F(BadInput, UnknownRights) {
 }
 
 TEST_F(BadInput, AcquireOptions) {
-  constexpr size_t kSize = sizeof(pinwatch_acquire_options);
-  const std::array<pinwatch_acquire_options, 3> bad{
-      {{8, 0, nullptr},
-       {kSize, 8, nullptr},
-       {kSize, PINWATCH_LOOKUP_ONLY | PINWATCH_BYPASS_CACHE, nullptr}}};
+  std::array bad{with_flags(0), with_flags(PINWATCH_NO_WAIT), with_flags(PINWATCH_DMABUF << 1),
+                 with_flags(PINWATCH_LOOKUP_ONLY | PINWATCH_BYPASS_CACHE)};
+  bad[0].size = 8;
   for (const pinwatch_acquire_options& options : bad) {
     EXPECT_EQ(acquire(pages.at(), 1, 0, &options), -EINVAL);
   }

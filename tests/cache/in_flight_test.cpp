@@ -161,7 +161,7 @@ TEST(SlowBackend, StallsNoMissOfAnotherCache) {
     quick.before_register = [&](const pinwatch_region&) {
       return quick.live() > room ? -ENOMEM : 0;
     };
-    const pinwatch_acquire_options bypass{sizeof(bypass), PINWATCH_BYPASS_CACHE, nullptr};
+    const pinwatch_acquire_options bypass = with_flags(PINWATCH_BYPASS_CACHE);
     pinwatch_lease lease;
     EXPECT_EQ(pinwatch_acquire_ex(quick, pages.at(), 1, 0, &bypass, &lease), 0);
     pinwatch_release(&lease);

@@ -12,7 +12,7 @@ class Lookup : public testing::Test {
   }
 
   int acquire_with(uint64_t flags, pinwatch_lease& lease, void* argument = nullptr) {
-    const pinwatch_acquire_options options{sizeof(options), flags, argument};
+    const pinwatch_acquire_options options = with_flags(flags, argument);
     return pinwatch_acquire_ex(cache, pages.at() + 1, 10, 0, &options, &lease);
   }
 

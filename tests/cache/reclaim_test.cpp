@@ -231,7 +231,7 @@ TEST_F(Reclaim, TwoCallbacksThatFenceTheirOwnCacheDoNotWaitForEachOther) {
     EXPECT_EQ(pinwatch_fence(cache), -EDEADLK);
     return 0;
   };
-  const pinwatch_acquire_options bypass{sizeof(bypass), PINWATCH_BYPASS_CACHE, {}};
+  const pinwatch_acquire_options bypass = with_flags(PINWATCH_BYPASS_CACHE);
   pinwatch_lease lease{};
   ASSERT_EQ(pinwatch_acquire_ex(cache, pages.at(2), kPage, 0, &bypass, &lease), 0);
   cache.key(pages.at());
@@ -258,7 +258,7 @@ TEST_F(Reclaim, ACallbackThatFlushesItsOwnCacheIsNotCalledInsideItself) {
 
 TEST_F(Reclaim, ACallbackIsStillItsCachesInsideTheCallbackOfAnother) {
   FakeCache inner;
-  const pinwatch_acquire_options bypass{sizeof(bypass), PINWATCH_BYPASS_CACHE, {}};
+  const pinwatch_acquire_options bypass = with_flags(PINWATCH_BYPASS_CACHE);
   std::atomic<int> result = 0;
   inner.before_deregister = [&](const pinwatch_region&) {
     result = pinwatch_fence(cache);

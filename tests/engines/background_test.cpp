@@ -268,7 +268,7 @@ TEST_F(Background, ABufferWithAHoleIsRefusedAtOnce) {
 
 TEST_F(Background, MemoryThatIsNotCachedStillGetsItsLease) {
   stop.open();
-  const pinwatch_acquire_options bypass{sizeof(bypass), PINWATCH_BYPASS_CACHE, nullptr};
+  const pinwatch_acquire_options bypass = with_flags(PINWATCH_BYPASS_CACHE);
   ASSERT_EQ(pinwatch_start_acquire(rig, pool.at(), pool.bytes(), 0, kAll, &bypass, 0), 0);
   EXPECT_EQ(Held(rig).lease.first.region->kind, PINWATCH_KIND_UNCACHED);
   EXPECT_EQ(rig.live(), Counts{0});

@@ -146,18 +146,6 @@ TEST(Chunks, RealPagesArriveThroughEachPiece) {
   EXPECT_EQ(pinned_bytes_of(ring), 0U);
 }
 
-TEST(Chunks, TheCallerRegistersThemIfItsRingServesNoOtherThread) {
-  SKIP_WITHOUT_IO_URING();
-  io_uring_params wanted{};
-  wanted.flags = IORING_SETUP_SINGLE_ISSUER;
-  const Descriptor ring(sys::status(SYS_io_uring_setup, 2, &wanted));
-  if (!ring.valid()) GTEST_SKIP() << "needs Linux 6.0";
-  Rig rig(0);
-  ASSERT_EQ(pinwatch_add_domain_io_uring(rig, ring.get()), 0);
-  const Chunks pool(3);
-  EXPECT_EQ(Held(rig, pool.at(), pool.bytes()).pieces().size(), 3U);
-}
-
 TEST(Chunks, TheCxxHeaderWalksThemAndReadsCompletions) {
   static_assert(std::ranges::forward_range<pinwatch::MultiLease>);
   std::array<FakeDevice, 2> cards;

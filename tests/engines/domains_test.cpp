@@ -137,7 +137,7 @@ TEST(Domains, EachKeyIsDeregisteredWithTheArgumentThatMadeIt) {
   Rig rig(2);
   const Pages pages(1);
   for (size_t card : {1U, 0U}) {
-    const pinwatch_acquire_options options{sizeof(options), 0, &rig.cards[card]};
+    const pinwatch_acquire_options options = with_flags(0, &rig.cards[card]);
     rig.cards[card].before_register = rig.cards[card].before_deregister = [options](auto& region) {
       EXPECT_EQ(region.argument, options.argument);
       return 0;
@@ -405,7 +405,7 @@ TEST(Domains, BadInputIsRefusedAndRegistersNothing) {
   EXPECT_EQ(pinwatch_acquire_multi(rig, pages.at(), kPage, 0, kAll, nullptr, nullptr), -EINVAL);
   EXPECT_EQ(rig.start(pages.at(), kPage, 0, 0), -EINVAL);
   EXPECT_EQ(rig.start(pages.at(), kPage, 0, 0b100), -ENODEV);
-  const pinwatch_acquire_options no_wait{sizeof(no_wait), PINWATCH_NO_WAIT, nullptr};
+  const pinwatch_acquire_options no_wait = with_flags(PINWATCH_NO_WAIT);
   EXPECT_EQ(pinwatch_start_acquire(rig, pages.at(), kPage, 0, kAll, &no_wait, 0), -EINVAL);
   EXPECT_EQ(pinwatch_read_completions(rig, nullptr, 1), -EINVAL);
   for (const int domain : {-1, 2, 64}) EXPECT_EQ(pinwatch_remove_domain(rig, domain), -ENODEV);

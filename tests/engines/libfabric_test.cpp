@@ -82,6 +82,10 @@ class Port {
 
 class Libfabric : public testing::Test {
  protected:
+  explicit Libfabric(fi_threading model = FI_THREAD_SAFE)
+      : threading(model),
+        rig(0, 2, options_with(model == FI_THREAD_SAFE ? 0 : PINWATCH_MANUAL_PROGRESS)) {}
+
   void SetUp() override {
     const char* const provider = std::getenv("PROVIDER");
     const char* const addresses = std::getenv("ADDRESSES");
@@ -90,7 +94,7 @@ class Libfabric : public testing::Test {
     hints->ep_attr->type = FI_EP_RDM;
     hints->caps = FI_RMA;
     hints->addr_format = FI_SOCKADDR_IN;
-    hints->domain_attr->threading = FI_THREAD_SAFE;
+    hints->domain_attr->threading = threading;
     // Without these, tcp takes offsets and the caller's keys.
     if (provider != nullptr) {
       hints->domain_attr->mr_mode =
@@ -103,6 +107,7 @@ class Libfabric : public testing::Test {
           0) {
         GTEST_SKIP() << "libfabric finds no domain of " << hints->fabric_attr->prov_name;
       }
+      found->domain_attr->threading = threading;  // a provider may have offered more
       const Port& port = ports.emplace_back(*offered.emplace_back(found, fi_freeinfo));
       std::printf("%s on %s, with mr_mode %#x\n", found->fabric_attr->prov_name,
                   found->domain_attr->name, static_cast<unsigned>(found->domain_attr->mr_mode));
@@ -119,7 +124,8 @@ class Libfabric : public testing::Test {
 
   std::vector<Info> offered;
   std::deque<Port> ports;
-  Rig rig{0};
+  const fi_threading threading;
+  Rig rig;
   const Chunks source{3};
   const Chunks target{3};
 };
@@ -163,6 +169,25 @@ TEST_F(Libfabric, AKeyStopsWorkingWhenItIsDeregistered) {
   EXPECT_FALSE(ports[0].write(source.at(), kPage, from.lease.first.keys[0].descriptor,
                               address_of(target.at()) - key.base, key.rkey));
   EXPECT_EQ(*target.at(), 0);
+}
+
+struct LibfabricForOneThread : Libfabric {
+  LibfabricForOneThread() : Libfabric(FI_THREAD_DOMAIN) {}
+};
+
+TEST_F(LibfabricForOneThread, MovesTheRightBytesAndProgressDeregisters) {
+  for (const char letter : {'a', 'b', 'c'}) {
+    std::memset(source.at(), letter, kPage);
+    {
+      const Held from(rig, source.at(), kPage);
+      const Held to(rig, target.at(), kPage, kAll, 0, PINWATCH_REMOTE_WRITE);
+      ASSERT_TRUE(write(0, from.lease.first, to.lease.first));
+    }
+    EXPECT_EQ(std::string(target.at(), kPage), std::string(kPage, letter));
+    for (char* page : {source.at(), target.at()}) map(page, kPage, kAnonymous | MAP_FIXED);
+    EXPECT_TRUE(
+        eventually([&] { return pinwatch_progress(rig) == 0 && rig.stats().regions == 0; }));
+  }
 }
 
 }  // namespace

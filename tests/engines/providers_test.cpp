@@ -160,6 +160,59 @@ TEST(SimulatedProviders, NoThreadOfOursDrivesAnEndpointThatHasNoLock) {
   EXPECT_EQ(efa.add(), 0);
 }
 
+TEST(SimulatedProviders, WithManualProgressOnlyTheCallerDrivesSuchAnEndpoint) {
+  Simulated cxi(kCxi);
+  cxi.info->domain_attr->threading = FI_THREAD_COMPLETION;
+  const Rig rig(0, 2, options_with(PINWATCH_MANUAL_PROGRESS));
+  ASSERT_EQ(pinwatch_add_domain_libfabric(rig, &cxi.domain, cxi.info, &cxi.endpoint), 0);
+  const uint64_t key =
+      Held(rig, cxi.pages.at(), kPage, kAll, 0, PINWATCH_REMOTE_WRITE).lease.first.keys[0].rkey;
+  munmap(cxi.pages.at(), kPage);
+  EXPECT_TRUE(eventually([&] { return pinwatch_progress(rig) == 0 && cxi.steps == "rbec"; }));
+  EXPECT_EQ(cxi.rights_of_a_peer(key), 0U);
+}
+
+TEST(SimulatedProviders, TheCallersKindOfMemoryAndDmaBufReachThem) {
+  for (const auto provider : {kPlain, kVerbs, kEfa}) {
+    Simulated fabric(provider);
+    fabric.info->caps = FI_HMEM;
+    fabric.info->fabric_attr->api_version = FI_VERSION(1, 20);
+    ASSERT_EQ(fabric.add(), 0);
+    pinwatch_acquire_options options = with_flags(PINWATCH_WHILE_LEASED);
+    options.device = 5;
+    for (const auto& [memory, interface] : {std::pair{PINWATCH_MEMORY_CUDA, 1},
+                                            {PINWATCH_MEMORY_ROCM, 2},
+                                            {PINWATCH_MEMORY_LEVEL_ZERO, 3},
+                                            {PINWATCH_MEMORY_NEURON, 4}}) {
+      options.memory = memory;
+      const Lease lease(fabric.rig, fabric.pages.at(), kPage, 0, options);
+      EXPECT_EQ(fabric.attributes.iface, interface);
+      EXPECT_EQ(fabric.attributes.device.reserved, 5U);
+      EXPECT_EQ(fabric.dmabuf.descriptor, -1);
+    }
+    options.flags |= PINWATCH_DMABUF;
+    options.dmabuf_fd = 9;
+    options.dmabuf_offset = 2 * kPage + 8;
+    const Lease lease(fabric.rig, fabric.pages.at(2) + 8, 100, 0, options);
+    const auto [descriptor, offset, length, base] = fabric.dmabuf;
+    EXPECT_EQ(std::tuple(descriptor, offset, length, address_of(base)),
+              std::tuple(9, 2 * kPage + 8, size_t{100}, address_of(fabric.pages.at())));
+  }
+}
+
+TEST(SimulatedProviders, OneThatWouldTakeADmaBufForAnAddressIsNotGivenIt) {
+  for (const bool is_old : {false, true}) {
+    Simulated fabric(kPlain);
+    fabric.info->caps = is_old ? FI_HMEM : 0;
+    fabric.info->fabric_attr->api_version = FI_VERSION(1, is_old ? 19 : 20);
+    ASSERT_EQ(fabric.add(), 0);
+    EXPECT_EQ(Held(fabric.rig, fabric.pages.at(), 1, kAll, PINWATCH_WHILE_LEASED | PINWATCH_DMABUF)
+                  .status,
+              -EOPNOTSUPP);
+    EXPECT_EQ(fabric.steps, "");
+  }
+}
+
 TEST(SimulatedProviders, OurOwnKeysFitTheKeySizeAndAvoidThoseInUse) {
   for (const size_t key_bytes : {2U, 8U}) {
     Simulated fabric(kPlain);

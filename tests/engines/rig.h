@@ -35,7 +35,7 @@ class Held {
  public:
   Held(pinwatch_cache* cache, const void* address, size_t bytes, uint64_t domains = kAll,
        uint64_t flags = 0, uint32_t access = 0) {
-    const pinwatch_acquire_options options{sizeof(options), flags, nullptr};
+    const pinwatch_acquire_options options = with_flags(flags);
     std::memset(&lease, 0xff, sizeof(lease));
     status = pinwatch_acquire_multi(cache, address, bytes, access, domains, &options, &lease);
   }

@@ -13,6 +13,8 @@
 #include <mutex>
 #include <thread>
 
+#include "base/range.h"
+
 namespace pinwatch::test {
 
 class SimulatedFabric {
@@ -80,6 +82,13 @@ class SimulatedFabric {
   std::string steps;  // 'r'egister, 'b'ind, 'e'nable and 'c'lose
   uint64_t access = 0;
   int refusals = 0;
+  fi_mr_attr attributes{};
+  struct DmaBuf {
+    int descriptor = -1;
+    uint64_t offset = 0;
+    size_t length = 0;
+    char* base = nullptr;
+  } dmabuf;
 
  private:
   struct Region : fid_mr {
@@ -117,6 +126,11 @@ class SimulatedFabric {
   int open(const fi_mr_attr& asked, uint64_t flags, fid_mr*& opened) {
     constexpr uint64_t kNoCache = uint64_t{1} << 60;
     const std::lock_guard guard(mutex_);
+    constexpr uint64_t kDmaBuf = uint64_t{1} << 40;
+    attributes = asked;
+    dmabuf = {};
+    if ((flags & kDmaBuf) != 0) dmabuf = *pointer_to<DmaBuf>(address_of(asked.mr_iov));
+    flags &= ~kDmaBuf;
     const bool has_cache = provider_ == kVerbs || provider_ == kOlderEfa;
     if ((flags & ~(has_cache ? kNoCache : 0)) != 0) return refuse(-FI_EBADFLAGS);
     const uint64_t needs = ((asked.access & (FI_READ | FI_REMOTE_READ)) != 0 ? FI_READ : 0) |

@@ -19,7 +19,7 @@ function(gpu_test_program name)
   add_dependencies(${name} linked-to-cuda)
 endfunction()
 
-gpu_test_program(gpu-test gpu/cache_test.cpp gpu/opt_in_test.cpp)
+gpu_test_program(gpu-test gpu/cache_test.cpp gpu/opt_in_test.cpp gpu/tensors_test.cpp)
 target_link_libraries(gpu-test PRIVATE pinning-verbs headers::fabric)
 gtest_discover_tests(gpu-test DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60 NO_PRETTY_VALUES TEST_PREFIX gpu.fake.
   PROPERTIES TIMEOUT 300 ENVIRONMENT ${on_the_fake})

@@ -441,31 +441,6 @@ TEST_F(Registration, HasNoDmaBufForAWindowOrAcrossAllocations) {
   EXPECT_EQ(cache.shown(cache.key(address, 2 * kBlock)).dmabuf_fd, -1);
 }
 
-TEST_F(Registration, SetsSyncMemopsOnTheBufferOrItsContextAndLeavesTheThreadAsItWas) {
-  GpuCache cache;
-  const Address plain = allocate();
-  const Address mapped = map_blocks(1);
-  std::thread([&] {
-    cache.key(plain);
-    EXPECT_EQ(attribute(plain, kSyncMemops), 1U);
-    cache.key(mapped);
-    EXPECT_EQ(get("cuCtxGetCurrent"), 0U);
-  }).join();
-  EXPECT_EQ(get<unsigned>("cuCtxGetFlags"), kContextSyncMemops);
-  run("cuDevicePrimaryCtxRelease_v2", 0);
-  EXPECT_EQ(buffer_id(plain), kNoBuffer) << "we have kept no reference to the context";
-}
-
-TEST_F(Registration, SetsSyncMemopsAgainForMappedMemoryThatOutlivesItsContext) {
-  GpuCache cache;
-  const Address address = map_blocks(1);
-  cache.key(address);
-  run("cuDevicePrimaryCtxReset_v2", 0);
-  use_primary_context();
-  cache.key(address);
-  EXPECT_EQ(get<unsigned>("cuCtxGetFlags"), kContextSyncMemops);
-}
-
 TEST_F(Registration, DoesNotSpoilACapture) {
   GpuCache cache;
   const Address address = allocate();
@@ -484,23 +459,6 @@ TEST_F(Registration, ManagedMemoryIsPagedOnDemandOrNotCached) {
     EXPECT_EQ(cache.key(address) == lease->lkey, has_odp);
     EXPECT_EQ(Lease(cache, pointer_to(allocate()), 4)->kind, PINWATCH_KIND_PINNED);
   }
-}
-
-TEST_F(Registration, RegionsMergeAndAreAlignedOnlyWithinTheirBuffer) {
-  pinwatch_cache_options options = gpu_options();
-  options.max_pinned_bytes = SIZE_MAX;  // so that it merges under any memlock limit
-  GpuCache merging(options);
-  options.alignment = 4 * kBlock;
-  GpuCache aligned(options);
-  allocate();
-  const Address address = allocate();
-  allocate();
-  EXPECT_EQ(Lease(aligned, pointer_to(address + kMiB), 4).extent(),
-            Range::clamped(address, kBlock));
-  merging.key(address, 2 * kPage);
-  EXPECT_EQ(Lease(merging, pointer_to(address + kPage), 2 * kPage).extent(),
-            Range::clamped(address, 3 * kPage));
-  EXPECT_EQ(merging.stats().merges, 1U);
 }
 
 TEST_F(Registration, ARangeThatLeavesItsBufferIsLeftToTheBackendAndNotCached) {

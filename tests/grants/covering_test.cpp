@@ -101,7 +101,7 @@ TEST_P(Covering, AGrantOverItIsRevokedByAnUnmap) {
 
 // Whether the provider can prefetch or not, the acquire succeeds.
 TEST_P(Covering, PrefetchIsOnlyAdvice) {
-  const pinwatch_acquire_options prefetch{sizeof(prefetch), PINWATCH_PREFETCH, nullptr};
+  const pinwatch_acquire_options prefetch = with_flags(PINWATCH_PREFETCH);
   for (size_t page = 0; page < 2; ++page) {
     pinwatch_lease lease;
     ASSERT_EQ(

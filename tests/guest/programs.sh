@@ -191,7 +191,7 @@ END
 
 # The commands of the manual's walk-throughs.
 check_walk_throughs() {
-  shown examples/transport && printed '^17 hits, 7 misses, 3 invalidations, 0 wrong' || return
+  shown examples/transport && printed '^18 hits, 8 misses, 3 invalidations, 0 wrong' || return
   shown bin/pinwatch run --sanitize --error-exitcode 9 -- examples/stale-demo plain
   (($? == 9)) && printed 'error: a work request used lkey .* after its memory was unmapped, 2 times' &&
     shown bin/pinwatch run --sanitize --error-exitcode 9 -- examples/stale-demo pinwatch

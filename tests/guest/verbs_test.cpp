@@ -69,6 +69,37 @@ TEST_F(VerbsCache, TheSecondTransferArrivesInTheNewPages) {
   EXPECT_EQ(transfer_across_a_remap(), PINWATCH_KIND_PINNED);
 }
 
+TEST_F(VerbsCache, AWriteAfterTheLastReleaseOfAnOwnedRegionIsARemoteAccessError) {
+  open();
+  const pinwatch_acquire_options owned = with_flags(PINWATCH_WHILE_LEASED);
+  Lease whole(cache, pages.at(), pages.bytes(), PINWATCH_REMOTE_WRITE, owned);
+  Lease part(cache, pages.at(1), kPage, 0, owned);
+  const uint32_t rkey = whole->rkey;
+  EXPECT_TRUE(arrives(*device, pages.at(1), kPage, part->lkey));
+  whole.release();
+  EXPECT_EQ(device->write_as_peer(pages.at(), rkey, "early"), IBV_WC_SUCCESS);
+  part.release();
+  EXPECT_EQ(device->write_as_peer(pages.at(), rkey, "late!"), IBV_WC_REM_ACCESS_ERR);
+  EXPECT_STREQ(pages.at(), "early");
+  EXPECT_EQ(stats_of(cache).registrations, 1U);
+}
+
+TEST_F(VerbsCache, AWriteAfterAPlainReleaseStillArrives) {
+  open();
+  const uint32_t rkey = Lease(cache, pages.at(), kPage, PINWATCH_REMOTE_WRITE)->rkey;
+  EXPECT_EQ(device->write_as_peer(pages.at(), rkey, "late!"), IBV_WC_SUCCESS);
+  EXPECT_STREQ(pages.at(), "late!");
+}
+
+TEST_F(VerbsCache, ACallersDmaBufThatIsRefusedIsNotReplacedByTheAddress) {
+  open();
+  pinwatch_acquire_options options = with_flags(PINWATCH_WHILE_LEASED | PINWATCH_DMABUF);
+  options.dmabuf_fd = STDERR_FILENO;
+  pinwatch_lease lease;
+  EXPECT_LT(pinwatch_acquire_ex(cache, pages.at(), kPage, 0, &options, &lease), 0);
+  EXPECT_EQ(stats_of(cache).registrations, 0U);
+}
+
 TEST_F(VerbsCache, AnOldKeyFailsAfterFreeAndFence) {
   open();
   const auto [address, rkey] = expose_and_free(4 * kMiB);

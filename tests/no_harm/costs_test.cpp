@@ -151,7 +151,7 @@ TEST(Eviction, ARegionThatCannotStayEvictsNothing) {
   options.max_region_bytes = 32 * kPage;
   FakeCache cache(options);
   for (size_t page = 0; page < 8; ++page) cache.key(pages.at(page));
-  const pinwatch_acquire_options bypass{sizeof(bypass), PINWATCH_BYPASS_CACHE, nullptr};
+  const pinwatch_acquire_options bypass = with_flags(PINWATCH_BYPASS_CACHE);
   pinwatch_lease uncached;
   ASSERT_EQ(pinwatch_acquire_ex(cache, pages.at(60), kPage, 0, &bypass, &uncached), 0);
   cache.key(pages.at(), 64 * kPage);  // above the largest region

@@ -104,7 +104,7 @@ TEST_F(Modes, ARawDiscardEndsTheCachingOfMemoryThatOnlyTheHooksWatch) {
     EXPECT_EQ(Lease(cache, theirs.at(), 1)->kind, PINWATCH_KIND_PINNED);
     cache.key(ours.at());
     sys::call(SYS_madvise, ours.at(), kPage, MADV_DONTNEED);
-    cache.stats();  // waits for the event, as a hit on other pages does not
+    EXPECT_EQ(pinwatch_fence(cache), 0);  // waits for the event, as a hit on other pages does not
     EXPECT_EQ(Lease(cache, theirs.at(), 1)->kind, PINWATCH_KIND_UNCACHED);
     userfaultfd::remove(programs.get(), theirs.range());
   });

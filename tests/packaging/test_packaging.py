@@ -21,6 +21,22 @@ add_subdirectory(examples)
 install(TARGETS own-cache stale-demo)
 """
 
+USER = r"""
+#include <stdio.h>
+int main(void) {
+  printf("%d.%d.%d\n", PINWATCH_VERSION_MAJOR, PINWATCH_VERSION_MINOR, PINWATCH_VERSION_PATCH);
+  return pinwatch_version() != PINWATCH_VERSION || (pinwatch_features() & PINWATCH_HAS_HOOKS) == 0;
+}
+"""
+
+USER_OF_THE_ARCHIVE = """
+cmake_minimum_required(VERSION 3.20)
+project(user LANGUAGES C)
+find_package(pinwatch {version} EXACT REQUIRED)
+add_executable(user user.c)
+target_link_libraries(user PRIVATE pinwatch::static)
+"""
+
 
 def output(*command, **more):
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **more)
@@ -59,23 +75,31 @@ class Installed(unittest.TestCase):
         build(prefix / "share/doc/pinwatch/examples", self.scratch / "examples", f"-DCMAKE_PREFIX_PATH={prefix}")
         self.expect_it_works(prefix, self.scratch / "examples")
 
-        flags = output("pkg-config", "--cflags", "--libs", "pinwatch", env={**os.environ, "PKG_CONFIG_PATH": prefix / "lib/pkgconfig"})
         headers = "".join(f"#include <pinwatch/{path.name}>\n" for path in prefix.glob("include/pinwatch/*.h"))
-        output("cc", "-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror", "-xc", "-", "-o", self.scratch / "user", *flags.split(),
-               input=headers + "int main(void) { return pinwatch_features() < 0; }\n")
-        output(self.scratch / "user", env={"LD_LIBRARY_PATH": prefix / "lib"})
+        (self.scratch / "user.c").write_text(headers + USER)
+        for package, loader in (("pinwatch", {"LD_LIBRARY_PATH": prefix / "lib"}), ("pinwatch-static", {})):
+            def pkg_config(*options):
+                return output("pkg-config", *options, package, env={**os.environ, "PKG_CONFIG_PATH": prefix / "lib/pkgconfig"})
+            output("cc", "-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror", "user.c", "-o", "user", *pkg_config("--cflags", "--libs").split(), cwd=self.scratch)
+            self.assertEqual([output(self.scratch / "user", env=loader), pkg_config("--modversion")], [version] * 2)
+        (self.scratch / "CMakeLists.txt").write_text(USER_OF_THE_ARCHIVE.format(version=version.strip()))
+        build(self.scratch, self.scratch / "static", f"-DCMAKE_PREFIX_PATH={prefix}")
+        self.assertEqual(output(self.scratch / "static/user", env={}), version)
 
         tool = prefix / "bin/pinwatch"
         self.assertEqual(output(tool, "--version"), f"pinwatch {version}")
-        pages = {page.name: output("groff", "-man", "-ww", "-Tascii", "-P-cbou", "-rHY=0", page) for page in prefix.glob("share/man/*/*")}
+        pages = {page.name: output("groff", "-man", "-ww", "-Tascii", "-P-cbou", "-rHY=0", page, cwd=prefix / "share/man") for page in prefix.glob("share/man/*/*")}
         self.assertNotRegex("".join(pages.values()), "(?m)^troff:")
         for command in ("run", "attach", "report", "top", "doctor"):
             for option in re.findall(r"--[a-z-]+", output(tool, command, "--help")):
                 self.assertIn(option, pages["pinwatch.1"])
         for variable in re.findall(r'"(PINWATCH_[A-Z_]+)"', (TOP / "runtime/settings.cpp").read_text()):
             self.assertIn(variable, pages["pinwatch-preload.7"])
-        for symbol in (TOP / "tests/project/released-symbols.txt").read_text().split():
-            self.assertIn(symbol.split("@")[0], pages["pinwatch.3"])
+        symbols = [line.split("@PINWATCH_") for line in (TOP / "tests/project/released-symbols.txt").read_text().split()]
+        for name, _ in symbols:
+            self.assertIn(name, pages["pinwatch.3"])
+            self.assertRegex(pages[f"{name}.3"], rf"(?s)\nSYNOPSIS\n.*\b{name}\(.*\nERRORS\n")
+        self.assertEqual(max(tuple(map(int, since.split("."))) for _, since in symbols), tuple(map(int, version.split(".")[:2])))
 
         def complete(*words):
             script = 'source "$0"; COMP_WORDS=("$@"); COMP_CWORD=$(($# - 1)); _pinwatch "$1"; echo "${COMPREPLY[@]}"'
@@ -94,6 +118,11 @@ class Installed(unittest.TestCase):
         (work / "consumer/CMakeLists.txt").write_text(CONSUMER.format(url=(work / "origin").as_uri()))
         prefix = self.scratch / "prefix"
         build(work / "consumer", work / "build", f"-DCMAKE_INSTALL_PREFIX={prefix}")
+        output("cmake", "--install", work / "build")
+        self.assertEqual({path.name for path in prefix.glob("bin/*")}, {"own-cache", "stale-demo"})
+        self.assertEqual({path.name.split(".")[0] for top in (prefix, work / "build") for path in top.rglob("libpinwatch*.so*")}, {"libpinwatch"})
+        self.assertEqual([path.name for path in prefix.glob("share/**/*") if path.is_file()], ["copyright"])
+        build(work / "consumer", work / "build", "-DPINWATCH_BUILD_TOOL=ON")
         output("cmake", "--install", work / "build")
         shutil.rmtree(work)
         self.expect_it_works(prefix, prefix / "bin")

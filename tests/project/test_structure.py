@@ -138,6 +138,16 @@ class Structure(unittest.TestCase):
         self.assertEqual({name.split("@@")[0] for name in symbols if re.search(r"@@PINWATCH_\d", name)}, declared)
         self.assertEqual({name for name in symbols if "PINWATCH_" not in name}, set())
 
+    def test_the_archive_has_the_same_functions_and_a_plugin_exports_none_of_its_names(self):
+        rows = [line.split() for line in output("readelf", "--syms", "--wide", LIB / "libpinwatch.a").splitlines()]
+        defined = {(row[5], row[7]) for row in rows if len(row) == 8 and row[4] in ("GLOBAL", "WEAK", "UNIQUE") and row[6] != "UND"}
+        self.assertEqual(defined, {("HIDDEN", name.split("@@")[0]) for name in exported("libpinwatch.so") if re.search(r"@@PINWATCH_\d", name)})
+
+    def test_each_constructor_of_the_archive_comes_before_those_of_its_user(self):
+        sections = re.findall(r" \.init_array\S*", output("readelf", "--sections", "--wide", LIB / "libpinwatch.a"))
+        self.assertIn(" .init_array.00101", sections)
+        self.assertNotIn(" .init_array", sections)
+
     def test_the_preload_has_only_the_loaders_names_of_libc(self):
         libc = output("cc", "-print-file-name=libc.so.6").strip()
         def names(library):

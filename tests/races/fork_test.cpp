@@ -155,6 +155,16 @@ TEST_F(PartsUnderMimalloc, AnIdleRegionServesOnlyRequestsForAllOfItsPages) {
   EXPECT_EQ(cache_.key(pages_.at(), pages_.bytes()), whole);
 }
 
+TEST_F(PartsUnderMimalloc, ACacheThatAForkCannotUnpinKeepsNoPinBeyondItsLease) {
+  FakeCache manual(options_with(PINWATCH_MANUAL_PROGRESS));
+  Lease pool(manual, pages_.at(), pages_.bytes());
+  Lease part(manual, pages_.at(1), kPage);
+  EXPECT_STREQ(pinwatch_why_not_cached(pool.get()), "fork_protection");
+  pool.release();
+  part.release();
+  EXPECT_EQ(manual.live(), 0U);
+}
+
 TEST_F(PartsUnderMimalloc, ALeasedPoolServesItsPartsAndNotItsNeighbour) {
   const Lease pool(cache_, pages_.at(), pages_.bytes() - 64);
   EXPECT_EQ(cache_.key(pages_.at(3), kPage), pool->lkey);

@@ -206,7 +206,7 @@ TEST(Fence, IsExactWhileOthersLookAtTheRetiredRegion) {
   FakeCache cache;
   // These never get a lease, because the region is a byte too short for them. They only reserve it.
   const std::jthread looker([&](const std::stop_token& stop) {
-    const pinwatch_acquire_options only_look{sizeof(only_look), PINWATCH_LOOKUP_ONLY, nullptr};
+    const pinwatch_acquire_options only_look = with_flags(PINWATCH_LOOKUP_ONLY);
     pinwatch_lease lease;
     while (!stop.stop_requested()) {
       pinwatch_acquire_ex(cache, pages.at(), kPage + 1, 0, &only_look, &lease);

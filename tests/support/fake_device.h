@@ -32,6 +32,14 @@ inline pinwatch_cache_options options_with(uint64_t flags) {
   return options;
 }
 
+inline pinwatch_acquire_options with_flags(uint64_t flags, void* argument = nullptr) {
+  pinwatch_acquire_options options{};
+  options.size = sizeof(options);
+  options.flags = flags;
+  options.argument = argument;
+  return options;
+}
+
 inline pinwatch_stats stats_of(pinwatch_cache* cache) {
   pinwatch_stats stats{};
   stats.size = sizeof(stats);
@@ -108,6 +116,11 @@ class Lease {
     errno = -pinwatch_acquire(cache, address, bytes, access, &lease_);
     must(errno == 0, "pinwatch_acquire");
   }
+  Lease(pinwatch_cache* cache, const void* address, size_t bytes, uint32_t access,
+        const pinwatch_acquire_options& options) {
+    errno = -pinwatch_acquire_ex(cache, address, bytes, access, &options, &lease_);
+    must(errno == 0, "pinwatch_acquire_ex");
+  }
   ~Lease() { release(); }
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
@@ -115,6 +128,7 @@ class Lease {
   void release() { pinwatch_release(&lease_); }
   const pinwatch_region* operator->() const { return lease_.region; }
   [[nodiscard]] Range extent() const { return extent_of(*lease_.region); }
+  [[nodiscard]] const pinwatch_lease* get() const { return &lease_; }
 
  private:
   pinwatch_lease lease_{};

@@ -1,7 +1,7 @@
 # From the top of the checkout:  rattler-build build --recipe scripts/recipes/conda --output-dir build/conda
 package:
   name: pinwatch
-  version: "0.1.0"
+  version: "0.3.0"
 
 source:
   path: ../../..

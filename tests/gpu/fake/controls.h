@@ -28,6 +28,7 @@ struct Controls {
   bool (*has)(uint64_t address);  // device memory there
 
   uint64_t (*calls_of_this_thread)();
+  uint64_t (*questions_of_this_thread)();  // the calls that ask about a pointer
 };
 
 // Null unless the process has loaded the fake.

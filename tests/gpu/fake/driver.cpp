@@ -248,6 +248,9 @@ int cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t
 int cuDeviceGetAttribute(int* value, int name, int /*device*/) {
   return enter([&] { *value = name == cuda::kHasDmaBuf && fake_cuda_controls.has_dmabuf ? 1 : 0; });
 }
+int cuDeviceGetCount(int* count) {
+  return enter([&] { *count = 2; });
+}
 int cuMemGetInfo_v2(size_t* free_bytes, size_t* total) {
   return enter([&] { *free_bytes = gpu().free_bytes(), *total = kTotalBytes; });
 }
@@ -493,12 +496,14 @@ int cuIpcCloseMemHandle(Address address) {
 // Addresses and their contents.
 
 int cuPointerGetAttribute(void* value, int name, Address address) {
+  ++questions;
   return enter([&] {
     const Buffer* const buffer = gpu().find(address);
     return buffer != nullptr ? (get_attribute(value, name, buffer), kSuccess) : kInvalidValue;
   });
 }
 int cuPointerGetAttributes(unsigned count, const int* names, void** values, Address address) {
+  ++questions;
   return enter([&] {
     for (unsigned index = 0; index < count; ++index) {
       get_attribute(values[index], names[index], gpu().find(address));

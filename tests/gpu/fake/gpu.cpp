@@ -192,6 +192,7 @@ Controls fake_cuda_controls{.pin = pin,
                             .unpin = unpin,
                             .read = read,
                             .has = has,
-                            .calls_of_this_thread = [] { return calls; }};
+                            .calls_of_this_thread = [] { return calls; },
+                            .questions_of_this_thread = [] { return questions; }};
 
 }  // namespace pinwatch::test::fake_cuda

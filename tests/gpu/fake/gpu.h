@@ -98,5 +98,6 @@ struct Gpu {
 Gpu& gpu();
 extern "C" [[gnu::visibility("default")]] Controls fake_cuda_controls;
 inline thread_local uint64_t calls = 0;
+inline thread_local uint64_t questions = 0;
 
 }  // namespace pinwatch::test::fake_cuda
