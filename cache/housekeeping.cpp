@@ -143,7 +143,13 @@ void Cache::unpin_for_fork(CacheGuard& guard) {
 bool Cache::finish_unpinning_for_fork() {
   const Domains::Use use(domains_, PINWATCH_ALL_DOMAINS);
   const bool leases_are_in_use = !background_.may_hold_freed_memory();
-  const std::lock_guard guard(lock_);
+  CacheGuard guard(lock_);
+  // Fastbins are not the only lock-free lists, so unpinning is better than turning them off. A ring
+  // needs no lock of its owner's, and one with a single issuer may accept this thread.
+  if (domains_.all_of(use.got(), [](const Device& device) { return device.takes_no_lock; })) {
+    reclaimer_.wait_for_batches(guard);  // the worker may be trying just now
+    unpin_for_fork(guard);
+  }
   bool is_clear = sys::now() - unpinned_for_fork_at_ > kLateUnpinning ||
                   domains_.all_of(use.got(), [](const Device& one) { return !one.unpins_late; });
   ledger_.for_each(Stage::kLeased, Stage::kRefused, [&](const Region& region) {

@@ -23,6 +23,7 @@ struct Device {
   void (*complete_key)(void* context, const pinwatch_region& region, pinwatch_key& key) = nullptr;
   // Null, or gives what the kernel has counted for a key, which may be whole huge pages.
   size_t (*counted_bytes)(void* context, const pinwatch_key& key) = nullptr;
+  bool takes_no_lock = false;      // so any thread can try to deregister, whatever that holds
   bool serves_one_thread = false;  // so its cache needs manual progress
   bool unpins_late = false;        // up to kLateUnpinning after the deregistration has returned
   // What it does with GPU memory for which the caller has given no dma-buf.

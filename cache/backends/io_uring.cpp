@@ -186,6 +186,7 @@ int Device::use_io_uring(int ring) {
   if (const int error = table->create()) return error;
   max_regions = kBuffers;
   max_region_bytes = kLargestBuffer;
+  takes_no_lock = true;
   serves_one_thread = table->serves_one_thread();
   unpins_late = table->unpins_late();
   counted_bytes = [](void* context, const pinwatch_key& key) {

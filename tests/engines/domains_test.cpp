@@ -396,7 +396,7 @@ TEST(Domains, BadInputIsRefusedAndRegistersNothing) {
   EXPECT_EQ(Held(rig, pages.at(), 0).status, -EINVAL);
   EXPECT_EQ(Held(rig, pages.at(), SIZE_MAX).status, -EINVAL);
   EXPECT_EQ(Held(rig, pages.at(), size_t{1} << 46).status, -E2BIG);
-  EXPECT_EQ(Held(rig, pages.at(), kPage, kAll, 16).status, -EINVAL);
+  EXPECT_EQ(Held(rig, pages.at(), kPage, kAll, uint64_t{1} << 63).status, -EINVAL);
   EXPECT_EQ(Held(rig, pages.at(), kPage, kAll, PINWATCH_NO_WAIT | PINWATCH_BYPASS_CACHE).status,
             -EINVAL);
   EXPECT_EQ(Held(rig, pages.at(), kPage, kAll, 0, 1U << 31).status, -EINVAL);

@@ -24,6 +24,18 @@ TEST_F(SyncMemops, IsSetForAWholeAllocationAndGoesWithIt) {
   EXPECT_EQ(attribute(allocate(), kSyncMemops), 0);
 }
 
+TEST_F(SyncMemops, ComesWithTheContextFromTheCallForSeveralAttributes) {
+  const Address address = allocate();
+  const std::array<int, 2> names{kContext, kSyncMemops};
+  std::array<uint64_t, 2> values{};
+  std::array<void*, 2> places{values.data(), &values[1]};
+  for (const uint64_t is_set : {0U, 1U}) {
+    run("cuPointerGetAttributes", 2, names.data(), places.data(), address);
+    EXPECT_EQ(values, (std::array{get("cuCtxGetCurrent"), is_set}));
+    EXPECT_EQ(set_sync_memops(address), kSuccess);
+  }
+}
+
 TEST_F(SyncMemops, IsAFlagOfTheContextForMappedMemory) {
   EXPECT_EQ(set_sync_memops(map_blocks(1)), kNotSupported);
   run("cuCtxSetFlags", kContextSyncMemops);
