@@ -13,10 +13,9 @@ namespace {
   if (lease == nullptr) return -EINVAL;
   *lease = {};
   Request request;
-  const int refusal = read_request(address, length, access, kFirstDomain, theirs, request);
+  const int refusal = read_request(cache, address, length, access, kFirstDomain, theirs, request);
   if (refusal != 0) return refusal;
   if ((request.flags & PINWATCH_NO_WAIT) != 0) return -EINVAL;
-  if (const int error = check(cache)) return error;
   return cache->get().acquire(request, *lease);
 }
 

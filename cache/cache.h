@@ -82,7 +82,7 @@ class Cache final : public worker::Task, private Records {
   sys::Nanos run() override;
   void evict_idle(size_t bytes, bool on_gpu) override;
   void evict_reserves() override;
-  [[nodiscard]] bool has_manual_progress() const override { return domains_.progress.is_manual(); }
+  bool accepts_this_thread() override;
   void request_eviction(size_t bytes, bool on_gpu) override;
   [[nodiscard]] size_t idle_bytes_in_budget() const override;
   void retire_for_budget() override;
@@ -90,6 +90,7 @@ class Cache final : public worker::Task, private Records {
   void add_to(trace::Totals& totals) override;
 
   [[nodiscard]] DomainSet open_domains() const { return domains_.open(); }
+  [[nodiscard]] bool has_manual_progress() const { return domains_.progress.is_manual(); }
   [[nodiscard]] const Planner& planner() const { return planner_; }
   Reclaimer& reclaimer() { return reclaimer_; }
   [[nodiscard]] const Setup& setup() const { return setup_; }
@@ -154,6 +155,7 @@ class Cache final : public worker::Task, private Records {
   void retire_expired(sys::Nanos now);
   bool retire_idle(size_t bytes, bool on_gpu);
   sys::Nanos unpark_keys();
+  bool has_only_rings();
   void unpin_for_fork(CacheGuard& guard);
   int deregister_all_retired(CacheGuard& guard, Urgency urgency);
 

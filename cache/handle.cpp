@@ -96,13 +96,14 @@ int open(const pinwatch_cache_options* options, const pinwatch_chunk_options* ch
   return error;
 }
 
-int read_request(const void* address, size_t length, uint32_t access, DomainSet domains,
-                 const pinwatch_acquire_options* theirs, Request& request) {
+int read_request(pinwatch_cache* cache, const void* address, size_t length, uint32_t access,
+                 DomainSet domains, const pinwatch_acquire_options* theirs, Request& request) {
   constexpr uint64_t kMayShare = kNeverRegister | PINWATCH_WHILE_LEASED;
   constexpr uint64_t kKnown =
       kMayShare | PINWATCH_BYPASS_CACHE | PINWATCH_PREFETCH | PINWATCH_DMABUF;
   pinwatch_acquire_options options;
-  if (const int error = copy_in(theirs, kFirstAcquireOptions, options)) return error;
+  if (const int error = copy_in(theirs, offsetof(pinwatch_acquire_options, memory), options))
+    return error;
   const std::optional<Range> bytes = Range::checked(address, length);
   const uint64_t flags = options.flags;
   if (!bytes || domains == 0 || (access & ~rights::kKnown) != 0 || (flags & ~kKnown) != 0 ||
@@ -116,6 +117,11 @@ int read_request(const void* address, size_t length, uint32_t access, DomainSet 
   request.domains = domains;
   request.takes_any_domains = domains == PINWATCH_ALL_DOMAINS;
   request.argument = options.argument;
+  if (const int error = check(cache)) return error;
+  if (cache->get().setup().remote_is_owned && (access & rights::kRemote) != 0 &&
+      !request.bypasses_cache()) {
+    request.flags |= PINWATCH_WHILE_LEASED;
+  }
   return read_description(options, request);
 }
 

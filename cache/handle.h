@@ -45,18 +45,16 @@ int open(const pinwatch_cache_options* options, const pinwatch_chunk_options* ch
 
 inline constexpr uint64_t kNeverRegister = PINWATCH_LOOKUP_ONLY | PINWATCH_NO_WAIT;
 
-int read_request(const void* address, size_t length, uint32_t access, DomainSet domains,
-                 const pinwatch_acquire_options* theirs, Request& request);
+// It ends with check().
+int read_request(pinwatch_cache* cache, const void* address, size_t length, uint32_t access,
+                 DomainSet domains, const pinwatch_acquire_options* theirs, Request& request);
 
-inline constexpr size_t kFirstAcquireOptions = offsetof(pinwatch_acquire_options, memory);
-
-// Whether the options are right, and have only such flags as make no difference to a hit.
+// Whether the options have no unknown field, and only such flags as make no difference to a hit.
+// One comparison serves every released size, so only a miss refuses a size that is too small.
 [[gnu::always_inline]] inline bool may_hit_inline(const pinwatch_acquire_options* options,
                                                   uint64_t for_misses) {
   return options == nullptr ||
-         ((__builtin_expect(options->size, sizeof(*options)) == sizeof(*options) ||
-           options->size == kFirstAcquireOptions) &&
-          (options->flags & ~for_misses) == 0);
+         (options->size <= sizeof(*options) && (options->flags & ~for_misses) == 0);
 }
 
 }  // namespace pinwatch::cache

@@ -115,12 +115,23 @@ void Cache::evict_idle(size_t bytes, bool on_gpu) {
   reclaimer_.wait_for_batches(guard);
 }
 
+// A ring needs no lock of its owner's.
+bool Cache::has_only_rings() {
+  const Domains::Use use(domains_, PINWATCH_ALL_DOMAINS);
+  return domains_.all_of(use.got(), [](const Device& device) { return device.takes_no_lock; });
+}
+
+bool Cache::accepts_this_thread() {
+  return !has_manual_progress() || (domains_.progress.is_owner() && has_only_rings());
+}
+
 // The worker thread's round finds what no lease holds, and requests its deregistration.
 void Cache::request_eviction(size_t bytes, bool on_gpu) {
   if (!retire_idle(bytes, on_gpu)) return;
   worker::wait_for_a_round(Reclaimer::kCallbackTimeout, worker::IfHeldUp::kWait);
   CacheGuard guard(lock_);
-  if (domains_.progress.is_polled()) reclaimer_.wait_for_progress(guard);
+  if (domains_.progress.is_polled() && !domains_.progress.is_owner())
+    reclaimer_.wait_for_progress(guard);
 }
 
 void Cache::evict_reserves() {
@@ -145,8 +156,8 @@ bool Cache::finish_unpinning_for_fork() {
   const bool leases_are_in_use = !background_.may_hold_freed_memory();
   CacheGuard guard(lock_);
   // Fastbins are not the only lock-free lists, so unpinning is better than turning them off. A ring
-  // needs no lock of its owner's, and one with a single issuer may accept this thread.
-  if (domains_.all_of(use.got(), [](const Device& device) { return device.takes_no_lock; })) {
+  // with a single issuer may accept this thread.
+  if (has_only_rings()) {
     reclaimer_.wait_for_batches(guard);  // the worker may be trying just now
     unpin_for_fork(guard);
   }
@@ -203,7 +214,9 @@ int Cache::deregister_all_retired(CacheGuard& guard, Urgency urgency) {
 int Cache::flush() {
   {
     const std::lock_guard guard(lock_);
-    index_.for_each(Range::everything(), [&](Region& region) { reclaimer_.retire(region); });
+    index_.for_each(Range::everything(), [&](Region& region) {
+      if (!region.is_owned()) reclaimer_.retire(region);
+    });
   }
   int error = fence();
   notifier::give_up_unwatched_mappings();

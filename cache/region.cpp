@@ -66,10 +66,8 @@ bool Region::has_buffer_in_slot() const {
 
 bool Region::changed(const notifier::Change& change, bool first) {
   if (change.only_for != notifier::kNoMark) reported_ = reported_.hull(change.range);
-  // The module reports only a watch's first loss. An uncached region never relied on the hooks.
-  if (kind != PINWATCH_KIND_UNCACHED || change.reach != notifier::Change::Reach::kSeenByHooksOnly) {
-    changed_ = changed_.hull(change.only_for != notifier::kNoMark ? range() : change.range);
-  }
+  // The module reports only a watch's first loss.
+  changed_ = changed_.hull(change.only_for != notifier::kNoMark ? range() : change.range);
   if (first) cache()->reclaimer().note_invalid(*this);
   if (first && cache()->setup().registers_as_asked) summary::count(summary::Count::kStaleEntries);
   return first && traced_domains_.load() != 0;
@@ -88,7 +86,7 @@ int Region::is_stale(Range bytes) {
 }
 
 const char* Region::why_not_cached() const {
-  if (counts_against_limits()) return nullptr;
+  if (cache() == nullptr || counts_against_limits()) return nullptr;  // the first in a child
   return kind == PINWATCH_KIND_PINNED ? word_for(trace::Reason::kTooLarge) : why_not_cached_;
 }
 

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "base/sized_struct.h"
+#include "notifier/gpu/gpu.h"
 #include "runtime/pin_budget.h"
 #include "runtime/settings.h"
 
@@ -22,7 +23,7 @@ constexpr uint64_t kTransports = PINWATCH_TRANSPORT_RC | PINWATCH_TRANSPORT_UC |
 constexpr uint64_t kFlags = PINWATCH_CACHE_DISK_FILES | PINWATCH_NO_MERGING |
                             PINWATCH_FOLLOW_MPROTECT | PINWATCH_CACHE_CUDA |
                             PINWATCH_CACHE_SHARED_MEMORY | PINWATCH_MANUAL_PROGRESS |
-                            PINWATCH_NO_HOOKS;
+                            PINWATCH_NO_HOOKS | PINWATCH_REMOTE_WHILE_LEASED;
 
 }  // namespace
 
@@ -54,7 +55,11 @@ int Setup::read_options(const pinwatch_cache_options* theirs,
   follows_protection = (options.flags & PINWATCH_FOLLOW_MPROTECT) != 0;
   has_manual_progress = (options.flags & PINWATCH_MANUAL_PROGRESS) != 0;
   refuses_hooks = (options.flags & PINWATCH_NO_HOOKS) != 0;
-  takes_whole_allocations = (options.flags & PINWATCH_NO_MERGING) == 0;
+  remote_is_owned = (options.flags & PINWATCH_REMOTE_WHILE_LEASED) != 0;
+  // No eviction frees what has been added to a leased region, and others need the window too.
+  if (caches_gpu_memory && (options.flags & PINWATCH_NO_MERGING) == 0) {
+    gpu_bytes_for_widening = notifier::gpu::window_bytes() / 8;
+  }
   // No eviction frees what a merge has added to a leased region, so later leases could fail.
   const size_t memlock = pin_budget::enforced_memlock();
   const bool can_reach_memlock = memlock != SIZE_MAX && max_pinned_bytes <= memlock;

@@ -27,10 +27,12 @@ struct Setup {
   // memory is registered just as it was asked for. And no region takes the place of a smaller one.
   bool registers_as_asked = false;
   bool merges = false;
-  bool takes_whole_allocations = false;  // of a GPU
+  // A miss registers a GPU's whole allocation only while the process stays within this.
+  size_t gpu_bytes_for_widening = 0;
   bool has_manual_progress =
       false;  // as the caller has asked; Progress says whether the cache has it
   bool refuses_hooks = false;
+  bool remote_is_owned = false;
   bool follows_protection = false;
   pinwatch_odp odp = PINWATCH_ODP_FALLBACK;
   uint64_t odp_transports = 0;

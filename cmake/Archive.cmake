@@ -21,13 +21,19 @@ foreach(part ${layers} pinwatch_archive_only)
   target_compile_options(${part} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-gnu-unique>)
 endforeach()
 
+# Our constructors get priorities that no program may use, and so run before all of the plugin's own.
+set(earlier)
+foreach(step 1 2 3 4)
+  list(APPEND earlier --rename-section .init_array.0010${step}=.init_array.0009${step})
+endforeach()
+
 # The C++ groups are dissolved, or a linker could keep the program's copy of a template and drop the one that we call.
 add_custom_command(OUTPUT ${folder}/pinwatch.o VERBATIM COMMAND_EXPAND_LISTS WORKING_DIRECTORY ${folder}
   DEPENDS ${layers} pinwatch_archive_only pinwatch_unwinder ${objects} ${folder}/names.txt
   COMMAND ${CMAKE_CXX_COMPILER} -r -nostdlib $<$<STREQUAL:${CMAKE_CXX_COMPILER_ID},GNU>:-flinker-output=nolto-rel>
           -Wa,--noexecstack -Wl,--force-group-allocation -o pinwatch.o
           ${objects} $<TARGET_FILE:pinwatch_unwinder> hidden.s
-  COMMAND ${CMAKE_OBJCOPY} --keep-global-symbols=names.txt $<$<BOOL:${PROJECT_IS_TOP_LEVEL}>:--strip-debug> pinwatch.o)
+  COMMAND ${CMAKE_OBJCOPY} --keep-global-symbols=names.txt ${earlier} $<$<BOOL:${PROJECT_IS_TOP_LEVEL}>:--strip-debug> pinwatch.o)
 
 add_library(pinwatch-static STATIC ${folder}/pinwatch.o)
 add_library(pinwatch::static ALIAS pinwatch-static)

@@ -81,6 +81,11 @@ struct Change {
                       Stage::kBefore);
   }
   static Change events_were_lost() { return precaution(Range::everything(), PINWATCH_FROM_KERNEL); }
+  // One of those two.
+  [[nodiscard]] bool is_a_loss_of_a_source() const {
+    return is_a_precaution() &&
+           (reach == Reach::kSeenByHooksOnly || source == PINWATCH_FROM_KERNEL);
+  }
 };
 
 }  // namespace pinwatch::notifier

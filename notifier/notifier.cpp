@@ -171,8 +171,13 @@ void arm_guard_within(Watch& watch, Range range, const Watch& outer) {
 
 void arm_without_source(Watch& watch, Range range) {
   const trace::Origin origin = trace::captured();
-  const std::lock_guard guard(registry);
+  std::unique_lock guard(registry);
   registry.insert(watch, range, range, origin.stack);
+  watch.note_that_it_needs_no_source();
+  guard.unlock();
+  Source* const source = mode().always_probes ? sources::running() : nullptr;
+  wait_for_earlier_changes(
+      watch, source != nullptr && source->may_report(range.pages()) ? source : nullptr);
 }
 
 void disarm(Watch& watch) {

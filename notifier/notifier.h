@@ -68,8 +68,8 @@ bool prepare_to_pin(Watch& watch);
                                             bool is_pinned, int attempts = 8);
 // Does the same with no system call, for a part of another watch that stays armed for longer.
 void arm_guard_within(Watch& watch, Range range, const Watch& outer);
-// In place of arm(), with no system call. The watch is told only of the changes that are reported
-// anyway, so its owner must not depend on it.
+// In place of arm(), with no look at the memory. The watch is told only of the changes that are
+// reported anyway, so its owner must not depend on it.
 void arm_without_source(Watch& watch, Range range);
 
 // Once it has returned, the watch is not notified again. It does nothing to an unarmed watch.

@@ -123,6 +123,7 @@ bool Registry::reaches(const Change& change, const Watch& watch) {
   // The GPU source notifies its watches itself.
   if (watch.on_gpu_) return change.source == PINWATCH_FROM_CALLER;
   if (change.only_for != kNoMark) return change.only_for == watch.mark_id_;
+  if (!watch.needs_source_ && change.is_a_loss_of_a_source()) return false;
   switch (change.reach) {
     case Change::Reach::kStillValid:
       return !watch.was_notified() && !watch.had_holes_;
@@ -180,6 +181,7 @@ void Registry::insert(Watch& watch, Range range, Range callers_range, trace::Sta
   watch.widened_ = !callers_range.pages().contains(range);
   watch.sharing_ = {};
   watch.on_gpu_ = on_gpu;
+  watch.needs_source_ = true;
   watch.registered_at_ = registered_at;
   watches_.insert(watch);
   if (on_gpu) return;

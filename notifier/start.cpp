@@ -10,6 +10,8 @@
 #include "base/linux/kernel_trials.h"
 #include "base/linux/mapping_probes.h"
 #include "base/linux/module.h"
+#include "base/loader/loader.h"
+#include "base/loader/search_order.h"
 #include "base/threads.h"
 #include "notifier/gpu/gpu.h"
 #include "notifier/gpu/interception.h"
@@ -86,6 +88,10 @@ int prepare(const Settings& settings) {
   if (settings.error != nullptr) {
     trace::log(settings.error);
     return -EINVAL;
+  }
+  if (&search_order::glibc() == &own_object()) {
+    trace::log("a program that links glibc statically cannot use pinwatch");
+    return -ENOSYS;
   }
   // A child would go on with its parent's watches, and so with stale registrations.
   if (!wiped_by_fork || !kernel_trials::heeds_wipe_on_fork()) return -ENOSYS;

@@ -76,6 +76,7 @@ class Watch : public IntervalNode<Watch>, Immovable {
   [[nodiscard]] bool was_notified() const { return (state_.load() & kInvalid) != 0; }
   void note_holes() { had_holes_.store(true); }
   void note_connected() { connected_ = true; }
+  void note_that_it_needs_no_source() { needs_source_ = false; }
   // Null if only the hooks watch it, or if it has the mark of an outer watch.
   [[nodiscard]] Source* source() const { return source_.load(std::memory_order_acquire); }
   [[nodiscard]] MarkId mark_id() const { return mark_id_.load(std::memory_order_acquire); }
@@ -118,6 +119,7 @@ class Watch : public IntervalNode<Watch>, Immovable {
   // These change only under the registry's lock.
   bool inserted_ = false;
   bool on_gpu_ = false;
+  bool needs_source_ = true;
   bool outlived_a_buffer_ = false;  // so what is lost at its addresses from now on may be another's
   bool file_backed_ = false;        // it can change with no event from userfaultfd
   bool widened_ = false;            // it has pages that its owner did not ask for

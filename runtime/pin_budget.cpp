@@ -34,6 +34,7 @@ bool is_exempt() {
 constinit std::atomic<size_t> limit{SIZE_MAX};
 PINWATCH_FORK_WIPED(std::atomic<size_t>, used);
 PINWATCH_FORK_WIPED(std::atomic<size_t>, retired);
+PINWATCH_FORK_WIPED(std::atomic<size_t>, on_gpus);
 
 void count_deregistration() {
   ++deregistrations;
@@ -92,8 +93,8 @@ Eviction::Eviction(size_t bytes, bool is_for_gpu, ParkedKeys parked_keys, const 
       own_(own),
       seen_(deregistrations.load()) {}
 
-bool Eviction::may_call(const worker::Task& task) const {
-  return &task == own_ || !task.has_manual_progress();
+bool Eviction::may_call(worker::Task& task) const {
+  return &task == own_ || task.accepts_this_thread();
 }
 
 // The caller waits for a slow backend, or for another cache's owner, only if the others have not

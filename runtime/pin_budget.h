@@ -26,6 +26,9 @@ extern ForkWiped<std::atomic<size_t>> used;
 // Their bytes that no longer count against the budget, and are not deregistered yet.
 extern ForkWiped<std::atomic<size_t>> retired;
 
+// The bytes of GPU memory that all caches have registered. They are no part of the budget.
+extern ForkWiped<std::atomic<size_t>> on_gpus;
+
 inline bool is_exceeded() { return used.load() > limit.load(); }
 
 // Retires idle regions until the caches are within the budget, starting with the cache that has the
@@ -67,7 +70,7 @@ class Eviction {
  private:
   PINWATCH_EXPORT bool make_room(bool lacks_keys);
   void unpin(bool on_gpu) const;
-  [[nodiscard]] bool may_call(const worker::Task& task) const;
+  [[nodiscard]] bool may_call(worker::Task& task) const;
 
   size_t needed_;
   size_t next_;

@@ -25,9 +25,9 @@ class Task {
   // bytes. The second unpins what is not idle but can be done without.
   virtual void evict_idle(size_t /*bytes*/, bool /*on_gpu*/) {}
   virtual void evict_reserves() {}
-  // If so, only its own calls may use those two. Any other asks its owner to unpin, and waits
-  // briefly.
-  [[nodiscard]] virtual bool has_manual_progress() const { return false; }
+  // If not, a call on another task must not use those two. It asks this one's owner to unpin, and
+  // waits briefly.
+  virtual bool accepts_this_thread() { return true; }
   virtual void request_eviction(size_t /*bytes*/, bool /*on_gpu*/) {}
 
   // These two enforce the pin budget, on any thread. The first takes no lock. The second only

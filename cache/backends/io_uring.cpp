@@ -62,7 +62,9 @@ class BufferTable {
   }
 
   // Whether the ring has IORING_SETUP_SINGLE_ISSUER, which only another thread's -EEXIST shows.
+  // One that is still disabled has no issuer yet, and as a rule waits for one.
   bool serves_one_thread() {
+    if (sys::call(SYS_io_uring_enter, ring_, 0, 0, 0, nullptr, 0) == -EBADFD) return true;
     constexpr int kUnknown = 1;
     trial_.store(kUnknown);
     const auto attempt = [](void* self) {

@@ -47,8 +47,17 @@ int FreshKeys::call_deregister(const pinwatch_region& region) const {
   return as_error(device_.backend.deregister(device_.backend.context, &region));
 }
 
-int FreshKeys::register_range(pinwatch_region& region) {
+int FreshKeys::register_range(pinwatch_region& region, bool is_owned) {
   if (!is_remote(region) && !device_.adds_remote_rights) return call_register(region);
+  const int error = register_with_fresh_key(region, !is_owned);
+  const bool trials_take_the_room =
+      (error == -ENOMEM || error == -EAGAIN) && due_at() != sys::kNever;
+  if (!is_owned || (error != -ENOKEY && !trials_take_the_room)) return error;
+  if (trials_take_the_room) unpark_some();
+  return call_register(region);
+}
+
+int FreshKeys::register_with_fresh_key(pinwatch_region& region, bool may_wait) {
   const pinwatch_region wanted = region;
   for (int attempt = 0; attempt < kAttempts; ++attempt) {
     const bool after_trial = sys::now() < tries_until_.load(std::memory_order_relaxed);
@@ -61,6 +70,7 @@ int FreshKeys::register_range(pinwatch_region& region) {
     region.lkey = region.rkey = 0;
     region.handle = nullptr;
     if (of_trials == -E2BIG) {
+      if (!may_wait) break;
       sys::poll_until(2 * quarantine_.duration(), [&] {
         sys::sleep_for(sys::kMillisecond);
         return !quarantine_.holds(key);

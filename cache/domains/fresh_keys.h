@@ -32,7 +32,9 @@ class FreshKeys {
   [[nodiscard]] const Quarantine& quarantine() const { return quarantine_; }
 
   // These call the backend, so no cache's lock may be held. Errors are negative.
-  int register_range(pinwatch_region& region);
+  // An owned region stands for a plain registration, so it takes a key in quarantine before it
+  // would fail or wait for another.
+  int register_range(pinwatch_region& region, bool is_owned);
   int deregister(const pinwatch_region& region) const;
   // Deregisters a key that no region keeps. After a failure it is parked, and so tried again.
   void discard(const pinwatch_region& region);
@@ -56,6 +58,7 @@ class FreshKeys {
     ListLink<Parked> link;
   };
 
+  int register_with_fresh_key(pinwatch_region& region, bool may_wait);
   int call_register(pinwatch_region& region) const;
   int call_deregister(const pinwatch_region& region) const;
   int park_repeats(const pinwatch_region& wanted);

@@ -3,6 +3,7 @@
 #include <atomic>
 #include <mutex>
 
+#include "base/containers/per_thread.h"
 #include "base/linux/descriptor.h"
 #include "base/lock.h"
 
@@ -16,10 +17,18 @@ class Progress {
   void make_manual() { is_manual_.store(true); }
   // Whether the owner has ever looked for a request, and so may be expected to again.
   [[nodiscard]] bool is_polled() const { return is_polled_.load(std::memory_order_relaxed); }
+  // The owner is the thread that has last registered or made progress.
+  void note_owner() {
+    if (!is_owner()) owner_.store(this_thread(), std::memory_order_relaxed);
+  }
+  [[nodiscard]] bool is_owner() const {
+    return owner_.load(std::memory_order_relaxed) == this_thread();
+  }
 
   void request() { set_due(true); }
   bool take_request() {
     if (!is_polled()) is_polled_.store(true, std::memory_order_relaxed);
+    note_owner();
     return is_due_.load(std::memory_order_relaxed) && set_due(false);
   }
 
@@ -40,6 +49,7 @@ class Progress {
 
   std::atomic<bool> is_manual_{false};
   std::atomic<bool> is_polled_{false};
+  std::atomic<uintptr_t> owner_{0};
   std::atomic<bool> is_due_{false};  // it changes under the lock
   Lock<LockRank::kLeaf> lock_;
   QueueDescriptor event_;

@@ -37,9 +37,8 @@ int add_domain(pinwatch_cache* cache, FunctionRef<int(Device&)> use_backend) {
   }
   *lease = {};
   Request request;
-  const int refusal = read_request(address, length, access, domains, options, request);
+  const int refusal = read_request(cache, address, length, access, domains, options, request);
   if (refusal != 0) return refusal;
-  if (const int error = check(cache)) return error;
   return cache->get().acquire(request, *lease);
 }
 
@@ -105,10 +104,9 @@ PINWATCH_EXPORT int pinwatch_start_acquire(pinwatch_cache* cache, const void* ad
                                            const pinwatch_acquire_options* options,
                                            uint64_t cookie) {
   Request request;
-  const int refusal = read_request(address, length, access, domains, options, request);
+  const int refusal = read_request(cache, address, length, access, domains, options, request);
   if (refusal != 0) return refusal;
   if (request.error_of_a_miss() != 0) return -EINVAL;
-  if (const int error = check(cache)) return error;
   return cache->get().start(request, cookie);
 }
 

@@ -97,6 +97,7 @@ int Cache::make_keys(Region& region, Request& request, const GpuMemory& gpu, Dom
   const bool others_may_wait = !is_first || region.is_of_a_job;
   std::optional<PerThread<bool>::Scope> adding;
   if (others_may_wait) adding.emplace(adding_keys, true);
+  if (has_manual_progress()) domains_.progress.note_owner();
   const bool is_first_pin = is_first && !region.is_paged();
   if (is_first_pin && region.is_of_a_job && !notifier::prepare_to_pin(region) &&
       region.invalidate()) {
@@ -141,7 +142,7 @@ int Cache::register_in(size_t domain, pinwatch_region& region, const Request& re
   const auto with = [&](int dmabuf, uint64_t offset) {
     region.dmabuf_fd = dmabuf;
     region.dmabuf_offset = offset;
-    const int error = domains_.keys(domain).register_range(region);
+    const int error = domains_.keys(domain).register_range(region, request.is_owned());
     region.dmabuf_fd = -1;
     return error;
   };
@@ -156,7 +157,7 @@ int Cache::register_in(size_t domain, pinwatch_region& region, const Request& re
       if (error == 0 || wish == Device::Export::kWanted) return error;
     }
   }
-  return domains_.keys(domain).register_range(region);
+  return domains_.keys(domain).register_range(region, request.is_owned());
 }
 
 }  // namespace pinwatch::cache

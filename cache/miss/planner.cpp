@@ -4,6 +4,7 @@
 
 #include "base/linux/mappings.h"
 #include "runtime/fork_pins.h"
+#include "runtime/pin_budget.h"
 #include "trace/trace.h"
 
 namespace pinwatch::cache {
@@ -85,11 +86,14 @@ size_t Planner::largest_region(const Request& request, const GpuMemory& gpu) con
 Range Planner::align(const Request& request, const GpuMemory& gpu) const {
   const size_t largest = largest_region(request, gpu);
   Range bytes = request.bytes.aligned(setup_.alignment);
-  if (gpu && setup_.takes_whole_allocations && !request.is_exact) {
-    const size_t most = std::max(
-        std::min({kLargestWholeAllocation, setup_.max_gpu_bytes / 4, largest}), page_size());
-    bytes = bytes.hull(gpu.buffers.size() <= most ? gpu.buffers
-                                                  : request.bytes.aligned(std::bit_floor(most)));
+  const size_t budget = setup_.gpu_bytes_for_widening;
+  const size_t most =
+      std::min({kLargestWholeAllocation, budget / 4, setup_.max_gpu_bytes / 4, largest});
+  if (gpu && !request.is_exact && most > page_size()) {
+    const Range whole = gpu.buffers.size() <= most
+                            ? gpu.buffers
+                            : request.bytes.aligned(std::bit_floor(most)).intersection(gpu.buffers);
+    if (pin_budget::on_gpus.load() + whole.size() <= budget) bytes = bytes.hull(whole);
   }
   if (gpu) bytes = bytes.intersection(gpu.buffers);
   return bytes.size() <= largest ? bytes : request.bytes.pages();
@@ -134,9 +138,10 @@ int Planner::watch_and_choose_kind(Region& region, const Request& request, const
   if (plan.shape <= Shape::kCover) return choose_cover(region, request, plan);
   plan.why_not_cached = choices.why_not_cached;
   if (request.is_owned()) {
-    // The caller's promise is enough. A change that is reported anyway still ends the sharing, as
-    // a fork must on a kernel that copies pinned pages.
-    notifier::arm_without_source(region, request.bytes);
+    // The caller's promise is enough. A change of host memory that is reported anyway still ends
+    // the sharing, as a fork must on a kernel that copies pinned pages.
+    request.describes_memory() ? region.leave_unarmed()
+                               : notifier::arm_without_source(region, request.bytes);
     plan.extent = request.bytes;
     plan.shape = Shape::kPages;
     plan.lifetime = Lifetime::kOwned;

@@ -14,6 +14,7 @@ void Ledger::add_to_budget(const Region& region, bool is_indexed, size_t bytes) 
 void Ledger::set_charge(Region& region, Amount charge) {
   const Amount before = std::exchange(region.charge, charge);
   total_ = total_ + charge - before;
+  if (region.is_on_gpu()) pin_budget::on_gpus += charge.gpu_bytes - before.gpu_bytes;
   if (!region.counts_against_limits()) return;
   limited_ = limited_ + charge - before;
   account(region.stage).amount = account(region.stage).amount + charge - before;

@@ -17,8 +17,7 @@
 #define PINWATCH_DIRECT
 #endif
 
-/* The version of these headers. A function that came with 0.3 has the symbol version PINWATCH_0.3.
- */
+/* The version of these headers. A function that came with 0.3 has that as its symbol version. */
 #define PINWATCH_VERSION_MAJOR 0
 #define PINWATCH_VERSION_MINOR 3
 #define PINWATCH_VERSION_PATCH 0
@@ -172,12 +171,13 @@ struct pinwatch_region {
 };
 
 /* The callbacks run on any thread, possibly at once, never inside a hook and never under a lock
- * that a hook needs: they may allocate, free, map and unmap. */
+ * that a hook needs: they may allocate, free, map and unmap. They must return, and not throw. */
 struct pinwatch_backend {
   size_t size;
   void* context;
-  /* Fills in the two keys and the handle. -ENOMEM and -EAGAIN make the cache evict and retry, and
-   * for GPU memory so does -EFAULT. */
+  /* Fills in the two keys and the handle. A key may stay 0. Any other rkey goes into quarantine
+   * when it is deregistered, so leave it 0 if it is always the same. -ENOMEM and -EAGAIN make the
+   * cache evict and retry, and for GPU memory so does -EFAULT. */
   int (*register_range)(void* context, struct pinwatch_region* region);
   /* On failure the region stays counted and is tried again; fence and close report the error. */
   int (*deregister)(void* context, const struct pinwatch_region* region);
@@ -229,7 +229,10 @@ enum pinwatch_cache_flag {
   PINWATCH_MANUAL_PROGRESS = 32,
   /* This cache does not put the hooks into glibc's code, so it caches only what the kernel source
    * watches. Hooks that are there already, or that a later open puts in, serve it too. */
-  PINWATCH_NO_HOOKS = 64
+  PINWATCH_NO_HOOKS = 64,
+  /* Each request with a remote right gets PINWATCH_WHILE_LEASED, so no key that a peer was given
+   * outlives its leases. Requests with local rights are cached. */
+  PINWATCH_REMOTE_WHILE_LEASED = 128
 };
 
 struct pinwatch_cache_options {
@@ -267,8 +270,8 @@ int pinwatch_cache_open(const struct pinwatch_backend* backend,
 int pinwatch_cache_open_verbs(struct ibv_pd* pd, const struct pinwatch_cache_options* options,
                               pinwatch_cache** cache);
 /* Registers fixed buffers with a ring that has none, and owns its buffer table until it is closed.
- * A region's lkey is its buffer index. The ring must outlive the cache. One that is enabled and has
- * IORING_SETUP_SINGLE_ISSUER gives the cache PINWATCH_MANUAL_PROGRESS. */
+ * A region's lkey is its buffer index. The ring must outlive the cache. One that has
+ * IORING_SETUP_SINGLE_ISSUER or is still disabled gives the cache PINWATCH_MANUAL_PROGRESS. */
 int pinwatch_cache_open_io_uring(int ring_fd, const struct pinwatch_cache_options* options,
                                  pinwatch_cache** cache);
 /* Registers with fi_mr_regattr. `info` is what the domain was opened with, and is read only during
@@ -285,7 +288,8 @@ int pinwatch_cache_open_libfabric(struct fid_domain* domain, const struct fi_inf
                                   pinwatch_cache** cache);
 /* Cancels the background requests whose completions are unread, and deregisters everything. -EBUSY,
  * with the cache left open, while a lease is held or a pool of grants is open. It also stays open
- * if the backend fails to deregister. Those requests then complete with -EAGAIN. */
+ * if the backend fails to deregister. Those requests then complete with -EAGAIN. To abandon leases,
+ * call pinwatch_remove_domain instead, after which the backend is never called again. */
 int pinwatch_cache_close(pinwatch_cache* cache);
 
 /* The region covers the range, has every right asked for and no remote right that was not, unless
@@ -374,7 +378,8 @@ int pinwatch_invalidate(pinwatch_cache* cache, const void* address, size_t lengt
 /* Returns once every invalidated region that no lease holds has been deregistered. This and the
  * next give -EDEADLK inside a deregister callback of the same cache. */
 int pinwatch_fence(pinwatch_cache* cache);
-/* Retires every region, then fences. A leased one is deregistered after its last release. */
+/* Retires every region but those of PINWATCH_WHILE_LEASED, then fences. A leased one is
+ * deregistered after its last release. */
 int pinwatch_flush(pinwatch_cache* cache);
 
 /* For a cache with PINWATCH_MANUAL_PROGRESS: deregisters the regions that have been invalidated,

@@ -185,6 +185,8 @@ void open(const LoadedObject& object) {
   }
 }
 
+const char* device_folders() { return "/sys/bus/pci/drivers/nvidia/*:*"; }
+
 bool is_in_use() {
   void* context = nullptr;
   return call("cuCtxGetCurrent", &context) != kNotInitialised;

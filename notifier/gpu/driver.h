@@ -59,6 +59,9 @@ const GpuFunction* function_named(std::string_view symbol);
 // Finds the functions that we call, and calls none yet. Several threads may call it.
 void open(const LoadedObject& driver);
 
+// The folders in sysfs of the GPUs' PCI devices, as a pattern for glob.
+const char* device_folders();
+
 // Whether the program has begun to use the driver, and so has looked its functions up.
 bool is_in_use();
 // Also finds the driver's host memory, which has PINWATCH_MEMORY_HOST.

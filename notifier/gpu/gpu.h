@@ -20,6 +20,9 @@ void turn_on_at_load();
 // Whether some code is known to free GPU memory past the hooks. A hit does not depend on it.
 bool is_bypassed();
 
+// The smallest window on the PCI bus (BAR1) that a GPU of this machine has, as far as can be told.
+size_t window_bytes();
+
 // What the driver has said of some bytes. The functions that take it do not ask again.
 struct Memory {
   pinwatch_memory kind = PINWATCH_MEMORY_HOST;

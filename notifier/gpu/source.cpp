@@ -1,8 +1,13 @@
 // A GPU's driver as an event source. It reports nothing, and so is asked at each use of a watch.
 #include "notifier/gpu/gpu.h"
 
+#include <glob.h>
+#include <sys/stat.h>
+
 #include <algorithm>
+#include <cstdio>
 #include <cstdlib>
+#include <span>
 
 #include "notifier/gpu/buffers.h"
 #include "notifier/gpu/interception.h"
@@ -107,6 +112,28 @@ class GpuSource final : public Source {
 constinit GpuSource gpu_source;
 
 }  // namespace
+
+// The window is a device's largest resource, whose number differs between models.
+size_t window_bytes() {
+  constexpr size_t kSmallestKnown = size_t{256} << 20;
+  const CallerState caller;
+  glob_t folders{};
+  glob(driver::device_folders(), 0, nullptr, &folders);
+  size_t least = folders.gl_pathc != 0 ? SIZE_MAX : 0;
+  for (const char* folder : std::span(folders.gl_pathv, folders.gl_pathc)) {
+    size_t largest = 0;
+    for (int number = 0; number < 6; ++number) {
+      std::array<char, 128> path{};
+      std::snprintf(path.data(), path.size(), "%s/resource%d", folder, number);
+      struct stat file {};
+      if (stat(path.data(), &file) == 0)
+        largest = std::max(largest, static_cast<size_t>(file.st_size));
+    }
+    least = std::min(least, largest);
+  }
+  globfree(&folders);
+  return std::max(least, kSmallestKnown);
+}
 
 Memory find(Range bytes) {
   Memory memory;

@@ -1,7 +1,10 @@
 // What a miss on GPU memory registers and asks of the driver, on the fake.
+#include <deque>
+
 #include "base/linux/descriptor.h"
 #include "tests/gpu/card.h"
 #include "tests/support/pinning_verbs.h"
+#include "tests/support/process.h"
 
 namespace pinwatch::test::cuda {
 namespace {
@@ -38,25 +41,53 @@ TEST_F(Tensors, TwoHundredOfOneAllocationMakeOneRegistration) {
   }
 }
 
-TEST_F(Tensors, ALargerAllocationIsRegisteredInAlignedPartsWithinTheLimits) {
+// sysfs is made up, so that the GPUs have these windows.
+TEST(LargerAllocations, AreRegisteredInAlignedPartsWithinTheWindowAndTheLimits) {
+  SKIP_WITHOUT_MOUNTS();
+  ASSERT_TRUE(hide_folder("/sys/bus"));
+  const auto add_gpu = [](const std::string& name, const char* resource, size_t window) {
+    const std::filesystem::path folder = "/sys/bus/pci/drivers/nvidia/" + name;
+    std::filesystem::create_directories(folder);
+    for (const auto& [file, bytes] : {std::pair{"resource0", 16 * kMiB}, {resource, window}}) {
+      std::ofstream(folder / file).close();
+      std::filesystem::resize_file(folder / file, bytes);
+    }
+  };
+  ASSERT_TRUE(has_gpu());
+  use_primary_context();
   allocate();
   const Range large = Range::clamped(allocate(130 * kMiB), 130 * kMiB);
   allocate();
-  const auto expect_parts_of = [&](size_t part, const pinwatch_cache_options& options) {
+  pinwatch_cache_options options = gpu_options();
+  const auto expect_parts_of = [&](size_t part) {
     const GpuCache cache(options);
     for (const Address address : {large.start, large.start + 65 * kMiB, large.end - 4}) {
-      EXPECT_EQ(extent(cache, address),
+      EXPECT_EQ(Lease(cache, pointer_to(address), 4).extent(),
                 Range::clamped(address, 4).aligned(part).intersection(large));
     }
   };
-  expect_parts_of(64 * kMiB, gpu_options());
-  pinwatch_cache_options options = gpu_options();
-  options.max_gpu_bytes = 40 * kMiB;
-  expect_parts_of(8 * kMiB, options);
+  expect_parts_of(8 * kMiB);
+  add_gpu("0000:17:00.0", "resource2", size_t{128} << 30);
+  expect_parts_of(64 * kMiB);
+  add_gpu("0000:2a:00.0", "resource1", size_t{1} << 30);
+  expect_parts_of(32 * kMiB);
+  options.max_gpu_bytes = 20 * kMiB;
+  expect_parts_of(4 * kMiB);
   options.max_region_bytes = 3 * kMiB;
-  expect_parts_of(2 * kMiB, options);
+  expect_parts_of(2 * kMiB);
   options.flags |= PINWATCH_NO_MERGING;
-  expect_parts_of(kPage, options);
+  expect_parts_of(kPage);
+}
+
+TEST_F(Tensors, LeasedOnesOfManyAllocationsAndCachesLeaveMostOfASmallWindowFree) {
+  fake_cuda::controls()->bar_bytes = 48 * kMiB;
+  const std::array<GpuCache, 2> caches;
+  std::deque<Lease> leases;
+  for (size_t index = 0; index < 40; ++index) {
+    leases.emplace_back(caches.at(index % 2), pointer_to(allocate(4 * kMiB)), kPage);
+  }
+  EXPECT_EQ(leases.front()->length, 4 * kMiB);
+  EXPECT_EQ(caches[0].stats().gpu_bytes + caches[1].stats().gpu_bytes, 32 * kMiB + 32 * kPage);
 }
 
 TEST_F(Tensors, RegionsMergeAndAreAlignedOnlyWithinTheirBuffer) {

@@ -25,7 +25,7 @@ USER = r"""
 #include <stdio.h>
 int main(void) {
   printf("%d.%d.%d\n", PINWATCH_VERSION_MAJOR, PINWATCH_VERSION_MINOR, PINWATCH_VERSION_PATCH);
-  return pinwatch_version() != PINWATCH_VERSION || (pinwatch_features() & PINWATCH_HAS_HOOKS) == 0;
+  return pinwatch_version() != PINWATCH_VERSION || pinwatch_features() < 0 || (pinwatch_features() & PINWATCH_HAS_HOOKS) == 0;
 }
 """
 
@@ -82,6 +82,8 @@ class Installed(unittest.TestCase):
                 return output("pkg-config", *options, package, env={**os.environ, "PKG_CONFIG_PATH": prefix / "lib/pkgconfig"})
             output("cc", "-std=c99", "-Wall", "-Wextra", "-pedantic", "-Werror", "user.c", "-o", "user", *pkg_config("--cflags", "--libs").split(), cwd=self.scratch)
             self.assertEqual([output(self.scratch / "user", env=loader), pkg_config("--modversion")], [version] * 2)
+        output("cc", "-static", "user.c", "-o", "user", *pkg_config("--cflags", "--libs").split(), cwd=self.scratch)
+        self.assertIn("links glibc statically", subprocess.run([self.scratch / "user"], capture_output=True, text=True).stderr)
         (self.scratch / "CMakeLists.txt").write_text(USER_OF_THE_ARCHIVE.format(version=version.strip()))
         build(self.scratch, self.scratch / "static", f"-DCMAKE_PREFIX_PATH={prefix}")
         self.assertEqual(output(self.scratch / "static/user", env={}), version)

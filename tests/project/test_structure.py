@@ -145,8 +145,7 @@ class Structure(unittest.TestCase):
 
     def test_each_constructor_of_the_archive_comes_before_those_of_its_user(self):
         sections = re.findall(r" \.init_array\S*", output("readelf", "--sections", "--wide", LIB / "libpinwatch.a"))
-        self.assertIn(" .init_array.00101", sections)
-        self.assertNotIn(" .init_array", sections)
+        self.assertEqual(set(sections), {f" .init_array.0009{step}" for step in range(1, 5)})
 
     def test_the_preload_has_only_the_loaders_names_of_libc(self):
         libc = output("cc", "-print-file-name=libc.so.6").strip()

@@ -188,14 +188,27 @@ TEST_F(ManualProgress, AnIdleProgressMakesNoSystemCallAndGrantsAreRefused) {
   EXPECT_EQ(pinwatch_progress(FakeCache()), 0);
 }
 
-TEST_F(ManualProgress, ARingForOneThreadHasItUnasked) {
-  SKIP_WITHOUT_IO_URING();
-  io_uring_params wanted{};
-  wanted.flags = IORING_SETUP_SINGLE_ISSUER;
-  const Descriptor ring(sys::status(SYS_io_uring_setup, 2, &wanted));
-  if (!ring.valid() || !sys::kernel_is_at_least(6, 1)) GTEST_SKIP() << "needs Linux 6.1";
-  Rig rig(0);
-  ASSERT_EQ(pinwatch_add_domain_io_uring(rig, ring.get()), 0);
+// The parameter says whether the cache gets the ring before that is enabled.
+class RingForOneThread : public ManualProgress, public testing::WithParamInterface<bool> {
+ protected:
+  void SetUp() override {
+    ManualProgress::SetUp();
+    SKIP_WITHOUT_IO_URING();
+    if (!sys::kernel_is_at_least(6, 1)) GTEST_SKIP() << "needs Linux 6.1";
+    io_uring_params wanted{};
+    wanted.flags = IORING_SETUP_SINGLE_ISSUER | (GetParam() ? IORING_SETUP_R_DISABLED : 0);
+    ring = Descriptor(sys::status(SYS_io_uring_setup, 2, &wanted));
+    ASSERT_EQ(pinwatch_add_domain_io_uring(rig, ring.get()), 0);
+    if (!GetParam()) return;
+    ASSERT_EQ(sys::call(SYS_io_uring_register, ring.get(), IORING_REGISTER_ENABLE_RINGS, 0, 0), 0);
+  }
+
+  Descriptor ring;
+  Rig rig{0};
+};
+INSTANTIATE_TEST_SUITE_P(ManualProgress, RingForOneThread, testing::Bool());
+
+TEST_P(RingForOneThread, HasItUnasked) {
   const Chunks pool(3);
   EXPECT_EQ(Held(rig, pool.at(), pool.bytes()).pieces().size(), 3U);
   ASSERT_EQ(rig.start(pages.at(), pages.bytes()), 0);
@@ -204,6 +217,13 @@ TEST_F(ManualProgress, ARingForOneThreadHasItUnasked) {
   munmap(pages.at(), pages.bytes());
   EXPECT_TRUE(progress_until(rig, [&] { return rig.stats().regions == 0; }));
   EXPECT_EQ(rig.stats().failed_deregistrations, 0U);
+}
+
+TEST_P(RingForOneThread, GivesWayToThatThreadsMissInAnotherCache) {
+  ASSERT_EQ(Held(rig, pages.at(), kPage).status, 0);
+  FakeCache other;
+  other.before_register = [&](const auto&) { return rig.stats().regions == 0 ? 0 : -ENOMEM; };
+  EXPECT_EQ(Held(other, pages.at(2), 1).status, 0);
 }
 
 }  // namespace

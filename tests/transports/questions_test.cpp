@@ -65,7 +65,10 @@ TEST(Staleness, EachPieceIsAskedAndBadArgumentsAreRefused) {
   EXPECT_EQ(pinwatch_is_stale(lease, pool.at(2), kChunk), 0);
   EXPECT_EQ(pinwatch_is_stale(lease, pool.at(2), kChunk + 1), -EINVAL);
   EXPECT_EQ(pinwatch_is_stale(lease, pool.at(), 0), -EINVAL);
-  in_child([&] { EXPECT_EQ(pinwatch_is_stale(lease, pool.at(), 1), -ESTALE); });
+  in_child([&] {
+    EXPECT_EQ(pinwatch_is_stale(lease, pool.at(), 1), -ESTALE);
+    EXPECT_EQ(pinwatch_why_not_cached(lease), nullptr);
+  });
   held.release();
   EXPECT_EQ(pinwatch_is_stale(lease, pool.at(), 1), -EINVAL);
   EXPECT_EQ(pinwatch_is_stale(nullptr, pool.at(), 1), -EINVAL);

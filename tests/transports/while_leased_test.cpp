@@ -1,4 +1,6 @@
 // PINWATCH_WHILE_LEASED: regions of memory that the caller owns.
+#include <set>
+
 #include "base/linux/descriptor.h"
 #include "tests/engines/rig.h"
 #include "tests/support/pinned_cache.h"
@@ -93,8 +95,91 @@ TEST_F(WhileLeased, AnUnmapThatIsSeenEndsTheSharing) {
   EXPECT_EQ(cache.live(), 0U);
 }
 
+TEST_F(WhileLeased, WhatBefallsOtherMemoryOrTheEventSourcesDoesNotEndTheSharing) {
+  SKIP_WITHOUT(kBothSources);
+  const auto raw_discard = [](FakeCache& own) {
+    const Pages other(1);
+    own.key(other.at());
+    sys::call(SYS_madvise, other.at(), kPage, MADV_DONTNEED);
+    pinwatch_fence(own);
+  };
+  const auto end_of_our_threads = [](FakeCache&) { unshare(CLONE_FILES); };
+  const auto flush = [](FakeCache& own) { pinwatch_flush(own); };
+  for (void (*event)(FakeCache&) : {+raw_discard, +end_of_our_threads, +flush}) {
+    with_sources("both", [&] {
+      FakeCache own;
+      const Owned whole(own, pool.at(), pool.bytes());
+      event(own);
+      EXPECT_EQ(Owned(own, pool.at(1), 1)->lkey, whole->lkey);
+      EXPECT_EQ(pinwatch_is_stale(whole.get(), pool.at(), 1), -EOPNOTSUPP);
+    });
+  }
+}
+
+TEST_F(WhileLeased, NorDoesTheUnmapOfTheAddresssPreviousOwner) {
+  SKIP_WITHOUT(kBothSources);
+  for (const char* sources : {"both", "kernel"}) {
+    with_sources(sources, [] {
+      const FakeCache own;
+      std::atomic<int> unshared{0};
+      const auto churn = [&](bool is_owned) {
+        for (int round = 0; round < 3000; ++round) {
+          char* const block = map(nullptr, kPage);
+          if (is_owned) {
+            const Owned whole(own, block, kPage);
+            sched_yield();
+            unshared += pinwatch_is_stale(whole.get(), block, 1) == 1 ? 1 : 0;
+          } else {
+            own.key(block);
+          }
+          munmap(block, kPage);
+        }
+      };
+      std::thread other(churn, false);
+      churn(true);
+      other.join();
+      EXPECT_EQ(unshared, 0);
+    });
+  }
+}
+
+// As on mlx5, whose last freed key comes back first. Where the card has room for 5 keys, parked
+// ones take that. Otherwise the cache's limit allows only 16 of them.
+TEST_F(WhileLeased, AKeyComesBackOnlyWhereTheAcquireWouldOtherwiseFail) {
+  struct Card {
+    std::set<uint32_t> live;
+    size_t room;
+  };
+  for (const size_t room : {size_t{5}, SIZE_MAX}) {
+    Card card{{}, room};
+    pinwatch_backend backend = FakeDevice().backend();
+    backend.context = &card;
+    backend.supports_odp = nullptr;
+    backend.register_range = [](void* context, pinwatch_region* region) {
+      auto& [live, most] = *static_cast<Card*>(context);
+      if (live.size() == most) return -ENOMEM;
+      for (region->rkey = 1; !live.insert(region->rkey).second;) ++region->rkey;
+      return 0;
+    };
+    backend.deregister = [](void* context, const pinwatch_region* region) {
+      return static_cast<Card*>(context)->live.erase(region->rkey) == 1 ? 0 : -ENOENT;
+    };
+    pinwatch_cache_options options = with_limit(kPage);
+    options.flags = PINWATCH_MANUAL_PROGRESS;  // since the card has no lock
+    pinwatch_cache* own = nullptr;
+    ASSERT_EQ(pinwatch_cache_open(&backend, &options, &own), 0);
+    std::set<uint32_t> keys;
+    for (size_t round = 1; round <= 100; ++round) {
+      keys.insert(Owned(own, pool.at(), kPage, kWrite)->rkey);
+      EXPECT_GE(keys.size(), std::min<size_t>(round, 5));
+    }
+    EXPECT_EQ(pinwatch_cache_close(own), 0);
+  }
+}
+
 TEST_F(WhileLeased, AMissAndAHitMakeNoSystemCall) {
   if (kSanitized) GTEST_SKIP() << "a sanitizer makes calls of its own";
+  if ((pinwatch_features() & PINWATCH_HAS_MODULE) != 0) GTEST_SKIP() << "a miss asks the module";
   const long calls = count_system_calls([&](auto mark) {
     const FakeCache own;
     for (const bool is_counted : {false, true}) {
@@ -161,6 +246,31 @@ TEST_F(WhileLeased, ThePoolOfAnEngineHasItInChunksOnSeveralCardsAlsoInTheBackgro
     across.release();
     EXPECT_EQ(rig.live(), (Counts{0, 0}));
   });
+}
+
+TEST_F(WhileLeased, ACacheCanGiveItToEachRequestWithARemoteRightAndCacheTheRest) {
+  SKIP_WITHOUT(PINWATCH_HAS_KERNEL);
+  FakeCache safe(options_with(PINWATCH_REMOTE_WHILE_LEASED));
+  const uint32_t local = safe.key(pool.at(), kPage, PINWATCH_LOCAL_WRITE);
+  for (const uint32_t right :
+       {PINWATCH_REMOTE_WRITE, PINWATCH_REMOTE_READ, PINWATCH_REMOTE_ATOMIC}) {
+    Held whole(safe, pool.at(), pool.bytes(), kAll, 0, right);
+    EXPECT_EQ(std::vector{safe.key(pool.at(1), 1, right)}, whole.keys());
+    EXPECT_NE(Held(safe, pool.at(1), 1, kAll, PINWATCH_BYPASS_CACHE, right).keys(), whole.keys());
+    whole.release();
+    EXPECT_EQ(safe.live(), 1U);
+  }
+  EXPECT_EQ(safe.key(pool.at(), kPage, PINWATCH_LOCAL_WRITE), local);
+}
+
+// As a transport does that gives up the transfers which it has in flight.
+TEST_F(WhileLeased, RemovingTheDomainEndsTheKeysOfAbandonedLeases) {
+  Owned abandoned(cache, pool.at(), kPage, kWrite);
+  EXPECT_EQ(cache.close(), -EBUSY);
+  ASSERT_EQ(pinwatch_remove_domain(cache, 0), 0);
+  EXPECT_EQ(cache.live(), 0U);
+  cache.before_deregister = [](const auto&) { return ADD_FAILURE(), 0; };
+  abandoned.release();
 }
 
 // Cached hits take slots in recycled regions, and other threads invalidate and deregister.
