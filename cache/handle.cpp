@@ -102,8 +102,7 @@ int read_request(pinwatch_cache* cache, const void* address, size_t length, uint
   constexpr uint64_t kKnown =
       kMayShare | PINWATCH_BYPASS_CACHE | PINWATCH_PREFETCH | PINWATCH_DMABUF;
   pinwatch_acquire_options options;
-  if (const int error = copy_in(theirs, offsetof(pinwatch_acquire_options, memory), options))
-    return error;
+  if (const int error = copy_in(theirs, kFirstAcquireOptions, options)) return error;
   const std::optional<Range> bytes = Range::checked(address, length);
   const uint64_t flags = options.flags;
   if (!bytes || domains == 0 || (access & ~rights::kKnown) != 0 || (flags & ~kKnown) != 0 ||

@@ -49,12 +49,17 @@ inline constexpr uint64_t kNeverRegister = PINWATCH_LOOKUP_ONLY | PINWATCH_NO_WA
 int read_request(pinwatch_cache* cache, const void* address, size_t length, uint32_t access,
                  DomainSet domains, const pinwatch_acquire_options* theirs, Request& request);
 
-// Whether the options have no unknown field, and only such flags as make no difference to a hit.
-// One comparison serves every released size, so only a miss refuses a size that is too small.
+inline constexpr size_t kFirstAcquireOptions = offsetof(pinwatch_acquire_options, memory);
+
+// Whether the options have a released size, and only such flags as make no difference to a hit. The
+// size is read again for the older one, so that the compiler keeps that out of the usual path.
 [[gnu::always_inline]] inline bool may_hit_inline(const pinwatch_acquire_options* options,
                                                   uint64_t for_misses) {
-  return options == nullptr ||
-         (options->size <= sizeof(*options) && (options->flags & ~for_misses) == 0);
+  if (options == nullptr) return true;
+  if (options->size != sizeof(*options)) [[unlikely]] {
+    if (__atomic_load_n(&options->size, __ATOMIC_RELAXED) != kFirstAcquireOptions) return false;
+  }
+  return (options->flags & ~for_misses) == 0;
 }
 
 }  // namespace pinwatch::cache
