@@ -19,8 +19,9 @@ bool holds_any(LockRank first, LockRank last) {
 
 void require(bool holds, const char* rule) {
   if (holds) return;
-  for (const char* part : {"pinwatch: ", rule, "\n"})
+  for (const char* part : {"pinwatch: ", rule, "\n"}) {
     sys::call(SYS_write, STDERR_FILENO, part, std::strlen(part));
+  }
   std::abort();
 }
 

@@ -12,8 +12,10 @@ namespace {
                                      const pinwatch_acquire_options* theirs) {
   if (lease == nullptr) return -EINVAL;
   *lease = {};
+  if (const int error = check(cache)) return error;
   Request request;
-  const int refusal = read_request(cache, address, length, access, kFirstDomain, theirs, request);
+  const int refusal =
+      read_request(cache->get().setup(), address, length, access, kFirstDomain, theirs, request);
   if (refusal != 0) return refusal;
   if ((request.flags & PINWATCH_NO_WAIT) != 0) return -EINVAL;
   return cache->get().acquire(request, *lease);

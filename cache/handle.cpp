@@ -96,7 +96,7 @@ int open(const pinwatch_cache_options* options, const pinwatch_chunk_options* ch
   return error;
 }
 
-int read_request(pinwatch_cache* cache, const void* address, size_t length, uint32_t access,
+int read_request(const Setup& setup, const void* address, size_t length, uint32_t access,
                  DomainSet domains, const pinwatch_acquire_options* theirs, Request& request) {
   constexpr uint64_t kMayShare = kNeverRegister | PINWATCH_WHILE_LEASED;
   constexpr uint64_t kKnown =
@@ -116,9 +116,7 @@ int read_request(pinwatch_cache* cache, const void* address, size_t length, uint
   request.domains = domains;
   request.takes_any_domains = domains == PINWATCH_ALL_DOMAINS;
   request.argument = options.argument;
-  if (const int error = check(cache)) return error;
-  if (cache->get().setup().remote_is_owned && (access & rights::kRemote) != 0 &&
-      !request.bypasses_cache()) {
+  if (setup.remote_is_owned && (access & rights::kRemote) != 0 && !request.bypasses_cache()) {
     request.flags |= PINWATCH_WHILE_LEASED;
   }
   return read_description(options, request);

@@ -45,8 +45,7 @@ int open(const pinwatch_cache_options* options, const pinwatch_chunk_options* ch
 
 inline constexpr uint64_t kNeverRegister = PINWATCH_LOOKUP_ONLY | PINWATCH_NO_WAIT;
 
-// It ends with check().
-int read_request(pinwatch_cache* cache, const void* address, size_t length, uint32_t access,
+int read_request(const Setup& setup, const void* address, size_t length, uint32_t access,
                  DomainSet domains, const pinwatch_acquire_options* theirs, Request& request);
 
 inline constexpr size_t kFirstAcquireOptions = offsetof(pinwatch_acquire_options, memory);

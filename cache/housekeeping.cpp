@@ -130,8 +130,9 @@ void Cache::request_eviction(size_t bytes, bool on_gpu) {
   if (!retire_idle(bytes, on_gpu)) return;
   worker::wait_for_a_round(Reclaimer::kCallbackTimeout, worker::IfHeldUp::kWait);
   CacheGuard guard(lock_);
-  if (domains_.progress.is_polled() && !domains_.progress.is_owner())
+  if (domains_.progress.is_polled() && !domains_.progress.is_owner()) {
     reclaimer_.wait_for_progress(guard);
+  }
 }
 
 void Cache::evict_reserves() {

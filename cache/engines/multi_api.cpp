@@ -36,8 +36,10 @@ int add_domain(pinwatch_cache* cache, FunctionRef<int(Device&)> use_backend) {
     return 0;
   }
   *lease = {};
+  if (const int error = check(cache)) return error;
   Request request;
-  const int refusal = read_request(cache, address, length, access, domains, options, request);
+  const int refusal =
+      read_request(cache->get().setup(), address, length, access, domains, options, request);
   if (refusal != 0) return refusal;
   return cache->get().acquire(request, *lease);
 }
@@ -103,8 +105,10 @@ PINWATCH_EXPORT int pinwatch_start_acquire(pinwatch_cache* cache, const void* ad
                                            size_t length, uint32_t access, uint64_t domains,
                                            const pinwatch_acquire_options* options,
                                            uint64_t cookie) {
+  if (const int error = check(cache)) return error;
   Request request;
-  const int refusal = read_request(cache, address, length, access, domains, options, request);
+  const int refusal =
+      read_request(cache->get().setup(), address, length, access, domains, options, request);
   if (refusal != 0) return refusal;
   if (request.error_of_a_miss() != 0) return -EINVAL;
   return cache->get().start(request, cookie);

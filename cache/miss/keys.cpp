@@ -86,8 +86,9 @@ int Cache::add_keys(CacheGuard& guard, Region& region, Request& request, const G
       region.kind == PINWATCH_KIND_UNCACHED
           ? region.extent().pages().size() > domains_.max_region_bytes(request.domains)
           : region.lifetime == Lifetime::kWhileLeased;
-  if (is_too_large && !request.bypasses_cache() && !request.is_owned())
+  if (is_too_large && !request.bypasses_cache() && !request.is_owned()) {
     trace::slowdown(trace::Reason::kTooLarge);
+  }
   return 0;
 }
 

@@ -207,8 +207,9 @@ int Planner::choose_on_host(Region& region, const Request& request, const Choice
     // requests inside it. A program under the preload has promised nothing by its registration.
     // With manual progress, a part's release would leave private pages pinned for a fork.
     const bool may_share = could_go_stale || !domains_.progress.is_manual();
-    if (is_watched && may_share && !setup_.registers_as_asked)
+    if (is_watched && may_share && !setup_.registers_as_asked) {
       plan.lifetime = Lifetime::kWhileLeased;
+    }
   }
   return 0;
 }

@@ -323,13 +323,16 @@ int Reclaimer::drop_keys(Region& region, DomainSet& dropped) {
   return error;
 }
 
-int Reclaimer::deregister(CacheGuard& guard, size_t retries) {
-  if (domains_.progress.is_manual() && worker::is_this_thread()) {
-    if (ledger_.has(Stage::kUnleased) || (retries != 0 && ledger_.has(Stage::kRefused))) {
-      domains_.progress.request();
-    }
-    return 0;
+bool Reclaimer::leaves_it_to_the_owner(size_t retries) {
+  if (!domains_.progress.is_manual() || !worker::is_this_thread()) return false;
+  if (ledger_.has(Stage::kUnleased) || (retries != 0 && ledger_.has(Stage::kRefused))) {
+    domains_.progress.request();
   }
+  return true;
+}
+
+int Reclaimer::deregister(CacheGuard& guard, size_t retries) {
+  if (leaves_it_to_the_owner(retries)) return 0;
   Batch batch;
   const auto take = [&](Stage stage, size_t most) {
     for (; most != 0 && ledger_.has(stage); --most) {

@@ -121,6 +121,7 @@ class Reclaimer {
   Region* oldest_idle(uint64_t now, Amount wanted);
   bool keep_to_limits(Urgency urgency, const Region* incoming);
   void keep_to_budget(CacheGuard& guard);
+  bool leaves_it_to_the_owner(size_t retries);
   int deregister(CacheGuard& guard, size_t retries);
   int drop_keys(Region& region, DomainSet& dropped);
 

@@ -38,8 +38,9 @@ constinit std::atomic<bool> orders_new_contexts{false};
 int beginning_context(uintptr_t place, Call call) {
   const int result = call();
   const SavedErrno saved;
-  if (result == 0 && orders_new_contexts.load())
+  if (result == 0 && orders_new_contexts.load()) {
     driver::order_copies_in(*pointer_to<uint64_t>(place));
+  }
   return result;
 }
 

@@ -150,8 +150,9 @@ class InContext : Immovable {
   // The flags that it should have, if it lacks the one that orders copies.
   [[nodiscard]] std::optional<unsigned> wanted_flags() const {
     unsigned flags = 0;
-    if (!pushed_ || call("cuCtxGetFlags", &flags) != 0 || (flags & kContextSyncMemops) != 0)
+    if (!pushed_ || call("cuCtxGetFlags", &flags) != 0 || (flags & kContextSyncMemops) != 0) {
       return {};
+    }
     return flags | kContextSyncMemops;
   }
 

@@ -126,8 +126,9 @@ size_t window_bytes() {
       std::array<char, 128> path{};
       std::snprintf(path.data(), path.size(), "%s/resource%d", folder, number);
       struct stat file {};
-      if (stat(path.data(), &file) == 0)
+      if (stat(path.data(), &file) == 0) {
         largest = std::max(largest, static_cast<size_t>(file.st_size));
+      }
     }
     least = std::min(least, largest);
   }

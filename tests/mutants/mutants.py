@@ -90,7 +90,7 @@ MUTANTS = [
      "!is_part && --region.owners == 0", "!is_part && --region.owners == 0 && false", "^WhileLeased"),
     ("Transports: a cached region does not take the place of an owned one", "cache/reclaim/reclaimer.cpp", "!other.is_owned() && ", "", "^WhileLeased"),
     ("Transports: with manual progress the worker thread calls no backend", "cache/reclaim/reclaimer.cpp",
-     "is_manual() && worker::is_this_thread()", "is_manual() && false", "^ManualProgress"),
+     "|| !worker::is_this_thread()", "|| true", "^ManualProgress"),
     ("Transports: nor does another cache's miss", "runtime/pin_budget.cpp", "task.accepts_this_thread()", "true", "^ManualProgress"),
     ("An rkey in quarantine is not used again", "cache/domains/fresh_keys.cpp",
      "region.rkey == 0 || !quarantine_.holds(region.rkey)", "true", "Quarantine"),

@@ -2,7 +2,7 @@
 #include <pinwatch/pinwatch.h>
 
 #include <cstring>
-#include <system_error>
+#include <exception>
 
 #include "examples/loopback/io_uring.h"
 
@@ -19,7 +19,7 @@ Transport* open_transport() noexcept try {
   return pinwatch_cache_open_io_uring(opened->ring.descriptor(), nullptr, &opened->cache) == 0
              ? opened
              : nullptr;
-} catch (const std::system_error&) {
+} catch (const std::exception&) {
   return nullptr;
 }
 

@@ -34,8 +34,9 @@ void expect_hits_and_the_right_bytes(std::initializer_list<const Plugin*> plugin
   for (uint64_t round = 0; round < kRounds; ++round) {
     char* const block = static_cast<char*>(std::malloc(kBytes));
     for (int send = 0; send < 2; ++send) {
-      for (const Plugin* plugin : plugins)
+      for (const Plugin* plugin : plugins) {
         EXPECT_TRUE(plugin->call<bool>("delivers", block, kBytes));
+      }
     }
     std::free(block);
   }
