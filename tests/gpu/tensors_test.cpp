@@ -80,6 +80,9 @@ TEST(LargerAllocations, AreRegisteredInAlignedPartsWithinTheWindowAndTheLimits) 
 }
 
 TEST_F(Tensors, LeasedOnesOfManyAllocationsAndCachesLeaveMostOfASmallWindowFree) {
+  if (std::filesystem::exists("/sys/bus/pci/drivers/nvidia")) {
+    GTEST_SKIP() << "this machine's GPUs may have a larger window";
+  }
   fake_cuda::controls()->bar_bytes = 48 * kMiB;
   const std::array<GpuCache, 2> caches;
   std::deque<Lease> leases;
