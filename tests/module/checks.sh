@@ -69,7 +69,7 @@ module_library() {
 }
 
 module_engines() {
-  with_and_without_hooks tests/engines-test && check_transfer_engine
+  with_and_without_hooks tests/engines-test && tests/transports-test && check_transfer_engine
 }
 
 module_open_mpi() { check_open_mpi_over_ucx && check_open_mpi_over_libfabric; }
