@@ -69,7 +69,7 @@ TEST_F(VerbsCache, TheSecondTransferArrivesInTheNewPages) {
   EXPECT_EQ(transfer_across_a_remap(), PINWATCH_KIND_PINNED);
 }
 
-TEST_F(VerbsCache, AWriteAfterTheLastReleaseOfAnOwnedRegionIsARemoteAccessError) {
+TEST_F(VerbsCache, AnOldKeyFailsAfterTheLastReleaseOfAnOwnedRegion) {
   open();
   const pinwatch_acquire_options owned = with_flags(PINWATCH_WHILE_LEASED);
   Lease whole(cache, pages.at(), pages.bytes(), PINWATCH_REMOTE_WRITE, owned);
