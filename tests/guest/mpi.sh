@@ -16,12 +16,15 @@ netpipe_registrations() {
   timeout 300 "${mpirun[@]}" "${@:2}" -x PRINT_REGISTRATIONS=1 -x LD_PRELOAD="$1 $PWD/lib/libkernel-registrations.so" \
     /usr/bin/NPopenmpi -i -l 32768 -u 262144 -n 50 -p 0 -o /var/tmp/netpipe 2>&1 | tee /var/tmp/netpipe.log |
     awk '/^kernel registrations: / { sum += $3; ++ranks } /Integrity check passed/ { ++sizes } /failed|pinwatch/ { bad = 1 }
-         END { print sum; exit bad || ranks != 2 || sizes < 7 }' || { cat /var/tmp/netpipe.log >&2; return 1; }
+         END { print sum; exit bad || ranks != 2 || sizes < 7 }' ||
+    { echo "NetPIPE failed with the preload '$1'" | cat - /var/tmp/netpipe.log >&2; return 1; }
 }
 
 # The options turn the middleware's cache off. The preload must then save nine registrations in ten.
+# libfabric now and then crashes in MPI_Finalize by itself, so the run without the preload gets a second try.
 netpipe() {
   local alone preloaded
-  alone=$(netpipe_registrations "" "$@") && preloaded=$(netpipe_registrations "$PWD/lib/libpinwatch-preload.so" "$@") &&
+  { alone=$(netpipe_registrations "" "$@") || alone=$(netpipe_registrations "" "$@"); } &&
+    preloaded=$(netpipe_registrations "$PWD/lib/libpinwatch-preload.so" "$@") &&
     echo "NetPIPE: $alone kernel registrations alone, and $preloaded with the preload" && ((preloaded > 0 && 10 * preloaded <= alone))
 }
