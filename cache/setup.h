@@ -29,8 +29,7 @@ struct Setup {
   bool merges = false;
   // A miss registers a GPU's whole allocation only while the process stays within this.
   size_t gpu_bytes_for_widening = 0;
-  bool has_manual_progress =
-      false;  // as the caller has asked; Progress says whether the cache has it
+  bool has_manual_progress = false;  // as asked for; a ring can turn it on too
   bool refuses_hooks = false;
   bool remote_is_owned = false;
   bool follows_protection = false;
