@@ -29,7 +29,7 @@ class Progress {
   bool take_request() {
     if (!is_polled()) is_polled_.store(true, std::memory_order_relaxed);
     note_owner();
-    return is_due_.load(std::memory_order_relaxed) && set_due(false);
+    return is_due_.load() && set_due(false);
   }
 
   int descriptor() {
@@ -40,11 +40,13 @@ class Progress {
   void close() { event_ = QueueDescriptor(); }
 
  private:
-  // Returns whether it was due before.
+  // Returns whether it was due before. The flag comes first, because an owner that the descriptor
+  // wakes looks at it without the lock.
   bool set_due(bool is_due) {
     const std::lock_guard guard(lock_);
+    const bool was_due = is_due_.exchange(is_due);
     event_.show(!is_due);
-    return is_due_.exchange(is_due, std::memory_order_relaxed);
+    return was_due;
   }
 
   std::atomic<bool> is_manual_{false};
