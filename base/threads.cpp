@@ -177,7 +177,7 @@ void make_own_heap() {
 bool start_thread(Role role, void (*run)(), void (*wake)()) {
   constexpr std::array kNames{"pinwatch-tidy", "pinwatch-reader", "pinwatch-events",
                               "pinwatch-trace"};
-  constexpr size_t kWorkerStack = size_t{3} << 19;
+  constexpr size_t kWorkerStack = size_t{5} << 18;
   Thread& thread = thread_for(role);
   if (thread.runs.load()) return true;
   const CallerState caller;
