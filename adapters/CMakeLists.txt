@@ -26,13 +26,14 @@ if(has_uring)
 endif()
 if(has_verbs)
   target_sources(pinwatch-preload PRIVATE
+    sanitizer/cached_keys.cpp
     verbs/backing.cpp verbs/copies.cpp verbs/devx.cpp verbs/domains.cpp verbs/failures.cpp verbs/interposers.cpp
     verbs/posts.cpp verbs/queues.cpp verbs/registrations.cpp verbs/work_queues.cpp)
 endif()
 
 # Only the sanitizer loads these two.
 add_library(pinwatch-ucp SHARED ucx/transfers.cpp)
-target_link_libraries(pinwatch-ucp PRIVATE pinwatch-preload pinwatch_base)
+target_link_libraries(pinwatch-ucp PRIVATE pinwatch-preload pinwatch pinwatch_base)
 add_library(pinwatch-sanitizer SHARED sanitizer/allocator.cpp)
 target_link_libraries(pinwatch-sanitizer PRIVATE pinwatch-preload pinwatch_base)
 

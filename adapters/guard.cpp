@@ -55,7 +55,7 @@ bool notifier_runs() {
 bool Guard::start(const trace::Registration& registration, bool revocable,
                   const pinwatch_region* leased, bool is_pinned) {
   if (registration.range.empty() || !notifier_runs()) return true;
-  if (trace::active() && leased == nullptr) trace::count_registration();
+  if (trace::active() && leased == nullptr && is_traced()) trace::count_registration();
   notifier::want_confirmations();
   registration_ = registration;
   registration_.in_use = true;
@@ -122,7 +122,7 @@ bool Guard::changed(const notifier::Change& change, bool /*first*/) {
     registration_.revoked = true;
     all_gone();
   }
-  return unreported_.remove(change.range) || revoke;
+  return (unreported_.remove(change.range) || revoke) && is_traced();
 }
 
 }  // namespace pinwatch::preload

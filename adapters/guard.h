@@ -55,6 +55,8 @@ class Guard : public notifier::Watch {
  protected:
   // Called when a revocable registration has lost all its memory. The rules of changed() hold.
   virtual void all_gone() {}
+  // Whether the trace is to hear of the registration's losses. The rules of changed() hold.
+  [[nodiscard]] virtual bool is_traced() const { return true; }
 
  private:
   [[nodiscard]] bool waits_for_unmap() const override { return true; }

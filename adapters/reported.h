@@ -5,6 +5,7 @@
 
 #include "adapters/guard.h"
 #include "adapters/sanitizer/keys.h"
+#include "base/linux/descriptor.h"
 #include "base/lock.h"
 #include "trace/trace.h"
 
@@ -16,6 +17,7 @@ class Reported final : Guard {
  public:
   Reported(uintptr_t owner, const trace::Registration& registration, bool peers_can_write)
       : shown_(registration) {
+    if (shown_.kind == trace::Kind::kIoUring) ring_.follow(static_cast<int>(owner));
     const trace::Stack stack = trace::registered(shown_, pins());
     if (pins()) {
       start(shown_, false);
@@ -31,10 +33,15 @@ class Reported final : Guard {
     trace::deregistered(shown_, pins());
   }
 
+  // No call shows us that a program closes an io_uring, which ends its buffers.
+  [[nodiscard]] bool is_closed() const { return ring_.get() >= 0 && !ring_.is_open_in_program(); }
+
  private:
+  [[nodiscard]] bool is_traced() const override { return !is_closed(); }
   [[nodiscard]] bool pins() const { return shown_.kind != trace::Kind::kDmaBuf; }
 
   const trace::Registration shown_;
+  KeptDescriptor ring_;
   sanitizer::Key key_;
 };
 
@@ -50,6 +57,15 @@ class ReportedTable {
   void remove(uintptr_t owner, uint64_t first = 0, uint64_t end = UINT64_MAX) {
     if (empty()) return;
     all_->erase(all_->lower_bound({owner, first}), all_->lower_bound({owner, end}));
+  }
+  void remove_closed() {
+    for (uintptr_t next = 0; !empty();) {
+      const auto first = all_->lower_bound({next, 0});
+      if (first == all_->end()) return;
+      const uintptr_t owner = first->first.first;
+      if (first->second.is_closed()) remove(owner);
+      if ((next = owner + 1) == 0) return;
+    }
   }
   [[nodiscard]] bool empty() const { return all_ == nullptr || all_->empty(); }
 

@@ -25,6 +25,13 @@ PINWATCH_EXPORT void release_exclusive(pinwatch_lease& lease);
                                             const pinwatch_region* leased,
                                             notifier::Sharing& sharing, bool is_pinned);
 
+// The backends for libibverbs and io_uring pass the preload's interposers by. So the sanitizer sets
+// this before the program starts. It is told of each key that they have made, and before they end
+// it. `domain` is null for a ring.
+using KeyObserver = void(const ibv_pd* domain, int ring, const pinwatch_region& region,
+                         bool is_made);
+PINWATCH_EXPORT extern KeyObserver* key_observer;
+
 // Whether libibverbs keeps registered pages from children, as it does after ibv_fork_init. Asking
 // makes it too late to turn that on, just as registering does, so ask only right before a
 // registration.

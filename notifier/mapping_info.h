@@ -31,6 +31,7 @@ struct MappingInfo {
   static constexpr uint64_t kSeveralDevices = UINT64_MAX;
 
   [[nodiscard]] Sharing sharing() const { return {has_inode, shared, !has_private_pages}; }
+  [[nodiscard]] bool is_on_a_disk() const { return device != 0 && !keeps_files_in_memory(device); }
   // The kernel merges such a mapping with a neighbour of the same kind.
   [[nodiscard]] bool is_anonymous() const {
     return all_mapped && !unknown && !device_memory && !has_inode && !read_only;

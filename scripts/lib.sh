@@ -42,7 +42,7 @@ need_build_packages() { install_packages "${build_packages[@]}" "$@"; }
 need_test_packages() {
   need_build_packages libgtest-dev libgmock-dev librapidcheck-dev libbenchmark-dev libucx-dev \
     gnuplot-nox strace perftest rdmacm-utils python3-pyverbs openmpi-bin libopenmpi-dev netpipe-openmpi \
-    dpkg-dev file groff-base python3-mpi4py python3-numpy redis-tools \
+    dpkg-dev file groff-base python3-mpi4py python3-numpy redis-tools fio \
     libjemalloc-dev libmimalloc2.0 libtcmalloc-minimal4 python3 binutils ibverbs-utils \
     spin valgrind gdb linux-perf git perl nodejs default-jdk-headless chromium chromium-driver python3-selenium \
     qemu-system-x86 kmod cpio xz-utils iproute2 e2fsprogs debian-archive-keyring

@@ -1,14 +1,24 @@
 optional_headers(dw elfutils/libdwfl.h dwfl_module_addrinfo "elfutils/libdwfl.h"
                  "the pinwatch command shows offsets in place of function names and lines")
 
+add_library(pinwatch-children SHARED children/exec.cpp children/interposers.cpp)
+target_link_libraries(pinwatch-children PRIVATE pinwatch pinwatch_base)
+target_compile_options(pinwatch-children PRIVATE -fno-rtti)
+set_target_properties(pinwatch-children PROPERTIES INSTALL_RPATH $ORIGIN)
+pinwatch_interposing_library(pinwatch-children ${PROJECT_SOURCE_DIR}/cmake/libpinwatch-children.map)
+install(TARGETS pinwatch-children)
+
 # It does not link the library: the tool itself runs without hooks.
 add_executable(pinwatch-tool
   main.cpp ${PROJECT_SOURCE_DIR}/runtime/settings.cpp
   commands/attach.cpp commands/doctor.cpp commands/program.cpp
   commands/report.cpp commands/run.cpp commands/target.cpp commands/top.cpp
-  analysis/analysis.cpp analysis/finding.cpp analysis/findings.cpp analysis/lines.cpp analysis/parallel_parser.cpp
-  symbols/perf_map.cpp analysis/pinned.cpp analysis/ring_reader.cpp analysis/slowdowns.cpp analysis/stack.cpp analysis/suppressions.cpp
-  symbols/symbolizer.cpp analysis/trace_parser.cpp
+  commands/doctor_job.cpp
+  analysis/analysis.cpp analysis/lines.cpp analysis/parallel_parser.cpp analysis/pinned.cpp analysis/ring_reader.cpp
+  analysis/stack.cpp analysis/trace_parser.cpp
+  findings/failed_registration.cpp findings/finding.cpp findings/findings.cpp findings/gaps.cpp findings/repeats.cpp
+  findings/revocations.cpp findings/slowdowns.cpp findings/suppressions.cpp
+  symbols/perf_map.cpp symbols/symbolizer.cpp
   output/output_file.cpp output/page.cpp output/progress_bar.cpp output/text.cpp output/text_report.cpp output/timeline.cpp
   output/trace_writer.cpp)
 target_link_libraries(pinwatch-tool PRIVATE
@@ -22,7 +32,7 @@ target_compile_definitions(pinwatch-tool PRIVATE PINWATCH_VERSION_TEXT="${PROJEC
 set_source_files_properties(commands/program.cpp PROPERTIES COMPILE_DEFINITIONS PINWATCH_BIN_TO_LIB="${bin_to_lib}")
 set_target_properties(pinwatch-tool PROPERTIES
   OUTPUT_NAME pinwatch RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
-add_dependencies(pinwatch-tool pinwatch-sanitizer pinwatch-ucp pinwatch-ummunotify)
+add_dependencies(pinwatch-tool pinwatch-children pinwatch-sanitizer pinwatch-ucp pinwatch-ummunotify)
 install(TARGETS pinwatch-tool)
 # simdjson is built only as a shared library, so a portable package brings it along.
 if(PINWATCH_PORTABLE)

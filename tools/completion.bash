@@ -12,6 +12,7 @@ _pinwatch() {
   case $COMP_CWORD:$previous:$word in
     1:*) choices='run attach report top doctor --help --version' ;;
     *:--protect:*) choices='revoke odp report' ;;
+    *:--require:*) choices='none hooks kernel both module' ;;
     *:--adapters:*) choices='all none libfabric ucx openmpi ummunotify' ;;
     *:--cause:*) choices='unmapped replaced discarded moved freed requested' ;;
     *:*:-*) choices=$("$1" "${COMP_WORDS[1]}" --help 2>/dev/null | grep -oE -- '--[a-z][a-z-]+' | sort -u) ;;

@@ -135,7 +135,8 @@ int dispatch(int argc, char** argv) {
   std::vector<std::string> traces;
   bool shows_events = false;
   CLI::App& report_command = *app.add_subcommand("report", "Merge trace files into findings");
-  report_command.add_option("FILE", traces, "From --json or PINWATCH_TRACE; - is standard input");
+  report_command.add_option("FILE", traces,
+                            "A trace, a folder of *.jsonl, or - for standard input");
   report_command.add_flag("--events", shows_events, "Also print each event");
   add_analysis_options(report_command, analysis);
 
@@ -148,13 +149,20 @@ int dispatch(int argc, char** argv) {
   top_command.add_option("--count", top_options.count, "Stop after N tables")
       ->option_text("N")
       ->check(CLI::Range(1, INT_MAX));
+  top_command.add_flag("--json", top_options.as_json,
+                       "Print a line of JSON in place of each table");
 
-  bool as_json = false;
+  DoctorOptions doctor_options;
   bool features = false;
   bool hook_verdict = false;
   CLI::App& doctor_command =
       *app.add_subcommand("doctor", "Say what this machine allows, and how to get more");
-  doctor_command.add_flag("--json", as_json, "Print JSON");
+  doctor_command.add_flag("--json", doctor_options.as_json, "Print JSON");
+  doctor_command
+      .add_option("--require", doctor_options.least_mode,
+                  "Fail below this mode: none, hooks, kernel, both or module")
+      ->option_text("MODE")
+      ->check(CLI::IsMember({"none", "hooks", "kernel", "both", "module"}));
   doctor_command.add_flag("--features", features)->group("");
   doctor_command.add_flag("--hook-verdict", hook_verdict)->group("");
 
@@ -191,7 +199,7 @@ int dispatch(int argc, char** argv) {
   if (attach_command.parsed()) return attach(process, run_options, analysis);
   if (top_command.parsed()) return top(top_options);
   if (hook_verdict) return show_hook_verdict();
-  if (doctor_command.parsed()) return features ? show_features() : doctor(as_json);
+  if (doctor_command.parsed()) return features ? show_features() : doctor(doctor_options);
   throw Failure(kBadUsage, "usage: pinwatch run|attach|report|top|doctor; see --help");
 }
 

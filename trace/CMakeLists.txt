@@ -1,5 +1,5 @@
 add_library(pinwatch_trace OBJECT
-  file.cpp log.cpp slowdowns.cpp stacks.cpp status.cpp trace.cpp unwind.cpp)
+  counts.cpp file.cpp log.cpp stacks.cpp status.cpp trace.cpp unwind.cpp)
 target_link_libraries(pinwatch_trace PRIVATE headers::unwind)
 
 # The unwinder for when libunwind cannot be used. libgcc_s calls malloc for the tables that a JIT has

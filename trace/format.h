@@ -41,7 +41,7 @@ struct MemoryChange {
   const char* call = nullptr;  // the function of a GPU's driver that did it, if that was seen
 };
 
-// Such a function's name, padded with zeroes.
+// The name of such a function, a program or a variable, padded with zeroes.
 class CallName {
  public:
   constexpr CallName() = default;
@@ -105,7 +105,29 @@ enum class Type : uint8_t {
   kInFlight,
   kWriteAfterFree,
   kRemoteAccessError,
-  kSlowdown
+  kFailedRegistration,
+  kSlowdown,  // this one and those after it concern no memory
+  kFollowed,
+  kUnfollowed,
+  kSetting,
+  kExit
+};
+
+// What was wrong with the memory of a registration that failed.
+enum class Fault : uint8_t { kNone, kUnmapped, kReadOnly, kNoAccess, kDiskFile, kNoPeerMemory };
+
+// What the checks could not follow. The last five are programs that a traced process has started.
+enum class Gap : uint8_t {
+  kQueuePair,
+  kDirectQueuePair,
+  kRing,
+  kEndpoint,
+  kUcxTransfer,
+  kEnvironment,
+  kOtherUser,
+  kOutOfReach,
+  kSetUserId,
+  kStatic
 };
 
 // As trace files have them.
@@ -123,7 +145,13 @@ inline constexpr auto kMemories = std::to_array<std::string_view>(
     {"host", "cuda", "cuda_managed", "rocm", "level_zero", "neuron"});
 inline constexpr auto kTypes = std::to_array<std::string_view>(
     {"release", "invalidation", "registration", "deregistration", "stale_key", "in_flight",
-     "write_after_free", "remote_access_error", "slowdown"});
+     "write_after_free", "remote_access_error", "failed_registration", "slowdown", "followed",
+     "unfollowed", "setting", "exit"});
+inline constexpr auto kFaults = std::to_array<std::string_view>(
+    {"none", "unmapped", "read_only", "no_access", "disk_file", "no_peer_memory"});
+inline constexpr auto kGaps = std::to_array<std::string_view>(
+    {"queue_pair", "direct_queue_pair", "ring", "endpoint", "ucx_transfer", "environment",
+     "other_user", "out_of_reach", "set_user_id", "static"});
 
 constexpr std::string_view name_at(std::span<const std::string_view> names, auto index) {
   return static_cast<size_t>(index) < names.size() ? names[static_cast<size_t>(index)] : "unknown";
@@ -175,7 +203,7 @@ constexpr bool has_cause(Type type) {
   return type == Type::kMemoryChange || type == Type::kInvalidation || has_release_stack(type);
 }
 constexpr bool has_registration(Type type) {
-  return type != Type::kMemoryChange && type != Type::kSlowdown;
+  return type != Type::kMemoryChange && type < Type::kSlowdown;
 }
 constexpr bool is_an_error(Type type) {
   return has_release_stack(type) || type == Type::kRemoteAccessError;
@@ -191,6 +219,16 @@ struct Cost {
   int64_t nanoseconds = 0;
   uint64_t memlock = 0;     // the limit, or 0 if there is none
   bool background = false;  // no caller waited for it
+  bool closable = false;    // it can end unseen, with its io_uring
+};
+
+// Of a registration that failed.
+struct Refusal {
+  int32_t error = 0;
+  Fault fault{};
+  uint64_t memlock = UINT64_MAX;  // that the kernel applies
+  uint64_t pinned = 0;            // by the kernel's count
+  uint64_t max_keys = 0;          // or 0 if that is not known
 };
 
 // All of an event but its stacks. docs/trace-format.md says which type has which field.
@@ -199,6 +237,8 @@ struct Facts {
   bool sanitized = false;  // the process has every check on
   Operation operation{};
   Reason reason{};
+  Gap gap{};
+  bool through_glibc = false;  // a function such as free made the system call
   int32_t rank = -1;
   int32_t process = 0;
   int32_t thread = 0;
@@ -208,8 +248,10 @@ struct Facts {
   Range range{};
   Registration registration{};
   Cost cost{};
+  Refusal refusal{};
   uint64_t offset = 0;  // of the first byte that was written after the free
-  uint64_t count = 0;   // of such bytes, or of slow lookups
+  uint64_t count = 0;   // of such bytes, of bytes to pin, of slow lookups or of transfers
+  uint64_t number = 0;  // of the queue pair or ring that is not followed
   CallName call{};
 };
 
@@ -229,7 +271,12 @@ struct Event {
 // Nothing is ever removed.
 struct StackTable {
   // Returns kNone if there is no room. Any thread of any process may call it.
-  Stack add(std::span<const Frame> stack);
+  Stack add(std::span<const Frame> stack, bool through_glibc);
+
+  // Whether its innermost frame has called a function of glibc that made further calls there.
+  [[nodiscard]] bool is_through_glibc(Stack stack) const {
+    return !find(stack).empty() && frames[static_cast<size_t>(stack) - 1].module != 0;
+  }
 
   // Any number is safe to pass.
   [[nodiscard]] std::span<const Frame> find(Stack stack) const {
@@ -242,7 +289,8 @@ struct StackTable {
   std::atomic<uint64_t> used;                             // relaxed
   std::atomic<uint64_t> refused;                          // relaxed
   std::array<std::atomic<Stack>, size_t{1} << 17> index;  // by hash; add() pairs with itself
-  std::array<Frame, size_t{3} << 20> frames;  // the one before each stack has its depth as `offset`
+  // The one before each stack has its depth as `offset`, and is_through_glibc() as `module`.
+  std::array<Frame, size_t{3} << 20> frames;
 };
 
 // Many processes write and the tool reads. A writer never waits: it counts what does not fit.
@@ -255,7 +303,7 @@ struct Ring {
     return {module.path.begin(), std::ranges::find(module.path, '\0')};
   }
 
-  static constexpr uint64_t kMagic = 0x70696e7761746306;
+  static constexpr uint64_t kMagic = 0x70696e7761746307;
   static constexpr size_t kSlots = 32768;
   static constexpr size_t kSlotsForErrors = 256;  // so that a flood of other events hides none
 

@@ -27,8 +27,8 @@ enum class Where : bool { kAnywhere, kOutsideHooks };
 // leaves errno alone, and for kAnywhere does not allocate.
 size_t unwind(std::span<uintptr_t> addresses, Where where);
 
-// Writes the counts that slowdown() has held back.
-void flush_slowdowns();
+// Writes what slowdown() and followed() have held back.
+void flush_counts();
 
 // For PINWATCH_TRACE, where no tool reads the ring, and a thread of the process writes it to a
 // file.

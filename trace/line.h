@@ -128,6 +128,7 @@ class LineWriter {
       add("cause", name_of_bit(event.cause, kCauses));
       add("source", name_of_bit(event.source, kSources));
       if (!event.call.text().empty()) add("call", event.call.text());
+      if (event.through_glibc) add("through_glibc", true);
     }
     if (has_cost(event.type)) add("pins", event.cost.pins);
     if (has_operation(event.type)) add("operation", name_of(event.operation));
@@ -136,6 +137,23 @@ class LineWriter {
       add("duration_ns", event.cost.nanoseconds);
       add("memlock", event.cost.memlock);
       if (event.cost.background) add("background", true);
+      if (event.cost.closable) add("closable", true);
+    } else if (event.type == Type::kFailedRegistration) {
+      add("errno", event.refusal.error);
+      add("fault", name_at(kFaults, event.refusal.fault));
+      if (event.refusal.memlock != UINT64_MAX) add("memlock", event.refusal.memlock);
+      add("pinned", event.refusal.pinned);
+      add("max_keys", event.refusal.max_keys);
+      add("count", event.count);
+    } else if (event.type == Type::kFollowed) {
+      add("kind", name_of(event.registration.kind));
+      add("count", event.count);
+    } else if (event.type == Type::kUnfollowed) {
+      add("what", name_at(kGaps, event.gap));
+      add("number", event.number);
+      add("name", event.call.text());
+    } else if (event.type == Type::kSetting) {
+      add("name", event.call.text());
     } else if (event.type == Type::kWriteAfterFree) {
       add("offset", event.offset);
       add("count", event.count);

@@ -87,17 +87,21 @@ class ReturnAddresses {
     constexpr uint64_t kOffsetMask = (uint64_t{1} << 48) - 1;
     std::array<Frame, kGreatestStackDepth> frames;
     size_t depth = 0;
+    size_t in_glibc = 0;
     for (const uintptr_t address : all()) {
       const link_map* object = object_at(pointer_to(address));
       if (depth == depth_ || (object != nullptr && is_ours(*object))) continue;
-      if (depth == 0 && object == &search_order::glibc()) continue;
+      if (depth == 0 && object == &search_order::glibc()) {
+        ++in_glibc;
+        continue;
+      }
       const uint16_t module =
           object == nullptr ? 0
                             : intern(*ring, object == &search_order::program() ? program_path.data()
                                                                                : object->l_name);
       frames[depth++] = {module, (address - (module != 0 ? object->l_addr : 0)) & kOffsetMask};
     }
-    return ring->stacks.add({frames.data(), depth});
+    return ring->stacks.add({frames.data(), depth}, in_glibc > 1);
   }
 
  private:
@@ -110,7 +114,7 @@ class ReturnAddresses {
 }  // namespace
 
 // Two writers that add the same stack at once each store it, which does no harm.
-Stack StackTable::add(std::span<const Frame> stack) {
+Stack StackTable::add(std::span<const Frame> stack, bool through_glibc) {
   if (stack.empty()) return Stack::kNone;
   const uint64_t hash = hash_of(stack);
   std::atomic<Stack>* place = nullptr;
@@ -129,7 +133,7 @@ Stack StackTable::add(std::span<const Frame> stack) {
     refused.fetch_add(1, std::memory_order_relaxed);
     return Stack::kNone;
   }
-  frames[start - 1] = {0, static_cast<uint32_t>(stack.size())};
+  frames[start - 1] = {through_glibc ? 1U : 0U, static_cast<uint32_t>(stack.size())};
   std::ranges::copy(stack, &frames[start]);
   place->store(static_cast<Stack>(start), std::memory_order_release);
   return static_cast<Stack>(start);

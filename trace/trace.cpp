@@ -69,10 +69,11 @@ void attach(const char* file_name, uint32_t stack_depth, bool is_sanitized) {
 void start() {
   file::start();
   offer_status(rank);
+  if (sanitized) write({{.type = Type::kFollowed}, {}});  // so that a count of 0 is in the trace
 }
 
 void flush() {
-  flush_slowdowns();
+  flush_counts();
   file::flush();
 }
 
@@ -108,11 +109,22 @@ void write(const Event& event) {
   slot.event = event;
   Facts& facts = slot.event.facts;
   facts.sanitized = sanitized;
+  facts.through_glibc = ring->stacks.is_through_glibc(event.stacks.own);
   facts.time = now;
   facts.process = sys::process_id();
   facts.rank = rank;
   slot.written.store(position + 1, std::memory_order_release);  // pairs with the tool's load
   file::wake();
+}
+
+void unfollowed(Gap gap, uint64_t number, const char* name) {
+  const Origin origin = capture();
+  write({{.type = Type::kUnfollowed,
+          .gap = gap,
+          .thread = origin.thread,
+          .number = number,
+          .call = CallName(name)},
+         {.own = origin.stack}});
 }
 
 void count_registration() { ring().registrations.fetch_add(1, std::memory_order_relaxed); }
@@ -132,6 +144,11 @@ Stopwatch::Stopwatch() {
   scope_.emplace(timings, Timing{sys::now(), timings.find() != nullptr});
 }
 
+bool is_inner_registration() {
+  const Timing* const running = timings.find();
+  return running != nullptr && running->inner;
+}
+
 // One call may register several buffers. Its time goes to the first.
 Stack registered(const Registration& registration, bool pins, bool in_background) {
   if (!active()) return Stack::kNone;
@@ -145,7 +162,8 @@ Stack registered(const Registration& registration, bool pins, bool in_background
           .thread = origin.thread,
           .range = registration.range,
           .registration = registration,
-          .cost = {pins, timing.inner, took, memlock != SIZE_MAX ? memlock : 0, in_background}},
+          .cost = {pins, timing.inner, took, memlock != SIZE_MAX ? memlock : 0, in_background,
+                   registration.kind == Kind::kIoUring}},
          {.own = origin.stack}});
   return origin.stack;
 }

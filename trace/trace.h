@@ -22,7 +22,7 @@ inline bool wants_all_changes() { return ring().all_changes.load(std::memory_ord
 void attach(const char* file_name, uint32_t stack_depth, bool is_sanitized);
 // Once in each process. Starts to write the file, and offers a Status to the tool.
 void start();
-void flush();  // at exit
+PINWATCH_EXPORT void flush();  // at exit
 
 // Null if there was no memory or descriptor for it.
 Status* own_status();
@@ -56,6 +56,11 @@ PINWATCH_EXPORT void write(const Event& event);
 // Counts a lookup that was slow, for the summary and for `pinwatch top`. It may unwind.
 PINWATCH_EXPORT void slowdown(Reason reason);
 
+// Counts transfers that the sanitizer follows.
+PINWATCH_EXPORT void followed(Kind holder, uint64_t transfers);
+// Names what it cannot follow. It unwinds.
+PINWATCH_EXPORT void unfollowed(Gap gap, uint64_t number = 0, const char* name = nullptr);
+
 PINWATCH_EXPORT void count_registration();
 void memory_change(const MemoryChange& change);
 void invalidation(const MemoryChange& change, const Registration& registration,
@@ -74,6 +79,9 @@ class Stopwatch {
  private:
   std::optional<PerThread<Timing>::Scope> scope_;
 };
+
+// Whether the thread's registration serves another one, which is reported too.
+bool is_inner_registration();
 
 // These do nothing unless a tool listens. The first unwinds, and returns the stack.
 PINWATCH_EXPORT Stack registered(const Registration& registration, bool pins,

@@ -7,6 +7,8 @@
 #include "adapters/reported.h"
 #include "base/containers/arena.h"
 #include "hooks/extensions.h"
+#include "notifier/failed_registration.h"
+#include "notifier/mapping_info.h"
 #include "trace/trace.h"
 
 namespace pinwatch::preload {
@@ -23,6 +25,7 @@ void replace(int ring, uint32_t first, uint32_t end, const iovec* now) {
   const auto owner = static_cast<uintptr_t>(ring);
   const std::lock_guard guard(fixed_buffers.lock);
   fixed_buffers.remove(owner, first, end);
+  if (end == kAll) fixed_buffers.remove_closed();
   for (uint32_t index = first; now != nullptr && index < end; ++index, ++now) {
     const Range range = Range::clamped(address_of(now->iov_base), now->iov_len);
     if (range.empty()) continue;
@@ -35,11 +38,38 @@ void set_table(int ring, const iovec* buffers, uint32_t count) {
   replace(ring, 0, count, buffers);
 }
 
+template <class Item>
+std::span<const Item> if_readable(uintptr_t address, size_t count) {
+  const auto memory =
+      notifier::MappingInfo::of(Range::clamped(address, count * sizeof(Item)).pages());
+  const bool is_readable = memory.all_mapped && !memory.unknown && !memory.device_memory;
+  return {pointer_to<Item>(address), is_readable ? count : 0};
+}
+
+// The call may have failed because its arguments cannot be read.
+void report_failure(int error, unsigned operation, uintptr_t argument, unsigned count) {
+  const SavedErrno saved;
+  std::span<const iovec> buffers;
+  if (operation == IORING_REGISTER_BUFFERS) buffers = if_readable<iovec>(argument, count);
+  for (const auto& table :
+       if_readable<io_uring_rsrc_register>(argument, operation == IORING_REGISTER_BUFFERS2)) {
+    buffers = if_readable<iovec>(table.data, table.nr);
+  }
+  for (const auto& update :
+       if_readable<io_uring_rsrc_update2>(argument, operation == IORING_REGISTER_BUFFERS_UPDATE)) {
+    buffers = if_readable<iovec>(update.data, update.nr);
+  }
+  if (!buffers.empty()) notifier::report({trace::Kind::kIoUring, error, true}, buffers);
+}
+
 // Makes a call that does what io_uring_register does with these arguments. Its success shows that
 // `argument` can be read.
 auto follow(auto call, int ring, unsigned operation, const void* argument, unsigned count) {
   const trace::Stopwatch stopwatch;
   const auto result = until_it_fits(call, [](long given) { return given == -ENOMEM; });
+  if (result < 0 && trace::active()) {
+    report_failure(static_cast<int>(result), operation, address_of(argument), count);
+  }
   if (result < 0) return result;
   if (operation == IORING_REGISTER_BUFFERS) {
     set_table(ring, static_cast<const iovec*>(argument), count);
@@ -56,14 +86,37 @@ auto follow(auto call, int ring, unsigned operation, const void* argument, unsig
   return result;
 }
 
+// An older liburing calls syscall() too, inside one of our interposers.
 long through_syscall(const hooks::SystemCall& hooked, hooks::Call call) {
   const auto& arguments = hooked.arguments;
-  return follow(call, static_cast<int>(arguments[0]), static_cast<unsigned>(arguments[1]),
-                pointer_to(static_cast<uintptr_t>(arguments[2])),
-                static_cast<unsigned>(arguments[3]));
+  const auto ring = static_cast<int>(arguments[0]);
+  const auto operation = static_cast<unsigned>(arguments[1]);
+  const long result =
+      follow(call, ring, operation, pointer_to(static_cast<uintptr_t>(arguments[2])),
+             static_cast<unsigned>(arguments[3]));
+  if (result >= 0 && sanitizes() && !outer_call_evicts &&
+      (operation == IORING_REGISTER_BUFFERS || operation == IORING_REGISTER_BUFFERS2)) {
+    trace::unfollowed(trace::Gap::kRing, static_cast<uint64_t>(ring));
+  }
+  return result;
 }
 
-[[gnu::constructor]] void load() { hooks::extensions.io_uring_register = through_syscall; }
+// Only now is it known which buffers were never unregistered. There is a timeout, because a signal
+// handler may have interrupted the lock's holder to exit.
+void end_closed_rings(int /*status*/, void* /*argument*/) {
+  if (!fixed_buffers.lock.try_lock_for(100 * sys::kMillisecond)) return;
+  const std::lock_guard guard(fixed_buffers.lock, std::adopt_lock);
+  if (fixed_buffers.empty()) return;
+  fixed_buffers.remove_closed();
+  trace::write({{.type = trace::Type::kExit, .thread = sys::thread_id()}, {}});
+  trace::flush();
+}
+
+// A handler that is registered this early runs after the destructors of all libraries.
+[[gnu::constructor]] void load() {
+  hooks::extensions.io_uring_register = through_syscall;
+  if (trace::active()) on_exit(end_closed_rings, nullptr);
+}
 
 }  // namespace
 

@@ -75,7 +75,10 @@ Ring* record_of(const io_uring& theirs) {
 }  // namespace
 
 void before_submit(const io_uring& ring) {
-  if (!sanitizes() || (ring.flags & ~kKnownFlags) != 0) return;
+  if (!sanitizes()) return;
+  if ((ring.flags & ~kKnownFlags) != 0) {
+    return sanitizer::name_once<trace::Gap::kRing>(static_cast<uint64_t>(ring.ring_fd));
+  }
   sanitizer::Post post;
   Ring* const record = record_of(ring);
   if (record != nullptr) record->read_completions();

@@ -1,5 +1,6 @@
-// A transfer lasts from its call until the program reads a completion with its context. It is
-// followed only if such a completion is certain to come.
+// A transfer lasts from its call until the program reads a completion with its context, or sees a
+// counter move. It is followed only if one of those is certain to come. A counter does not say
+// which transfers it has counted, and may trigger others, so each move ends all that are counted.
 //
 // A provider's tables serve all its objects, also those that another provider opens for its own
 // use. So only the objects that the program opened itself have a record here.
@@ -25,23 +26,33 @@ namespace {
 using sanitizer::Locked;
 using trace::Operation;
 
-// A fabric, a domain, a completion queue or an endpoint.
+// A fabric, a domain, a completion queue, a counter or an endpoint.
 struct Object : IntervalNode<Object> {
   // Of a completion queue. A transfer's context is the endpoint that began it.
   sanitizer::Queue transfers;
   size_t entry_bytes = 0;
+
+  uint64_t count = 0;  // of a counter, as the program has last seen it
 
   // Of an endpoint.
   struct Direction {
     const fid* completions = nullptr;
     uint64_t usual_flags = 0;
     bool is_selective = false;
-    bool is_counted = false;  // the program may learn of a completion from a counter
   };
   Direction sends;
   Direction receives;
+  uint64_t counted = 0;     // the flags of the operations that a counter is bound to
+  bool is_followed = true;  // we see all of its queues and counters
+  bool is_named = false;    // as having a transfer that is not followed
 };
 PINWATCH_FORK_WIPED(Table<Object>, objects);
+
+// The transfers that have no completion of their own. A later one may stand for theirs.
+struct OnlyCounted : sanitizer::Queue {
+  uint64_t serial_of_last_move = 0;
+};
+PINWATCH_FORK_WIPED(OnlyCounted, only_counted);
 
 PINWATCH_THREAD_LOCAL bool is_opening_a_fabric = false;
 
@@ -71,6 +82,7 @@ struct Close {
       const Locked locked;
       if (Object* object = find(theirs)) {
         object->transfers.end_all();
+        only_counted.end_all_of(theirs);
         for (const fid* bound : {object->sends.completions, object->receives.completions}) {
           if (Object* queue = find(bound)) queue->transfers.end_all_of(theirs);
         }
@@ -82,11 +94,13 @@ struct Close {
 };
 
 template <class Fill>
-void add(fid& theirs, Fill fill) {
+bool add(fid& theirs, Fill fill) {
   const SavedErrno saved;
-  if (!divert<Close>(theirs.ops->close)) return;
+  if (!divert<Close>(theirs.ops->close)) return false;
   const Locked locked;
-  if (Object* object = objects.add(address_of(&theirs), sanitizer::arena())) fill(*object);
+  Object* const object = objects.add(address_of(&theirs), sanitizer::arena());
+  if (object != nullptr) fill(*object);
+  return object != nullptr;
 }
 
 // ---- Transfers
@@ -100,6 +114,13 @@ struct Call {
 void* last_of(auto... arguments) {
   return std::get<sizeof...(arguments) - 1>(std::tuple(arguments...));
 }
+
+bool no_counter_has_moved(sanitizer::Transfer& transfer) {
+  return transfer.request.serial > only_counted.serial_of_last_move;
+}
+
+// In the order of trace::Operation.
+constexpr std::array<uint64_t, 4> kFlagOfOperation{FI_SEND, FI_RECV, FI_WRITE, FI_READ};
 
 template <Operation kOperation>
 struct Start {
@@ -125,40 +146,50 @@ struct Start {
   }
 
   static ssize_t follow(fid_ep* endpoint, const Call& call, FunctionRef<ssize_t()> start) {
-    const fid* completions = nullptr;
-    const uint64_t serial = is_known(endpoint) ? record(endpoint, call, completions) : 0;
+    const Recorded recorded = is_known(endpoint) ? record(endpoint, call) : Recorded{};
+    if (recorded.is_first_gap) trace::unfollowed(trace::Gap::kEndpoint);
     const ssize_t error = start();
-    if (error != 0 && serial != 0) {
+    if (error != 0 && recorded.queue != nullptr) {
       const Locked locked;
-      if (Object* queue = find(completions)) queue->transfers.end_between(serial, serial);
+      recorded.queue->end_between(recorded.serial, recorded.serial);
     }
     return error;
   }
 
-  // Returns the request's serial, or 0.
-  static uint64_t record(fid_ep* endpoint, const Call& call, const fid*& completions) {
+  struct Recorded {
+    sanitizer::Queue* queue = nullptr;  // it cannot be closed before the endpoint
+    uint64_t serial = 0;
+    bool is_first_gap = false;
+  };
+
+  static Recorded record(fid_ep* endpoint, const Call& call) {
     sanitizer::Post post;
-    const Object* object = find(endpoint);
-    if (object == nullptr) return 0;
+    Object* const object = find(endpoint);
+    if (object == nullptr) return {};
     const Object::Direction& direction =
         kOperation == Operation::kReceive ? object->receives : object->sends;
     const uint64_t flags = call.flags.value_or(direction.usual_flags);
-    Object* queue = find(completions = direction.completions);
-    if (queue == nullptr || direction.is_counted ||
-        (flags & (FI_INJECT | FI_PEEK | FI_DISCARD)) != 0 ||
-        (direction.is_selective && (flags & FI_COMPLETION) == 0)) {
-      return 0;
+    if ((flags & (FI_INJECT | FI_PEEK | FI_DISCARD)) != 0) return {};
+    const bool is_counted =
+        (object->counted & kFlagOfOperation[static_cast<size_t>(kOperation)]) != 0;
+    Object* const completions = find(direction.completions);
+    const bool completes =
+        completions != nullptr && (!direction.is_selective || (flags & FI_COMPLETION) != 0);
+    if (!object->is_followed || (!completes && !is_counted)) {
+      return {.is_first_gap = !std::exchange(object->is_named, true)};
     }
-    const sanitizer::Request request{.id = address_of(call.context),
-                                     .holder = trace::Kind::kLibfabric,
-                                     .operation = kOperation,
-                                     .serial = sanitizer::next_serial(),
-                                     .context = endpoint};
+    sanitizer::Queue& queue = completes ? completions->transfers : only_counted;
+    const sanitizer::Request request{
+        .id = address_of(call.context),
+        .holder = trace::Kind::kLibfabric,
+        .operation = kOperation,
+        .serial = sanitizer::next_serial(),
+        .is_still_held = object->counted != 0 ? no_counter_has_moved : nullptr,
+        .context = endpoint};
     for (const iovec& piece : call.pieces) {
-      post.add(queue->transfers, request,
-               Range::clamped(address_of(piece.iov_base), piece.iov_len));
+      post.add(queue, request, Range::clamped(address_of(piece.iov_base), piece.iov_len));
     }
-    return request.serial;
+    return {&queue, request.serial};
   }
 };
 
@@ -193,8 +224,40 @@ struct Read {
     for (size_t index = 0; queue != nullptr && index < read_entries; ++index) {
       const uintptr_t entry = address_of(entries) + index * queue->entry_bytes;
       queue->transfers.end_all_with(address_of(pointer_to<fi_cq_entry>(entry)->op_context));
+      const bool is_a_receive = queue->entry_bytes >= sizeof(fi_cq_msg_entry) &&
+                                (pointer_to<fi_cq_msg_entry>(entry)->flags & FI_RECV) != 0;
+      if (!is_a_receive) only_counted.end_all();
     }
     return count;
+  }
+};
+
+// Nothing stands for a value that is not known.
+void note_count(const fid_cntr* theirs, std::optional<uint64_t> value) {
+  const Locked locked;
+  Object* const counter = find(theirs);
+  if (counter == nullptr || value == counter->count) return;
+  counter->count = value.value_or(UINT64_MAX);
+  only_counted.serial_of_last_move = sanitizer::next_serial();
+  only_counted.end_all();
+}
+
+struct ReadCount {
+  uint64_t operator()(auto* read, fid_cntr* theirs) const {
+    const uint64_t value = read(theirs);
+    note_count(theirs, value);
+    return value;
+  }
+};
+
+// fi_cntr_wait, fi_cntr_set and fi_cntr_readerr.
+struct MayMoveCount {
+  auto operator()(auto* original, fid_cntr* theirs, auto... rest) const {
+    const auto result = original(theirs, rest...);
+    const bool is_news =
+        sizeof...(rest) == 0 ? result != 0 : std::cmp_not_equal(result, -FI_ETIMEDOUT);
+    if (is_news) note_count(theirs, std::nullopt);
+    return result;
   }
 };
 
@@ -206,12 +269,13 @@ struct Bind {
     const Locked locked;
     Object* endpoint = error == 0 ? find(theirs) : nullptr;
     if (endpoint == nullptr) return error;
+    if (bound->fclass == FI_CLASS_CNTR) endpoint->counted |= flags;
+    endpoint->is_followed &=
+        find(bound) != nullptr || (bound->fclass != FI_CLASS_CNTR && bound->fclass != FI_CLASS_CQ);
     for (auto [direction, its_flags] :
          {std::pair<Object::Direction*, uint64_t>(&endpoint->sends, FI_SEND | FI_READ | FI_WRITE),
           {&endpoint->receives, FI_RECV}}) {
-      if ((flags & its_flags) == 0) continue;
-      direction->is_counted |= bound->fclass == FI_CLASS_CNTR;
-      if (bound->fclass != FI_CLASS_CQ) continue;
+      if ((flags & its_flags) == 0 || bound->fclass != FI_CLASS_CQ) continue;
       direction->completions = bound;
       direction->is_selective = (flags & FI_SELECTIVE_COMPLETION) != 0;
     }
@@ -237,9 +301,9 @@ struct Control {
 void follow(fid_domain& domain, const fi_info* /*info*/);
 
 void follow(fid_ep& endpoint, const fi_info* info) {
-  if (info->tx_attr == nullptr || info->rx_attr == nullptr ||
+  if (endpoint.fid.fclass == FI_CLASS_SEP || info->tx_attr == nullptr || info->rx_attr == nullptr ||
       !divert<Bind>(endpoint.fid.ops->bind) || !divert<Control>(endpoint.fid.ops->control)) {
-    return;
+    return trace::unfollowed(trace::Gap::kEndpoint);
   }
   follow_transfers_of(endpoint);
   add(endpoint.fid, [&](Object& object) {
@@ -259,6 +323,18 @@ void follow(fid_cq& queue, const fi_cq_attr* attributes) {
   }
 }
 
+// A shared receive context.
+void follow(fid_ep& /*shared*/, const fi_rx_attr* /*attributes*/) {
+  trace::unfollowed(trace::Gap::kEndpoint);
+}
+
+void follow(fid_cntr& counter, const fi_cntr_attr* /*attributes*/) {
+  fi_ops_cntr& table = *counter.ops;
+  if (divert<ReadCount>(table.read) && divert<MayMoveCount>(table.readerr, table.set, table.wait)) {
+    add(counter.fid, [](Object&) {});
+  }
+}
+
 struct Open {
   int operator()(auto* open, auto* parent, auto* attributes, auto** opened, void* context) const {
     const int error = open(parent, attributes, opened, context);
@@ -268,7 +344,12 @@ struct Open {
 };
 
 void follow(fid_domain& domain, const fi_info* /*info*/) {
-  if (divert<Open>(domain.ops->cq_open, domain.ops->endpoint)) add(domain.fid, [](Object&) {});
+  fi_ops_domain& table = *domain.ops;
+  if (!divert<Open>(table.cq_open, table.cntr_open, table.endpoint, table.scalable_ep,
+                    table.srx_ctx) ||
+      !add(domain.fid, [](Object&) {})) {
+    trace::unfollowed(trace::Gap::kEndpoint);
+  }
 }
 
 }  // namespace
@@ -277,10 +358,11 @@ int open_and_follow(FunctionRef<int()> open, fid_fabric** fabric) {
   const bool is_nested = std::exchange(is_opening_a_fabric, true);
   const int error = open();
   is_opening_a_fabric = is_nested;
-  if (error == 0 && !is_nested && sanitizes() && divert<Open>((*fabric)->ops->domain)) {
-    add((*fabric)->fid, [](Object&) {});
+  if (error != 0 || is_nested || !sanitizes()) return error;
+  if (!divert<Open>((*fabric)->ops->domain) || !add((*fabric)->fid, [](Object&) {})) {
+    trace::unfollowed(trace::Gap::kEndpoint);
   }
-  return error;
+  return 0;
 }
 
 }  // namespace pinwatch::preload

@@ -120,10 +120,18 @@ void unmap_pages_beyond(size_t most) {
 std::optional<Range> move_away(Range pages) {
   const auto memory = notifier::MappingInfo::of(pages);
   if (!memory.is_anonymous() || memory.shared) return std::nullopt;
-  const long moved = sys::call(SYS_mremap, pages.start, pages.size(), pages.size(),
-                               MREMAP_MAYMOVE | MREMAP_DONTUNMAP, 0);
-  if (moved < 0) return std::nullopt;
-  return Range::clamped(static_cast<uintptr_t>(moved), pages.size());
+  // They would still count as locked.
+  sys::call(SYS_munlock, pages.start, pages.size());
+  // The kernel's choice could be a hole that the program is about to fill.
+  const long place = sys::call(SYS_mmap, next_hint(pages.size()), pages.size(), PROT_NONE,
+                               MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (place < 0) return std::nullopt;
+  if (sys::call(SYS_mremap, pages.start, pages.size(), pages.size(),
+                MREMAP_MAYMOVE | MREMAP_FIXED | MREMAP_DONTUNMAP, place) >= 0) {
+    return Range::clamped(static_cast<uintptr_t>(place), pages.size());
+  }
+  sys::call(SYS_munmap, place, pages.size());
+  return std::nullopt;
 }
 
 // `keep` puts the exposed part of the bytes out of the program's reach, and says where that is.
@@ -148,9 +156,11 @@ bool add_if_possible(Part& part, Range bytes, uint32_t cause, Keep keep) {
 }  // namespace
 
 // A lazy cache registers the blocks that take the place of those kept here, and may never let go of
-// them. So the more is pinned, the fewer are kept. Moved pages were pinned anyway.
+// them. So the more is pinned, the fewer are kept. Moved pages were pinned anyway. Both kinds
+// take address space, of which a program may have little to spare.
 void set_room_to_pin(size_t bytes) {
-  state.mappings.limit = preload::settings().quarantine_bytes;
+  state.mappings.limit = std::min({preload::settings().quarantine_bytes,
+                                   sys::limit_of(RLIMIT_AS) / 64, sys::limit_of(RLIMIT_DATA) / 64});
   state.blocks.limit = std::min(state.mappings.limit, bytes / 4);
 }
 

@@ -123,6 +123,7 @@ Post::Post(Buffers buffers) {
 
 Post::~Post() {
   locked_.reset();
+  if (followed_ != 0) trace::followed(holder_, followed_);
   if (!stale_use_) return;
   stale_use_->facts.thread = sys::thread_id();
   stale_use_->stacks.own = trace::current_stack();
@@ -152,6 +153,8 @@ void Post::add(Queue& queue, const Request& request, Range bytes, Key* key) {
   ++queue.size_;
   if (is_found_by_id(request)) state.by_id.insert(*transfer, number_of(request.id));
   if (bytes.empty() || !preload::sanitizes()) return;
+  holder_ = request.holder;
+  if (std::exchange(last_serial_, request.serial) != request.serial) ++followed_;
   const Range host_bytes = key != nullptr && key->host_bytes().empty() ? Range{} : bytes;
   transfer->is_watched = true;
   transfer->IntervalNode<Transfer>::key = host_bytes;

@@ -5,6 +5,7 @@
 
 #include "adapters/sanitizer/lock.h"
 #include "adapters/sanitizer/records.h"
+#include "trace/trace.h"
 
 namespace pinwatch::sanitizer {
 
@@ -64,8 +65,18 @@ class Post : Immovable {
  private:
   trace::Stack stack_{};
   std::optional<trace::Event> stale_use_;
+  trace::Kind holder_{};
+  uint64_t followed_ = 0;
+  uint64_t last_serial_ = UINT64_MAX;
   std::optional<Locked> locked_;
 };
+
+// For a gap that each call would meet again. The lock must not be held.
+template <trace::Gap kGap>
+void name_once(uint64_t number = 0) {
+  static constinit std::atomic_flag is_named;
+  if (!is_named.test_and_set()) trace::unfollowed(kGap, number);
+}
 
 // These two need the lock. If a transfer is in flight there, they return the error for
 // report_release(). No transfer causes more than one error.

@@ -4,6 +4,9 @@
 // A transfer is known by the request that UCX returns, from then until the program frees that. When
 // its buffer is released, UCX is asked whether it has completed. So no argument is changed.
 //
+// A put or get by an _nbi call has no request. It is known by its endpoint, and lasts until the
+// program begins a flush, a fence or a close.
+//
 // UCX's headers differ from version to version. Each argument of these calls fits a word, and none
 // has more than seven, so each interposer passes seven words on.
 #include <span>
@@ -44,7 +47,7 @@ struct Parameters {
 using Arguments = std::array<Word, 7>;
 
 // Where a function has its datatype.
-enum Datatype : uint8_t { kInParameters, kAfterTheCount, kIsBytes };
+enum Datatype : uint8_t { kInParameters, kAfterTheCount, kIsBytes, kIsBytesWithoutRequest };
 
 struct Function {
   const char* name;
@@ -57,14 +60,15 @@ struct Function {
 // Nothing if the transfer cannot be followed: the memory of a request that the caller brings can go
 // without any call.
 std::optional<Word> datatype_of(const Function& function, const Arguments& arguments) {
-  if (function.datatype == kIsBytes) return kBytes;
+  if (function.datatype >= kIsBytes) return kBytes;
   if (function.datatype == kAfterTheCount) return arguments[function.buffer + 2];
   const Parameters& given = *pointer_to<Parameters>(arguments[function.parameters]);
   if ((given.has & Parameters::kHasRequest) != 0) return std::nullopt;
   return (given.has & Parameters::kHasDatatype) != 0 ? given.datatype : kBytes;
 }
 
-PINWATCH_FORK_WIPED(sanitizer::Queue, transfers);
+PINWATCH_FORK_WIPED(sanitizer::Queue, transfers);        // by request
+PINWATCH_FORK_WIPED(sanitizer::Queue, without_request);  // by endpoint
 
 // What a call from one place in the program is bound to.
 struct Binding {
@@ -95,6 +99,9 @@ Binding binding_of(const char* name, const void* caller) {
   void* const function = search_order::definition_for(caller, name);
   const link_map* const scope = object_of(function);
   const bool is_followed = scope != nullptr && object_of(caller) != scope && is_recent(*scope);
+  if (scope != nullptr && object_of(caller) != scope && !is_followed) {
+    sanitizer::name_once<trace::Gap::kUcxTransfer>();
+  }
   // A transfer that is still recorded after the program has closed UCX is checked too.
   if (is_followed) keep_loaded(*scope);
   void* const check_status =
@@ -108,9 +115,10 @@ bool is_still_held(sanitizer::Transfer& transfer) {
 }
 
 void record(const sanitizer::Request& request, Word start, Word count, Word datatype) {
+  const Word kind = datatype % (1 << kClassBits);
+  if (kind != kContiguous && kind != kVector) sanitizer::name_once<trace::Gap::kUcxTransfer>();
   sanitizer::Post post;
   transfers.end_all_with(request.id);
-  const Word kind = datatype % (1 << kClassBits);
   if (kind == kContiguous) {
     post.add(transfers, request, Range::clamped(start, count * (datatype >> kClassBits)));
   }
@@ -119,14 +127,24 @@ void record(const sanitizer::Request& request, Word start, Word count, Word data
   }
 }
 
+Word pass_on(const Binding& binding, const Arguments& arguments) {
+  auto* const function =
+      reinterpret_cast<Word (*)(Word, Word, Word, Word, Word, Word, Word)>(binding.function);
+  return function != nullptr ? std::apply(function, arguments) : kUnsupported;
+}
+
 Word start_transfer(const Function& function, const void* caller, const Arguments& arguments) {
   const Binding binding = binding_of(function.name, caller);
-  if (binding.function == nullptr) return kUnsupported;
+  if (binding.check_status == nullptr) return pass_on(binding, arguments);
   const std::optional<Word> datatype = datatype_of(function, arguments);
-  const Word request = std::apply(
-      reinterpret_cast<Word (*)(Word, Word, Word, Word, Word, Word, Word)>(binding.function),
-      arguments);
-  if (request != 0 && request < kFirstError && datatype && binding.check_status != nullptr) {
+  const Word request = pass_on(binding, arguments);
+  if (function.datatype == kIsBytesWithoutRequest) {
+    if (static_cast<int8_t>(request) != kInProgress) return request;
+    sanitizer::Post().add(
+        without_request,
+        {.id = arguments[0], .holder = trace::Kind::kUcx, .operation = function.operation},
+        Range::clamped(arguments[1], arguments[2]));
+  } else if (request != 0 && request < kFirstError && datatype) {
     record({.id = request,
             .holder = trace::Kind::kUcx,
             .operation = function.operation,
@@ -137,14 +155,19 @@ Word start_transfer(const Function& function, const void* caller, const Argument
   return request;
 }
 
-// The requests of a worker go with it, and we do not know which are whose.
-void end_transfers(const char* name, const void* caller, Word argument, bool is_request) {
+// What a call ends. We do not know which requests and endpoints are whose.
+enum Ends : uint8_t { kRequest, kPutsOfEndpoint, kPutsOfWorker, kWorker };
+
+Word end_transfers(const char* name, Ends ends, const void* caller, const Arguments& arguments) {
   const Binding binding = binding_of(name, caller);
   {
     const sanitizer::Locked locked;
-    is_request ? transfers.end_all_with(argument) : transfers.end_all();
+    if (ends == kRequest) transfers.end_all_with(arguments[0]);
+    if (ends == kPutsOfEndpoint) without_request.end_all_with(arguments[0]);
+    if (ends >= kPutsOfWorker) without_request.end_all();
+    if (ends == kWorker) transfers.end_all();
   }
-  if (binding.function != nullptr) reinterpret_cast<void (*)(Word)>(binding.function)(argument);
+  return pass_on(binding, arguments);
 }
 
 }  // namespace
@@ -155,8 +178,10 @@ void end_transfers(const char* name, const void* caller, Word argument, bool is_
     return start_transfer({__func__, __VA_ARGS__}, __builtin_return_address(0),                  \
                           {a, b, c, d, e, f, g});                                                \
   }
-#define PINWATCH_END(argument, is_request) \
-  end_transfers(__func__, __builtin_return_address(0), argument, is_request)
+#define PINWATCH_END(name, ends)                                                  \
+  PINWATCH_EXPORT Word name(Word a, Word b, Word c) {                             \
+    return end_transfers(__func__, ends, __builtin_return_address(0), {a, b, c}); \
+  }
 
 extern "C" {
 
@@ -176,10 +201,23 @@ PINWATCH_TRANSFER(ucp_tag_recv_nb, Operation::kReceive, 1, kAfterTheCount)
 PINWATCH_TRANSFER(ucp_tag_msg_recv_nb, Operation::kReceive, 1, kAfterTheCount)
 PINWATCH_TRANSFER(ucp_put_nb, Operation::kWrite, 1, kIsBytes)
 PINWATCH_TRANSFER(ucp_get_nb, Operation::kRead, 1, kIsBytes)
+PINWATCH_TRANSFER(ucp_put_nbi, Operation::kWrite, 1, kIsBytesWithoutRequest)
+PINWATCH_TRANSFER(ucp_get_nbi, Operation::kRead, 1, kIsBytesWithoutRequest)
 
-PINWATCH_EXPORT void ucp_request_free(Word request) { PINWATCH_END(request, true); }
-PINWATCH_EXPORT void ucp_request_release(Word request) { PINWATCH_END(request, true); }
-PINWATCH_EXPORT void ucp_worker_destroy(Word worker) { PINWATCH_END(worker, false); }
+PINWATCH_END(ucp_request_free, kRequest)
+PINWATCH_END(ucp_request_release, kRequest)
+PINWATCH_END(ucp_ep_flush, kPutsOfEndpoint)
+PINWATCH_END(ucp_ep_flush_nb, kPutsOfEndpoint)
+PINWATCH_END(ucp_ep_flush_nbx, kPutsOfEndpoint)
+PINWATCH_END(ucp_ep_close_nb, kPutsOfEndpoint)
+PINWATCH_END(ucp_ep_close_nbx, kPutsOfEndpoint)
+PINWATCH_END(ucp_ep_destroy, kPutsOfEndpoint)
+PINWATCH_END(ucp_disconnect_nb, kPutsOfEndpoint)
+PINWATCH_END(ucp_worker_fence, kPutsOfWorker)
+PINWATCH_END(ucp_worker_flush, kPutsOfWorker)
+PINWATCH_END(ucp_worker_flush_nb, kPutsOfWorker)
+PINWATCH_END(ucp_worker_flush_nbx, kPutsOfWorker)
+PINWATCH_END(ucp_worker_destroy, kWorker)
 
 }  // extern "C"
 

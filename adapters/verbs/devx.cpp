@@ -1,11 +1,13 @@
-// The user memory of mlx5's DEVX. The program builds its keys on that memory by commands that we do
-// not see, so there is nothing to cache or to revoke.
+// mlx5's own verbs. A program builds its keys on DEVX's user memory by commands that we do not see,
+// so there is nothing to cache or to revoke.
 #include <infiniband/verbs.h>
 
 #include "adapters/preload.h"
 #include "adapters/reported.h"
 #include "adapters/verbs/copies.h"
+#include "adapters/verbs/work_queues.h"
 #include "base/containers/arena.h"
+#include "notifier/failed_registration.h"
 
 namespace pinwatch::preload {
 
@@ -21,6 +23,16 @@ struct UserMemoryRequest {
   uint32_t access;
   uint64_t page_sizes = 0;
   uint64_t has = 0;
+};
+
+// The start of struct mlx5dv_obj.
+struct DirectQueues {
+  static constexpr uint64_t kHasPair = 1;
+  static constexpr uint64_t kHasCompletions = 2;
+
+  ibv_qp* pair;
+  void* layout_of_pair;
+  ibv_cq* completions;
 };
 
 namespace {
@@ -50,6 +62,10 @@ UserMemory* register_by(const char* name, const void* caller, const UserMemoryRe
                              Range::clamped(address_of(request.address), request.length));
   const SavedErrno saved;
   if (memory != nullptr && trace::active() && notifier_runs()) add(*memory, request);
+  if (const iovec buffer{request.address, request.length}; memory == nullptr) {
+    notifier::report({trace::Kind::kDevx, -errno, (request.access & IBV_ACCESS_LOCAL_WRITE) != 0},
+                     {&buffer, 1});
+  }
   return memory;
 }
 
@@ -81,6 +97,19 @@ PINWATCH_EXPORT int mlx5dv_devx_umem_dereg(UserMemory* memory) {
   const SavedErrno saved;
   if (error == 0 && guard.owns_lock()) all.remove(address_of(memory));
   return error;
+}
+
+// It gives the program the memory of a queue, to post or poll there without any call.
+PINWATCH_EXPORT int mlx5dv_init_obj(DirectQueues* queues, uint64_t has) {
+  if (auto* theirs = PINWATCH_UNSERVED(mlx5dv_init_obj, nullptr)) return theirs(queues, has);
+  auto* function = PINWATCH_NEXT_VERB(mlx5dv_init_obj);
+  const int error = function != nullptr ? function(queues, has) : EOPNOTSUPP;
+  if (error != 0 || !trace::active()) return error;
+  if ((has & DirectQueues::kHasCompletions) != 0) work_queues::stop_following(queues->completions);
+  if ((has & DirectQueues::kHasPair) != 0 && sanitizes()) {
+    trace::unfollowed(trace::Gap::kDirectQueuePair, queues->pair->qp_num);
+  }
+  return 0;
 }
 
 }  // extern "C"

@@ -17,6 +17,7 @@
 #include "base/libibverbs.h"
 #include "base/lock.h"
 #include "cache/client.h"
+#include "notifier/failed_registration.h"
 #include "notifier/notifier.h"
 #include "runtime/worker.h"
 #include "trace/trace.h"
@@ -324,6 +325,16 @@ MemoryRequest with_changes(MemoryRequest request, int flags, const MemoryRequest
   return request;
 }
 
+int reported(const MemoryRequest& request, int error) {
+  if (!trace::active()) return error;
+  const iovec buffer{request.address, request.length};
+  const int keys = libibverbs::attributes_of(request.domain->context).orig_attr.max_mr;
+  notifier::report({request.is_dmabuf ? trace::Kind::kDmaBuf : trace::Kind::kVerbs, error,
+                    (request.access & IBV_ACCESS_LOCAL_WRITE) != 0, static_cast<uint64_t>(keys)},
+                   {&buffer, 1});
+  return error;
+}
+
 int refuse_input(int error) {
   errno = error;
   return IBV_REREG_MR_ERR_INPUT;
@@ -382,7 +393,7 @@ int register_memory(const MemoryRequest& request, ibv_mr*& region) {
   const OuterCallEvicts evicts;
   const trace::Stopwatch stopwatch;
   Backing backing;
-  if (const int error = back(request, backing)) return error;
+  if (const int error = back(request, backing)) return reported(request, error);
   if (!hand_out(request, backing, region)) {
     backing.end_lease();
     return region != nullptr ? 0 : register_own(request, region);
@@ -398,7 +409,7 @@ int register_with(const MemoryRequest& request, FunctionRef<ibv_mr*()> make, ibv
   summary::note(summary::Adapter::kVerbs, "calls other than ibv_reg_mr are never cached");
   const Backing backing{.own = until_it_is_registered(
                             make, Range::clamped(address_of(request.address), request.length))};
-  if (backing.own == nullptr) return errno > 0 ? -errno : -EIO;
+  if (backing.own == nullptr) return reported(request, errno > 0 ? -errno : -EIO);
   hand_out(request, backing, region);
   count_as_uncached(request, true);
   return 0;
@@ -473,7 +484,6 @@ void close_device(ibv_context* device) {
   spares.for_each([&](Registration& registration) {
     if (registration.device.load(std::memory_order_relaxed) != device) return;
     sanitizer::remove_key(registration.checked, sanitizer::InFlight::kAllowed);
-    registration.traced.reset();
     withdraw(registration);
     registration.backing.end_lease();
     give_back(registration);

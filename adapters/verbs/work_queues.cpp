@@ -1,5 +1,6 @@
 #include "adapters/verbs/work_queues.h"
 
+#include "adapters/preload.h"
 #include "base/containers/index.h"
 #include "trace/trace.h"
 
@@ -127,6 +128,7 @@ void add(const ibv_qp* pair, const ibv_qp_cap& shape, bool signals_all) {
   added->sends.capacity = capacity_of(shape.max_send_wr, shape.max_send_sge);
   added->receives.capacity = capacity_of(shape.max_recv_wr, shape.max_recv_sge);
   added->shared = pair->srq;
+  added->completions = {pair->send_cq, pair->recv_cq};
   added->signals_all = signals_all;
 }
 
@@ -147,10 +149,33 @@ void forget_all_of(const ibv_context& device) {
   while (SharedQueue* shared = state.shared_queues.find_if(is_its)) erase(shared);
 }
 
+void stop_following(const ibv_cq* completions) {
+  forget_shared(completions);
+  const auto uses_it = [&](const Pair& pair) {
+    return std::ranges::count(pair.completions, completions) != 0;
+  };
+  while (true) {
+    std::optional<Locked> locked(std::in_place);
+    Pair* const pair = state.pairs.find_if(uses_it);
+    if (pair == nullptr) return;
+    const uint64_t number = Table<Pair>::number_of(*pair);
+    if (SharedQueue* shared = find_shared(pair->shared)) shared->has_unfollowed_pair = true;
+    erase(pair);
+    locked.reset();
+    if (sanitizes()) trace::unfollowed(trace::Gap::kDirectQueuePair, number);
+  }
+}
+
 void note_state(const ibv_qp& pair, ibv_qp_state new_state) {
-  const Locked locked;
+  std::optional<Locked> locked(std::in_place);
   Pair* known = find_pair(*pair.context, pair.qp_num);
-  if (known == nullptr) return;
+  if (known == nullptr) {
+    locked.reset();
+    if (new_state == IBV_QPS_RTR && sanitizes()) {
+      trace::unfollowed(trace::Gap::kQueuePair, pair.qp_num);
+    }
+    return;
+  }
   known->has_failed = new_state == IBV_QPS_ERR;
   if (new_state == IBV_QPS_ERR || new_state == IBV_QPS_RESET) end_requests(*known);
 }

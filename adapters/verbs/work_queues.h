@@ -26,6 +26,7 @@ struct Pair : IntervalNode<Pair> {
   WorkQueue sends;
   WorkQueue receives;
   const ibv_srq* shared = nullptr;
+  std::array<const ibv_cq*, 2> completions{};
   bool signals_all = false;
   bool has_failed = false;  // the device no longer touches its buffers
 
@@ -43,6 +44,10 @@ void forget_shared(const void* queue);
 void forget(const ibv_qp& pair);
 void forget_all_of(const ibv_context& device);
 
+// For a completion queue that the program reads itself, and so for all of its pairs.
+void stop_following(const ibv_cq* completions);
+
+// It names a pair that is connected and not followed, which a vendor's own call may have made.
 void note_state(const ibv_qp& pair, ibv_qp_state state);
 
 // These need the sanitizer's lock. They give null for what is not followed, or has failed.

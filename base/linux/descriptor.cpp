@@ -3,6 +3,8 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <array>
+#include <charconv>
 
 #include "base/scoped.h"
 
@@ -45,6 +47,15 @@ void KeptDescriptor::follow(int number) {
 bool KeptDescriptor::still_ours() const {
   const int number = get();
   return number >= 0 && inode_of(number) == inode_.load(std::memory_order_relaxed);
+}
+
+bool KeptDescriptor::is_open_in_program() const {
+  constexpr std::string_view kFolder = "/proc/self/fd/";
+  std::array<char, 32> path{};
+  std::to_chars(path.data() + kFolder.copy(path.data(), kFolder.size()), &path.back(), get());
+  struct stat status {};
+  return still_ours() || (sys::call(SYS_newfstatat, AT_FDCWD, path.data(), &status, 0) == 0 &&
+                          status.st_ino == inode_.load(std::memory_order_relaxed));
 }
 
 void KeptDescriptor::close_if_ours() {

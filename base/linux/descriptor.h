@@ -79,6 +79,8 @@ class KeptDescriptor {
   // -1 if there is none. The load pairs with the store in follow().
   [[nodiscard]] int get() const { return number_plus_one_.load(std::memory_order_acquire) - 1; }
   [[nodiscard]] bool still_ours() const;
+  // The same for a caller that may be the reader thread, which has a table of its own.
+  [[nodiscard]] bool is_open_in_program() const;
   void close_if_ours();
 
  private:

@@ -33,11 +33,12 @@ struct Device {
   size_t max_regions = SIZE_MAX;
   size_t max_region_bytes = SIZE_MAX;
   ibv_pd* protection_domain = nullptr;  // if the backend is libibverbs
+  int ring = -1;                        // if it is io_uring
 
   // Call one of these. After a success, close() must follow.
   int use_callbacks(const pinwatch_backend* theirs);
   int use_verbs(ibv_pd* pd, const Setup& setup);
-  int use_io_uring(int ring);
+  int use_io_uring(int descriptor);
   int use_libfabric(fid_domain* domain, const fi_info* info, fid_ep* endpoint,
                     bool has_manual_progress);
 

@@ -181,8 +181,9 @@ BufferTable& table_of(void* context) { return *static_cast<BufferTable*>(context
 
 }  // namespace
 
-int Device::use_io_uring(int ring) {
-  if (ring < 0) return -EBADF;
+int Device::use_io_uring(int descriptor) {
+  if (descriptor < 0) return -EBADF;
+  ring = descriptor;
   std::unique_ptr<BufferTable> table(new (std::nothrow) BufferTable(ring));
   if (table == nullptr) return -ENOMEM;
   if (const int error = table->create()) return error;

@@ -6,6 +6,7 @@
 #include <tuple>
 
 #include "base/scoped.h"
+#include "cache/client.h"
 #include "cache/rights.h"
 #include "runtime/pin_budget.h"
 #include "runtime/worker.h"
@@ -26,7 +27,15 @@ auto fields_of(const pinwatch_region& region) {
   return std::tie(a, b, c, d, e, f, g, h, i, j, k, l);
 }
 
+void show(const Device& device, const pinwatch_region& region, bool is_made) {
+  if (key_observer != nullptr && (device.protection_domain != nullptr || device.ring >= 0)) {
+    key_observer(device.protection_domain, device.ring, region, is_made);
+  }
+}
+
 }  // namespace
+
+constinit KeyObserver* key_observer = nullptr;
 
 int FreshKeys::call_register(pinwatch_region& region) const {
   pinwatch_region allowed = region;
@@ -39,11 +48,13 @@ int FreshKeys::call_register(pinwatch_region& region) const {
   // The backend may fill in only those three. Other threads read the rest, so it is written only
   // to undo a change.
   if (fields_of(region) != fields_of(allowed)) region = allowed;
+  if (result == 0) show(device_, region, true);
   return as_error(result);
 }
 
 int FreshKeys::call_deregister(const pinwatch_region& region) const {
   const PerThread<bool>::Scope scope(in_deregister_, true);
+  show(device_, region, false);
   return as_error(device_.backend.deregister(device_.backend.context, &region));
 }
 

@@ -4,9 +4,22 @@
 // for memory that the caller owns. complete() takes the last, on any thread. It is the same work as
 // adding a domain to a cached region, so a miss may also join a region that lacks only keys.
 #include "cache/cache.h"
+#include "notifier/failed_registration.h"
 #include "trace/trace.h"
 
 namespace pinwatch::cache {
+namespace {
+
+int reported(const Request& request, int error) {
+  const iovec buffer{request.bytes.pointer(), request.bytes.size()};
+  const bool writes = (request.access & PINWATCH_LOCAL_WRITE) != 0;
+  if (error == -EFAULT || (request.refused != 0 && !request.is_cancelled())) {
+    notifier::report({trace::Kind::kPinned, error, writes}, {&buffer, 1});
+  }
+  return error;
+}
+
+}  // namespace
 
 int Cache::acquire(Request& request, pinwatch_lease& lease) {
   if (hit(request, lease)) return 0;
@@ -54,7 +67,9 @@ int Cache::reserve(CacheGuard& guard, const Request& request, Choices& choices,
     }
     if (error != -EAGAIN) {
       pool_.give_back(region);
-      return error;
+      if (error != -EFAULT) return error;
+      guard.unlock();
+      return reported(request, error);
     }
     choices.widest = next_after(plan.shape);
   }
@@ -135,9 +150,10 @@ int Cache::complete(CacheGuard& guard, Request& request, Choices& choices, pinwa
     if (error == 0 || !region.is_paged()) error = result;
     const bool may_succeed = has_domains && planner_.rule_out(region, request, choices);
     release(lease);
-    if (!may_succeed) return error;
+    if (!may_succeed) return reported(request, error);
     if (const int refusal = reserve(guard, request, choices, lease)) {
-      return refusal == -EOPNOTSUPP ? error : refusal;
+      if (guard.owns_lock()) guard.unlock();
+      return refusal == -EOPNOTSUPP ? reported(request, error) : refusal;
     }
   }
   prefetch(request, lease);

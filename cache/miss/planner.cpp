@@ -13,10 +13,6 @@ namespace {
 constexpr size_t kSmallRegionBytes = 512 << 10;  // its pages cost less to register than the call
 constexpr size_t kLargestWholeAllocation = size_t{64} << 20;
 
-bool is_on_a_disk(const notifier::MappingInfo& memory) {
-  return memory.device != 0 && !keeps_files_in_memory(memory.device);
-}
-
 void leave_uncached(Plan& plan, trace::Reason reason) {
   plan.why_not_cached = word_for(reason);
   trace::slowdown(reason);
@@ -283,11 +279,11 @@ bool Planner::may_lose_pages_unseen(const notifier::MappingInfo& memory, uint32_
   if (!memory.others_can_discard) return false;
   if (notifier::mode().module) {
     const bool writes_back = memory.shared && (access & PINWATCH_LOCAL_WRITE) != 0;
-    return writes_back && !setup_.caches_disk_files && is_on_a_disk(memory);
+    return writes_back && !setup_.caches_disk_files && memory.is_on_a_disk();
   }
   if (!setup_.caches_disk_files && !setup_.caches_shared_memory) return true;
   if (memory.file_backed && !notifier::mode().watches_files) return true;
-  return is_on_a_disk(memory) ? !setup_.caches_disk_files : !setup_.caches_shared_memory;
+  return memory.is_on_a_disk() ? !setup_.caches_disk_files : !setup_.caches_shared_memory;
 }
 
 bool Planner::stays_only_while_leased(const notifier::MappingInfo& memory,
@@ -299,7 +295,7 @@ bool Planner::stays_only_while_leased(const notifier::MappingInfo& memory,
 trace::Reason Planner::why_not_cached(const notifier::Armed& armed, uint32_t access) const {
   if (armed.error != 0) return armed.reason();
   if (!may_lose_pages_unseen(armed.memory, access)) return trace::Reason::kForkProtection;
-  return is_on_a_disk(armed.memory) ? trace::Reason::kDiskFile : trace::Reason::kSharedMemory;
+  return armed.memory.is_on_a_disk() ? trace::Reason::kDiskFile : trace::Reason::kSharedMemory;
 }
 
 }  // namespace pinwatch::cache

@@ -2,6 +2,7 @@
 #include <array>
 #include <atomic>
 
+#include "base/loader/search_order.h"
 #include "base/scoped.h"
 #include "notifier/gpu/driver.h"
 
@@ -191,6 +192,13 @@ const char* device_folders() { return "/sys/bus/pci/drivers/nvidia/*:*"; }
 bool is_in_use() {
   void* context = nullptr;
   return call("cuCtxGetCurrent", &context) != kNotInitialised;
+}
+
+bool is_gpu_memory(uintptr_t address) {
+  auto* const function = reinterpret_cast<int (*)(uint64_t*, Attribute, uintptr_t)>(
+      search_order::definition_for(nullptr, "cuPointerGetAttribute"));
+  uint64_t type = 0;
+  return function != nullptr && function(&type, kMemoryType, address) == 0 && type == kDeviceMemory;
 }
 
 std::optional<GpuBuffer> find(uintptr_t address) {

@@ -64,6 +64,8 @@ const char* device_folders();
 
 // Whether the program has begun to use the driver, and so has looked its functions up.
 bool is_in_use();
+// It needs no open(), and loads no driver.
+bool is_gpu_memory(uintptr_t address);
 // Also finds the driver's host memory, which has PINWATCH_MEMORY_HOST.
 std::optional<GpuBuffer> find(uintptr_t address);
 // Zero if no buffer is there. Nothing if the driver does not answer.

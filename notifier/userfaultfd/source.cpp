@@ -4,7 +4,7 @@
 #include <poll.h>
 
 #include "base/containers/arena.h"
-#include "base/linux/nvidia_hmm.h"
+#include "base/linux/nvidia.h"
 #include "base/threads.h"
 #include "notifier/registry.h"
 #include "notifier/userfaultfd/record.h"

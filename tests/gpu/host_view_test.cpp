@@ -1,7 +1,7 @@
 // How the driver's memory looks to the CPU, and what the driver makes of a userfaultfd.
 
 #include "base/linux/mappings.h"
-#include "base/linux/nvidia_hmm.h"
+#include "base/linux/nvidia.h"
 #include "base/linux/userfaultfd.h"
 #include "tests/gpu/fixture.h"
 

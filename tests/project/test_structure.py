@@ -27,7 +27,7 @@ LIBRARY_LAYERS = [layer for layer in MAY_INCLUDE if layer not in ("kernel", "too
 PUBLIC = {
     "kernel": {"interface.h"},
     "trace": {"format.h", "line.h", "trace.h"},
-    "notifier": {"notifier.h", "mode.h", "watch.h", "mapping_info.h",
+    "notifier": {"notifier.h", "mode.h", "watch.h", "mapping_info.h", "failed_registration.h",
                  "hooked_call.h", "hook_status.h", "gpu/gpu.h", "gpu/interception.h",
                  "module/counter.h", "userfaultfd/joining.h"},
     "hooks": {"extensions.h"},
@@ -38,7 +38,7 @@ PUBLIC = {
 # The parts of notifier/, lowest first. Each includes only its own header and those of earlier parts.
 NOTIFIER_ORDER = """change mode watch mapping_info hook_callbacks backlog in_flight_unmaps registry hook_status source
     userfaultfd/record userfaultfd/whole_mappings userfaultfd/joining userfaultfd/pause userfaultfd/source module/counter module/source
-    gpu/driver gpu/cuda gpu/gpu gpu/interception gpu/buffers gpu/source gpu/calls hooked_call lost_pins notifier start api""".split()
+    gpu/driver gpu/cuda gpu/gpu gpu/interception gpu/buffers gpu/source gpu/calls hooked_call lost_pins failed_registration notifier start api""".split()
 
 # Words that mean nothing to an RDMA engineer. docs/glossary.md has those that we use.
 PRIVATE_WORDS = re.compile(r"(?<![a-z])(ladders?|rungs?|gates?|(un)?doubt[a-z]*|(un)?announc[a-z]*|janitors?|chores?|tend(s|ed|ing)?|shed(s|ding)?|"

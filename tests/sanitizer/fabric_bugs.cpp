@@ -13,13 +13,17 @@ namespace {
 
 class Endpoint {
  public:
-  Endpoint(fid_domain* domain, fi_info* info, uint64_t binding = 0) {
+  Endpoint(fid_domain* domain, fi_info* info, uint64_t binding = 0, uint64_t counted = 0) {
     fi_cq_attr queue{};
     queue.format = FI_CQ_FORMAT_TAGGED;
     fi_av_attr table{};
     need(fi_endpoint(domain, info, &endpoint, nullptr) == 0 &&
          fi_cq_open(domain, &queue, &completions_, nullptr) == 0 &&
          fi_av_open(domain, &table, &addresses_, nullptr) == 0);
+    fi_cntr_attr plain{};
+    plain.wait_obj = FI_WAIT_UNSPEC;
+    need(counted == 0 || (fi_cntr_open(domain, &plain, &counter, nullptr) == 0 &&
+                          fi_ep_bind(endpoint, &counter->fid, counted) == 0));
     need(fi_ep_bind(endpoint, &completions_->fid, FI_TRANSMIT | FI_RECV | binding) == 0 &&
          fi_ep_bind(endpoint, &addresses_->fid, 0) == 0 && fi_enable(endpoint) == 0);
     std::array<char, 256> name{};
@@ -31,6 +35,7 @@ class Endpoint {
   Endpoint& operator=(const Endpoint&) = delete;
   ~Endpoint() {
     for (fid* object : {&endpoint->fid, &completions_->fid, &addresses_->fid}) fi_close(object);
+    if (counter != nullptr) fi_close(&counter->fid);
   }
 
   void receive(void* buffer, size_t bytes, void* context) const {
@@ -64,6 +69,7 @@ class Endpoint {
   }
 
   fid_ep* endpoint = nullptr;
+  fid_cntr* counter = nullptr;
 
  private:
   fid_cq* completions_ = nullptr;
@@ -119,6 +125,45 @@ void correct_without_completions(const Endpoint& own) {
   free(buffer);
 }
 
+// MPICH counts only its reads and writes, and takes a completion for each message.
+void freed_beside_a_counter(const Endpoint& own) {
+  correct(own);
+  char* buffer = allocate(kLarge);
+  own.receive(buffer, kLarge, kFirst);
+  need(fi_cntr_read(own.counter) == 0);
+  free(buffer);  // error: freed while a libfabric receive of 256 KiB
+  own.cancel(kFirst);
+}
+
+// Nothing has a completion.
+void with_only_a_counter(const Endpoint& own) {
+  uint64_t expected = 0;
+  const auto exchange = [&] {
+    char* buffer = allocate(2 * kSmall);
+    own.receive(buffer, kSmall, kSecond);
+    own.send(buffer + kSmall, kSmall, kFirst, 0);
+    expected += 2;
+    return buffer;
+  };
+  const auto poll = [&] {
+    while (fi_cntr_read(own.counter) != expected) {
+    }
+  };
+  char* buffer = exchange();
+  need(fi_cntr_wait(own.counter, expected, -1) == 0);
+  free(buffer);
+  for (int round = 0; round < 3; ++round) {  // the counter comes to the same value each time
+    need(fi_cntr_set(own.counter, expected = 0) == 0);
+    buffer = exchange();
+    poll();
+    free(buffer);
+  }
+  buffer = allocate(kSmall);
+  own.receive(buffer, kSmall, kSecond);
+  poll();
+  free(buffer);  // error: freed while a libfabric receive of 8 KiB
+}
+
 }  // namespace
 
 int main() {
@@ -142,5 +187,7 @@ int main() {
   }
   free(unreceived);
   correct_without_completions(Endpoint(domain, info, FI_SELECTIVE_COMPLETION));
+  freed_beside_a_counter(Endpoint(domain, info, 0, FI_READ | FI_WRITE));
+  with_only_a_counter(Endpoint(domain, info, FI_SELECTIVE_COMPLETION, FI_SEND | FI_RECV));
   std::puts("finished");
 }

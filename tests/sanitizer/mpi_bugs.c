@@ -21,7 +21,7 @@ static void exchange(int peer) {
 static void free_too_early(int peer) {
   char* out = calloc(1, kBytes);
   char* in = calloc(1, kBytes);
-  MPI_Request request = NULL;
+  MPI_Request request = MPI_REQUEST_NULL;
   MPI_Isend(out, kBytes, MPI_CHAR, peer, 1, MPI_COMM_WORLD, &request);
   free(out); /* 2 errors: freed while a (UCX|libfabric) send of 1 MiB .* in 2 processes */
   MPI_Barrier(MPI_COMM_WORLD);

@@ -13,6 +13,7 @@ BUILD = Path(os.environ["PINWATCH_BUILD"])
 SOURCE = Path(__file__).with_name("uring_bugs.cpp")
 TOOL = BUILD / "bin/pinwatch"
 PROGRAM = BUILD / "tests/uring-bugs"
+HARMLESS = BUILD / "tests/uring-harmless"
 
 
 class Checks(unittest.TestCase):
@@ -59,6 +60,24 @@ class Checks(unittest.TestCase):
     def test_the_quarantine_does_not_push_a_lazy_cache_over_the_memlock_limit(self):
         self.assertEqual(marks.run(TOOL, PROGRAM, "lazy_cache_near_the_limit")[0].stdout, "finished\n")
 
+    def test_the_keys_of_a_linked_cache_are_checked(self):
+        marks.check(TOOL, SOURCE.with_name("cached_bugs.cpp"), BUILD / "tests/cached-bugs")
+
+    def test_the_quarantine_breaks_no_correct_program(self):
+        for how in ("locked", "holes", "address_space"):
+            with self.subTest(how):
+                subprocess.run([HARMLESS, how], check=True)
+                result, findings = marks.run(TOOL, HARMLESS, how)
+                self.assertEqual((result.returncode, findings), (0, []), result.stdout)
+
+    def test_the_buffers_of_a_closed_ring_are_neither_leaked_nor_unmapped_nor_pinned(self):
+        def findings(how):
+            ran = subprocess.run([TOOL, "run", "--", HARMLESS, how], capture_output=True, text=True, check=True)
+            return re.findall(r"pinwatch: (warning: \w+ \w+|notice: memory|invalidation)", ran.stderr)
+        for how in ("closed", "replaced", "closed_late", "closed_before_exit", "many_rings"):
+            self.assertEqual(findings(how), [], how)
+        self.assertEqual(findings("left_open"), ["warning: 1 registration"])
+
     def test_only_the_first_rank_of_a_correct_job_prints_anything(self):
         for rank, lines in (("0", 1), ("7", 0)):
             result, _ = marks.run(TOOL, BUILD / "tests/subject", "unregister", env={"PMI_RANK": rank})
@@ -90,7 +109,7 @@ class Checks(unittest.TestCase):
         subprocess.run([TOOL, "run", "--json", self.scratch / "trace", "--", BUILD / "tests/other-registrations"], check=True, capture_output=True)
         events = [json.loads(line) for line in (self.scratch / "trace").read_text().splitlines()]
         seen = [((int(event["end"], 16) - int(event["start"], 16)) >> 16, hit["kind"], event["type"][:3], hit["revoked"])
-                for event in events if (hit := event.get("registration"))]
+                for event in events if (hit := event.get("registration")) and event["type"] != "failed_registration"]
         def life(pages, kind, revoked):
             return [(pages, kind, "reg", False), *[(pages, kind, "inv", revoked)] * (kind != "dmabuf"), (pages, kind, "der", False)]
         self.assertEqual(seen, life(1, "verbs", True) + life(2, "verbs", True) + life(3, "dmabuf", False) + life(4, "devx", False) + life(5, "devx", False))

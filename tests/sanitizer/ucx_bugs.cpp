@@ -13,22 +13,28 @@ ucp_ep_h self = nullptr;
 const ucp_request_param_t kPlain{};
 std::array<char, kLarge> sink;
 
-ucp_context_h start() {
-  ucp_params_t wanted{};
-  wanted.field_mask = UCP_PARAM_FIELD_FEATURES;
-  wanted.features = UCP_FEATURE_TAG;
-  ucp_context_h context = nullptr;
-  const ucp_worker_params_t usual{};
+ucp_ep_h connect(ucp_worker_h to) {
   ucp_address_t* address = nullptr;
   size_t length = 0;
-  need(ucp_init(&wanted, nullptr, &context) == UCS_OK);
-  need(ucp_worker_create(context, &usual, &worker) == UCS_OK);
-  need(ucp_worker_get_address(worker, &address, &length) == UCS_OK);
+  need(ucp_worker_get_address(to, &address, &length) == UCS_OK);
   ucp_ep_params_t peer{};
   peer.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS;
   peer.address = address;
-  need(ucp_ep_create(worker, &peer, &self) == UCS_OK);
-  ucp_worker_release_address(worker, address);
+  ucp_ep_h made = nullptr;
+  need(ucp_ep_create(worker, &peer, &made) == UCS_OK);
+  ucp_worker_release_address(to, address);
+  return made;
+}
+
+ucp_context_h start() {
+  ucp_params_t wanted{};
+  wanted.field_mask = UCP_PARAM_FIELD_FEATURES;
+  wanted.features = UCP_FEATURE_TAG | UCP_FEATURE_RMA;
+  ucp_context_h context = nullptr;
+  const ucp_worker_params_t usual{};
+  need(ucp_init(&wanted, nullptr, &context) == UCS_OK);
+  need(ucp_worker_create(context, &usual, &worker) == UCS_OK);
+  self = connect(worker);
   return context;
 }
 
@@ -105,12 +111,63 @@ void correct() {
   free(buffer);
 }
 
+// These go over TCP to a second worker, and so cannot complete before that makes progress.
+void put_and_get_without_requests(ucp_context_h context) {
+  const ucp_worker_params_t usual{};
+  ucp_worker_h other = nullptr;
+  need(ucp_worker_create(context, &usual, &other) == UCS_OK);
+  ucp_ep_h endpoint = connect(other);
+  ucp_mem_map_params_t exposed{};
+  exposed.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH;
+  exposed.address = sink.data();
+  exposed.length = sink.size();
+  ucp_mem_h memory = nullptr;
+  void* packed = nullptr;
+  size_t length = 0;
+  ucp_rkey_h key = nullptr;
+  need(ucp_mem_map(context, &exposed, &memory) == UCS_OK &&
+       ucp_rkey_pack(context, memory, &packed, &length) == UCS_OK &&
+       ucp_ep_rkey_unpack(endpoint, packed, &key) == UCS_OK);
+  const auto remote = reinterpret_cast<uintptr_t>(sink.data());
+  const auto complete = [&](void* flush) {
+    while (flush != nullptr && ucp_request_check_status(flush) == UCS_INPROGRESS) {
+      ucp_worker_progress(worker);
+      ucp_worker_progress(other);
+    }
+    finish(flush);
+  };
+
+  char* buffer = allocate(kSmall);
+  need(ucp_put_nbi(endpoint, buffer, kSmall, remote, key) == UCS_INPROGRESS);
+  free(buffer);  // error: freed while a UCX write of 8 KiB
+  complete(ucp_ep_flush_nbx(endpoint, &kPlain));
+
+  for (const bool of_the_worker : {false, true}) {
+    buffer = allocate(kSmall);
+    need(ucp_get_nbi(endpoint, buffer, kSmall, remote, key) == UCS_INPROGRESS);
+    complete(of_the_worker ? ucp_worker_flush_nbx(worker, &kPlain)
+                           : ucp_ep_flush_nbx(endpoint, &kPlain));
+    free(buffer);
+  }
+
+  buffer = map_pages(kSmall);
+  need(ucp_get_nbi(endpoint, buffer, kSmall, remote, key) == UCS_INPROGRESS);
+  complete(ucp_ep_flush_nbx(self, &kPlain));
+  madvise(buffer, kSmall, MADV_DONTNEED);  // error: discarded while a UCX read of 8 KiB
+  complete(ucp_ep_flush_nbx(endpoint, &kPlain));
+  ucp_rkey_destroy(key);
+  complete(ucp_ep_close_nbx(endpoint, &kPlain));
+  ucp_mem_unmap(context, memory);
+  ucp_worker_destroy(other);
+}
+
 }  // namespace
 
 extern "C" [[gnu::visibility("default")]] void run() {
   ucp_context_h context = start();
   correct();
   freed_too_early();
+  put_and_get_without_requests(context);
   char* buffer = allocate(kSmall);
   receive(buffer, kSmall);
   ucp_worker_destroy(worker);

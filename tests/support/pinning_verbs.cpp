@@ -326,6 +326,8 @@ int mlx5dv_devx_umem_dereg(UserMemory* memory) {
   return 0;
 }
 
+int mlx5dv_init_obj(DirectQueues* /*queues*/, uint64_t /*has*/) { return 0; }
+
 int ibv_dealloc_pd(ibv_pd* pd) {
   if (strict_windows::uses(pd)) return EBUSY;
   delete pd;

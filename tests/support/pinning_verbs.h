@@ -59,6 +59,11 @@ struct UserMemoryRequest {
   uint64_t page_sizes;
   uint64_t mask;
 };
+struct DirectQueues {
+  ibv_qp* pair;
+  void* layout_of_pair;
+  ibv_cq* completions;
+};
 ibv_mr* register_extended(ibv_pd* pd, RegionAttributes* attributes) asm("ibv_reg_mr_ex");
 ibv_mr* register_buffer(ibv_pd* pd, void* buffer, void* address, size_t length,
                         int access) asm("ibv_reg_buf_mr");
@@ -69,6 +74,7 @@ UserMemory* mlx5dv_devx_umem_reg(ibv_context* context, void* address, size_t len
                                  uint32_t access);
 UserMemory* mlx5dv_devx_umem_reg_ex(ibv_context* context, UserMemoryRequest* request);
 int mlx5dv_devx_umem_dereg(UserMemory* memory);
+int mlx5dv_init_obj(DirectQueues* queues, uint64_t has);
 }
 
 }  // namespace pinwatch::test::pinning_verbs

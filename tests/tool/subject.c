@@ -88,6 +88,21 @@ static void repeat(void) {
   }
 }
 
+/* Twice, with the same addresses and indexes. */
+static void unmap_many_at_once(void) {
+  struct iovec ranges[16];
+  check(io_uring_queue_init(1, &ring, 0));
+  for (volatile int round = 0; round < 2; round = round + 1) {
+    char* buffer = new_buffer();
+    for (size_t index = 0; index < 16; ++index) {
+      ranges[index] = (struct iovec){buffer + index * kBytes / 16, kBytes / 16};
+    }
+    check(io_uring_register_buffers(&ring, ranges, 16));
+    guilty_function(buffer);
+    check(io_uring_unregister_buffers(&ring));
+  }
+}
+
 /* The limit is the user's, so other processes may have taken too much of it. */
 static void pin_nearly_all(void) {
   struct rlimit limit;
@@ -130,6 +145,12 @@ int main(int argc, char** argv) {
     void* buffer = new_buffer();
     pin(how, buffer);
     strcmp(how, "deep") == 0 ? descend(buffer, 100) : unmap_from_generated_code(buffer);
+  } else if (strcmp(how, "many") == 0) {
+    unmap_many_at_once();
+  } else if (strcmp(how, "free") == 0) {
+    void* block = malloc(64 << 20);
+    pin(how, block);
+    free(block);
   } else if (strcmp(how, "trim") == 0) {
     void* block = malloc(kBytes);
     pin(how, block);

@@ -16,8 +16,37 @@ class Doctor(unittest.TestCase):
             self.assertEqual(found["rung"], sources)
             self.assertEqual("PINWATCH_SOURCES" in str(found["checks"]), sources != "both")
 
-    def test_gpu_caching_changes_nothing_in_it(self):
-        self.assertEqual(run("doctor", "--json", env={"PINWATCH_GPU": "cuda"}).stdout, run("doctor", "--json").stdout)
+    def test_the_gpus_line(self):
+        """The driver is the fake one."""
+        def examined(**variables):
+            found = json.loads(run("doctor", "--json", env={"LD_LIBRARY_PATH": str(BUILD / "tests/fake-cuda"), **variables}).stdout)
+            return found["checks"].pop("GPU"), found
+        (off, rest), (on, same) = examined(), examined(PINWATCH_GPU="cuda")
+        self.assertEqual((off["ok"], on["ok"], rest), (False, True, same))
+        self.assertRegex(on["found"], r"^\d+ GPUs, dma-buf yes, peer-memory module (yes|no), caching on$")
+        self.assertIn("PINWATCH_GPU=cuda", off["advice"])
+        self.assertRegex(run("doctor").stdout, r"(?m)^\w+ +GPU ")
+
+    def test_it_names_each_setting_that_turns_something_off_and_no_other(self):
+        off = {"FI_MR_CACHE_MONITOR": "memhooks", "RDMAV_FORK_SAFE": "1", "IBV_FORK_SAFE": "yes", "PINWATCH_ADAPTERS": "ucx", "PINWATCH_PROTECT": "report",
+               "PINWATCH_WINDOWS": "0", "PINWATCH_CHECK_KEYS": "1", "PINWATCH_SOURCES": "hooks", "FI_MR_CACHE_MAX_COUNT": "0", "UCX_RCACHE_ENABLE": "n",
+               "UCX_IB_REG_METHODS": "direct\x1b[2J", "OMPI_MCA_mpi_leave_pinned": "false"}
+        harmless = {"PINWATCH_ADAPTERS": "all", "PINWATCH_PROTECT": "odp", "PINWATCH_WINDOWS": "1", "PINWATCH_SOURCES": "both", "FI_MR_CACHE_MAX_COUNT": "100",
+                    "UCX_RCACHE_ENABLE": "try", "UCX_IB_REG_METHODS": "rcache,direct", "UCX_IB_FORK_INIT": "n"}
+        for variables, named in ((off, off), (harmless, {})):
+            self.assertEqual({each["name"]: each["value"] for each in json.loads(run("doctor", "--json", env=variables).stdout)["settings"]}, named)
+        text = run("doctor", env=off).stdout
+        self.assertEqual([name for name in off if f"poor setting       {name}=" not in text], [])
+        self.assertNotIn("\x1b", text)
+
+    def test_it_fails_below_the_mode_that_is_required(self):
+        modes = ["none", "hooks", "kernel", "both", "module"]
+        for sources, met in (("none", ["none"]), ("hooks", ["none", "hooks"]), ("kernel", ["none", "kernel"]), ("both", modes[:4])):
+            if json.loads(run("doctor", "--json", env={"PINWATCH_SOURCES": sources}).stdout)["rung"] != sources:
+                self.skipTest("the kernel refuses userfaultfd")
+            statuses = [run("doctor", "--require", mode, env={"PINWATCH_SOURCES": sources}).returncode for mode in modes]
+            self.assertEqual(statuses, [int(mode not in met) for mode in modes], sources)
+        self.assertEqual(run("doctor", "--require", "best").returncode, 2)
 
     def test_a_missing_module_is_a_fault_only_if_it_is_asked_for(self):
         if os.path.exists("/dev/pinwatch"):

@@ -30,12 +30,12 @@ class Findings(unittest.TestCase):
         registered = self.at("registered", "the registering line")
         self.expect("liburing",
                     rf"notice: memory was unmapped under a live registration, 1 time {self.at('released', 'the guilty line')}"
-                    rf".*{registered}.*To do: .*GLIBC_TUNABLES",
+                    rf".*{registered}.*To do: .* used again\.$",
                     rf"warning: 1 registration was never deregistered, 64 KiB in all {registered}.*To do:")
 
     def test_registering_again_and_again(self):
         self.expect("repeat", r"warning: the same buffers were registered again 19 times, which took [1-9][\d.]* [um]s "
-                    + self.at("registered", "the repeating line"))
+                    + self.at("registered", "the repeating line") + r".*To do: Keep them registered, or cache them with pinwatch_acquire\.$")
 
     def test_a_stack_ends_at_main(self):
         self.expect("repeat", r"warning: the same buffers .* main at \S*subject.c:\d+ To do:")
@@ -53,8 +53,20 @@ class Findings(unittest.TestCase):
         subprocess.run(["strip", SUBJECT, "-o", scratch / "stripped"], check=True)
         self.assertRegex(findings(scratch / "stripped", "repeat")[1][0], r"registered at: #0 stripped\+0x[0-9a-f]+ ")
 
+    def test_an_allocators_setting_is_advised_only_if_that_allocator_has_unmapped(self):
+        for how, library, wanted in (("liburing", "", []), ("free", "", ["GLIBC_TUNABLES"]), ("trim", "", ["GLIBC_TUNABLES"]),
+                                     ("liburing", "libjemalloc.so.2", []), ("free", "libjemalloc.so.2", ["MALLOC_CONF"])):
+            text = " ".join(findings(SUBJECT, how, LD_PRELOAD=library, MALLOC_CONF="dirty_decay_ms:0")[1])
+            self.assertEqual(("live registration" in text, re.findall("([A-Z_]{9,})=", text)), (True, wanted), text)
+
+    def test_one_unmap_is_printed_and_counted_once_however_many_buffers_it_hits(self):
+        ran = run("run", "--json", scratch / "trace", "--", SUBJECT, "many")
+        for text in (ran.stderr, run("report", "--events", scratch / "trace").stdout):
+            self.assertEqual([text.count(part) for part in ("pinwatch: invalidation:", "  hit io_uring", "source hook")], [2, 32, 2], text)
+            self.assertIn("under a live registration, 2 times", text)
+
     def test_the_advised_glibc_setting_stops_the_churn(self):
-        notice = next(text for text in findings(SUBJECT, "liburing")[1] if "GLIBC_TUNABLES" in text)
+        notice = next(text for text in findings(SUBJECT, "free")[1] if "GLIBC_TUNABLES" in text)
         def changes(**variables):
             return run("run", "--all", "--quiet", "--min-size", "32M", "--", "perl", "-e", "for (1..3) { my $s = 'x' x $ARGV[0]; undef $s }",
                        str(64 << 20), env=variables).stderr

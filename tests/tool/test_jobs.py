@@ -37,11 +37,44 @@ class Joining(unittest.TestCase):
         self.assertEqual(report(jobs.remote_access_error(0), jobs.revocation(1), flags=["--suppressions", "rules"])[0], 0)
 
 
+class Advice(unittest.TestCase):
+    def advice(self, *between, first="", middleware=3):
+        made = {"pins": True, "stack": jobs.stack("send", 5, middleware)}
+        life = jobs.event("registration", 0, **made) + "".join(between) + jobs.event("deregistration", 0, **made)
+        return re.search(r"again 9 times.*?To do: (.*?)(\S+ in \w+, rank 0: )?pinwatch:", report(first + life * 10)[1])[1]
+
+    def test_a_middlewares_cache_that_is_off(self):
+        self.assertRegex(self.advice(), "the registration cache of UCX is off or too small")
+        for name, is_named in (("UCX_RCACHE_ENABLE", True), ("FI_MR_CACHE_MAX_COUNT", False)):
+            self.assertEqual(f"off, because of {name}" in self.advice(first=jobs.event("setting", 0, name=name)), is_named)
+        self.assertNotIn("UCX", self.advice(middleware=0))
+
+    def test_memory_that_goes_away_is_not_blamed_on_that_cache(self):
+        for by_free in (False, True):
+            advice = self.advice(jobs.event("invalidation", 0, cause="unmapped", through_glibc=by_free, stack=jobs.stack("drop", 6)))
+            self.assertEqual((advice.startswith("Their pages went away"), "GLIBC_TUNABLES" in advice), (True, by_free), advice)
+
+
 class Ranks(unittest.TestCase):
     def test_a_finding_of_many_ranks_is_shown_once_with_them(self):
         status, text = report(*(jobs.in_flight(rank) for rank in range(1000) if rank not in (500, 502)))
         self.assertEqual((status, text.count("error:")), (9, 1))
         self.assertRegex(text, r"\A/src/app.c:41: in drop, ranks 0-499, 501, 503-999: .* 998 times in 998 processes .* posted at: #0 post at /src/app.c:40 ")
+
+    def test_each_of_many_ranks_is_a_process_of_its_own(self):
+        """Together they would be far over the limit, and register the same buffer again. In containers they all have one pid."""
+        made = {"pins": True, "memlock": 8 << 20, "stack": jobs.stack("pin", 5)}
+        lives = [jobs.event("registration", rank, **made) for rank in range(20000)] + [jobs.event("deregistration", rank, **made) for rank in range(20000)]
+        for trace in ("".join(lives), re.sub(r'"host":"\w+"(.*?)"pid":\d+', r'"host":"pod"\1"pid":1', "".join(lives))):
+            self.assertRegex(report(trace + jobs.in_flight(19999))[1], r"\A/src/app.c:41: in drop, rank 19999: (?!.*warning).*peaked at 64 KiB")
+
+    def test_a_folder_stands_for_its_traces(self):
+        folder = scratch / "job"
+        folder.mkdir()
+        for rank in range(3):
+            (folder / f"rank-{rank}.jsonl").write_text(jobs.in_flight(rank))
+        (folder / "notes").write_text("no trace")
+        self.assertIn("ranks 0-2", run("report", folder).stdout)
 
     def test_so_is_a_peak_near_the_limit(self):
         text = report(*(jobs.event("registration", rank, pins=True, memlock=0x11000 << (rank == 3), stack=jobs.stack("pin", 5)) for rank in range(5)))[1]

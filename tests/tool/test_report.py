@@ -1,6 +1,9 @@
 """`pinwatch report`."""
+import bz2
+import gzip
 import html.parser
 import json
+import lzma
 import subprocess
 import unittest
 from pathlib import Path
@@ -25,10 +28,12 @@ def changed(line, **fields):
 
 
 class Merging(unittest.TestCase):
-    def test_a_registration_that_the_cache_had_to_make_again_is_not_counted_as_saved(self):
+    def test_only_what_the_cache_had_to_register_again_is_a_repeat(self):
         miss, through_the_cache = changed(LINES[0], inner=True), changed(LINES[0], pins=False)
-        found = unwrapped(report(joined([miss, through_the_cache] * 4 + [through_the_cache] * 6)).stdout)
-        self.assertRegex(found, "again 9 times, which took .* with 6 of them not pinned anew")
+        def found(misses):
+            return unwrapped(report(joined([LINES[0]] + [miss, through_the_cache] * misses + [through_the_cache] * 20)).stdout)
+        self.assertIn("again 9 times", found(10))
+        self.assertNotIn("again", found(1))
 
     def test_the_first_format_is_read_whole(self):
         result = run("report", "--error-exitcode", "9", SAMPLE)
@@ -84,16 +89,36 @@ class Variants(unittest.TestCase):
             self.assertRegex(result.stderr, r"\Apinwatch: given:1: .*CR alone")
 
     def test_any_other_bad_line_is_named_and_no_output_is_harmed(self):
-        (scratch / "old").write_text("kept")
+        for name in ("old", "older"):
+            (scratch / name).write_text("kept")
         for line, why in ((LINES[1][:40], "not valid JSON"), (b"[1]", "not a JSON object"), (b"{}", '"type" is missing'),
                           (changed(LINES[1], start=4096), '"start" is not a string'), (changed(LINES[1], end="0x1g"), "hex string"),
                           (changed(LINES[1], end="0x1"), "lies before"), (changed(LINES[1], pid=2**40), "too large"),
                           (changed(LINES[1], stack=[3]), "not an object"), (changed(LINES[1], version=2), "newer pinwatch"),
                           (b"[" * 65 + b"1" + b"]" * 65, "nested over 64"), (changed(LINES[1], a="x" * 2**20), "longer than 1 MiB")):
-            result = report(joined([LINES[0], b"", line, LINES[1]]), "--html", "old", "--trace", "old")
+            result = report(joined([LINES[0], b"", line, LINES[1]]), "--html", "old", "--trace", "older")
             self.assertEqual((result.returncode, result.stdout), (125, ""), why)
             self.assertRegex(result.stderr, rf"\Apinwatch: given:3: .*{why}")
-        self.assertEqual((scratch / "old").read_text(), "kept")
+        self.assertEqual([(scratch / name).read_text() for name in ("old", "older")], ["kept"] * 2)
+
+    def test_two_outputs_may_not_share_a_file_however_it_is_named(self):
+        (scratch / "one").write_text("kept")
+        (scratch / "link").unlink(missing_ok=True)
+        (scratch / "link").symlink_to("one")
+        for flags in (["--html", "one", "--trace", "./one"], ["--json", "link", "--html", "one"], ["--json", "new-%p", "--trace", "new-%p"]):
+            result = run("run", *flags, "--", "echo", "ran", cwd=scratch)
+            self.assertEqual((result.returncode, result.stdout, "two outputs" in result.stderr), (2, "", True), flags)
+        self.assertEqual(run("run", "--html", "one", "--", "true", env={"PINWATCH_TRACE": "one"}, cwd=scratch).returncode, 2)
+        self.assertEqual((scratch / "one").read_text(), "kept")
+        (scratch / "one").write_text("leak:*")
+        self.assertEqual(run("run", "--suppressions", "one", "--json", "one", "--", "true", cwd=scratch).returncode, 2)
+        self.assertEqual(run("run", "--html", "/dev/null", "--json", "/dev/null", "--", "true").returncode, 0)
+
+    def test_a_compressed_trace_is_named_as_such(self):
+        for name, module in (("gzip", gzip), ("xz", lzma), ("bzip2", bz2)):
+            result = report(module.compress(joined(LINES)))
+            self.assertEqual(result.returncode, 125)
+            self.assertRegex(result.stderr, f"given is compressed with {name}; pipe it through")
 
     def test_an_endless_line_is_refused_at_once(self):
         self.assertIn("/dev/zero:1: it is longer", run("report", "/dev/zero").stderr)

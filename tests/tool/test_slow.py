@@ -1,4 +1,5 @@
 """Why memory was not cached, or a hit had to ask the kernel."""
+import json
 import subprocess
 import unittest
 from pathlib import Path
@@ -39,6 +40,21 @@ class Summary(unittest.TestCase):
         self.assertNotIn("slow:", once)
         self.assertRegex(again, r"5 times, because it was registered with remote rights first at: main at \S*other_registrations.cpp.*--linger"
                                 r".* 3 times, because it was registered with other flags")
+
+    def test_the_advice_is_for_the_cache_that_the_program_has(self):
+        text = unwrapped(run("run", "--quiet", "--", SLOW, "full", input="\n" * 3).stderr)
+        self.assertIn("max_pinned_bytes", text)
+        self.assertNotRegex(text, "PINWATCH_MAX_(PINNED|GPU)")
+
+    def test_top_does_not_call_a_job_slow_for_its_pools_or_for_what_is_over(self):
+        with subprocess.Popen([BUILD / "tests/pools-and-hits"], stdin=subprocess.PIPE, stdout=subprocess.PIPE,
+                              env={"LD_PRELOAD": BUILD / "lib/libpinwatch-preload.so"}) as program:
+            program.stdout.readline()
+            lines = run("top", "--json", "--count", "2", "--interval", "0.05").stdout.splitlines()
+            first, second = (next(each for each in json.loads(line)["processes"] if each["pid"] == program.pid) for line in lines)
+            self.assertEqual((first["command"], first["hits"], first["misses"], first["regions"], first["slow"]), ("pools-and-hits", 2999, 1, 1, {}))
+            self.assertEqual((round(first["hit_rate"], 3), second["hit_rate"], second["lookups_per_second"], second["slow"]), (1, None, 0, {}))
+            self.assertNotIn("remote rights", run("top", "--count", "1").stdout)
 
     def test_top_says_the_same(self):
         with subprocess.Popen([SLOW, "large"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as program:

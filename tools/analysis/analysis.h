@@ -3,7 +3,7 @@
 
 #include <optional>
 
-#include "tools/analysis/findings.h"
+#include "tools/findings/findings.h"
 #include "tools/output/outputs.h"
 
 namespace pinwatch::tool {
@@ -22,6 +22,7 @@ struct AnalysisOptions {
   bool quiet = false;  // no line for each event
   bool shows_errors_early = false;
   bool is_silent_if_clean = false;
+  bool sanitizes = false;  // whatever the events say
   std::vector<std::string> suppression_paths;
   std::optional<int> error_status;
   std::optional<std::string> json_path;
@@ -33,7 +34,8 @@ class Analysis {
  public:
   Analysis(const AnalysisOptions& options, FILE* stream);
 
-  [[nodiscard]] std::vector<std::string> output_paths() const;
+  // Refuses to write to one of these files.
+  void check_outputs_against(std::span<const std::string> inputs) const;
 
   // The events are about to come.
   void begin();
@@ -44,6 +46,7 @@ class Analysis {
     std::optional<uint64_t> registrations;  // if they were counted apart from the events
     uint64_t lost = 0;
     bool saw_every_start = true;  // and every end, of the processes
+    uint64_t still_running = 0;   // processes that have outlived the program
   };
   struct Outcome {
     std::optional<int> status;  // that --error-exitcode calls for
@@ -52,6 +55,8 @@ class Analysis {
   Outcome finish(const Ending& ending);
 
  private:
+  [[nodiscard]] std::vector<std::string> output_paths() const;
+
   const AnalysisOptions& options_;
   Suppressions suppressions_;  // first, so that a bad file is found before any output is made
   TextReport text_;
@@ -59,7 +64,7 @@ class Analysis {
   std::optional<Timeline> timeline_;
   std::optional<OutputFile> page_;
   Processes processes_;
-  Findings findings_{suppressions_};
+  Findings findings_{suppressions_, options_.error_status.has_value()};
   Slowdowns slowdowns_;
   size_t errors_shown_ = 0;
   uint64_t events_ = 0;

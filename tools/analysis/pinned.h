@@ -2,8 +2,9 @@
 #pragma once
 
 #include <map>
-#include <set>
 #include <string>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "tools/analysis/event.h"
@@ -21,6 +22,9 @@ struct Process {
   size_t number = 0;
   int rank = -1;
   bool sanitized = false;
+  bool stands_for_many = false;  // so its sums mean nothing
+  bool has_exited = false;       // as far as the trace says
+  uint32_t switches = 0;         // a bit for each of kSwitches that turns a middleware's cache off
   std::string label;
   uint64_t pinned = 0;
   uint64_t peak = 0;
@@ -28,41 +32,56 @@ struct Process {
   Stack peak_at;
   std::vector<Sample> samples;
   int64_t sample_width = 1;
+
+  // One unmap gives an event for each registration. These are hashes of the latest such unmap and
+  // of the first registration that it hit.
+  uint64_t change = 0;
+  uint64_t first_hit = 0;
+  Range changed;
+  uint64_t changes = 0;  // it counts such unmaps
 };
 
 // Processes, by their numbers.
 class ProcessSet {
  public:
   void add(size_t number) {
-    if (has_.size() <= number) has_.resize(number + 1);
-    has_[number] = true;
+    uint64_t& word = words_[number / 64];
+    const uint64_t bit = uint64_t{1} << number % 64;
+    if ((std::exchange(word, word | bit) & bit) == 0) ++size_;
   }
-  [[nodiscard]] bool contains(size_t number) const { return number < has_.size() && has_[number]; }
-  [[nodiscard]] size_t size() const {
-    return static_cast<size_t>(std::count(has_.begin(), has_.end(), true));
+  [[nodiscard]] size_t size() const { return size_; }
+
+  void for_each(auto visit) const {
+    for (auto [index, word] : words_) {
+      for (; word != 0; word &= word - 1)
+        visit(64 * index + static_cast<size_t>(std::countr_zero(word)));
+    }
   }
 
  private:
-  std::vector<bool> has_;
+  std::map<size_t, uint64_t> words_;
+  size_t size_ = 0;
 };
 
 class Processes {
  public:
-  // Beyond a few thousand, all further processes count as one.
+  // Beyond a few hundred thousand, all further processes count as one.
   Process& add(const Event& event);
 
   // Those that have pinned anything, the highest peak first.
   [[nodiscard]] std::vector<const Process*> by_peak() const;
 
-  // In order, and each once.
-  [[nodiscard]] std::set<int> ranks_of(const ProcessSet& some) const;
+  // Such as "rank 2" or "ranks 0-3, 7". Empty if they have none.
+  [[nodiscard]] std::string ranks_of(const ProcessSet& some) const;
 
  private:
-  using All = std::map<std::pair<std::string, int>, Process>;
+  // By pid, rank and host. Ranks in containers may share the first and the last.
+  using All = std::map<std::tuple<int, int, std::string>, Process>;
 
   Process& find_or_add(const Event& event);
 
   All all_;
+  std::vector<int> ranks_{-1};  // by the numbers of the processes
   All::value_type* latest_ = nullptr;
 };
 

@@ -130,6 +130,35 @@ const Frame* Stack::call_site() const {
   return empty() ? nullptr : &shared_->frames[shared_->site];
 }
 
+std::string_view Stack::middleware() const {
+  if (!is_middlewares()) return {};
+  for (const Frame& frame : frames().first(shared_->site + 1)) {
+    if (is_among(frame, std::array{"libucp", "libuct", "libucs"})) return "UCX";
+    if (is_among(frame, std::array{"libfabric"}) || frame.module.ends_with("-fi.so"))
+      return "libfabric";
+    if (is_among(frame, std::array{"libopen-pal", "libopen_mpi", "mca_"})) return "Open MPI";
+    if (is_among(frame, std::array{"libnccl", "librccl"})) return "NCCL";
+  }
+  return "a middleware";
+}
+
+bool Stack::is_through_mpi() const {
+  return std::ranges::any_of(frames(), [](const Frame& frame) {
+    return is_among(frame, std::array{"libmpi", "libopen_mpi", "mca_"});
+  });
+}
+
+Allocator Stack::allocator() const {
+  Allocator found = Allocator::kNone;
+  for (const Frame& frame : frames().first(empty() ? 0 : shared_->site)) {
+    if (is_among(frame, std::array{"libjemalloc"})) return Allocator::kJemalloc;
+    if (is_among(frame, std::array{"libmimalloc"})) return Allocator::kMimalloc;
+    if (is_among(frame, std::array{"libtcmalloc"})) return Allocator::kTcmalloc;
+    if (is_among(frame, kLibc)) found = Allocator::kGlibc;
+  }
+  return found;
+}
+
 std::vector<Frame> Stack::from_call_site() const {
   std::vector<Frame> kept;
   if (empty()) return kept;

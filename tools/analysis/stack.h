@@ -25,6 +25,8 @@ struct Frame {
 // Cuts a name that no real one is as long as.
 std::string bounded_name(std::string_view name);
 
+enum class Allocator : uint8_t { kNone, kGlibc, kJemalloc, kMimalloc, kTcmalloc };
+
 // It never changes, and its copies share their frames.
 class Stack {
  public:
@@ -49,6 +51,12 @@ class Stack {
 
   // Whether a middleware made the call itself, for whatever user.
   [[nodiscard]] bool is_middlewares() const { return !empty() && shared_->is_middlewares; }
+
+  // The innermost middleware before the call site, such as "UCX", or empty.
+  [[nodiscard]] std::string_view middleware() const;
+  [[nodiscard]] bool is_through_mpi() const;
+  // The one that has frames before the call site.
+  [[nodiscard]] Allocator allocator() const;
 
   // For Suppressions, which keeps its answer here. The stack must not be empty.
   [[nodiscard]] std::optional<uint32_t>& suppressed_topics() const {

@@ -140,6 +140,7 @@ class EventReader {
       event_.cause = 1U << line.one_of<unsigned>(trace::kCauses, "cause", true);
       event_.source = 1U << line.one_of<unsigned>(trace::kSources, "source");
       event_.call = trace::CallName(line.text("call"));
+      event_.through_glibc = line.flag("through_glibc");
     }
     if (trace::has_cost(type)) event_.cost.pins = line.flag("pins");
     if (trace::has_operation(type)) {
@@ -150,6 +151,22 @@ class EventReader {
       event_.cost.nanoseconds = line.number<int64_t>("duration_ns");
       event_.cost.memlock = line.number<uint64_t>("memlock");
       event_.cost.background = line.flag("background");
+      event_.cost.closable = line.flag("closable");
+    } else if (type == Type::kFailedRegistration) {
+      event_.refusal = {line.number<int32_t>("errno"),
+                        line.one_of<trace::Fault>(trace::kFaults, "fault"),
+                        line.number("memlock", UINT64_MAX), line.number<uint64_t>("pinned"),
+                        line.number<uint64_t>("max_keys")};
+      event_.count = line.number<uint64_t>("count");
+    } else if (type == Type::kFollowed) {
+      event_.registration.kind = line.one_of<trace::Kind>(trace::kKinds, "kind");
+      event_.count = line.number<uint64_t>("count");
+    } else if (type == Type::kUnfollowed) {
+      event_.gap = line.one_of<trace::Gap>(trace::kGaps, "what");
+      event_.number = line.number<uint64_t>("number");
+      event_.call = trace::CallName(line.text("name"));
+    } else if (type == Type::kSetting) {
+      event_.call = trace::CallName(line.text("name"));
     } else if (type == Type::kWriteAfterFree) {
       event_.offset = line.number<uint64_t>("offset");
       event_.count = line.number<uint64_t>("count");

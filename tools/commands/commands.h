@@ -19,13 +19,19 @@ struct RunOptions {
 struct TopOptions {
   double interval = 1;
   unsigned count = 0;  // of tables; 0 is no end
+  bool as_json = false;
+};
+
+struct DoctorOptions {
+  bool as_json = false;
+  std::string least_mode;  // or empty
 };
 
 int run(const RunOptions& options, AnalysisOptions analysis_options);
 int attach(int process, const RunOptions& live, const AnalysisOptions& options);
-int report(const std::vector<std::string>& paths, const AnalysisOptions& options);
+int report(const std::vector<std::string>& names, const AnalysisOptions& options);
 int top(const TopOptions& options);
-int doctor(bool as_json);
+int doctor(const DoctorOptions& options);
 // In the processes that doctor() starts under the preload.
 int show_features();
 int show_hook_verdict();

@@ -1,5 +1,7 @@
 // `pinwatch doctor`: tries what pinwatch needs of this machine, and says how to get what is
 // missing.
+#include "tools/commands/doctor.h"
+
 #include <dlfcn.h>
 #include <fmt/format.h>
 #include <pinwatch/pinwatch.h>
@@ -13,7 +15,7 @@
 #include "base/linux/kernel_trials.h"
 #include "base/linux/mappings.h"
 #include "base/linux/module.h"
-#include "base/linux/nvidia_hmm.h"
+#include "base/linux/nvidia.h"
 #include "base/linux/userfaultfd.h"
 #include "runtime/settings.h"
 #include "tools/commands/commands.h"
@@ -26,17 +28,11 @@ namespace pinwatch::tool {
 
 namespace {
 
-struct Check {
-  std::string name;
-  bool ok;
-  std::string found;
-  std::string advice;  // for when it is not
-};
-
 struct Examination {
   int features = 0;  // of a process under the preload
   std::vector<Check> checks;
   std::vector<Device> devices;
+  std::vector<Check> settings;
 };
 
 // The features come back as an exit status, which has no room for those of the GPU source.
@@ -250,8 +246,10 @@ Examination examine() {
            check_fork(has_module),
            check_mappings(),
            check_memlock(),
-           check_io_uring()},
-          examine_devices()};
+           check_io_uring(),
+           check_gpu(settings)},
+          examine_devices(),
+          check_environment()};
 }
 
 struct ModeText {
@@ -285,7 +283,12 @@ std::string to_json(const Examination& found) {
   Json result{{"rung", describe_mode(found.features).name},
               {"meaning", describe_mode(found.features).meaning},
               {"checks", Json::object()},
-              {"devices", Json::array()}};
+              {"devices", Json::array()},
+              {"settings", Json::array()}};
+  for (const Check& setting : found.settings) {
+    result["settings"].push_back(
+        {{"name", setting.name}, {"value", setting.found}, {"effect", setting.advice}});
+  }
   for (const Check& check : found.checks) {
     result["checks"][check.name] = {
         {"ok", check.ok}, {"found", check.found}, {"advice", check.ok ? "" : check.advice}};
@@ -335,26 +338,7 @@ Check check_windows(const Device& device) {
           "cache on."};
 }
 
-}  // namespace
-
-int show_features() {
-  auto* features =
-      reinterpret_cast<decltype(&pinwatch_features)>(dlsym(RTLD_DEFAULT, "pinwatch_features"));
-  return features != nullptr && features() >= 0 ? features() & kHostFeatures : kNoFeatures;
-}
-
-int show_hook_verdict() {
-  auto* const verdict = reinterpret_cast<decltype(&pinwatch_private_hook_verdict)>(
-      dlsym(RTLD_DEFAULT, "pinwatch_private_hook_verdict"));
-  return show_features() != kNoFeatures ? static_cast<int>(verdict()) : kNoFeatures;
-}
-
-int doctor(bool as_json) {
-  const Examination found = examine();
-  if (as_json) {
-    put(stdout, to_json(found));
-    return 0;
-  }
+std::string to_text(const Examination& found) {
   std::string text;
   for (const Check& check : found.checks) text += format_check(check);
   for (const Device& device : found.devices) {
@@ -369,10 +353,42 @@ int doctor(bool as_json) {
         {"RDMA", false, "no device",
          "Install ibverbs-providers. With no hardware, `rdma link add` makes a Soft-RoCE device."});
   }
+  for (const Check& setting : found.settings) {
+    const std::string assignment = printable(setting.name + '=' + setting.found);
+    text += format_check({"setting", false, keep_start(assignment, kColumns - 19), setting.advice});
+  }
   const ModeText mode = describe_mode(found.features);
-  put(stdout,
-      text + '\n' + wrapped(fmt::format("Monitoring mode: {}. {}", mode.name, mode.meaning), ""));
-  return 0;
+  return text + '\n' + wrapped(fmt::format("Monitoring mode: {}. {}", mode.name, mode.meaning), "");
+}
+
+// Neither of "hooks" and "kernel" does what the other does.
+bool is_at_least(std::string_view mode, std::string_view least) {
+  return least.empty() || least == "none" || mode == least || mode == "module" ||
+         (mode == "both" && least != "module");
+}
+
+}  // namespace
+
+int show_features() {
+  auto* features =
+      reinterpret_cast<decltype(&pinwatch_features)>(dlsym(RTLD_DEFAULT, "pinwatch_features"));
+  return features != nullptr && features() >= 0 ? features() & kHostFeatures : kNoFeatures;
+}
+
+int show_hook_verdict() {
+  auto* const verdict = reinterpret_cast<decltype(&pinwatch_private_hook_verdict)>(
+      dlsym(RTLD_DEFAULT, "pinwatch_private_hook_verdict"));
+  return show_features() != kNoFeatures ? static_cast<int>(verdict()) : kNoFeatures;
+}
+
+int doctor(const DoctorOptions& options) {
+  const Examination found = examine();
+  put(stdout, options.as_json ? to_json(found) : to_text(found));
+  const std::string_view mode = describe_mode(found.features).name;
+  if (is_at_least(mode, options.least_mode)) return 0;
+  flush_stdout();
+  say(fmt::format("the monitoring mode is {}, and {} is required", mode, options.least_mode));
+  return 1;
 }
 
 }  // namespace pinwatch::tool

@@ -100,6 +100,7 @@ PreloadPath::PreloadPath(const Settings& settings) {
     path_ = (folder / library).string() + ':' + path_;
   };
   path_ = folder / kPreload;
+  put_in_front("libpinwatch-children.so");
   if (settings.ummunotify) put_in_front("libpinwatch-ummunotify.so");
   if (settings.sanitize) {
     put_in_front("libpinwatch-ucp.so");

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <filesystem>
 #include <utility>
 
@@ -7,6 +8,26 @@
 
 namespace pinwatch::tool {
 namespace {
+
+// The names of 100,000 traces do not fit a command line.
+std::vector<std::string> with_folders_listed(const std::vector<std::string>& names) {
+  std::vector<std::string> paths;
+  for (const std::string& name : names) {
+    if (std::error_code error; name == "-" || !std::filesystem::is_directory(name, error)) {
+      paths.push_back(name);
+      continue;
+    }
+    const auto first = std::ssize(paths);
+    for (const auto& entry : std::filesystem::directory_iterator(name)) {
+      if (entry.path().extension() == ".jsonl") paths.push_back(entry.path());
+    }
+    if (std::ssize(paths) == first) {
+      throw Failure(kToolFailed, "cannot read " + name + ": no file in it ends in .jsonl");
+    }
+    std::sort(paths.begin() + first, paths.end());
+  }
+  return paths;
+}
 
 // 0 unless each is a regular file.
 uint64_t total_size(const std::vector<std::string>& paths) {
@@ -43,16 +64,10 @@ uint64_t read_all(const std::vector<std::string>& paths, Analysis& analysis, boo
 
 }  // namespace
 
-int report(const std::vector<std::string>& paths, const AnalysisOptions& options) {
+int report(const std::vector<std::string>& names, const AnalysisOptions& options) {
+  const std::vector<std::string> paths = with_folders_listed(names);
   Analysis analysis(options, stdout);
-  for (const std::string& output : analysis.output_paths()) {
-    for (const std::string& input : paths) {
-      std::error_code ignored;
-      if (std::filesystem::equivalent(input, output, ignored)) {
-        throw Failure(kBadUsage, output + " is one of the traces to read");
-      }
-    }
-  }
+  analysis.check_outputs_against(paths);
   const uint64_t lost = read_all(paths, analysis, options.quiet);
   const Analysis::Outcome outcome = analysis.finish({std::nullopt, lost});
   return outcome.status.value_or(outcome.written ? 0 : int{kToolFailed});

@@ -29,6 +29,15 @@ std::pair<int, Shared<trace::Ring>> make_ring() {
                                   [](trace::Ring* ring) { shmdt(ring); })};
 }
 
+// A launcher's helper may take a moment to end after the program.
+uint64_t count_still_running(int segment) {
+  shmid_ds status{};
+  sys::poll_until(300 * sys::kMillisecond, [&] {
+    return shmctl(segment, IPC_STAT, &status) != 0 || status.shm_nattch <= 1;
+  });
+  return std::max<uint64_t>(status.shm_nattch, 1) - 1;
+}
+
 void remark_on(const trace::Ring& ring, bool briefly) {
   if (ring.processes == 0) {
     say("nothing was traced: a static or set-user-ID program does not load the library");
@@ -61,6 +70,7 @@ int run(const RunOptions& options, AnalysisOptions analysis_options) {
   if (settings.sanitize) {
     analysis_options.quiet |= !options.all_changes;
     analysis_options.shows_errors_early = true;
+    analysis_options.sanitizes = true;
     // Where each rank has a tool of its own, the first speaks for the job.
     analysis_options.is_silent_if_clean =
         rank_of_this_process().find_first_not_of('0') != std::string_view::npos;
@@ -84,11 +94,14 @@ int run(const RunOptions& options, AnalysisOptions analysis_options) {
 
   std::optional<int> status;
   while (!status) status = program.wait_for(std::chrono::milliseconds(reader.read_some() ? 0 : 10));
+  const uint64_t still_running = count_still_running(segment);
   ring->listens_until = 0;  // for children that outlive the program
   reader.finish();
   remark_on(*ring, settings.sanitize);
-  const Analysis::Outcome outcome = analysis.finish({ring->registrations, reader.lost()});
+  const Analysis::Outcome outcome =
+      analysis.finish({ring->registrations, reader.lost(), still_running == 0, still_running});
   if (outcome.status) return *outcome.status;
+  if (ring->processes == 0 && analysis_options.error_status) return *analysis_options.error_status;
   return *status == 0 && !outcome.written ? int{kToolFailed} : Program::imitate(*status);
 }
 

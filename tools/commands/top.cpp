@@ -3,7 +3,9 @@
 #include <unistd.h>
 
 #include <filesystem>
+#include <nlohmann/json.hpp>
 
+#include "tools/analysis/inputs.h"
 #include "tools/commands/commands.h"
 #include "tools/commands/target.h"
 #include "tools/output/text.h"
@@ -12,11 +14,57 @@
 namespace pinwatch::tool {
 namespace {
 
+// A process's counts, since it began or for one interval.
 struct Sample {
   sys::Nanos time = 0;
   uint64_t hits = 0;
   uint64_t misses = 0;
   uint64_t invalidations = 0;
+  std::array<uint64_t, trace::kReasons.size()> slowdowns{};
+
+  static Sample of(const trace::Status& status) {
+    Sample now{sys::now(), status.totals.hits, status.totals.misses, status.invalidations};
+    std::ranges::transform(status.slowdowns, now.slowdowns.begin(),
+                           [](const auto& shown) { return shown.count.load(); });
+    return now;
+  }
+
+  // Its time is 0 if there was no earlier one.
+  [[nodiscard]] Sample since(const Sample& before) const {
+    const auto less = [](uint64_t later, uint64_t earlier) {
+      return later - std::min(later, earlier);
+    };
+    Sample growth{before.time != 0 ? time - before.time : 0, less(hits, before.hits),
+                  less(misses, before.misses), less(invalidations, before.invalidations)};
+    std::ranges::transform(slowdowns, before.slowdowns, growth.slowdowns.begin(), less);
+    return growth;
+  }
+
+  [[nodiscard]] double lookups() const {
+    return static_cast<double>(hits) + static_cast<double>(misses);
+  }
+  [[nodiscard]] std::optional<double> hit_rate() const {
+    return lookups() != 0 ? std::optional(static_cast<double>(hits) / lookups()) : std::nullopt;
+  }
+  [[nodiscard]] std::optional<double> each_second(double count) const {
+    return time != 0 ? std::optional(count * 1e9 / static_cast<double>(time)) : std::nullopt;
+  }
+
+  // It takes one lookup in a hundred. A job registers its pools as it starts, and those are no
+  // lookups. So in the first table they do not count against a hit rate of 100 %.
+  [[nodiscard]] bool is_slow_for(size_t reason) const {
+    const bool is_passed_on = static_cast<trace::Reason>(reason) <= trace::Reason::kForkProtection;
+    if (is_passed_on && time == 0 && hit_rate().value_or(0) >= 0.99) return false;
+    return slowdowns.at(reason) != 0 &&
+           100 * static_cast<double>(slowdowns.at(reason)) >= lookups();
+  }
+};
+
+struct Row {
+  int process;
+  const trace::Status* status;
+  Sample total;
+  Sample interval;
 };
 
 std::map<int, Target> find_targets() {
@@ -54,26 +102,25 @@ uint64_t pinned_bytes(int process) {
   return line != std::string::npos ? std::strtoull(&status[line + 7], nullptr, 10) * 1024 : 0;
 }
 
-std::string format_row(int process, const trace::Status& status, const Sample& now,
-                       const Sample& before) {
-  const auto since = [](uint64_t later, uint64_t earlier) {
-    return static_cast<double>(later - std::min(later, earlier));
-  };
-  const double hits = since(now.hits, before.hits);
-  const double lookups = hits + since(now.misses, before.misses);
-  const auto each_second = [&](double count) {
-    return before.time == 0
-               ? "-"
-               : fmt::format("{:.0f}", count * 1e9 / static_cast<double>(now.time - before.time));
-  };
+std::string command_of(int process) {
   const std::string name = read_proc(process, "comm");
+  return name.substr(0, name.size() - 1);
+}
+
+std::string format_row(const Row& row) {
+  const trace::Status& status = *row.status;
+  const auto each_second = [&](double count) {
+    const std::optional<double> rate = row.interval.each_second(count);
+    return rate ? fmt::format("{:.0f}", *rate) : "-";
+  };
+  const std::optional<double> hit_rate = row.interval.hit_rate();
   return fmt::format(
-      "{:>7} {:>5} {:<15} {:>10} {:>8} {:>7} {:>9} {:>9} {:>11} {:>8}\n", process,
+      "{:>7} {:>5} {:<15} {:>10} {:>8} {:>7} {:>9} {:>9} {:>11} {:>8}\n", row.process,
       status.rank >= 0 ? std::to_string(status.rank) : "-",
-      keep_start(printable(name.substr(0, name.size() - 1)), 15), each_second(lookups),
-      lookups == 0 ? "-" : fmt::format("{:.1f}%", 100 * hits / lookups), status.totals.regions,
-      format_bytes(status.totals.bytes), format_bytes(pinned_bytes(process)), now.invalidations,
-      each_second(since(now.invalidations, before.invalidations)));
+      keep_start(printable(command_of(row.process)), 15), each_second(row.interval.lookups()),
+      hit_rate ? fmt::format("{:.1f}%", 100 * *hit_rate) : "-", status.totals.regions,
+      format_bytes(status.totals.bytes), format_bytes(pinned_bytes(row.process)),
+      row.total.invalidations, each_second(static_cast<double>(row.interval.invalidations)));
 }
 
 // Empty for a process that has neither.
@@ -87,23 +134,66 @@ std::string format_domains_and_requests(int process, const trace::Status& status
 }
 
 // A process takes the stack of the first slow lookup after a tool has asked for its totals.
-std::vector<Slowdown> find_slowdowns(const std::map<int, Target>& targets, Symbolizer& symbolizer) {
-  sys::poll_until(100 * sys::kMillisecond, [&] {
-    return std::ranges::all_of(targets, [](const auto& entry) {
-      return std::ranges::all_of(entry.second.status->slowdowns, [](const auto& shown) {
-        return shown.count == 0 || shown.first != trace::Stack::kNone;
-      });
-    });
-  });
+std::vector<Slowdown> find_slowdowns(const std::vector<Row>& rows, Symbolizer& symbolizer) {
+  const sys::Nanos deadline = sys::now() + 100 * sys::kMillisecond;
   Slowdowns all;
-  for (const auto& [process, target] : targets) {
+  for (const Row& row : rows) {
     for (size_t reason = 0; reason < trace::kReasons.size(); ++reason) {
-      const trace::Status::Slowdown& shown = target.status->slowdowns.at(reason);
-      all.add(static_cast<trace::Reason>(reason), shown.count,
-              symbolizer.name(target.status->ring, shown.first, process));
+      if (!row.interval.is_slow_for(reason)) continue;
+      const trace::Status::Slowdown& shown = row.status->slowdowns.at(reason);
+      sys::poll_until(std::max<sys::Nanos>(deadline - sys::now(), 0),
+                      [&] { return shown.first != trace::Stack::kNone; });
+      all.add(static_cast<trace::Reason>(reason), row.interval.slowdowns.at(reason),
+              symbolizer.name(row.status->ring, shown.first, row.process));
+      const std::string maps = read_proc(row.process, "maps");
+      all.uses.own_cache |= maps.find("/libpinwatch-preload.so") == std::string::npos;
+      all.uses.gpu |= maps.find("/libcuda.so") != std::string::npos;
     }
   }
   return all.conclude(true);
+}
+
+void show_table(const std::vector<Row>& rows, bool redraws, Symbolizer& symbolizer) {
+  std::string table =
+      fmt::format("{}{:>7} {:>5} {:<15} {:>10} {:>8} {:>7} {:>9} {:>9} {:>11} {:>8}\n",
+                  redraws ? "\x1b[H\x1b[2J" : "", "PID", "RANK", "COMMAND", "LOOKUPS/S", "HIT RATE",
+                  "REGIONS", "CACHED", "PINNED", "INVALIDATED", "PER S");
+  for (const Row& row : rows) table += format_row(row);
+  for (const Row& row : rows) table += format_domains_and_requests(row.process, *row.status);
+  const std::vector<Slowdown> slowdowns = find_slowdowns(rows, symbolizer);
+  put(stdout, rows.empty() ? table + "No process of yours is using pinwatch.\n" : table);
+  TextReport(stdout).show(slowdowns);
+}
+
+// docs/tool.md has the fields.
+std::string to_json(const std::vector<Row>& rows) {
+  using Json = nlohmann::ordered_json;
+  const auto or_null = [](std::optional<double> value) { return value ? Json(*value) : Json(); };
+  Json processes = Json::array();
+  for (const auto& [process, status, total, interval] : rows) {
+    Json slow = Json::object();
+    for (size_t reason = 0; reason < trace::kReasons.size(); ++reason) {
+      if (!interval.is_slow_for(reason)) continue;
+      slow[std::string(trace::kReasons.at(reason))] = interval.slowdowns.at(reason);
+    }
+    processes.push_back({{"pid", process},
+                         {"rank", status->rank >= 0 ? Json(status->rank) : Json()},
+                         {"command", command_of(process)},
+                         {"hits", total.hits},
+                         {"misses", total.misses},
+                         {"invalidations", total.invalidations},
+                         {"hit_rate", or_null(interval.hit_rate())},
+                         {"lookups_per_second", or_null(interval.each_second(interval.lookups()))},
+                         {"regions", status->totals.regions},
+                         {"cached_bytes", status->totals.bytes},
+                         {"pinned_bytes", pinned_bytes(process)},
+                         {"domains", status->totals.domains},
+                         {"requests", status->totals.requests},
+                         {"slow", slow}});
+  }
+  const Json line{
+      {"time_ns", sys::now(CLOCK_REALTIME)}, {"host", host_name()}, {"processes", processes}};
+  return line.dump(-1, ' ', true, Json::error_handler_t::replace) + '\n';
 }
 
 }  // namespace
@@ -116,23 +206,13 @@ int top(const TopOptions& options) {
     if (shown != 0) sys::sleep_for(static_cast<sys::Nanos>(options.interval * sys::kSecond));
     const std::map<int, Target> targets = find_targets();
     ask_for_totals(targets);
-    std::string table =
-        fmt::format("{}{:>7} {:>5} {:<15} {:>10} {:>8} {:>7} {:>9} {:>9} {:>11} {:>8}\n",
-                    redraws ? "\x1b[H\x1b[2J" : "", "PID", "RANK", "COMMAND", "LOOKUPS/S",
-                    "HIT RATE", "REGIONS", "CACHED", "PINNED", "INVALIDATED", "PER S");
     std::map<int, Sample> earlier = std::exchange(samples, {});
+    std::vector<Row> rows;
     for (const auto& [process, target] : targets) {
-      const trace::Status& status = *target.status;
-      samples[process] = {sys::now(), status.totals.hits, status.totals.misses,
-                          status.invalidations};
-      table += format_row(process, status, samples[process], earlier[process]);
+      const Sample& now = samples[process] = Sample::of(*target.status);
+      rows.push_back({process, target.status.get(), now, now.since(earlier[process])});
     }
-    for (const auto& [process, target] : targets) {
-      table += format_domains_and_requests(process, *target.status);
-    }
-    const std::vector<Slowdown> slowdowns = find_slowdowns(targets, symbolizer);
-    put(stdout, targets.empty() ? table + "No process of yours is using pinwatch.\n" : table);
-    TextReport(stdout).show(slowdowns);
+    options.as_json ? put(stdout, to_json(rows)) : show_table(rows, redraws, symbolizer);
     if (std::fflush(stdout) != 0) throw Failure(kToolFailed, "cannot write the table", errno);
   }
   return 0;

@@ -7,7 +7,7 @@
 
 #include "base/linux/sys.h"
 #include "base/scoped.h"
-#include "tools/analysis/slowdowns.h"
+#include "tools/findings/slowdowns.h"
 #include "tools/output/output_file.h"
 
 namespace pinwatch::tool {
@@ -18,7 +18,7 @@ class TextReport {
   explicit TextReport(FILE* stream) : stream_(stream) {}
 
   void count(const Event& event);
-  void show(const Event& event) const;
+  void show(const Event& event, const Process& process);
   void show(const std::vector<Finding>& findings) const;
   void show(const std::vector<Slowdown>& slowdowns) const;
   // One line, for a user whose program may never end.
@@ -29,11 +29,21 @@ class TextReport {
     uint64_t lost = 0;
     size_t errors = 0;
     size_t suppressed = 0;
+    uint64_t unfollowed = 0;  // queues and endpoints
+    uint64_t untraced = 0;    // programs
+    uint64_t still_running = 0;
+    bool sanitizes = false;
   };
   void summarize(const Totals& totals) const;
 
  private:
+  [[nodiscard]] std::string describe_coverage(const Totals& totals) const;
+
   FILE* stream_;
+  std::map<size_t, uint64_t> changes_shown_;  // Process::changes, by the number of the process
+  const Process* shown_last_ = nullptr;
+  Stack registered_last_at_;
+  std::map<trace::Kind, uint64_t> followed_;
   std::map<std::string_view, uint64_t> invalidations_;  // by cause
   uint64_t in_use_ = 0;
   uint64_t revoked_ = 0;

@@ -43,6 +43,12 @@ size_t fitting(std::string_view text, size_t columns) {
   return bytes;
 }
 
+// A line must not end between "8" and "MiB", so that a search finds the size.
+bool is_a_unit(std::string_view text) {
+  const std::string_view word = text.substr(0, text.find_first_of(" ,.;)"));
+  return word == "B" || (word.size() == 3 && word.ends_with("iB"));
+}
+
 // A reader that has gone, or a stream that the user has closed, is no failure of ours.
 int stream_error = 0;
 void note_stream_error() {
@@ -103,7 +109,10 @@ std::string wrapped(std::string_view text, std::string_view indent) {
   std::string lines;
   for (size_t room = kColumns;; room = kColumns - indent.size()) {
     size_t end = fitting(text, room);
-    const size_t space = text.rfind(' ', end);
+    size_t space = text.rfind(' ', end);
+    if (space != std::string_view::npos && space != 0 && is_a_unit(text.substr(space + 1))) {
+      space = text.rfind(' ', space - 1);
+    }
     if (end < text.size() && space != std::string_view::npos && space > indent.size()) end = space;
     lines.append(text.substr(0, end)) += '\n';
     text.remove_prefix(std::min(text.find_first_not_of(' ', end), text.size()));
@@ -176,7 +185,8 @@ std::string format_date(int64_t nanoseconds_since_1970) {
   return fmt::format("{}.{:06}Z", text.data(), nanoseconds_since_1970 % 1000000000 / 1000);
 }
 
-std::string format_ranks(const std::set<int>& ranks) {
+std::string format_ranks(std::span<const int> ranks) {
+  if (ranks.empty()) return {};
   std::string text = ranks.size() == 1 ? "rank " : "ranks ";
   for (auto first = ranks.begin(); first != ranks.end();) {
     auto last = first;

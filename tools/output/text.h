@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cstdio>
-#include <set>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -40,8 +40,8 @@ std::string format_bytes(uint64_t bytes);
 std::string format_time(int64_t nanoseconds);
 std::string format_range(Range range);
 std::string format_date(int64_t nanoseconds_since_1970);
-// Such as "rank 2" or "ranks 0-3, 7".
-std::string format_ranks(const std::set<int>& ranks);
+// Such as "rank 2" or "ranks 0-3, 7", of numbers that rise. Empty for none.
+std::string format_ranks(std::span<const int> ranks);
 // Without its result type, parameters and template arguments, which can run to hundreds of
 // characters.
 std::string short_name(std::string_view function);

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <utility>
+
 #include "tools/output/text.h"
 
 namespace pinwatch::tool {
@@ -41,6 +43,15 @@ std::string format_registration(const trace::Registration& registration) {
   return text + (registration.in_use ? ", in use" : ", idle");
 }
 
+std::string format_change(const Event& event) {
+  return fmt::format("pinwatch: {}: {} {}\n  source {}, pid {}, thread {}{}\n", name_of(event.type),
+                     printable(event.cause_and_call()), format_range(event.range),
+                     trace::name_of_bit(event.source, trace::kSources), event.process,
+                     event.thread != 0 ? std::to_string(event.thread) : "unknown",
+                     event.rank >= 0 ? fmt::format(", rank {}", event.rank) : "") +
+         format_stack(event.stacks.own.frames());
+}
+
 std::string format_finding(const Finding& finding, FILE* stream) {
   constexpr std::array kColours{Colour::kRed, Colour::kYellow, Colour::kCyan};
   const std::string_view level = name_of(finding.level);
@@ -72,7 +83,7 @@ std::string heading_of(const Finding& finding, size_t columns) {
   }
   if (!finding.ranks.empty()) {
     if (!text.empty()) text += text.ends_with(':') ? " " : ", ";
-    text += keep_start(format_ranks(finding.ranks), 4 * columns);
+    text += keep_start(finding.ranks, 4 * columns);
   }
   return text.empty() || text.ends_with(':') ? text : text + ':';
 }
@@ -80,6 +91,7 @@ std::string heading_of(const Finding& finding, size_t columns) {
 void TextReport::count(const Event& event) {
   if (event.type == Type::kMemoryChange) ++other_changes_;
   if (event.cost.background) ++in_background_;
+  if (event.type == Type::kFollowed) add_at_most(followed_[event.registration.kind], event.count);
   if (event.type != Type::kInvalidation) return;
   if (event.registration.kind == trace::Kind::kRequest) return void(++cancelled_);
   ++invalidations_[event.cause_name()];
@@ -87,18 +99,27 @@ void TextReport::count(const Event& event) {
   if (event.registration.in_use) ++in_use_;
 }
 
-void TextReport::show(const Event& event) const {
+// One unmap is shown once, with a line for each registration that it has hit.
+void TextReport::show(const Event& event, const Process& process) {
   if (event.type != Type::kMemoryChange && event.type != Type::kInvalidation) return;
-  std::string text =
-      fmt::format("pinwatch: {}: {} {}\n  source {}, pid {}, thread {}{}\n", name_of(event.type),
-                  printable(event.cause_and_call()), format_range(event.range),
-                  trace::name_of_bit(event.source, trace::kSources), event.process,
-                  event.thread != 0 ? std::to_string(event.thread) : "unknown",
-                  event.rank >= 0 ? fmt::format(", rank {}", event.rank) : "");
-  text += format_stack(event.stacks.own.frames());
-  if (event.type == Type::kInvalidation) {
-    text += wrapped(format_registration(event.registration), "      ") +
-            format_stack(event.stacks.registered_at.frames());
+  const bool is_invalidation = event.type == Type::kInvalidation;
+  const bool continues = is_invalidation && std::exchange(changes_shown_[process.number],
+                                                          process.changes) == process.changes;
+  const bool is_adjacent =
+      std::exchange(shown_last_, is_invalidation ? &process : nullptr) == &process;
+  std::string text;
+  if (!continues) {
+    text = format_change(event);
+  } else if (!is_adjacent) {
+    text = fmt::format("pinwatch: the last invalidation in pid {} goes on\n", event.process);
+  }
+  if (is_invalidation) {
+    text += wrapped(format_registration(event.registration), "      ");
+    const Stack& stack = event.stacks.registered_at;
+    const Stack before = std::exchange(registered_last_at_, stack);
+    if (!continues || !is_adjacent || before.frames().data() != stack.frames().data()) {
+      text += format_stack(stack.frames());
+    }
   }
   put(stream_, text);
 }
@@ -137,6 +158,29 @@ void TextReport::show_early(const Finding& error) const {
                        "  "));
 }
 
+// A middleware's own work requests count too, so the transfers that were given to it are named.
+std::string TextReport::describe_coverage(const Totals& totals) const {
+  std::string text;
+  if (totals.sanitizes || !followed_.empty()) {
+    uint64_t total = 0;
+    std::string parts;
+    for (const auto& [kind, count] : followed_) {
+      add_at_most(total, count);
+      if (kind != trace::Kind::kUcx && kind != trace::Kind::kLibfabric) continue;
+      parts += fmt::format("{}{} {}", parts.empty() ? " (" : ", ", count, name_of(kind));
+    }
+    text = fmt::format(", {} followed{}{}", counted(total, "transfer"), parts,
+                       parts.empty() ? "" : ")");
+    if (total == 0 && totals.registrations == 0) text += ", so nothing was checked";
+  }
+  if (totals.unfollowed != 0) text += ", " + counted(totals.unfollowed, "queue") + " not followed";
+  if (totals.untraced != 0) text += ", " + counted(totals.untraced, "process") + " not traced";
+  if (totals.still_running != 0) {
+    text += ", " + counted(totals.still_running, "process") + " still running";
+  }
+  return text;
+}
+
 void TextReport::summarize(const Totals& totals) const {
   uint64_t total = 0;
   std::string causes;
@@ -147,7 +191,9 @@ void TextReport::summarize(const Totals& totals) const {
   std::string line =
       fmt::format("pinwatch: summary: {}, {}", counted(totals.registrations, "registration"),
                   counted(total, "invalidation"));
-  if (total != 0) line += fmt::format(" ({}; {} in use)", causes, in_use_);
+  const bool is_sanitized = totals.sanitizes || !followed_.empty();
+  if (total != 0 && !is_sanitized) line += fmt::format(" ({}; {} in use)", causes, in_use_);
+  line += describe_coverage(totals);
   if (in_background_ != 0) {
     line += ", " + counted(in_background_, "key") + " made in the background";
   }

@@ -1,8 +1,9 @@
-#include "tools/analysis/findings.h"
+#include "tools/findings/findings.h"
 
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <utility>
 
 namespace pinwatch::tool {
@@ -12,8 +13,9 @@ using trace::Kind;
 
 constexpr size_t kMostGroups = 1000;  // of each topic
 constexpr size_t kMostRemembered = 200000;
-constexpr size_t kMostRevocations = 2000000;
-constexpr size_t kMostRemoteAccessErrors = 10000;
+constexpr size_t kMostInCaches = 100000;  // of those
+constexpr size_t kMostFailuresWithHolders = 100;
+constexpr size_t kMostHolders = 3;
 constexpr size_t kMostKeysNamed = 3;
 constexpr uint64_t kOften = 8;
 
@@ -22,19 +24,31 @@ bool is_the_programs(Kind kind) {
          kind == Kind::kDevx;
 }
 
-// A buffer that several domains register is no repeat.
-uint64_t number_of_buffer(const Event& event, const Process& process) {
-  const uint64_t owner = mixed(mixed(0, process.number), event.registration.domains);
-  return mixed(mixed(owner, event.range.start), event.range.end);
+uint64_t number_of_registration(const Event& event, const Process& process) {
+  const trace::Registration& made = event.registration;
+  const uint64_t owner = mixed(mixed(mixed(0, process.number), made.domains), made.lkey);
+  return mixed(mixed(mixed(owner, event.range.start), event.range.end),
+               static_cast<uint64_t>(made.kind));
 }
 
-uint64_t number_of_registration(const Event& event, const Process& process) {
-  return mixed(mixed(number_of_buffer(event, process), event.registration.lkey),
-               static_cast<uint64_t>(event.registration.kind));
+uint64_t number_of_attempt(const Event& event, const Process& process) {
+  return mixed(mixed(0, process.number), event.range.pages().start);
+}
+
+// Programs find out what a device can do by a registration that they expect to fail: of the whole
+// address space, of no dma-buf, or with flags that it may not know.
+bool is_a_probe(const Event& event) {
+  const int error = event.refusal.error;
+  if (event.range.size() >= uint64_t{1} << 47 || error == EBADF) return true;
+  const bool is_unsupported =
+      error == EOPNOTSUPP || error == EPROTONOSUPPORT || error == ENOSYS || error == EINVAL;
+  return is_unsupported && (event.range.empty() || event.stacks.own.is_middlewares() ||
+                            event.registration.kind == Kind::kDmaBuf);
 }
 
 // A middleware may end its own receives in any order as it shuts down. Under the sanitizer, the
-// user hears nothing of what a cache does by design, or of a middleware's own registrations.
+// user hears nothing of what a cache does by design, or of a middleware's own registrations. Nor
+// of repeats, since the sanitizer turns off the cache that would serve them.
 bool is_of_interest(Topic topic, const Event& event) {
   const trace::Stacks<Stack>& stacks = event.stacks;
   if (topic == Topic::kInFlight) {
@@ -43,8 +57,12 @@ bool is_of_interest(Topic topic, const Event& event) {
              return frame.function.ends_with("MPI_Free_mem");
            });
   }
-  if (!event.sanitized || trace::is_an_error(event.type)) return true;
-  return topic != Topic::kUnmapped &&
+  if (topic == Topic::kFailedRegistration) return !is_a_probe(event);
+  if (topic == Topic::kLeaked && !is_the_programs(event.registration.kind)) return false;
+  if (!event.sanitized || trace::is_an_error(event.type) || event.type == Type::kUnfollowed) {
+    return true;
+  }
+  return topic != Topic::kUnmapped && topic != Topic::kRepeated &&
          !(topic == Topic::kRevoked ? stacks.registered_at : stacks.own).is_middlewares();
 }
 
@@ -85,11 +103,9 @@ std::optional<Finding> Findings::add(const Event& event, const Process& process)
     case Type::kWriteAfterFree:
       return add_error(Topic::kWriteAfterFree, event, process);
     case Type::kRemoteAccessError:
-      if (remote_access_errors_.size() == kMostRemoteAccessErrors) {
+      if (!revocations_.add_error(event, process)) {
         return add_error(Topic::kRemoteAccess, event, process);
       }
-      remote_access_errors_.emplace(event.registration.rkey,
-                                    RemoteAccessError{event, &process, std::nullopt});
       break;
     case Type::kRegistration:
       add_registration(event, process);
@@ -98,10 +114,21 @@ std::optional<Finding> Findings::add(const Event& event, const Process& process)
       if (const auto live = live_.find(number_of_registration(event, process));
           live != live_.end()) {
         live_.erase(live);
+        if (!is_the_programs(event.registration.kind)) --live_in_caches_;
       }
       break;
     case Type::kInvalidation:
       add_invalidation(event, process);
+      break;
+    case Type::kFailedRegistration:
+      add_failure(event, process);
+      break;
+    case Type::kUnfollowed:
+      add_gap(event, process);
+      break;
+    case Type::kFollowed:
+      follows_a_middleware_ |=
+          event.registration.kind == Kind::kUcx || event.registration.kind == Kind::kLibfabric;
       break;
     default:
       break;
@@ -114,70 +141,111 @@ std::optional<Finding> Findings::add_error(Topic topic, const Event& event,
   auto& [key, group] = group_of(topic, event);
   count_in(group, process.number, event.range.size());
   if (group.count != 1 || std::get<Showing>(key) != Showing::kShown) return std::nullopt;
-  return describe(topic, group, uses_jemalloc_);
+  return describe(topic, group, must_be_traced_);
 }
 
 void Findings::add_registration(const Event& event, const Process& process) {
-  // A cache that has to register reports that just before the program's own registration.
-  if (pinned_anew_.size() == kMostRemembered) pinned_anew_.clear();
-  if (event.cost.inner) return void(pinned_anew_.emplace(process.number, event.thread));
-  const bool pins = pinned_anew_.erase({process.number, event.thread}) != 0 || event.cost.pins;
-  const Kind kind = event.registration.kind;
-  if (registered_before_.size() == kMostRemembered) registered_before_.clear();
-  if (!registered_before_.insert(number_of_buffer(event, process)).second) {
+  if (const auto failed = failed_.extract(number_of_attempt(event, process))) {
+    failed.mapped().group->recovered += failed.mapped().times;
+  }
+  if (const auto repeat = repeats_.add_registration(event, process)) {
     Group& group = group_of(Topic::kRepeated, event).second;
     count_in(group, process.number, event.range.size());
     add_at_most(group.nanoseconds, event.cost.nanoseconds);
-    if (kind == Kind::kVerbs && !pins) ++group.served_by_the_cache;
+    group.switches |= process.switches;
+    if (repeat->loss != nullptr && group.after_a_loss++ == 0) group.loss = *repeat->loss;
     has_repeats_ = true;
   }
-  // A cache keeps its regions by design.
-  if (!is_the_programs(kind)) return;
-  lost_track_ |= live_.size() == kMostRemembered;
-  if (live_.size() == kMostRemembered) return;
+  // A cache keeps its regions by design. They are followed only to say who holds pinned memory.
+  const bool is_cached = !is_the_programs(event.registration.kind);
+  if (process.stands_for_many || (is_cached && live_in_caches_ == kMostInCaches)) return;
+  if (!is_cached && live_.size() - live_in_caches_ == kMostRemembered) {
+    lost_track_ = true;
+    return;
+  }
+  if (is_cached) ++live_in_caches_;
   live_.emplace(number_of_registration(event, process),
-                Live{&group_of(Topic::kLeaked, event).second, process.number, event.range.size()});
+                Live{&group_of(Topic::kLeaked, event).second, &process, event.range.size(),
+                     event.cost.pins, event.cost.closable});
 }
 
 void Findings::add_invalidation(const Event& event, const Process& process) {
   const trace::Registration& hit = event.registration;
-  const std::span<const Frame> frames = event.stacks.own.frames();
-  uses_jemalloc_ |= !frames.empty() && frames[0].module.find("jemalloc") != std::string::npos;
+  repeats_.add_invalidation(event, process);
   if (!hit.revoked && !hit.in_use && !is_the_programs(hit.kind)) return;
   Group& group = group_of(hit.revoked ? Topic::kRevoked : Topic::kUnmapped, event).second;
-  count_in(group, process.number, event.range.size());
+  const std::pair change(process.number, process.changes);
+  if (std::exchange(group.last_change, change) != change || hit.revoked) {
+    count_in(group, process.number, event.range.size());
+  }
   if (!hit.revoked) return;
   if (group.revoked.size() < kMostKeysNamed) group.revoked.emplace_back(hit.rkey, event.time);
-  if (revocations_.size() == kMostRevocations) {
-    forgot_revocations_ = true;
-    join_remote_access_errors();
-  }
-  revocations_.push_back({hit.range, event.time, hit.rkey, event.cause, &process, &group});
+  revocations_.add({hit.range, event.time, hit.rkey, event.cause, &process, &group});
 }
 
-// Keys and addresses repeat, over time and between hosts, and the hosts' clocks differ. So the
-// cause is the revocation of that key and address that is nearest in time.
-void Findings::join_remote_access_errors() {
-  for (const Revocation& revocation : std::exchange(revocations_, {})) {
-    const auto [first, end] = remote_access_errors_.equal_range(revocation.rkey);
-    std::for_each(first, end, [&](auto& entry) {
-      RemoteAccessError& error = entry.second;
-      const auto distance = [&](const Revocation& other) {
-        return std::abs(other.time - error.event.time);
-      };
-      if (revocation.range.overlaps(error.event.range) &&
-          (!error.cause || distance(revocation) < distance(*error.cause))) {
-        error.cause = revocation;
-      }
-    });
+void Findings::add_failure(const Event& event, const Process& process) {
+  const uint64_t kind = mixed(static_cast<uint64_t>(event.refusal.error),
+                              trace::name_at(trace::kFaults, event.refusal.fault));
+  auto& [key, group] = group_of(Topic::kFailedRegistration, event, kind);
+  count_in(group, process.number, event.range.size());
+  if (std::get<Showing>(key) == Showing::kOfNoInterest) return;
+  if (group.count == 1 && failures_with_holders_++ < kMostFailuresWithHolders) {
+    find_holders(group, process);
   }
+  if (failed_.size() == kMostRemembered) failed_.clear();
+  Failed& failed = failed_[number_of_attempt(event, process)];
+  if (failed.group != &group) failed = {&group, 0};
+  ++failed.times;
+}
+
+void Findings::find_holders(Group& failure, const Process& process) const {
+  std::unordered_map<const Group*, Holder> by_site;
+  for (const auto& [number, live] : live_) {
+    if (live.process != &process || !live.pins) continue;
+    for (Holder* holder : {&by_site[live.group], &failure.pinned}) {
+      add_at_most(holder->bytes, live.bytes);
+      ++holder->count;
+    }
+  }
+  for (const auto& [site, holder] : by_site) {
+    failure.holders.push_back({holder.bytes, holder.count, site->first.stacks.own});
+  }
+  std::ranges::sort(failure.holders, std::greater(), [](const Holder& holder) {
+    return std::tuple(holder.bytes, holder.count, holder.stack.site_number());
+  });
+  failure.holders.resize(std::min(failure.holders.size(), kMostHolders));
+}
+
+void Findings::add_gap(const Event& event, const Process& process) {
+  const Topic topic = topic_of(event.gap);
+  const std::string_view name = event.call.text();
+  Group& group = group_of(topic, event, mixed(static_cast<uint64_t>(event.gap), name),
+                          suppressions_.hide(topic, name))
+                     .second;
+  count_in(group, process.number, 0);
+  if (group.numbers.size() < kMostKeysNamed &&
+      std::ranges::count(group.numbers, event.number) == 0) {
+    group.numbers.push_back(event.number);
+  }
+}
+
+// A middleware's transfers are followed where they begin, whatever queues serve them. And it tries
+// a registration again by design, with fewer rights or after an eviction.
+bool Findings::is_worth_showing(Topic topic, const Group& group) const {
+  const Event& first = group.first;
+  if (topic == Topic::kUnfollowed && first.gap <= trace::Gap::kDirectQueuePair) {
+    return !follows_a_middleware_ || !first.stacks.own.is_middlewares();
+  }
+  if (topic == Topic::kFailedRegistration && group.recovered >= group.count) {
+    return !first.sanitized && !first.stacks.own.is_middlewares();
+  }
+  return group.count >= (topic == Topic::kRepeated ? kOften : 1);
 }
 
 void Findings::add_remote_access_errors(std::vector<Finding>& findings) {
-  join_remote_access_errors();
   bool lacks_a_cause = false;
-  for (const auto& [rkey, error] : remote_access_errors_) {
-    const std::optional<Revocation>& cause = error.cause;
+  for (const Revocations::Error& error : revocations_.join()) {
+    const std::optional<Revocations::Revocation>& cause = error.cause;
     const trace::Stacks<Stack> stacks = cause ? cause->group->first.stacks : trace::Stacks<Stack>{};
     Group& group =
         group_of(Topic::kRemoteAccess, error.event, cause ? mixed(1, stacks.own.site_number()) : 0,
@@ -191,7 +259,7 @@ void Findings::add_remote_access_errors(std::vector<Finding>& findings) {
     group.revoked_in = cause->process;
     group.failed_in = error.process;
   }
-  if (lacks_a_cause && forgot_revocations_) {
+  if (lacks_a_cause && revocations_.has_forgotten()) {
     findings.push_back({Level::kNotice,
                         "there were too many revocations to keep; to join them all, name the trace "
                         "with the remote access error first"});
@@ -205,7 +273,7 @@ std::optional<Finding> Findings::peak_finding(const Processes& processes) {
   bool is_suppressed = false;
   for (const Process* process : by_peak) {
     if (!is_near_limit(*process)) continue;
-    if (suppressions_.hide(Topic::kPinned, {.own = process->peak_at})) {
+    if (suppressions_.hide(Topic::kPinned, trace::Stacks<Stack>{.own = process->peak_at})) {
       is_suppressed = true;
       continue;
     }
@@ -224,15 +292,21 @@ std::optional<Finding> Findings::peak_finding(const Processes& processes) {
 
 std::vector<Finding> Findings::conclude(const Processes& processes, bool whole) {
   for (const auto& [number, live] : live_) {
-    if (whole) count_in(*live.group, live.process, live.bytes);
+    // Only at its exit does a process look which of its rings are still open.
+    if (whole && (!live.closable || live.process->has_exited)) {
+      count_in(*live.group, live.process->number, live.bytes);
+    }
   }
   std::vector<Finding> findings;
   add_remote_access_errors(findings);
   std::vector<std::pair<Topic, const Group*>> kept;
   for (const auto& [key, group] : groups_) {
     const auto [topic, showing, sites] = key;
-    if (group.count < (topic == Topic::kRepeated ? kOften : 1)) continue;
-    if (showing == Showing::kShown) kept.emplace_back(topic, &group);
+    if (!is_worth_showing(topic, group)) continue;
+    if (showing == Showing::kShown) {
+      kept.emplace_back(topic, &group);
+      shown_.at(static_cast<size_t>(topic)) += group.count;
+    }
     if (showing == Showing::kSuppressed) ++suppressed_;
   }
   std::stable_sort(kept.begin(), kept.end(), [](const auto& one, const auto& other) {
@@ -245,7 +319,7 @@ std::vector<Finding> Findings::conclude(const Processes& processes, bool whole) 
   }
   if (std::optional<Finding> peak = peak_finding(processes)) findings.push_back(std::move(*peak));
   for (const auto& [topic, group] : kept) {
-    findings.push_back(describe(topic, *group, uses_jemalloc_));
+    findings.push_back(describe(topic, *group, must_be_traced_));
     findings.back().ranks = processes.ranks_of(group->processes);
   }
   std::stable_sort(findings.begin(), findings.end(), [](const Finding& one, const Finding& other) {

@@ -1,18 +1,27 @@
 // Why lookups were slow: how often for each reason, where first, and what to change.
 #pragma once
 
-#include "tools/analysis/finding.h"
+#include "tools/findings/finding.h"
 
 namespace pinwatch::tool {
 
 struct Slowdown {
   std::string title;
   Stack first_at;
-  std::string_view advice;
+  std::string advice;
 };
 
 class Slowdowns {
  public:
+  // What the processes use, so that the advice leaves out the rest.
+  struct Uses {
+    bool own_cache = false;
+    bool preloads_cache = false;
+    bool gpu = false;
+  };
+  Uses uses;
+
+  void note_use(const Event& event);
   void add(trace::Reason reason, uint64_t count, const Stack& stack);
 
   // The commonest first. A registration that the preload passes on costs nothing if it is made only

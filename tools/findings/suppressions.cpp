@@ -1,4 +1,4 @@
-#include "tools/analysis/suppressions.h"
+#include "tools/findings/suppressions.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -75,6 +75,14 @@ uint32_t Suppressions::topics_of(const Stack& stack) const {
   }
   known = topics;
   return topics;
+}
+
+bool Suppressions::hide(Topic topic, std::string_view name) const {
+  const std::string program(name);
+  return !name.empty() && std::ranges::any_of(rules_, [&](const Rule& rule) {
+    return (rule.topics >> static_cast<unsigned>(topic) & 1) != 0 &&
+           matches_path(rule.pattern, program);
+  });
 }
 
 bool Suppressions::hide(Topic topic, const trace::Stacks<Stack>& stacks) const {

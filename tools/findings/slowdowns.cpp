@@ -1,4 +1,4 @@
-#include "tools/analysis/slowdowns.h"
+#include "tools/findings/slowdowns.h"
 
 #include <fmt/format.h>
 
@@ -14,7 +14,15 @@ using trace::Reason;
 struct Explanation {
   std::string_view because;
   std::string_view advice;
+  // Further sentences, for the processes that they apply to.
+  std::string_view with_own_cache{};
+  std::string_view with_preload{};
+  std::string_view with_gpu{};
 };
+
+constexpr std::string_view kBudget = "By default the caches may pin 3/4 of ulimit -l.";
+constexpr std::string_view kMaxPinned = "Raise that, or PINWATCH_MAX_PINNED.";
+constexpr std::string_view kMaxGpu = "GPU memory has PINWATCH_MAX_GPU.";
 
 // In the order of trace::Reason.
 constexpr auto kExplanations = std::to_array<Explanation>({
@@ -29,25 +37,19 @@ constexpr auto kExplanations = std::to_array<Explanation>({
      "ibv_fork_init."},
     {"no event source can watch it",
      "Run pinwatch doctor, which says how to get a better monitoring mode. Private anonymous "
-     "memory "
-     "is the easiest to watch."},
-    {"it is device memory, or has no access rights",
-     "Register it once, and keep the registration. GPU memory is cached only with "
-     "PINWATCH_GPU=cuda. Even then that excludes managed memory, a range that leaves its "
-     "allocation, and under the preload a process in which not every free is intercepted."},
-    {"it is a mapping of a file on a disk",
-     "Use anonymous memory, or keep one registration. If no other process truncates the file, open "
-     "the cache with "
-     "PINWATCH_CACHE_DISK_FILES."},
-    {"it is larger than a limit of the cache",
-     "Raise --max-pinned, or the cache's max_pinned_bytes and max_region_bytes. By default the "
-     "caches may pin 3/4 of ulimit -l. GPU memory has PINWATCH_MAX_GPU."},
+     "memory is the easiest to watch."},
+    {"it is device memory, or has no access rights", "Register it once, and keep the registration.",
+     "", "",
+     "GPU memory is cached only with PINWATCH_GPU=cuda, and neither if it is managed nor if the "
+     "range leaves its allocation."},
+    {"it is a mapping of a file on a disk", "Use anonymous memory, or keep one registration.",
+     "If no other process truncates the file, open the cache with PINWATCH_CACHE_DISK_FILES."},
+    {"it is larger than a limit of the cache", kBudget,
+     "Raise the cache's max_pinned_bytes and max_region_bytes.", kMaxPinned, kMaxGpu},
     {"its mapping was changing meanwhile",
      "Keep the buffers in a mapping of their own, in which no other thread unmaps or discards."},
-    {"the cache was full",
-     "Raise --max-pinned, or the cache's max_pinned_bytes and max_regions. By default the caches "
-     "may "
-     "pin 3/4 of ulimit -l. GPU memory has PINWATCH_MAX_GPU."},
+    {"the cache was full", kBudget, "Raise the cache's max_pinned_bytes and max_regions.",
+     kMaxPinned, kMaxGpu},
     {"PINWATCH_STRICT is set", "Unset it, unless the program unmaps by raw system calls."},
     {"the hooks are off or not trusted", "Run pinwatch doctor, which says why."},
     {"cached memory was once unmapped by a raw system call",
@@ -59,12 +61,35 @@ constexpr auto kExplanations = std::to_array<Explanation>({
     {"not every call that frees GPU memory is intercepted",
      "This is from an older pinwatch. Every hit on GPU memory now asks the driver."},
     {"it is shared memory, which another process can truncate unseen",
-     "Register the whole pool once, and keep that. Or load the kernel module, or open the cache "
-     "with PINWATCH_CACHE_SHARED_MEMORY if nobody truncates the memory."},
+     "Register the whole pool once and keep that, or load the kernel module.",
+     "If nobody truncates the memory, open the cache with PINWATCH_CACHE_SHARED_MEMORY."},
 });
 static_assert(kExplanations.size() == trace::kReasons.size());
 
+// If no cache is known, it may be either.
+std::string advice_of(const Explanation& explanation, Slowdowns::Uses uses) {
+  std::string advice(explanation.advice);
+  for (const auto& [applies, more] :
+       {std::pair(uses.preloads_cache || !uses.own_cache, explanation.with_preload),
+        std::pair(uses.own_cache || !uses.preloads_cache, explanation.with_own_cache),
+        std::pair(uses.gpu, explanation.with_gpu)}) {
+    if (applies && !more.empty()) advice.append(" ").append(more);
+  }
+  return advice;
+}
+
 }  // namespace
+
+// Without PINWATCH_GPU, a GPU's memory is known only as a device's.
+void Slowdowns::note_use(const Event& event) {
+  uses.gpu |= event.registration.is_on_gpu() ||
+              (event.type == Type::kSlowdown && event.reason == Reason::kDeviceMemory);
+  const trace::Kind kind = event.registration.kind;
+  if (event.type != Type::kRegistration ||
+      (kind != trace::Kind::kPinned && kind != trace::Kind::kOdp))
+    return;
+  (event.cost.inner ? uses.preloads_cache : uses.own_cache) = true;
+}
 
 void Slowdowns::add(Reason reason, uint64_t count, const Stack& stack) {
   if (static_cast<size_t>(reason) >= by_reason_.size()) return;
@@ -91,7 +116,7 @@ std::vector<Slowdown> Slowdowns::conclude(bool registers_again) const {
     if (reason == Reason::kGpuNotIntercepted) what = "a hit had to ask the GPU's driver";
     slowdowns.push_back({fmt::format("{} {}, because {}", what, counted(count, "time"),
                                      kExplanations.at(index).because),
-                         first_at, kExplanations.at(index).advice});
+                         first_at, advice_of(kExplanations.at(index), uses)});
   }
   return slowdowns;
 }

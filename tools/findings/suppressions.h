@@ -1,7 +1,7 @@
 // The findings that the user does not want to see. docs/tool.md gives the file's format.
 #pragma once
 
-#include "tools/analysis/finding.h"
+#include "tools/findings/finding.h"
 
 namespace pinwatch::tool {
 
@@ -11,6 +11,8 @@ class Suppressions {
   void read(const std::string& path);
 
   [[nodiscard]] bool hide(Topic topic, const trace::Stacks<Stack>& stacks) const;
+  // For the name of a program.
+  [[nodiscard]] bool hide(Topic topic, std::string_view name) const;
 
  private:
   struct Rule {

@@ -1,8 +1,9 @@
 // The words of each finding.
-#include "tools/analysis/finding.h"
+#include "tools/findings/finding.h"
 
 #include <fmt/format.h>
 
+#include "tools/environment.h"
 #include "tools/output/text.h"
 
 namespace pinwatch::tool {
@@ -10,19 +11,20 @@ namespace {
 
 using trace::Kind;
 
-constexpr const char* kGlibcSetting =
-    "GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x7fffffffffff";
-constexpr const char* kJemallocSetting =
-    "MALLOC_CONF=dirty_decay_ms:-1,muzzy_decay_ms:-1,oversize_threshold:0";
+// Empty, or a sentence with a space before it.
+std::string advice_on(Allocator allocator) {
+  constexpr std::array kSettings{
+      "", "GLIBC_TUNABLES=glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold=0x7fffffffffff",
+      "MALLOC_CONF=dirty_decay_ms:-1,muzzy_decay_ms:-1,oversize_threshold:0",
+      "MIMALLOC_PURGE_DELAY=-1, or before version 2.1 MIMALLOC_ALLOW_DECOMMIT=0,",
+      "TCMALLOC_RELEASE_RATE=0"};
+  if (allocator == Allocator::kNone) return {};
+  return fmt::format(" The allocator gave the pages back to the kernel, and {} makes it keep them.",
+                     kSettings.at(static_cast<size_t>(allocator)));
+}
 
 double part_of_limit(const Process& process) {
   return static_cast<double>(process.peak) / static_cast<double>(process.memlock);
-}
-
-std::string times(const Group& group) {
-  const size_t processes = group.processes.size();
-  return counted(group.count, "time") +
-         (processes > 1 ? " in " + counted(processes, "process") : "");
 }
 
 std::string name_of_key(const trace::Registration& registration, bool remote) {
@@ -43,6 +45,22 @@ std::string name_of_transfer(const Event& event) {
                      operation);
 }
 
+std::string advice_on_waiting(const Event& event) {
+  const bool is_one_sided = event.operation >= trace::Operation::kWrite;
+  if (event.stacks.own.is_through_mpi()) {
+    return is_one_sided
+               ? "Complete the transfer first, by MPI_Win_fence, MPI_Win_flush, "
+                 "MPI_Win_unlock or, if it has a request, MPI_Wait."
+               : "Wait for the transfer first. MPI_Wait or a successful MPI_Test must come "
+                 "before this call.";
+  }
+  if (event.registration.kind == Kind::kLibfabric) {
+    return "Read the transfer's completion first, or wait for its counter.";
+  }
+  return is_one_sided ? "Wait for the transfer's request first, or flush its endpoint."
+                      : "Wait for the transfer's request first.";
+}
+
 Finding in_flight(const Group& group) {
   const Event& first = group.first;
   const Kind holder = first.registration.kind;
@@ -53,17 +71,17 @@ Finding in_flight(const Group& group) {
     advice += " An unsignalled request has completed only when a later signalled one has.";
   }
   if (holder == Kind::kUcx || holder == Kind::kLibfabric) {
-    advice =
-        "Wait for the transfer first. Under MPI, MPI_Wait or a successful MPI_Test must come "
-        "before this call.";
+    advice = advice_on_waiting(first);
   } else if (holder == Kind::kIoUring) {
     advice = "Wait for the request's completion first, also after you have cancelled it.";
+  } else if (holder == Kind::kPinned) {
+    advice = "Hold the lease, and keep the buffer, until the request has completed.";
   }
   return {Level::kError,
           fmt::format("a buffer was {} while {} of {} at {:#x} was in flight, {}",
                       first.cause_and_call(), name_of_transfer(first),
                       format_bytes(first.range.size()), first.range.start, times(group)),
-          first.stacks.released_at,
+          first.stacks.released_at.empty() ? first.stacks.own : first.stacks.released_at,
           {{"released at", first.stacks.released_at},
            {"posted at", first.stacks.own},
            {"registered at", first.stacks.registered_at}},
@@ -76,6 +94,10 @@ Finding write_after_free(const Group& group) {
       "Deregister before this call, or wait until the peer has finished with the key.";
   if (first.registration.kind == Kind::kIoUring) {
     advice = "Keep the buffer until the last request that uses it has completed.";
+  } else if (first.registration.kind == Kind::kPinned) {
+    advice =
+        "Keep the buffer until the last transfer that uses its key has ended. A cached key "
+        "outlives its lease.";
   } else if (first.stacks.registered_at.is_middlewares()) {
     advice = "Complete every transfer that uses the buffer first, by a wait, a flush or a fence.";
   }
@@ -90,6 +112,17 @@ Finding write_after_free(const Group& group) {
       advice + " If no transfer wrote here, the program did so itself."};
 }
 
+const char* advice_on_stale_key(const Event& event) {
+  if (event.cause_name() == "freed") {
+    return "Keep the buffer until the last request that uses it has completed.";
+  }
+  return event.registration.kind == Kind::kPinned
+             ? "The device used the old pages. Use a key only while its lease lasts, and acquire "
+               "again once the memory has changed."
+             : "The device used the old pages. Deregister before the memory is freed or unmapped, "
+               "or take keys from pinwatch_acquire.";
+}
+
 Finding stale_key(const Group& group) {
   const Event& first = group.first;
   const trace::Stacks<Stack>& stacks = first.stacks;
@@ -100,10 +133,7 @@ Finding stale_key(const Group& group) {
           {{"posted at", stacks.own},
            {"released at", stacks.released_at},
            {"registered at", stacks.registered_at}},
-          first.cause_name() == "freed"
-              ? "Keep the buffer until the last request that uses it has completed."
-              : "The device used the old pages. Deregister before the memory is freed or unmapped, "
-                "or take keys from pinwatch_acquire."};
+          advice_on_stale_key(first)};
 }
 
 // Without the sanitizer, the stack is that of the poll.
@@ -155,23 +185,46 @@ Finding revoked(const Group& group) {
           "design. Anything else should deregister first."};
 }
 
-Finding repeated(const Group& group, const std::string& churn) {
+// No loss of the buffers' pages was seen.
+std::string advice_on_repeats(const Group& group) {
   const Kind kind = group.first.registration.kind;
-  const bool is_a_caches = kind == Kind::kPinned || kind == Kind::kOdp;
-  return {
-      Level::kWarning,
-      fmt::format("the same buffers were registered again {}, which took {}{}", times(group),
-                  format_time(group.nanoseconds),
-                  group.served_by_the_cache != 0
-                      ? fmt::format(" with {} of them not pinned anew", group.served_by_the_cache)
-                      : ""),
-      group.first.stacks.own,
-      {{"registered at", group.first.stacks.own}},
-      is_a_caches ? "Its memory goes away between uses, or the cache's limits are too low. " + churn
-                  : "Keep the registration, or cache it with pinwatch_acquire. The preload caches "
-                    "verbs registrations, and remote ones if the device has windows. If a cache "
-                    "is in use, its memory may be going away between uses. " +
-                        churn};
+  if (kind == Kind::kPinned || kind == Kind::kOdp) {
+    return "The cache did not keep them. A line that starts with slow says why, unless they were "
+           "idle for too long, or flushed.";
+  }
+  if (kind == Kind::kIoUring) return "Keep them registered, or cache them with pinwatch_acquire.";
+  const std::string_view middleware = group.first.stacks.own.middleware();
+  if (middleware.empty()) return "Keep the registration, or cache it with pinwatch_acquire.";
+  for (size_t index = 0; index < kSwitches.size(); ++index) {
+    if ((group.switches >> index & 1) != 0 && kSwitches.at(index).cache_of == middleware) {
+      return fmt::format("The registration cache of {} is off, because of {}. Unset that.",
+                         middleware, kSwitches.at(index).name);
+    }
+  }
+  return fmt::format(
+      "No unmap was seen between the uses, so the registration cache of {} is off or too small. "
+      "pinwatch doctor names the variables that turn it off.",
+      middleware);
+}
+
+Finding repeated(const Group& group) {
+  Finding finding{Level::kWarning,
+                  fmt::format("the same buffers were registered again {}, which took {}",
+                              times(group), format_time(group.nanoseconds)),
+                  group.first.stacks.own,
+                  {{"registered at", group.first.stacks.own}}};
+  if (group.after_a_loss <= group.count / 2) {
+    finding.advice = advice_on_repeats(group);
+    return finding;
+  }
+  finding.stacks.emplace_back("released at", group.loss.stack);
+  finding.advice = group.first.registration.is_on_gpu()
+                       ? "Their memory was freed between the uses. A pool of GPU memory keeps its "
+                         "registrations."
+                       : "Their pages went away between the uses, so no cache can keep them. Reuse "
+                         "the buffers." +
+                             advice_on(group.loss.allocator);
+  return finding;
 }
 
 Finding leaked(const Group& group) {
@@ -184,7 +237,7 @@ Finding leaked(const Group& group) {
           "the buffer is done with."};
 }
 
-Finding unmapped(const Group& group, const std::string& churn) {
+Finding unmapped(const Group& group) {
   const Event& first = group.first;
   if (first.registration.is_on_gpu()) {
     return {
@@ -201,19 +254,25 @@ Finding unmapped(const Group& group, const std::string& churn) {
           first.stacks.own,
           {{"released at", first.stacks.own}, {"registered at", first.stacks.registered_at}},
           "A lazy cache does this by design. Anything else should deregister first, and "
-          "--sanitize shows whether the key is used again. " +
-              churn};
+          "--sanitize shows whether the key is used again." +
+              advice_on(Loss::of(first).allocator)};
 }
 
 }  // namespace
 
-Finding describe(Topic topic, const Group& group, bool uses_jemalloc) {
-  const std::string churn =
-      group.first.registration.is_on_gpu()
-          ? "A pool of GPU memory keeps its registrations."
-          : fmt::format(
-                "If the allocator gave the pages back to the kernel, {} makes it keep them.",
-                uses_jemalloc ? kJemallocSetting : kGlibcSetting);
+Loss Loss::of(const Event& invalidation) {
+  const Allocator named = invalidation.stacks.own.allocator();
+  const bool is_glibcs = named == Allocator::kNone && invalidation.through_glibc;
+  return {invalidation.stacks.own, is_glibcs ? Allocator::kGlibc : named};
+}
+
+std::string times(const Group& group) {
+  const size_t processes = group.processes.size();
+  return counted(group.count, "time") +
+         (processes > 1 ? " in " + counted(processes, "process") : "");
+}
+
+Finding describe(Topic topic, const Group& group, bool must_be_traced) {
   switch (topic) {
     case Topic::kInFlight:
       return in_flight(group);
@@ -224,13 +283,18 @@ Finding describe(Topic topic, const Group& group, bool uses_jemalloc) {
     case Topic::kRemoteAccess:
       return remote_access(group);
     case Topic::kRepeated:
-      return repeated(group, churn);
+      return repeated(group);
+    case Topic::kFailedRegistration:
+      return describe_failed_registration(group);
+    case Topic::kUntraced:
+    case Topic::kUnfollowed:
+      return describe_gap(group, must_be_traced);
     case Topic::kLeaked:
       return leaked(group);
     case Topic::kRevoked:
       return revoked(group);
     default:
-      return unmapped(group, churn);
+      return unmapped(group);
   }
 }
 

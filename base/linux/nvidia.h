@@ -1,5 +1,4 @@
-// With HMM, NVIDIA's driver lets a GPU kernel use ordinary malloc memory. It refuses a mapping that
-// has a userfaultfd, so the kernel would fault on any mapping that we watch.
+// What the kernel shows of NVIDIA's modules.
 #pragma once
 
 #include <array>
@@ -9,6 +8,15 @@
 
 namespace pinwatch {
 
+// Without one, a card can register GPU memory only as a dma-buf.
+inline bool has_peer_memory_module() {
+  return Descriptor::open("/sys/module/nvidia_peermem", O_PATH).valid() ||
+         Descriptor::open("/sys/module/nv_peer_mem", O_PATH).valid();
+}
+
+// With HMM, NVIDIA's driver lets a GPU kernel use ordinary malloc memory. It refuses a mapping that
+// has a userfaultfd, so the kernel would fault on any mapping that we watch.
+//
 // Only the open kernel modules have HMM. nvidia_uvm is often not loaded until CUDA starts, and has
 // HMM on by default.
 inline bool gpu_shares_page_tables() {
