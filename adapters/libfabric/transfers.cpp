@@ -146,10 +146,14 @@ struct Start {
   }
 
   static ssize_t follow(fid_ep* endpoint, const Call& call, FunctionRef<ssize_t()> start) {
-    const Recorded recorded = is_known(endpoint) ? record(endpoint, call) : Recorded{};
+    const bool has_bytes = std::ranges::any_of(call.pieces, &iovec::iov_len);
+    const Recorded recorded = has_bytes && is_known(endpoint) ? record(endpoint, call) : Recorded{};
     if (recorded.is_first_gap) trace::unfollowed(trace::Gap::kEndpoint);
     const ssize_t error = start();
-    if (error != 0 && recorded.queue != nullptr) {
+    if (recorded.queue == nullptr) return error;
+    if (error == 0) {
+      trace::followed(trace::Kind::kLibfabric, 1);
+    } else {
       const Locked locked;
       recorded.queue->end_between(recorded.serial, recorded.serial);
     }
@@ -189,6 +193,7 @@ struct Start {
     for (const iovec& piece : call.pieces) {
       post.add(queue, request, Range::clamped(address_of(piece.iov_base), piece.iov_len));
     }
+    post.count_nothing();
     return {&queue, request.serial};
   }
 };

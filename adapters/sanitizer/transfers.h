@@ -62,6 +62,9 @@ class Post : Immovable {
   // if the queue is null.
   void add(Queue* queue, const Request& request, Range named, uintptr_t owner, uint32_t lkey);
 
+  // For a caller that counts its transfer only once the call has succeeded.
+  void count_nothing() { followed_ = 0; }
+
  private:
   trace::Stack stack_{};
   std::optional<trace::Event> stale_use_;

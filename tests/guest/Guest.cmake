@@ -18,6 +18,7 @@ target_link_libraries(mpi-phases PRIVATE PkgConfig::ompi)
 add_library(kernel-registrations MODULE guest/kernel_registrations.c)
 set_target_properties(kernel-registrations PROPERTIES C_VISIBILITY_PRESET default)
 planted_bugs(mpi-bugs mpi_bugs.c PkgConfig::ompi)
+planted_bugs(one-sided-bugs one_sided_bugs.c PkgConfig::ompi)
 planted_bugs(verbs-bugs verbs_bugs.cpp loopback)
 
 set(suite ${CMAKE_CURRENT_LIST_DIR}/suite)

@@ -6,6 +6,8 @@ mpirun=(mpirun --allow-run-as-root -np 2 --oversubscribe --bind-to none --mca mp
 # shellcheck disable=SC2054
 over_ucx=(--mca btl self --mca pml ucx --mca pml_ucx_tls any --mca pml_ucx_devices any -x UCX_NET_DEVICES=rxe0:1
   -x UCX_TLS=rc_verbs,ud_verbs,self -x UCX_IB_GID_INDEX=1 -x UCX_UD_ETH_DGID_CHECK=n)
+# In place of the option in `mpirun`, for one-sided calls through UCX.
+one_sided_by_ucx=("${mpirun[@]/^ucx/ucx}" --mca opal_common_ucx_tls any --mca opal_common_ucx_devices any)
 over_libfabric=(--mca btl self --mca pml cm --mca mtl ofi --mca mtl_ofi_provider_include verbs -x FI_UNIVERSE_SIZE=4)
 # shellcheck disable=SC2054
 over_uct=(--mca btl self,uct --mca pml ob1 --mca btl_uct_memory_domains rxe0 --mca btl_uct_transports rc_verbs,ud_verbs

@@ -134,8 +134,9 @@ check_findings() {
   done
   shown "${checked[@]}" tests/buggy-verbs leak && printed 'warning: 1 registration was never' &&
     names_line registered registering &&
-    shown "${traced[@]}" tests/buggy-verbs repeat && printed 'warning: the same buffers were registered again 19 times' &&
-    names_line registered registering &&
+    shown bin/pinwatch run --protect report -- tests/buggy-verbs repeat &&
+    printed 'warning: the same buffers were registered again 19 times' && names_line registered registering &&
+    shown "${traced[@]}" tests/buggy-verbs repeat && ! printed 'warning:' &&
     shown "${checked[@]}" tests/buggy-verbs none && ! printed '(error|warning):'
 }
 
@@ -245,7 +246,9 @@ has_its_marks() { /usr/bin/python3 -B "$planted/marks.py" bin/pinwatch "$planted
 # A correct job prints its own one line, and the tool's summary.
 is_silent() { shown "$@" && printed '^finished' && printed 'summary: [1-9]' && (($(wc -l </var/tmp/output) == 2)); }
 
-check_sanitizer_on_verbs() { has_its_marks verbs_bugs.cpp tests/verbs-bugs; }
+check_sanitizer_on_verbs() {
+  has_its_marks verbs_bugs.cpp tests/verbs-bugs && has_its_marks cached_bugs.cpp tests/cached-bugs verbs
+}
 
 check_sanitizer_on_perftest_and_rping() {
   local traced=("${sanitized[@]}") command
@@ -263,6 +266,55 @@ sanitizer_on_mpi() {
 }
 check_sanitizer_on_mpi_over_ucx() { sanitizer_on_mpi "${over_ucx[@]}"; }
 check_sanitizer_on_mpi_over_libfabric() { sanitizer_on_mpi "${over_libfabric[@]}"; }
+
+check_sanitizer_on_one_sided_mpi() {
+  has_its_marks one_sided_bugs.c "${one_sided_by_ucx[@]}" "${over_ucx[@]}" tests/one-sided-bugs early
+}
+
+check_failed_registrations() {
+  local status=0
+  # shellcheck disable=SC2016
+  shown setpriv --bounding-set -ipc_lock sh -c 'ulimit -l 2048; exec "$@"' - "${traced[@]}" ib_write_bw -d rxe0 -x 1 -s 2M -F &
+  until listens_on_tcp; do kill -0 $! && sleep 0.2 || break; done
+  timeout 60 ib_write_bw -d rxe0 -x 1 -s 2M -F 127.0.0.1
+  wait $! || status=$?
+  ((status != 0)) && printed 'warning: a registration of 4 MiB' && printed ' 2 MiB'
+}
+
+check_advice_on_a_cache_that_is_off() {
+  shown bin/pinwatch run --quiet --protect report -- "${mpirun[@]}" "${over_libfabric[@]}" -x FI_MR_CACHE_MAX_COUNT=0 \
+    /usr/bin/NPopenmpi -l 262144 -u 262144 -n 10 -p 0 -o /var/tmp/netpipe &&
+    printed 'cache of libfabric is off, because of FI_MR_CACHE_MAX_COUNT'
+}
+
+has_no_warning() { printed "$1" && ! printed 'pinwatch: (error|warning)'; }
+
+check_no_warning_on_qperf() {
+  local flags
+  listens() { ss -ltn | grep -q :19765; }
+  for flags in --quiet --sanitize; do
+    local traced=(bin/pinwatch run "$flags" --error-exitcode 9 --)
+    both_ends listens qperf --- qperf 192.0.2.1 -cm1 -t 1 rc_bw rc_lat rc_rdma_write_bw rc_rdma_read_lat quit &&
+      cat /var/tmp/server >>/var/tmp/output && has_no_warning rc_rdma_read_lat || return
+  done
+}
+
+# no_warning_on_mpi OUTPUT PROGRAM...: in /var/tmp, over both transports, with and without the sanitizer.
+no_warning_on_mpi() (
+  tool=$PWD/bin/pinwatch
+  cd /var/tmp || exit
+  for flags in --quiet --sanitize; do
+    shown "$tool" run $flags --error-exitcode 9 -- "${mpirun[@]}" "${over_ucx[@]}" "${@:2}" && has_no_warning "$1" &&
+      shown "$tool" run $flags --error-exitcode 9 -- "${mpirun[@]}" "${over_libfabric[@]}" "${@:2}" && has_no_warning "$1" || exit
+  done
+)
+
+check_no_warning_on_lammps() { no_warning_on_mpi 'Total wall time' lmp -log none -in "$here/melt.lammps"; }
+
+check_no_warning_on_hpcc() {
+  sed -E 's/^[0-9]+( +Ns)$/256\1/; s/^[0-9]+( +Ps)$/1\1/' /usr/share/doc/hpcc/examples/_hpccinf.txt >/var/tmp/hpccinf.txt &&
+    no_warning_on_mpi 'summary: [1-9]' hpcc && (($(grep -c '^Success=1' /var/tmp/hpccoutf.txt) == 4))
+}
 
 check_sanitizer_on_mpi_for_python() {
   is_silent "${sanitized[@]}" "${mpirun[@]}" "${over_ucx[@]}" /usr/bin/python3 -B "$planted/with_mpi4py.py" &&
