@@ -19,6 +19,17 @@ bool has_no_mapping(Range pages) {
   return error == -ENOENT || (error == 0 && !next.range.overlaps(pages));
 }
 
+// Only what is still registered now has leaked. A handler that is registered this early runs after
+// the destructors of all libraries.
+[[gnu::constructor]] void load() {
+  const auto report_exit = [](int /*status*/, void* /*argument*/) {
+    if (notifier::fork_generation() == 0) return;
+    trace::write({{.type = trace::Type::kExit}, {}});
+    trace::flush();
+  };
+  if (trace::active()) on_exit(report_exit, nullptr);
+}
+
 }  // namespace
 
 bool Remainder::remove(Range gone) {

@@ -110,6 +110,7 @@ enum class Type : uint8_t {
   kFollowed,
   kUnfollowed,
   kSetting,
+  kStart,
   kExit
 };
 
@@ -146,7 +147,7 @@ inline constexpr auto kMemories = std::to_array<std::string_view>(
 inline constexpr auto kTypes = std::to_array<std::string_view>(
     {"release", "invalidation", "registration", "deregistration", "stale_key", "in_flight",
      "write_after_free", "remote_access_error", "failed_registration", "slowdown", "followed",
-     "unfollowed", "setting", "exit"});
+     "unfollowed", "setting", "start", "exit"});
 inline constexpr auto kFaults = std::to_array<std::string_view>(
     {"none", "unmapped", "read_only", "no_access", "disk_file", "no_peer_memory"});
 inline constexpr auto kGaps = std::to_array<std::string_view>(
@@ -219,7 +220,6 @@ struct Cost {
   int64_t nanoseconds = 0;
   uint64_t memlock = 0;     // the limit, or 0 if there is none
   bool background = false;  // no caller waited for it
-  bool closable = false;    // it can end unseen, with its io_uring
 };
 
 // Of a registration that failed.

@@ -137,7 +137,6 @@ class LineWriter {
       add("duration_ns", event.cost.nanoseconds);
       add("memlock", event.cost.memlock);
       if (event.cost.background) add("background", true);
-      if (event.cost.closable) add("closable", true);
     } else if (event.type == Type::kFailedRegistration) {
       add("errno", event.refusal.error);
       add("fault", name_at(kFaults, event.refusal.fault));

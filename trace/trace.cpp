@@ -69,7 +69,7 @@ void attach(const char* file_name, uint32_t stack_depth, bool is_sanitized) {
 void start() {
   file::start();
   offer_status(rank);
-  if (sanitized) write({{.type = Type::kFollowed}, {}});  // so that a count of 0 is in the trace
+  write({{.type = Type::kStart}, {}});
 }
 
 void flush() {
@@ -162,8 +162,7 @@ Stack registered(const Registration& registration, bool pins, bool in_background
           .thread = origin.thread,
           .range = registration.range,
           .registration = registration,
-          .cost = {pins, timing.inner, took, memlock != SIZE_MAX ? memlock : 0, in_background,
-                   registration.kind == Kind::kIoUring}},
+          .cost = {pins, timing.inner, took, memlock != SIZE_MAX ? memlock : 0, in_background}},
          {.own = origin.stack}});
   return origin.stack;
 }

@@ -101,14 +101,11 @@ long through_syscall(const hooks::SystemCall& hooked, hooks::Call call) {
   return result;
 }
 
-// Only now is it known which buffers were never unregistered. There is a timeout, because a signal
-// handler may have interrupted the lock's holder to exit.
+// There is a timeout, because a signal handler may have interrupted the lock's holder to exit.
 void end_closed_rings(int /*status*/, void* /*argument*/) {
   if (!fixed_buffers.lock.try_lock_for(100 * sys::kMillisecond)) return;
   const std::lock_guard guard(fixed_buffers.lock, std::adopt_lock);
-  if (fixed_buffers.empty()) return;
   fixed_buffers.remove_closed();
-  trace::write({{.type = trace::Type::kExit, .thread = sys::thread_id()}, {}});
   trace::flush();
 }
 

@@ -484,6 +484,7 @@ void close_device(ibv_context* device) {
   spares.for_each([&](Registration& registration) {
     if (registration.device.load(std::memory_order_relaxed) != device) return;
     sanitizer::remove_key(registration.checked, sanitizer::InFlight::kAllowed);
+    registration.traced.reset();
     withdraw(registration);
     registration.backing.end_lease();
     give_back(registration);

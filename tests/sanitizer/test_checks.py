@@ -72,9 +72,10 @@ class Checks(unittest.TestCase):
 
     def test_the_buffers_of_a_closed_ring_are_neither_leaked_nor_unmapped_nor_pinned(self):
         def findings(how):
-            ran = subprocess.run([TOOL, "run", "--", HARMLESS, how], capture_output=True, text=True, check=True)
+            ran = subprocess.run([TOOL, "run", "--", HARMLESS, how], capture_output=True, text=True)
+            self.assertEqual(ran.returncode, -9 if how == "killed" else 0)
             return re.findall(r"pinwatch: (warning: \w+ \w+|notice: memory|invalidation)", ran.stderr)
-        for how in ("closed", "replaced", "closed_late", "closed_before_exit", "many_rings"):
+        for how in ("closed", "replaced", "closed_late", "closed_before_exit", "many_rings", "killed"):
             self.assertEqual(findings(how), [], how)
         self.assertEqual(findings("left_open"), ["warning: 1 registration"])
 

@@ -5,6 +5,7 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <cstring>
 #include <fstream>
 #include <string>
@@ -62,6 +63,7 @@ void end_a_ring(const std::string& how) {
   if (how == "closed" || how == "closed_before_exit") close(own);
   if (how == "closed" || how == "replaced") munmap(buffer, kLarge);
   if (how == "closed_before_exit") _exit(0);
+  if (how == "killed") raise(SIGKILL);
 }
 
 // Each ring has a descriptor of its own. Together their buffers would come near the limit.

@@ -8,11 +8,11 @@ def stack(function, line, middleware=0):
             {"module": "/opt/app", "offset": "0x900", "function": "main", "file": "/src/app.c", "line": 9}]
 
 
-def event(kind, rank, *, time=0, start=0x7f0000000000, key=0x101, revoked=False, registered_at=(), **fields):
+def event(kind, rank, *, holder="verbs", time=0, start=0x7f0000000000, key=0x101, revoked=False, registered_at=(), **fields):
     place = {"start": hex(start), "end": hex(start + 0x10000)}
     return json.dumps({"type": kind, "version": 1, "time_ns": 1798200000 * 10**9 + time, "host": f"node{rank // 64}", "rank": rank,
                        "pid": 1000 + rank, "tid": 1000 + rank, **fields, **place, "lkey": key, "rkey": key,
-                       "registration": {"kind": "verbs", **place, "lkey": key, "rkey": key, "in_use": True, "revoked": revoked,
+                       "registration": {"kind": holder, **place, "lkey": key, "rkey": key, "in_use": True, "revoked": revoked,
                                         "stack": list(registered_at)}}, separators=(",", ":")) + "\n"
 
 
@@ -26,5 +26,5 @@ def remote_access_error(rank, **more):
 
 
 def in_flight(rank, **more):
-    return event("in_flight", rank, cause="freed", source="hook", operation="send", stack=stack("post", 40, middleware=5),
+    return event("in_flight", rank, holder="ucx", cause="freed", source="hook", operation="send", stack=stack("post", 40, middleware=5),
                  release_stack=stack("drop", 41), **more)

@@ -94,6 +94,10 @@ class Ranks(unittest.TestCase):
         of_libfabric = released_by_middleware(3).replace("verbs", "libfabric")
         self.assertEqual([report(trace)[0] for trace in (of_libfabric, of_libfabric.replace("ucp_step_2", "PMPI_Free_mem"))], [0, 9])
 
+    def test_a_work_request_of_ucx_counts_only_through_its_own_call(self):
+        served = jobs.in_flight(0).replace('"kind":"ucx"', '"kind":"verbs"')
+        self.assertEqual([report(trace)[0] for trace in (served, served.replace("libucp", "libuct"))], [0, 9])
+
     def test_long_files_are_read_in_order_and_the_first_bad_one_is_named(self):
         long = [jobs.revocation(rank) * 30000 for rank in range(3)]
         text = report(*long, flags=["--trace", "timeline"])[1]

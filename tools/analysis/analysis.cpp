@@ -79,6 +79,7 @@ void Analysis::add(const Event& event) {
       (event.cost.pins || kind == trace::Kind::kOdp || kind == trace::Kind::kDmaBuf)) {
     ++registrations_;
   }
+  has_failures_ |= event.type == Type::kFailedRegistration;
   text_.count(event);
   const Process& process = processes_.add(event);
   if (!options_.quiet) text_.show(event, process);

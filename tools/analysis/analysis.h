@@ -41,6 +41,7 @@ class Analysis {
   void begin();
   void add(const Event& event);
   void flush();
+  [[nodiscard]] bool has_failed_registrations() const { return has_failures_; }
 
   struct Ending {
     std::optional<uint64_t> registrations;  // if they were counted apart from the events
@@ -67,6 +68,7 @@ class Analysis {
   Findings findings_{suppressions_, options_.error_status.has_value()};
   Slowdowns slowdowns_;
   size_t errors_shown_ = 0;
+  bool has_failures_ = false;
   uint64_t events_ = 0;
   uint64_t registrations_ = 0;
 };

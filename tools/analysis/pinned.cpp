@@ -80,7 +80,8 @@ Process& Processes::find_or_add(const Event& event) {
 Process& Processes::add(const Event& event) {
   Process& process = find_or_add(event);
   process.sanitized = event.sanitized;
-  process.has_exited |= event.type == Type::kExit;
+  if (event.type == Type::kStart) process.may_have_died = true;
+  if (event.type == Type::kExit) process.may_have_died = false;
   follow_changes(process, event);
   if (event.type == Type::kSetting) {
     const auto* known = std::ranges::find_if(kSwitches, [&](const Switch& one) {

@@ -23,7 +23,7 @@ struct Process {
   int rank = -1;
   bool sanitized = false;
   bool stands_for_many = false;  // so its sums mean nothing
-  bool has_exited = false;       // as far as the trace says
+  bool may_have_died = false;    // the trace has its start, and not its exit
   uint32_t switches = 0;         // a bit for each of kSwitches that turns a middleware's cache off
   std::string label;
   uint64_t pinned = 0;

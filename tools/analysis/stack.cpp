@@ -148,6 +148,12 @@ bool Stack::is_through_mpi() const {
   });
 }
 
+bool Stack::is_through_ucp() const {
+  return !empty() && std::ranges::any_of(frames().first(shared_->site + 1), [](const Frame& frame) {
+    return is_among(frame, std::array{"libucp"});
+  });
+}
+
 Allocator Stack::allocator() const {
   Allocator found = Allocator::kNone;
   for (const Frame& frame : frames().first(empty() ? 0 : shared_->site)) {

@@ -55,6 +55,7 @@ class Stack {
   // The innermost middleware before the call site, such as "UCX", or empty.
   [[nodiscard]] std::string_view middleware() const;
   [[nodiscard]] bool is_through_mpi() const;
+  [[nodiscard]] bool is_through_ucp() const;
   // The one that has frames before the call site.
   [[nodiscard]] Allocator allocator() const;
 

@@ -151,7 +151,6 @@ class EventReader {
       event_.cost.nanoseconds = line.number<int64_t>("duration_ns");
       event_.cost.memlock = line.number<uint64_t>("memlock");
       event_.cost.background = line.flag("background");
-      event_.cost.closable = line.flag("closable");
     } else if (type == Type::kFailedRegistration) {
       event_.refusal = {line.number<int32_t>("errno"),
                         line.one_of<trace::Fault>(trace::kFaults, "fault"),

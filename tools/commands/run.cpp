@@ -38,7 +38,7 @@ uint64_t count_still_running(int segment) {
   return std::max<uint64_t>(status.shm_nattch, 1) - 1;
 }
 
-void remark_on(const trace::Ring& ring, bool briefly) {
+void remark_on(const trace::Ring& ring, const Analysis& analysis, bool briefly) {
   if (ring.processes == 0) {
     say("nothing was traced: a static or set-user-ID program does not load the library");
   }
@@ -46,7 +46,7 @@ void remark_on(const trace::Ring& ring, bool briefly) {
     say("there were too many different stacks, and later events lack theirs");
   }
   if (briefly) return;
-  if (ring.verbs_commands != 0 && ring.registrations == 0) {
+  if (ring.verbs_commands != 0 && ring.registrations == 0 && !analysis.has_failed_registrations()) {
     say("an RDMA device was opened, and no registration was seen");
   }
   if (const uint64_t count = ring.lookups_confirmed) {
@@ -97,9 +97,9 @@ int run(const RunOptions& options, AnalysisOptions analysis_options) {
   const uint64_t still_running = count_still_running(segment);
   ring->listens_until = 0;  // for children that outlive the program
   reader.finish();
-  remark_on(*ring, settings.sanitize);
+  remark_on(*ring, analysis, settings.sanitize);
   const Analysis::Outcome outcome =
-      analysis.finish({ring->registrations, reader.lost(), still_running == 0, still_running});
+      analysis.finish({ring->registrations, reader.lost(), true, still_running});
   if (outcome.status) return *outcome.status;
   if (ring->processes == 0 && analysis_options.error_status) return *analysis_options.error_status;
   return *status == 0 && !outcome.written ? int{kToolFailed} : Program::imitate(*status);

@@ -189,7 +189,7 @@ Finding revoked(const Group& group) {
 std::string advice_on_repeats(const Group& group) {
   const Kind kind = group.first.registration.kind;
   if (kind == Kind::kPinned || kind == Kind::kOdp) {
-    return "The cache did not keep them. A line that starts with slow says why, unless they were "
+    return "The cache did not keep them. The line with \"slow\" says why, unless they were "
            "idle for too long, or flushed.";
   }
   if (kind == Kind::kIoUring) return "Keep them registered, or cache them with pinwatch_acquire.";

@@ -52,6 +52,9 @@ bool is_a_probe(const Event& event) {
 bool is_of_interest(Topic topic, const Event& event) {
   const trace::Stacks<Stack>& stacks = event.stacks;
   if (topic == Topic::kInFlight) {
+    // UCX may take a peer's reply for a completion. What it still holds is followed at its own
+    // calls.
+    if (event.registration.kind != Kind::kUcx && stacks.own.is_through_ucp()) return false;
     return !stacks.own.is_middlewares() || !stacks.released_at.is_middlewares() ||
            std::ranges::any_of(stacks.released_at.frames(), [](const Frame& frame) {
              return frame.function.ends_with("MPI_Free_mem");
@@ -164,9 +167,9 @@ void Findings::add_registration(const Event& event, const Process& process) {
     return;
   }
   if (is_cached) ++live_in_caches_;
-  live_.emplace(number_of_registration(event, process),
-                Live{&group_of(Topic::kLeaked, event).second, &process, event.range.size(),
-                     event.cost.pins, event.cost.closable});
+  live_.emplace(
+      number_of_registration(event, process),
+      Live{&group_of(Topic::kLeaked, event).second, &process, event.range.size(), event.cost.pins});
 }
 
 void Findings::add_invalidation(const Event& event, const Process& process) {
@@ -292,8 +295,8 @@ std::optional<Finding> Findings::peak_finding(const Processes& processes) {
 
 std::vector<Finding> Findings::conclude(const Processes& processes, bool whole) {
   for (const auto& [number, live] : live_) {
-    // Only at its exit does a process look which of its rings are still open.
-    if (whole && (!live.closable || live.process->has_exited)) {
+    // A process that was killed could not deregister, and has not looked for closed rings.
+    if (whole && !live.process->may_have_died) {
       count_in(*live.group, live.process->number, live.bytes);
     }
   }
@@ -317,11 +320,13 @@ std::vector<Finding> Findings::conclude(const Processes& processes, bool whole) 
     findings.push_back(
         {Level::kNotice, fmt::format("only {} live registrations were followed", kMostRemembered)});
   }
-  if (std::optional<Finding> peak = peak_finding(processes)) findings.push_back(std::move(*peak));
+  std::optional<Finding> peak = peak_finding(processes);
   for (const auto& [topic, group] : kept) {
+    if (peak && topic > Topic::kPinned) findings.push_back(*std::exchange(peak, std::nullopt));
     findings.push_back(describe(topic, *group, must_be_traced_));
     findings.back().ranks = processes.ranks_of(group->processes);
   }
+  if (peak) findings.push_back(*peak);
   std::stable_sort(findings.begin(), findings.end(), [](const Finding& one, const Finding& other) {
     return one.level < other.level;
   });

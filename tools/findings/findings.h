@@ -38,7 +38,6 @@ class Findings {
     const Process* process;
     uint64_t bytes;
     bool pins;
-    bool closable;
   };
 
   struct Failed {

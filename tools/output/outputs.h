@@ -44,6 +44,7 @@ class TextReport {
   const Process* shown_last_ = nullptr;
   Stack registered_last_at_;
   std::map<trace::Kind, uint64_t> followed_;
+  bool counts_transfers_ = false;
   std::map<std::string_view, uint64_t> invalidations_;  // by cause
   uint64_t in_use_ = 0;
   uint64_t revoked_ = 0;

@@ -91,6 +91,7 @@ std::string heading_of(const Finding& finding, size_t columns) {
 void TextReport::count(const Event& event) {
   if (event.type == Type::kMemoryChange) ++other_changes_;
   if (event.cost.background) ++in_background_;
+  counts_transfers_ |= event.type == Type::kStart && event.sanitized;
   if (event.type == Type::kFollowed) add_at_most(followed_[event.registration.kind], event.count);
   if (event.type != Type::kInvalidation) return;
   if (event.registration.kind == trace::Kind::kRequest) return void(++cancelled_);
@@ -161,7 +162,7 @@ void TextReport::show_early(const Finding& error) const {
 // A middleware's own work requests count too, so the transfers that were given to it are named.
 std::string TextReport::describe_coverage(const Totals& totals) const {
   std::string text;
-  if (totals.sanitizes || !followed_.empty()) {
+  if (totals.sanitizes || counts_transfers_) {
     uint64_t total = 0;
     std::string parts;
     for (const auto& [kind, count] : followed_) {
@@ -191,7 +192,7 @@ void TextReport::summarize(const Totals& totals) const {
   std::string line =
       fmt::format("pinwatch: summary: {}, {}", counted(totals.registrations, "registration"),
                   counted(total, "invalidation"));
-  const bool is_sanitized = totals.sanitizes || !followed_.empty();
+  const bool is_sanitized = totals.sanitizes || counts_transfers_;
   if (total != 0 && !is_sanitized) line += fmt::format(" ({}; {} in use)", causes, in_use_);
   line += describe_coverage(totals);
   if (in_background_ != 0) {

@@ -45,7 +45,7 @@ tests:
       - pinwatch doctor
       - pinwatch run -- true
   - package_contents:
-      lib: [pinwatch, pinwatch-preload, pinwatch-sanitizer, pinwatch-ucp, pinwatch-ummunotify]
+      lib: [pinwatch, pinwatch-children, pinwatch-preload, pinwatch-sanitizer, pinwatch-ucp, pinwatch-ummunotify]
       include: [pinwatch/pinwatch.h]
       bin: [pinwatch, pinwatch-demo]
 
