@@ -30,9 +30,8 @@ void report(const FailedRegistration& failure, std::span<const iovec> buffers) {
   if (!trace::active() || trace::is_inner_registration()) return;
   const CallerState caller;
   const Descriptor status = Descriptor::open("/proc/thread-self/status", O_RDONLY);
-  const trace::Origin origin = trace::capture();
   trace::Facts facts{.type = trace::Type::kFailedRegistration,
-                     .thread = origin.thread,
+                     .thread = sys::thread_id(),
                      .registration = {.range = {}, .kind = failure.kind},
                      .refusal = {.error = -failure.error,
                                  .memlock = pin_budget::enforced_memlock(),
@@ -45,7 +44,7 @@ void report(const FailedRegistration& failure, std::span<const iovec> buffers) {
     facts.range = facts.registration.range = bytes;
     facts.refusal.fault = fault_of(facts.registration, failure.is_for_writing);
   }
-  trace::write({facts, {.own = origin.stack}});
+  trace::write({facts, {.own = trace::current_stack()}});
 }
 
 }  // namespace pinwatch::notifier

@@ -160,6 +160,7 @@ Origin capture() {
 Stack current_stack() {
   Ring& ring = trace::ring();
   if (!ring.listening.load(std::memory_order_relaxed)) return Stack::kNone;
+  if (const Stack* pretended = state.pretended.find()) return *pretended;
   const ReturnAddresses addresses(ring, Where::kOutsideHooks);
   const uint64_t hash = hash_of(addresses.all(), address_of(&ring));
   std::atomic<uint64_t>& entry = state.recent[hash % state.recent.size()];

@@ -40,7 +40,7 @@ inline Origin captured() { return active() ? capture() : Origin{}; }
 // Does the same far faster, for a caller that is not inside a hook. kNone unless a tool listens.
 PINWATCH_EXPORT Stack current_stack();
 
-// While it lives, capture() gives its thread this stack. It is for a call that the program made
+// While it lives, those two give its thread this stack. It is for a call that the program made
 // earlier, and that pinwatch has put off.
 class AsIfCalledFrom {
  public:

@@ -3,6 +3,7 @@
 
 #include <iostream>
 #include <string>
+#include <utility>
 
 #include "tests/support/memory.h"
 #include "tests/support/null_backend.h"
@@ -32,10 +33,16 @@ void be_slow(const std::string& how) {
   std::thread([&] {
     std::array<char, 64> local{};
     size_t round = 0;
+    char* block = nullptr;
     for (std::string line; std::getline(std::cin, line); std::cout << "done" << std::endl) {
       if (how == "full") buffer = pages.at(++round % 2 * 2);
+      if (how == "freed") {
+        free(std::exchange(block, nullptr));  // the freeing line
+        buffer = block = static_cast<char*>(malloc(64 * kMiB));
+      }
       use(how == "stack" ? local.data() : buffer, how == "large" ? 2 * kMiB : 1);
     }
+    free(block);
   }).join();
 }
 

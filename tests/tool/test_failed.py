@@ -5,7 +5,7 @@ from pathlib import Path
 
 from installed import BUILD, run, scratch, unwrapped
 
-LINES = Path(__file__).with_name("failing.cpp").read_text().splitlines()
+LINES = (Path(__file__).parent / "programs/failing.cpp").read_text().splitlines()
 as_root = unittest.skipUnless(os.geteuid() == 0, "it needs a user who has pinned nothing else")
 
 

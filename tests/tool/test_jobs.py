@@ -88,11 +88,11 @@ class Ranks(unittest.TestCase):
 
     def test_a_middleware_may_end_its_own_receives_but_not_the_users(self):
         def released_by_middleware(posted_by_middleware):
-            return jobs.event("in_flight", 0, cause="deregistered", operation="receive", stack=jobs.stack("open", 1, posted_by_middleware),
+            return jobs.event("in_flight", 0, holder="libfabric", cause="deregistered", operation="receive", stack=jobs.stack("open", 1, posted_by_middleware),
                               release_stack=jobs.stack("close", 2, middleware=3))
         self.assertEqual([report(released_by_middleware(frames))[0] for frames in (3, 0)], [0, 9])
-        of_libfabric = released_by_middleware(3).replace("verbs", "libfabric")
-        self.assertEqual([report(trace)[0] for trace in (of_libfabric, of_libfabric.replace("ucp_step_2", "PMPI_Free_mem"))], [0, 9])
+        of_its_own = released_by_middleware(3)
+        self.assertEqual([report(trace)[0] for trace in (of_its_own, of_its_own.replace("ucp_step_2", "PMPI_Free_mem"))], [0, 9])
 
     def test_a_work_request_of_ucx_counts_only_through_its_own_call(self):
         served = jobs.in_flight(0).replace('"kind":"ucx"', '"kind":"verbs"')
