@@ -8,9 +8,9 @@
 #include <sys/mman.h>
 
 #include <cstdio>
-#include <map>
 #include <system_error>
 
+#include "examples/loopback/plain_cache.h"
 #ifdef LOOPBACK_HAS_IO_URING
 #include "examples/loopback/io_uring.h"
 #endif
@@ -48,10 +48,9 @@ int send_messages(Send send) {
 }
 
 int with_plain_cache(loopback::Device& device) {
-  std::map<char*, uint32_t> keys;
+  loopback::PlainCache cache(device);
   return send_messages([&](char* buffer, size_t length) {
-    if (!keys.contains(buffer)) keys[buffer] = device.pin(buffer, kBufferBytes);
-    return device.send(buffer, length, keys[buffer]);
+    return device.send(buffer, length, cache.key_for(buffer, kBufferBytes));
   });
 }
 

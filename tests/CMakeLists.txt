@@ -81,7 +81,7 @@ else()
   add_library(checks-test OBJECT EXCLUDE_FROM_ALL base/checks_test.cpp ../base/checked_allocation.cpp ../base/checks.cpp)  # for clang-tidy
 endif()
 
-add_library(plugin MODULE staleness/plugin.c)
+add_library(plugin MODULE ../tools/selftest/matrix/plugin.c)
 test_program(library-test
   SOURCES cache/bad_input_test.cpp cache/cxx_header_test.cpp
           cache/in_flight_test.cpp cache/io_uring_test.cpp cache/lookup_test.cpp cache/odp_test.cpp

@@ -23,21 +23,29 @@ IoUring::IoUring() {
 
 IoUring::~IoUring() {
   // Closing the ring would unpin too, but only some time later.
-  if (pinned_ != 0) io_uring_unregister_buffers(&ring_);
+  if (has_table_) io_uring_unregister_buffers(&ring_);
   io_uring_queue_exit(&ring_);
   close(file_);
 }
 
 uint32_t IoUring::pin(void* address, size_t length) {
-  if (pinned_ == 0) {
+  if (!has_table_) {
     const std::vector<iovec> none(1024);
     check(io_uring_register_buffers_tags(&ring_, none.data(), nullptr, 1024),
           "making the buffer table");
+    has_table_ = true;
   }
   const iovec buffer{address, length};
-  check(io_uring_register_buffers_update_tag(&ring_, pinned_, &buffer, nullptr, 1),
+  check(io_uring_register_buffers_update_tag(&ring_, next_slot_, &buffer, nullptr, 1),
         "registering a buffer");
-  return pinned_++;
+  return next_slot_++;
+}
+
+void IoUring::unpin(uint32_t key) {
+  const iovec none{};
+  check(io_uring_register_buffers_update_tag(&ring_, key, &none, nullptr, 1),
+        "deregistering a buffer");
+  if (key + 1 == next_slot_) --next_slot_;
 }
 
 int IoUring::submit(const char* what) {

@@ -16,6 +16,7 @@ class IoUring final : public Device {
 
   [[nodiscard]] std::string name() const override { return "io_uring fixed buffers"; }
   uint32_t pin(void* address, size_t length) override;
+  void unpin(uint32_t key) override;
   std::string send(const void* address, size_t length, uint32_t key) override;
 
   // The other way: the bytes arrive in the fixed buffer.
@@ -26,7 +27,8 @@ class IoUring final : public Device {
 
   io_uring ring_{};
   int file_ = -1;
-  uint32_t pinned_ = 0;
+  bool has_table_ = false;
+  uint32_t next_slot_ = 0;
 };
 
 }  // namespace loopback

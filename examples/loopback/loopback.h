@@ -17,8 +17,9 @@ class Device {
 
   [[nodiscard]] virtual std::string name() const = 0;
 
-  // Registers without any cache, for as long as the device lives. Returns the local key.
+  // Registers without any cache, until unpin() or the device's end. Returns the local key.
   virtual uint32_t pin(void* address, size_t length) = 0;
+  virtual void unpin(uint32_t key) = 0;
 
   // Returns the bytes that arrive.
   virtual std::string send(const void* address, size_t length, uint32_t key) = 0;

@@ -34,15 +34,16 @@ endif()
 # These two run on the fake, and on the real driver where there is one.
 add_library(cuda-interposer SHARED gpu/interposer.cpp)
 test_program(gpu-conformance
-  SOURCES gpu/host_view_test.cpp gpu/identity_test.cpp gpu/interception_test.cpp gpu/registration_test.cpp
-  LIBRARIES cuda-interposer pinwatch_base)
+  SOURCES gpu/assumptions_test.cpp gpu/host_view_test.cpp gpu/identity_test.cpp gpu/interception_test.cpp gpu/registration_test.cpp
+  LIBRARIES selftest-gpu cuda-interposer pinwatch_base)
 target_link_options(gpu-conformance PRIVATE LINKER:--export-dynamic-symbol=cuMemFree_v2)
 gpu_test_program(gpu-matrix gpu/matrix.cpp)
+target_link_libraries(gpu-matrix PRIVATE selftest-gpu pinwatch)
 foreach(program gpu-conformance gpu-matrix)
-  gtest_discover_tests(${program} DISCOVERY_MODE PRE_TEST TEST_PREFIX gpu.fake.
+  gtest_discover_tests(${program} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_PREFIX gpu.fake.
     PROPERTIES TIMEOUT 300 ENVIRONMENT ${on_the_fake})
   # Some tests compare the GPU's free memory before and after a call.
-  gtest_discover_tests(${program} DISCOVERY_MODE PRE_TEST TEST_PREFIX gpu.real. PROPERTIES RESOURCE_LOCK gpu TIMEOUT 1800)
+  gtest_discover_tests(${program} DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES TEST_PREFIX gpu.real. PROPERTIES RESOURCE_LOCK gpu TIMEOUT 1800)
 endforeach()
 
 add_executable(gpu-query-times gpu/query_times.cpp)

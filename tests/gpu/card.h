@@ -9,10 +9,11 @@
 #include "tests/gpu/fixture.h"
 #include "tests/gpu/unseen.h"
 #include "tests/support/fake_device.h"
+#include "tools/selftest/gpu/reader.h"
 
 namespace pinwatch::test::cuda {
 
-class Card {
+class Card : public Reader {
  public:
   std::function<int(const pinwatch_region&)> before_register;
   std::function<void()> before_deregister;
@@ -55,16 +56,21 @@ class Card {
     return 0;
   }
 
-  // What a transfer with this key would send from the address, if that can be known.
-  std::optional<uint32_t> read(uint32_t key, Address address) {
+  uint32_t pin(Range range) override {
+    pinwatch_region region{};
+    region.address = range.pointer();
+    region.length = range.size();
+    region.dmabuf_fd = -1;
+    must(add(region) == 0, "registering");
+    return region.lkey;
+  }
+  void unpin(uint32_t key) override { remove(key); }
+
+  std::optional<uint32_t> read(uint32_t key, Address address) override {
     const std::lock_guard guard(mutex_);
     const Registration& registration = live_.at(key);
     if (registration.shown.kind == PINWATCH_KIND_ODP) return read_word(address);
-    if (const auto alias = registration.aliases.find(round_down(address, kBlock));
-        alias != registration.aliases.end()) {
-      return read_word(alias->second + address % kBlock);
-    }
-    if (registration.pin == nullptr) return std::nullopt;
+    if (registration.pin == nullptr) return read_alias(registration.aliases, address);
     uint32_t word = 0;
     fake_->read(registration.pin, address - address_of(registration.shown.address), &word,
                 sizeof(word));
@@ -90,17 +96,6 @@ class Card {
 
   static Card& of(void* self) { return *static_cast<Card*>(self); }
 
-  // For mappings of one block each.
-  static std::map<Address, Address> aliases_for(Range range) {
-    std::map<Address, Address> aliases;
-    for (Address block = round_down(range.start, kBlock); block < range.end; block += kBlock) {
-      Handle memory = 0;
-      if (call("cuMemRetainAllocationHandle", &memory, block) != kSuccess) break;
-      aliases[block] = map_at(reserve(kBlock), memory);
-    }
-    return aliases;
-  }
-
   fake_cuda::Controls* const fake_ = (driver(), fake_cuda::controls());
   std::mutex mutex_;
   std::map<uint32_t, Registration> live_;
@@ -120,7 +115,7 @@ class GpuCache : public Card {
     errno = -pinwatch_cache_open(&callbacks, &options, &cache_);
     must(errno == 0, "pinwatch_cache_open");
   }
-  ~GpuCache() {
+  ~GpuCache() override {
     EXPECT_EQ(pinwatch_cache_close(cache_), 0);
     EXPECT_EQ(live(), 0U);
   }

@@ -1,7 +1,5 @@
-// How the driver names the memory at an address, and each way in which that memory goes.
-
-#include <set>
-#include <thread>
+// How the driver names the memory at an address, and each way in which that memory goes. What
+// pinwatch itself relies on is in tools/selftest/gpu/assumptions.cpp.
 
 #include "tests/gpu/fixture.h"
 #include "tests/support/process.h"
@@ -14,25 +12,6 @@ using Loss = Gpu;
 using Mapped = Gpu;
 using Pool = Gpu;
 
-TEST_F(Identity, AFreedAddressComesBackWithAnIdThatWasNeverUsed) {
-  const Address first = allocate();
-  std::set<uint64_t> ids{buffer_id(first)};
-  for (int round = 0; round < 1000; ++round) {
-    run("cuMemFree_v2", first);
-    ASSERT_EQ(allocate(), first);
-    ASSERT_TRUE(ids.insert(buffer_id(first)).second);
-  }
-}
-
-TEST_F(Identity, EveryByteOfAnAllocationGivesItsIdAndBounds) {
-  const Address start = allocate(3 * kBlock);
-  const Address last = start + 3 * kBlock - 1;
-  EXPECT_NE(buffer_id(start), kNoBuffer);
-  EXPECT_EQ(buffer_id(last), buffer_id(start));
-  EXPECT_EQ(attribute(last, kRangeStart), start);
-  EXPECT_EQ(attribute(last, kRangeSize), 3 * kBlock);
-}
-
 TEST_F(Identity, SmallAllocationsShareAPageAndABlockButNotAnId) {
   const Address first = allocate(256);
   const Address second = allocate(256);
@@ -41,66 +20,9 @@ TEST_F(Identity, SmallAllocationsShareAPageAndABlockButNotAnId) {
   EXPECT_NE(buffer_id(first), buffer_id(second));
 }
 
-TEST_F(Identity, AThreadWithoutAContextMayAsk) {
-  const Address address = allocate();
-  uint64_t seen = kNoBuffer;
-  std::thread([&] { seen = buffer_id(address); }).join();
-  EXPECT_NE(seen, kNoBuffer);
-  EXPECT_EQ(seen, buffer_id(address));
-}
-
-TEST_F(Identity, OrdinaryMemoryIsAnErrorForOneAttributeAndZeroForSeveral) {
-  const Pages pages(1);
-  uint64_t type = 0;
-  EXPECT_EQ(call("cuPointerGetAttribute", &type, kMemoryType, pages.at()), kInvalidValue);
-  const int name = kMemoryType;
-  uint32_t listed = 7;
-  void* into = &listed;
-  EXPECT_EQ(call("cuPointerGetAttributes", 1, &name, &into, pages.at()), kSuccess);
-  EXPECT_EQ(listed, kUnknownMemory);
-}
-
-TEST_F(Identity, TheCallForSeveralAttributesTellsTheKindsOfMemoryApart) {
-  const auto ask = [](Address address, int name) {
-    uint64_t value = 0;
-    void* into = &value;
-    run("cuPointerGetAttributes", 1, &name, &into, address);
-    return value;
-  };
-  const Address plain = allocate();
-  const Address pooled = allocate_from_pool();
-  const Address mapped = map_blocks(1);
-  for (const Address address : {plain, pooled, mapped}) {
-    EXPECT_EQ(ask(address, kIsLegacyIpcCapable) != 0, address == plain);
-    EXPECT_EQ(ask(address, kPool) != 0, address == pooled);
-    EXPECT_EQ(ask(address, kMemoryType), kDeviceMemory);
-    EXPECT_EQ(ask(address, kBufferId), buffer_id(address));
-    EXPECT_EQ(ask(address + 1, kRangeStart), address);
-    EXPECT_EQ(ask(address + 1, kRangeSize), kBlock);
-    EXPECT_EQ(ask(address, kDeviceOrdinal), 0);
-  }
-  run("cuMemFree_v2", plain);
-  EXPECT_EQ(ask(plain, kBufferId), kNoBuffer);
-}
-
-TEST_F(Identity, EveryByteOfAMappingOrOfAPoolsAllocationGivesOneBlockId) {
-  for (const Address address : {map_blocks(1), allocate_from_pool()}) {
-    EXPECT_NE(attribute(address, kBlockId), 0);
-    EXPECT_EQ(attribute(address + kBlock - 1, kBlockId), attribute(address, kBlockId));
-  }
-}
-
 TEST_F(Identity, AChildOfAForkIsRefusedAndDoesNotHang) {
   const Address address = allocate();
   in_child([&] { EXPECT_EQ(buffer_id(address), kNoBuffer); });
-}
-
-TEST_F(Identity, ManagedMemoryClaimsToBeDeviceMemory) {
-  const Address managed = get("cuMemAllocManaged", kBlock, 1);
-  EXPECT_EQ(attribute(managed, kMemoryType), kDeviceMemory);
-  EXPECT_EQ(attribute(managed, kIsManaged), 1);
-  EXPECT_EQ(attribute(managed, kIsRdmaCapable), 0);
-  EXPECT_EQ(attribute(allocate(), kIsManaged), 0);
 }
 
 TEST_F(Identity, IpcHandlesDifferWhenAnAddressComesBack) {
@@ -112,47 +34,9 @@ TEST_F(Identity, IpcHandlesDifferWhenAnAddressComesBack) {
   EXPECT_NE(get<IpcHandle>("cuIpcGetMemHandle", address), before);
 }
 
-template <class... Arguments>
-bool is_lost_by(Address address, const char* name, Arguments... arguments) {
-  EXPECT_NE(buffer_id(address), kNoBuffer);
-  run(name, arguments...);
-  return buffer_id(address) == kNoBuffer;
-}
-
-TEST_F(Loss, ByFree) {
-  const Address address = allocate();
-  EXPECT_TRUE(is_lost_by(address, "cuMemFree_v2", address));
-}
-
-TEST_F(Loss, ByAsynchronousFreeOfAPlainAllocation) {
-  const Address address = allocate();
-  run("cuMemFreeAsync", address, 0);
-  run("cuCtxSynchronize");
-  EXPECT_EQ(buffer_id(address), kNoBuffer);
-}
-
-TEST_F(Loss, ByFreeHost) {
-  const Address address = get("cuMemAllocHost_v2", kBlock);
-  EXPECT_EQ(attribute(address, kMemoryType), kHostMemory);
-  EXPECT_TRUE(is_lost_by(address, "cuMemFreeHost", address));
-}
-
-TEST_F(Loss, ByDestroyingTheContext) {
-  const Handle context = get("cuCtxCreate_v2", 0, 0);
-  EXPECT_TRUE(is_lost_by(allocate(), "cuCtxDestroy_v2", context));
-}
-
 TEST_F(Loss, ByDetachingTheContext) {
   const Handle context = get("cuCtxCreate_v2", 0, 0);
   EXPECT_TRUE(is_lost_by(allocate(), "cuCtxDetach", context));
-}
-
-TEST_F(Loss, ByResettingThePrimaryContextAndIdsGoOn) {
-  const Address address = allocate();
-  const uint64_t before = buffer_id(address);
-  EXPECT_TRUE(is_lost_by(address, "cuDevicePrimaryCtxReset_v2", 0));
-  use_primary_context();
-  EXPECT_GT(buffer_id(allocate()), before);
 }
 
 TEST_F(Loss, ByTheLastReleaseOfThePrimaryContextOnly) {
@@ -160,12 +44,6 @@ TEST_F(Loss, ByTheLastReleaseOfThePrimaryContextOnly) {
   const Address address = allocate();
   EXPECT_FALSE(is_lost_by(address, "cuDevicePrimaryCtxRelease_v2", 0));
   EXPECT_TRUE(is_lost_by(address, "cuDevicePrimaryCtxRelease_v2", 0));
-}
-
-TEST_F(Loss, ByUnloadingAModule) {
-  const Handle module = get("cuModuleLoadData", kModule);
-  EXPECT_TRUE(
-      is_lost_by(get("cuModuleGetGlobal_v2", 0, module, "table"), "cuModuleUnload", module));
 }
 
 TEST_F(Loss, ByUnloadingALibrary) {
@@ -222,15 +100,6 @@ TEST_F(Loss, ByTrimmingAfterAGraphHasFreed) {
   EXPECT_NE(attribute(address, kBlockId), block);
 }
 
-TEST_F(Mapped, MemoryOutlivesItsHandleAndGoesWithTheUnmap) {
-  const Handle memory = create();
-  const Address address = map_at(reserve(kBlock), memory);
-  write_word(address, 7);
-  EXPECT_FALSE(is_lost_by(address, "cuMemRelease", memory));
-  EXPECT_EQ(read_word(address), 7);
-  EXPECT_TRUE(is_lost_by(address, "cuMemUnmap", address, kBlock));
-}
-
 TEST_F(Mapped, OtherMemoryAtTheSameAddressHasAnotherId) {
   const Address address = map_blocks(1);
   const uint64_t before = buffer_id(address);
@@ -257,18 +126,6 @@ TEST_F(Mapped, TheFirstBytesIdMissesAChangeFurtherOn) {
   EXPECT_NE(buffer_id(address + kBlock), second);
 }
 
-TEST_F(Mapped, TheAddressRangeIsOneMappingAndTheRangeAttributeIsTheReservation) {
-  const Address address = map_blocks(3);
-  const Address inside = address + kBlock + 1;
-  size_t bytes = 0;
-  EXPECT_EQ(get("cuMemGetAddressRange_v2", &bytes, inside), address + kBlock);
-  EXPECT_EQ(bytes, kBlock);
-  EXPECT_EQ(attribute(inside, kMappingStart), address + kBlock);
-  EXPECT_EQ(attribute(inside, kMappingSize), kBlock);
-  EXPECT_EQ(attribute(inside, kRangeStart), address);
-  EXPECT_EQ(attribute(inside, kRangeSize), 3 * kBlock);
-}
-
 TEST_F(Mapped, OneUnmapMayTakeSeveralMappingsButNoPartOfOne) {
   const Address several = map_blocks(2);
   EXPECT_TRUE(is_lost_by(several + kBlock, "cuMemUnmap", several, 2 * kBlock));
@@ -282,25 +139,6 @@ TEST_F(Mapped, MemoryOutlivesAResetOfTheContext) {
   EXPECT_FALSE(is_lost_by(address, "cuDevicePrimaryCtxReset_v2", 0));
   use_primary_context();
   EXPECT_EQ(read_word(address), 7);
-}
-
-// So an alias can stand in for a card's view of a stale registration.
-TEST_F(Mapped, AnAliasKeepsTheOldMemory) {
-  const Address address = map_blocks(1);
-  const Address alias = map_at(reserve(kBlock), get("cuMemRetainAllocationHandle", address));
-  write_word(address, 7);
-  run("cuMemUnmap", address, kBlock);
-  write_word(map_at(address, create()), 8);
-  EXPECT_EQ(read_word(alias), 7);
-}
-
-TEST_F(Pool, AnAddressComesBackWithAnotherIdWithoutASynchronisation) {
-  const Address address = allocate_from_pool();
-  const uint64_t before = buffer_id(address);
-  EXPECT_NE(attribute(address, kPool), 0);
-  EXPECT_TRUE(is_lost_by(address, "cuMemFreeAsync", address, 0));
-  ASSERT_EQ(get("cuMemAllocAsync", kBlock, 0), address);
-  EXPECT_GT(buffer_id(address), before);
 }
 
 TEST_F(Pool, TheDefaultOneCannotBeShared) {

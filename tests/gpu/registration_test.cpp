@@ -8,44 +8,6 @@
 namespace pinwatch::test::cuda {
 namespace {
 
-using SyncMemops = Gpu;
-
-int set_sync_memops(Address address) {
-  const unsigned on = 1;
-  return call("cuPointerSetAttribute", &on, kSyncMemops, address);
-}
-
-TEST_F(SyncMemops, IsSetForAWholeAllocationAndGoesWithIt) {
-  const Address address = allocate();
-  EXPECT_EQ(attribute(address, kSyncMemops), 0);
-  EXPECT_EQ(set_sync_memops(address + kPage), kSuccess);
-  EXPECT_EQ(attribute(address, kSyncMemops), 1);
-  run("cuMemFree_v2", address);
-  EXPECT_EQ(attribute(allocate(), kSyncMemops), 0);
-}
-
-TEST_F(SyncMemops, ComesWithTheContextFromTheCallForSeveralAttributes) {
-  const Address address = allocate();
-  const std::array<int, 2> names{kContext, kSyncMemops};
-  std::array<uint64_t, 2> values{};
-  std::array<void*, 2> places{values.data(), &values[1]};
-  for (const uint64_t is_set : {0U, 1U}) {
-    run("cuPointerGetAttributes", 2, names.data(), places.data(), address);
-    EXPECT_EQ(values, (std::array{get("cuCtxGetCurrent"), is_set}));
-    EXPECT_EQ(set_sync_memops(address), kSuccess);
-  }
-}
-
-TEST_F(SyncMemops, IsAFlagOfTheContextForMappedMemory) {
-  EXPECT_EQ(set_sync_memops(map_blocks(1)), kNotSupported);
-  run("cuCtxSetFlags", kContextSyncMemops);
-  EXPECT_TRUE(get<unsigned>("cuCtxGetFlags") & kContextSyncMemops);
-}
-
-TEST_F(SyncMemops, IsSetForMemoryOfAPool) {
-  EXPECT_EQ(set_sync_memops(allocate_from_pool()), kSuccess);
-}
-
 using RdmaCapable = Gpu;
 
 TEST_F(RdmaCapable, MappedMemoryIsOnlyIfItsCreatorAsked) {
@@ -83,27 +45,10 @@ TEST_F(DmaBuf, NeedsWholeHostPages) {
   EXPECT_EQ(exported_bytes(), kPage);
 }
 
-TEST_F(DmaBuf, MayBeLongerThanASmallAllocation) {
-  EXPECT_EQ(export_range(allocate(256), kPage), kSuccess);
-}
-
-TEST_F(DmaBuf, MaySpanMappings) {
-  ASSERT_EQ(export_range(map_blocks(3), 3 * kBlock), kSuccess);
-  EXPECT_EQ(exported_bytes(), 3 * kBlock);
-}
-
 TEST_F(DmaBuf, MayNotSpanPlainAllocations) {
   const Address first = allocate();
   ASSERT_EQ(allocate(), first + kBlock);
   EXPECT_EQ(export_range(first, 2 * kBlock), kInvalidValue);
-}
-
-TEST_F(DmaBuf, CanBeExportedByAThreadThatPushesTheBuffersContext) {
-  const Address address = allocate();
-  std::thread([&] {
-    run("cuCtxPushCurrent_v2", attribute(address, kContext));
-    EXPECT_EQ(export_range(address, kBlock), kSuccess);
-  }).join();
 }
 
 TEST_F(DmaBuf, DoesNotSpoilACaptureInTheRelaxedMode) {

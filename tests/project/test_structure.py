@@ -18,7 +18,7 @@ MAY_INCLUDE = {
     "cache": {"base", "trace", "runtime", "notifier"},
     "grants": {"base", "trace", "runtime", "notifier", "cache"},
     "adapters": {"base", "trace", "runtime", "notifier", "hooks", "cache", "grants"},
-    "tools": {"base", "trace", "runtime"},
+    "tools": {"base", "trace", "runtime", "examples"},
     "examples": set(),
 }
 LIBRARY_LAYERS = [layer for layer in MAY_INCLUDE if layer not in ("kernel", "tools", "examples")]
@@ -69,6 +69,10 @@ class Structure(unittest.TestCase):
                         self.assertIn(first, below | {layer}, f"{path} includes {name}")
                     if first in PUBLIC and first != layer:
                         self.assertIn(name.split("/", 1)[1], PUBLIC[first], f"{path} includes the private {name}")
+
+    def test_only_the_selftest_of_the_tool_uses_the_examples(self):
+        users = {path.relative_to(TOP).parts[1] for path in sources("tools") if '#include "examples/' in path.read_text()}
+        self.assertEqual(users, {"selftest"})
 
     def test_includes_inside_the_notifier_point_one_way(self):
         for path in sources("notifier"):

@@ -1,5 +1,5 @@
-add_library(matrix SHARED staleness/limits.cpp staleness/matrix.cpp staleness/runtimes.cpp staleness/system_calls.cpp)
-target_link_libraries(matrix PRIVATE pinwatch pinwatch_base loopback GTest::gtest rt)
+add_library(matrix SHARED staleness/limits.cpp staleness/matrix.cpp)
+target_link_libraries(matrix PRIVATE selftest-matrix pinwatch pinwatch_base loopback GTest::gtest)
 target_compile_definitions(matrix PRIVATE PLUGIN_PATH="$<TARGET_FILE:plugin>")
 add_dependencies(matrix plugin)
 

@@ -1,25 +1,24 @@
 // Plays every cell with every choice of sources, or with those that use the module if that is
 // loaded. How pinwatch is loaded, and which allocator is in use, is up to whoever starts the
 // process.
-//
-// Beside pinwatch, a plain address-keyed cache registers the same buffer. It must deliver wrong
-// bytes in every cell that loses pages, which shows that the cell could catch pinwatch too.
 #include <dlfcn.h>
 
 #include <cstdio>
 
 #include "base/linux/module.h"
 #include "base/linux/userfaultfd.h"
+#include "tests/staleness/limits.h"
 #include "tests/staleness/oracle.h"
-#include "tests/staleness/scene.h"
 #include "tests/support/process.h"
+#include "tools/selftest/matrix/play.h"
 
 namespace pinwatch::test {
 namespace {
 
-enum Outcome : uint8_t { kRight, kUndetectable, kNotPlayed, kWrong };
+using selftest::Cell;
+using selftest::Played;
 
-bool kernel_watches_any_file() { return sys::kernel_is_at_least(6, 7); }
+enum Outcome : uint8_t { kRight, kUndetectable, kNotPlayed, kWrong };
 
 // A kernel from Linux 6.15 on can play every cell, and MATRIX_SKIPS says how many an older one
 // cannot. It may lack a call, or its io_uring may pin neither System V segments nor several
@@ -30,74 +29,20 @@ bool is_expected_number_of_skips(size_t skips) {
   return skips <= (sys::kernel_is_at_least(6, 15) ? 0 : kOnLinux61);
 }
 
-// The table of limits in docs/guarantees.md, which has none for the module.
-bool is_a_listed_limit(const Cell& cell, int features) {
-  const bool hook_sees_it = (!cell.raw || cell.maps_again) && (features & PINWATCH_HAS_HOOKS) != 0;
-  if (!cell.loses_pages || (features & PINWATCH_HAS_MODULE) != 0) return false;
-  const bool kernel_sees_it = !cell.kernel_silent && (features & PINWATCH_HAS_KERNEL) != 0 &&
-                              (!cell.has_file || kernel_watches_any_file());
-  return !hook_sees_it && !kernel_sees_it;
-}
-
 // The rule in docs/caching.md.
 bool must_be_cached(int features) {
   return (features & (PINWATCH_HAS_MODULE | PINWATCH_HAS_HOOKS)) != 0;
 }
 
-// Memory that others can discard may never be stale under the default options.
 Outcome play(const Cell& cell, bool takes_the_risk, std::string& why) {
-  const bool has_module = (pinwatch_features() & PINWATCH_HAS_MODULE) != 0;
-  const bool may_be_kept = has_module || takes_the_risk || !cell.others_can_discard;
-  Oracle oracle(
-      options_with(takes_the_risk ? PINWATCH_CACHE_DISK_FILES | PINWATCH_CACHE_SHARED_MEMORY : 0));
-  loopback::Device& plain = oracle.plain();
-  uint32_t plain_key = 0;
-  char* first = nullptr;
-  bool cached = false;
-  Outcome outcome = kRight;
-  const auto fail = [&](const char* reason) {
-    why += reason;
-    outcome = kWrong;
-  };
-  const auto pin_plainly = [&](char* buffer) {
-    try {
-      plain_key = plain.pin(buffer, kBufferBytes);
-    } catch (const std::system_error&) {
-      throw CannotPlay{"the kernel does not pin this memory"};
-    }
-  };
-  const auto use = [&](char* buffer) {
-    first = buffer;
-    pin_plainly(buffer);
-    if (!oracle.cache_delivers(buffer, kBufferBytes) ||
-        !oracle.cache_delivers(buffer, kBufferBytes)) {
-      fail("wrong at first; ");
-    }
-    cached = oracle.stats().hits != 0;
-    if (!cached && may_be_kept && must_be_cached(pinwatch_features())) fail("not cached; ");
-  };
-  const auto use_again = [&](char* buffer) {
-    if (buffer != first) throw CannotPlay{"the address did not come back"};
-    if (cell.loses_pages && arrives(plain, buffer, kBufferBytes, plain_key)) {
-      throw CannotPlay{"no page was lost"};
-    }
-    pin_plainly(buffer);
-    if (oracle.cache_delivers(buffer, kBufferBytes)) return;
-    if (cached && may_be_kept && is_a_listed_limit(cell, pinwatch_features())) {
-      outcome = std::max(outcome, kUndetectable);
-    } else {
-      fail("STALE");
-    }
-  };
-  std::atomic<bool> raced_wrongly{false};
-  cell.play(
-      {use, use_again,
-       [&](char* buffer) { Lease(oracle.cache(), buffer, kBufferBytes, PINWATCH_LOCAL_WRITE); },
-       [&](char* buffer) {
-         if (!oracle.cache_delivers(buffer, kBufferBytes)) raced_wrongly = true;
-       }});
-  if (raced_wrongly) fail("STALE");
-  return outcome;
+  const Played played = selftest::play(cell, Oracle::open_subject(), takes_the_risk);
+  why = played.why;
+  if (played.may_be_cached && !played.was_cached && must_be_cached(pinwatch_features())) {
+    why += " (not cached)";
+    return kWrong;
+  }
+  constexpr std::array kOutcomes{kRight, kUndetectable, kNotPlayed, kNotPlayed, kWrong};
+  return kOutcomes.at(played.outcome);
 }
 
 Outcome play_in_child(const Cell& cell, const char* sources, bool takes_the_risk) {
@@ -110,13 +55,9 @@ Outcome play_in_child(const Cell& cell, const char* sources, bool takes_the_risk
     Outcome outcome = kWrong;
     try {
       outcome = play(cell, takes_the_risk, why);
-    } catch (const CannotPlay& reason) {
-      outcome = why.empty() ? kNotPlayed : kWrong;
-      why += reason.why;
     } catch (const std::exception& error) {
       why += error.what();
     }
-    if (testing::Test::HasFailure()) outcome = kWrong;
     if (outcome == kUndetectable) std::printf("stale, as listed, %s\n", cell.name.c_str());
     if (outcome == kWrong || outcome == kNotPlayed) {
       std::printf("%s %s: %s\n", outcome == kWrong ? "FAILED" : "skipped", cell.name.c_str(),
@@ -152,7 +93,7 @@ extern "C" [[gnu::visibility("default")]] int run(int argc, char** argv) {
   }
   std::vector<Cell> cells;
   add_system_call_cells(cells);
-  add_runtime_cells(cells);
+  add_runtime_cells(cells, PLUGIN_PATH);
   add_unreported_cells(cells);
   bool passed = true;
   const bool has_userfaultfd =

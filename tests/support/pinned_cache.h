@@ -6,8 +6,11 @@
 
 #include "examples/loopback/io_uring.h"
 #include "tests/support/fake_device.h"
+#include "tools/selftest/arrival.h"
 
 namespace pinwatch::test {
+
+using selftest::arrives;
 
 // With a table whose buffers can be replaced, as from Linux 5.13.
 inline bool has_io_uring() {
@@ -37,18 +40,6 @@ inline size_t pinned_bytes_of(const loopback::IoUring& ring) {
     }
   }
   return bytes;
-}
-
-// Writes a number that was never used before into every page, and returns whether `device` reads
-// the same through `key`.
-inline bool arrives(loopback::Device& device, char* buffer, size_t bytes, uint32_t key) {
-  static std::atomic<uint64_t> stamps{0};
-  const uint64_t stamp = ++stamps;
-  for (size_t offset = 0; offset + sizeof(stamp) <= bytes; offset += kPage) {
-    std::memcpy(buffer + offset, &stamp, sizeof(stamp));
-  }
-  std::memcpy(buffer + bytes - sizeof(stamp), &stamp, sizeof(stamp));
-  return device.send(buffer, bytes, key) == std::string_view(buffer, bytes);
 }
 
 class PinnedCache {

@@ -15,7 +15,8 @@ struct Controls {
   bool has_dmabuf = true;
   bool has_peer_memory = true;
   bool keeps_buffer_ids = false;  // of mapped memory, when other memory is mapped in its place
-  size_t bar_bytes = SIZE_MAX;    // the most that may be pinned
+  bool keeps_all_buffer_ids = false;
+  size_t bar_bytes = SIZE_MAX;  // the most that may be pinned
   // At the start and the end of a call that frees memory. No lock is held.
   void (*before_loss)() = nullptr;
   void (*before_return)() = nullptr;

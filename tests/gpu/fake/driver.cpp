@@ -1,4 +1,5 @@
 // The functions of the fake libcuda.so.1. They do what the conformance tests say of the real one.
+#include <cstdio>
 #include <string_view>
 
 #include "tests/gpu/fake/gpu.h"
@@ -6,7 +7,7 @@
 namespace pinwatch::test::fake_cuda {
 namespace {
 
-using enum cuda::Result;
+using enum cuda::Status;
 
 constexpr Handle kDefaultPool = 3;
 constexpr int kRelaxedCapture = 2;
@@ -58,7 +59,7 @@ int losing(Body body) {
   return result;
 }
 
-cuda::Result allocate(Address* address, size_t bytes, Buffer::Kind kind, Handle owner = 0) {
+cuda::Status allocate(Address* address, size_t bytes, Buffer::Kind kind, Handle owner = 0) {
   if (bytes == 0) return kInvalidValue;
   SharedBlock block;
   const auto reusable = std::ranges::find(gpu().in_pools, round_up(bytes, kGranule), &Block::bytes);
@@ -77,7 +78,7 @@ cuda::Result allocate(Address* address, size_t bytes, Buffer::Kind kind, Handle 
 }
 
 // A small one goes behind another of its context, if that block has room.
-cuda::Result allocate_plain(Address* address, size_t bytes) {
+cuda::Status allocate_plain(Address* address, size_t bytes) {
   for (const auto& [start, other] : gpu().buffers) {
     const Range room = Range::clamped(round_up(other.range.end, 512), bytes);
     const auto next = gpu().buffers.upper_bound(start);
@@ -91,7 +92,7 @@ cuda::Result allocate_plain(Address* address, size_t bytes) {
   return allocate(address, bytes, Buffer::kPlain);
 }
 
-cuda::Result free_one_of(Address address, std::initializer_list<Buffer::Kind> kinds) {
+cuda::Status free_one_of(Address address, std::initializer_list<Buffer::Kind> kinds) {
   const auto found = gpu().buffers.find(address);
   if (found == gpu().buffers.end() || std::ranges::count(kinds, found->second.kind) == 0) {
     return kInvalidValue;
@@ -99,7 +100,7 @@ cuda::Result free_one_of(Address address, std::initializer_list<Buffer::Kind> ki
   return gpu().remove(address), kSuccess;
 }
 
-cuda::Result free_in_stream(Address address) {
+cuda::Status free_in_stream(Address address) {
   const auto later = [address] { gpu().remove(address); };
   if (gpu().capture) return gpu().capture->emplace_back(later), kSuccess;
   const Buffer* const buffer = gpu().find(address);
@@ -247,6 +248,9 @@ int cuGetProcAddress_v2(const char* name, void** function, int version, uint64_t
 
 int cuDeviceGetAttribute(int* value, int name, int /*device*/) {
   return enter([&] { *value = name == cuda::kHasDmaBuf && fake_cuda_controls.has_dmabuf ? 1 : 0; });
+}
+int cuDeviceGetName(char* name, int room, int /*device*/) {
+  return enter([&] { std::snprintf(name, static_cast<size_t>(room), "fake GPU"); });
 }
 int cuDeviceGetCount(int* count) {
   return enter([&] { *count = 2; });

@@ -66,7 +66,8 @@ SharedBlock Gpu::new_block(size_t bytes, int device) {
 
 Buffer& Gpu::add(Range range, Buffer::Kind kind, SharedBlock block, Handle context, Handle owner) {
   uint64_t id = ++last_number;
-  if (kind == Buffer::kMapped && fake_cuda_controls.keeps_buffer_ids) {
+  if (fake_cuda_controls.keeps_all_buffer_ids ||
+      (kind == Buffer::kMapped && fake_cuda_controls.keeps_buffer_ids)) {
     id = former_ids.try_emplace(range.start, id).first->second;
   }
   return buffers[range.start] = {

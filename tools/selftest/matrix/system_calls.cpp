@@ -8,13 +8,13 @@
 #include <future>
 
 #include "base/linux/kernel_trials.h"
-#include "tests/staleness/scene.h"
+#include "tools/selftest/matrix/scene.h"
 
 // glibc has it from 2.36. A program for an older one uses syscall().
 // NOLINTNEXTLINE(readability-redundant-declaration)
 extern "C" [[gnu::weak]] ssize_t process_madvise(int, const iovec*, size_t, int, unsigned) noexcept;
 
-namespace pinwatch::test {
+namespace pinwatch::selftest {
 namespace {
 
 enum class Route { kFunction, kSyscall, kRaw };
@@ -52,16 +52,21 @@ struct Kind {
   Memory (*make)();
 };
 
+char* lasting_pages(size_t bytes, int flags = kAnonymous, int file = -1) {
+  // NOLINTNEXTLINE(clang-analyzer-cplusplus.NewDeleteLeaks)
+  return (new Pages(bytes / kPage, flags, file))->at();
+}
+
 // In the middle of a larger mapping, and so not at the start of its file.
 Memory part_of_mapping(int flags, int file = -1) {
   const size_t bytes = 4 * kBufferBytes;
   must(file < 0 || ftruncate(file, static_cast<off_t>(bytes)) == 0, "ftruncate");
-  return {(new Pages(bytes / kPage, flags, file))->at() + kBufferBytes, file};
+  return {lasting_pages(bytes, flags, file) + kBufferBytes, file};
 }
 
 Memory temporary_file(const char* folder, int flags) {
   const int file = open(folder, O_TMPFILE | O_RDWR, 0600);
-  if (file < 0) throw CannotPlay{std::string("no temporary file in ") + folder};
+  if (file < 0) throw CannotRun(std::string("no temporary file in ") + folder);
   return part_of_mapping(flags, file);
 }
 
@@ -74,7 +79,7 @@ void with_new_segment(Attach attach) {
 }
 
 Memory system_v() {
-  char* buffer = (new Pages(kBufferBytes / kPage))->at();
+  char* buffer = lasting_pages(kBufferBytes);
   with_new_segment(
       [&](int segment) { must(shmat(segment, buffer, SHM_REMAP) == buffer, "shmat"); });
   return {buffer};
@@ -83,9 +88,9 @@ Memory system_v() {
 Memory huge_page() {
   // With larger base pages, the kernel would clear up to 512 MiB for each cell.
   const size_t bytes = std::min(kPage / sizeof(uint64_t) * kPage, 32 * kMiB);
-  char* area = (new Pages(3 * bytes / kPage))->at();
+  char* area = lasting_pages(3 * bytes);
   char* huge = pointer_to<char>(round_up(address_of(area), bytes));
-  if (madvise(huge, bytes, MADV_HUGEPAGE) != 0) throw CannotPlay{"no transparent huge pages"};
+  if (madvise(huge, bytes, MADV_HUGEPAGE) != 0) throw CannotRun("no transparent huge pages");
   *huge = 1;
   return {huge + kBufferBytes};
 }
@@ -132,11 +137,11 @@ struct Loss {
   unsigned keeps_pages_of = 0;
 };
 
-char* elsewhere() { return (new Pages(2 * kBufferBytes / kPage))->at(); }
+char* elsewhere() { return lasting_pages(2 * kBufferBytes); }
 
 void advise(Route route, Memory memory, int advice) {
   // An empty range shows whether the kernel knows the advice.
-  if (sys::call(SYS_madvise, memory.buffer, 0, advice) != 0) throw CannotPlay{"unknown advice"};
+  if (sys::call(SYS_madvise, memory.buffer, 0, advice) != 0) throw CannotRun("unknown advice");
   call(route, madvise, SYS_madvise, memory.buffer, kBufferBytes, advice);
 }
 
@@ -177,7 +182,7 @@ const std::vector<Loss> kLosses{
     {"mremap_dontunmap", kPrivate, 0, false,
      [](Route route, Memory memory) {
        if (memory.file >= 0 && !sys::kernel_is_at_least(5, 13)) {
-         throw CannotPlay{"needs Linux 5.13"};
+         throw CannotRun("needs Linux 5.13");
        }
        call(route, mremap, SYS_mremap, memory.buffer, kBufferBytes, kBufferBytes,
             MREMAP_MAYMOVE | MREMAP_DONTUNMAP, nullptr);
@@ -209,7 +214,7 @@ const std::vector<Loss> kLosses{
        const int self = sys::status(SYS_pidfd_open, getpid(), 0);
        const iovec trial{elsewhere(), kPage};
        if (sys::call(SYS_process_madvise, self, &trial, 1, MADV_DONTNEED, 0) < 0) {
-         throw CannotPlay{"needs Linux 6.13"};
+         throw CannotRun("needs Linux 6.13");
        }
        const std::array ranges{trial, iovec{memory.buffer, kBufferBytes}};
        if (route == Route::kFunction && &process_madvise == nullptr) route = Route::kSyscall;
@@ -277,39 +282,53 @@ const std::vector<Loss> kLosses{
      }},
 };
 
+// sbrk and fork are no system calls of their own, and MADV_FREE takes no file.
+bool exists(const Kind& kind, const Loss& loss, Route route) {
+  const std::string_view name = loss.name;
+  return (kind.traits & loss.needs_any) != 0 && (kind.traits & loss.needs_all) == loss.needs_all &&
+         (route == Route::kFunction || (name != "sbrk" && name != "fork")) &&
+         (name != "madv_free" || (kind.traits & kFile) == 0);
+}
+
+// Each loss on its first kind of memory, by the function and raw, and munmap on each kind.
+bool is_sample(const Kind& kind, const Loss& loss, Route route) {
+  const auto first =
+      std::ranges::find_if(kKinds, [&](const Kind& each) { return exists(each, loss, route); });
+  return &kind == &*first ? route != Route::kSyscall
+                          : &loss == kLosses.data() && route == Route::kFunction;
+}
+
+Cell cell_of(const Kind& kind, const Loss& loss, Route route) {
+  constexpr std::array kRoutes{"function", "syscall", "raw"};
+  const std::string name = loss.name;
+  return {
+      .name = name + '/' + kRoutes.at(static_cast<size_t>(route)) + '/' + kind.name,
+      .play =
+          [&kind, &loss, route](const Scene& scene) {
+            const Memory memory = kind.make();
+            scene.use(memory.buffer);
+            loss.lose(route, memory);
+            scene.use_again(memory.buffer);
+          },
+      .raw = route == Route::kRaw,
+      .kernel_silent = loss.kernel_silent,
+      .has_file = (kind.traits & (kFile | kSegment)) != 0,
+      .loses_pages = (kind.traits & loss.keeps_pages_of) == 0,
+      .maps_again = name.starts_with("munmap") || name == "mremap_away" || name == "mremap_shrink",
+      .others_can_discard = (kind.traits & (kShared | kFile | kSegment)) != 0,
+      .is_sample = is_sample(kind, loss, route)};
+}
+
 }  // namespace
 
 void add_system_call_cells(std::vector<Cell>& cells) {
   for (const Kind& kind : kKinds) {
     for (const Loss& loss : kLosses) {
-      if ((kind.traits & loss.needs_any) == 0 || (kind.traits & loss.needs_all) != loss.needs_all) {
-        continue;
-      }
-      for (const auto& [route, route_name] :
-           {std::pair(Route::kFunction, "function"), std::pair(Route::kSyscall, "syscall"),
-            std::pair(Route::kRaw, "raw")}) {
-        // sbrk and fork are no system calls of their own, and MADV_FREE takes no file.
-        const std::string_view name = loss.name;
-        if ((name == "sbrk" || name == "fork") && route != Route::kFunction) continue;
-        if (name == "madv_free" && (kind.traits & kFile) != 0) continue;
-        cells.push_back({.name = std::string(loss.name) + '/' + route_name + '/' + kind.name,
-                         .play =
-                             [&kind, &loss, by = route](const Scene& scene) {
-                               const Memory memory = kind.make();
-                               scene.use(memory.buffer);
-                               loss.lose(by, memory);
-                               scene.use_again(memory.buffer);
-                             },
-                         .raw = route == Route::kRaw,
-                         .kernel_silent = loss.kernel_silent,
-                         .has_file = (kind.traits & (kFile | kSegment)) != 0,
-                         .loses_pages = (kind.traits & loss.keeps_pages_of) == 0,
-                         .maps_again = name.starts_with("munmap") || name == "mremap_away" ||
-                                       name == "mremap_shrink",
-                         .others_can_discard = (kind.traits & (kShared | kFile | kSegment)) != 0});
+      for (const Route route : {Route::kFunction, Route::kSyscall, Route::kRaw}) {
+        if (exists(kind, loss, route)) cells.push_back(cell_of(kind, loss, route));
       }
     }
   }
 }
 
-}  // namespace pinwatch::test
+}  // namespace pinwatch::selftest

@@ -2,9 +2,9 @@
 #include <dlfcn.h>
 #include <malloc.h>
 
-#include "tests/staleness/scene.h"
+#include "tools/selftest/matrix/scene.h"
 
-namespace pinwatch::test {
+namespace pinwatch::selftest {
 namespace {
 
 template <class Function>
@@ -28,6 +28,7 @@ bool purge() {
 }
 
 // A cell has a process to itself, so the blocks may leak.
+// NOLINTBEGIN(clang-analyzer-unix.Malloc)
 void allocate_over(uintptr_t buffer, size_t bytes) {
   for (int attempt = 0; attempt < 1000; ++attempt) {
     if (Range::clamped(address_of(std::malloc(bytes)), bytes)
@@ -80,7 +81,7 @@ void grow_by_realloc(const Scene& scene) {
     const uintptr_t old = address_of(block);
     must(std::malloc(40 * kMiB) != nullptr, "malloc");  // keeps it from growing in place
     if (address_of(std::realloc(block, 400 * kMiB)) == old) {
-      throw CannotPlay{"realloc did not move"};
+      throw CannotRun("realloc did not move");
     }
   });
 }
@@ -90,6 +91,7 @@ void shrink_by_realloc(const Scene& scene) {
   reuse_block(scene, 4 * kMiB,
               [](void* block) { must(std::realloc(block, 16) != nullptr, "realloc"); });
 }
+// NOLINTEND(clang-analyzer-unix.Malloc)
 
 // An exception must not leave the thread.
 void on_new_thread(const std::function<void()>& work) {
@@ -114,9 +116,9 @@ void end_thread(const Scene& scene) {
   }
 }
 
-void close_library(const Scene& scene) {
+void close_library(const Scene& scene, const std::string& plugin) {
   for (const auto* use : {&scene.use, &scene.use_again}) {
-    void* library = dlopen(PLUGIN_PATH, RTLD_NOW);
+    void* library = dlopen(plugin.c_str(), RTLD_NOW);
     must(library != nullptr, "dlopen");
     (*use)(static_cast<char*>(dlsym(library, "plugin_buffer")) + kBufferBytes);
     dlclose(library);
@@ -125,7 +127,7 @@ void close_library(const Scene& scene) {
 
 }  // namespace
 
-void add_runtime_cells(std::vector<Cell>& cells) {
+void add_runtime_cells(std::vector<Cell>& cells, const std::string& plugin) {
   cells.insert(
       cells.end(),
       {{"free_of_a_large_block",
@@ -136,7 +138,7 @@ void add_runtime_cells(std::vector<Cell>& cells) {
        {"heap_shrinks", shrink_heap},
        {"arena_shrinks", [](const Scene& scene) { on_new_thread([&] { shrink_heap(scene); }); }},
        {"thread_ends", end_thread},
-       {"dlclose", close_library}});
+       {"dlclose", [plugin](const Scene& scene) { close_library(scene, plugin); }}});
 }
 
-}  // namespace pinwatch::test
+}  // namespace pinwatch::selftest

@@ -5,9 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "tests/support/memory.h"
+#include "tools/selftest/cannot_run.h"
+#include "tools/selftest/memory.h"
 
-namespace pinwatch::test {
+namespace pinwatch::selftest {
 
 inline constexpr size_t kBufferBytes = std::max(64 * kKiB, 2 * kLargestPageSize);
 
@@ -32,16 +33,12 @@ struct Cell {
   // Without the module, such memory stays pinned only in a cache that has asked for that.
   bool others_can_discard = false;
   bool breaks_the_flags_promise = false;  // so it is played only with the default options
-};
-
-// Thrown by a cell that this kernel or allocator cannot play.
-struct CannotPlay {
-  std::string why;
+  bool is_sample = true;                  // the selftest plays the others only with --all
 };
 
 void add_system_call_cells(std::vector<Cell>& cells);
 void add_unreported_cells(std::vector<Cell>& cells);
-void add_limit_cells(std::vector<Cell>& cells);
-void add_runtime_cells(std::vector<Cell>& cells);
+// `plugin` is the path of the library that is built from plugin.c.
+void add_runtime_cells(std::vector<Cell>& cells, const std::string& plugin);
 
-}  // namespace pinwatch::test
+}  // namespace pinwatch::selftest
