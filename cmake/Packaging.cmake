@@ -70,7 +70,7 @@ if(PROJECT_IS_TOP_LEVEL)
   file(WRITE ${PROJECT_BINARY_DIR}/ldconfig.sh "/sbin/ldconfig\n")
   set(CPACK_RPM_POST_INSTALL_SCRIPT_FILE ${PROJECT_BINARY_DIR}/ldconfig.sh)
   set(CPACK_RPM_POST_UNINSTALL_SCRIPT_FILE ${PROJECT_BINARY_DIR}/ldconfig.sh)
-  # The demo's workload runs without libibverbs, and its liburing is no other package's business.
+  # The demo and the selftest run without libibverbs, and their liburing is no other package's business.
   # Nor is the simdjson of a portable package.
   if(PINWATCH_PORTABLE)
     set(CPACK_RPM_PACKAGE_REQUIRES libstdc++)
