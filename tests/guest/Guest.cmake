@@ -23,7 +23,7 @@ planted_bugs(verbs-bugs verbs_bugs.cpp loopback)
 
 set(suite ${CMAKE_CURRENT_LIST_DIR}/suite)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${suite} ${CMAKE_CURRENT_LIST_DIR}/programs.sh
-             ${CMAKE_CURRENT_LIST_DIR}/../module/checks.sh)
+             ${CMAKE_CURRENT_LIST_DIR}/../module/checks.sh ${CMAKE_CURRENT_LIST_DIR}/../selftest/guest.sh)
 
 function(guest_tests flavour part labels)
   execute_process(COMMAND ${suite} list ${flavour} ${part} OUTPUT_VARIABLE checks COMMAND_ERROR_IS_FATAL ANY)

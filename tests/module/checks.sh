@@ -7,7 +7,7 @@ module_kernel_options='numa=fake=2 numa_balancing=disable slub_debug=FZP;FZPU,km
 
 # These wait for a write with a wrong key, which the Soft-RoCE of Linux 5.10 never completes, or are too slow on it.
 # shellcheck disable=SC2034
-declare -A module_left_out=([5.10]="verbs open_mpi")
+declare -A module_left_out=([5.10]="verbs open_mpi selftest")
 
 # The io_uring of older kernels pins fewer kinds of memory than Soft-RoCE.
 on_real_pins() { if [[ $flavour == odp ]]; then "$@"; else MATRIX_ON_RDMA=1 "$@"; fi; }
@@ -50,6 +50,13 @@ module_tool() {
     shown env PINWATCH_SOURCES=hooks bin/pinwatch doctor && printed 'module +turned off' || return
   [[ $flavour == 5.10 ]] || { check_use_after_unmap && check_tool_reports_a_revocation; } || return
   shown env PINWATCH_SOURCES=module bin/pinwatch run -- examples/verbs-cache && printed ' 3 invalidations \(3 unmapped'
+}
+
+# With the module no case may be a limit, and shared memory is cached too.
+module_selftest() {
+  selftest_gives 0 --device rxe0 --verbose && printed 'monitoring mode module' && said 'and pinwatch in none[.;]' &&
+    ! printed ': limit' && said 'munmap/function/memfd: passed, the plain cache went stale -' &&
+    said 'madv_remove_by_an_alias/raw/shared: passed, the plain cache went stale -'
 }
 
 declare -A module_matrix_skips=([odp]=0 [6.12]=24 [pinned]=24 [5.10]=39)

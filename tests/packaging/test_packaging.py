@@ -92,7 +92,7 @@ class Installed(unittest.TestCase):
         self.assertEqual(output(tool, "--version"), f"pinwatch {version}")
         pages = {page.name: output("groff", "-man", "-ww", "-Tascii", "-P-cbou", "-rHY=0", page, cwd=prefix / "share/man") for page in prefix.glob("share/man/*/*")}
         self.assertNotRegex("".join(pages.values()), "(?m)^troff:")
-        for command in ("run", "attach", "report", "top", "doctor"):
+        for command in ("run", "attach", "report", "top", "doctor", "selftest"):
             for option in re.findall(r"--[a-z-]+", output(tool, command, "--help")):
                 self.assertIn(option, pages["pinwatch.1"])
         for variable in re.findall(r'"(PINWATCH_[A-Z_]+)"', (TOP / "runtime/settings.cpp").read_text()):

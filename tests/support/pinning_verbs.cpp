@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <numeric>
+#include <set>
 #include <vector>
 
 #include "examples/loopback/io_uring.h"
@@ -14,6 +15,10 @@
 #include "tests/support/strict_windows.h"
 
 namespace pinwatch::test::pinning_verbs {
+
+std::atomic<Paging> paging{Paging::kOnlyClaimed};
+std::atomic<bool> reuses_keys{false};
+
 namespace {
 
 fake_cuda::Controls* gpu_driver = nullptr;
@@ -42,9 +47,21 @@ class Device {
       errno = static_cast<int>(-error);
       return 0;
     }
-    slots_[++last_index_ << 8] = free_slots_.back();
+    if (free_keys_.empty()) free_keys_.push_back(++last_index_ << 8);
+    const uint32_t key = free_keys_.back();
+    free_keys_.pop_back();
+    slots_[key] = free_slots_.back();
     free_slots_.pop_back();
-    return last_index_ << 8;
+    return key;
+  }
+
+  void follow_page_tables(uint32_t key) {
+    const std::lock_guard guard(mutex_);
+    paged_.insert(key);
+  }
+  bool is_paged(uint32_t key) {
+    const std::lock_guard guard(mutex_);
+    return paged_.contains(key);
   }
 
   uint32_t add_on_gpu(fake_cuda::Pin* pin, uint64_t iova) {
@@ -59,10 +76,13 @@ class Device {
     if (const auto entry = on_gpu_.extract(key)) return gpu_driver->unpin(entry.mapped().pin);
     set(slots_.at(key), {});
     free_slots_.push_back(slots_.extract(key).mapped());
+    paged_.erase(key);
+    if (reuses_keys) free_keys_.push_back(key);
   }
 
   std::string read(const void* address, size_t length, uint32_t key) {
     const std::lock_guard guard(mutex_);
+    if (paged_.contains(key)) return {static_cast<const char*>(address), length};
     if (!on_gpu_.contains(key)) return ring_.send(address, length, slots_.at(key));
     const OnGpu& region = on_gpu_.at(key);
     std::string bytes(length, '\0');
@@ -72,7 +92,11 @@ class Device {
 
   void write(void* address, std::string_view bytes, uint32_t key) {
     const std::lock_guard guard(mutex_);
-    ring_.receive(address, bytes, slots_.at(key));
+    if (paged_.contains(key)) {
+      bytes.copy(static_cast<char*>(address), bytes.size());
+    } else {
+      ring_.receive(address, bytes, slots_.at(key));
+    }
   }
 
   bool has(uint32_t key) {
@@ -105,6 +129,8 @@ class Device {
   std::vector<uint32_t> free_slots_ = std::vector<uint32_t>(8192);
   std::map<uint32_t, uint32_t> slots_;  // by key
   std::map<uint32_t, OnGpu> on_gpu_;
+  std::set<uint32_t> paged_;
+  std::vector<uint32_t> free_keys_;
   uint32_t last_index_ = 0;
 };
 
@@ -139,7 +165,7 @@ int query(ibv_context* /*context*/, const ibv_query_device_ex_input* /*input*/,
           ibv_device_attr_ex* attributes, size_t /*size*/) {
   strict_windows::describe(attributes->orig_attr);
   attributes->orig_attr.max_mr = device().most_keys;
-  attributes->odp_caps.general_caps = IBV_ODP_SUPPORT;
+  attributes->odp_caps.general_caps = paging != Paging::kNone ? IBV_ODP_SUPPORT : 0;
   attributes->odp_caps.per_transport_caps.rc_odp_caps = ~uint32_t{IBV_ODP_SUPPORT_SRQ_RECV};
   return 0;
 }
@@ -160,6 +186,10 @@ void write(void* address, std::string_view bytes, uint32_t key) {
 }
 
 bool is_registered(uint32_t key) { return device().has(key); }
+
+bool faults(void* address, size_t length, uint32_t key) {
+  return device().is_paged(key) && !is_mapped(address, length);
+}
 
 Counts counts() {
   return {device().registrations, device().registered_bytes, device().paged_registrations,
@@ -193,7 +223,7 @@ ibv_mr* register_buffer(ibv_pd* pd, void* /*buffer*/, void* address, size_t leng
 
 // Without a GPU, a page of our own stands for the buffer's.
 ibv_mr* register_dmabuf(ibv_pd* pd, uint64_t offset, size_t length, uint64_t iova, int descriptor,
-                        int /*access*/) {
+                        int access) {
   if (descriptor < 0) return errno = EBADF, nullptr;
   if (!device().takes_dmabufs) return errno = EOPNOTSUPP, nullptr;
   if (offset % kPage != iova % kPage) return errno = EINVAL, nullptr;
@@ -203,7 +233,9 @@ ibv_mr* register_dmabuf(ibv_pd* pd, uint64_t offset, size_t length, uint64_t iov
           : device().pin(map(nullptr, kPage), kPage);
   if (key == 0) return nullptr;
   ++device().dmabuf_registrations;
-  return new ibv_mr{pd->context, pd, pointer_to(iova), length, key, key, key};
+  auto* const region = new ibv_mr{pd->context, pd, pointer_to(iova), length, key, key, key};
+  strict_windows::add_region(*region, static_cast<unsigned>(access));
+  return region;
 }
 
 // The names in brackets are macros too.
@@ -244,6 +276,10 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uint64_t /*iova*
   ++device().registrations;
   device().registered_bytes += length;
   device().paged_registrations += (access & IBV_ACCESS_ON_DEMAND) != 0 ? 1 : 0;
+  if (paging == Paging::kForAll ||
+      (paging == Paging::kForOdp && (access & IBV_ACCESS_ON_DEMAND) != 0)) {
+    device().follow_page_tables(key);
+  }
   auto* const region = new ibv_mr{pd->context, pd, addr, length, key, key, key};
   strict_windows::add_region(*region, access);
   return region;

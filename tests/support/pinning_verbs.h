@@ -5,6 +5,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <atomic>
 #include <mutex>
 #include <string>
 
@@ -19,6 +20,15 @@ ibv_context* open_device();
 std::string read(const void* address, size_t length, uint32_t key);
 void write(void* address, std::string_view bytes, uint32_t key);
 bool is_registered(uint32_t key);
+// Whether the key follows the page tables, which have a hole at these bytes.
+bool faults(void* address, size_t length, uint32_t key);
+
+// Which registrations follow the page tables. With kOnlyClaimed none does, although the device says
+// that it has ODP.
+enum class Paging : uint8_t { kOnlyClaimed, kNone, kForOdp, kForAll };
+extern std::atomic<Paging> paging;
+// Whether the key that was freed last is the next to be given, as on mlx5.
+extern std::atomic<bool> reuses_keys;
 
 struct Counts {
   size_t registrations = 0;

@@ -87,7 +87,8 @@ ibv_wc_status transfer(const Pair& pair, const ibv_send_wr& request) {
   if (adds) right = IBV_ACCESS_REMOTE_ATOMIC;
   const uint32_t rkey = adds ? request.wr.atomic.rkey : request.wr.rdma.rkey;
   const Translation* const target = translate(peer->second, rkey, far, right);
-  if (target == nullptr || (peer->second.accepts & right) == 0) {
+  if (target == nullptr || (peer->second.accepts & right) == 0 ||
+      pinning_verbs::faults(far.pointer(), far.size(), target->region)) {
     peer->second.state = IBV_QPS_ERR;
     raise(*peer->second.theirs, IBV_EVENT_QP_ACCESS_ERR);
     return IBV_WC_REM_ACCESS_ERR;
@@ -151,7 +152,7 @@ int poll(ibv_cq* queue, int /*room*/, ibv_wc* completion) {
 
 ibv_mw* open_window(ibv_pd* domain, ibv_mw_type type) {
   const std::lock_guard guard(state().mutex);
-  if (type != IBV_MW_TYPE_1 || state().windows.size() >= static_cast<size_t>(traits.max_windows)) {
+  if (type != IBV_MW_TYPE_1 || std::ssize(state().windows) >= traits.max_windows) {
     errno = type != IBV_MW_TYPE_1 ? EINVAL : ENOMEM;
     return nullptr;
   }
@@ -271,6 +272,7 @@ bool uses(const ibv_pd* domain) {
 extern "C" {
 
 int(ibv_query_port)(ibv_context* /*context*/, uint8_t /*number*/, _compat_ibv_port_attr* older) {
+  while (traits.port_hangs) pause();
   reinterpret_cast<ibv_port_attr*>(older)->state =
       traits.port_is_down ? IBV_PORT_DOWN : IBV_PORT_ACTIVE;
   return 0;

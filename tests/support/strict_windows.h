@@ -13,11 +13,12 @@ namespace pinwatch::test::strict_windows {
 
 // A test sets these before it opens a domain.
 struct Traits {
-  std::atomic<int> max_windows{0};  // with 0 the device has none
+  std::atomic<int> max_windows{0};  // with -1 the device has none, and with 0 no transfers either
   std::atomic<size_t> max_pairs{SIZE_MAX};
   std::atomic<bool> is_iwarp{false};
   std::atomic<bool> port_is_down{false};
-  // These three are faults.
+  // These four are faults.
+  std::atomic<bool> port_hangs{false};  // a query of it never returns
   std::atomic<bool> keeps_old_keys{false};
   std::atomic<bool> drops_writes_to_windows{false};
   std::atomic<bool> fails_next_bind{false};
