@@ -305,6 +305,8 @@ python_test(packaging.fetchcontent packaging/test_packaging.py Installed.test_by
 set_tests_properties(packaging.fetchcontent PROPERTIES LABELS wide)
 python_test(structure project/test_structure.py)
 
+include(selftest/Selftest.cmake)
+
 add_subdirectory(bench)
 include(module/Module.cmake)
 include(guest/Guest.cmake)

@@ -11,9 +11,8 @@ install(TARGETS pinwatch-children)
 # It does not link the library: the tool itself runs without hooks.
 add_executable(pinwatch-tool
   main.cpp ${PROJECT_SOURCE_DIR}/runtime/settings.cpp
-  commands/attach.cpp commands/doctor.cpp commands/program.cpp
-  commands/report.cpp commands/run.cpp commands/target.cpp commands/top.cpp
-  commands/doctor_job.cpp
+  commands/attach.cpp commands/doctor.cpp commands/doctor_job.cpp commands/program.cpp
+  commands/report.cpp commands/run.cpp commands/selftest.cpp commands/target.cpp commands/top.cpp
   analysis/analysis.cpp analysis/lines.cpp analysis/parallel_parser.cpp analysis/pinned.cpp analysis/ring_reader.cpp
   analysis/stack.cpp analysis/trace_parser.cpp
   findings/failed_registration.cpp findings/finding.cpp findings/findings.cpp findings/gaps.cpp findings/repeats.cpp
@@ -30,6 +29,9 @@ cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBDIR BASE_DIRECTORY ${CMAKE_INSTAL
            OUTPUT_VARIABLE bin_to_lib)
 target_compile_definitions(pinwatch-tool PRIVATE PINWATCH_VERSION_TEXT="${PROJECT_VERSION}")
 set_source_files_properties(commands/program.cpp PROPERTIES COMPILE_DEFINITIONS PINWATCH_BIN_TO_LIB="${bin_to_lib}")
+cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBEXECDIR BASE_DIRECTORY ${CMAKE_INSTALL_FULL_BINDIR}
+           OUTPUT_VARIABLE bin_to_libexec)
+set_source_files_properties(commands/selftest.cpp PROPERTIES COMPILE_DEFINITIONS PINWATCH_BIN_TO_LIBEXEC="${bin_to_libexec}")
 set_target_properties(pinwatch-tool PROPERTIES
   OUTPUT_NAME pinwatch RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
 add_dependencies(pinwatch-tool pinwatch-children pinwatch-sanitizer pinwatch-ucp pinwatch-ummunotify)
@@ -38,8 +40,6 @@ install(TARGETS pinwatch-tool)
 if(PINWATCH_PORTABLE)
   install(FILES $<TARGET_FILE:simdjson::simdjson> DESTINATION ${CMAKE_INSTALL_LIBEXECDIR}/pinwatch
           RENAME $<TARGET_SONAME_FILE_NAME:simdjson::simdjson>)
-  cmake_path(RELATIVE_PATH CMAKE_INSTALL_FULL_LIBEXECDIR BASE_DIRECTORY ${CMAKE_INSTALL_FULL_BINDIR}
-             OUTPUT_VARIABLE bin_to_libexec)
   set_property(TARGET pinwatch-tool APPEND PROPERTY INSTALL_RPATH $ORIGIN/${bin_to_libexec}/pinwatch)
   # scripts/demo runs it where it is built. CMake adds no folder that the compiler searches anyway.
   set_property(TARGET pinwatch-tool PROPERTY BUILD_RPATH $<TARGET_FILE_DIR:simdjson::simdjson>)

@@ -10,7 +10,7 @@ _pinwatch() {
     return
   done
   case $COMP_CWORD:$previous:$word in
-    1:*) choices='run attach report top doctor --help --version' ;;
+    1:*) choices='run attach report top doctor selftest --help --version' ;;
     *:--protect:*) choices='revoke odp report' ;;
     *:--require:*) choices='none hooks kernel both module' ;;
     *:--adapters:*) choices='all none libfabric ucx openmpi ummunotify' ;;

@@ -110,6 +110,7 @@ void add_preload_options(CLI::App& command, RunOptions& options) {
 }
 
 int dispatch(int argc, char** argv) {
+  if (argc > 1 && argv[1] == std::string_view("selftest")) return selftest(argv + 1);
   CLI::App app("Shows when registered memory loses its pages, and why.", "pinwatch");
   app.set_version_flag("--version", "pinwatch " PINWATCH_VERSION_TEXT);
   app.require_subcommand(0, 1);
@@ -166,6 +167,8 @@ int dispatch(int argc, char** argv) {
   doctor_command.add_flag("--features", features)->group("");
   doctor_command.add_flag("--hook-verdict", hook_verdict)->group("");
 
+  app.add_subcommand("selftest", "Move real bytes on each device, to show whether it is safe");
+
   // The parser never sees the program's words, so it cannot reinterpret any.
   char** const end = argv + argc;
   char** const separator = std::find(argv, end, std::string_view("--"));
@@ -200,7 +203,7 @@ int dispatch(int argc, char** argv) {
   if (top_command.parsed()) return top(top_options);
   if (hook_verdict) return show_hook_verdict();
   if (doctor_command.parsed()) return features ? show_features() : doctor(doctor_options);
-  throw Failure(kBadUsage, "usage: pinwatch run|attach|report|top|doctor; see --help");
+  throw Failure(kBadUsage, "usage: pinwatch run|attach|report|top|doctor|selftest; see --help");
 }
 
 }  // namespace

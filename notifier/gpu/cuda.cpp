@@ -1,4 +1,4 @@
-// NVIDIA's driver. tests/gpu/ has a check for each fact that this file relies on.
+// NVIDIA's driver. tools/selftest/gpu/ and tests/gpu/ check each fact that this file relies on.
 #include <array>
 #include <atomic>
 

@@ -32,6 +32,8 @@ int attach(int process, const RunOptions& live, const AnalysisOptions& options);
 int report(const std::vector<std::string>& names, const AnalysisOptions& options);
 int top(const TopOptions& options);
 int doctor(const DoctorOptions& options);
+// Replaces the process. The arguments end with a null pointer, and the first is the command's name.
+int selftest(char** arguments);
 // In the processes that doctor() starts under the preload.
 int show_features();
 int show_hook_verdict();
