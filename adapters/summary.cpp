@@ -124,7 +124,8 @@ std::string as_json(const std::string& process, const std::string& rank) {
     write_without_signals(STDERR_FILENO, as_text(process, rank));
     return;
   }
-  std::string path = *destination != '/' ? std::string(first_folder.data()) + "/" : "";
+  const bool is_anchored = *destination != '/' && first_folder[0] == '/';  // getcwd can fail
+  std::string path = is_anchored ? std::string(first_folder.data()) + "/" : "";
   expand_file_name(destination, sys::process_id(), [&](std::string_view piece) { path += piece; });
   const Descriptor file(sys::status(SYS_openat, AT_FDCWD, path.c_str(),
                                     O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0666));

@@ -2,17 +2,13 @@
 
 #include <sys/mman.h>
 
-#include <charconv>
-
+#include "base/linux/descriptor.h"
 #include "base/loader/loader.h"
 
 namespace pinwatch::hooks {
 
 std::string_view name_of_mapped_file(const SystemCall& mmap_call, std::span<char> room) {
-  constexpr std::string_view kFolder = "/proc/thread-self/fd/";
-  std::array<char, kFolder.size() + 12> link{};
-  std::to_chars(std::ranges::copy(kFolder, link.begin()).out, &link.back(),
-                static_cast<int>(mmap_call.arguments[4]));
+  const auto link = path_with("/proc/thread-self/fd/", static_cast<int>(mmap_call.arguments[4]));
   const long length = sys::call(SYS_readlinkat, AT_FDCWD, &link, room.data(), room.size());
   return file_name_in({room.data(), static_cast<size_t>(std::max(length, 0L))});
 }

@@ -1,7 +1,6 @@
 #include "runtime/worker.h"
 
 #include <array>
-#include <charconv>
 #include <cstdlib>
 #include <mutex>
 
@@ -191,10 +190,7 @@ bool is_held_up() {
 // glibc's locks of malloc, a pthread mutex names its owner. Neither waits with a bitset,
 // as our own locks do.
 bool may_wait_for_this_thread() {
-  constexpr std::string_view kFolder = "/proc/self/task/";
-  std::array<char, 48> path{};
-  char* const number = std::ranges::copy(kFolder, path.data()).out;
-  std::ranges::copy("/syscall", std::to_chars(number, number + 12, state.thread_id.load()).ptr);
+  const auto path = path_with("/proc/self/task/", state.thread_id.load(), "/syscall");
   std::array<char, 48> text{};
   sys::call(SYS_read, Descriptor::open(path.data(), O_RDONLY).get(), &text, text.size() - 1);
   char* rest = nullptr;

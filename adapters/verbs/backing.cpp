@@ -13,8 +13,7 @@
 namespace pinwatch::preload {
 namespace {
 
-constexpr unsigned kRemote =
-    IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_ATOMIC;
+using cache::rights::kRemote;
 constexpr unsigned kCacheable = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING;
 
 using Protect = Settings::Protect;
@@ -141,10 +140,11 @@ int Backing::revoke() {
 // The other process may deregister the key at any time, so the cache must never serve it again.
 void Backing::unimport(const ibv_pd* domain) {
   if (own != nullptr) libibverbs::unimport_mr.get()(std::exchange(own, nullptr));
-  if (lease.region == nullptr) return;
-  if (const Domain* known = domains::find(domain)) pinwatch_flush(known->cache.load());
-  libibverbs::disown(*static_cast<ibv_mr*>(lease.region->handle));
-  end_lease();
+  if (lease.region != nullptr) {
+    if (const Domain* known = domains::find(domain)) pinwatch_flush(known->cache.load());
+    libibverbs::disown(*static_cast<ibv_mr*>(lease.region->handle));
+  }
+  end_lease();  // a revoked window has no lease, and still has its record
 }
 
 // A window is bound through the provider's own struct, so the program must hold that.

@@ -25,6 +25,9 @@ constexpr std::array kMakeRegions{"ibv_reg_mr",    "ibv_reg_mr_iova", "ibv_reg_m
                                   "ibv_reg_mr_ex", "ibv_reg_buf_mr",  "ibv_reg_dmabuf_mr"};
 constexpr std::array kEndRegions{"ibv_dereg_mr",   "ibv_rereg_mr",    "ibv_unimport_mr",
                                  "ibv_dealloc_pd", "ibv_unimport_pd", "ibv_close_device"};
+// We keep pointers to the queues that the program has made, until one of these is called.
+constexpr std::array kEndQueues{"ibv_destroy_qp", "ibv_destroy_cq", "ibv_destroy_srq",
+                                "ibv_modify_qp"};
 
 constinit std::atomic<uint64_t> loads_seen{0};
 constinit std::atomic<bool> saw_other_copy{false};
@@ -120,8 +123,10 @@ void keep_proxies_from(const link_map& system) {
           const bool leads_here = is_unbound || current == interposer(slot.name);
           return leads_here ? tables.definition(slot.name) : nullptr;
         }
-        const bool may_bypass = std::ranges::count(kEndRegions, slot.name) != 0 &&
-                                (is_unbound || current == tables.definition(slot.name));
+        const bool ends_ours = std::ranges::count(kEndRegions, slot.name) != 0 ||
+                               std::ranges::count(kEndQueues, slot.name) != 0;
+        const bool may_bypass =
+            ends_ours && (is_unbound || current == tables.definition(slot.name));
         return may_bypass ? search_order::first_definition(slot.name) : nullptr;
       });
 }

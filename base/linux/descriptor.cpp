@@ -3,8 +3,6 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <array>
-#include <charconv>
 
 #include "base/scoped.h"
 
@@ -50,9 +48,7 @@ bool KeptDescriptor::still_ours() const {
 }
 
 bool KeptDescriptor::is_open_in_program() const {
-  constexpr std::string_view kFolder = "/proc/self/fd/";
-  std::array<char, 32> path{};
-  std::to_chars(path.data() + kFolder.copy(path.data(), kFolder.size()), &path.back(), get());
+  const auto path = path_with("/proc/self/fd/", get());
   struct stat status {};
   return still_ours() || (sys::call(SYS_newfstatat, AT_FDCWD, path.data(), &status, 0) == 0 &&
                           status.st_ino == inode_.load(std::memory_order_relaxed));

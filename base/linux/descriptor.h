@@ -3,6 +3,9 @@
 #include <fcntl.h>
 #include <sys/eventfd.h>
 
+#include <algorithm>
+#include <array>
+#include <charconv>
 #include <string_view>
 #include <utility>
 
@@ -63,6 +66,15 @@ int out_of_the_way();
 // Writes all of the text. A closed pipe or a file at its limit gives an error, and no signal that
 // would end the program.
 int write_without_signals(int descriptor, std::string_view text);
+
+// A short path of /proc, such as that of a descriptor. It does not allocate.
+inline std::array<char, 48> path_with(std::string_view folder, int number,
+                                      std::string_view rest = {}) {
+  std::array<char, 48> path{};
+  char* const digits = std::ranges::copy(folder, path.data()).out;
+  std::ranges::copy(rest, std::to_chars(digits, digits + 12, number).ptr);
+  return path;
+}
 
 // The inode behind a descriptor, or 0.
 uint64_t inode_of(int descriptor);

@@ -108,7 +108,8 @@ void Domains::prefetch(size_t domain, const pinwatch_region& region, Range bytes
   const pinwatch_backend& backend = device(domain).backend;
   if (backend.prefetch != nullptr &&
       (cannot_prefetch_.load(std::memory_order_relaxed) & only(domain)) == 0 &&
-      backend.prefetch(backend.context, &region, bytes.pointer(), bytes.size()) == -EOPNOTSUPP) {
+      as_error(backend.prefetch(backend.context, &region, bytes.pointer(), bytes.size())) ==
+          -EOPNOTSUPP) {
     cannot_prefetch_.fetch_or(only(domain), std::memory_order_relaxed);
   }
 }

@@ -91,7 +91,7 @@ int record(Watch& watch, const Memory& memory) {
   return watch.was_notified() ? -EAGAIN : 0;
 }
 
-class GpuSource final : public Source {
+struct GpuSource final : Source {
   int subscribe(Watch& watch, const Subscription& /*subscription*/) override {
     watch.set_source(this);
     return 0;
@@ -168,7 +168,7 @@ int arm(Watch& watch, Range range, const Memory& memory) {
   start_checking();
   const trace::Origin origin = trace::captured();
   locked([&] { registry.insert(watch, range, range, origin.stack, true); });
-  static_cast<Source&>(gpu_source).subscribe(watch, {MappingInfo{}, range});
+  gpu_source.subscribe(watch, {MappingInfo{}, range});
   if (memory.each.empty() || range.end > memory.each.back().range.end) return -EFAULT;
   return record(watch, memory);
 }

@@ -70,6 +70,13 @@ class Summary(unittest.TestCase):
         self.assertEqual(self.record(program=program)["program"], name)
         self.assertNotIn("\x1b", self.run_with("1", program))
 
+    def test_a_relative_name_in_a_folder_that_is_gone_is_not_written_at_the_root(self):
+        name = f"summary-{os.getpid()}"
+        self.addCleanup(Path("/", name).unlink, missing_ok=True)
+        script = f'mkdir gone && cd gone && rmdir ../gone && PINWATCH_SUMMARY={name} LD_PRELOAD="$0" exec /bin/true'
+        ran = subprocess.run(["sh", "-c", script, BUILD / "lib/libpinwatch-preload.so"], cwd=self.folder, capture_output=True, text=True)
+        self.assertEqual((Path("/", name).exists(), "cannot be written" in ran.stderr), (False, True))
+
     def test_a_file_that_cannot_be_written_gives_one_line_and_keeps_the_status(self):
         for destination, error in (("missing/summary", "No such file"), ("/dev/full", "No space"), (".", "Is a directory")):
             self.assertRegex(self.run_with(destination), f"^pinwatch: .*PINWATCH_SUMMARY.*{error}.*\n$")

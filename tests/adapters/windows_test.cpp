@@ -153,6 +153,20 @@ TEST_F(Windows, ADomainIsFreedAsItWouldBeAlone) {
   });
 }
 
+TEST_F(Windows, ADomainIsFreedAfterARevokedKeyWasUnimported) {
+  on_a_device([&] {
+    domain = ibv_alloc_pd(domain->context);
+    warm(pages->at(), kPage);
+    Region region = reg(pages->at(), kPage, kWrite);
+    munmap(pages->at(), kPage);
+    map_again(pages->at(), kPage);
+    reinterpret_cast<decltype(&ibv_unimport_mr)>(
+        dlsym(dlopen("libpinwatch-preload.so", RTLD_NOW | RTLD_NOLOAD), "ibv_unimport_mr"))(
+        region.release());
+    EXPECT_EQ(ibv_dealloc_pd(domain), 0);
+  });
+}
+
 TEST_F(Windows, ADeviceMayBeClosedWhileAKeyIsLive) {
   on_a_device([&] {
     domain = open_domain();

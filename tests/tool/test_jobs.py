@@ -88,7 +88,7 @@ class Ranks(unittest.TestCase):
 
     def test_a_middleware_may_end_its_own_receives_but_not_the_users(self):
         def released_by_middleware(posted_by_middleware):
-            return jobs.event("in_flight", 0, holder="libfabric", cause="deregistered", operation="receive", stack=jobs.stack("open", 1, posted_by_middleware),
+            return jobs.event("in_flight", 0, holder="ucx", cause="deregistered", operation="receive", stack=jobs.stack("open", 1, posted_by_middleware),
                               release_stack=jobs.stack("close", 2, middleware=3))
         self.assertEqual([report(released_by_middleware(frames))[0] for frames in (3, 0)], [0, 9])
         of_its_own = released_by_middleware(3)

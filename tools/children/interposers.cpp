@@ -3,13 +3,12 @@
 #include <spawn.h>
 #include <unistd.h>
 
-#include <array>
-#include <charconv>
 #include <cstdarg>
 #include <cstdio>
 #include <cstdlib>
 
 #include "base/export.h"
+#include "base/linux/descriptor.h"
 #include "base/loader/search_order.h"
 #include "tools/children/exec.h"
 
@@ -61,10 +60,7 @@ PINWATCH_EXPORT int execvp(const char* name, char* const* words) noexcept {
 }
 
 PINWATCH_EXPORT int fexecve(int file, char* const* words, char* const* variables) noexcept {
-  constexpr std::string_view kFolder = "/proc/self/fd/";
-  std::array<char, 32> path{};
-  std::to_chars(path.data() + kFolder.copy(path.data(), kFolder.size()), &path.back(), file);
-  before_exec(path.data(), variables);
+  before_exec(path_with("/proc/self/fd/", file).data(), variables);
   return next<::fexecve>("fexecve")(file, words, variables);
 }
 

@@ -57,7 +57,7 @@ void expect_each_verb_arrives(const User& user) {
         "mlx5dv_devx_umem_reg", "mlx5dv_devx_umem_reg_ex", "ibv_create_cq",  "ibv_resize_cq",
         "ibv_create_srq",       "ibv_destroy_srq",         "ibv_create_qp",  "ibv_modify_qp",
         "ibv_qp_to_qp_ex",      "ibv_destroy_qp",          "ibv_destroy_cq", "ibv_unimport_pd",
-        "ibv_dealloc_pd",       "ibv_close_device"}) {
+        "ibv_dealloc_pd",       "ibv_close_device",        "mlx5dv_init_obj"}) {
     expected[verb] = 1;
   }
   for (const auto& [verb, count] : expected) EXPECT_EQ(user.count(verb.c_str()), count) << verb;
@@ -203,6 +203,10 @@ TEST(Proxies, DoNotReachTheLibraryThroughADeeplyBoundPlugin) {
     const User deep(SECOND_PLUGIN, binding | RTLD_DEEPBIND);
     deep.call<int>("dereg", region);
     deep.call<int>("dereg", deep.reg(pd, page.at(), kRemote));
+    // The preload would go on using a connected pair that such a plugin has destroyed.
+    Dl_info place{};
+    ASSERT_NE(dladdr(deep.call<void*>("destroyer_of_pairs"), &place), 0);
+    EXPECT_NE(std::string(place.dli_fname).find("libpinwatch-preload"), std::string::npos);
     EXPECT_EQ(user.record().strangers, 0);
   });
 }

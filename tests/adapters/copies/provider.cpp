@@ -25,6 +25,8 @@ int mlx5dv_devx_umem_dereg(void* given) {
   return 0;
 }
 
+int mlx5dv_init_obj(void* /*queues*/, uint64_t /*has*/) { return *note(__func__); }
+
 int mlx5dv_use_a_region(ibv_pd* pd) {
   return ibv_dereg_mr(ibv_reg_mr(pd, &memory, sizeof(memory), IBV_ACCESS_LOCAL_WRITE));
 }

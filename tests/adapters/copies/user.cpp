@@ -35,6 +35,7 @@ void call_each_verb() {
   ibv_dereg_mr(register_dmabuf(pd, 0, 8, 0, -1, 0));
   mlx5dv_devx_umem_dereg(mlx5dv_devx_umem_reg(device, buffer, 8, 0));
   mlx5dv_devx_umem_dereg(mlx5dv_devx_umem_reg_ex(device, buffer));
+  mlx5dv_init_obj(buffer, 0);
   mlx5dv_use_a_region(pd);
   ibv_cq* completions = ibv_create_cq(device, 1, nullptr, nullptr, 0);
   ibv_resize_cq(completions, 2);
@@ -60,6 +61,7 @@ int dereg(ibv_mr* region) { return ibv_dereg_mr(region); }
 void unimport(ibv_mr* region) { ibv_unimport_mr(region); }
 int end_domain(ibv_pd* pd) { return ibv_dealloc_pd(pd); }
 
+void* destroyer_of_pairs() { return reinterpret_cast<void*>(ibv_destroy_qp); }
 decltype(ibv_reg_mr)* pointer_from_load() { return copied_at_load; }
 
 void look_behind(const char* name, const char* version, void** found) {

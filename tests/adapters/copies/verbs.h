@@ -31,6 +31,7 @@ ibv_mr* register_dmabuf(ibv_pd* pd, uint64_t offset, size_t length, uint64_t iov
 void* mlx5dv_devx_umem_reg(ibv_context* context, void* address, size_t length, uint32_t access);
 void* mlx5dv_devx_umem_reg_ex(ibv_context* context, void* request);
 int mlx5dv_devx_umem_dereg(void* memory);
+int mlx5dv_init_obj(void* queues, uint64_t has);
 int mlx5dv_use_a_region(ibv_pd* pd);
 }
 #pragma GCC visibility pop

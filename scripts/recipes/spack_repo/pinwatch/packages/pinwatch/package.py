@@ -40,7 +40,8 @@ class Pinwatch(CMakePackage):
     def cmake_args(self) -> List[str]:
         return [
             self.define("PINWATCH_REQUIRE_ALL", True),
-            self.define("PINWATCH_BUILD_EXAMPLES", False),
+            # The selftest is built with them.
+            self.define("PINWATCH_BUILD_EXAMPLES", self.spec.satisfies("+tool+verbs+liburing")),
             self.define_from_variant("PINWATCH_BUILD_TOOL", "tool"),
             self.define_from_variant("PINWATCH_WITH_VERBS", "verbs"),
             self.define_from_variant("PINWATCH_WITH_FABRIC", "libfabric"),
