@@ -58,14 +58,17 @@ class ReportedTable {
     if (empty()) return;
     all_->erase(all_->lower_bound({owner, first}), all_->lower_bound({owner, end}));
   }
-  void remove_closed() {
+  // Returns how many owners are left.
+  size_t remove_closed() {
+    size_t open = 0;
     for (uintptr_t next = 0; !empty();) {
       const auto first = all_->lower_bound({next, 0});
-      if (first == all_->end()) return;
+      if (first == all_->end()) break;
       const uintptr_t owner = first->first.first;
-      if (first->second.is_closed()) remove(owner);
-      if ((next = owner + 1) == 0) return;
+      first->second.is_closed() ? remove(owner) : void(++open);
+      if ((next = owner + 1) == 0) break;
     }
+    return open;
   }
   [[nodiscard]] bool empty() const { return all_ == nullptr || all_->empty(); }
 

@@ -122,6 +122,7 @@ class Cache final : public worker::Task, private Records {
   // leaves a lease.
   int reserve(CacheGuard& guard, const Request& request, Choices& choices, pinwatch_lease& lease);
   int complete(CacheGuard& guard, Request& request, Choices& choices, pinwatch_lease& lease);
+  int reported(CacheGuard& guard, const Request& request, int error);
   struct Joinable {  // the kinds of region that the request's domains can add keys to
     bool pinned = false;
     bool paged = false;

@@ -41,8 +41,11 @@ void report(const FailedRegistration& failure, std::span<const iovec> buffers) {
     const Range bytes = Range::clamped(address_of(buffer.iov_base), buffer.iov_len);
     facts.count += bytes.size();
     if (bytes.empty() || facts.refusal.fault != Fault::kNone) continue;
-    facts.range = facts.registration.range = bytes;
-    facts.refusal.fault = fault_of(facts.registration, failure.is_for_writing);
+    trace::Registration shown{.range = bytes, .kind = failure.kind};
+    facts.refusal.fault = fault_of(shown, failure.is_for_writing);
+    if (!facts.range.empty() && facts.refusal.fault == Fault::kNone) continue;
+    facts.range = bytes;
+    facts.registration = shown;
   }
   trace::write({facts, {.own = trace::current_stack()}});
 }

@@ -17,7 +17,8 @@ struct FailedRegistration {
   uint64_t max_keys = 0;  // of the card, if that is known
 };
 
-// It leaves errno alone. Of the call's buffers, the event has the first that cannot be pinned.
+// It leaves errno alone. Of the call's buffers, the event has the first that cannot be pinned, or
+// else the first.
 PINWATCH_EXPORT void report(const FailedRegistration& failure, std::span<const iovec> buffers);
 
 }  // namespace pinwatch::notifier

@@ -48,7 +48,14 @@ inline constexpr auto kSwitches = std::to_array<Switch>({
      "It turns an event source off, so more unmaps go unseen or less memory is cached."},
     {"PINWATCH_PROTECT", [](std::string_view value) { return value == "report"; },
      "The preload then caches nothing, revokes no key, and leaves each middleware's cache alone."},
-    {"PINWATCH_ADAPTERS", [](std::string_view value) { return value != "all"; },
+    {"PINWATCH_ADAPTERS",
+     [](std::string_view value) {
+       const auto lacks = [&](std::string_view name) {
+         return value.find(name) == std::string_view::npos;
+       };
+       return value != "all" &&
+              (lacks("libfabric") || lacks("ucx") || lacks("openmpi") || lacks("ummunotify"));
+     },
      "The cache of a middleware that it leaves out is not protected."},
     {"PINWATCH_WINDOWS", values::no, "Each registration with remote rights reaches the kernel."},
     {"PINWATCH_LINGER", values::yes, "A remote key goes on working after ibv_dereg_mr."},

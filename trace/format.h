@@ -117,7 +117,7 @@ enum class Type : uint8_t {
 // What was wrong with the memory of a registration that failed.
 enum class Fault : uint8_t { kNone, kUnmapped, kReadOnly, kNoAccess, kDiskFile, kNoPeerMemory };
 
-// What the checks could not follow. The last five are programs that a traced process has started.
+// What the checks could not follow. From kEnvironment on, they are programs.
 enum class Gap : uint8_t {
   kQueuePair,
   kDirectQueuePair,
@@ -128,7 +128,8 @@ enum class Gap : uint8_t {
   kOtherUser,
   kOutOfReach,
   kSetUserId,
-  kStatic
+  kStatic,
+  kEveryProcess
 };
 
 // As trace files have them.
@@ -152,7 +153,7 @@ inline constexpr auto kFaults = std::to_array<std::string_view>(
     {"none", "unmapped", "read_only", "no_access", "disk_file", "no_peer_memory"});
 inline constexpr auto kGaps = std::to_array<std::string_view>(
     {"queue_pair", "direct_queue_pair", "ring", "endpoint", "ucx_transfer", "environment",
-     "other_user", "out_of_reach", "set_user_id", "static"});
+     "other_user", "out_of_reach", "set_user_id", "static", "every_process"});
 
 constexpr std::string_view name_at(std::span<const std::string_view> names, auto index) {
   return static_cast<size_t>(index) < names.size() ? names[static_cast<size_t>(index)] : "unknown";

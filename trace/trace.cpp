@@ -117,13 +117,9 @@ void write(const Event& event) {
   file::wake();
 }
 
-void unfollowed(Gap gap, uint64_t number, const char* name) {
+void unfollowed(Gap gap, uint64_t number) {
   const Origin origin = capture();
-  write({{.type = Type::kUnfollowed,
-          .gap = gap,
-          .thread = origin.thread,
-          .number = number,
-          .call = CallName(name)},
+  write({{.type = Type::kUnfollowed, .gap = gap, .thread = origin.thread, .number = number},
          {.own = origin.stack}});
 }
 

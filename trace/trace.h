@@ -59,7 +59,7 @@ PINWATCH_EXPORT void slowdown(Reason reason);
 // Counts transfers that the sanitizer follows.
 PINWATCH_EXPORT void followed(Kind holder, uint64_t transfers);
 // Names what it cannot follow. It unwinds.
-PINWATCH_EXPORT void unfollowed(Gap gap, uint64_t number = 0, const char* name = nullptr);
+PINWATCH_EXPORT void unfollowed(Gap gap, uint64_t number = 0);
 
 PINWATCH_EXPORT void count_registration();
 void memory_change(const MemoryChange& change);

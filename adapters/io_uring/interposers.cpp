@@ -25,7 +25,9 @@ void replace(int ring, uint32_t first, uint32_t end, const iovec* now) {
   const auto owner = static_cast<uintptr_t>(ring);
   const std::lock_guard guard(fixed_buffers.lock);
   fixed_buffers.remove(owner, first, end);
-  if (end == kAll) fixed_buffers.remove_closed();
+  // The more rings there are, the less often each is looked at.
+  static constinit size_t calls_to_skip = 0;
+  if (end == kAll && calls_to_skip-- == 0) calls_to_skip = fixed_buffers.remove_closed() / 16;
   for (uint32_t index = first; now != nullptr && index < end; ++index, ++now) {
     const Range range = Range::clamped(address_of(now->iov_base), now->iov_len);
     if (range.empty()) continue;
@@ -51,12 +53,12 @@ void report_failure(int error, unsigned operation, uintptr_t argument, unsigned 
   const SavedErrno saved;
   std::span<const iovec> buffers;
   if (operation == IORING_REGISTER_BUFFERS) buffers = if_readable<iovec>(argument, count);
-  for (const auto& table :
-       if_readable<io_uring_rsrc_register>(argument, operation == IORING_REGISTER_BUFFERS2)) {
+  for (const auto& table : if_readable<io_uring_rsrc_register>(
+           argument, operation == IORING_REGISTER_BUFFERS2 ? 1 : 0)) {
     buffers = if_readable<iovec>(table.data, table.nr);
   }
-  for (const auto& update :
-       if_readable<io_uring_rsrc_update2>(argument, operation == IORING_REGISTER_BUFFERS_UPDATE)) {
+  for (const auto& update : if_readable<io_uring_rsrc_update2>(
+           argument, operation == IORING_REGISTER_BUFFERS_UPDATE ? 1 : 0)) {
     buffers = if_readable<iovec>(update.data, update.nr);
   }
   if (!buffers.empty()) notifier::report({trace::Kind::kIoUring, error, true}, buffers);

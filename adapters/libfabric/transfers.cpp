@@ -49,7 +49,9 @@ struct Object : IntervalNode<Object> {
 PINWATCH_FORK_WIPED(Table<Object>, objects);
 
 // The transfers that have no completion of their own. A later one may stand for theirs.
-struct OnlyCounted : sanitizer::Queue {
+struct OnlyCounted {
+  sanitizer::Queue sends;  // and reads and writes
+  sanitizer::Queue receives;
   uint64_t serial_of_last_move = 0;
 };
 PINWATCH_FORK_WIPED(OnlyCounted, only_counted);
@@ -82,7 +84,8 @@ struct Close {
       const Locked locked;
       if (Object* object = find(theirs)) {
         object->transfers.end_all();
-        only_counted.end_all_of(theirs);
+        only_counted.sends.end_all_of(theirs);
+        only_counted.receives.end_all_of(theirs);
         for (const fid* bound : {object->sends.completions, object->receives.completions}) {
           if (Object* queue = find(bound)) queue->transfers.end_all_of(theirs);
         }
@@ -182,7 +185,9 @@ struct Start {
     if (!object->is_followed || (!completes && !is_counted)) {
       return {.is_first_gap = !std::exchange(object->is_named, true)};
     }
-    sanitizer::Queue& queue = completes ? completions->transfers : only_counted;
+    auto& uncompleted =
+        kOperation == Operation::kReceive ? only_counted.receives : only_counted.sends;
+    sanitizer::Queue& queue = completes ? completions->transfers : uncompleted;
     const sanitizer::Request request{
         .id = address_of(call.context),
         .holder = trace::Kind::kLibfabric,
@@ -231,7 +236,8 @@ struct Read {
       queue->transfers.end_all_with(address_of(pointer_to<fi_cq_entry>(entry)->op_context));
       const bool is_a_receive = queue->entry_bytes >= sizeof(fi_cq_msg_entry) &&
                                 (pointer_to<fi_cq_msg_entry>(entry)->flags & FI_RECV) != 0;
-      if (!is_a_receive) only_counted.end_all();
+      only_counted.receives.end_all();
+      if (!is_a_receive) only_counted.sends.end_all();
     }
     return count;
   }
@@ -244,7 +250,8 @@ void note_count(const fid_cntr* theirs, std::optional<uint64_t> value) {
   if (counter == nullptr || value == counter->count) return;
   counter->count = value.value_or(UINT64_MAX);
   only_counted.serial_of_last_move = sanitizer::next_serial();
-  only_counted.end_all();
+  only_counted.sends.end_all();
+  only_counted.receives.end_all();
 }
 
 struct ReadCount {
@@ -255,7 +262,7 @@ struct ReadCount {
   }
 };
 
-// fi_cntr_wait, fi_cntr_set and fi_cntr_readerr.
+// fi_cntr_wait, fi_cntr_set, fi_cntr_add and fi_cntr_readerr.
 struct MayMoveCount {
   auto operator()(auto* original, fid_cntr* theirs, auto... rest) const {
     const auto result = original(theirs, rest...);
@@ -335,7 +342,8 @@ void follow(fid_ep& /*shared*/, const fi_rx_attr* /*attributes*/) {
 
 void follow(fid_cntr& counter, const fi_cntr_attr* /*attributes*/) {
   fi_ops_cntr& table = *counter.ops;
-  if (divert<ReadCount>(table.read) && divert<MayMoveCount>(table.readerr, table.set, table.wait)) {
+  if (divert<ReadCount>(table.read) &&
+      divert<MayMoveCount>(table.readerr, table.set, table.add, table.wait)) {
     add(counter.fid, [](Object&) {});
   }
 }

@@ -18,7 +18,11 @@ struct State {
 PINWATCH_FORK_WIPED(State, state);
 
 bool is_found_by_id(const Request& request) { return request.holder != trace::Kind::kVerbs; }
-uint64_t number_of(uint64_t id) { return id % UINT64_MAX; }
+// Many transfers may have one id, such as a null context, and must not be looked through for
+// another queue's.
+uint64_t number_of(const Queue* queue, uint64_t id) {
+  return (id + address_of(queue)) % UINT64_MAX;
+}
 
 void stop_watching(Transfer& transfer) {
   if (!std::exchange(transfer.is_watched, false)) return;
@@ -95,7 +99,7 @@ void Queue::end_all_with(uint64_t id) {
   const auto matches = [&](const Transfer& other) {
     return other.queue == this && other.request.id == id;
   };
-  while (Transfer* transfer = state.by_id.find(number_of(id), matches)) end(*transfer);
+  while (Transfer* transfer = state.by_id.find(number_of(this, id), matches)) end(*transfer);
 }
 
 void Queue::end_all_of(const void* context) {
@@ -151,7 +155,7 @@ void Post::add(Queue& queue, const Request& request, Range bytes, Key* key) {
   transfer->queue = &queue;
   queue.transfers_.append(*transfer);
   ++queue.size_;
-  if (is_found_by_id(request)) state.by_id.insert(*transfer, number_of(request.id));
+  if (is_found_by_id(request)) state.by_id.insert(*transfer, number_of(&queue, request.id));
   if (bytes.empty() || !preload::sanitizes()) return;
   holder_ = request.holder;
   if (std::exchange(last_serial_, request.serial) != request.serial) ++followed_;

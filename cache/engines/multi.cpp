@@ -28,7 +28,9 @@ int Cache::prepare(Job& job, size_t chunk_bytes) {
     if (const int error = request.error_of_a_miss()) return error;
     Choices choices = planner_.choices_for(request);
     CacheGuard guard(lock_, std::defer_lock);
-    if (const int error = reserve(guard, request, choices, item.lease)) return error;
+    if (const int error = reserve(guard, request, choices, item.lease)) {
+      return reported(guard, request, error);
+    }
     item.is_new = region_of(item.lease)->table.domains() == 0;
     item.lacks_keys = true;
     ++job.waiting;

@@ -8,18 +8,23 @@
 #include "trace/trace.h"
 
 namespace pinwatch::cache {
-namespace {
 
-int reported(const Request& request, int error) {
-  const iovec buffer{request.bytes.pointer(), request.bytes.size()};
-  const bool writes = (request.access & PINWATCH_LOCAL_WRITE) != 0;
-  if (error == -EFAULT || (request.refused != 0 && !request.is_cancelled())) {
-    notifier::report({trace::Kind::kPinned, error, writes}, {&buffer, 1});
+// Shows the trace a failure to register, as one of the backend that has refused. A ring pins for
+// writing, whatever the rights.
+int Cache::reported(CacheGuard& guard, const Request& request, int error) {
+  if (guard.owns_lock()) guard.unlock();
+  const bool is_refused = request.refused != 0 && !request.is_cancelled();
+  if (error != -EFAULT && !is_refused) return error;
+  notifier::FailedRegistration failure{trace::Kind::kPinned, error,
+                                       (request.access & PINWATCH_LOCAL_WRITE) != 0};
+  const Device* const device = is_refused ? &domains_.device(lowest_of(request.refused)) : nullptr;
+  if (device != nullptr && device->ring >= 0) {
+    failure = {trace::Kind::kIoUring, error, true, device->max_regions};
   }
+  const iovec buffer{request.bytes.pointer(), request.bytes.size()};
+  notifier::report(failure, {&buffer, 1});
   return error;
 }
-
-}  // namespace
 
 int Cache::acquire(Request& request, pinwatch_lease& lease) {
   if (hit(request, lease)) return 0;
@@ -30,7 +35,9 @@ int Cache::acquire(Request& request, pinwatch_lease& lease) {
   const trace::Stopwatch stopwatch;
   Choices choices = planner_.choices_for(request);
   CacheGuard guard(lock_, std::defer_lock);
-  if (const int error = reserve(guard, request, choices, lease)) return error;
+  if (const int error = reserve(guard, request, choices, lease)) {
+    return reported(guard, request, error);
+  }
   return complete(guard, request, choices, lease);
 }
 
@@ -67,9 +74,7 @@ int Cache::reserve(CacheGuard& guard, const Request& request, Choices& choices,
     }
     if (error != -EAGAIN) {
       pool_.give_back(region);
-      if (error != -EFAULT) return error;
-      guard.unlock();
-      return reported(request, error);
+      return error;
     }
     choices.widest = next_after(plan.shape);
   }
@@ -150,10 +155,9 @@ int Cache::complete(CacheGuard& guard, Request& request, Choices& choices, pinwa
     if (error == 0 || !region.is_paged()) error = result;
     const bool may_succeed = has_domains && planner_.rule_out(region, request, choices);
     release(lease);
-    if (!may_succeed) return reported(request, error);
+    if (!may_succeed) return reported(guard, request, error);
     if (const int refusal = reserve(guard, request, choices, lease)) {
-      if (guard.owns_lock()) guard.unlock();
-      return refusal == -EOPNOTSUPP ? reported(request, error) : refusal;
+      return reported(guard, request, refusal == -EOPNOTSUPP ? error : refusal);
     }
   }
   prefetch(request, lease);

@@ -275,7 +275,7 @@ check_failed_registrations() {
   local status=0
   # shellcheck disable=SC2016
   shown setpriv --bounding-set -ipc_lock sh -c 'ulimit -l 2048; exec "$@"' - "${traced[@]}" ib_write_bw -d rxe0 -x 1 -s 2M -F &
-  until listens_on_tcp; do kill -0 $! && sleep 0.2 || break; done
+  until listens_on_tcp; do kill -0 $! && sleep 0.2 || return; done
   timeout 60 ib_write_bw -d rxe0 -x 1 -s 2M -F 127.0.0.1
   wait $! || status=$?
   ((status != 0)) && printed 'warning: a registration of 4 MiB' && printed ' 2 MiB'
@@ -289,12 +289,14 @@ check_advice_on_a_cache_that_is_off() {
 
 has_no_warning() { printed "$1" && ! printed 'pinwatch: (error|warning)'; }
 
+qperf_listens() { ss -ltn | grep -q :19765; }
+
+# The processes of its server crash as they disconnect, also without pinwatch. That is no leak.
 check_no_warning_on_qperf() {
   local flags
-  listens() { ss -ltn | grep -q :19765; }
   for flags in --quiet --sanitize; do
     local traced=(bin/pinwatch run "$flags" --error-exitcode 9 --)
-    both_ends listens qperf --- qperf 192.0.2.1 -cm1 -t 1 rc_bw rc_lat rc_rdma_write_bw rc_rdma_read_lat quit &&
+    both_ends qperf_listens qperf --- qperf 192.0.2.1 -cm1 -t 1 rc_bw rc_lat rc_rdma_write_bw rc_rdma_read_lat quit &&
       cat /var/tmp/server >>/var/tmp/output && has_no_warning rc_rdma_read_lat || return
   done
 }

@@ -135,6 +135,13 @@ void freed_beside_a_counter(const Endpoint& own) {
   own.cancel(kFirst);
 }
 
+void cancelled_with_only_a_counter(const Endpoint& own) {
+  char* buffer = allocate(kSmall);
+  own.receive(buffer, kSmall, kFirst);
+  own.cancel(kFirst);
+  free(buffer);
+}
+
 // Nothing has a completion.
 void with_only_a_counter(const Endpoint& own) {
   uint64_t expected = 0;
@@ -153,7 +160,8 @@ void with_only_a_counter(const Endpoint& own) {
   need(fi_cntr_wait(own.counter, expected, -1) == 0);
   free(buffer);
   for (int round = 0; round < 3; ++round) {  // the counter comes to the same value each time
-    need(fi_cntr_set(own.counter, expected = 0) == 0);
+    need((round == 1 ? fi_cntr_add(own.counter, -expected) : fi_cntr_set(own.counter, 0)) == 0);
+    expected = 0;
     buffer = exchange();
     poll();
     free(buffer);
@@ -187,6 +195,7 @@ int main() {
   }
   free(unreceived);
   correct_without_completions(Endpoint(domain, info, FI_SELECTIVE_COMPLETION));
+  cancelled_with_only_a_counter(Endpoint(domain, info, FI_SELECTIVE_COMPLETION, FI_RECV));
   freed_beside_a_counter(Endpoint(domain, info, 0, FI_READ | FI_WRITE));
   with_only_a_counter(Endpoint(domain, info, FI_SELECTIVE_COMPLETION, FI_SEND | FI_RECV));
   std::puts("finished");

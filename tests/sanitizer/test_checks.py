@@ -75,7 +75,7 @@ class Checks(unittest.TestCase):
             ran = subprocess.run([TOOL, "run", "--", HARMLESS, how], capture_output=True, text=True)
             self.assertEqual(ran.returncode, -9 if how == "killed" else 0)
             return re.findall(r"pinwatch: (warning: \w+ \w+|notice: memory|invalidation)", ran.stderr)
-        for how in ("closed", "replaced", "closed_late", "closed_before_exit", "many_rings", "killed"):
+        for how in ("closed", "replaced", "closed_late", "closed_before_exit", "many_rings", "killed", "exec"):
             self.assertEqual(findings(how), [], how)
         self.assertEqual(findings("left_open"), ["warning: 1 registration"])
 

@@ -63,6 +63,7 @@ void end_a_ring(const std::string& how) {
   if (how == "closed" || how == "closed_before_exit") close(own);
   if (how == "closed" || how == "replaced") munmap(buffer, kLarge);
   if (how == "closed_before_exit") _exit(0);
+  if (how == "exec") execl("/proc/self/exe", "again", "transfers", "1", nullptr);
   if (how == "killed") raise(SIGKILL);
 }
 

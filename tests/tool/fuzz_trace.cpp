@@ -18,7 +18,7 @@ static void parse(std::string_view text, const std::function<void(const Event&)>
 
 extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   static FILE* const nowhere = std::fopen("/dev/null", "w");
-  const TextReport report(nowhere);
+  TextReport report(nowhere);
   Processes processes;
   const Suppressions none;
   Findings findings(none);
@@ -26,9 +26,10 @@ extern "C" int LLVMFuzzerTestOneInput(const char* data, size_t size) {
   std::string written;
   try {
     parse({data, size}, [&](const Event& event) {
-      findings.add(event, processes.add(event));
+      const Process& process = processes.add(event);
+      findings.add(event, process);
       slowdowns.add(event.reason, event.count, event.stacks.own);
-      report.show(event);
+      report.show(event, process);
       written += to_line(event);
     });
   } catch (const Failure&) {

@@ -3,13 +3,14 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import unittest
 from pathlib import Path
 
 from installed import BUILD, run, scratch, tool, unwrapped
 
 STARTER = BUILD / "tests/starter"
-WAYS = "execve execv execvp execvpe execl execlp execle fexecve posix_spawn posix_spawnp system popen vfork".split()
+WAYS = "execve execv execvp execvpe execl execlp execle fexecve posix_spawn posix_spawnp system popen vfork execveat small_stack".split()
 as_root = unittest.skipUnless(os.geteuid() == 0, "it needs to change the user")
 
 
@@ -27,6 +28,7 @@ class Transfers(unittest.TestCase):
 
     def test_a_run_with_nothing_to_check_says_so(self):
         self.assertEqual(checked("true"), (0, "", "pinwatch: summary: 0 registrations, 0 invalidations, 0 transfers followed, so nothing was checked"))
+        self.assertIn("so nothing was checked", run("report", scratch / "trace").stdout)
 
     def test_a_ring_that_the_program_fills_itself_is_named(self):
         self.assertRegex(checked(BUILD / "tests/uring-harmless", "closed")[2],
@@ -49,11 +51,18 @@ class Children(unittest.TestCase):
                 self.assertEqual((status, output, "not traced" in text), (0, "a b\n", False))
                 status, output, text = checked(STARTER, way, "clear")
                 self.assertEqual((status, output), (9, "a b\n"))
-                self.assertRegex(text, r"starter.c:\d+: in main: pinwatch: error: the program \w+ was not traced, 1 time, because its environment .* 1 process not traced")
+                self.assertRegex(text, r"^pinwatch: error: the program (echo|sh) was not traced, 1 time, because its environment .* 1 process not traced")
                 self.assertEqual(run("report", "--error-exitcode", "9", scratch / "trace").returncode, 9)
 
     def test_a_program_that_is_not_found_is_not_named(self):
         self.assertEqual(checked(STARTER, "missing", "clear")[0], 0)
+        (scratch / "junk").write_bytes(b"\0")
+        (scratch / "junk").chmod(0o755)
+        attempt = "import os, sys\ntry: os.execve(sys.argv[1], ['junk'], {})\nexcept OSError: pass"
+        self.assertEqual(checked(sys.executable, "-c", attempt, scratch / "junk")[0], 0)
+
+    def test_an_empty_variable_is_as_none(self):
+        self.assertEqual(checked("env", "PINWATCH_TRACE_RING=", "true")[0], 9)
 
     def test_it_is_a_notice_without_the_option_and_can_be_suppressed_by_name(self):
         self.assertIn("notice: the program true was not traced", run("run", "--", "env", "-u", "LD_PRELOAD", "true").stderr)
@@ -79,12 +88,15 @@ class Children(unittest.TestCase):
         if "NoNewPrivs:\t1" in Path("/proc/self/status").read_text():
             self.skipTest("this process can gain no rights")
         self.assertIn("error: the program theirs was not traced, 1 time, because it is set-user-ID", checked("env", copy)[2])
+        Path(copy).write_text("#!/bin/sh\n")  # the kernel ignores the bit of a script
+        os.chmod(copy, 0o4755)
+        self.assertEqual(checked("env", copy)[0], 0)
 
     def test_a_static_program_is_named_and_fails_the_run_only_if_nothing_else_was_traced(self):
         subprocess.run(["cc", "-static", "-xc", "-", "-o", scratch / "static"], input="int main(void) { return 0; }", text=True, check=True)
         status, _, text = checked("env", "-i", scratch / "static")
         self.assertEqual((status, "notice: the program static was not traced" in text), (0, True))
-        self.assertEqual(checked(scratch / "static")[0], 9)
+        self.assertEqual((checked(scratch / "static")[0], run("report", "--error-exitcode", "9", scratch / "trace").returncode), (9, 9))
         self.assertNotIn("not traced", checked("env", re.search(r"/\S*/ld-\S*", Path("/proc/self/maps").read_text())[0], "/bin/true")[2])
 
     def test_one_that_outlives_the_program_is_counted(self):

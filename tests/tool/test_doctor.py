@@ -31,7 +31,7 @@ class Doctor(unittest.TestCase):
         off = {"FI_MR_CACHE_MONITOR": "memhooks", "RDMAV_FORK_SAFE": "1", "IBV_FORK_SAFE": "yes", "PINWATCH_ADAPTERS": "ucx", "PINWATCH_PROTECT": "report",
                "PINWATCH_WINDOWS": "0", "PINWATCH_CHECK_KEYS": "1", "PINWATCH_SOURCES": "hooks", "FI_MR_CACHE_MAX_COUNT": "0", "UCX_RCACHE_ENABLE": "n",
                "UCX_IB_REG_METHODS": "direct\x1b[2J", "OMPI_MCA_mpi_leave_pinned": "false"}
-        harmless = {"PINWATCH_ADAPTERS": "all", "PINWATCH_PROTECT": "odp", "PINWATCH_WINDOWS": "1", "PINWATCH_SOURCES": "both", "FI_MR_CACHE_MAX_COUNT": "100",
+        harmless = {"PINWATCH_ADAPTERS": "ucx,libfabric,openmpi,ummunotify", "PINWATCH_PROTECT": "odp", "PINWATCH_WINDOWS": "1", "PINWATCH_SOURCES": "both", "FI_MR_CACHE_MAX_COUNT": "100",
                     "UCX_RCACHE_ENABLE": "try", "UCX_IB_REG_METHODS": "rcache,direct", "UCX_IB_FORK_INIT": "n"}
         for variables, named in ((off, off), (harmless, {})):
             self.assertEqual({each["name"]: each["value"] for each in json.loads(run("doctor", "--json", env=variables).stdout)["settings"]}, named)

@@ -42,11 +42,17 @@ class FailedRegistrations(unittest.TestCase):
     def test_a_linked_cache_names_its_caller_once(self):
         self.expect("cache_limit", rf"of 3 MiB .* 1 time, because it does not fit .* failed {at('acquiring')}.*2 MiB in 1 registration made {at('leasing')}")
 
+    @as_root
+    def test_a_cache_on_a_ring_has_the_rings_causes(self):
+        self.expect("own_limit", "of 1 MiB .* memlock limit of 4 MiB")
+        self.expect("own_read_only", "A fixed buffer must be writable")
+
     def test_memory_that_cannot_be_pinned(self):
         for how, pattern in (("unmapped", f"EFAULT, 1 time, because some of it is not mapped failed {at('failing')}"),
                              ("read_only", "because some of it is read-only .* Ask for no right to write"),
                              ("no_access", "because some of it has no access rights"),
                              ("ring_read_only", "because some of it is read-only .* A fixed buffer must be writable"),
+                             ("ring_busy", "EBUSY, 1 time, because the ring has fixed buffers already"),
                              ("cache_unmapped", f"is not mapped failed {at('acquiring')}")):
             with self.subTest(how):
                 self.expect(how, pattern)

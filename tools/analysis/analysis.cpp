@@ -126,8 +126,7 @@ Analysis::Outcome Analysis::finish(const Ending& ending) {
                      .suppressed = findings_.suppressed(),
                      .unfollowed = findings_.shown(Topic::kUnfollowed),
                      .untraced = findings_.shown(Topic::kUntraced),
-                     .still_running = ending.still_running,
-                     .sanitizes = options_.sanitizes});
+                     .still_running = ending.still_running});
   }
   return outcome;
 }

@@ -22,7 +22,6 @@ struct AnalysisOptions {
   bool quiet = false;  // no line for each event
   bool shows_errors_early = false;
   bool is_silent_if_clean = false;
-  bool sanitizes = false;  // whatever the events say
   std::vector<std::string> suppression_paths;
   std::optional<int> error_status;
   std::optional<std::string> json_path;

@@ -37,8 +37,9 @@ void record(Process& process, int64_t time) {
 // A new registration there lies between two unmaps that look alike. If none does, the
 // second hits the same registration first, as two discards under one watch do.
 void follow_changes(Process& process, const Event& event) {
-  if (event.type == Type::kRegistration && event.range.overlaps(process.changed))
+  if (event.type == Type::kRegistration && event.range.overlaps(process.changed)) {
     process.change = 0;
+  }
   if (event.type != Type::kInvalidation) return;
   uint64_t change = mixed(mixed(mixed(0, event.range.start), event.range.end), event.cause);
   change =
@@ -80,7 +81,11 @@ Process& Processes::find_or_add(const Event& event) {
 Process& Processes::add(const Event& event) {
   Process& process = find_or_add(event);
   process.sanitized = event.sanitized;
-  if (event.type == Type::kStart) process.may_have_died = true;
+  if (event.type == Type::kStart) {
+    ++process.starts;
+    process.may_have_died = true;
+    process.pinned = 0;
+  }
   if (event.type == Type::kExit) process.may_have_died = false;
   follow_changes(process, event);
   if (event.type == Type::kSetting) {

@@ -23,6 +23,7 @@ struct Process {
   int rank = -1;
   bool sanitized = false;
   bool stands_for_many = false;  // so its sums mean nothing
+  uint32_t starts = 0;           // each exec adds one, and ends the registrations before it
   bool may_have_died = false;    // the trace has its start, and not its exit
   uint32_t switches = 0;         // a bit for each of kSwitches that turns a middleware's cache off
   std::string label;
@@ -53,8 +54,9 @@ class ProcessSet {
 
   void for_each(auto visit) const {
     for (auto [index, word] : words_) {
-      for (; word != 0; word &= word - 1)
+      for (; word != 0; word &= word - 1) {
         visit(64 * index + static_cast<size_t>(std::countr_zero(word)));
+      }
     }
   }
 

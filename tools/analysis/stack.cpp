@@ -134,8 +134,9 @@ std::string_view Stack::middleware() const {
   if (!is_middlewares()) return {};
   for (const Frame& frame : frames().first(shared_->site + 1)) {
     if (is_among(frame, std::array{"libucp", "libuct", "libucs"})) return "UCX";
-    if (is_among(frame, std::array{"libfabric"}) || frame.module.ends_with("-fi.so"))
+    if (is_among(frame, std::array{"libfabric"}) || frame.module.ends_with("-fi.so")) {
       return "libfabric";
+    }
     if (is_among(frame, std::array{"libopen-pal", "libopen_mpi", "mca_"})) return "Open MPI";
     if (is_among(frame, std::array{"libnccl", "librccl"})) return "NCCL";
   }

@@ -1,9 +1,12 @@
 #include "tools/children/exec.h"
 
+#include <alloca.h>
 #include <link.h>
 #include <sys/prctl.h>
 #include <sys/shm.h>
 #include <sys/stat.h>
+#include <sys/statfs.h>
+#include <sys/statvfs.h>
 #include <sys/xattr.h>
 #include <unistd.h>
 
@@ -34,37 +37,48 @@ std::optional<std::string_view> value_in(char* const* environment, std::string_v
   return std::nullopt;
 }
 
+enum class Format : uint8_t { kDynamic, kStatic, kScript, kUnknown };
+
+// A program for another word size counts as static. The loader itself names no interpreter either.
+Format format_of(const char* path) {
+  const Descriptor file = Descriptor::open(path, O_RDONLY);
+  if (!file.valid()) return Format::kDynamic;
+  ElfW(Ehdr) header{};
+  sys::call(SYS_pread64, file.get(), &header, sizeof(header), 0);
+  if (std::memcmp(header.e_ident, "#!", 2) == 0) return Format::kScript;
+  if (std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0) return Format::kUnknown;
+  if (header.e_ident[EI_CLASS] != ELFCLASS64) return Format::kStatic;
+  for (size_t index = 0; index < header.e_phnum; ++index) {
+    ElfW(Word) type = 0;
+    sys::call(SYS_pread64, file.get(), &type, sizeof(type),
+              header.e_phoff + index * header.e_phentsize);
+    if (type == PT_INTERP) return Format::kDynamic;
+  }
+  const std::string_view name = file_name_in(path);
+  return name.starts_with("ld-") || name.starts_with("ld.") ? Format::kDynamic : Format::kStatic;
+}
+
 // The loader then ignores LD_PRELOAD.
-bool gains_rights(const char* path, const struct stat& file) {
-  if (prctl(PR_GET_NO_NEW_PRIVS, 0, 0, 0, 0) == 1) return false;
+bool gains_rights(const char* path) {
+  struct stat file {};
+  struct statfs mount {};
+  if (stat(path, &file) != 0 || statfs(path, &mount) != 0 || (mount.f_flags & ST_NOSUID) != 0 ||
+      prctl(PR_GET_NO_NEW_PRIVS, 0, 0, 0, 0) == 1) {
+    return false;
+  }
   return ((file.st_mode & S_ISUID) != 0 && file.st_uid != getuid()) ||
          ((file.st_mode & S_ISGID) != 0 && file.st_gid != getgid()) ||
          (getuid() != 0 && getxattr(path, "security.capability", nullptr, 0) > 0);
 }
 
-// A static program, or one for another word size. The loader itself names no interpreter either.
-bool cannot_load_us(const char* path) {
-  const Descriptor file = Descriptor::open(path, O_RDONLY);
-  const auto read_at = [&](auto& record, size_t offset) {
-    return sys::call(SYS_pread64, file.get(), &record, sizeof(record), offset) == sizeof(record);
-  };
-  ElfW(Ehdr) header{};
-  if (!read_at(header, 0) || std::memcmp(header.e_ident, ELFMAG, SELFMAG) != 0) return false;
-  if (header.e_ident[EI_CLASS] != ELFCLASS64) return true;
-  ElfW(Phdr) segment{};
-  for (size_t index = 0; index < header.e_phnum; ++index) {
-    if (!read_at(segment, header.e_phoff + index * sizeof(segment))) return false;
-    if (segment.p_type == PT_INTERP) return false;
-  }
-  return !file_name_in(path).starts_with("ld-") && !file_name_in(path).starts_with("ld.");
-}
-
 // A process that has changed its user may have capabilities until its exec.
-std::optional<Gap> gap_to_ring() {
+std::optional<Gap> gap_to_ring(bool resets_user) {
+  if (getuid() != geteuid() || getgid() != getegid()) {
+    return resets_user ? std::nullopt : std::optional(Gap::kOtherUser);
+  }
   shmid_ds ring{};
   const int error = sys::status(SYS_shmctl, std::atoi(own_ring.data()), IPC_STAT, &ring);
-  if (error == -EACCES || getuid() != geteuid() || getgid() != getegid() ||
-      (error == 0 && geteuid() != 0 && geteuid() != ring.shm_perm.uid)) {
+  if (error == -EACCES || (error == 0 && geteuid() != 0 && geteuid() != ring.shm_perm.uid)) {
     return Gap::kOtherUser;
   }
   const bool is_in_reach =
@@ -72,25 +86,47 @@ std::optional<Gap> gap_to_ring() {
   return is_in_reach ? std::nullopt : std::optional(Gap::kOutOfReach);
 }
 
-std::optional<Gap> gap_of(const char* path, const struct stat& file, char* const* environment) {
-  const auto ring = value_in(environment, trace::kRingVariable);
-  if (ring && *ring != own_ring.data()) return std::nullopt;  // it has a tool of its own
-  if (gains_rights(path, file)) return Gap::kSetUserId;
-  if (cannot_load_us(path)) return Gap::kStatic;
-  const std::string_view preloaded = value_in(environment, "LD_PRELOAD").value_or("");
-  if (!ring || preloaded.find("libpinwatch-preload.so") == std::string_view::npos) {
+std::optional<Gap> gap_of(const char* path, const Start& start) {
+  const std::string_view ring = value_in(start.environment, trace::kRingVariable).value_or("");
+  if (!ring.empty() && ring != own_ring.data()) return std::nullopt;  // it has a tool of its own
+  const Format format = format_of(path);
+  // The call will fail. Only those that search give such a file to the shell.
+  if (format == Format::kUnknown && !start.searches && !start.has_begun) return std::nullopt;
+  if (format <= Format::kStatic && gains_rights(path)) return Gap::kSetUserId;
+  if (format == Format::kStatic) return Gap::kStatic;
+  const std::string_view preloaded = value_in(start.environment, "LD_PRELOAD").value_or("");
+  if (ring.empty() || preloaded.find("libpinwatch-preload.so") == std::string_view::npos) {
     return Gap::kEnvironment;
   }
-  return gap_to_ring();
+  return gap_to_ring(start.resets_user);
 }
 
-// Returns whether the file is one that exec takes. Shells try it on each folder of PATH.
-bool check(const char* path, char* const* environment) {
+// Shells try exec on each folder of PATH.
+bool is_a_program(const char* path) {
   struct stat file {};
-  if (stat(path, &file) != 0 || !S_ISREG(file.st_mode) || access(path, X_OK) != 0) return false;
-  if (const std::optional<Gap> gap = gap_of(path, file, environment)) {
-    trace::unfollowed(*gap, 0, file_name_in(path).data());
-  }
+  return stat(path, &file) == 0 && S_ISREG(file.st_mode) && access(path, X_OK) == 0;
+}
+
+void report(const char* path, const Start& start) {
+  const std::optional<Gap> gap = gap_of(path, start);
+  if (!gap) return;
+  trace::write({{.type = trace::Type::kUnfollowed,
+                 .gap = *gap,
+                 .thread = sys::thread_id(),
+                 .call = trace::CallName(file_name_in(start.file))},
+                {}});
+}
+
+// Returns whether the folder has the program. An empty one is the current folder.
+[[gnu::noinline]] bool report_if_in(std::string_view folder, const Start& start) {
+  const std::string_view name = start.file;
+  if (folder.size() + name.size() >= PATH_MAX) return false;
+  auto* const path = static_cast<char*>(alloca(folder.size() + name.size() + 2));
+  char* end = std::ranges::copy(folder, path).out;
+  if (!folder.empty()) *end++ = '/';
+  *std::ranges::copy(name, end).out = '\0';
+  if (!is_a_program(path)) return false;
+  report(path, start);
   return true;
 }
 
@@ -109,27 +145,29 @@ bool is_traced() { return own_ring[0] != '\0' && trace::active(); }
 
 }  // namespace
 
-void before_exec(const char* path, char* const* environment) {
+void check_start(const Start& start) {
+  if (!is_traced()) return;
   const SavedErrno saved;
-  if (is_traced()) check(path, environment);
+  if (!start.searches || std::strchr(start.file, '/') != nullptr) {
+    if (start.has_begun || is_a_program(start.file)) report(start.file, start);
+    return;
+  }
+  std::string_view folders = value_in(environ, "PATH").value_or("/bin:/usr/bin");
+  while (!report_if_in(folders.substr(0, folders.find(':')), start) &&
+         folders.find(':') != std::string_view::npos) {
+    folders.remove_prefix(folders.find(':') + 1);
+  }
 }
 
-void before_exec_by_search(const char* name, char* const* environment) {
-  if (!is_traced() || std::strchr(name, '/') != nullptr) return before_exec(name, environment);
+void check_start_at(int folder, const char* name, char* const* environment) {
+  if (!is_traced()) return;
   const SavedErrno saved;
-  const std::string_view file = name;
-  std::string_view folders = value_in(environ, "PATH").value_or("/bin:/usr/bin");
-  std::array<char, PATH_MAX> path;
-  for (bool is_last = false; !is_last;) {
-    const std::string_view folder = folders.substr(0, folders.find(':'));
-    is_last = folder.size() == folders.size();
-    folders.remove_prefix(std::min(folder.size() + 1, folders.size()));
-    if (folder.size() + file.size() + 2 > path.size()) continue;
-    char* end = std::ranges::copy(folder, path.data()).out;
-    if (!folder.empty()) *end++ = '/';
-    *std::ranges::copy(file, end).out = '\0';
-    if (check(path.data(), environment)) return;
-  }
+  const Descriptor file(*name != '\0' ? sys::status(SYS_openat, folder, name, O_PATH | O_CLOEXEC)
+                                      : -1);
+  const auto link = path_with("/proc/self/fd/", *name != '\0' ? file.get() : folder);
+  std::array<char, 256> path{};
+  sys::call(SYS_readlinkat, AT_FDCWD, link.data(), path.data(), path.size() - 1);
+  if (is_a_program(link.data())) report(link.data(), {path.data(), environment});
 }
 
 }  // namespace pinwatch::tool

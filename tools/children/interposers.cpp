@@ -1,6 +1,7 @@
 // Each way in which libc starts a program. Its own calls between them pass no interposer.
 #include <alloca.h>
 #include <spawn.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <cstdarg>
@@ -8,7 +9,6 @@
 #include <cstdlib>
 
 #include "base/export.h"
-#include "base/linux/descriptor.h"
 #include "base/loader/search_order.h"
 #include "tools/children/exec.h"
 
@@ -34,33 +34,51 @@ int with_array(const char* first, va_list rest, auto call) {
   return result;
 }
 
+int checked(int error, Start start, const posix_spawnattr_t* attributes) {
+  short flags = 0;
+  if (attributes != nullptr) posix_spawnattr_getflags(attributes, &flags);
+  start.has_begun = true;
+  start.resets_user = (flags & POSIX_SPAWN_RESETIDS) != 0;
+  if (error == 0) check_start(start);
+  return error;
+}
+
 }  // namespace
+
+// It has a name of our own, because glibc has the function only from 2.34.
+PINWATCH_EXPORT int execute_at(int folder, const char* name, char* const* words,
+                               char* const* variables, int flags) noexcept asm("execveat");
+int execute_at(int folder, const char* name, char* const* words, char* const* variables,
+               int flags) noexcept {
+  check_start_at(folder, name, variables);
+  return static_cast<int>(syscall(SYS_execveat, folder, name, words, variables, flags));
+}
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): libc's names are reserved
 extern "C" {
 
 PINWATCH_EXPORT int execve(const char* path, char* const* words, char* const* variables) noexcept {
-  before_exec(path, variables);
+  check_start({path, variables});
   return next<::execve>("execve")(path, words, variables);
 }
 
 PINWATCH_EXPORT int execv(const char* path, char* const* words) noexcept {
-  before_exec(path, environ);
+  check_start({path, environ});
   return next<::execv>("execv")(path, words);
 }
 
 PINWATCH_EXPORT int execvpe(const char* name, char* const* words, char* const* variables) noexcept {
-  before_exec_by_search(name, variables);
+  check_start({name, variables, true});
   return next<::execvpe>("execvpe")(name, words, variables);
 }
 
 PINWATCH_EXPORT int execvp(const char* name, char* const* words) noexcept {
-  before_exec_by_search(name, environ);
+  check_start({name, environ, true});
   return next<::execvp>("execvp")(name, words);
 }
 
 PINWATCH_EXPORT int fexecve(int file, char* const* words, char* const* variables) noexcept {
-  before_exec(path_with("/proc/self/fd/", file).data(), variables);
+  check_start_at(file, "", variables);
   return next<::fexecve>("fexecve")(file, words, variables);
 }
 
@@ -96,25 +114,27 @@ PINWATCH_EXPORT int posix_spawn(pid_t* id, const char* path,
                                 const posix_spawn_file_actions_t* actions,
                                 const posix_spawnattr_t* attributes, char* const* words,
                                 char* const* variables) {
-  before_exec(path, variables);
-  return next<::posix_spawn>("posix_spawn")(id, path, actions, attributes, words, variables);
+  return checked(
+      next<::posix_spawn>("posix_spawn")(id, path, actions, attributes, words, variables),
+      {path, variables}, attributes);
 }
 
 PINWATCH_EXPORT int posix_spawnp(pid_t* id, const char* name,
                                  const posix_spawn_file_actions_t* actions,
                                  const posix_spawnattr_t* attributes, char* const* words,
                                  char* const* variables) {
-  before_exec_by_search(name, variables);
-  return next<::posix_spawnp>("posix_spawnp")(id, name, actions, attributes, words, variables);
+  return checked(
+      next<::posix_spawnp>("posix_spawnp")(id, name, actions, attributes, words, variables),
+      {name, variables, true}, attributes);
 }
 
 PINWATCH_EXPORT int system(const char* command) {
-  if (command != nullptr) before_exec("/bin/sh", environ);
+  if (command != nullptr) check_start({"/bin/sh", environ});
   return next<::system>("system")(command);
 }
 
 PINWATCH_EXPORT FILE* popen(const char* command, const char* mode) {
-  before_exec("/bin/sh", environ);
+  check_start({"/bin/sh", environ});
   return next<::popen>("popen")(command, mode);
 }
 

@@ -4,6 +4,7 @@
 
 #include "base/file_name.h"
 #include "base/linux/module.h"
+#include "base/loader/loader.h"
 #include "runtime/settings.h"
 #include "tools/analysis/inputs.h"
 #include "tools/commands/commands.h"
@@ -29,19 +30,26 @@ std::pair<int, Shared<trace::Ring>> make_ring() {
                                   [](trace::Ring* ring) { shmdt(ring); })};
 }
 
-// A launcher's helper may take a moment to end after the program.
+Event own_event(trace::Facts facts) {
+  facts.process = getpid();
+  facts.time = sys::now(CLOCK_REALTIME);
+  return {facts, host_name(), {}};
+}
+
+// A launcher's helper may take a moment to end after the program. A process in the middle of an
+// exec is not attached, so the count must stay at zero for a while.
 uint64_t count_still_running(int segment) {
   shmid_ds status{};
-  sys::poll_until(300 * sys::kMillisecond, [&] {
+  const auto is_alone = [&] {
     return shmctl(segment, IPC_STAT, &status) != 0 || status.shm_nattch <= 1;
+  };
+  sys::poll_until(300 * sys::kMillisecond, [&] {
+    return is_alone() && !sys::poll_until(30 * sys::kMillisecond, std::not_fn(is_alone));
   });
   return std::max<uint64_t>(status.shm_nattch, 1) - 1;
 }
 
 void remark_on(const trace::Ring& ring, const Analysis& analysis, bool briefly) {
-  if (ring.processes == 0) {
-    say("nothing was traced: a static or set-user-ID program does not load the library");
-  }
   if (ring.stacks.refused != 0) {
     say("there were too many different stacks, and later events lack theirs");
   }
@@ -70,7 +78,6 @@ int run(const RunOptions& options, AnalysisOptions analysis_options) {
   if (settings.sanitize) {
     analysis_options.quiet |= !options.all_changes;
     analysis_options.shows_errors_early = true;
-    analysis_options.sanitizes = true;
     // Where each rank has a tool of its own, the first speaks for the job.
     analysis_options.is_silent_if_clean =
         rank_of_this_process().find_first_not_of('0') != std::string_view::npos;
@@ -91,17 +98,23 @@ int run(const RunOptions& options, AnalysisOptions analysis_options) {
                    {"ASAN_OPTIONS", in_front_of("ASAN_OPTIONS", "verify_asan_link_order=0")},
                    {trace::kRingVariable, fmt::format("{}:{}", segment, getpid())}});
   analysis.begin();
+  // The report of the trace must know this too, even if no process has an event.
+  if (settings.sanitize) analysis.add(own_event({.type = Type::kStart, .sanitized = true}));
 
   std::optional<int> status;
   while (!status) status = program.wait_for(std::chrono::milliseconds(reader.read_some() ? 0 : 10));
   const uint64_t still_running = count_still_running(segment);
   ring->listens_until = 0;  // for children that outlive the program
   reader.finish();
+  if (ring->processes == 0) {
+    analysis.add(own_event({.type = Type::kUnfollowed,
+                            .gap = trace::Gap::kEveryProcess,
+                            .call = trace::CallName(file_name_in(options.command[0]))}));
+  }
   remark_on(*ring, analysis, settings.sanitize);
   const Analysis::Outcome outcome =
       analysis.finish({ring->registrations, reader.lost(), true, still_running});
   if (outcome.status) return *outcome.status;
-  if (ring->processes == 0 && analysis_options.error_status) return *analysis_options.error_status;
   return *status == 0 && !outcome.written ? int{kToolFailed} : Program::imitate(*status);
 }
 

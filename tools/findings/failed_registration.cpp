@@ -92,6 +92,25 @@ std::optional<Cause> cause_in_memlock(const Event& event, uint64_t pinned) {
                true};
 }
 
+// The kernel's limits on a ring's table.
+std::optional<Cause> cause_in_ring(const Group& group) {
+  const Event& event = group.first;
+  const trace::Refusal& refusal = event.refusal;
+  if (event.registration.kind != Kind::kIoUring) return std::nullopt;
+  if (refusal.error == EBUSY) {
+    return Cause{"the ring has fixed buffers already",
+                 "Unregister those first, or replace single ones in a sparse table."};
+  }
+  if (event.range.size() > uint64_t{1} << 30) {
+    return Cause{"a fixed buffer may have 1 GiB at most", "Register it in parts."};
+  }
+  if (refusal.error != ENOMEM || refusal.max_keys == 0 || group.pinned.count < refusal.max_keys) {
+    return std::nullopt;
+  }
+  return Cause{fmt::format("all {} fixed buffers of the ring are taken", refusal.max_keys),
+               "Hold fewer leases.", true};
+}
+
 Cause cause_of(const Group& group, uint64_t pinned) {
   const Event& event = group.first;
   const int error = event.refusal.error;
@@ -102,12 +121,13 @@ Cause cause_of(const Group& group, uint64_t pinned) {
             "The GPU's window on the PCI bus (BAR1) may be full, which `nvidia-smi -q -d MEMORY` "
             "shows. The range must also lie within one allocation, and not be managed memory."};
   }
+  if (auto cause = cause_in_ring(group)) return *cause;
   // The limit is checked before any page is looked at.
   if (auto cause = cause_in_memlock(event, pinned)) return *cause;
   if (auto cause = lacks_room ? std::nullopt : cause_in_memory(event)) return *cause;
   if (!lacks_room) {
     return {"",
-            "The memory is mapped, and no limit is the cause. Check the flags and the length "
+            "The memory is mapped. Check the flags and the length "
             "against what the device or the ring allows."};
   }
   if (event.registration.kind == Kind::kIoUring) {
@@ -116,11 +136,8 @@ Cause cause_of(const Group& group, uint64_t pinned) {
   const uint64_t keys = event.refusal.max_keys;
   return {fmt::format("the device has no key left{}, or no memory for one",
                       keys != 0 ? fmt::format(" of its {}", keys) : ""),
-          std::string("Register fewer and larger buffers. All processes share a card's keys, and "
-                      "rdma.max of a cgroup may allow fewer.") +
-              (event.registration.kind == Kind::kPinned && event.refusal.memlock != UINT64_MAX
-                   ? " For io_uring, all processes of a user share the memlock limit."
-                   : ""),
+          "Register fewer and larger buffers. All processes share a card's keys, and rdma.max of a "
+          "cgroup may allow fewer.",
           true};
 }
 

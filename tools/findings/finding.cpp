@@ -189,8 +189,8 @@ Finding revoked(const Group& group) {
 std::string advice_on_repeats(const Group& group) {
   const Kind kind = group.first.registration.kind;
   if (kind == Kind::kPinned || kind == Kind::kOdp) {
-    return "The cache did not keep them. The line with \"slow\" says why, unless they were "
-           "idle for too long, or flushed.";
+    return "The cache did not keep them. If no line with \"slow\" says why, they were idle for too "
+           "long, or the program has forked or flushed the cache.";
   }
   if (kind == Kind::kIoUring) return "Keep them registered, or cache them with pinwatch_acquire.";
   const std::string_view middleware = group.first.stacks.own.middleware();

@@ -30,7 +30,7 @@ enum class Topic : uint8_t {
 };
 
 constexpr Topic topic_of(trace::Gap gap) {
-  const bool is_a_program = gap >= trace::Gap::kEnvironment && gap <= trace::Gap::kStatic;
+  const bool is_a_program = gap >= trace::Gap::kEnvironment && gap <= trace::Gap::kEveryProcess;
   return is_a_program ? Topic::kUntraced : Topic::kUnfollowed;
 }
 

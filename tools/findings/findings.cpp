@@ -167,9 +167,9 @@ void Findings::add_registration(const Event& event, const Process& process) {
     return;
   }
   if (is_cached) ++live_in_caches_;
-  live_.emplace(
-      number_of_registration(event, process),
-      Live{&group_of(Topic::kLeaked, event).second, &process, event.range.size(), event.cost.pins});
+  live_.emplace(number_of_registration(event, process),
+                Live{&group_of(Topic::kLeaked, event).second, &process, event.range.size(),
+                     event.cost.pins, process.starts});
 }
 
 void Findings::add_invalidation(const Event& event, const Process& process) {
@@ -204,7 +204,7 @@ void Findings::add_failure(const Event& event, const Process& process) {
 void Findings::find_holders(Group& failure, const Process& process) const {
   std::unordered_map<const Group*, Holder> by_site;
   for (const auto& [number, live] : live_) {
-    if (live.process != &process || !live.pins) continue;
+    if (live.process != &process || !live.pins || live.starts != process.starts) continue;
     for (Holder* holder : {&by_site[live.group], &failure.pinned}) {
       add_at_most(holder->bytes, live.bytes);
       ++holder->count;
@@ -296,7 +296,7 @@ std::optional<Finding> Findings::peak_finding(const Processes& processes) {
 std::vector<Finding> Findings::conclude(const Processes& processes, bool whole) {
   for (const auto& [number, live] : live_) {
     // A process that was killed could not deregister, and has not looked for closed rings.
-    if (whole && !live.process->may_have_died) {
+    if (whole && !live.process->may_have_died && live.starts == live.process->starts) {
       count_in(*live.group, live.process->number, live.bytes);
     }
   }

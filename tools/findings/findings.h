@@ -38,6 +38,7 @@ class Findings {
     const Process* process;
     uint64_t bytes;
     bool pins;
+    uint32_t starts;  // see Process
   };
 
   struct Failed {

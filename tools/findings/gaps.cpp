@@ -31,7 +31,8 @@ constexpr auto kExplanations = std::to_array<Explanation>({
      "new",
      kOnlyTheQuarantine},
     {"libfabric endpoint",
-     "it is scalable or shared, or has transfers with neither a completion nor a counter",
+     "it is scalable or shared, its completion queue has no format, or it has transfers with "
+     "neither a completion nor a counter",
      kOnlyTheQuarantine},
     {"use of UCX", "the datatype is generic, or UCX is older than 1.13", kOnlyTheQuarantine},
     {"", "its environment lacks the tool's variables",
@@ -46,6 +47,7 @@ constexpr auto kExplanations = std::to_array<Explanation>({
     {"", "it is static, or for another word size",
      "If it registers memory, link it dynamically. The programs that it starts are traced as long "
      "as it passes its environment on."},
+    {"", "", "Link it dynamically, or run the tool as its user."},
 });
 static_assert(kExplanations.size() == trace::kGaps.size());
 
@@ -63,7 +65,10 @@ Finding describe_gap(const Group& group, bool must_be_traced) {
     const std::string_view name = first.call.text();
     finding.title = fmt::format("the program {} was not traced, {}, because {}", name, times(group),
                                 explanation.because);
-    finding.stacks = {{"started at", first.stacks.own}};
+    if (first.gap == trace::Gap::kEveryProcess) {
+      finding.title =
+          "nothing was traced: a static or set-user-ID program does not load the library";
+    }
     if (must_be_traced && first.gap != trace::Gap::kStatic) {
       finding.level = Level::kError;
       finding.advice +=

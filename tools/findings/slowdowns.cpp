@@ -86,8 +86,9 @@ void Slowdowns::note_use(const Event& event) {
               (event.type == Type::kSlowdown && event.reason == Reason::kDeviceMemory);
   const trace::Kind kind = event.registration.kind;
   if (event.type != Type::kRegistration ||
-      (kind != trace::Kind::kPinned && kind != trace::Kind::kOdp))
+      (kind != trace::Kind::kPinned && kind != trace::Kind::kOdp)) {
     return;
+  }
   (event.cost.inner ? uses.preloads_cache : uses.own_cache) = true;
 }
 

@@ -79,9 +79,10 @@ uint32_t Suppressions::topics_of(const Stack& stack) const {
 
 bool Suppressions::hide(Topic topic, std::string_view name) const {
   const std::string program(name);
+  const bool may_be_cut = name.size() == sizeof(trace::CallName);
   return !name.empty() && std::ranges::any_of(rules_, [&](const Rule& rule) {
     return (rule.topics >> static_cast<unsigned>(topic) & 1) != 0 &&
-           matches_path(rule.pattern, program);
+           (matches_path(rule.pattern, program) || (may_be_cut && rule.pattern.starts_with(name)));
   });
 }
 

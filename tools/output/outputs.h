@@ -32,7 +32,6 @@ class TextReport {
     uint64_t unfollowed = 0;  // queues and endpoints
     uint64_t untraced = 0;    // programs
     uint64_t still_running = 0;
-    bool sanitizes = false;
   };
   void summarize(const Totals& totals) const;
 

@@ -83,7 +83,8 @@ std::string heading_of(const Finding& finding, size_t columns) {
   }
   if (!finding.ranks.empty()) {
     if (!text.empty()) text += text.ends_with(':') ? " " : ", ";
-    text += keep_start(finding.ranks, 4 * columns);
+    const size_t end = finding.ranks.find(", ", 4 * columns);
+    text += end != std::string::npos ? finding.ranks.substr(0, end) + " and more" : finding.ranks;
   }
   return text.empty() || text.ends_with(':') ? text : text + ':';
 }
@@ -162,7 +163,7 @@ void TextReport::show_early(const Finding& error) const {
 // A middleware's own work requests count too, so the transfers that were given to it are named.
 std::string TextReport::describe_coverage(const Totals& totals) const {
   std::string text;
-  if (totals.sanitizes || counts_transfers_) {
+  if (counts_transfers_) {
     uint64_t total = 0;
     std::string parts;
     for (const auto& [kind, count] : followed_) {
@@ -192,8 +193,7 @@ void TextReport::summarize(const Totals& totals) const {
   std::string line =
       fmt::format("pinwatch: summary: {}, {}", counted(totals.registrations, "registration"),
                   counted(total, "invalidation"));
-  const bool is_sanitized = totals.sanitizes || counts_transfers_;
-  if (total != 0 && !is_sanitized) line += fmt::format(" ({}; {} in use)", causes, in_use_);
+  if (total != 0 && !counts_transfers_) line += fmt::format(" ({}; {} in use)", causes, in_use_);
   line += describe_coverage(totals);
   if (in_background_ != 0) {
     line += ", " + counted(in_background_, "key") + " made in the background";

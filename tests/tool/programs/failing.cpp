@@ -49,6 +49,7 @@ void fail_on_a_ring(std::string_view how) {
   char* const pages = map_pages(8 * kMiB);
   std::array<iovec, 3> buffers{
       {{pages, 3 * kMiB}, {pages + 4 * kMiB, kMiB}, {pages + 6 * kMiB, 2 * kMiB}}};
+  if (how == "ring_busy") need(io_uring_register_buffers(&ring, &buffers[1], 1) == 0);
   if (how == "ring_read_only") mprotect(buffers[1].iov_base, kMiB, PROT_READ);
   const auto* const list = how == "ring_bad_list"
                                ? reinterpret_cast<iovec*>(8)
@@ -67,6 +68,19 @@ void fail_in_a_cache(bool is_unmapped) {
   need(pinwatch_acquire(cache, buffer, 3 * kMiB, 0, &lease) != 0);  // the acquiring line
 }
 
+// Its own pages count against the limit too, so the fourth lease does not fit.
+void fail_in_a_rings_cache(bool is_read_only) {
+  io_uring ring{};
+  pinwatch_cache* cache = nullptr;
+  need(io_uring_queue_init(1, &ring, 0) == 0 &&
+       pinwatch_cache_open_io_uring(ring.ring_fd, nullptr, &cache) == 0);
+  for (pinwatch_lease lease{};;) {
+    char* const buffer = map_pages(kMiB);
+    if (is_read_only) mprotect(buffer, kMiB, PROT_READ);
+    if (pinwatch_acquire(cache, buffer, kMiB, 0, &lease) != 0) return;
+  }
+}
+
 // With no device to reach it, the fake driver's memory cannot be pinned, as without the module.
 void fail_on_a_gpu() {
   namespace cuda = pinwatch::test::cuda;
@@ -80,6 +94,10 @@ void fail_on_a_gpu() {
 int main(int /*count*/, char** words) try {
   const std::string_view how = words[1];
   if (how.ends_with("limit")) lower_the_limit(4 * kMiB);
+  if (how.starts_with("own")) {
+    fail_in_a_rings_cache(how == "own_read_only");
+    return 0;
+  }
   domain = verbs::open_domain();
   char* const pages = map_pages(kMiB);
   if (how == "limit") hold_and_fail();
