@@ -58,7 +58,7 @@ class Installed(unittest.TestCase):
         self.assertIn("3 registrations, 0 wrong", output(examples / "own-cache"))
         self.assertIn("3 invalidations", output(*run, examples / "stale-demo", "pinwatch"))
         loaded = set(re.findall(r"/\S*libpinwatch\S*", output(*run, "cat", "/proc/self/maps")))
-        self.assertEqual([Path(path).is_relative_to(prefix) for path in loaded], [True] * 3)
+        self.assertEqual([Path(path).is_relative_to(prefix) for path in loaded], [True] * 4)
 
     def test_from_the_deb(self):
         output("cpack", "--config", BUILD / "CPackConfig.cmake", "-B", self.scratch / "packed")

@@ -54,7 +54,8 @@ class Summary(unittest.TestCase):
             first, second = (next(each for each in json.loads(line)["processes"] if each["pid"] == program.pid) for line in lines)
             self.assertEqual((first["command"], first["hits"], first["misses"], first["regions"], first["slow"]), ("pools-and-hits", 2999, 1, 1, {}))
             self.assertEqual((round(first["hit_rate"], 3), second["hit_rate"], second["lookups_per_second"], second["slow"]), (1, None, 0, {}))
-            self.assertNotIn("remote rights", run("top", "--count", "1").stdout)
+            # The table also counts the processes of other tests.
+            self.assertNotRegex(run("top", "--count", "1").stdout, r"not cached 10\d times")
 
     def test_top_says_the_same(self):
         with subprocess.Popen([SLOW, "large"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1) as program:

@@ -46,6 +46,11 @@ std::optional<Cause> cause_in_memory(const Event& event) {
       return Cause{"some of it is not mapped",
                    "Check the address and the length, and that the buffer has not been freed."};
     case Fault::kReadOnly:
+      if (event.stacks.own.is_middlewares()) {
+        return Cause{"some of it is read-only",
+                     "The middleware asks for the right to write. If the transfer fails or is "
+                     "slow, send from writable memory."};
+      }
       return Cause{"some of it is read-only",
                    is_of_a_ring ? "A fixed buffer must be writable. Map it with PROT_WRITE."
                                 : "Ask for no right to write, local or remote, or map it with "
