@@ -1,5 +1,6 @@
 #include "notifier/hooked_call.h"
 
+#include "base/linux/mappings.h"
 #include "notifier/hook_callbacks.h"
 #include "notifier/hook_status.h"
 #include "notifier/registry.h"
@@ -7,7 +8,19 @@
 
 namespace pinwatch::notifier {
 
+namespace {
+
 using Stage = Change::Stage;
+
+// In glibc 2.28 free ends in a jump to munmap, and so leaves no frame. But a block that has a
+// mapping of its own has that mapping's size in its second word, with bit 1 set.
+bool is_a_block_of_glibcs(Range pages) {
+  size_t word = 0;
+  return is_resident(pages.start) && sys::read_safely(word, pages.start + sizeof(word)) > 0 &&
+         word == (pages.size() | 2);
+}
+
+}  // namespace
 
 HookedCall::HookedCall(Range scope, const char* name)
     : scope_(hooks_wanted() ? scope : Range{}), name_(name) {
@@ -41,7 +54,10 @@ bool HookedCall::unregister_scope() {
 }
 
 trace::Origin HookedCall::origin() {
-  if (origin_.thread == 0) origin_ = trace::captured();
+  if (origin_.thread == 0 && trace::active()) {
+    origin_ = trace::capture();
+    origin_.through_glibc = origin_.through_glibc || is_a_block_of_glibcs(scope_);
+  }
   return origin_;
 }
 

@@ -54,7 +54,7 @@ void show_to_top(Status& status, Status::Slowdown& shown) {
   if (status.asked.load(std::memory_order_relaxed) != 0 &&
       !shown.was_captured.load(std::memory_order_relaxed) &&
       !shown.was_captured.exchange(true, std::memory_order_relaxed)) {
-    shown.first.store(capture_into(status.ring));
+    shown.first.store(capture_into(status.ring).stack);
   }
 }
 

@@ -31,6 +31,7 @@ enum class Stack : uint32_t { kNone };
 struct Origin {
   int32_t thread;
   Stack stack;
+  bool through_glibc = false;  // a function such as free has made the system call
 };
 
 struct MemoryChange {
@@ -239,7 +240,7 @@ struct Facts {
   Operation operation{};
   Reason reason{};
   Gap gap{};
-  bool through_glibc = false;  // a function such as free made the system call
+  bool through_glibc = false;  // see Origin
   int32_t rank = -1;
   int32_t process = 0;
   int32_t thread = 0;
@@ -272,12 +273,7 @@ struct Event {
 // Nothing is ever removed.
 struct StackTable {
   // Returns kNone if there is no room. Any thread of any process may call it.
-  Stack add(std::span<const Frame> stack, bool through_glibc);
-
-  // Whether its innermost frame has called a function of glibc that made further calls there.
-  [[nodiscard]] bool is_through_glibc(Stack stack) const {
-    return !find(stack).empty() && frames[static_cast<size_t>(stack) - 1].module != 0;
-  }
+  Stack add(std::span<const Frame> stack);
 
   // Any number is safe to pass.
   [[nodiscard]] std::span<const Frame> find(Stack stack) const {
@@ -290,7 +286,7 @@ struct StackTable {
   std::atomic<uint64_t> used;                             // relaxed
   std::atomic<uint64_t> refused;                          // relaxed
   std::array<std::atomic<Stack>, size_t{1} << 17> index;  // by hash; add() pairs with itself
-  // The one before each stack has its depth as `offset`, and is_through_glibc() as `module`.
+  // The one before each stack has its depth as `offset`.
   std::array<Frame, size_t{3} << 20> frames;
 };
 

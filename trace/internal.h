@@ -15,8 +15,8 @@ Ring* with_tables(Ring& ring);
 
 // At load. The depth holds unless a ring has one of its own.
 void prepare_stacks(uint32_t depth);
-// The calling thread's stack, in the table of that ring.
-Stack capture_into(Ring& ring);
+// The calling thread, with its stack in the table of that ring.
+Origin capture_into(Ring& ring);
 
 // Opens libunwind. It must be called before the program has threads.
 void load_unwinder();

@@ -67,7 +67,9 @@ class ReturnAddresses {
  public:
   // The unwinders look objects up too, so the caller's permission to do that covers both steps.
   // A hook may run under a lock of malloc's, which the holder of the loader's list may want.
-  ReturnAddresses(const Ring& ring, Where where) : lookups_(where == Where::kAnywhere) {
+  // Any other caller waits for a fork in progress, or its finding would have no stack.
+  ReturnAddresses(const Ring& ring, Where where)
+      : lookups_(where == Where::kAnywhere, where == Where::kAnywhere ? 0 : sys::kSecond) {
     const uint32_t wanted = ring.stack_depth.load(std::memory_order_relaxed);
     depth_ = std::min(wanted != 0 ? wanted : usual_depth, kGreatestStackDepth);
     if (lookups_.allowed()) count_ = unwind({addresses_.data(), depth_ + kMostOwnFrames}, where);
@@ -82,8 +84,8 @@ class ReturnAddresses {
 
   // Without our own frames, wherever they are: a middleware's calls pass through our interposers.
   // A hook runs inside libc, whose frames would only stand before the program's call.
-  Stack add_to(Ring* ring) const {
-    if (ring == nullptr) return Stack::kNone;
+  Origin add_to(Ring* ring) const {
+    if (ring == nullptr) return {sys::thread_id(), Stack::kNone};
     constexpr uint64_t kOffsetMask = (uint64_t{1} << 48) - 1;
     std::array<Frame, kGreatestStackDepth> frames;
     size_t depth = 0;
@@ -101,7 +103,7 @@ class ReturnAddresses {
                                                                                : object->l_name);
       frames[depth++] = {module, (address - (module != 0 ? object->l_addr : 0)) & kOffsetMask};
     }
-    return ring->stacks.add({frames.data(), depth}, in_glibc > 1);
+    return {sys::thread_id(), ring->stacks.add({frames.data(), depth}), in_glibc > 1};
   }
 
  private:
@@ -114,7 +116,7 @@ class ReturnAddresses {
 }  // namespace
 
 // Two writers that add the same stack at once each store it, which does no harm.
-Stack StackTable::add(std::span<const Frame> stack, bool through_glibc) {
+Stack StackTable::add(std::span<const Frame> stack) {
   if (stack.empty()) return Stack::kNone;
   const uint64_t hash = hash_of(stack);
   std::atomic<Stack>* place = nullptr;
@@ -133,7 +135,7 @@ Stack StackTable::add(std::span<const Frame> stack, bool through_glibc) {
     refused.fetch_add(1, std::memory_order_relaxed);
     return Stack::kNone;
   }
-  frames[start - 1] = {through_glibc ? 1U : 0U, static_cast<uint32_t>(stack.size())};
+  frames[start - 1] = {0, static_cast<uint32_t>(stack.size())};
   std::ranges::copy(stack, &frames[start]);
   place->store(static_cast<Stack>(start), std::memory_order_release);
   return static_cast<Stack>(start);
@@ -145,7 +147,7 @@ void prepare_stacks(uint32_t depth) {
             program_path.size() - 1);
 }
 
-Stack capture_into(Ring& ring) {
+Origin capture_into(Ring& ring) {
   const checks::InHook in_hook;
   return ReturnAddresses(ring, Where::kAnywhere).add_to(with_tables(ring));
 }
@@ -154,7 +156,7 @@ Origin capture() {
   Ring& ring = trace::ring();
   if (const Stack* pretended = state.pretended.find()) return {sys::thread_id(), *pretended};
   const bool listens = ring.listening.load(std::memory_order_relaxed);
-  return {sys::thread_id(), listens ? capture_into(ring) : Stack::kNone};
+  return listens ? capture_into(ring) : Origin{sys::thread_id(), Stack::kNone};
 }
 
 Stack current_stack() {
@@ -166,8 +168,9 @@ Stack current_stack() {
   std::atomic<uint64_t>& entry = state.recent[hash % state.recent.size()];
   uint64_t known = entry.load(std::memory_order_acquire);
   if ((known ^ hash) > kStackBits) {
-    if (addresses.has_generated_code()) return capture_into(ring);  // which can get through it
-    known = (hash & ~kStackBits) | static_cast<uint32_t>(addresses.add_to(with_tables(ring)));
+    if (addresses.has_generated_code())
+      return capture_into(ring).stack;  // which can get through it
+    known = (hash & ~kStackBits) | static_cast<uint32_t>(addresses.add_to(with_tables(ring)).stack);
     entry.store(known, std::memory_order_release);
   }
   return static_cast<Stack>(known & kStackBits);

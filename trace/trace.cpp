@@ -41,6 +41,7 @@ Ring* tools_ring() {
 
 Event event_of(Type type, const MemoryChange& change) {
   return {{.type = type,
+           .through_glibc = change.origin.through_glibc,
            .thread = change.origin.thread,
            .cause = change.cause,
            .source = change.source,
@@ -109,7 +110,6 @@ void write(const Event& event) {
   slot.event = event;
   Facts& facts = slot.event.facts;
   facts.sanitized = sanitized;
-  facts.through_glibc = ring->stacks.is_through_glibc(event.stacks.own);
   facts.time = now;
   facts.process = sys::process_id();
   facts.rank = rank;

@@ -94,7 +94,8 @@ bool loader_list_can_be_locked() {
   return owner == 0 || sys::thread_exists(owner) || owner_of(list_lock) != owner;
 }
 
-LoaderVisit::LoaderVisit() : allowed_(delay_.holds() && lock_the_list()) {}
+LoaderVisit::LoaderVisit(sys::Nanos patience)
+    : delay_(ForkDelay::kLong, patience), allowed_(delay_.holds() && lock_the_list()) {}
 
 LoaderVisit::~LoaderVisit() {
   if (allowed_ && list_lock != nullptr) pthread_mutex_unlock(list_lock);
@@ -115,10 +116,10 @@ bool is_in_global_scope(const link_map& object) {
   return std::ranges::count(std::span(first_namespace->global->objects, count), &object) != 0;
 }
 
-ObjectLookups::ObjectLookups(bool by_libunwind) {
+ObjectLookups::ObjectLookups(bool by_libunwind, sys::Nanos patience) {
   if (!by_libunwind && !object_lookups_take_a_lock()) return;
   no_signals_.emplace();
-  allowed_ = visit_.emplace().allowed();
+  allowed_ = visit_.emplace(patience).allowed();
 }
 
 }  // namespace pinwatch

@@ -28,7 +28,8 @@ bool loader_list_can_be_locked();
 // because the holder may be a callback of dl_iterate_phdr that wants a lock of our caller's.
 class LoaderVisit : Immovable {
  public:
-  LoaderVisit();
+  // `patience` is how long to wait for a fork that has begun.
+  explicit LoaderVisit(sys::Nanos patience = 0);
   ~LoaderVisit();
 
   // False while another thread forks, or keeps the lock.
@@ -73,7 +74,7 @@ inline uint64_t count_loads() {
 class ObjectLookups : Immovable {
  public:
   // libunwind takes the lock with any glibc.
-  explicit ObjectLookups(bool by_libunwind = false);
+  explicit ObjectLookups(bool by_libunwind = false, sys::Nanos patience = 0);
 
   [[nodiscard]] bool allowed() const { return allowed_; }
 

@@ -74,7 +74,7 @@ class Children(unittest.TestCase):
 
     @as_root
     def test_another_user_and_another_namespace(self):
-        status, _, text = checked("setpriv", "--reuid=61234", "--regid=61234", "--clear-groups", "true")
+        status, _, text = checked("chroot", "--userspec=61234:61234", "/", "true")
         self.assertEqual((status, "true was not traced, 1 time, because it runs as another user" in text), (9, True), text)
         if subprocess.run(["unshare", "--ipc", "true"], stderr=subprocess.DEVNULL).returncode != 0:
             self.skipTest("there are no namespaces")

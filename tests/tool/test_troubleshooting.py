@@ -27,7 +27,7 @@ class Troubleshooting(unittest.TestCase):
         printed = [run("doctor", env={"RDMAV_FORK_SAFE": "1"}).stdout, traced("slow", "plain", PINWATCH_SOURCES="none"),
                    *(traced("slow", how) for how in ("full", "freed", "raw")),
                    *(traced("failing", how, LD_LIBRARY_PATH=str(BUILD / "tests/fake-cuda")) for how in ("limit", "keys", "unmapped", "read_only", "gpu")),
-                   run("run", "--sanitize", "--error-exitcode", "1", "--", "setpriv", "--reuid=61234", "true").stderr]
+                   run("run", "--sanitize", "--error-exitcode", "1", "--", "chroot", "--userspec=61234:61234", "/", "true").stderr]
         blocks = [block for kind, block in re.findall(r"(?s)```(\w*)\n(.*?)```", PAGE.read_text()) if not kind]
         shown = sentences("".join(block for block in blocks if not any(word in block for word in OF_THE_GUEST)))
         self.assertGreater(len(shown), 20)
