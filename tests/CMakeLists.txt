@@ -180,7 +180,8 @@ test_in_environment(Purging "LD_PRELOAD=${jemalloc_library};MALLOC_CONF=dirty_de
 
 if(NOT PINWATCH_SANITIZE)
   add_library(archive-plugin OBJECT transports/archive_plugin.cpp)
-  target_compile_options(archive-plugin PRIVATE ${test_options} -fno-gnu-unique)  # or no plugin could be unloaded
+  # No plugin with a unique symbol could be unloaded.
+  target_compile_options(archive-plugin PRIVATE ${test_options} $<$<CXX_COMPILER_ID:GNU>:-fno-gnu-unique>)
   foreach(plugin first-plugin second-plugin)
     add_library(${plugin} MODULE $<TARGET_OBJECTS:archive-plugin>)
     target_link_libraries(${plugin} PRIVATE pinwatch::static loopback-io_uring)

@@ -168,8 +168,8 @@ Stack current_stack() {
   std::atomic<uint64_t>& entry = state.recent[hash % state.recent.size()];
   uint64_t known = entry.load(std::memory_order_acquire);
   if ((known ^ hash) > kStackBits) {
-    if (addresses.has_generated_code())
-      return capture_into(ring).stack;  // which can get through it
+    // Only the full capture gets through generated code.
+    if (addresses.has_generated_code()) return capture_into(ring).stack;
     known = (hash & ~kStackBits) | static_cast<uint32_t>(addresses.add_to(with_tables(ring)).stack);
     entry.store(known, std::memory_order_release);
   }
