@@ -1,5 +1,6 @@
 """Registrations that fail. The libibverbs and the GPU's driver are simulated, and the pins are real."""
 import os
+import subprocess
 import unittest
 from pathlib import Path
 
@@ -46,6 +47,16 @@ class FailedRegistrations(unittest.TestCase):
     def test_a_cache_on_a_ring_has_the_rings_causes(self):
         self.expect("own_limit", "of 1 MiB .* memlock limit of 4 MiB")
         self.expect("own_read_only", "A fixed buffer must be writable")
+
+    @as_root
+    def test_the_kernels_limits_on_a_rings_table(self):
+        self.expect("own_table", "because all 16384 fixed buffers of the ring are taken")
+        self.expect("ring_too_large", "because a fixed buffer may have 1 GiB at most")
+
+    def test_a_shared_file_on_a_disk(self):
+        if subprocess.check_output(["stat", "-f", "-c", "%T", BUILD], text=True).strip() not in ("ext2/ext3", "xfs", "btrfs"):
+            self.skipTest("the build is not on a disk")
+        self.expect("ring_disk_file", "because it is a shared mapping of a file on a disk")
 
     def test_memory_that_cannot_be_pinned(self):
         for how, pattern in (("unmapped", f"EFAULT, 1 time, because some of it is not mapped failed {at('failing')}"),

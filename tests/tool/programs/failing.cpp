@@ -1,5 +1,6 @@
 // Makes a registration fail in the way that its argument names. The libibverbs is simulated, and
 // pins real pages.
+#include <fcntl.h>
 #include <liburing.h>
 #include <pinwatch/pinwatch.h>
 #include <sys/prctl.h>
@@ -7,6 +8,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <filesystem>
 #include <string_view>
 
 #include "base/range.h"
@@ -43,6 +45,14 @@ void hold_and_fail() {
   need(fail(map_pages(2 * kMiB), 2 * kMiB) == nullptr);
 }
 
+// The file lies beside this program.
+void* map_a_file(size_t bytes) {
+  const int file = open(std::filesystem::canonical("/proc/self/exe").parent_path().c_str(),
+                        O_TMPFILE | O_RDWR, 0600);
+  need(ftruncate(file, static_cast<off_t>(bytes)) == 0);
+  return mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+}
+
 void fail_on_a_ring(std::string_view how) {
   io_uring ring{};
   need(io_uring_queue_init(1, &ring, 0) == 0);
@@ -51,6 +61,8 @@ void fail_on_a_ring(std::string_view how) {
       {{pages, 3 * kMiB}, {pages + 4 * kMiB, kMiB}, {pages + 6 * kMiB, 2 * kMiB}}};
   if (how == "ring_busy") need(io_uring_register_buffers(&ring, &buffers[1], 1) == 0);
   if (how == "ring_read_only") mprotect(buffers[1].iov_base, kMiB, PROT_READ);
+  if (how == "ring_too_large") buffers[0] = {map_pages(1025 * kMiB), 1025 * kMiB};
+  if (how == "ring_disk_file") buffers[0].iov_base = map_a_file(buffers[0].iov_len);
   const auto* const list = how == "ring_bad_list"
                                ? reinterpret_cast<iovec*>(8)
                                : buffers.data();  // NOLINT(performance-no-int-to-ptr)
@@ -68,16 +80,16 @@ void fail_in_a_cache(bool is_unmapped) {
   need(pinwatch_acquire(cache, buffer, 3 * kMiB, 0, &lease) != 0);  // the acquiring line
 }
 
-// Its own pages count against the limit too, so the fourth lease does not fit.
-void fail_in_a_rings_cache(bool is_read_only) {
+// It takes leases until one fails. A ring's own pages count against the limit too.
+void fail_in_a_rings_cache(bool is_read_only, size_t bytes) {
   io_uring ring{};
   pinwatch_cache* cache = nullptr;
   need(io_uring_queue_init(1, &ring, 0) == 0 &&
        pinwatch_cache_open_io_uring(ring.ring_fd, nullptr, &cache) == 0);
   for (pinwatch_lease lease{};;) {
-    char* const buffer = map_pages(kMiB);
-    if (is_read_only) mprotect(buffer, kMiB, PROT_READ);
-    if (pinwatch_acquire(cache, buffer, kMiB, 0, &lease) != 0) return;
+    char* const buffer = map_pages(bytes);
+    if (is_read_only) mprotect(buffer, bytes, PROT_READ);
+    if (pinwatch_acquire(cache, buffer, bytes, 0, &lease) != 0) return;
   }
 }
 
@@ -95,7 +107,7 @@ int main(int /*count*/, char** words) try {
   const std::string_view how = words[1];
   if (how.ends_with("limit")) lower_the_limit(4 * kMiB);
   if (how.starts_with("own")) {
-    fail_in_a_rings_cache(how == "own_read_only");
+    fail_in_a_rings_cache(how == "own_read_only", how == "own_table" ? 1 : kMiB);
     return 0;
   }
   domain = verbs::open_domain();
