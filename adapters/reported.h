@@ -15,8 +15,9 @@ namespace pinwatch::preload {
 // trace and the sanitizer.
 class Reported final : Guard {
  public:
-  Reported(uintptr_t owner, const trace::Registration& registration, bool peers_can_write)
-      : shown_(registration) {
+  Reported(uintptr_t owner, const trace::Registration& registration, bool peers_can_write,
+           const void* of_device)
+      : device(of_device), shown_(registration) {
     if (shown_.kind == trace::Kind::kIoUring) ring_.follow(static_cast<int>(owner));
     const trace::Stack stack = trace::registered(shown_, pins());
     if (pins()) {
@@ -36,6 +37,8 @@ class Reported final : Guard {
   // No call shows us that a program closes an io_uring, which ends its buffers.
   [[nodiscard]] bool is_closed() const { return ring_.get() >= 0 && !ring_.is_open_in_program(); }
 
+  const void* const device;  // whose close ends it, or null
+
  private:
   [[nodiscard]] bool is_traced() const override { return !is_closed(); }
   [[nodiscard]] bool pins() const { return shown_.kind != trace::Kind::kDmaBuf; }
@@ -48,15 +51,20 @@ class Reported final : Guard {
 // By owner and lkey. All bytes zero is an empty one. Its functions need the lock.
 class ReportedTable {
  public:
-  void add(uintptr_t owner, const trace::Registration& registration, bool peers_can_write) try {
+  void add(uintptr_t owner, const trace::Registration& registration, bool peers_can_write,
+           const void* device = nullptr) try {
     if (all_ == nullptr) all_ = new std::remove_pointer_t<decltype(all_)>;
-    all_->try_emplace({owner, registration.lkey}, owner, registration, peers_can_write);
+    all_->try_emplace({owner, registration.lkey}, owner, registration, peers_can_write, device);
   } catch (const std::bad_alloc&) {
     return;  // it goes unreported, and the program goes on
   }
   void remove(uintptr_t owner, uint64_t first = 0, uint64_t end = UINT64_MAX) {
     if (empty()) return;
     all_->erase(all_->lower_bound({owner, first}), all_->lower_bound({owner, end}));
+  }
+  void remove_all_of(const void* device) {
+    if (!empty())
+      std::erase_if(*all_, [&](const auto& one) { return one.second.device == device; });
   }
   // Returns how many owners are left.
   size_t remove_closed() {

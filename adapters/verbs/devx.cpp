@@ -5,6 +5,7 @@
 #include "adapters/preload.h"
 #include "adapters/reported.h"
 #include "adapters/verbs/copies.h"
+#include "adapters/verbs/registrations.h"
 #include "adapters/verbs/work_queues.h"
 #include "base/containers/arena.h"
 #include "notifier/failed_registration.h"
@@ -39,29 +40,29 @@ namespace {
 
 PINWATCH_FORK_WIPED(ReportedTable, all);
 
-void add(const UserMemory& memory, const UserMemoryRequest& request) {
+void add(const ibv_context* device, const UserMemory& memory, const UserMemoryRequest& request) {
   const bool is_dmabuf = (request.has & UserMemoryRequest::kIsDmaBuf) != 0;
   const std::lock_guard guard(all.lock);
-  all.remove(address_of(&memory));  // one that went with its device
+  all.remove(address_of(&memory));  // one whose end has passed us by
   all.add(address_of(&memory),
           {.range = Range::clamped(address_of(request.address), request.length),
            .lkey = memory.id,
            .kind = is_dmabuf ? trace::Kind::kDmaBuf : trace::Kind::kDevx},
-          (request.access & IBV_ACCESS_REMOTE_WRITE) != 0);
+          (request.access & IBV_ACCESS_REMOTE_WRITE) != 0, device);
 }
 
 template <auto& Ours, class... Arguments>
 UserMemory* register_by(const char* name, const void* caller, const UserMemoryRequest& request,
-                        Arguments... arguments) {
-  if (auto* theirs = unserved<Ours>(name, nullptr, caller)) return theirs(arguments...);
+                        ibv_context* device, Arguments... arguments) {
+  if (auto* theirs = unserved<Ours>(name, nullptr, caller)) return theirs(device, arguments...);
   auto* function = next_verb<Ours>(name);
   if (function == nullptr) return unsupported();
   const trace::Stopwatch stopwatch;
   UserMemory* memory =
-      until_it_is_registered([&] { return function(arguments...); },
+      until_it_is_registered([&] { return function(device, arguments...); },
                              Range::clamped(address_of(request.address), request.length));
   const SavedErrno saved;
-  if (memory != nullptr && trace::active() && notifier_runs()) add(*memory, request);
+  if (memory != nullptr && trace::active() && notifier_runs()) add(device, *memory, request);
   if (const iovec buffer{request.address, request.length}; memory == nullptr) {
     notifier::report({trace::Kind::kDevx, -errno, (request.access & IBV_ACCESS_LOCAL_WRITE) != 0},
                      {&buffer, 1});
@@ -70,6 +71,11 @@ UserMemory* register_by(const char* name, const void* caller, const UserMemoryRe
 }
 
 }  // namespace
+
+void end_user_memory_of(const ibv_context& device) {
+  const std::lock_guard guard(all.lock);
+  all.remove_all_of(&device);
+}
 
 extern "C" {
 

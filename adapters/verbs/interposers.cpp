@@ -203,6 +203,7 @@ PINWATCH_EXPORT int ibv_close_device(ibv_context* context) {
   {
     const SavedErrno saved;
     work_queues::forget_all_of(*context);
+    end_user_memory_of(*context);
     close_device(context);
   }
   return libibverbs::close_device.get()(context);

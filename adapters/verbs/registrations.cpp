@@ -478,13 +478,12 @@ int close_domain(ibv_pd* domain) {
   return domains::close(domain);
 }
 
-// A program may close a device with its regions still registered. Nothing may use them after that.
+// A program may close a device with its regions still registered, which ends them.
 void close_device(ibv_context* device) {
   const NoCancellation no_cancellation;
   spares.for_each([&](Registration& registration) {
     if (registration.device.load(std::memory_order_relaxed) != device) return;
     sanitizer::remove_key(registration.checked, sanitizer::InFlight::kAllowed);
-    registration.traced.reset();
     withdraw(registration);
     registration.backing.end_lease();
     give_back(registration);

@@ -40,5 +40,7 @@ bool has_interrupted_a_call();
 // Before the domain or the device goes, deregisters what is only cached.
 int close_domain(ibv_pd* domain);
 void close_device(ibv_context* device);
+// devx.cpp. DEVX's user memory ends with its device too.
+void end_user_memory_of(const ibv_context& device);
 
 }  // namespace pinwatch::preload

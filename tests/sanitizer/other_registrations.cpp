@@ -1,17 +1,38 @@
 // Registers in each way but ibv_reg_mr, with the simulated libibverbs, and unmaps the memory. Each
 // way has a length of its own, in pages. With an argument, it then registers one buffer again and
-// again.
+// again. With "closed" it only leaves its regions to the close of their device.
 #include <cerrno>
 #include <cstdint>
+#include <string_view>
 
 #include "tests/sanitizer/common.h"
 #include "tests/support/pinning_verbs.h"
 
 namespace verbs = pinwatch::test::pinning_verbs;
 
-int main(int argc, char** /*argv*/) {
-  constexpr size_t kPage = 65536;
-  constexpr int kRemote = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
+namespace {
+
+constexpr size_t kPage = 65536;
+constexpr int kRemote = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
+
+void close_with_regions() {
+  ibv_pd* const domain = verbs::open_domain();
+  char* const pages = map_pages(4 * kPage);
+  need(ibv_reg_mr(domain, pages, kPage, kRemote) != nullptr);
+  need(ibv_reg_mr(domain, pages + kPage, kPage, IBV_ACCESS_LOCAL_WRITE) != nullptr);
+  need(ibv_reg_mr(domain, pages + 2 * kPage, kPage, kRemote | IBV_ACCESS_MW_BIND) != nullptr);
+  need(verbs::mlx5dv_devx_umem_reg(domain->context, pages + 3 * kPage, kPage, kRemote) != nullptr);
+  need(ibv_close_device(domain->context) == 0);
+  munmap(pages, 4 * kPage);
+}
+
+}  // namespace
+
+int main(int argc, char** argv) {
+  if (argc > 1 && std::string_view(argv[1]) == "closed") {
+    for (int round = 0; round < 3; ++round) close_with_regions();
+    return 0;
+  }
   ibv_pd* domain = verbs::open_domain();
   const auto unmap_under = [](ibv_mr* region, bool is_revoked) {
     need(region != nullptr && verbs::is_registered(region->rkey));

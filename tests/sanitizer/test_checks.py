@@ -115,6 +115,11 @@ class Checks(unittest.TestCase):
             return [(pages, kind, "reg", False), *[(pages, kind, "inv", revoked)] * (kind != "dmabuf"), (pages, kind, "der", False)]
         self.assertEqual(seen, life(1, "verbs", True) + life(2, "verbs", True) + life(3, "dmabuf", False) + life(4, "devx", False) + life(5, "devx", False))
 
+    def test_they_end_with_their_device(self):
+        text = subprocess.run([TOOL, "run", "--", BUILD / "tests/other-registrations", "closed"], check=True, capture_output=True, text=True).stderr
+        self.assertNotRegex(text, "warning:|live registration")
+        self.assertIn("pinned memory peaked at 256 KiB", text)
+
     def test_they_are_guarded_without_the_tool(self):
         subprocess.run([BUILD / "tests/other-registrations"], check=True, env={"LD_PRELOAD": BUILD / "lib/libpinwatch-preload.so"})
 
