@@ -63,8 +63,8 @@ class ReportedTable {
     all_->erase(all_->lower_bound({owner, first}), all_->lower_bound({owner, end}));
   }
   void remove_all_of(const void* device) {
-    if (!empty())
-      std::erase_if(*all_, [&](const auto& one) { return one.second.device == device; });
+    if (empty()) return;
+    std::erase_if(*all_, [&](const auto& one) { return one.second.device == device; });
   }
   // Returns how many owners are left.
   size_t remove_closed() {

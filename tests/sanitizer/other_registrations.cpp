@@ -13,13 +13,14 @@ namespace verbs = pinwatch::test::pinning_verbs;
 namespace {
 
 constexpr size_t kPage = 65536;
+constexpr int kLocal = IBV_ACCESS_LOCAL_WRITE;
 constexpr int kRemote = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
 
 void close_with_regions() {
   ibv_pd* const domain = verbs::open_domain();
   char* const pages = map_pages(4 * kPage);
   need(ibv_reg_mr(domain, pages, kPage, kRemote) != nullptr);
-  need(ibv_reg_mr(domain, pages + kPage, kPage, IBV_ACCESS_LOCAL_WRITE) != nullptr);
+  need(ibv_reg_mr(domain, pages + kPage, kPage, kLocal) != nullptr);
   need(ibv_reg_mr(domain, pages + 2 * kPage, kPage, kRemote | IBV_ACCESS_MW_BIND) != nullptr);
   need(verbs::mlx5dv_devx_umem_reg(domain->context, pages + 3 * kPage, kPage, kRemote) != nullptr);
   need(ibv_close_device(domain->context) == 0);
