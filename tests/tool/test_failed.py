@@ -51,7 +51,12 @@ class FailedRegistrations(unittest.TestCase):
     @as_root
     def test_the_kernels_limits_on_a_rings_table(self):
         self.expect("own_table", "because all 16384 fixed buffers of the ring are taken")
-        self.expect("ring_too_large", "because a fixed buffer may have 1 GiB at most")
+        self.expect("own_large", "E2BIG, 1 time, because a fixed buffer may have 1 GiB at most")
+
+    @as_root
+    def test_a_buffer_that_only_a_newer_kernel_takes(self):
+        self.expect("ring_large_limit", "EFAULT, 1 time, because a fixed buffer may have 1 GiB at most|ENOMEM, 1 time, because it is larger than the memlock limit")
+        self.expect("ring_large_unmapped", "because some of it is not mapped")
 
     def test_a_shared_file_on_a_disk(self):
         if subprocess.check_output(["stat", "-f", "-c", "%T", BUILD], text=True).strip() not in ("ext2/ext3", "xfs", "btrfs"):

@@ -25,15 +25,16 @@ constexpr const char* kRaiseTheLimit =
     "--ulimit memlock for a container.";
 
 std::string name_of_error(int error) {
-  constexpr std::array<std::pair<int, const char*>, 9> kNames{{{ENOMEM, "ENOMEM"},
-                                                               {EFAULT, "EFAULT"},
-                                                               {EAGAIN, "EAGAIN"},
-                                                               {EPERM, "EPERM"},
-                                                               {EACCES, "EACCES"},
-                                                               {EINVAL, "EINVAL"},
-                                                               {ENOSPC, "ENOSPC"},
-                                                               {EBUSY, "EBUSY"},
-                                                               {EOPNOTSUPP, "EOPNOTSUPP"}}};
+  constexpr std::array<std::pair<int, const char*>, 10> kNames{{{ENOMEM, "ENOMEM"},
+                                                                {E2BIG, "E2BIG"},
+                                                                {EFAULT, "EFAULT"},
+                                                                {EAGAIN, "EAGAIN"},
+                                                                {EPERM, "EPERM"},
+                                                                {EACCES, "EACCES"},
+                                                                {EINVAL, "EINVAL"},
+                                                                {ENOSPC, "ENOSPC"},
+                                                                {EBUSY, "EBUSY"},
+                                                                {EOPNOTSUPP, "EOPNOTSUPP"}}};
   const auto* known = std::ranges::find(kNames, error, &std::pair<int, const char*>::first);
   return known != kNames.end() ? known->second
                                : fmt::format("error {} ({})", error, std::strerror(error));
@@ -106,7 +107,10 @@ std::optional<Cause> cause_in_ring(const Group& group) {
     return Cause{"the ring has fixed buffers already",
                  "Unregister those first, or replace single ones in a sparse table."};
   }
-  if (event.range.size() > uint64_t{1} << 30) {
+  // A newer kernel takes a larger buffer, which can then fail for any other cause.
+  const bool is_for_its_size =
+      refusal.error == E2BIG || (refusal.error == EFAULT && refusal.fault == Fault::kNone);
+  if (is_for_its_size && event.range.size() > uint64_t{1} << 30) {
     return Cause{"a fixed buffer may have 1 GiB at most", "Register it in parts."};
   }
   if (refusal.error != ENOMEM || refusal.max_keys == 0 || group.pinned.count < refusal.max_keys) {

@@ -61,7 +61,8 @@ void fail_on_a_ring(std::string_view how) {
       {{pages, 3 * kMiB}, {pages + 4 * kMiB, kMiB}, {pages + 6 * kMiB, 2 * kMiB}}};
   if (how == "ring_busy") need(io_uring_register_buffers(&ring, &buffers[1], 1) == 0);
   if (how == "ring_read_only") mprotect(buffers[1].iov_base, kMiB, PROT_READ);
-  if (how == "ring_too_large") buffers[0] = {map_pages(1025 * kMiB), 1025 * kMiB};
+  if (how.starts_with("ring_large")) buffers[0] = {map_pages(1025 * kMiB), 1025 * kMiB};
+  if (how == "ring_large_unmapped") munmap(buffers[0].iov_base, kMiB);
   if (how == "ring_disk_file") buffers[0].iov_base = map_a_file(buffers[0].iov_len);
   const auto* const list = how == "ring_bad_list"
                                ? reinterpret_cast<iovec*>(8)
@@ -107,7 +108,8 @@ int main(int /*count*/, char** words) try {
   const std::string_view how = words[1];
   if (how.ends_with("limit")) lower_the_limit(4 * kMiB);
   if (how.starts_with("own")) {
-    fail_in_a_rings_cache(how == "own_read_only", how == "own_table" ? 1 : kMiB);
+    const size_t bytes = how == "own_large" ? 1025 * kMiB : kMiB;
+    fail_in_a_rings_cache(how == "own_read_only", how == "own_table" ? 1 : bytes);
     return 0;
   }
   domain = verbs::open_domain();
