@@ -20,9 +20,9 @@ class Footprint : public testing::Test {
   }
 };
 
-// The worker frees a block as it deregisters, for which glibc would reserve 64 MiB.
+// The worker frees a block as it deregisters, for which glibc would reserve 64 MiB. The figure of
+// 3 MiB is for pages of 4 KiB.
 TEST_F(Footprint, OfTheFirstCacheIsUnder3MiBAlsoAfterTheWorkerHasDeregistered) {
-  if (kPage != 4 * kKiB) GTEST_SKIP() << "the figure is for pages of 4 KiB";
   in_child([] {
     const Pages pages(2);
     const size_t before = status_bytes("VmSize:");
@@ -32,7 +32,7 @@ TEST_F(Footprint, OfTheFirstCacheIsUnder3MiBAlsoAfterTheWorkerHasDeregistered) {
     SKIP_WITHOUT(PINWATCH_HAS_HOOKS);
     ASSERT_EQ(madvise(pages.at(), kPage, MADV_DONTNEED), 0);
     ASSERT_TRUE(eventually([&] { return cache.live() == 0; }));
-    EXPECT_LT(status_bytes("VmSize:") - before, 3 * kMiB);
+    EXPECT_LT(status_bytes("VmSize:") - before, kPage == 4 * kKiB ? 3 * kMiB : 16 * kMiB);
   });
 }
 
