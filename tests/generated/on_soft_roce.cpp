@@ -13,6 +13,8 @@ namespace pinwatch::test::device {
 namespace {
 
 std::atomic<size_t> registrations{0};
+// A thread that waited for another to initialize a local static would get EAGAIN in errno.
+void* const next_reg_mr = dlsym(RTLD_NEXT, "ibv_cmd_reg_mr");
 
 }  // namespace
 
@@ -44,7 +46,7 @@ extern "C" [[gnu::visibility("default")]] int ibv_cmd_reg_mr(ibv_pd* pd, void* a
                                                              int access, void* region,
                                                              void* command, size_t command_size,
                                                              void* response, size_t response_size) {
-  static const auto real = reinterpret_cast<decltype(&ibv_cmd_reg_mr)>(dlsym(RTLD_NEXT, __func__));
+  const auto real = reinterpret_cast<decltype(&ibv_cmd_reg_mr)>(next_reg_mr);
   const int error = real(pd, address, length, iova, access, region, command, command_size, response,
                          response_size);
   if (error == 0) ++registrations;

@@ -192,6 +192,7 @@ void raise_on_each_pair(ibv_context* device, ibv_event_type type) {
 }
 
 void equip(ibv_context& device) {
+  state();  // A thread that waits for another to initialize a static gets EAGAIN in errno.
   if (traits.max_windows == 0) return;
   static ibv_device card{};
   card.transport_type = traits.is_iwarp ? IBV_TRANSPORT_IWARP : IBV_TRANSPORT_IB;
