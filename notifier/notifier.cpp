@@ -93,7 +93,7 @@ trace::Reason Armed::reason() const {
 
 Armed arm(Watch& watch, Range range, Range callers_range, Purpose purpose, Registers registers) {
   check_hooks();
-  const trace::Origin origin = trace::captured();
+  const trace::Origin origin = trace::captured(trace::Caller::kMayWait);
   const Range pages = range.pages();
   const Range callers_pages = callers_range.pages();
   const bool pins = purpose != Purpose::kWatch;
@@ -170,7 +170,7 @@ void arm_guard_within(Watch& watch, Range range, const Watch& outer) {
 }
 
 void arm_without_source(Watch& watch, Range range) {
-  const trace::Origin origin = trace::captured();
+  const trace::Origin origin = trace::captured(trace::Caller::kMayWait);
   std::unique_lock guard(registry);
   registry.insert(watch, range, range, origin.stack);
   watch.note_that_it_needs_no_source();

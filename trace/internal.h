@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "trace/format.h"
+#include "trace/trace.h"
 
 namespace pinwatch::trace {
 
@@ -16,7 +16,7 @@ Ring* with_tables(Ring& ring);
 // At load. The depth holds unless a ring has one of its own.
 void prepare_stacks(uint32_t depth);
 // The calling thread, with its stack in the table of that ring.
-Origin capture_into(Ring& ring);
+Origin capture_into(Ring& ring, Caller caller = Caller::kMayBeAHook);
 
 // Opens libunwind. It must be called before the program has threads.
 void load_unwinder();

@@ -66,10 +66,8 @@ bool is_ours(const link_map& object) {
 class ReturnAddresses {
  public:
   // The unwinders look objects up too, so the caller's permission to do that covers both steps.
-  // A hook may run under a lock of malloc's, which the holder of the loader's list may want.
-  // Any other caller waits for a fork in progress, or its finding would have no stack.
-  ReturnAddresses(const Ring& ring, Where where)
-      : lookups_(where == Where::kAnywhere, where == Where::kAnywhere ? 0 : sys::kSecond) {
+  ReturnAddresses(const Ring& ring, Where where, Caller caller)
+      : lookups_(where == Where::kAnywhere, caller == Caller::kMayWait ? sys::kSecond : 0) {
     const uint32_t wanted = ring.stack_depth.load(std::memory_order_relaxed);
     depth_ = std::min(wanted != 0 ? wanted : usual_depth, kGreatestStackDepth);
     if (lookups_.allowed()) count_ = unwind({addresses_.data(), depth_ + kMostOwnFrames}, where);
@@ -147,29 +145,29 @@ void prepare_stacks(uint32_t depth) {
             program_path.size() - 1);
 }
 
-Origin capture_into(Ring& ring) {
+Origin capture_into(Ring& ring, Caller caller) {
   const checks::InHook in_hook;
-  return ReturnAddresses(ring, Where::kAnywhere).add_to(with_tables(ring));
+  return ReturnAddresses(ring, Where::kAnywhere, caller).add_to(with_tables(ring));
 }
 
-Origin capture() {
+Origin capture(Caller caller) {
   Ring& ring = trace::ring();
   if (const Stack* pretended = state.pretended.find()) return {sys::thread_id(), *pretended};
   const bool listens = ring.listening.load(std::memory_order_relaxed);
-  return listens ? capture_into(ring) : Origin{sys::thread_id(), Stack::kNone};
+  return listens ? capture_into(ring, caller) : Origin{sys::thread_id(), Stack::kNone};
 }
 
 Stack current_stack() {
   Ring& ring = trace::ring();
   if (!ring.listening.load(std::memory_order_relaxed)) return Stack::kNone;
   if (const Stack* pretended = state.pretended.find()) return *pretended;
-  const ReturnAddresses addresses(ring, Where::kOutsideHooks);
+  const ReturnAddresses addresses(ring, Where::kOutsideHooks, Caller::kMayWait);
   const uint64_t hash = hash_of(addresses.all(), address_of(&ring));
   std::atomic<uint64_t>& entry = state.recent[hash % state.recent.size()];
   uint64_t known = entry.load(std::memory_order_acquire);
   if ((known ^ hash) > kStackBits) {
     // Only the full capture gets through generated code.
-    if (addresses.has_generated_code()) return capture_into(ring).stack;
+    if (addresses.has_generated_code()) return capture_into(ring, Caller::kMayWait).stack;
     known = (hash & ~kStackBits) | static_cast<uint32_t>(addresses.add_to(with_tables(ring)).stack);
     entry.store(known, std::memory_order_release);
   }

@@ -153,7 +153,7 @@ Stack registered(const Registration& registration, bool pins, bool in_background
   if (running != nullptr) running->started = 0;
   const sys::Nanos took = timing.started != 0 ? sys::now() - timing.started : 0;
   const size_t memlock = sys::limit_of(RLIMIT_MEMLOCK);
-  const Origin origin = capture();
+  const Origin origin = capture(Caller::kMayWait);
   write({{.type = Type::kRegistration,
           .thread = origin.thread,
           .range = registration.range,

@@ -32,10 +32,16 @@ void drop_status();
 // Tells the user something, in one line. It is not for a hook.
 PINWATCH_EXPORT void log(const char* message);
 
+// There is no stack while another thread forks, or keeps the lock of the loader's list. A hook
+// cannot wait for that thread, which may want a lock of malloc's that the hook runs under.
+enum class Caller : bool { kMayBeAHook, kMayWait };
+
 // capture() unwinds, so no lock that a hook takes may be held around it.
-PINWATCH_EXPORT Origin capture();
+PINWATCH_EXPORT Origin capture(Caller caller = Caller::kMayBeAHook);
 // Empty unless a tool listens.
-inline Origin captured() { return active() ? capture() : Origin{}; }
+inline Origin captured(Caller caller = Caller::kMayBeAHook) {
+  return active() ? capture(caller) : Origin{};
+}
 
 // Does the same far faster, for a caller that is not inside a hook. kNone unless a tool listens.
 PINWATCH_EXPORT Stack current_stack();

@@ -32,7 +32,7 @@ void add(uintptr_t owner, const pinwatch_region& region, uint32_t writes) {
                                   region.lkey, region.rkey, trace::Kind::kPinned};
   key->losses.start(shown, false);
   add_key(*key, {owner, shown, shown.range.start, (region.access & writes) != 0,
-                 trace::capture().stack, &key->losses});
+                 trace::capture(trace::Caller::kMayWait).stack, &key->losses});
 }
 
 void remove(uintptr_t owner, uint32_t lkey, InFlight in_flight) {

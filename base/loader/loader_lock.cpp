@@ -77,10 +77,10 @@ pthread_mutex_t* find_list_lock() {
 }
 
 // If the lock was not found, visits wait for it, and only a child is known to be at risk.
-bool lock_the_list() {
+bool lock_the_list(sys::Nanos patience) {
   if (list_lock == nullptr) return loader_list_can_be_locked();
   bool locked = false;
-  sys::poll_until(kLongestWait, [&] {
+  sys::poll_until(std::max(kLongestWait, patience), [&] {
     return (locked = pthread_mutex_trylock(list_lock) == 0) || !loader_list_can_be_locked();
   });
   return locked;
@@ -95,7 +95,7 @@ bool loader_list_can_be_locked() {
 }
 
 LoaderVisit::LoaderVisit(sys::Nanos patience)
-    : delay_(ForkDelay::kLong, patience), allowed_(delay_.holds() && lock_the_list()) {}
+    : delay_(ForkDelay::kLong, patience), allowed_(delay_.holds() && lock_the_list(patience)) {}
 
 LoaderVisit::~LoaderVisit() {
   if (allowed_ && list_lock != nullptr) pthread_mutex_unlock(list_lock);

@@ -28,7 +28,7 @@ bool loader_list_can_be_locked();
 // because the holder may be a callback of dl_iterate_phdr that wants a lock of our caller's.
 class LoaderVisit : Immovable {
  public:
-  // `patience` is how long to wait for a fork that has begun.
+  // `patience` is how long to wait for a fork that has begun, and lengthens the wait for the lock.
   explicit LoaderVisit(sys::Nanos patience = 0);
   ~LoaderVisit();
 

@@ -166,7 +166,7 @@ Memory find(Range bytes) {
 // notices.
 int arm(Watch& watch, Range range, const Memory& memory) {
   start_checking();
-  const trace::Origin origin = trace::captured();
+  const trace::Origin origin = trace::captured(trace::Caller::kMayWait);
   locked([&] { registry.insert(watch, range, range, origin.stack, true); });
   gpu_source.subscribe(watch, {MappingInfo{}, range});
   if (memory.each.empty() || range.end > memory.each.back().range.end) return -EFAULT;

@@ -79,6 +79,13 @@ class Checks(unittest.TestCase):
             self.assertEqual(findings(how), [], how)
         self.assertEqual(findings("left_open"), ["warning: 1 registration"])
 
+    def test_a_registration_has_its_stack_beside_a_fork_or_a_holder_of_the_loaders_lock(self):
+        for how in ("fork", "list"):
+            for options in ([], ["--sanitize"]):
+                with self.subTest(how=how, options=options):
+                    ran = subprocess.run([TOOL, "run", *options, "--", BUILD / "tests/beside-the-loader", how], capture_output=True, text=True)
+                    self.assertRegex(ran.stderr, r"(?s)1 registration was never deregistered.*\bmain\b.*To do")
+
     def test_only_the_first_rank_of_a_correct_job_prints_anything(self):
         for rank, lines in (("0", 1), ("7", 0)):
             result, _ = marks.run(TOOL, BUILD / "tests/subject", "unregister", env={"PMI_RANK": rank})
