@@ -32,8 +32,8 @@ void drop_status();
 // Tells the user something, in one line. It is not for a hook.
 PINWATCH_EXPORT void log(const char* message);
 
-// There is no stack while another thread forks, or keeps the lock of the loader's list. A hook
-// cannot wait for that thread, which may want a lock of malloc's that the hook runs under.
+// Unwinding must wait while another thread forks, or keeps the lock of the loader's list. A hook
+// goes without a stack then, since that thread may want a lock of malloc's that the hook is under.
 enum class Caller : bool { kMayBeAHook, kMayWait };
 
 // capture() unwinds, so no lock that a hook takes may be held around it.

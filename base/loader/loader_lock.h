@@ -24,7 +24,7 @@ void while_objects(Visit visit) {
 // False in a child that has inherited the lock held, where no LoaderVisit will ever be allowed.
 bool loader_list_can_be_locked();
 
-// Holds the lock, and keeps fork waiting, while the list is looked at. It waits only briefly,
+// Holds the lock, and keeps fork waiting, while the list is looked at. Its wait has a limit,
 // because the holder may be a callback of dl_iterate_phdr that wants a lock of our caller's.
 class LoaderVisit : Immovable {
  public:
